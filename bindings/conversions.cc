@@ -1,0 +1,84 @@
+#include "conversions.h"
+
+#include "base/error.h"
+
+namespace shardkeep::bindings {
+namespace {
+
+void place(View& shard, std::uintptr_t address, Dims strides) {
+  if (strides.size() != shard.box.axes()) fail("a shard's strides do not fit its shape");
+  shard.data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  shard.strides = std::move(strides);
+}
+
+}  // namespace
+
+nb::str to_text(std::string_view bytes) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+}
+
+nb::list to_texts(const std::vector<std::string>& messages) {
+  nb::list texts;
+  for (const std::string& message : messages) texts.append(to_text(message));
+  return texts;
+}
+
+std::vector<LocalArray> to_arrays(nb::handle arrays) {
+  using Shard = std::tuple<Dims, Dims, std::uintptr_t, Dims>;
+  using Spec = std::tuple<std::string, Dims, std::vector<Shard>, std::int64_t, std::string>;
+  std::vector<LocalArray> converted;
+  for (const nb::handle item : arrays) {
+    auto [dtype, shape, shards, staged_bytes, identity] = nb::cast<Spec>(item);
+    LocalArray array{&dtype_named(dtype), std::move(shape), {}, staged_bytes, std::move(identity)};
+    for (auto& [offsets, sizes, address, strides] : shards) {
+      View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}};
+      if (staged_bytes == 0) place(shard, address, std::move(strides));
+      array.shards.push_back(std::move(shard));
+    }
+    converted.push_back(std::move(array));
+  }
+  return converted;
+}
+
+State to_state(nb::handle nodes, nb::handle arrays) {
+  using KeySpec = std::tuple<Key::Kind, std::string, std::string>;
+  using Spec = std::tuple<int, KeySpec, NodeKind, std::string, int, Fit>;
+  State state{{}, to_arrays(arrays), {}};
+  for (const nb::handle item : nodes) {
+    auto [parent, key, kind, type, array, fit] = nb::cast<Spec>(item);
+    state.nodes.push_back(
+        {parent, std::make_from_tuple<Key>(std::move(key)), kind, std::move(type), array, kNone, {}});
+    state.fits.push_back(fit);
+  }
+  return state;
+}
+
+nb::list from_result(const std::vector<ResultNode>& result) {
+  nb::list nodes;
+  for (const auto& [node, target, in_place] : result) {
+    nodes.append(nb::make_tuple(node.parent,
+                                nb::make_tuple(node.key.kind, node.key.text, node.key.pickle),
+                                node.kind, node.type, node.array, target, in_place));
+  }
+  return nodes;
+}
+
+void PythonStager::stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) {
+  using Places = std::vector<std::pair<std::uintptr_t, Dims>>;
+  const nb::gil_scoped_acquire gil;
+  auto staged = nb::cast<std::vector<Places>>(stager_.attr("stage")(numbers));
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    std::vector<View>& shards = arrays[numbers[i]].shards;
+    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
+      auto& [address, strides] = staged.at(i).at(shard);
+      place(shards[shard], address, std::move(strides));
+    }
+  }
+}
+
+void PythonStager::release(const std::vector<int>& numbers) {
+  const nb::gil_scoped_acquire gil;
+  stager_.attr("release")(numbers);
+}
+
+}  // namespace shardkeep::bindings

@@ -1,0 +1,52 @@
+// Between the core's types and the plain tuples of _core.pyi.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "engine/staging.h"
+#include "plan/match.h"
+#include "plan/state.h"
+
+namespace shardkeep::bindings {
+
+namespace nb = nanobind;
+
+inline std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+/// Messages hold paths, and those need not be UTF-8.
+nb::str to_text(std::string_view bytes);
+nb::list to_texts(const std::vector<std::string>& messages);
+
+std::vector<LocalArray> to_arrays(nb::handle arrays);
+State to_state(nb::handle nodes, nb::handle arrays);
+nb::list from_result(const std::vector<ResultNode>& result);
+
+class PythonStager final : public Stager {
+ public:
+  explicit PythonStager(nb::handle stager) : stager_(stager) {}
+
+  void stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) override;
+  void release(const std::vector<int>& numbers) override;
+
+ private:
+  nb::handle stager_;
+};
+
+template <typename Work>
+auto without_gil(Work&& work) {
+  const nb::gil_scoped_release released;
+  return std::forward<Work>(work)();
+}
+
+}  // namespace shardkeep::bindings

@@ -1,0 +1,101 @@
+#include "python_group.h"
+
+#include <nanobind/ndarray.h>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "conversions.h"
+
+namespace shardkeep::bindings {
+namespace {
+
+/// The result of a Pending. The GIL is held, except while it waits.
+nb::object await(const nb::object& pending, const Poll& poll) {
+  const double interval = std::chrono::duration<double>(limits::kPollInterval).count();
+  while (!nb::cast<bool>(pending.attr("wait")(interval))) poll();
+  const nb::object failure = pending.attr("failure");
+  if (!failure.is_none()) throw Error(nb::cast<std::string>(failure));
+  return pending.attr("result");
+}
+
+nb::object to_python(const std::optional<Link::Transfer>& transfer) {
+  if (!transfer) return nb::none();
+  using Owner = std::shared_ptr<Buffer>;
+  const nb::capsule owner(new Owner(transfer->buffer),
+                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  return nb::make_tuple(transfer->peer, nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(
+                                            transfer->buffer->data(),
+                                            {static_cast<std::size_t>(transfer->bytes)}, owner));
+}
+
+class PythonLink final : public Link {
+ public:
+  explicit PythonLink(nb::object link) : link_(std::move(link)) {}
+  PythonLink(const PythonLink&) = delete;
+  PythonLink& operator=(const PythonLink&) = delete;
+  ~PythonLink() override {
+    const nb::gil_scoped_acquire gil;
+    link_.reset();
+  }
+
+  void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
+                const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    await(link_.attr("exchange")(to_python(send), to_python(receive)), poll);
+  }
+
+ private:
+  nb::object link_;
+};
+
+class PythonGroup final : public Group {
+ public:
+  PythonGroup(int rank, int size, nb::object peers)
+      : rank_(rank), size_(size), peers_(std::move(peers)) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  void set(const Entries& entries, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    nb::list items;
+    for (const auto& [key, value] : entries) items.append(nb::make_tuple(key, to_bytes(value)));
+    await(peers_.attr("set")(items), poll);
+  }
+
+  Values get(const Keys& keys, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    Values values;
+    const nb::object found = await(peers_.attr("get")(keys), poll);
+    for (const nb::handle value : found) {
+      values.emplace_back();
+      if (!value.is_none()) values.back() = from_bytes(nb::cast<nb::bytes>(value));
+    }
+    return values;
+  }
+
+  void erase(const Keys& keys, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    await(peers_.attr("erase")(keys), poll);
+  }
+
+  std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds timeout,
+                                const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    const double seconds = std::chrono::duration<double>(timeout).count();
+    return std::make_unique<PythonLink>(await(peers_.attr("connect")(name, seconds), poll));
+  }
+
+ private:
+  int rank_;
+  int size_;
+  nb::object peers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> make_python_group(int rank, int size, nb::object peers) {
+  return std::make_unique<PythonGroup>(rank, size, std::move(peers));
+}
+
+}  // namespace shardkeep::bindings

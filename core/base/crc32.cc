@@ -1,0 +1,193 @@
+#include "base/crc32.h"
+
+#include <array>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace shardkeep {
+namespace {
+
+// Polynomials over GF(2) are bit-reflected throughout: the top bit is x^0.
+constexpr std::uint32_t kPolynomial = 0xEDB88320;
+constexpr std::uint32_t kOne = 0x80000000;
+
+constexpr std::uint32_t times_x(std::uint32_t a) { return (a >> 1U) ^ ((a & 1U) * kPolynomial); }
+
+constexpr std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t product = 0;
+  for (; a != 0; a <<= 1U, b = times_x(b)) product ^= (a >> 31U) * b;
+  return product;
+}
+
+constexpr std::uint32_t x_to_the(std::uint64_t exponent) {
+  constexpr auto kSquares = [] {
+    std::array<std::uint32_t, 64> squares{times_x(kOne)};
+    for (std::size_t i = 1; i < squares.size(); ++i) {
+      squares[i] = multiply(squares[i - 1], squares[i - 1]);
+    }
+    return squares;
+  }();
+  std::uint32_t power = kOne;
+  for (; exponent != 0; exponent &= exponent - 1) {
+    power = multiply(power, kSquares[std::countr_zero(exponent)]);
+  }
+  return power;
+}
+
+/// kTables[n][b]: what byte b adds to the remainder when n more bytes follow it.
+constexpr auto kTables = [] {
+  std::array<std::array<std::uint32_t, 256>, 8> tables{};
+  for (std::uint32_t byte = 0; byte < 256; ++byte) {
+    std::uint32_t remainder = byte;
+    for (auto& table : tables) {
+      for (int bit = 0; bit < 8; ++bit) remainder = times_x(remainder);
+      table[byte] = remainder;
+    }
+  }
+  return tables;
+}();
+
+std::uint32_t crc_portable(Bytes data, std::uint32_t crc) {
+  std::uint32_t state = ~crc;
+  for (; data.size() >= 8; data = data.subspan(8)) {
+    const std::uint64_t word = load_as<std::uint64_t>(data.data()) ^ state;
+    state = 0;
+    for (unsigned i = 0; i < 8; ++i) state ^= kTables[7 - i][(word >> (8 * i)) & 0xFFU];
+  }
+  for (const std::byte byte : data) {
+    state = (state >> 8U) ^ kTables[0][(state ^ std::to_integer<std::uint32_t>(byte)) & 0xFFU];
+  }
+  return ~state;
+}
+
+#if defined(__x86_64__) || defined(__aarch64__)
+
+// Folding: a 16-byte lane times x^distance is congruent to that lane moved `distance` bits down
+// the message, where it is added to the data. The last lane goes through the tables.
+using Pair = std::array<std::uint64_t, 2>;
+
+constexpr Pair fold_factors(std::uint64_t distance_bytes) {
+  return {std::uint64_t{x_to_the((8 * distance_bytes) + 32)} << 1U,
+          std::uint64_t{x_to_the((8 * distance_bytes) - 32)} << 1U};
+}
+
+constexpr Pair kBy16 = fold_factors(16);
+constexpr Pair kBy64 = fold_factors(64);
+
+#ifdef __x86_64__
+#define SHARDKEEP_CLMUL __attribute__((target("pclmul")))
+using Lane = __m128i;
+
+SHARDKEEP_CLMUL Lane fold(Lane lane, const Pair& factors, Lane next) {
+  const Lane by = load_as<Lane>(factors.data());
+  return _mm_clmulepi64_si128(lane, by, 0x00) ^ _mm_clmulepi64_si128(lane, by, 0x11) ^ next;
+}
+#else
+#ifdef __clang__
+#define SHARDKEEP_CLMUL __attribute__((target("aes")))
+#else
+#define SHARDKEEP_CLMUL __attribute__((target("+crypto")))
+#endif
+using Lane = uint64x2_t;
+
+SHARDKEEP_CLMUL Lane fold(Lane lane, const Pair& factors, Lane next) {
+  return vreinterpretq_u64_p128(vmull_p64(vgetq_lane_u64(lane, 0), factors[0])) ^
+         vreinterpretq_u64_p128(vmull_p64(vgetq_lane_u64(lane, 1), factors[1])) ^ next;
+}
+#endif
+
+Lane lane_at(Bytes data, std::size_t lane) { return load_as<Lane>(data.data() + (16 * lane)); }
+
+SHARDKEEP_CLMUL std::uint32_t crc_clmul(Bytes data, std::uint32_t crc) {
+  if (data.size() < 64) return crc_portable(data, crc);
+  const Pair seed{~crc, 0};
+  Lane a = lane_at(data, 0) ^ load_as<Lane>(seed.data());
+  Lane b = lane_at(data, 1);
+  Lane c = lane_at(data, 2);
+  Lane d = lane_at(data, 3);
+  for (data = data.subspan(64); data.size() >= 64; data = data.subspan(64)) {
+    a = fold(a, kBy64, lane_at(data, 0));
+    b = fold(b, kBy64, lane_at(data, 1));
+    c = fold(c, kBy64, lane_at(data, 2));
+    d = fold(d, kBy64, lane_at(data, 3));
+  }
+  a = fold(fold(fold(a, kBy16, b), kBy16, c), kBy16, d);
+  for (; data.size() >= 16; data = data.subspan(16)) a = fold(a, kBy16, lane_at(data, 0));
+  const auto last = load_as<std::array<std::byte, 16>>(&a);
+  return crc_portable(data, crc_portable(last, ~0U));
+}
+#endif
+
+#ifdef __x86_64__
+#define SHARDKEEP_WIDE_CLMUL __attribute__((target("avx512f,vpclmulqdq")))
+
+SHARDKEEP_WIDE_CLMUL __m512i fold_wide(__m512i lanes, __m512i by, const std::byte* next) {
+  constexpr int kXorOfThree = 0x96;
+  return _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(lanes, by, 0x00),
+                                   _mm512_clmulepi64_epi128(lanes, by, 0x11),
+                                   _mm512_loadu_si512(next), kXorOfThree);
+}
+
+SHARDKEEP_WIDE_CLMUL std::uint32_t crc_wide_clmul(Bytes data, std::uint32_t crc) {
+  if (data.size() < 1024) return crc_clmul(data, crc);
+  constexpr Pair kBy256 = fold_factors(256);
+  constexpr auto kLow = static_cast<long long>(kBy256[0]);
+  constexpr auto kHigh = static_cast<long long>(kBy256[1]);
+  const __m512i by = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+  __m512i a = _mm512_loadu_si512(data.data()) ^ _mm512_set_epi64(0, 0, 0, 0, 0, 0, 0, ~crc);
+  __m512i b = _mm512_loadu_si512(&data[64]);
+  __m512i c = _mm512_loadu_si512(&data[128]);
+  __m512i d = _mm512_loadu_si512(&data[192]);
+  for (data = data.subspan(256); data.size() >= 256; data = data.subspan(256)) {
+    a = fold_wide(a, by, data.data());
+    b = fold_wide(b, by, &data[64]);
+    c = fold_wide(c, by, &data[128]);
+    d = fold_wide(d, by, &data[192]);
+  }
+  std::array<std::byte, 256> last{};
+  _mm512_storeu_si512(last.data(), a);
+  _mm512_storeu_si512(&last[64], b);
+  _mm512_storeu_si512(&last[128], c);
+  _mm512_storeu_si512(&last[192], d);
+  _mm256_zeroupper();  // the narrow kernel runs legacy SSE instructions
+  return crc_clmul(data, crc_clmul(last, ~0U));
+}
+#endif
+
+std::vector<CrcKernel> detect_kernels() {
+  std::vector<CrcKernel> kernels;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("pclmul")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
+      kernels.push_back({"vpclmulqdq", crc_wide_clmul});
+    }
+    kernels.push_back({"pclmulqdq", crc_clmul});
+  }
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_PMULL) != 0) kernels.push_back({"pmull", crc_clmul});
+#endif
+  kernels.push_back({"portable", crc_portable});
+  return kernels;
+}
+
+}  // namespace
+
+const std::vector<CrcKernel>& crc_kernels() {
+  static const std::vector<CrcKernel> kernels = detect_kernels();
+  return kernels;
+}
+
+std::uint32_t crc32(Bytes data, std::uint32_t crc) { return crc_kernels().front().run(data, crc); }
+
+std::uint32_t crc32_combine(std::uint32_t first, std::uint32_t second, std::int64_t second_length) {
+  if (first == 0) return second;
+  return multiply(first, x_to_the(8 * static_cast<std::uint64_t>(second_length))) ^ second;
+}
+
+}  // namespace shardkeep

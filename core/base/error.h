@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace shardkeep {
+
+/// Callers branch on these; everything else about a failure is in its message.
+enum class Cause : std::uint8_t { Other, NotFound, AlreadyExists, Damaged, TimedOut };
+
+/// Every failure that the core reports. The message names the cause and the way out.
+class Error : public std::runtime_error {
+ public:
+  explicit Error(const std::string& message, Cause cause = Cause::Other)
+      : std::runtime_error(message), cause_(cause) {}
+
+  [[nodiscard]] Cause cause() const { return cause_; }
+
+ private:
+  Cause cause_;
+};
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return out.str();
+}
+
+template <typename... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw Error(concat(parts...));
+}
+
+template <typename... Parts>
+[[noreturn]] void fail_damaged(const Parts&... parts) {
+  throw Error(concat(parts...), Cause::Damaged);
+}
+
+inline std::string in_quotes(const std::string& text) { return "'" + text + "'"; }
+
+/// "a, b, c and 7 more": keeps a message short however large the job is.
+std::string short_list(const std::vector<std::string>& items);
+
+/// "rank 3" or "ranks 1, 2".
+std::string name_ranks(const std::vector<int>& ranks);
+
+}  // namespace shardkeep

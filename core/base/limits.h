@@ -1,0 +1,61 @@
+// Every size and time bound of the core.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+namespace shardkeep::limits {
+
+inline constexpr std::int64_t kKiB = 1024;
+inline constexpr std::int64_t kMiB = 1024 * kKiB;
+inline constexpr std::int64_t kGiB = 1024 * kMiB;
+
+// What a checkpoint may hold.
+inline constexpr std::size_t kDimensions = 64;
+inline constexpr int kNesting = 200;
+inline constexpr int kRanks = 1 << 22;
+inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 56;
+inline constexpr std::int64_t kValueBytes = 2 * kGiB;  // keeps its zip clear of zip64
+inline constexpr std::int64_t kManifestBytes = kGiB;
+inline constexpr std::int64_t kManifestNumbers = 1 << 26;  // after expanding run-length lists
+inline constexpr std::int64_t kDcpIndexPieces = 4'000'000;
+
+// How data is cut. Small pieces spread evenly over ranks and threads, and small blocks keep a
+// partial read close to the bytes that it wants.
+inline constexpr std::int64_t kPieceBytes = 64 * kMiB;
+inline constexpr std::int64_t kBlockBytes = 64 * kKiB;
+inline constexpr std::int64_t kAlignment = 4 * kKiB;
+inline constexpr std::int64_t kAlignedPieceBytes = 256 * kKiB;
+inline constexpr std::int64_t kSmallPieceAlignment = 64;
+inline constexpr std::int64_t kBytesPerExtraFile = 16 * kMiB;
+
+// I/O. A buffer stays in the L2 cache from its copy through its checksum to the system call.
+inline constexpr std::int64_t kDefaultMemory = 512 * kMiB;
+inline constexpr std::int64_t kWriteBytes = 512 * kKiB;
+inline constexpr std::int64_t kReadBytes = kMiB;
+inline constexpr std::int64_t kReadGapBytes = 16 * kKiB;  // read through, to save a request
+inline constexpr std::int64_t kDirectReadBytes = 128 * kKiB;
+inline constexpr std::int64_t kWritebackBytes = 16 * kMiB;
+inline constexpr std::int64_t kWritebackBacklog = 8;  // of kWritebackBytes each, per file
+inline constexpr std::int64_t kTransferBytes = 8 * kMiB;
+inline constexpr int kThreads = 16;
+inline constexpr int kFilesPerRank = 8;
+
+// Comparing replicas.
+inline constexpr std::int64_t kSmallBytes = kMiB;
+inline constexpr std::int64_t kSampleWindows = 64;
+inline constexpr std::int64_t kSampleWindowBytes = kKiB;
+
+// Control messages and waits.
+inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store hangs up at 8 MiB
+inline constexpr std::chrono::seconds kDefaultTimeout{1800};
+inline constexpr std::chrono::microseconds kShortestSleep{50};
+inline constexpr std::chrono::milliseconds kPollInterval{50};
+inline constexpr std::chrono::milliseconds kAbortCheckInterval{200};
+inline constexpr std::chrono::seconds kGrace{2};  // to tell the other ranks, past the deadline
+inline constexpr std::size_t kAbandonedCalls = 16;
+inline constexpr int kSurveyAttempts = 5;
+inline constexpr std::size_t kItemsInMessage = 8;
+
+}  // namespace shardkeep::limits

@@ -1,0 +1,133 @@
+#include "engine/commit.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "format/dcp_index.h"
+#include "format/manifest_json.h"
+
+namespace shardkeep {
+namespace {
+
+[[noreturn]] void fail_for_successor(const std::string& id) {
+  fail("another job saved to this path at the same time, and its checkpoint (", manifest_name(id),
+       ") stands; give each job a path of its own");
+}
+
+void write_manifest(Session& session, Store& store, const StoredManifest& manifest) {
+  const std::string name = manifest_name(manifest.id);
+  try {
+    write_file(store, name, bytes_of(manifest.text));
+  } catch (const Error& error) {
+    if (error.cause() != Cause::AlreadyExists) throw;
+    // The name is this save's alone: a host that shares the directory is writing the same bytes.
+    session.wait_until([&] {
+      store.list("");
+      return read_file(store, name, limits::kManifestBytes) == manifest.text;
+    });
+  }
+}
+
+/// A job that lost a race may just have put its .metadata over the winner's, so it puts that back.
+void restore_dcp_index(Session& session, Store& store, StoredManifest winner) {
+  for (int attempt = 0; attempt < limits::kSurveyAttempts; ++attempt) {
+    const Manifest manifest = decode_manifest(winner.text);
+    // The scratch name sorts above the winner, whose clean-up therefore spares it.
+    store.replace(kDcpIndexName, scratch_name(make_save_id(winner.id, {}, session.clock().random())),
+                  bytes_of(encode_dcp_index(manifest, place_items(manifest))));
+    auto next = find_successor(store, winner.id);
+    if (!next) return;
+    winner = std::move(*next);
+  }
+}
+
+void remove_data_directory(Store& store, const std::string& id) {
+  for (const std::string& name : store.list(data_directory(id)).value_or(Group::Keys{})) {
+    if (const auto number = data_file_number(name)) store.remove(data_file_name(id, *number));
+  }
+  store.remove_directory(data_directory(id));
+}
+
+std::vector<std::string> remove_earlier(Store& store, const Listing& listing, const Commit& commit) {
+  std::vector<std::string> warnings;
+  const auto attempt = [&](const std::function<void()>& removal) {
+    try {
+      removal();
+      return true;
+    } catch (const Error& error) {
+      warnings.push_back(concat("the checkpoint is saved, but old files remain: ", error.what()));
+      return false;
+    }
+  };
+  const std::string& id = commit.manifest.id;
+  std::vector<std::string> still_listed;  // a manifest must never outlive its data
+  for (const std::string& old : listing.manifest_ids) {
+    if (old < id && !attempt([&] { store.remove(manifest_name(old)); })) still_listed.push_back(old);
+  }
+  for (const std::string& old : listing.data_ids) {
+    if (old < id && std::ranges::count(still_listed, old) == 0) {
+      attempt([&] { remove_data_directory(store, old); });
+    }
+  }
+  for (const std::string& old : listing.scratch_ids) {
+    if (old < id) attempt([&] { store.remove(scratch_name(old)); });
+  }
+  attempt([&] {
+    for (const std::string& name : commit.stock_data) store.remove(name);
+  });
+  return warnings;
+}
+
+/// Returns whether this rank wrote the manifest, and so looks after its directory.
+bool publish(Session& session, Store& store, const Commit& commit) {
+  const StoredManifest& manifest = commit.manifest;
+  if (session.rank() == 0) {
+    require_no_successor(store, manifest.id);
+    session.poll()();
+    session.allow_commit();
+    write_manifest(session, store, manifest);  // the commit
+  }
+  session.barrier();
+  // No cache can hold this name as missing, for nobody has ever asked for it. So if it is absent,
+  // this directory is not the one that rank 0 sees.
+  const bool is_private = session.rank() != 0 && commit.is_leader &&
+                          !open_if_present(store, manifest_name(manifest.id));
+  if (is_private) write_manifest(session, store, manifest);
+  if (session.rank() != 0 && !is_private) return false;
+  // Hosts that share a directory, but not rank 0's, may both get here.
+  const std::string scratch = scratch_name(redraw_save_id(manifest.id, session.clock().random()));
+  store.replace(kDcpIndexName, scratch, bytes_of(commit.dcp_index()));
+  return true;
+}
+
+}  // namespace
+
+void require_no_successor(Store& store, const std::string& id) {
+  if (const auto successor = find_successor(store, id)) fail_for_successor(successor->id);
+}
+
+std::vector<std::string> commit(Session& session, Store& store, const Commit& commit) {
+  session.enter("committing");
+  const bool is_keeper = publish(session, store, commit);
+  session.barrier();
+
+  session.enter("cleaning up");
+  std::vector<std::string> warnings;
+  if (commit.is_leader) {
+    // On a mount, this listing also lets stock readers on the host see the new .metadata.
+    const Listing listing = list_checkpoint(store);
+    if (is_keeper) {
+      if (const auto winner = find_newest_manifest(store, listing, commit.manifest.id)) {
+        restore_dcp_index(session, store, *winner);
+        fail_for_successor(winner->id);
+      }
+      warnings = remove_earlier(store, listing, commit);
+    }
+  }
+  return session.exchange(warnings, [](const auto& all) {
+    const auto first = std::ranges::find_if(all, [](const auto& some) { return !some.empty(); });
+    return first == all.end() ? std::vector<std::string>{} : *first;
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,29 @@
+// Publishing a checkpoint whose data is durable, and removing the one before it.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/directory.h"
+#include "group/session.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+struct Commit {
+  StoredManifest manifest;
+  /// Builds .metadata. Called only on a rank that writes it.
+  std::function<std::string()> dcp_index;
+  bool is_leader = false;
+  /// The data files of a stock checkpoint that lay in this leader's directory before the save.
+  std::vector<std::string> stock_data;
+};
+
+/// Collective. Returns warnings about old files that could not be deleted.
+std::vector<std::string> commit(Session& session, Store& store, const Commit& commit);
+
+/// Throws if another job has committed a later save than `id` in this directory.
+void require_no_successor(Store& store, const std::string& id);
+
+}  // namespace shardkeep

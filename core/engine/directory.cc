@@ -1,0 +1,45 @@
+#include "engine/directory.h"
+
+#include <limits>
+#include <unordered_map>
+
+#include "base/limits.h"
+#include "format/dcp_index.h"
+#include "format/manifest_json.h"
+
+namespace shardkeep {
+
+std::vector<int> elect_leaders(const std::vector<std::string>& identities) {
+  std::unordered_map<std::string, int> first_with;
+  std::vector<int> leaders;
+  for (const std::string& identity : identities) {
+    const auto rank = static_cast<int>(leaders.size());
+    leaders.push_back(identity.empty() ? rank : first_with.emplace(identity, rank).first->second);
+  }
+  return leaders;
+}
+
+std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
+                                                   const std::string& floor) {
+  for (const std::string& id : listing.manifest_ids) {
+    if (id <= floor) break;
+    auto text = read_file(store, manifest_name(id), limits::kManifestBytes);
+    if (text && is_whole_manifest(*text)) return StoredManifest{id, std::move(*text)};
+  }
+  return std::nullopt;
+}
+
+DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
+  DcpIndexes indexes;
+  for (const std::string& name : listing.dcp_indexes) {
+    const std::string head = read_file(store, name, kDcpIndexHeadBytes).value_or("");
+    if (name == kDcpIndexName) indexes.owner = dcp_index_owner(head).value_or("");
+    if (!is_stock_dcp_index(head)) continue;
+    if (const auto index = read_file(store, name, std::numeric_limits<std::int64_t>::max())) {
+      indexes.stock.push_back(dcp_index_fingerprint(*index));
+    }
+  }
+  return indexes;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,43 @@
+// Finding out what a checkpoint directory holds, and which ranks see the same one.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/file_names.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// For each rank, the lowest rank with its Store::identity(). Only these leaders list, commit and
+/// clean up, so the requests to a file system grow with the hosts and not with the ranks.
+std::vector<int> elect_leaders(const std::vector<std::string>& identities);
+
+inline Listing list_checkpoint(Store& store) { return Listing::of(store.list("")); }
+
+struct StoredManifest {
+  std::string id;
+  std::string text;
+};
+
+/// The highest listed manifest above `floor` that matches its checksum.
+std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
+                                                   const std::string& floor = "");
+
+/// A manifest above `id` in a fresh listing, which means that another save has replaced that one.
+inline std::optional<StoredManifest> find_successor(Store& store, const std::string& id) {
+  return find_newest_manifest(store, list_checkpoint(store), id);
+}
+
+/// The DCP indexes in a directory.
+struct DcpIndexes {
+  /// The save that .metadata belongs to, if shardkeep wrote it.
+  std::string owner;
+  /// The fingerprints of those that stock DCP wrote.
+  std::vector<std::string> stock;
+
+  static DcpIndexes read(Store& store, const Listing& listing);
+};
+
+}  // namespace shardkeep

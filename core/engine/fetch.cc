@@ -1,0 +1,229 @@
+#include "engine/fetch.h"
+
+#include <algorithm>
+#include <map>
+
+#include "format/file_names.h"
+
+namespace shardkeep {
+namespace {
+
+/// Ranges that travel as one transfer.
+using Parcel = std::vector<FileRange>;
+/// Parcels by peer.
+using Orders = std::vector<std::pair<int, std::vector<Parcel>>>;
+
+int reader_threads(std::int64_t memory) {
+  // More than the cores: on a real disk, most of them wait.
+  return static_cast<int>(std::clamp<std::int64_t>(
+      memory / 4 / limits::kReadBytes, 1, std::clamp(2 * usable_threads(), 4, limits::kThreads)));
+}
+
+std::int64_t parcel_limit(std::int64_t memory) {
+  return std::clamp(memory / 8, limits::kReadBytes, limits::kTransferBytes);
+}
+
+std::int64_t bytes_in(const Parcel& parcel) {
+  std::int64_t bytes = 0;
+  for (const FileRange& range : parcel) bytes += range.bytes;
+  return bytes;
+}
+
+void reserve(std::shared_ptr<Buffer>& buffer, std::int64_t bytes) {
+  if (buffer && buffer->size() >= bytes) return;
+  buffer.reset();
+  buffer = std::make_shared<Buffer>(std::max(bytes, limits::kReadBytes));
+}
+
+/// One thread's way to the files. It keeps the last one open, as ranges come in file order.
+class RangeReader {
+ public:
+  RangeReader(Store& store, const Manifest& manifest) : store_(&store), manifest_(&manifest) {}
+
+  void read(const FileRange& range, std::byte* out) {
+    try {
+      if (range.file != open_number_) open(range.file);
+      file_->read(range.offset, {out, static_cast<std::size_t>(range.bytes)});
+    } catch (const Error& error) {
+      fail_in_file(error, *store_, *manifest_, range.file);
+    }
+  }
+
+ private:
+  void open(int number) {
+    const std::int64_t expected = manifest_->files.at(number).size;
+    file_ = store_->open(data_file_name(manifest_->id, number));
+    if (file_->size() != expected) {
+      fail_damaged("it has ", file_->size(), " bytes but was saved with ", expected,
+                   file_->size() < expected ? ", so it is truncated" : "");
+    }
+    open_number_ = number;
+  }
+
+  Store* store_;
+  const Manifest* manifest_;
+  std::unique_ptr<FileReader> file_;
+  int open_number_ = kNone;
+};
+
+/// Tells each rank who wants what from it. Nothing if no rank wants anything of another.
+std::optional<Orders> place_orders(Session& session, const Orders& orders) {
+  return session.route(orders, [](std::vector<Orders> all) {
+    std::vector<std::optional<Orders>> to_serve(all.size());
+    if (std::ranges::all_of(all, &Orders::empty)) return to_serve;
+    std::vector<Orders> by_server(all.size());
+    for (int rank = 0; rank < std::ssize(all); ++rank) {
+      for (auto& [server, parcels] : all[rank]) {
+        by_server.at(server).emplace_back(rank, std::move(parcels));
+      }
+    }
+    std::ranges::move(by_server, to_serve.begin());
+    return to_serve;
+  });
+}
+
+class PeerExchange {
+ public:
+  PeerExchange(Session& session, Store& store, const Manifest& manifest, const Fetch& request)
+      : session_(&session), reader_(store, manifest), request_(&request) {}
+
+  void want(int server, const Read& read, std::int64_t limit) {
+    auto& parcels = wanted_[server];
+    if (parcels.empty() || parcels.back().bytes + read.range.bytes > limit) parcels.emplace_back();
+    parcels.back().reads.push_back(&read);
+    parcels.back().bytes += read.range.bytes;
+  }
+
+  // In turn d, every rank serves the rank d above it and receives from the rank d below. So a
+  // rank waits only for a peer in the same or an earlier turn, and no cycle of waits can form.
+  void run() {
+    const std::optional<Orders> orders = place_orders(*session_, own_orders());
+    if (!orders) return;
+    Link& link = session_->link();
+    std::map<int, std::vector<Parcel>> to_serve(orders->begin(), orders->end());
+    const int ranks = session_->size();
+    for (int turn = 1; turn < ranks; ++turn) {
+      const int client = (session_->rank() + turn) % ranks;
+      const int server = (session_->rank() + ranks - turn) % ranks;
+      const std::vector<Parcel>& outgoing = to_serve[client];
+      const std::vector<Expected>& incoming = wanted_[server];
+      for (std::size_t i = 0; i < std::max(outgoing.size(), incoming.size()); ++i) {
+        session_->poll()();
+        std::optional<Link::Transfer> send;
+        std::optional<Link::Transfer> receive;
+        if (i < outgoing.size()) {
+          const std::int64_t bytes = fill_outbox(outgoing[i]);
+          send = {client, outbox_, bytes};
+        }
+        if (i < incoming.size()) {
+          reserve(inbox_, incoming[i].bytes);
+          receive = {server, inbox_, incoming[i].bytes};
+        }
+        link.exchange(send, receive, session_->poll());
+        if (receive) empty_inbox(incoming[i]);
+      }
+    }
+  }
+
+ private:
+  struct Expected {
+    std::vector<const Read*> reads;
+    std::int64_t bytes = 0;
+  };
+
+  [[nodiscard]] Orders own_orders() const {
+    Orders orders;
+    for (const auto& [server, expected] : wanted_) {
+      std::vector<Parcel>& parcels = orders.emplace_back(server, std::vector<Parcel>{}).second;
+      for (const Expected& one : expected) {
+        Parcel& parcel = parcels.emplace_back();
+        for (const Read* read : one.reads) parcel.push_back(read->range);
+      }
+    }
+    return orders;
+  }
+
+  std::int64_t fill_outbox(const Parcel& parcel) {
+    reserve(outbox_, bytes_in(parcel));
+    std::int64_t filled = 0;
+    for (const FileRange& range : parcel) {
+      reader_.read(range, outbox_->data() + filled);
+      filled += range.bytes;
+    }
+    return filled;
+  }
+
+  void empty_inbox(const Expected& expected) {
+    std::int64_t offset = 0;
+    for (const Read* read : expected.reads) {
+      Bytes bytes = inbox_->slice(offset, read->range.bytes);
+      if (read->in_place != nullptr) {
+        std::memcpy(read->in_place, bytes.data(), bytes.size());
+        bytes = {read->in_place, bytes.size()};
+      }
+      request_->deliver(*read, bytes);
+      offset += read->range.bytes;
+    }
+  }
+
+  Session* session_;
+  RangeReader reader_;
+  const Fetch* request_;
+  std::map<int, std::vector<Expected>> wanted_;
+  std::shared_ptr<Buffer> outbox_;
+  std::shared_ptr<Buffer> inbox_;
+};
+
+}  // namespace
+
+std::int64_t fetch_buffer_bytes(std::int64_t memory) {
+  return (reader_threads(memory) * limits::kReadBytes) + (2 * parcel_limit(memory));
+}
+
+void fetch(Session& session, Store& store, const Manifest& manifest,
+           const Availability& availability, const Fetch& request, std::int64_t memory) {
+  std::vector<const Read*> local;
+  PeerExchange peers(session, store, manifest, request);
+  for (const Read& read : request.reads) {
+    const int file = read.range.file;
+    const int source = availability.source(file, manifest.files[file].stream.rank, session.rank());
+    if (source == session.rank()) {
+      local.push_back(&read);
+    } else {
+      peers.want(source, read, parcel_limit(memory));
+    }
+  }
+
+  const int threads = reader_threads(memory);
+  std::vector<std::shared_ptr<Buffer>> buffers(threads);
+  std::vector<RangeReader> readers;
+  readers.reserve(threads);
+  for (int thread = 0; thread < threads; ++thread) readers.emplace_back(store, manifest);
+  Workers workers(threads, local.size(), [&](const Workers::Context& context) {
+    const Read& read = *local[context.task];
+    std::byte* out = read.in_place;
+    if (out == nullptr) {
+      reserve(buffers[context.thread], read.range.bytes);
+      out = buffers[context.thread]->data();
+    }
+    readers[context.thread].read(read.range, out);
+    request.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
+  });
+  if (availability.is_partial()) peers.run();
+  workers.wait(session.poll());
+}
+
+void fail_in_file(const Error& error, Store& store, const Manifest& manifest, int file) {
+  const std::vector<std::string> names = manifest.array_names();
+  std::vector<std::string> keys;
+  manifest.for_each_piece([&](PieceId id) {
+    if (manifest.file_of(id) == file && (keys.empty() || keys.back() != names[id.array])) {
+      keys.push_back(names[id.array]);
+    }
+  });
+  throw Error(concat(store.path_of(data_file_name(manifest.id, file)), ", which holds ",
+                     short_list(keys), ", cannot be read: ", error.what()),
+              error.cause());
+}
+
+}  // namespace shardkeep

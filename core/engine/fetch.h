@@ -1,0 +1,32 @@
+// Brings ranges of data files into memory: from this rank's storage, or through a peer that can
+// open a file which this rank cannot.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "engine/survey.h"
+#include "plan/read_plan.h"
+
+namespace shardkeep {
+
+struct Fetch {
+  /// None lies in a lost file.
+  std::vector<Read> reads;
+  /// Called once for each read, from several threads at once. The bytes are unverified, and lie
+  /// at Read::in_place if that is set.
+  std::function<void(const Read&, Bytes)> deliver;
+};
+
+/// The host memory that fetch() takes out of a budget of `memory`.
+std::int64_t fetch_buffer_bytes(std::int64_t memory);
+
+/// Collective if the availability is partial.
+void fetch(Session& session, Store& store, const Manifest& manifest,
+           const Availability& availability, const Fetch& request, std::int64_t memory);
+
+/// Rethrows `error`, which concerns a data file, naming the file and the keys in it.
+[[noreturn]] void fail_in_file(const Error& error, Store& store, const Manifest& manifest, int file);
+
+}  // namespace shardkeep

@@ -1,0 +1,166 @@
+#include "format/data_file.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/crc32.h"
+#include "base/error.h"
+#include "format/file_names.h"
+#include "format/torch_item.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kIndexMagic = "SKIX";
+constexpr std::size_t kIndexHeaderBytes = 8;
+constexpr std::size_t kRecordBytes = 24;
+
+std::optional<TensorFrame> frame_of(const Manifest& manifest, PieceId id, std::int64_t offset) {
+  const Array& array = manifest.arrays[id.array];
+  if (array.is_value) return std::nullopt;
+  return TensorFrame(*array.dtype, manifest.box_of(id), offset);
+}
+
+}  // namespace
+
+std::vector<std::vector<Item>> place_items(const Manifest& manifest) {
+  std::vector<std::vector<Item>> files(manifest.files.size());
+  manifest.for_each_piece([&](PieceId id) {
+    std::vector<Item>& items = files[manifest.file_of(id)];
+    Item item{id, items.empty() ? 0 : items.back().offset + items.back().bytes,
+              manifest.piece_bytes(id)};
+    if (const auto frame = frame_of(manifest, id, item.offset)) {
+      item.bytes += std::ssize(frame->head()) + std::ssize(frame->tail(0));
+    }
+    items.push_back(item);
+  });
+  return files;
+}
+
+DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int number)
+    : store_(&store),
+      manifest_(&manifest),
+      file_(store.create(data_file_name(manifest.id, number))) {
+  written_.number = number;
+}
+
+void DataFileWriter::add(PieceId id, const View& source, const std::atomic<bool>& cancelled) {
+  const std::int64_t start = written_.size;
+  const auto frame = frame_of(*manifest_, id, start);
+  if (frame) add_bytes(frame->head());
+  append_as<std::uint32_t>(records_, id.array);
+  append_as<std::uint32_t>(records_, id.piece);
+  append_as<std::uint64_t>(records_, written_.size);
+  append_as<std::uint64_t>(records_, manifest_->piece_bytes(id));
+  const std::uint32_t crc = add_elements(id, source, cancelled);
+  if (frame) add_bytes(frame->tail(crc));
+  written_.items.push_back({id, start, written_.size - start});
+}
+
+std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
+                                           const std::atomic<bool>& cancelled) {
+  const std::int64_t total = manifest_->piece_bytes(id);
+  const std::int64_t block_bytes = manifest_->block_bytes;
+  std::uint32_t piece_crc = 0;
+  std::uint32_t block_crc = 0;
+  for (std::int64_t done = 0; done < total && !cancelled;) {
+    // Elements are aligned in the file, so none straddles the end of the buffer.
+    MutableBytes chunk = room(total - done);
+    pack(source, {&manifest_->box_of(id), source.dtype, done, done + std::ssize(chunk)},
+         chunk.data());
+    while (!chunk.empty()) {
+      const std::int64_t block_start = done - (done % block_bytes);
+      const std::int64_t block_end = std::min(block_start + block_bytes, total);
+      const std::int64_t length = std::min(std::ssize(chunk), block_end - done);
+      block_crc = crc32(chunk.first(length), block_crc);
+      chunk = chunk.subspan(length);
+      done += length;
+      if (done == block_end) {
+        append_as<std::uint32_t>(block_crcs_, block_crc);
+        piece_crc = crc32_combine(piece_crc, std::exchange(block_crc, 0), block_end - block_start);
+      }
+    }
+  }
+  return piece_crc;
+}
+
+void DataFileWriter::add_bytes(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const MutableBytes chunk = room(std::ssize(bytes));
+    std::memcpy(chunk.data(), bytes.data(), chunk.size());
+    bytes.remove_prefix(chunk.size());
+  }
+}
+
+/// Claims up to `wanted` bytes of the buffer, which the caller fills.
+MutableBytes DataFileWriter::room(std::int64_t wanted) {
+  if (buffered_ == buffer_.size()) flush();
+  const MutableBytes chunk = buffer_.slice(buffered_, std::min(wanted, buffer_.size() - buffered_));
+  buffered_ += std::ssize(chunk);
+  written_.size += std::ssize(chunk);
+  return chunk;
+}
+
+void DataFileWriter::flush() { file_->append(buffer_.slice(0, std::exchange(buffered_, 0))); }
+
+WrittenFile DataFileWriter::finish() {
+  std::string index(kIndexMagic);
+  append_as<std::uint32_t>(index, written_.items.size());
+  (index += records_) += block_crcs_;
+  written_.index_offset = written_.size;
+  written_.index_crc = crc32(bytes_of(index));
+  add_bytes(index);
+  flush();
+  file_->close();
+
+  const std::string name = data_file_name(manifest_->id, written_.number);
+  const std::int64_t kept = store_->open(name)->size();
+  if (kept != written_.size) {
+    fail("the storage kept ", kept, " of the ", written_.size, " bytes written to ",
+         store_->path_of(name));
+  }
+  return std::move(written_);
+}
+
+FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) {
+  const DataFile& file = manifest.files[number];
+  if (crc32(stored) != file.index_crc) {
+    fail_damaged("its index fails its checksum, so it is damaged or is another file");
+  }
+  const auto require = [](bool holds) {
+    if (!holds) fail_damaged("its index does not fit the manifest");
+  };
+  require(stored.size() >= kIndexHeaderBytes && text_of(stored).starts_with(kIndexMagic));
+  const std::size_t count = load_as<std::uint32_t>(&stored[kIndexMagic.size()]);
+  stored = stored.subspan(kIndexHeaderBytes);
+  require(count <= stored.size() / kRecordBytes);
+
+  std::size_t blocks = 0;
+  for (; pieces_.size() < count; stored = stored.subspan(kRecordBytes)) {
+    const PieceId id{load_as<int>(stored.data()), load_as<int>(&stored[4])};
+    const auto offset = load_as<std::int64_t>(&stored[8]);
+    const auto bytes = load_as<std::int64_t>(&stored[16]);
+    require(0 <= id.array && id.array < std::ssize(manifest.arrays));
+    require(0 <= id.piece && id.piece < std::ssize(manifest.layout_of(id.array).pieces));
+    require(bytes == manifest.piece_bytes(id) && 0 <= offset && offset <= file.index_offset - bytes);
+    require(pieces_.empty() || (pieces_.back().id < id && pieces_.back().offset < offset));
+    pieces_.push_back({id, offset, blocks});
+    blocks += ceil_div(bytes, manifest.block_bytes);
+    require(blocks <= stored.size());
+  }
+  require(stored.size() == blocks * sizeof(std::uint32_t));
+  for (; !stored.empty(); stored = stored.subspan(sizeof(std::uint32_t))) {
+    block_crcs_.push_back(load_as<std::uint32_t>(stored.data()));
+  }
+}
+
+const FileIndex::Piece& FileIndex::find(PieceId id) const {
+  const auto found = std::ranges::lower_bound(pieces_, id, {}, &Piece::id);
+  if (found == pieces_.end() || found->id != id) {
+    fail_damaged("a data file lacks piece ", id.piece, " of array ", id.array,
+                 ", which the manifest puts there");
+  }
+  return *found;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,31 @@
+// .metadata: the pickle through which stock DCP reads a checkpoint.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/data_file.h"
+#include "format/manifest.h"
+
+namespace shardkeep {
+
+/// `items` is place_items(manifest). Above `max_pieces` the result is a stub whose unpickling
+/// fails with an explanation.
+std::string encode_dcp_index(const Manifest& manifest, const std::vector<std::vector<Item>>& items,
+                             std::int64_t max_pieces = limits::kDcpIndexPieces);
+
+/// How much of an index the next two functions need.
+inline constexpr std::int64_t kDcpIndexHeadBytes = 64;
+
+/// The id of the save that wrote this index, if shardkeep did.
+std::optional<std::string> dcp_index_owner(std::string_view head);
+
+bool is_stock_dcp_index(std::string_view head);
+
+/// How a manifest remembers an index that it replaced.
+std::string dcp_index_fingerprint(std::string_view index);
+
+}  // namespace shardkeep

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "format/manifest.h"
+
+namespace shardkeep {
+
+/// Sets each node's `dcp_name`, and `flat_names`.
+///
+/// A leaf's name is its dotted name, with "#2", "#3" and so on where an earlier leaf has that.
+/// Of several versions the lowest rank's takes the name. The others get "@rank3" and the like if
+/// they were declared, and no name if they were not.
+void assign_dcp_names(Manifest& manifest);
+
+}  // namespace shardkeep

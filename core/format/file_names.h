@@ -1,0 +1,47 @@
+// The names in a checkpoint directory. All are built from a save's id and a number, so nothing
+// that a checkpoint holds can lead a read or a delete outside it.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardkeep {
+
+inline constexpr const char* kDcpIndexName = ".metadata";
+
+/// An id that sorts above `highest` (which may be empty), and by the clock where that allows.
+std::string make_save_id(const std::string& highest, std::chrono::microseconds unix_time,
+                         std::uint64_t random);
+/// An id of the same time as `id`.
+std::string redraw_save_id(const std::string& id, std::uint64_t random);
+bool is_save_id(std::string_view text);
+
+std::string manifest_name(const std::string& id);
+std::string data_directory(const std::string& id);
+std::string data_file_name(const std::string& id, int file);
+std::string scratch_name(const std::string& id);
+
+/// The number of a data file, from its name within the data directory.
+std::optional<int> data_file_number(std::string_view name);
+
+/// The names in a checkpoint directory by their meaning. Ids are in descending order.
+struct Listing {
+  bool exists = false;
+  std::vector<std::string> manifest_ids;
+  std::vector<std::string> data_ids;
+  std::vector<std::string> scratch_ids;
+  std::vector<std::string> dcp_indexes;  // .metadata and __N.metadata
+  std::vector<std::string> stock_data;   // __N_M.distcp
+  std::vector<std::string> others;
+
+  static Listing of(const std::optional<std::vector<std::string>>& names);
+
+  /// Empty if shardkeep has written nothing here.
+  [[nodiscard]] std::string highest_id() const;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,46 @@
+#include "format/manifest.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace shardkeep {
+
+Stream Manifest::stream_of(PieceId id) const {
+  const Array& array = arrays[id.array];
+  const Ranks& holders = holders_of(id);
+  const auto piece = static_cast<std::size_t>(id.piece);
+  const std::size_t turn = array.rotation[piece % array.rotation.size()] + piece;
+  return {holders[turn % holders.size()],
+          static_cast<int>((array.lane + (piece / holders.size())) % lanes)};
+}
+
+int Manifest::file_of(PieceId id) const {
+  const Stream stream = stream_of(id);
+  const auto found = std::ranges::lower_bound(files, stream, {}, &DataFile::stream);
+  if (found == files.end() || found->stream != stream) {
+    fail_damaged("the manifest lists no file for ", array_names()[id.array]);
+  }
+  return static_cast<int>(found - files.begin());
+}
+
+bool Manifest::is_held_by(int node, int rank) const {
+  return std::ranges::binary_search(groups[nodes[node].holders], rank);
+}
+
+int Manifest::version_of(const std::vector<int>& versions, int rank) const {
+  const auto found =
+      std::ranges::find_if(versions, [&](int version) { return is_held_by(version, rank); });
+  return found == versions.end() ? kNone : *found;
+}
+
+std::vector<std::string> Manifest::array_names() const {
+  std::vector<std::string> names(arrays.size());
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    const int array = nodes[node].array;
+    if (array != kNone && names[array].empty()) names[array] = in_quotes(dotted_name(nodes, node));
+  }
+  return names;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,104 @@
+// What a checkpoint holds, and where. docs/format.md describes how it is stored.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "base/limits.h"
+#include "format/tree.h"
+#include "geometry/box.h"
+#include "geometry/dtype.h"
+
+namespace shardkeep {
+
+/// Ranks in ascending order.
+using Ranks = std::vector<int>;
+
+/// How a tensor is cut. Tensors that are cut and held alike share one.
+struct Layout {
+  Dims shape;
+  std::vector<Box> pieces;   // they tile the shape, in the order of their offsets
+  std::vector<int> holders;  // for each piece, the group of ranks that held it
+
+  auto operator<=>(const Layout&) const = default;
+};
+
+/// Stored data. Tied tensors are several nodes with one array.
+struct Array {
+  const DType* dtype = nullptr;
+  /// A value is the bytes of a whole zip, in one uint8 piece that needs no further framing.
+  bool is_value = false;
+  int layout = kNone;
+  std::vector<int> rotation{0};  // chooses each piece's writer among its holders
+  int lane = 0;                  // chooses each piece's file among its writer's
+};
+
+struct PieceId {
+  int array = 0;
+  int piece = 0;
+
+  auto operator<=>(const PieceId&) const = default;
+  static auto fields(auto& self) { return std::tie(self.array, self.piece); }
+};
+
+/// A rank writes up to Manifest::lanes files side by side.
+struct Stream {
+  int rank = 0;
+  int lane = 0;
+
+  auto operator<=>(const Stream&) const = default;
+};
+
+struct DataFile {
+  Stream stream;
+  std::int64_t size = 0;
+  std::int64_t index_offset = 0;  // the index runs from here to the end
+  std::uint32_t index_crc = 0;
+};
+
+struct Manifest {
+  std::string id;
+  int world_size = 1;
+  int lanes = 1;
+  std::int64_t block_bytes = limits::kBlockBytes;
+  std::vector<Node> nodes;
+  /// Set if keys collide once flattened, so that DCP cannot be told the nesting.
+  bool flat_names = false;
+  std::vector<Array> arrays;
+  std::vector<Layout> layouts;
+  std::vector<Ranks> groups;
+  std::vector<DataFile> files;  // in the order of their streams
+  /// Fingerprints of the stock DCP indexes that lay in the directory when it was saved.
+  std::vector<std::string> replaces;
+
+  [[nodiscard]] const Layout& layout_of(int array) const { return layouts[arrays[array].layout]; }
+  [[nodiscard]] const Box& box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }
+  [[nodiscard]] const Ranks& holders_of(PieceId id) const {
+    return groups[layout_of(id.array).holders[id.piece]];
+  }
+  [[nodiscard]] std::int64_t piece_bytes(PieceId id) const {
+    return box_of(id).elements() * arrays[id.array].dtype->size;
+  }
+  [[nodiscard]] Stream stream_of(PieceId id) const;
+  /// Throws if the manifest lacks that file.
+  [[nodiscard]] int file_of(PieceId id) const;
+
+  [[nodiscard]] bool is_held_by(int node, int rank) const;
+  /// Among the children of a node that has versions, the one that `rank` saved, or kNone.
+  [[nodiscard]] int version_of(const std::vector<int>& versions, int rank) const;
+  /// For messages: each array's first key, in quotes.
+  [[nodiscard]] std::vector<std::string> array_names() const;
+
+  void for_each_piece(auto visit) const {
+    for (int array = 0; array < std::ssize(arrays); ++array) {
+      for (int piece = 0; piece < std::ssize(layout_of(array).pieces); ++piece) {
+        visit(PieceId{array, piece});
+      }
+    }
+  }
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+#include "geometry/box.h"
+
+namespace shardkeep {
+
+/// Writes a pickle of protocol 2. Each method pushes one object on the unpickler's stack; those
+/// that take a function call it to push the object's parts.
+class PickleWriter {
+ public:
+  void none() { out_ += 'N'; }
+  void boolean(bool value) { out_ += value ? '\x88' : '\x89'; }
+  void integer(std::int64_t value);
+  void string(std::string_view text);
+  void integers(const Dims& values);
+  void global(std::string_view module, std::string_view name);
+
+  void tuple(auto items) { enclose("(", items, "t"); }
+  void list(auto items) { enclose("](", items, "e"); }
+  void dict(auto keys_and_values) { enclose("}(", keys_and_values, "u"); }
+  void persistent_id(auto items) { enclose("(", items, "tQ"); }
+
+  /// The result of calling what was pushed last.
+  void call(auto arguments) { enclose("(", arguments, "tR"); }
+
+  /// An instance of the class that was pushed last, given a state as by __setstate__.
+  void instance(auto state) { enclose(")\x81", state, "b"); }
+
+  /// Leaves the stack as it was.
+  void comment(std::string_view text) {
+    string(text);
+    out_ += '0';
+  }
+
+  /// Runs `write` the first time that `label` is used, and refers back to its object after that.
+  void once(const std::string& label, auto write) {
+    const auto [entry, is_new] = memo_.try_emplace(label, memo_.size());
+    const std::size_t slot = entry->second;
+    if (is_new) write();
+    memo_access(is_new, slot);
+  }
+
+  std::string finish() { return std::move(out_ += '.'); }
+
+ private:
+  void enclose(const char* opening, auto& write, const char* closing) {
+    out_ += opening;
+    write();
+    out_ += closing;
+  }
+  void memo_access(bool put, std::size_t slot);
+
+  std::string out_ = "\x80\x02";
+  std::unordered_map<std::string, std::size_t> memo_;
+};
+
+}  // namespace shardkeep

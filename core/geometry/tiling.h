@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "geometry/box.h"
+
+namespace shardkeep {
+
+struct TilingFault {
+  enum class Kind : std::uint8_t { Gap, Overlap };
+  Kind kind;
+  Box where;
+};
+
+/// Proves that `boxes`, which lie within `region`, hold each of its elements exactly once.
+/// Otherwise returns the first place where they do not.
+std::optional<TilingFault> find_tiling_fault(const Box& region, std::span<const Box> boxes);
+
+}  // namespace shardkeep

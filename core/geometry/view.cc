@@ -1,0 +1,134 @@
+#include "geometry/view.h"
+
+#include <cstring>
+#include <span>
+
+#include "geometry/cast.h"
+
+namespace shardkeep {
+namespace {
+
+struct Axis {
+  std::int64_t size;
+  std::int64_t from_stride;
+  std::int64_t to_stride;
+};
+
+/// The axes to loop over, outermost first, with those that continue one another joined.
+std::vector<Axis> join_axes(const View& from, const View& to, const Box& part) {
+  std::vector<Axis> axes;
+  for (std::size_t i = 0; i < part.axes(); ++i) {
+    Axis axis{part.sizes[i], from.strides[i], to.strides[i]};
+    if (axis.size == 1) continue;
+    if (!axes.empty() && axes.back().from_stride == axis.size * axis.from_stride &&
+        axes.back().to_stride == axis.size * axis.to_stride) {
+      axis.size *= axes.back().size;
+      axes.pop_back();
+    }
+    axes.push_back(axis);
+  }
+  if (axes.empty()) axes.push_back({1, from.dtype->size, to.dtype->size});
+  return axes;
+}
+
+template <std::size_t kSize>
+void copy_elements(Row from, Row to, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::memcpy(to.data + (i * to.stride), from.data + (i * from.stride), kSize);
+  }
+}
+
+void copy_row(const Row& from, const Row& to, std::int64_t count) {
+  const std::int64_t size = from.dtype->size;
+  if (from.dtype != to.dtype) {
+    cast_row(from, to, count);
+  } else if (from.stride == size && to.stride == size) {
+    std::memcpy(to.data, from.data, count * size);
+  } else {
+    switch (size) {
+      case 1: copy_elements<1>(from, to, count); break;
+      case 2: copy_elements<2>(from, to, count); break;
+      case 4: copy_elements<4>(from, to, count); break;
+      case 8: copy_elements<8>(from, to, count); break;
+      default: copy_elements<16>(from, to, count);
+    }
+  }
+}
+
+void copy_axes(const Row& from, const Row& to, std::span<const Axis> axes) {
+  const Axis& axis = axes.front();
+  if (axes.size() == 1) {
+    copy_row(from, to, axis.size);
+    return;
+  }
+  for (std::int64_t i = 0; i < axis.size; ++i) {
+    copy_axes({from.data + (i * axis.from_stride), from.stride, from.dtype},
+              {to.data + (i * axis.to_stride), to.stride, to.dtype}, axes.subspan(1));
+  }
+}
+
+/// Visits the range as packed views over `memory`, where its first byte lies.
+void for_each_packed_view(const PackedRange& range, std::byte* memory, auto visit) {
+  const std::int64_t size = range.dtype->size;
+  for_each_box_in_range(
+      *range.box, range.begin / size, range.end / size, [&](const Box& part, std::int64_t first) {
+        visit(View::packed(part, *range.dtype, memory + ((first * size) - range.begin)));
+      });
+}
+
+}  // namespace
+
+View View::packed(const Box& box, const DType& dtype, std::byte* data) {
+  View view{box, &dtype, data, Dims(box.axes())};
+  std::int64_t stride = dtype.size;
+  for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) {
+    view.strides[axis] = stride;
+  }
+  return view;
+}
+
+std::byte* View::address_of(const Dims& position) const {
+  std::int64_t distance = 0;
+  for (std::size_t axis = 0; axis < box.axes(); ++axis) {
+    distance += (position[axis] - box.offsets[axis]) * strides[axis];
+  }
+  return data + distance;
+}
+
+void copy_box(const View& from, const View& to, const Box& part) {
+  if (part.empty()) return;
+  const std::vector<Axis> axes = join_axes(from, to, part);
+  copy_axes({from.address_of(part.offsets), axes.back().from_stride, from.dtype},
+            {to.address_of(part.offsets), axes.back().to_stride, to.dtype}, axes);
+}
+
+void pack(const View& source, const PackedRange& range, std::byte* out) {
+  for_each_packed_view(range, out, [&](const View& part) { copy_box(source, part, part.box); });
+}
+
+void unpack(const std::byte* in, const PackedRange& range, const View& target) {
+  // A View does not tell sources from targets; these are only read.
+  for_each_packed_view(range, const_cast<std::byte*>(in), [&](const View& part) {
+    if (const auto common = intersect(part.box, target.box)) copy_box(part, target, *common);
+  });
+}
+
+std::byte* find_in_place(const PackedRange& range, const View& view) {
+  if (range.dtype != view.dtype) return nullptr;
+  const Box& box = *range.box;
+  const std::int64_t size = range.dtype->size;
+  std::int64_t stride = size;
+  for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) {
+    if (box.sizes[axis] > 1 && view.strides[axis] != stride) return nullptr;
+  }
+  std::byte* start = nullptr;
+  bool contained = true;
+  for_each_box_in_range(box, range.begin / size, range.end / size,
+                        [&](const Box& part, std::int64_t /*first*/) {
+                          contained = contained && view.box.contains(part);
+                          if (contained && start == nullptr) start = view.address_of(part.offsets);
+                        });
+  return contained ? start : nullptr;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,329 @@
+#include "group/session.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace shardkeep {
+namespace {
+
+std::string hello_key(int rank) { return concat("hello/", rank); }
+std::string welcome_key(const std::string& nonce) { return "welcome/" + nonce; }
+
+/// For steps whose failure must not replace the call's own result.
+void best_effort(const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace
+
+Session::Session(Group& group, Call call, SessionOptions options)
+    : group_(&group),
+      rank_(group.rank()),
+      size_(group.size()),
+      mailbox_(group),
+      call_(std::move(call)),
+      options_(std::move(options)),
+      deadline_(clock().now() + options_.timeout),
+      next_abort_check_(clock().now() + limits::kAbortCheckInterval),
+      own_poll_([this] {
+        options_.interrupt();
+        check_deadline();
+      }),
+      poll_([this] {
+        options_.interrupt();
+        if (clock().now() >= std::min(next_abort_check_, deadline_)) check_abort();
+        check_deadline();
+      }),
+      followers_(size_ - 1) {
+  std::iota(followers_.begin(), followers_.end(), 1);
+}
+
+void Session::start() {
+  CallHistory& history = group_->history();
+  if (history.in_call.exchange(true)) {
+    fail("this rank is already in a save or load with the same group; let that one return first");
+  }
+  const std::int64_t number = history.next_number++;
+  number_ = number;
+  while (!started_) {
+    join();
+    const Roll roll = exchange(Arrival{call_, number, history.abandoned}, call_roll);
+    if (std::ranges::count(roll.late, rank_) > 0) {
+      id_.clear();  // the others go on, in a new session
+      fail("the other ranks gave up on this call before this one made it; raise timeout=");
+    }
+    started_ = roll.late.empty();
+    if (started_) history.next_number = roll.number + 1;
+  }
+  history.abandoned.clear();
+}
+
+void Session::join() {
+  if (size_ == 1) return;
+  round_ = 0;
+  id_.clear();
+  const std::string nonce = to_hex(clock().random(), 16);
+  if (rank_ == 0) {
+    id_ = nonce;
+    spent_.clear();
+    welcomed_.assign(size_, "");
+    return;
+  }
+  mailbox_.post({{hello_key(rank_), nonce}}, own_poll_);
+  id_ = await(welcome_key(nonce));
+  mailbox_.erase({hello_key(rank_)}, own_poll_);
+}
+
+void Session::welcome(const std::vector<int>& ranks) {
+  Group::Keys hellos;
+  for (const int rank : ranks) hellos.push_back(hello_key(rank));
+  const Group::Values nonces = mailbox_.peek(hellos, own_poll_);
+  Group::Entries welcomes;
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    const auto& nonce = nonces[i];
+    if (!nonce || *nonce == welcomed_[ranks[i]]) continue;
+    welcomed_[ranks[i]] = *nonce;
+    welcomes.emplace_back(welcome_key(*nonce), id_);
+    spent_.push_back(welcome_key(*nonce));
+  }
+  mailbox_.post(welcomes, own_poll_);
+}
+
+std::string Session::round(std::string message, Replies replies,
+                           const std::function<Messages(const Messages&)>& decide) {
+  const std::string topic = std::to_string(round_);
+  const std::string reply_topic = topic + "/reply";
+  if (rank_ != 0) {
+    mailbox_.post({{keys(topic, {rank_}).front(), std::move(message)}}, own_poll_);
+    std::string reply =
+        await(replies == Replies::Common ? key(reply_topic) : keys(reply_topic, {rank_}).front());
+    ++round_;
+    return reply;
+  }
+  const Messages messages = gather(std::move(message));
+  blame_all_ = true;
+  Messages decided = decide(messages);
+  blame_all_ = false;
+  if (size_ > 1) {
+    Group::Entries entries;
+    if (replies == Replies::Common) {
+      entries.emplace_back(key(reply_topic), decided.front());
+    } else {
+      for (std::string& name : keys(reply_topic, followers_)) {
+        entries.emplace_back(std::move(name), std::move(decided.at(entries.size() + 1)));
+      }
+    }
+    mailbox_.post(entries, own_poll_);
+    for (std::string& name : keys(topic, followers_)) spent_.push_back(std::move(name));
+    mailbox_.erase(std::exchange(spent_, {}), own_poll_);
+    for (auto& entry : entries) spent_.push_back(std::move(entry.first));
+  }
+  ++round_;
+  return std::move(decided.front());
+}
+
+Session::Messages Session::gather(std::string own) {
+  Messages messages(size_);
+  messages.front() = std::move(own);
+  std::vector<int> awaited = followers_;
+  try {
+    wait_until([&] {
+      if (!started_) missing_ = awaited;
+      if (round_ == 0) welcome(awaited);
+      Group::Values arrived = mailbox_.peek(keys(std::to_string(round_), awaited), own_poll_);
+      std::vector<int> rest;
+      for (std::size_t i = 0; i < awaited.size(); ++i) {
+        if (auto& message = arrived[i]) {
+          messages[awaited[i]] = std::move(*message);
+        } else {
+          rest.push_back(awaited[i]);
+        }
+      }
+      awaited = std::move(rest);
+      return awaited.empty();
+    });
+  } catch (const Error& error) {
+    if (error.cause() == Cause::TimedOut) fail_for_missing(awaited);
+    throw;
+  }
+  missing_.clear();
+  return messages;
+}
+
+std::string Session::await(const std::string& key) {
+  std::string message;
+  try {
+    wait_until([&] {
+      auto found = std::move(mailbox_.peek({key}, own_poll_).front());
+      if (found) message = std::move(*found);
+      return found.has_value();
+    });
+  } catch (const Error& error) {
+    if (error.cause() != Cause::TimedOut) throw;
+    std::vector<int> missing;
+    best_effort([&] {
+      if (id_.empty()) return;
+      const Poll poll = grace();
+      missing = without_message(std::to_string(round_), followers_, poll);
+      // Once rank 0 has replied it erases the messages, and their absence means nothing.
+      if (mailbox_.peek({key}, poll).front()) missing.clear();
+    });
+    fail_for_missing(missing.empty() ? std::vector{0} : missing);
+  }
+  return message;
+}
+
+void Session::wait_until(const std::function<bool()>& done, const Poll& poll) {
+  const Clock::Duration start = clock().now();
+  while (!done()) {
+    poll();
+    // A fixed share of the wait so far: short waits stay short, and long ones spare the store.
+    clock().sleep(std::clamp<Clock::Duration>((clock().now() - start) / 16, limits::kShortestSleep,
+                                              limits::kPollInterval));
+  }
+}
+
+std::vector<int> Session::without_message(const std::string& topic, const std::vector<int>& ranks,
+                                          const Poll& poll) {
+  const Group::Values messages = mailbox_.peek(keys(topic, ranks), poll);
+  std::vector<int> absent;
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    if (!messages[i]) absent.push_back(ranks[i]);
+  }
+  return absent;
+}
+
+void Session::barrier() {
+  exchange(true, [](const auto& /*arrivals*/) { return true; });
+}
+
+Link& Session::link() {
+  if (!link_) link_ = group_->connect(key("link"), deadline_ - clock().now(), poll_);
+  return *link_;
+}
+
+void Session::check_deadline() {
+  if (clock().now() < deadline_) return;
+  throw Error(concat("timed out after ", std::chrono::duration<double>(options_.timeout).count(),
+                     " s; raise timeout= if the work needs longer"),
+              Cause::TimedOut);
+}
+
+void Session::check_abort() {
+  if (id_.empty()) return;
+  next_abort_check_ = clock().now() + limits::kAbortCheckInterval;
+  if (const auto posted = mailbox_.peek({key("abort")}, own_poll_).front()) {
+    abort_ = wire::decode<Abort>(*posted);
+    throw Error(abort_->message);
+  }
+}
+
+void Session::fail_for_missing(std::vector<int> ranks) {
+  blame_all_ = true;
+  missing_ = std::move(ranks);
+  const std::string who = name_ranks(missing_);
+  const double seconds = std::chrono::duration<double>(options_.timeout).count();
+  if (!started_) {
+    fail(who, " did not call ", call_.verb, " within ", seconds,
+         " s; every rank must make the call, or pass group=\"self\" to act alone");
+  }
+  fail(who, " did not finish ", phase_, " within ", seconds,
+       " s; look there for a crash or a hang, or raise timeout=");
+}
+
+void Session::finish() {
+  barrier();
+  part();
+  leave();
+}
+
+std::string Session::place_of_failure() const {
+  return size_ == 1 || blame_all_ ? "" : concat("on rank ", rank_, ", while ", phase_, ": ");
+}
+
+std::string Session::abandon(const std::string& cause) {
+  if (!abort_) {
+    Abort failure{concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(),
+                         cause),
+                  !commit_allowed_, missing_};
+    if (!id_.empty()) best_effort([&] { announce(failure, cause); });
+    abort_ = std::move(failure);
+  }
+  if (undo_ && (!commit_allowed_ || abort_->rules_out_commit)) {
+    best_effort(std::exchange(undo_, nullptr));
+  }
+  if (number_ && !started_) {
+    auto& abandoned = group_->history().abandoned;
+    abandoned.emplace_back(*number_, call_.signature());
+    if (abandoned.size() > limits::kAbandonedCalls) abandoned.erase(abandoned.begin());
+  }
+  missing_.insert(missing_.end(), abort_->missing.begin(), abort_->missing.end());
+  part();
+  leave();
+  return abort_->message;
+}
+
+void Session::announce(Abort& failure, const std::string& cause) {
+  const Poll poll = grace();
+  const auto earlier = mailbox_.peek({key("abort")}, poll).front();
+  if (!earlier) {
+    mailbox_.post({{key("abort"), wire::encode(failure)}}, poll);
+    return;
+  }
+  // The first failure may well have caused this one, so it leads.
+  failure = wire::decode<Abort>(*earlier);
+  if (failure.message.find(cause) == std::string::npos) {
+    failure.message += concat("\nThen, ", place_of_failure(), cause);
+  }
+}
+
+void Session::part() {
+  if (id_.empty()) return;
+  best_effort([&] {
+    const Poll poll = grace();
+    if (rank_ != 0) {
+      mailbox_.post({{keys("bye", {rank_}).front(), ""}}, poll);
+      return;
+    }
+    std::ranges::sort(missing_);
+    std::vector<int> awaited;
+    std::ranges::set_difference(followers_, missing_, std::back_inserter(awaited));
+    wait_until([&] { return (awaited = without_message("bye", awaited, poll)).empty(); }, poll);
+    for (std::string& name : keys("bye", followers_)) spent_.push_back(std::move(name));
+    mailbox_.erase(std::exchange(spent_, {}), poll);
+  });
+  id_.clear();
+}
+
+void Session::leave() {
+  link_.reset();
+  if (std::exchange(number_, std::nullopt)) group_->history().in_call = false;
+}
+
+void Session::run(const std::function<void()>& work) {
+  try {
+    start();
+    work();
+    finish();
+  } catch (const std::exception& error) {
+    throw Error(abandon(error.what()));
+  }
+}
+
+Poll Session::grace() const {
+  return [this, end = clock().now() + limits::kGrace] {
+    if (clock().now() >= end) fail("the other ranks cannot be reached");
+  };
+}
+
+Group::Keys Session::keys(const std::string& topic, const std::vector<int>& ranks) const {
+  Group::Keys names;
+  names.reserve(ranks.size());
+  for (const int rank : ranks) names.push_back(key(topic) + "/" + std::to_string(rank));
+  return names;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,170 @@
+// One call (a save or a load) that all ranks of a Group make together.
+//
+// Each rank posts a random nonce, and rank 0 answers under that nonce with a random session id,
+// so no key from an earlier call or an earlier run of the job can be taken for a fresh one. The
+// rest is rounds: every rank posts a message, and rank 0 replies. A rank that fails posts why
+// under the session's abort key, which all others watch, also while they work.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/limits.h"
+#include "base/wire.h"
+#include "group/call.h"
+#include "group/group.h"
+#include "group/mailbox.h"
+
+namespace shardkeep {
+
+struct SessionOptions {
+  /// For the whole call.
+  Clock::Duration timeout = limits::kDefaultTimeout;
+  /// Throws to interrupt the call.
+  Poll interrupt = [] {};
+  Clock* clock = &Clock::system();
+};
+
+/// Used from one thread: start(), the work, then finish(), or abandon() if any of them throws.
+class Session {
+ public:
+  Session(Group& group, Call call, SessionOptions options);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { leave(); }
+
+  /// Waits for all ranks, and checks that they make the same call.
+  void start();
+
+  /// Waits until all ranks have succeeded. Rank 0 returns last, as it may host the store.
+  void finish();
+
+  /// Tells the other ranks of a failure, and returns the message to raise for it.
+  std::string abandon(const std::string& cause);
+
+  /// Frees the group for its next call. finish(), abandon() and the destructor all do.
+  void leave();
+
+  /// The whole life of a session around `work`. Every failure comes out as an Error.
+  void run(const std::function<void()>& work);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] Clock& clock() const { return *options_.clock; }
+
+  /// Names what this rank does from now on, for messages: "writing data".
+  void enter(std::string phase) { phase_ = std::move(phase); }
+
+  /// Throws once the deadline has passed, the caller interrupts, or another rank has failed.
+  [[nodiscard]] const Poll& poll() const { return poll_; }
+
+  /// Calls `done`, ever less often, until it returns true.
+  void wait_until(const std::function<bool()>& done) { wait_until(done, poll_); }
+
+  /// One round: rank 0 passes all ranks' messages to `decide`, and every rank gets the result.
+  template <typename Message, typename Decide>
+  auto exchange(const Message& message, Decide decide) {
+    using Reply = std::invoke_result_t<Decide, std::vector<Message>>;
+    return wire::decode<Reply>(round(wire::encode(message), Replies::Common, [&](const auto& all) {
+      return Messages{wire::encode(decide(decode_all<Message>(all)))};
+    }));
+  }
+
+  /// One round in which `decide` returns a vector with a reply for each rank.
+  template <typename Message, typename Decide>
+  auto route(const Message& message, Decide decide) {
+    using Reply = std::invoke_result_t<Decide, std::vector<Message>>::value_type;
+    return wire::decode<Reply>(round(wire::encode(message), Replies::Each, [&](const auto& all) {
+      Messages replies;
+      for (const Reply& reply : decide(decode_all<Message>(all))) {
+        replies.push_back(wire::encode(reply));
+      }
+      return replies;
+    }));
+  }
+
+  void barrier();
+
+  /// All ranks must make their first call of this together.
+  Link& link();
+
+  /// `undo` runs if the call fails while it is certain that nothing was or will be committed.
+  void on_failure(std::function<void()> undo) { undo_ = std::move(undo); }
+
+  /// From here on, a failure on this rank no longer rules out the commit.
+  void allow_commit() { commit_allowed_ = true; }
+
+ private:
+  using Messages = std::vector<std::string>;
+  enum class Replies : std::uint8_t { Common, Each };
+
+  struct Abort {
+    std::string message;
+    bool rules_out_commit = false;
+    std::vector<int> missing;
+
+    static auto fields(auto& self) {
+      return std::tie(self.message, self.rules_out_commit, self.missing);
+    }
+  };
+
+  template <typename Message>
+  static std::vector<Message> decode_all(const Messages& encoded) {
+    std::vector<Message> messages;
+    messages.reserve(encoded.size());
+    for (const std::string& bytes : encoded) messages.push_back(wire::decode<Message>(bytes));
+    return messages;
+  }
+
+  void join();
+  void welcome(const std::vector<int>& ranks);
+  std::string round(std::string message, Replies replies,
+                    const std::function<Messages(const Messages&)>& decide);
+  Messages gather(std::string own);
+  std::string await(const std::string& key);
+  void wait_until(const std::function<bool()>& done, const Poll& poll);
+  std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
+                                   const Poll& poll);
+  void check_deadline();
+  void check_abort();
+  [[noreturn]] void fail_for_missing(std::vector<int> ranks);
+  [[nodiscard]] std::string place_of_failure() const;
+  void announce(Abort& failure, const std::string& cause);
+  void part();
+  [[nodiscard]] Poll grace() const;
+  [[nodiscard]] std::string key(const std::string& topic) const { return id_ + "/" + topic; }
+  [[nodiscard]] Group::Keys keys(const std::string& topic, const std::vector<int>& ranks) const;
+
+  Group* group_;
+  int rank_;
+  int size_;
+  Mailbox mailbox_;
+  Call call_;
+  SessionOptions options_;
+  Clock::Duration deadline_;
+  Clock::Duration next_abort_check_;
+  Poll own_poll_;  // the deadline and the interrupt
+  Poll poll_;      // these, and the other ranks
+  std::string phase_ = "starting";
+
+  std::string id_;
+  int round_ = 0;
+  std::optional<std::int64_t> number_;  // set while this call holds the group
+  bool started_ = false;
+  std::vector<int> followers_;
+  std::vector<int> missing_;           // ranks that rank 0 need not wait for at the end
+  std::vector<std::string> welcomed_;  // on rank 0, each rank's nonce
+  Group::Keys spent_;                  // on rank 0, keys to erase once all have moved on
+  std::unique_ptr<Link> link_;
+
+  std::function<void()> undo_;
+  bool commit_allowed_ = false;
+  bool blame_all_ = false;  // a failure now is about the ranks together, not about this one
+  std::optional<Abort> abort_;
+};
+
+}  // namespace shardkeep

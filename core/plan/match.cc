@@ -1,0 +1,318 @@
+#include "plan/match.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "geometry/cast.h"
+
+namespace shardkeep {
+namespace {
+
+class Matcher {
+ public:
+  Matcher(const Manifest& manifest, const State& target, int rank, int world_size,
+          const MatchOptions& options)
+      : manifest_(&manifest),
+        target_(&target),
+        saved_tree_(manifest.nodes),
+        target_tree_(target.nodes),
+        rank_(rank),
+        same_world_(world_size == manifest.world_size),
+        options_(options) {
+    out_.asked.resize(manifest.nodes.size());
+  }
+
+  Match run() {
+    visit({kNone, {}}, target_->nodes.empty() ? kNone : 0, 0);
+    return std::move(out_);
+  }
+
+ private:
+  /// Where in the result a node goes.
+  struct Place {
+    int parent;
+    Key key;
+  };
+
+  [[nodiscard]] const Node& saved_node(int saved) const { return manifest_->nodes[saved]; }
+  [[nodiscard]] const Node& target_node(int target) const { return target_->nodes[target]; }
+  [[nodiscard]] std::string saved_name(int saved) const {
+    return in_quotes(dotted_name(manifest_->nodes, saved));
+  }
+
+  int emit(const Place& place, const Node& like, int array, int target, bool in_place) {
+    out_.result.push_back(
+        {{place.parent, place.key, like.kind, like.type, array, kNone, {}}, target, in_place});
+    return static_cast<int>(out_.result.size()) - 1;
+  }
+
+  void keep(const Place& place, int target) {
+    Node value;
+    value.kind = NodeKind::Value;
+    if (target != kNone || place.parent == kNone) emit(place, value, kNone, target, true);
+  }
+
+  [[nodiscard]] int own_version(int saved) const {
+    return same_world_ ? manifest_->version_of(saved_tree_.children(saved), rank_) : kNone;
+  }
+
+  /// Either of `target` and `saved` may be kNone. `replaced` is a target that gives way.
+  void visit(const Place& place, int target, int saved, int replaced = kNone) {
+    if (saved == kNone) {
+      visit_unsaved(place, target);
+      return;
+    }
+    out_.asked[saved] = true;
+    if (target != kNone && target_node(target).kind == NodeKind::PerRank) {
+      visit({emit(place, target_node(target), kNone, target, true), {}},
+            target_tree_.children(target).at(0), saved);
+    } else if (saved_node(saved).kind == NodeKind::Differs) {
+      const int own = own_version(saved);
+      if (own == kNone) out_.findings.from_lowest_rank.push_back(saved_name(saved));
+      visit(place, target, own == kNone ? saved_tree_.children(saved).front() : own, replaced);
+    } else if (saved_node(saved).kind == NodeKind::PerRank) {
+      visit_per_rank(place, target, saved);
+    } else if (target == kNone) {
+      build(place, saved, replaced);
+    } else if (gives_way(target, saved)) {
+      build(place, saved, target);
+    } else if (is_container(target_node(target).kind) && is_container(saved_node(saved).kind)) {
+      visit_container(place, target, saved);
+    } else {
+      visit_tensor(place, target, saved);
+    }
+  }
+
+  [[nodiscard]] bool gives_way(int target, int saved) const {
+    const Node& node = target_node(target);
+    const NodeKind saved_kind = saved_node(saved).kind;
+    if (node.kind == saved_kind) return node.kind == NodeKind::Value;
+    if (node.kind == NodeKind::Value || target_->fits[target] == Fit::Follows) return true;
+    // DCP's rules, which the stand-in saves by, make values of these.
+    return saved_kind == NodeKind::Value && (node.kind == NodeKind::Tuple || node.type == "numpy");
+  }
+
+  /// Whether this rank is handed a saved child that it did not ask for by key. Ranks that come
+  /// back as they were get what they saved, and not also what only others did.
+  [[nodiscard]] bool is_handed(int saved, int child) const {
+    return !same_world_ || target_->nodes.empty() || !manifest_->is_held_by(saved, rank_) ||
+           manifest_->is_held_by(child, rank_);
+  }
+
+  void build(const Place& place, int saved, int replaced) {
+    const Node& node = saved_node(saved);
+    const int result = emit(place, node, is_leaf(node.kind) ? node.array : kNone, replaced, false);
+    for (const int child : saved_tree_.children(saved)) {
+      if (is_handed(saved, child)) visit({result, saved_node(child).key}, kNone, child);
+    }
+  }
+
+  void visit_per_rank(const Place& place, int target, int saved) {
+    if (const int own = own_version(saved); own != kNone) {
+      // Where the caller gave no shape to follow, the value comes back wrapped, as it was saved.
+      visit(target == kNone ? Place{emit(place, saved_node(saved), kNone, kNone, false), {}} : place,
+            target, own);
+    } else if (options_.per_rank == PerRankPolicy::All) {
+      Node list;
+      list.kind = NodeKind::List;
+      const int result = emit(place, list, kNone, target, false);
+      for (const int version : saved_tree_.children(saved)) {
+        const int owner = manifest_->groups[saved_node(version).holders].front();
+        visit({result, {Key::Kind::Integer, std::to_string(owner), ""}}, kNone, version);
+      }
+    } else if (options_.per_rank == PerRankPolicy::Skip || (same_world_ && target == kNone)) {
+      keep(place, target);
+    } else {
+      out_.findings.errors.push_back(
+          concat(saved_name(saved), " is PerRank state of ",
+                 name_ranks(manifest_->groups[saved_node(saved).holders]), " in a world of ",
+                 manifest_->world_size,
+                 same_world_ ? ", and other ranks ask for it" : ", and the world size has changed",
+                 R"(; pass per_rank="skip" to leave it, or per_rank="all" for a list by rank)"));
+    }
+  }
+
+  void visit_container(const Place& place, int target, int saved) {
+    const int result = emit(place, target_node(target), kNone, target, true);
+    const Fit fit = target_->fits[target];
+    // To leave out a top-level entry is to choose among subtrees, unless the top level is itself
+    // a model's flat state dict.
+    const bool is_flat = std::ranges::any_of(target_tree_.children(target), [&](int child) {
+      return target_node(child).kind == NodeKind::Tensor;
+    });
+    for (const int child : saved_tree_.children(saved)) {
+      const Key& key = saved_node(child).key;
+      const int wanted = target_tree_.child(target, key);
+      if (wanted != kNone || (fit != Fit::Exact && is_handed(saved, child))) {
+        visit({result, key}, wanted, child);
+      } else if (target != 0 || (is_flat && saved_node(child).kind == NodeKind::Tensor)) {
+        pass_over(child);
+      }
+    }
+    if (fit == Fit::Follows && !options_.partial) return;
+    for (const int child : target_tree_.children(target)) {
+      const Key& key = target_node(child).key;
+      if (saved_tree_.child(saved, key) == kNone) visit_unsaved({result, key}, child);
+    }
+  }
+
+  void pass_over(int saved) {
+    if (!is_container(saved_node(saved).kind)) {
+      out_.findings.passed_over.push_back(saved);
+      return;
+    }
+    for (const int child : saved_tree_.children(saved)) pass_over(child);
+  }
+
+  /// Nothing was saved under the same keys, but something may have been under the same dotted
+  /// name: {"a.b": x} and {"a": {"b": x}} are one and the same to DCP.
+  void visit_unsaved(const Place& place, int target) {
+    const Node& node = target_node(target);
+    const std::string name = dotted_name(target_->nodes, target);
+    if (const int saved = saved_by_name(name); saved != kNone) {
+      visit(place, target, saved);
+    } else if (is_container(node.kind)) {
+      const int result = emit(place, node, kNone, target, true);
+      for (const int child : target_tree_.children(target)) {
+        visit_unsaved({result, target_node(child).key}, child);
+      }
+    } else {
+      if (!options_.partial) out_.findings.missing.push_back(in_quotes(name));
+      keep(place, target);
+    }
+  }
+
+  int saved_by_name(const std::string& name) {
+    if (by_name_.empty()) {
+      // A name that two nodes share could give a tensor another's values, so it matches neither.
+      std::vector<bool> in_version(manifest_->nodes.size());
+      for (int saved = 1; saved < std::ssize(manifest_->nodes); ++saved) {
+        const int parent = saved_node(saved).parent;
+        in_version[saved] = in_version[parent] || has_versions(saved_node(parent).kind);
+        if (in_version[saved]) continue;
+        const auto [entry, is_new] = by_name_.emplace(dotted_name(manifest_->nodes, saved), saved);
+        if (!is_new) entry->second = kNone;
+      }
+    }
+    const auto found = by_name_.find(name);
+    return found == by_name_.end() ? kNone : found->second;
+  }
+
+  void visit_tensor(const Place& place, int target, int saved) {
+    const Node& node = target_node(target);
+    const auto complain = [&](const auto& stored, const auto& wanted, const char* way_out) {
+      out_.findings.errors.push_back(concat(saved_name(saved), " is ", stored,
+                                            " in the checkpoint but ", wanted, " here", way_out));
+    };
+    if (node.kind != saved_node(saved).kind) {
+      complain(concat("a ", kind_name(saved_node(saved).kind)), concat("a ", kind_name(node.kind)),
+               "; put None here to receive whatever was saved");
+      return;
+    }
+    const int array = saved_node(saved).array;
+    const LocalArray& local = target_->arrays[node.array];
+    const DType& dtype = *manifest_->arrays[array].dtype;
+    if (local.shape != manifest_->layout_of(array).shape) {
+      complain("of shape " + shape_text(manifest_->layout_of(array).shape),
+               "of shape " + shape_text(local.shape),
+               "; give it the saved shape, or leave it out and pass partial=True");
+    } else if (local.dtype != &dtype && !options_.cast) {
+      if (options_.lenient) {
+        out_.findings.cast.push_back(
+            concat(saved_name(saved), " from ", dtype.name, " to ", local.dtype->name));
+      } else {
+        complain(dtype.name, local.dtype->name, "; pass cast=True to convert it");
+      }
+    }
+    if (local.dtype != &dtype && !can_cast(dtype, *local.dtype)) {
+      complain(dtype.name, local.dtype->name, ", and shardkeep has no cast between these");
+    }
+    emit(place, node, array, target, true);
+  }
+
+  const Manifest* manifest_;
+  const State* target_;
+  TreeIndex saved_tree_;
+  TreeIndex target_tree_;
+  int rank_;
+  bool same_world_;
+  MatchOptions options_;
+  std::unordered_map<std::string, int> by_name_;
+  Match out_;
+};
+
+/// Drops the parts of a quoted name that torch.compile, activation checkpointing, FSDP and DDP add.
+std::string without_wrappers(const std::string& quoted) {
+  std::string name = "." + quoted.substr(1);
+  for (const std::string_view wrapper :
+       {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module.", ".module."}) {
+    for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper)) {
+      name.replace(at, wrapper.size(), ".");
+    }
+  }
+  return name;
+}
+
+std::string suggest_rename(const Manifest& manifest, const std::vector<std::string>& missing) {
+  std::unordered_map<std::string, std::string> wanted;
+  for (const std::string& name : missing) wanted.emplace(without_wrappers(name), name);
+  for (int node = 0; node < std::ssize(manifest.nodes); ++node) {
+    const std::string saved = in_quotes(dotted_name(manifest.nodes, node));
+    const auto found = wanted.find(without_wrappers(saved));
+    if (found == wanted.end() || found->second == saved) continue;
+    return concat(found->second, " was saved as ", saved,
+                  ", which differs only by a wrapper such as torch.compile; rename the keys of the "
+                  "state dict to the saved names, or wrap the model in the same way");
+  }
+  return "pass partial=True to load only the keys that match";
+}
+
+}  // namespace
+
+Match match_state(const Manifest& manifest, const State& target, int rank, int world_size,
+                  const MatchOptions& options) {
+  return Matcher(manifest, target, rank, world_size, options).run();
+}
+
+std::vector<std::string> judge(const Manifest& manifest, const Findings& findings,
+                               const MatchOptions& options) {
+  std::vector<std::string> unloaded;
+  if (!options.partial) {
+    for (const int node : findings.passed_over) {
+      unloaded.push_back(in_quotes(dotted_name(manifest.nodes, node)));
+    }
+  }
+  const std::string unloaded_text = "the checkpoint has keys that no rank asks for: " + short_list(unloaded);
+
+  std::vector<std::string> errors = findings.errors;
+  if (errors.size() > limits::kItemsInMessage) {
+    errors.resize(limits::kItemsInMessage);
+    errors.push_back(concat("and ", findings.errors.size() - errors.size(), " more like these"));
+  }
+  if (!findings.missing.empty() || (!unloaded.empty() && !options.lenient)) {
+    if (!findings.missing.empty()) {
+      errors.push_back("the checkpoint lacks " + short_list(findings.missing));
+    }
+    if (!unloaded.empty()) errors.push_back(unloaded_text);
+    errors.push_back(suggest_rename(manifest, findings.missing));
+  }
+  if (!errors.empty()) {
+    std::string message = "the state does not match the checkpoint, and was left unchanged:";
+    for (const std::string& error : errors) message += "\n  " + error;
+    throw Error(message);
+  }
+
+  std::vector<std::string> warnings;
+  if (!unloaded.empty()) warnings.push_back(unloaded_text);
+  if (!findings.cast.empty()) warnings.push_back("casting " + short_list(findings.cast));
+  if (!findings.from_lowest_rank.empty()) {
+    warnings.push_back(concat(short_list(findings.from_lowest_rank),
+                              " differed between the ranks that saved them, in a world of ",
+                              manifest.world_size,
+                              "; ranks without a version of their own get the lowest rank's"));
+  }
+  return warnings;
+}
+
+}  // namespace shardkeep

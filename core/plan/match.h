@@ -1,0 +1,66 @@
+// Pairs the state that a load is to fill with the saved tree. No data is read or changed.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "format/manifest.h"
+#include "plan/state.h"
+
+namespace shardkeep {
+
+/// What to do with PerRank state when this rank has none of its own in the checkpoint.
+enum class PerRankPolicy : std::uint8_t { Refuse, Skip, All };
+
+struct MatchOptions {
+  /// Keys may go unmatched on either side.
+  bool partial = false;
+  bool cast = false;
+  PerRankPolicy per_rank = PerRankPolicy::Refuse;
+  /// As stock DCP, but with a warning: cast, and pass over saved keys that nobody asks for.
+  bool lenient = false;
+};
+
+/// A node of the tree that the load returns. Its `array` is the stored array to read; a leaf
+/// without one keeps what the target has.
+struct ResultNode {
+  Node node;
+  /// The node of the given state that stands at this place, if any.
+  int target = kNone;
+  /// Whether the target's own object is filled, or else replaced.
+  bool in_place = false;
+};
+
+/// What one rank found wrong or doubtful. Keys are in quotes, ready for a message.
+struct Findings {
+  std::vector<std::string> errors;
+  std::vector<std::string> missing;
+  std::vector<std::string> cast;
+  std::vector<std::string> from_lowest_rank;
+  /// Saved nodes that this rank passes over. Another rank may yet ask for them.
+  std::vector<int> passed_over;
+
+  static auto fields(auto& self) {
+    return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.passed_over);
+  }
+};
+
+struct Match {
+  std::vector<ResultNode> result;
+  Findings findings;
+  /// For each saved node, whether this rank asks for it.
+  std::vector<bool> asked;
+};
+
+/// A `target` without nodes asks for the whole saved tree.
+Match match_state(const Manifest& manifest, const State& target, int rank, int world_size,
+                  const MatchOptions& options);
+
+/// Judges the findings of all ranks, whose `passed_over` nobody asks for: throws one error that
+/// lists everything wrong, or returns the warnings.
+std::vector<std::string> judge(const Manifest& manifest, const Findings& findings,
+                               const MatchOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,42 @@
+// Joins what all ranks hold into one manifest.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/limits.h"
+#include "format/manifest.h"
+#include "plan/outline.h"
+
+namespace shardkeep {
+
+struct Census {
+  std::vector<Outline> outlines;
+  // For each rank:
+  std::vector<int> outline_of;
+  std::vector<Holdings> holdings;
+};
+
+struct MergeOptions {
+  std::int64_t piece_bytes = limits::kPieceBytes;
+  /// Keep large replicas that differ per rank, like small ones, instead of failing.
+  bool lenient = false;
+};
+
+struct Merged {
+  /// Its tree, arrays, layouts and groups.
+  Manifest manifest;
+  /// The keys that are stored per rank although that was not declared.
+  std::vector<std::string> differing;
+};
+
+/// Equal boxes become one piece, whoever holds them and however often. Throws if the ranks
+/// disagree on a tensor, or their shards leave a gap or overlap.
+Merged merge_states(const Census& census, const MergeOptions& options);
+
+/// For each array of the manifest, the array of `rank`'s state that has its data, or kNone.
+/// Throws unless the manifest has every leaf of the state as it was declared.
+std::vector<int> find_sources(const State& state, const Manifest& manifest, int rank);
+
+}  // namespace shardkeep

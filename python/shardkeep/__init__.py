@@ -1,0 +1,13 @@
+"""Sharded checkpoints that always load.
+
+A save that returns can be loaded, bit for bit, on any layout. A save that does not return leaves
+a whole checkpoint behind: the previous one or the new one.
+"""
+
+from shardkeep._errors import CheckpointError
+from shardkeep._load import load
+from shardkeep._markers import PerRank, Sharded
+from shardkeep._open import open
+from shardkeep._save import save
+
+__all__ = ["CheckpointError", "PerRank", "Sharded", "load", "open", "save"]

@@ -1,0 +1,110 @@
+"""From frameworks' tensors to boxes of memory. A framework is imported only if it is in use."""
+
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _core
+from shardkeep._adapters import numpy as numpy_adapter
+from shardkeep._adapters.base import Array, Dims, Stager
+from shardkeep._errors import CheckpointError, about
+from shardkeep._markers import Sharded
+from shardkeep._state.tree import Tree
+
+__all__ = ["Array", "Stager", "adapt_tree", "allocate"]
+
+
+def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
+    """An Array for each tensor in the tree, by node."""
+    tensors = {
+        number: node.content for number, node in enumerate(tree.nodes) if node.kind is _core.Kind.TENSOR
+    }
+    on_xla = {}
+    if "torch_xla" in sys.modules:
+        from shardkeep._adapters import xla
+
+        unwrapped = ((number, xla.unwrap(tensor)) for number, tensor in tensors.items())
+        on_xla = {number: t for number, t in unwrapped if getattr(t, "is_xla", False)}
+        if on_xla:
+            xla.settle(list(on_xla.values()))
+
+    arrays = {}
+    for number, tensor in tensors.items():
+        try:
+            if number in on_xla:
+                arrays[number] = xla.adapt(on_xla[number], for_load=for_load)
+            else:
+                arrays[number] = _adapt(tensor, for_load=for_load)
+            if for_load:
+                arrays[number].require_distinct_elements()
+        except Exception as error:
+            cause = None if isinstance(error, CheckpointError) else error
+            raise about(tree.name(number), error) from cause
+    return arrays
+
+
+def _adapt(tensor: Any, *, for_load: bool) -> Array:
+    if isinstance(tensor, Sharded):
+        return _adapt_sharded(tensor, for_load=for_load)
+    if isinstance(tensor, np.ndarray):
+        pieces: list[tuple[Dims, Any]] = [((0,) * tensor.ndim, tensor)]
+        return numpy_adapter.adapt_pieces(tensor.dtype, tensor.shape, pieces, for_load=for_load)
+    if not _is_torch(tensor, "Tensor"):
+        raise CheckpointError(
+            "JAX arrays are not supported; pass np.asarray(x), or the shards in shardkeep.Sharded"
+        )
+    from shardkeep._adapters import torch as torch_adapter
+
+    return torch_adapter.adapt(tensor)
+
+
+def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:
+    try:
+        shape = _integers(sharded.shape)
+        pieces = [(_integers(offsets), piece) for offsets, piece in sharded.pieces]
+    except (TypeError, ValueError):
+        raise CheckpointError(
+            "Sharded takes a shape and a list of (offsets, array), with an integer for each axis"
+        ) from None
+    if not all(isinstance(piece, np.ndarray) or _is_torch(piece, "Tensor") for _, piece in pieces):
+        raise CheckpointError("the pieces of a Sharded must be NumPy arrays or torch tensors")
+    dtypes = {piece.dtype for _, piece in pieces} or {sharded.dtype}
+    if len(dtypes) > 1:
+        raise CheckpointError(f"its pieces differ in dtype: {', '.join(sorted(map(str, dtypes)))}")
+    (dtype,) = dtypes
+    if dtype is None:
+        raise CheckpointError("a Sharded that has no pieces needs dtype=")
+    if not _is_torch(dtype, "dtype"):
+        return numpy_adapter.adapt_pieces(dtype, shape, pieces, for_load=for_load)
+    from shardkeep._adapters.torch import TorchArray
+
+    return TorchArray(dtype, shape, pieces)
+
+
+def _integers(numbers: Any) -> Dims:
+    return [operator.index(number) for number in numbers]
+
+
+def _is_torch(thing: Any, kind: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torch"), kind, ()))
+
+
+def allocate(
+    framework: str, dtype: str, shape: Dims, owner: Any, path: list[Any]
+) -> tuple[Any, Array]:
+    """A new tensor of the framework that it was saved from, or of NumPy if that is absent.
+
+    `owner` is the Stateful object that will receive it, if any, and `path` its keys in there.
+    """
+    if framework == "torch":
+        try:
+            from shardkeep._adapters import torch as torch_adapter
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+        else:
+            if allocated := torch_adapter.allocate(dtype, shape, owner, path):
+                return allocated
+    return numpy_adapter.allocate(dtype, shape)

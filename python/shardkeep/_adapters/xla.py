@@ -1,0 +1,129 @@
+"""torch_xla tensors, SPMD-sharded or not. Every private call into torch_xla is in this file."""
+
+import inspect
+import math
+import re
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+
+from shardkeep._adapters.base import Array, Dims
+from shardkeep._adapters.torch import TorchArray, dtype_name
+from shardkeep._errors import CheckpointError
+
+_XLAC = torch_xla._XLAC
+_UNMARKED_OR_REPLICATED = (None, 0)
+_TILED = (3, 5)  # without and with replicas
+
+
+def unwrap(tensor: Any) -> Any:
+    return getattr(tensor, "global_tensor", tensor)
+
+
+def settle(tensors: list[Any]) -> None:
+    """Runs what is pending. Until then a tensor may have stale shards, or no sharding yet."""
+    for tensor in tensors:
+        if torch._is_functional_tensor(tensor):
+            torch._sync(tensor)
+    is_recent = "wait" in inspect.signature(torch_xla.sync).parameters
+    (torch_xla.sync if is_recent else xm.mark_step)(wait=True)
+    xm.wait_device_ops()
+
+
+class _XlaArray(Array):
+    framework = "torch"
+    place_of = staticmethod(TorchArray.place_of)
+
+    def __init__(self, tensor: Any, boxes: list[tuple[Dims, Dims]], host_shape: Dims) -> None:
+        super().__init__(dtype_name(tensor.dtype), tuple(tensor.shape), boxes)
+        self.tensor = tensor
+        self.host_shape = host_shape
+        self.staged_bytes = max(len(boxes) * math.prod(host_shape) * tensor.element_size(), 1)
+        # Views share the storage and report no offset, so it takes the id to tell them apart.
+        storage = tensor.untyped_storage()._cdata
+        self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
+
+    def blank(self) -> None:
+        # Zeros where there is padding, which the load does not fill.
+        self.host = [
+            (torch.empty if tuple(sizes) == tuple(self.host_shape) else torch.zeros)(
+                tuple(self.host_shape), dtype=self.tensor.dtype, device="cpu"
+            )
+            for _, sizes in self.boxes
+        ]
+
+    def _take(self, host: list[torch.Tensor]) -> None:
+        # The core trusts these addresses, so nothing about them is left unchecked.
+        for shard, (_, sizes) in zip(host, self.boxes, strict=True):
+            fits = all(have >= need for have, need in zip(shard.shape, sizes, strict=True))
+            if not fits:
+                raise CheckpointError(f"torch_xla gave a shard of shape {shard.shape} for {sizes}")
+        # XLA_USE_BF16 and the like make the device's dtype narrower than the tensor's.
+        self.host = [shard.to(self.tensor.dtype) for shard in host]
+
+
+class _WholeArray(_XlaArray):
+    def __init__(self, tensor: Any) -> None:
+        shape = tuple(tensor.shape)
+        super().__init__(tensor, [((0,) * len(shape), shape)], shape)
+
+    @classmethod
+    def fetch(cls, arrays: list["_WholeArray"]) -> None:
+        copies = _XLAC._xla_get_cpu_tensors([array.tensor for array in arrays])
+        for array, copy in zip(arrays, copies, strict=True):
+            array._take([copy])
+
+    def upload(self) -> None:
+        with torch.no_grad():
+            self.tensor.copy_(self.host[0])
+
+
+class _TiledArray(_XlaArray):
+    def __init__(self, tensor: Any, *, for_load: bool) -> None:
+        (indices,) = _XLAC._get_local_shard_replica_and_indices([tensor])
+        self._by_device = [_box(slices, tensor.shape) for _, slices in indices]
+        # A save compares the replicas that devices hold, but a load reads each box once.
+        boxes = list(dict.fromkeys(self._by_device)) if for_load else self._by_device
+        super().__init__(tensor, list(boxes), _padded_shape(tensor))
+
+    @classmethod
+    def fetch(cls, arrays: list["_TiledArray"]) -> None:
+        copies = _XLAC._get_local_shards([array.tensor for array in arrays])
+        for array, shards in zip(arrays, copies, strict=True):
+            array._take([shard for shard, _ in shards])
+
+    def upload(self) -> None:
+        by_box = dict(zip(self.boxes, self.host, strict=True))
+        shards = [by_box[box] for box in self._by_device]
+        _XLAC._load_local_shards(self.tensor, shards, _XLAC._xla_get_runtime_devices())
+
+
+def _box(slices: list[slice], shape: Dims) -> tuple[Dims, Dims]:
+    spans = [range(size)[part] for part, size in zip(slices, shape, strict=True)]
+    return tuple(span.start for span in spans), tuple(map(len, spans))
+
+
+def _padded_shape(tensor: Any) -> Dims:
+    """The local boxes do not reveal it: a host may hold only short ones."""
+    spec = _XLAC._get_xla_sharding_spec(tensor)
+    found = re.search(r"devices=\[([\d,]+)\]", spec)
+    if found is None:
+        raise CheckpointError(f"its sharding {spec} is not supported")
+    tiles = map(int, found[1].split(","))
+    return tuple(-(-size // count) for size, count in zip(tensor.shape, tiles, strict=False))
+
+
+def adapt(tensor: Any, *, for_load: bool) -> Array:
+    """`tensor` is unwrapped and settled."""
+    sharding = _XLAC._get_xla_sharding_type(tensor)
+    array: _XlaArray
+    if sharding in _TILED:
+        array = _TiledArray(tensor, for_load=for_load)
+    elif sharding in _UNMARKED_OR_REPLICATED:
+        array = _WholeArray(tensor)
+    else:
+        spec = _XLAC._get_xla_sharding_spec(tensor)
+        raise CheckpointError(f"its sharding {spec} is not supported; mark it with mark_sharding")
+    return array

@@ -1,0 +1,27 @@
+from shardkeep import _core
+
+
+class CheckpointError(Exception):
+    """A save or load failed. Every rank of the group raises it, with the cause."""
+
+    __module__ = "shardkeep"
+
+
+def explain(error: BaseException) -> str:
+    """The cause of a failure, as valid UTF-8 that can be sent to the other ranks."""
+    if isinstance(error, (CheckpointError, _core.Error)):
+        text = str(error)
+    elif isinstance(error, KeyboardInterrupt):
+        text = "it was interrupted (KeyboardInterrupt)"
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def about(key: str, error: Exception) -> CheckpointError:
+    """`error`, as one that names the key which it concerns."""
+    return CheckpointError(f"'{key}': {explain(error)}")

@@ -1,0 +1,70 @@
+from typing import Any, Literal
+
+from shardkeep import _core
+from shardkeep._adapters import Stager, adapt_tree
+from shardkeep._adapters.numpy import bytes_array
+from shardkeep._call import Call, check_choice, collective
+from shardkeep._errors import about
+from shardkeep._paths import PathLike
+from shardkeep._state import values
+from shardkeep._state.tree import Rules, Tree
+
+
+def save(
+    path: PathLike,
+    state: Any,
+    *,
+    group: Any = None,
+    timeout: float = _core.DEFAULT_TIMEOUT,
+    memory: int = _core.DEFAULT_MEMORY,
+    compare: Literal["sample", "full"] = "sample",
+) -> None:
+    """Saves `state` to the directory `path`, replacing any checkpoint there in one step.
+
+    All ranks of the group call it together. When it returns, the checkpoint is whole and durable.
+
+    Args:
+        path: A directory that the hosts share, or that each has for itself.
+        state: Any tree of dicts, lists and tuples that holds arrays, picklable values, and
+            objects with `state_dict` and `load_state_dict`.
+        group: A torch process group, or "self" for this rank alone. By default, all ranks.
+        timeout: Seconds for the whole call.
+        memory: Bytes of host memory for buffers, and for tensors on their way from a device.
+        compare: How replicas above 1 MiB are checked to be equal. Smaller ones always are in full.
+
+    Raises:
+        CheckpointError: On every rank. `path` then holds the previous checkpoint or the new one.
+    """
+    with collective("save", path, group, timeout, memory) as call:
+        check_choice("compare", compare, "sample", "full")
+        save_state(call, state, Rules.NATIVE, compare_in_full=compare == "full")
+
+
+def save_state(
+    call: Call, state: Any, rules: Rules, *, compare_in_full: bool = False
+) -> _core.SaveResult:
+    call.session.enter("collecting the state")
+    tree = Tree(state, rules)
+    arrays = adapt_tree(tree, for_load=False)
+    refused = tree.refused_in_keys
+    for number, node in enumerate(tree.nodes):
+        if node.kind is _core.Kind.VALUE:
+            try:
+                item, classes = values.encode(node.content)
+            except Exception as error:
+                raise about(tree.name(number), error) from error
+            arrays[number] = bytes_array(item)
+            refused.update(dict.fromkeys(classes, number))
+        elif node.is_also_whole and (whole := values.encode_if_possible(node.plain_copy)):
+            arrays[number] = bytes_array(whole)
+    if refused and rules is Rules.NATIVE:
+        listed = ", ".join(f"{name} (in '{tree.name(node)}')" for name, node in refused.items())
+        call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
+
+    stager = Stager(list(arrays.values()), for_load=False)
+    is_lenient = rules is not Rules.NATIVE
+    result = _core.save(
+        call.session, call.store, tree.to_core(arrays), stager, call.memory, compare_in_full, is_lenient
+    )
+    call.warnings += result.warnings
+    return result

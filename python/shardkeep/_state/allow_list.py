@@ -1,0 +1,78 @@
+"""What a value's pickle may refer to by default: types that only hold data."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _core
+
+_NAMES_BY_MODULE = {
+    "_io": "BytesIO",
+    "argparse": "Namespace",
+    "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str "
+    "tuple Ellipsis",
+    "collections": "Counter OrderedDict defaultdict deque",
+    "datetime": "date datetime time timedelta timezone",
+    "decimal": "Decimal",
+    "fractions": "Fraction",
+    "numpy": "dtype",
+    "pathlib": "Path PosixPath PurePosixPath",
+    "types": "SimpleNamespace",
+    "torch": "Size device",
+    "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
+    "torch.storage": "UntypedStorage",
+}
+_LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+# The same things as pickle protocol 2, and other versions of Python and NumPy, name them.
+_MODULE_ALIASES = {
+    "__builtin__": "builtins",
+    "numpy.core.multiarray": "numpy._core.multiarray",
+    "pathlib._local": "pathlib",
+}
+_BUILTIN_ALIASES = {"long": "int", "unicode": "str", "xrange": "range"}
+
+
+def canonical_name(module: str, name: str) -> str:
+    module = _MODULE_ALIASES.get(module, module)
+    return f"{module}.{_BUILTIN_ALIASES.get(name, name) if module == 'builtins' else name}"
+
+
+def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
+
+
+# These take the place of callables that can do more than their pickles need. np.ndarray, for one,
+# would make object references out of any bytes.
+_STAND_INS: dict[str, Any] = {
+    "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
+    "numpy.ndarray": "numpy.ndarray",
+    "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+_WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
+    "torch.Size": tuple,
+    "torch.device": lambda *parts: ":".join(map(str, parts)),
+}
+
+
+def is_listed(qualified: str) -> bool:
+    module, _, name = qualified.rpartition(".")
+    is_dtype = module in ("torch", "ml_dtypes", "numpy") and _core.dtype_size(name) > 0
+    is_storage = module == "torch" and name.endswith("Storage")
+    return is_dtype or is_storage or qualified in _LISTED or qualified in _STAND_INS
+
+
+def resolve(qualified: str) -> Any:
+    """The object for a listed name. Without torch, its sizes, devices and dtypes are plain data."""
+    if qualified in _STAND_INS:
+        return _STAND_INS[qualified]
+    module, _, name = qualified.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except ModuleNotFoundError:
+        if module != "torch":
+            raise
+        return _WITHOUT_TORCH.get(qualified, name)

@@ -1,0 +1,106 @@
+"""Turns the tree that the core has matched into the objects that a load returns."""
+
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._core import Fit, Kind
+from shardkeep._errors import about
+from shardkeep._markers import PerRank
+from shardkeep._state import containers
+from shardkeep._state.tree import NONE, Tree
+from shardkeep._state.values import Decoder
+
+
+@dataclass(slots=True)
+class ResultNode:
+    number: int
+    parent: int
+    key: Any
+    kind: Kind
+    type: str
+    array: int
+    target: int
+    in_place: bool
+    # For a leaf that is not filled in place, what was read.
+    content: Any = None
+    children: list["ResultNode"] = field(default_factory=list)
+
+
+class Result:
+    def __init__(self, nodes: list["_core._ResultNode"], tree: Tree, decoder: Decoder) -> None:
+        self._tree = tree
+        self._decoder = decoder
+        self._nodes: list[ResultNode] = []
+        for number, (parent, key, *rest) in enumerate(nodes):
+            node = ResultNode(number, parent, key[1], *rest)  # type: ignore[arg-type]
+            self._nodes.append(node)
+            if parent == NONE:
+                continue
+            self._nodes[parent].children.append(node)
+            if node.target != NONE and tree.nodes[node.target].encoded_key == key:
+                node.key = tree.nodes[node.target].key
+                continue
+            try:
+                node.key = containers.decode_key(key, decoder)
+            except Exception as error:
+                raise about(self.name(node), error) from error
+
+    def name(self, node: ResultNode) -> str:
+        return containers.dotted_name(self._nodes, node.number)
+
+    def leaves(self, kind: Kind) -> list[ResultNode]:
+        """Those that are to be read."""
+        return [node for node in self._nodes if node.kind is kind and node.array != NONE]
+
+    def owner(self, node: ResultNode) -> tuple[Any, list[Any]]:
+        """The nearest Stateful object above `node`, if any, and the keys that lead from it."""
+        path: list[Any] = []
+        while node.parent != NONE:
+            path.insert(0, node.key)
+            node = self._nodes[node.parent]
+            if node.target != NONE and self._tree.nodes[node.target].stateful is not None:
+                return self._tree.nodes[node.target].stateful, path
+        return None, path
+
+    def build(self) -> Any:
+        """Updates containers and Stateful objects. All leaves must have been read."""
+        return self._build(self._nodes[0])
+
+    def _build(self, node: ResultNode) -> Any:
+        items = {child.key: self._build(child) for child in node.children}
+        target = None if node.target == NONE else self._tree.nodes[node.target]
+        if target is not None and node.in_place:
+            built = _update(target.content, node.kind, items, target.fit)
+        elif node.kind is Kind.PER_RANK:
+            built = PerRank(*items.values())
+        elif node.kind in (Kind.TENSOR, Kind.VALUE):
+            built = node.content
+        else:
+            built = containers.build(node.kind, node.type, items, self._decoder)
+
+        if target is None or target.stateful is None:
+            return built
+        try:
+            target.stateful.load_state_dict(built)
+        except Exception as error:
+            raise about(self.name(node), error) from error
+        return target.stateful
+
+
+def _update(content: Any, kind: Kind, items: dict[Any, Any], fit: Fit) -> Any:
+    """`content` with these items: itself if it can be changed."""
+    if kind is Kind.PER_RANK:
+        (content.value,) = items.values()
+    elif kind is Kind.LIST:
+        content[:] = containers.remake(list, kind, items)
+    elif kind is Kind.TUPLE or (kind is Kind.MAPPING and not isinstance(content, MutableMapping)):
+        return containers.remake(type(content), kind, items)
+    elif kind is Kind.MAPPING:
+        if fit is Fit.FOLLOWS:
+            content.clear()
+        for key, item in items.items():
+            if key not in content or content[key] is not item:
+                content[key] = item
+    return content

@@ -1,0 +1,203 @@
+"""Flattens a state into nodes."""
+
+import enum
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from shardkeep import _core
+from shardkeep._core import Fit, Kind
+from shardkeep._errors import CheckpointError, about
+from shardkeep._markers import PerRank, Sharded
+from shardkeep._state import containers
+from shardkeep._state.raw_arrays import is_raw_array
+
+if TYPE_CHECKING:
+    from shardkeep._adapters.base import Array
+
+NONE = -1
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_NO_KEY = containers.encode_key("")[0]
+
+
+class Rules(enum.Enum):
+    NATIVE = enum.auto()
+    # As stock DCP: NumPy arrays and tuples are values, and only top-level objects are Stateful.
+    DCP = enum.auto()
+    # The same, but a load replaces a container without tensors whole, as torch_xla's planner does.
+    XLA = enum.auto()
+
+
+@dataclass(slots=True)
+class Node:
+    parent: int
+    key: Any
+    encoded_key: "_core._Key"
+    kind: Kind
+    # The object itself, or what its state_dict() gave.
+    content: Any
+    stateful: Any
+    fit: Fit = Fit.EXACT
+    # Whether no tensor or PerRank lies in it. If so, `plain_copy` is `content` with any Stateful
+    # objects replaced by their state.
+    is_plain: bool = False
+    plain_copy: Any = None
+    # Whether it is a largest plain container: torch_xla's planner looks for those whole.
+    is_also_whole: bool = False
+
+
+class Tree:
+    """Each node comes after its parent."""
+
+    def __init__(self, state: Any, rules: Rules) -> None:
+        self.nodes: list[Node] = []
+        # Classes that a load refuses by default, each with a node whose key uses it.
+        self.refused_in_keys: dict[str, int] = {}
+        self._rules = rules
+        self._tensor_types: tuple[type, ...] = (Sharded, *_loaded_types("torch.Tensor", "jax.Array"))
+        self._module_types = _loaded_types("torch.nn.Module")
+        self._add(state, NONE, "", _NO_KEY, depth=0, grows=False)
+
+    @classmethod
+    def empty(cls) -> "Tree":
+        tree = cls(None, Rules.NATIVE)
+        tree.nodes.clear()
+        return tree
+
+    def name(self, number: int) -> str:
+        return containers.dotted_name(self.nodes, number)
+
+    def to_core(self, arrays: Mapping[int, "Array"]) -> _core.State:
+        """`arrays` has the data of nodes, by their number."""
+        positions = {number: position for position, number in enumerate(arrays)}
+        nodes = [
+            (
+                node.parent,
+                node.encoded_key,
+                node.kind,
+                arrays[number].framework if node.kind is Kind.TENSOR else containers.type_name(node),
+                positions.get(number, NONE),
+                node.fit,
+            )
+            for number, node in enumerate(self.nodes)
+        ]
+        return _core.State(nodes, [array.to_core() for array in arrays.values()])
+
+    def _add(
+        self, thing: Any, parent: int, key: Any, encoded_key: "_core._Key", depth: int, grows: bool
+    ) -> Node:
+        number = len(self.nodes)
+        node = Node(parent, key, encoded_key, Kind.VALUE, thing, None)
+        self.nodes.append(node)
+        try:
+            if self._is_stateful(thing, depth):
+                node.stateful, node.content = thing, thing.state_dict()
+                # A module would reject keys that it lacks, but only after its tensors are filled.
+                grows = self._rules is Rules.NATIVE and not isinstance(thing, self._module_types)
+            node.kind = self._kind_of(node.content, depth)
+        except _TooDeepError:
+            name = self.name(number)[:80]
+            raise CheckpointError(
+                f"'{name}' contains itself, or nests more than {_core.MAX_NESTING} levels deep"
+            ) from None
+        except Exception as error:
+            raise about(self.name(number), error) from error
+
+        if node.kind is Kind.VALUE:
+            node.is_plain, node.plain_copy = True, node.content
+        elif node.kind is Kind.PER_RANK:
+            self._add(node.content.value, number, "", _NO_KEY, depth + 1, grows)
+        elif node.kind is not Kind.TENSOR:
+            self._add_children(node, number, depth, grows)
+        return node
+
+    def _add_children(self, node: Node, number: int, depth: int, grows: bool) -> None:
+        children = []
+        items = node.content.items() if node.kind is Kind.MAPPING else enumerate(node.content)
+        for key, child in items:
+            try:
+                encoded_key, refused = containers.encode_key(key)
+            except Exception as error:
+                raise about(f"{self.name(number)}.{key}", error) from error
+            self.refused_in_keys.update(dict.fromkeys(refused, number))
+            children.append(self._add(child, number, key, encoded_key, depth + 1, grows))
+
+        node.is_plain = all(child.is_plain for child in children)
+        is_data = node.is_plain and all(
+            child.stateful is None and child.plain_copy is child.content for child in children
+        )
+        if is_data:
+            node.plain_copy = node.content
+        elif node.is_plain:
+            copies = {child.key: child.plain_copy for child in children}
+            node.plain_copy = copies if node.kind is Kind.MAPPING else list(copies.values())
+        if not node.is_plain or depth == 0:
+            for child in children:
+                child.is_also_whole = child.is_plain and child.kind is not Kind.VALUE
+
+        # The root's keys say what the caller wants, so a missing one is never just dropped.
+        is_request = depth == 0 and children and node.stateful is None
+        is_module = isinstance(node.stateful, self._module_types)
+        if is_data and not is_request and not is_module and self._rules is not Rules.DCP:
+            node.fit = Fit.FOLLOWS if depth > 0 or self._rules is Rules.NATIVE else Fit.EXACT
+        elif grows:
+            node.fit = Fit.GROWS
+
+    def _is_stateful(self, thing: Any, depth: int) -> bool:
+        kind = type(thing)
+        return (
+            kind not in _SCALARS
+            and (self._rules is Rules.NATIVE or depth == 1)
+            and not isinstance(thing, (type, *self._tensor_types))
+            and callable(getattr(thing, "state_dict", None))
+            and callable(getattr(thing, "load_state_dict", None))
+        )
+
+    def _is_tensor(self, thing: Any) -> bool:
+        return isinstance(thing, self._tensor_types) or (
+            self._rules is Rules.NATIVE and is_raw_array(thing)
+        )
+
+    def _kind_of(self, thing: Any, depth: int) -> Kind:
+        if depth >= _core.MAX_NESTING:
+            raise _TooDeepError
+        if self._is_tensor(thing):
+            return Kind.TENSOR
+        if isinstance(thing, PerRank):
+            return Kind.PER_RANK
+        if isinstance(thing, Mapping):
+            return Kind.MAPPING
+        if isinstance(thing, list) and self._must_enter(thing, depth, for_mappings=True):
+            return Kind.LIST
+        if isinstance(thing, tuple) and self._must_enter(thing, depth, for_mappings=False):
+            return Kind.TUPLE
+        return Kind.VALUE
+
+    def _must_enter(self, thing: Any, depth: int, *, for_mappings: bool) -> bool:
+        """Whether `thing` holds what cannot be part of a value. To DCP, a mapping in a list is."""
+        if depth >= _core.MAX_NESTING:
+            raise _TooDeepError
+        if isinstance(thing, Mapping):
+            if for_mappings:
+                return True
+            thing = thing.values()
+        elif isinstance(thing, tuple):
+            if self._rules is not Rules.NATIVE:
+                return False
+            for_mappings = False
+        elif not isinstance(thing, list):
+            return self._is_tensor(thing) or isinstance(thing, PerRank) or self._is_stateful(thing, depth)
+        return not _SCALARS.issuperset(map(type, thing)) and any(
+            self._must_enter(item, depth + 1, for_mappings=for_mappings) for item in thing
+        )
+
+
+class _TooDeepError(Exception):
+    pass
+
+
+def _loaded_types(*names: str) -> tuple[type, ...]:
+    """Those of the named classes whose module the program has imported."""
+    found = (getattr(sys.modules.get(m), n, None) for m, _, n in (x.rpartition(".") for x in names))
+    return tuple(kind for kind in found if kind is not None)
