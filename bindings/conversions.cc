@@ -14,7 +14,8 @@ void place(View& shard, std::uintptr_t address, Dims strides) {
 }  // namespace
 
 nb::str to_text(std::string_view bytes) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
 
 nb::list to_texts(const std::vector<std::string>& messages) {
@@ -46,8 +47,13 @@ State to_state(nb::handle nodes, nb::handle arrays) {
   State state{{}, to_arrays(arrays), {}};
   for (const nb::handle item : nodes) {
     auto [parent, key, kind, type, array, fit] = nb::cast<Spec>(item);
-    state.nodes.push_back(
-        {parent, std::make_from_tuple<Key>(std::move(key)), kind, std::move(type), array, kNone, {}});
+    state.nodes.push_back({parent,
+                           std::make_from_tuple<Key>(std::move(key)),
+                           kind,
+                           std::move(type),
+                           array,
+                           kNone,
+                           {}});
     state.fits.push_back(fit);
   }
   return state;

@@ -60,8 +60,9 @@ void bind_state(nb::module_& module) {
     const DType* dtype = find_dtype(name);
     return dtype == nullptr ? 0 : dtype->size;
   });
-  module.def("frame_value",
-             [](const nb::bytes& pickle) { return to_bytes(frame_value({pickle.c_str(), pickle.size()})); });
+  module.def("frame_value", [](const nb::bytes& pickle) {
+    return to_bytes(frame_value({pickle.c_str(), pickle.size()}));
+  });
   module.def("unframe_value", [](const nb::bytearray& item) -> std::optional<nb::bytes> {
     const auto pickle = unframe_value({item.c_str(), item.size()});
     return pickle ? std::optional(to_bytes(*pickle)) : std::nullopt;
@@ -81,8 +82,9 @@ void bind_seams(nb::module_& module) {
           [](Session* self, Group& group, const std::string& verb, const nb::bytes& typed_path,
              const nb::bytes& resolved_path, double timeout) {
             const std::chrono::duration<double> seconds(timeout);
-            new (self) Session(group, {verb, from_bytes(typed_path), from_bytes(resolved_path)},
-                               {std::chrono::duration_cast<Clock::Duration>(seconds), check_signals});
+            new (self)
+                Session(group, {verb, from_bytes(typed_path), from_bytes(resolved_path)},
+                        {std::chrono::duration_cast<Clock::Duration>(seconds), check_signals});
           },
           nb::keep_alive<1, 2>())
       .def("start", &Session::start, NoGil())
@@ -112,8 +114,8 @@ void bind_save(nb::module_& module) {
   module.def("choose_shard_writers", choose_shard_writers);
 }
 
-nb::tuple match(const Checkpoint& self, Session& session, const State& target, bool partial, bool cast,
-                PerRankPolicy per_rank, bool lenient) {
+nb::tuple match(const Checkpoint& self, Session& session, const State& target, bool partial,
+                bool cast, PerRankPolicy per_rank, bool lenient) {
   std::vector<std::string> warnings;
   const auto result = without_gil(
       [&] { return self.match(session, target, {partial, cast, per_rank, lenient}, warnings); });
@@ -150,7 +152,8 @@ void bind_load(nb::module_& module) {
       .def("describe",
            [](const Checkpoint& self, int number) {
              const Array& array = self.manifest().arrays.at(number);
-             return std::pair(std::string(array.dtype->name), self.manifest().layout_of(number).shape);
+             return std::pair(std::string(array.dtype->name),
+                              self.manifest().layout_of(number).shape);
            })
       .def("leaves", [](const Checkpoint& self) {
         nb::list leaves;

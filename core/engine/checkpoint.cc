@@ -36,7 +36,8 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
     const int source = destinations.sources.at(i);
     const DType& stored = *manifest.arrays.at(source).dtype;
     const auto fits = [&](const View& shard) { return lies_within(shard.box, array.shape); };
-    if (array.shape != manifest.layout_of(source).shape || !std::ranges::all_of(array.shards, fits) ||
+    if (array.shape != manifest.layout_of(source).shape ||
+        !std::ranges::all_of(array.shards, fits) ||
         (array.dtype != &stored && !can_cast(stored, *array.dtype))) {
       fail("a destination does not fit ", manifest.array_names()[source]);
     }
@@ -53,7 +54,8 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
     std::vector<std::string> names;
     names.reserve(shadowed.size());
     for (const int source : shadowed) names.push_back(all_names[source]);
-    warnings.push_back(concat("not loading ", short_list(names), ": the tensor is tied to another "
+    warnings.push_back(concat("not loading ", short_list(names),
+                              ": the tensor is tied to another "
                               "here but was not when saved, and takes the other's values"));
   }
   std::ranges::sort(order, {}, [&](int i) { return destinations.sources[i]; });
@@ -88,15 +90,16 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
   Match match = match_state(manifest_, target, session.rank(), session.size(), options);
   Findings joined;
   const std::vector<int> doubtful = session.exchange(match.findings, [&](const auto& all) {
-    for (const auto list : {&Findings::errors, &Findings::missing, &Findings::cast,
-                            &Findings::from_lowest_rank}) {
+    for (const auto list :
+         {&Findings::errors, &Findings::missing, &Findings::cast, &Findings::from_lowest_rank}) {
       join(all, list, joined);
     }
     join(all, &Findings::passed_over, joined);
     return joined.passed_over;
   });
   std::vector<int> asked;
-  std::ranges::copy_if(doubtful, std::back_inserter(asked), [&](int node) { return match.asked[node]; });
+  std::ranges::copy_if(doubtful, std::back_inserter(asked),
+                       [&](int node) { return match.asked[node]; });
   warnings = session.exchange(asked, [&](const auto& all) {
     std::unordered_set<int> by_any;
     for (const std::vector<int>& nodes : all) by_any.insert(nodes.begin(), nodes.end());
@@ -162,10 +165,11 @@ void Checkpoint::read_indexes(Session& session, const std::vector<Want>& wants,
     std::vector<std::string> keys;
     keys.reserve(lost_arrays.size());
     for (const int array : lost_arrays) keys.push_back(names[array]);
-    throw Error(concat("no rank can find ", short_list(lost_files), ", so data of ", short_list(keys),
-                       " is lost. If each host saved to a directory of its own, load on all those "
-                       "hosts, or copy their directories into one"),
-                Cause::NotFound);
+    throw Error(
+        concat("no rank can find ", short_list(lost_files), ", so data of ", short_list(keys),
+               " is lost. If each host saved to a directory of its own, load on all those "
+               "hosts, or copy their directories into one"),
+        Cause::NotFound);
   }
   std::mutex mutex;
   request.deliver = [&](const Read& read, Bytes bytes) {

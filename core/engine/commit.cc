@@ -33,7 +33,8 @@ void restore_dcp_index(Session& session, Store& store, StoredManifest winner) {
   for (int attempt = 0; attempt < limits::kSurveyAttempts; ++attempt) {
     const Manifest manifest = decode_manifest(winner.text);
     // The scratch name sorts above the winner, whose clean-up therefore spares it.
-    store.replace(kDcpIndexName, scratch_name(make_save_id(winner.id, {}, session.clock().random())),
+    store.replace(kDcpIndexName,
+                  scratch_name(make_save_id(winner.id, {}, session.clock().random())),
                   bytes_of(encode_dcp_index(manifest, place_items(manifest))));
     auto next = find_successor(store, winner.id);
     if (!next) return;
@@ -48,7 +49,8 @@ void remove_data_directory(Store& store, const std::string& id) {
   store.remove_directory(data_directory(id));
 }
 
-std::vector<std::string> remove_earlier(Store& store, const Listing& listing, const Commit& commit) {
+std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
+                                        const Commit& commit) {
   std::vector<std::string> warnings;
   const auto attempt = [&](const std::function<void()>& removal) {
     try {
@@ -62,7 +64,8 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing, co
   const std::string& id = commit.manifest.id;
   std::vector<std::string> still_listed;  // a manifest must never outlive its data
   for (const std::string& old : listing.manifest_ids) {
-    if (old < id && !attempt([&] { store.remove(manifest_name(old)); })) still_listed.push_back(old);
+    if (old < id && !attempt([&] { store.remove(manifest_name(old)); }))
+      still_listed.push_back(old);
   }
   for (const std::string& old : listing.data_ids) {
     if (old < id && std::ranges::count(still_listed, old) == 0) {

@@ -126,7 +126,8 @@ class Coordinator {
     }
     Decision decision;
     if (const auto differing = find_differing(manifest, replicas); !differing.empty()) {
-      const std::string finding = "replicas that should be equal differ in " + short_list(differing);
+      const std::string finding =
+          "replicas that should be equal differ in " + short_list(differing);
       if (!options_->lenient) {
         fail(finding, "; give each rank's its own key, or wrap it in shardkeep.PerRank");
       }
@@ -157,7 +158,8 @@ SaveResult write_and_commit(Session& session, Store& store, State& state, Stager
                             const SaveOptions& options, std::string& id) {
   const int rank = session.rank();
   // One wave is written while the next is staged.
-  const std::int64_t wave_bytes = (options.memory - (limits::kFilesPerRank * limits::kWriteBytes)) / 2;
+  const std::int64_t wave_bytes =
+      (options.memory - (limits::kFilesPerRank * limits::kWriteBytes)) / 2;
   Coordinator coordinator(session.clock(), options);
   Commit publication;
 
@@ -168,9 +170,9 @@ SaveResult write_and_commit(Session& session, Store& store, State& state, Stager
   holdings.fingerprints = fingerprint_early(
       state, stager, {options.compare_in_full, session.size() == 1, wave_bytes}, session.poll());
   Contribution contribution{wire::encode(outline), std::move(holdings), {}, {}};
-  const Roles roles =
-      session.route(Introduction{store.identity(), digest_of(contribution.outline), options.threads},
-                    [&](const auto& all) { return coordinator.assign_roles(all); });
+  const Roles roles = session.route(
+      Introduction{store.identity(), digest_of(contribution.outline), options.threads},
+      [&](const auto& all) { return coordinator.assign_roles(all); });
   if (!roles.sends_outline) contribution.outline.clear();
   publication.is_leader = roles.is_leader;
   if (roles.is_leader) {
@@ -200,7 +202,8 @@ SaveResult write_and_commit(Session& session, Store& store, State& state, Stager
 
   publication.manifest = {id, std::move(approval.manifest)};
   publication.dcp_index = [&] {
-    return rank == 0 ? coordinator.dcp_index() : encode_dcp_index(*manifest, place_items(*manifest));
+    return rank == 0 ? coordinator.dcp_index()
+                     : encode_dcp_index(*manifest, place_items(*manifest));
   };
   SaveResult result{manifest, std::move(plan.warnings)};
   std::ranges::move(approval.warnings, std::back_inserter(result.warnings));

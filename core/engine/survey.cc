@@ -45,7 +45,8 @@ Sighting look(Store& store, std::string& manifest_text) {
     sighting = {newest.id, indexes.owner, std::move(indexes.stock), describe_contents(listing)};
     manifest_text = std::move(newest.text);
     // Anything else may be an overwrite that came between the listing and the reads.
-    if (sighting.published <= sighting.newest && (!newest.id.empty() || listing.manifest_ids.empty())) {
+    if (sighting.published <= sighting.newest &&
+        (!newest.id.empty() || listing.manifest_ids.empty())) {
       break;
     }
   }
@@ -59,13 +60,14 @@ Choice choose(const std::vector<Sighting>& sightings) {
   for (int rank = 0; rank < std::ssize(sightings); ++rank) {
     const Sighting& sighting = sightings[rank];
     if (sighting.newest > choice.id) {
- choice.id = sighting.newest;
- choice.sender = rank;
- }
+      choice.id = sighting.newest;
+      choice.sender = rank;
+    }
     published = std::max(published, sighting.published);
     if (instead.empty()) instead = sighting.instead;
     for (const std::string& index : sighting.stock_indexes) {
-      if (std::ranges::count(choice.stock_indexes, index) == 0) choice.stock_indexes.push_back(index);
+      if (std::ranges::count(choice.stock_indexes, index) == 0)
+        choice.stock_indexes.push_back(index);
     }
   }
   if (published > choice.id) {

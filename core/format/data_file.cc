@@ -142,7 +142,8 @@ FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) {
     const auto bytes = load_as<std::int64_t>(&stored[16]);
     require(0 <= id.array && id.array < std::ssize(manifest.arrays));
     require(0 <= id.piece && id.piece < std::ssize(manifest.layout_of(id.array).pieces));
-    require(bytes == manifest.piece_bytes(id) && 0 <= offset && offset <= file.index_offset - bytes);
+    require(bytes == manifest.piece_bytes(id) && 0 <= offset &&
+            offset <= file.index_offset - bytes);
     require(pieces_.empty() || (pieces_.back().id < id && pieces_.back().offset < offset));
     pieces_.push_back({id, offset, blocks});
     blocks += ceil_div(bytes, manifest.block_bytes);

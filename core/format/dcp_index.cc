@@ -74,7 +74,8 @@ class IndexWriter {
     out_.once(name, [&] { out_.global(module, name); });
   }
 
-  void object(std::string_view module, const std::string& name, const std::function<void()>& fields) {
+  void object(std::string_view module, const std::string& name,
+              const std::function<void()>& fields) {
     named(module, name);
     out_.instance([&] { out_.dict(fields); });
   }

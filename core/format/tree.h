@@ -59,8 +59,8 @@ struct Node {
   int array = kNone;
 
   // Only in a manifest:
-  int holders = kNone;                 // the group of ranks that saved this node
-  std::optional<std::string> dcp_name; // the name of `array` in DCP's index, if it is listed
+  int holders = kNone;                  // the group of ranks that saved this node
+  std::optional<std::string> dcp_name;  // the name of `array` in DCP's index, if it is listed
 
   static auto fields(auto& self) {
     return std::tie(self.parent, self.key, self.kind, self.type, self.array);

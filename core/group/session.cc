@@ -246,9 +246,9 @@ std::string Session::place_of_failure() const {
 
 std::string Session::abandon(const std::string& cause) {
   if (!abort_) {
-    Abort failure{concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(),
-                         cause),
-                  !commit_allowed_, missing_};
+    Abort failure{
+        concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(), cause),
+        !commit_allowed_, missing_};
     if (!id_.empty()) best_effort([&] { announce(failure, cause); });
     abort_ = std::move(failure);
   }

@@ -22,9 +22,9 @@ std::vector<Choice> list_choices(Manifest& manifest) {
     for (int piece = first; piece < end; ++piece) {
       const std::int64_t bytes = manifest.piece_bytes({array, piece});
       if (bytes > choice.bytes) {
- choice.bytes = bytes;
- choice.largest.piece = piece;
- }
+        choice.bytes = bytes;
+        choice.largest.piece = piece;
+      }
     }
     choice.is_free = manifest.holders_of(choice.largest).size() > 1;
     choices.push_back(choice);
@@ -35,16 +35,16 @@ std::vector<Choice> list_choices(Manifest& manifest) {
     if (pieces == 0) continue;
     // A sharded tensor has pieces in proportion to the ranks, and one rotation keeps the manifest
     // small. A replicated one has few, and can afford a rotation for each.
-    if (std::ranges::count(holders, holders[0]) < pieces || manifest.groups[holders[0]].size() == 1) {
+    if (std::ranges::count(holders, holders[0]) < pieces ||
+        manifest.groups[holders[0]].size() == 1) {
       add(array, 0, pieces);
       continue;
     }
     manifest.arrays[array].rotation.assign(pieces, 0);
     for (int piece = 0; piece < pieces; ++piece) add(array, piece, piece + 1);
   }
-  std::ranges::stable_sort(choices, {}, [](const Choice& choice) {
-    return std::pair(choice.is_free, -choice.bytes);
-  });
+  std::ranges::stable_sort(
+      choices, {}, [](const Choice& choice) { return std::pair(choice.is_free, -choice.bytes); });
   return choices;
 }
 
@@ -81,7 +81,8 @@ void choose_lanes(Manifest& manifest) {
   for (const auto& [negated_bytes, array] : largest_first) {
     const auto& lanes = load[manifest.stream_of({array, 0}).rank];
     manifest.arrays[array].lane = static_cast<int>(std::ranges::min_element(lanes) - lanes.begin());
-    for (PieceId id{array, 0}; id.piece < std::ssize(manifest.layout_of(array).pieces); ++id.piece) {
+    for (PieceId id{array, 0}; id.piece < std::ssize(manifest.layout_of(array).pieces);
+         ++id.piece) {
       const Stream stream = manifest.stream_of(id);
       load[stream.rank][stream.lane] += manifest.piece_bytes(id);
     }

@@ -111,8 +111,9 @@ class Matcher {
   void visit_per_rank(const Place& place, int target, int saved) {
     if (const int own = own_version(saved); own != kNone) {
       // Where the caller gave no shape to follow, the value comes back wrapped, as it was saved.
-      visit(target == kNone ? Place{emit(place, saved_node(saved), kNone, kNone, false), {}} : place,
-            target, own);
+      visit(
+          target == kNone ? Place{emit(place, saved_node(saved), kNone, kNone, false), {}} : place,
+          target, own);
     } else if (options_.per_rank == PerRankPolicy::All) {
       Node list;
       list.kind = NodeKind::List;
@@ -283,7 +284,8 @@ std::vector<std::string> judge(const Manifest& manifest, const Findings& finding
       unloaded.push_back(in_quotes(dotted_name(manifest.nodes, node)));
     }
   }
-  const std::string unloaded_text = "the checkpoint has keys that no rank asks for: " + short_list(unloaded);
+  const std::string unloaded_text =
+      "the checkpoint has keys that no rank asks for: " + short_list(unloaded);
 
   std::vector<std::string> errors = findings.errors;
   if (errors.size() > limits::kItemsInMessage) {

@@ -85,8 +85,13 @@ class Merger {
 
   int add_node(int parent, const Claims& claims, NodeKind kind) {
     const Node& first = node_of(claims.front());
-    out().nodes.push_back(
-        {parent, first.key, kind, has_versions(kind) ? "" : first.type, kNone, holders_of(claims), {}});
+    out().nodes.push_back({parent,
+                           first.key,
+                           kind,
+                           has_versions(kind) ? "" : first.type,
+                           kNone,
+                           holders_of(claims),
+                           {}});
     return static_cast<int>(out().nodes.size()) - 1;
   }
 
@@ -137,7 +142,8 @@ class Merger {
       for (const int rank : ranks_of(claims[i])) {
         const auto& print = fingerprint(claims[i], rank);
         if (!print && !boxes(claims[i], rank).empty()) return {claims};  // compared while written
-        const std::size_t version = print ? known.try_emplace(*print, known.size()).first->second : 0;
+        const std::size_t version =
+            print ? known.try_emplace(*print, known.size()).first->second : 0;
         if (version == ranks.size()) ranks.emplace_back();
         ranks[version][i].push_back(rank);
       }
@@ -152,7 +158,8 @@ class Merger {
     std::vector<Claims> versions(ranks.size());
     for (std::size_t version = 0; version < ranks.size(); ++version) {
       for (auto& [i, members] : ranks[version]) {
-        versions[version].push_back({claims[i].outline, claims[i].node, group_of(std::move(members))});
+        versions[version].push_back(
+            {claims[i].outline, claims[i].node, group_of(std::move(members))});
       }
     }
     return versions;
@@ -216,8 +223,9 @@ class Merger {
     const auto& print = fingerprint(claim, ranks_of(claim).front());
     if (!print) fail("the size of ", name_of(claim), " was not given");
     const Dims shape{print->bytes};
-    return add_array(dtype_named("uint8"), true,
-                     intern(Layout{shape, {Box::whole(shape)}, {holders}}, layouts_, out().layouts));
+    return add_array(
+        dtype_named("uint8"), true,
+        intern(Layout{shape, {Box::whole(shape)}, {holders}}, layouts_, out().layouts));
   }
 
   int add_tensor(const Claims& claims) {

@@ -39,7 +39,8 @@ std::vector<DataFile> prove_whole(const Manifest& manifest,
   std::vector<DataFile> files = manifest.files;
   for (const WrittenFile& file : written) {
     if (file.items != placed.at(file.number)) {
-      fail("data file ", file.number, " is not laid out as planned; run one shardkeep version on "
+      fail("data file ", file.number,
+           " is not laid out as planned; run one shardkeep version on "
            "all ranks");
     }
     files[file.number] = {files[file.number].stream, file.size, file.index_offset, file.index_crc};

@@ -69,9 +69,9 @@ void add_span(const Manifest& manifest, int file, Read::Span span, std::vector<R
   std::byte* in_place = nullptr;
   if (span.targets.size() == 1 && range.bytes >= limits::kDirectReadBytes) {
     const PieceId id = span.piece->id;
-    in_place = find_in_place(
-        {&manifest.box_of(id), manifest.arrays[id.array].dtype, span.begin, span.end},
-        *span.targets.front());
+    in_place =
+        find_in_place({&manifest.box_of(id), manifest.arrays[id.array].dtype, span.begin, span.end},
+                      *span.targets.front());
   }
   if (in_place == nullptr && !reads.empty() && reads.back().in_place == nullptr) {
     FileRange& last = reads.back().range;
@@ -91,10 +91,12 @@ void add_span(const Manifest& manifest, int file, Read::Span span, std::vector<R
 std::map<int, std::vector<int>> files_needed(const Manifest& manifest,
                                              const std::vector<Want>& wants) {
   std::map<int, std::vector<int>> arrays_by_file;
-  for_each_wanted_piece(manifest, wants, [&](PieceId id, const Box& /*part*/, const View* /*view*/) {
-    std::vector<int>& arrays = arrays_by_file[manifest.file_of(id)];
-    if (arrays.empty() || arrays.back() != id.array) arrays.push_back(id.array);
-  });
+  for_each_wanted_piece(manifest, wants,
+                        [&](PieceId id, const Box& /*part*/, const View* /*view*/) {
+                          std::vector<int>& arrays = arrays_by_file[manifest.file_of(id)];
+                          if (arrays.empty() || arrays.back() != id.array)
+                            arrays.push_back(id.array);
+                        });
   return arrays_by_file;
 }
 
@@ -121,7 +123,8 @@ std::vector<Read> plan_reads(const Manifest& manifest, const FileIndexes& indexe
     for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {
       const std::int64_t end = std::min(last * block, manifest.piece_bytes(id));
       for (std::int64_t begin = first * block; begin < end; begin += step) {
-        add_span(manifest, file, {&piece, begin, std::min(begin + step, end), demand.targets}, reads);
+        add_span(manifest, file, {&piece, begin, std::min(begin + step, end), demand.targets},
+                 reads);
       }
     }
   }

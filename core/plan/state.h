@@ -29,9 +29,9 @@ struct LocalArray {
 
 /// What a load may do to a container of the state that it fills.
 enum class Fit : std::uint8_t {
-  Exact,   // its keys must be those that were saved
-  Grows,   // it also takes saved keys that it lacks
-  Follows, // it is plain data, and becomes what was saved
+  Exact,    // its keys must be those that were saved
+  Grows,    // it also takes saved keys that it lacks
+  Follows,  // it is plain data, and becomes what was saved
 };
 
 struct State {

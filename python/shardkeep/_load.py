@@ -58,7 +58,14 @@ def load(
         decoder = Decoder(allow)
         checkpoint = open_checkpoint(call, prefer)
         return load_state(
-            call, checkpoint, into, Rules.NATIVE, decoder, partial=partial, cast=cast, per_rank=per_rank
+            call,
+            checkpoint,
+            into,
+            Rules.NATIVE,
+            decoder,
+            partial=partial,
+            cast=cast,
+            per_rank=per_rank,
         )
 
 

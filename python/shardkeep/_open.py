@@ -46,7 +46,12 @@ class Reader(Mapping[str, Any]):
     """It keeps no file open, so using it in a `with` block is optional."""
 
     def __init__(
-        self, checkpoint: _core.Checkpoint, path: bytes, decoder: Decoder, timeout: float, memory: int
+        self,
+        checkpoint: _core.Checkpoint,
+        path: bytes,
+        decoder: Decoder,
+        timeout: float,
+        memory: int,
     ) -> None:
         self._checkpoint = checkpoint
         self._leaves = {name: (kind, array) for name, kind, array in checkpoint.leaves()}
@@ -82,7 +87,10 @@ class Reader(Mapping[str, Any]):
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
         pass
 
@@ -110,7 +118,9 @@ class StoredTensor:
     def __getitem__(self, index: Any) -> Any:
         offsets, sizes, rest = _bounding_box(index, self.shape)
         part = np.empty(sizes, self.dtype)
-        self._reader._fill(self._source, NumpyArray(self._stored_dtype, self.shape, [(offsets, part)]))
+        self._reader._fill(
+            self._source, NumpyArray(self._stored_dtype, self.shape, [(offsets, part)])
+        )
         return part[rest]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -125,7 +135,9 @@ def _bounding_box(index: Any, shape: tuple[int, ...]) -> tuple[list[int], list[i
     offsets, sizes = [0] * len(shape), list(shape)
     items = list(index) if isinstance(index, tuple) else [index]
     on_axes = [item for item in items if item is not None and item is not ...]
-    if any(isinstance(item, bool) or not isinstance(item, (slice, int, np.integer)) for item in on_axes):
+    if any(
+        isinstance(item, bool) or not isinstance(item, (slice, int, np.integer)) for item in on_axes
+    ):
         return offsets, sizes, index
     np.broadcast_to(0, shape)[index]  # raises NumPy's own error for a bad index
     axis = 0

@@ -64,7 +64,13 @@ def save_state(
     stager = Stager(list(arrays.values()), for_load=False)
     is_lenient = rules is not Rules.NATIVE
     result = _core.save(
-        call.session, call.store, tree.to_core(arrays), stager, call.memory, compare_in_full, is_lenient
+        call.session,
+        call.store,
+        tree.to_core(arrays),
+        stager,
+        call.memory,
+        compare_in_full,
+        is_lenient,
     )
     call.warnings += result.warnings
     return result

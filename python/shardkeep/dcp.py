@@ -92,7 +92,9 @@ def load(
                 load_state(call, checkpoint, state_dict, rules, decoder, partial=partial)
                 if decoder.trusted:
                     names = ", ".join(decoder.trusted)
-                    call.warnings.append(f"unpickled {names}, which can run code, as stock DCP does")
+                    call.warnings.append(
+                        f"unpickled {names}, which can run code, as stock DCP does"
+                    )
                 return
         obstacle = "the last save there, which was stock DCP's"
     warn(f"stock DCP does this load, without shardkeep's guarantees, because of {obstacle}")
@@ -114,11 +116,15 @@ def _rules_of(planner: Any, default_type: type, xla_name: str) -> Rules | None:
     """None for a planner that would have to be run. Subclasses have hooks of their own."""
     if planner is None or (type(planner) is default_type and planner.flatten_state_dict):
         return Rules.DCP
-    xla_types = [getattr(sys.modules.get(module), xla_name, None) for module in _XLA_PLANNER_MODULES]
+    xla_types = [
+        getattr(sys.modules.get(module), xla_name, None) for module in _XLA_PLANNER_MODULES
+    ]
     return Rules.XLA if type(planner) in xla_types else None
 
 
-def _obstacle(path: Any, storage: Any, storage_type: type, planner: Any, rules: Rules | None) -> str:
+def _obstacle(
+    path: Any, storage: Any, storage_type: type, planner: Any, rules: Rules | None
+) -> str:
     """Why shardkeep cannot take this call; empty if it can."""
     if storage is not None and type(storage) is not storage_type:
         return f"its {type(storage).__name__}"

@@ -71,7 +71,9 @@ class SPMDSavePlanner(SavePlanner):
             for chunk in _chunks(array) if shape.numel() else whole:
                 data = TensorWriteData(chunk, properties, shape)
                 items.append(
-                    WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+                    WriteItem(
+                        MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data
+                    )
                 )
         paths = {name: _path(self._tree, number) for name, number in self._nodes.items()}
         return SavePlan(items, planner_data=paths)
@@ -114,7 +116,10 @@ class SPMDSavePlanner(SavePlanner):
 
 class SPMDLoadPlanner(LoadPlanner):
     def set_up_planner(
-        self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
     ) -> None:
         if metadata is None:
             raise CheckpointError("the checkpoint has no .metadata")
@@ -122,7 +127,9 @@ class SPMDLoadPlanner(LoadPlanner):
         self._tree = tree = Tree(state_dict, Rules.XLA)
         arrays = adapt_tree(tree, for_load=True)
         # A plain container is stored whole by torch_xla's planner, and key by key by DCP's.
-        self._nodes = _entries(tree, lambda n: tree.nodes[n].is_plain and tree.name(n) in self._stored)
+        self._nodes = _entries(
+            tree, lambda n: tree.nodes[n].is_plain and tree.name(n) in self._stored
+        )
         self._arrays = {name: arrays[n] for name, n in self._nodes.items() if n in arrays}
 
     def create_local_plan(self) -> LoadPlan:
@@ -199,7 +206,9 @@ def _path(tree: Tree, number: int) -> tuple[str | int, ...]:
 
 
 def _chunks(array: Array) -> list[ChunkStorageMetadata]:
-    boxes = dict.fromkeys((torch.Size(offsets), torch.Size(sizes)) for offsets, sizes in array.boxes)
+    boxes = dict.fromkeys(
+        (torch.Size(offsets), torch.Size(sizes)) for offsets, sizes in array.boxes
+    )
     return [ChunkStorageMetadata(offsets, sizes) for offsets, sizes in boxes if sizes.numel()]
 
 

@@ -19,7 +19,9 @@ __all__ = ["Array", "Stager", "adapt_tree", "allocate"]
 def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
     """An Array for each tensor in the tree, by node."""
     tensors = {
-        number: node.content for number, node in enumerate(tree.nodes) if node.kind is _core.Kind.TENSOR
+        number: node.content
+        for number, node in enumerate(tree.nodes)
+        if node.kind is _core.Kind.TENSOR
     }
     on_xla = {}
     if "torch_xla" in sys.modules:

@@ -60,7 +60,9 @@ class Array:
     def require_distinct_elements(self) -> None:
         for (_, sizes), (_, strides) in zip(self.boxes, self.places(), strict=False):
             if 0 in strides and 0 not in sizes:
-                if any(stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True)):
+                if any(
+                    stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True)
+                ):
                     raise CheckpointError("it is a broadcast view; load into a copy of it")
 
 

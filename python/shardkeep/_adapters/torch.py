@@ -28,7 +28,10 @@ class TorchArray(Array):
         self.staged_bytes = max(sum(tensor.nbytes for tensor in self._tensors), 1)
         if all(tensor.device.type != "xla" for tensor in self._tensors):  # those have no address
             self.device_identity = repr(
-                [(t.device, t.data_ptr(), t.stride(), t.is_conj(), t.is_neg()) for t in self._tensors]
+                [
+                    (t.device, t.data_ptr(), t.stride(), t.is_conj(), t.is_neg())
+                    for t in self._tensors
+                ]
             )
 
     @staticmethod
@@ -70,7 +73,9 @@ def _require_plain(tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise CheckpointError("sparse and nested tensors are not supported; make it dense")
     kind = type(tensor)
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(tensor, "global_shape"):
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(
+        tensor, "global_shape"
+    ):
         raise CheckpointError(
             f"a {kind.__name__} is not plain memory; pass its inner tensors, in shardkeep.Sharded "
             "if they are shards"

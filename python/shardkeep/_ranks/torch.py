@@ -100,7 +100,9 @@ class _GlooLink:
         self._gloo = gloo
         self._helper = helper
 
-    def exchange(self, send: "_core._Transfer | None", receive: "_core._Transfer | None") -> Pending:
+    def exchange(
+        self, send: "_core._Transfer | None", receive: "_core._Transfer | None"
+    ) -> Pending:
         calls = [(self._gloo.recv, receive), (self._gloo.send, send)]
         transfers = [(call, *transfer) for call, transfer in calls if transfer is not None]
 

@@ -55,7 +55,10 @@ class Tree:
         # Classes that a load refuses by default, each with a node whose key uses it.
         self.refused_in_keys: dict[str, int] = {}
         self._rules = rules
-        self._tensor_types: tuple[type, ...] = (Sharded, *_loaded_types("torch.Tensor", "jax.Array"))
+        self._tensor_types: tuple[type, ...] = (
+            Sharded,
+            *_loaded_types("torch.Tensor", "jax.Array"),
+        )
         self._module_types = _loaded_types("torch.nn.Module")
         self._add(state, NONE, "", _NO_KEY, depth=0, grows=False)
 
@@ -76,7 +79,9 @@ class Tree:
                 node.parent,
                 node.encoded_key,
                 node.kind,
-                arrays[number].framework if node.kind is Kind.TENSOR else containers.type_name(node),
+                arrays[number].framework
+                if node.kind is Kind.TENSOR
+                else containers.type_name(node),
                 positions.get(number, NONE),
                 node.fit,
             )
@@ -187,7 +192,11 @@ class Tree:
                 return False
             for_mappings = False
         elif not isinstance(thing, list):
-            return self._is_tensor(thing) or isinstance(thing, PerRank) or self._is_stateful(thing, depth)
+            return (
+                self._is_tensor(thing)
+                or isinstance(thing, PerRank)
+                or self._is_stateful(thing, depth)
+            )
         return not _SCALARS.issuperset(map(type, thing)) and any(
             self._must_enter(item, depth + 1, for_mappings=for_mappings) for item in thing
         )

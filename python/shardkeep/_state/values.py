@@ -50,7 +50,9 @@ def _pickle(thing: Any, refused: list[str], *, share_references: bool = True) ->
     if type(thing) in _WITHOUT_CLASSES:
         return pickle.dumps(thing, _PROTOCOL)
     out = io.BytesIO()
-    pickler = _pickler_type(refused, getattr(sys.modules.get("torch"), "Tensor", ()))(out, _PROTOCOL)
+    pickler = _pickler_type(refused, getattr(sys.modules.get("torch"), "Tensor", ()))(
+        out, _PROTOCOL
+    )
     pickler.fast = not share_references
     pickler.dump(_SortedSet(thing) if type(thing) in (set, frozenset) else thing)
     return out.getvalue()
