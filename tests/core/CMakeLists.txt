@@ -1,0 +1,11 @@
+find_package(GTest REQUIRED)
+find_package(ZLIB REQUIRED)
+find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cc support/*.cc)
+add_executable(core_tests ${test_sources})
+target_compile_options(core_tests PRIVATE ${SHARDKEEP_WARNINGS})
+# Test code is slow to optimise and gains nothing from it.
+target_compile_options(core_tests PRIVATE -O0)
+target_link_libraries(core_tests PRIVATE shardkeep_core GTest::gtest_main ZLIB::ZLIB
+                                         ${RAPIDCHECK_LIBRARY})

@@ -1,0 +1,145 @@
+// What a save refuses, and how its plan grows.
+#include <numeric>
+
+#include "format/dcp_index.h"
+#include "format/dcp_names.h"
+#include "format/manifest_json.h"
+#include "plan/balance.h"
+#include "plan/proof.h"
+#include "support/job.h"
+#include "support/memory_store.h"
+
+namespace shardkeep::test {
+namespace {
+
+/// The error of a save of `tensor` on two ranks, which must leave the old checkpoint as it was.
+Outcome refusal_of(const std::function<Tensor(int rank)>& tensor_on, int version_on_rank_1 = 2,
+                   const SaveOptions& options = tiny_cuts()) {
+  MemoryStore store;
+  EXPECT_TRUE(succeeded(save_model({&store}, {Tensor::replicated("old", {3}, 1)}, 1)));
+  const auto files = store.files();
+  Outcome outcome = run_call(2, [&](Session& session) {
+    RankState mine({tensor_on(session.rank())}, session.rank());
+    mine.fill(session.rank() == 1 ? version_on_rank_1 : 2);
+    save(session, store, mine.state(), &mine, options);
+  });
+  EXPECT_EQ(store.files(), files);
+  return outcome;
+}
+
+auto with_boxes(const std::vector<Box>& first, const std::vector<Box>& second) {
+  return [=](int /*rank*/) { return Tensor{"w", "int32", {8}, {first, second}}; };
+}
+
+TEST(Save, RefusesAGap) {
+  EXPECT_TRUE(all_say(refusal_of(with_boxes({{{0}, {3}}}, {{{4}, {4}}})), {"'w'", "gap", "[3:4]"}));
+  EXPECT_TRUE(all_say(refusal_of(with_boxes({}, {})), {"'w'", "gap", "[0:8]"}));
+}
+
+TEST(Save, RefusesAnOverlap) {
+  EXPECT_TRUE(all_say(refusal_of(with_boxes({{{0}, {5}}}, {{{4}, {4}}})),
+                      {"'w'", "overlap at [4:5]", "[0:5] on rank 0", "[4:8] on rank 1"}));
+}
+
+TEST(Save, RefusesAShardOutsideItsTensor) {
+  EXPECT_TRUE(
+      all_say(refusal_of(with_boxes({{{0}, {5}}}, {{{5}, {5}}})), {"'w'", "rank 1", "padding"}));
+}
+
+TEST(Save, RefusesRanksThatDisagreeOnAShapeOrADtype) {
+  const auto longer = [](int rank) { return Tensor::replicated("w", {3 + rank}, 2); };
+  EXPECT_TRUE(all_say(refusal_of(longer), {"'w'", "(3,)", "(4,)"}));
+  const auto narrower = [](int rank) {
+    Tensor tensor = Tensor::replicated("w", {3}, 2);
+    if (rank == 1) tensor.dtype = "int16";
+    return tensor;
+  };
+  EXPECT_TRUE(all_say(refusal_of(narrower), {"'w'", "int32", "int16"}));
+}
+
+TEST(Save, RefusesLargeReplicasThatDifferOnTheHostOrOnADevice) {
+  for (const bool is_on_device : {false, true}) {
+    const auto large = [&](int /*rank*/) {
+      Tensor tensor = Tensor::replicated("w", {300'000}, 2);
+      tensor.is_on_device = is_on_device;
+      return tensor;
+    };
+    EXPECT_TRUE(all_say(refusal_of(large, 3, {}), {"'w'", "differ", "PerRank"}));
+  }
+}
+
+TEST(Save, RefusesShardsWhoseReplicasDiffer) {
+  const std::vector<Box> halves{{{0}, {4}}, {{4}, {4}}};
+  EXPECT_TRUE(
+      all_say(refusal_of(with_boxes(halves, halves), 3), {"'w' (on ranks 0, 1)", "differ"}));
+}
+
+/// The plan for `tensors` tensors, each cut into a row for every `replicas` ranks.
+Manifest plan_rows(int ranks, int tensors, int replicas) {
+  const int rows = ranks / replicas;
+  Census census{{{{Node{}}, {}}}, std::vector<int>(ranks), {}};
+  for (int i = 0; i < tensors; ++i) {
+    census.outlines[0].nodes.push_back(
+        {0, {Key::Kind::Text, concat("t", i), ""}, NodeKind::Tensor, "", i, kNone, {}});
+    census.outlines[0].arrays.push_back({"float32", {rows, 64}, 0, i});
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    census.holdings.push_back({{{Box{{rank % rows, 0}, {1, 64}}}}, {}});
+    census.holdings.back().fingerprints.resize(tensors);
+  }
+  Manifest manifest = merge_states(census, {}).manifest;
+  manifest.id = "000000000000000001-000000000000";
+  std::vector<int> hosts(ranks);
+  std::iota(hosts.begin(), hosts.end(), 0);
+  assign_dcp_names(manifest);
+  assign_writers(manifest, hosts, {});
+  return manifest;
+}
+
+TEST(Plan, TheManifestGrowsWithTensorsPlusRanks) {
+  const auto size = [](int ranks, int tensors) {
+    return encode_manifest(plan_rows(ranks, tensors, 4)).size();
+  };
+  EXPECT_LT(size(1024, 400), size(1024, 1) + size(4, 400) + 1000);
+}
+
+TEST(Plan, ReplicasOfShardsShareTheWriting) {
+  const Manifest manifest = plan_rows(16, 40, 4);
+  std::vector<int> pieces(16);
+  manifest.for_each_piece([&](PieceId id) { ++pieces[manifest.stream_of(id).rank]; });
+  EXPECT_EQ(pieces, std::vector<int>(16, 10));
+}
+
+TEST(Proof, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
+  const Manifest manifest = plan_rows(2, 2, 1);
+  const auto placed = place_items(manifest);
+  const auto proof_after = [&](const std::function<void(std::vector<WrittenFile>&)>& change) {
+    std::vector<WrittenFile> written{{0, 9, 8, 7, placed[0]}, {1, 9, 8, 7, placed[1]}};
+    change(written);
+    return error_of([&] { prove_whole(manifest, placed, written); });
+  };
+  EXPECT_TRUE(succeeded(proof_after([](auto& /*files*/) {})));
+  EXPECT_TRUE(all_say(proof_after([](auto& files) { files[1].items.pop_back(); }),
+                      {"[1:2, 0:64] of 't1' was not written"}));
+  EXPECT_TRUE(
+      all_say(proof_after([](auto& files) { files.pop_back(); }), {"'t0' was not written"}));
+  EXPECT_TRUE(all_say(proof_after([](auto& files) { files[0].items.push_back(files[1].items[0]); }),
+                      {"'t0' was written twice"}));
+  EXPECT_TRUE(
+      all_say(proof_after([](auto& files) { ++files[0].items[1].offset; }), {"not laid out"}));
+}
+
+TEST(DcpIndex, NamesItsSaveAndBecomesAStubWhenTooLarge) {
+  const Manifest manifest = plan_rows(4, 5, 1);
+  const std::string full = encode_dcp_index(manifest, place_items(manifest), 20);
+  const std::string stub = encode_dcp_index(manifest, place_items(manifest), 19);
+  for (const std::string& index : {full, stub}) {
+    EXPECT_EQ(dcp_index_owner(index.substr(0, kDcpIndexHeadBytes)), manifest.id);
+    EXPECT_FALSE(is_stock_dcp_index(index));
+  }
+  EXPECT_TRUE(all_say({full}, {"storage_data"}));
+  EXPECT_TRUE(all_say({stub}, {"too many pieces"}));
+}
+
+}  // namespace
+}  // namespace shardkeep::test

@@ -1,0 +1,176 @@
+#include "group/session.h"
+
+#include <algorithm>
+#include <future>
+#include <numeric>
+#include <thread>
+
+#include "group/thread_group.h"
+#include "support/job.h"
+
+namespace shardkeep::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::Duration kPatient = 60s;
+constexpr Clock::Duration kImpatient = 500ms;
+
+/// The sum of every rank's `number`.
+int add_up(Group& group, int number, Clock::Duration timeout, const std::string& path = "p") {
+  int sum = 0;
+  Session session(group, {"save", path, "/" + path}, {timeout});
+  session.run([&] {
+    session.enter("adding");
+    sum = session.exchange(number, [](auto all) { return std::reduce(all.begin(), all.end()); });
+  });
+  return sum;
+}
+
+/// Passes everything on, and keeps what an earlier run of the job would have left behind.
+class Recorder final : public Group {
+ public:
+  explicit Recorder(Group& real) : real_(&real) {}
+
+  [[nodiscard]] int rank() const override { return real_->rank(); }
+  [[nodiscard]] int size() const override { return real_->size(); }
+  void set(const Entries& entries, const Poll& poll) override {
+    history_.insert(history_.end(), entries.begin(), entries.end());
+    real_->set(entries, poll);
+  }
+  Values get(const Keys& keys, const Poll& poll) override { return real_->get(keys, poll); }
+  void erase(const Keys& keys, const Poll& poll) override { real_->erase(keys, poll); }
+  std::unique_ptr<Link> connect(const std::string& name, Clock::Duration timeout,
+                                const Poll& poll) override {
+    return real_->connect(name, timeout, poll);
+  }
+
+  [[nodiscard]] const Entries& ever_set() const { return history_; }
+
+ private:
+  Group* real_;
+  Entries history_;
+};
+
+TEST(Session, LargeMessagesTravelInSmallValuesAndLeaveNoKeyBehind) {
+  const auto groups = make_thread_groups(3);
+  EXPECT_TRUE(succeeded(run_ranks(3, [&](int rank) {
+    Recorder group(*groups[rank]);
+    Session session(group, {"save", "p", "p"}, {kPatient});
+    session.run([&] {
+      const std::string mine(7 * limits::kMiB, static_cast<char>('a' + rank));
+      const std::string next = session.route(mine, [](auto all) {
+        std::ranges::rotate(all, all.begin() + 1);
+        return all;
+      });
+      EXPECT_TRUE(next == std::string(mine.size(), static_cast<char>('a' + ((rank + 1) % 3))));
+    });
+    for (const auto& [key, value] : group.ever_set()) {
+      EXPECT_LT(value.size(), 4 * limits::kMiB);
+      if (rank != 0) continue;  // it returns last
+      EXPECT_EQ(group.get({key}, [] {}).front(), std::nullopt) << key;
+    }
+  })));
+}
+
+TEST(Session, KeysOfAnEarlierRunOfTheJobAreIgnored) {
+  const auto first_run = make_thread_groups(3);
+  const auto second_run = make_thread_groups(3);
+  EXPECT_TRUE(succeeded(run_ranks(3, [&](int rank) {
+    Recorder group(*first_run[rank]);
+    EXPECT_EQ(add_up(group, 1, kPatient), 3);
+    second_run[rank]->set(group.ever_set(), [] {});
+  })));
+  EXPECT_TRUE(succeeded(run_ranks(3, [&](int rank) {
+    if (rank != 0) std::this_thread::sleep_for(50ms);  // rank 0 meets the old keys first
+    EXPECT_EQ(add_up(*second_run[rank], 10, kPatient), 30);
+  })));
+}
+
+TEST(Session, AFailureOnAnyRankIsRaisedOnAll) {
+  for (int culprit = 0; culprit < 3; ++culprit) {
+    const Outcome outcome = run_call(3, [&](Session& session) {
+      session.enter("juggling");
+      if (session.rank() == culprit) fail("a ball fell");
+    });
+    EXPECT_TRUE(all_say(outcome, {concat("on rank ", culprit, ", while juggling: a ball fell")}));
+  }
+}
+
+TEST(Session, AFailureStopsRanksThatAreStillWorking) {
+  const Outcome outcome = run_call(2, [&](Session& session) {
+    if (session.rank() == 1) fail("the disk is full");
+    session.wait_until([] { return false; });
+  });
+  EXPECT_TRUE(all_say(outcome, {"the disk is full"}));
+}
+
+TEST(Session, ARankThatNeverCallsIsNamed) {
+  for (int absent = 0; absent < 3; ++absent) {
+    const auto groups = make_thread_groups(3);
+    Outcome outcome = run_ranks(3, [&](int rank) {
+      if (rank != absent) add_up(*groups[rank], 1, kImpatient);
+    });
+    outcome.erase(outcome.begin() + absent);
+    EXPECT_TRUE(all_say(outcome, {concat("rank ", absent, " did not call save")}));
+  }
+}
+
+TEST(Session, ARankThatStallsIsNamedWithThePhaseByWhoeverTimesOutFirst) {
+  for (const auto& [stalled, impatient] : {std::pair{2, 0}, {2, 1}, {0, 1}}) {
+    const auto groups = make_thread_groups(3);
+    std::promise<void> given_up;
+    const Outcome outcome = run_ranks(3, [&](int rank) {
+      Session session(*groups[rank], {"save", "p", "p"},
+                      {rank == impatient ? kImpatient : kPatient});
+      const std::string error = error_of([&] {
+                                  session.run([&] {
+                                    session.enter("writing");
+                                    if (rank == stalled) given_up.get_future().wait();
+                                    session.barrier();
+                                  });
+                                }).front();
+      if (rank == impatient) given_up.set_value();
+      fail(error);
+    });
+    EXPECT_TRUE(all_say(outcome, {concat("rank ", stalled, " did not finish writing")}));
+  }
+}
+
+TEST(Session, ALateCallIsNeverPairedWithTheNextOne) {
+  for (int late = 0; late < 2; ++late) {
+    const auto groups = make_thread_groups(2);
+    EXPECT_TRUE(all_say(error_of([&] { add_up(*groups[1 - late], 1, 20ms); }), {"did not call"}));
+    EXPECT_TRUE(succeeded(run_ranks(2, [&](int rank) {
+      if (rank == late) {
+        EXPECT_TRUE(all_say(error_of([&] { add_up(*groups[rank], 1, kPatient); }), {"gave up"}));
+      }
+      EXPECT_EQ(add_up(*groups[rank], 20, kPatient), 40);
+    })));
+  }
+}
+
+TEST(Session, ARankThatSkippedACallCatchesUp) {
+  const auto groups = make_thread_groups(2);
+  EXPECT_TRUE(all_say(error_of([&] { add_up(*groups[0], 1, 20ms, "a"); }), {"did not call"}));
+  EXPECT_TRUE(succeeded(run_ranks(2, [&](int rank) {
+    EXPECT_EQ(add_up(*groups[rank], 2, kPatient, "b"), 4);
+    EXPECT_EQ(add_up(*groups[rank], 3, kPatient, "a"), 6);
+  })));
+}
+
+TEST(Session, RanksMustAgreeOnTheVerbAndOnOneFormOfThePath) {
+  const auto meet = [](const Call& first, const Call& second) {
+    const auto groups = make_thread_groups(2);
+    return run_ranks(2, [&](int rank) {
+      Session(*groups[rank], rank == 0 ? first : second, {kPatient}).run([] {});
+    });
+  };
+  EXPECT_TRUE(succeeded(meet({"save", "~/c", "/a/c"}, {"save", "~/c", "/b/c"})));
+  EXPECT_TRUE(succeeded(meet({"save", "c", "/a/c"}, {"save", "/a/c", "/a/c"})));
+  EXPECT_TRUE(all_say(meet({"save", "c", "/c"}, {"save", "d", "/d"}), {"disagree", "/c", "/d"}));
+  EXPECT_TRUE(all_say(meet({"save", "c", "/c"}, {"load", "c", "/c"}), {"rank 1 called load"}));
+}
+
+}  // namespace
+}  // namespace shardkeep::test

@@ -1,0 +1,220 @@
+#include "job.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "engine/checkpoint.h"
+#include "group/thread_group.h"
+
+namespace shardkeep::test {
+namespace {
+
+constexpr int kVersionsTried = 4;
+
+std::uint64_t mix(std::uint64_t value) {
+  value = (value ^ (value >> 31U)) * 0x9E3779B97F4A7C15U;
+  return value ^ (value >> 29U);
+}
+
+}  // namespace
+
+Tensor Tensor::replicated(std::string name, const Dims& shape, int ranks) {
+  return {std::move(name), "int32", shape, {static_cast<std::size_t>(ranks), {Box::whole(shape)}}};
+}
+
+Tensor Tensor::sharded(std::string name, const Dims& shape, int ranks, std::size_t axis) {
+  Tensor tensor = replicated(std::move(name), shape, ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    Box& box = tensor.boxes[rank].front();
+    box.offsets[axis] = shape[axis] * rank / ranks;
+    box.sizes[axis] = (shape[axis] * (rank + 1) / ranks) - box.offsets[axis];
+  }
+  return tensor;
+}
+
+RankState::RankState(const Model& model, int rank) {
+  state_.nodes.emplace_back();
+  for (const Tensor& tensor : model) {
+    LocalArray array{&dtype_named(tensor.dtype), tensor.shape, {}, 0, ""};
+    for (const Box& box : tensor.boxes.at(rank)) {
+      View view = View::packed(box, *array.dtype, nullptr);
+      std::int64_t bytes = view.bytes();
+      if (tensor.is_strided) {
+        bytes = 2 * array.dtype->size;
+        for (std::size_t axis = 0; axis < box.axes(); bytes *= box.sizes[axis++]) {
+          view.strides[axis] = bytes;
+        }
+      }
+      view.data = memory_.emplace_back(bytes, std::byte{0xEE}).data();
+      array.shards.push_back(view);
+      if (tensor.is_on_device) array.staged_bytes += view.bytes();
+    }
+    views_.push_back(array.shards);
+    if (array.staged_bytes > 0) {
+      for (View& shard : array.shards) shard.data = nullptr;
+    }
+    const auto number = static_cast<int>(state_.arrays.size());
+    state_.nodes.push_back(
+        {0, {Key::Kind::Text, tensor.name, ""}, NodeKind::Tensor, "", number, kNone, {}});
+    state_.arrays.push_back(std::move(array));
+  }
+  state_.fits.assign(state_.nodes.size(), Fit::Exact);
+}
+
+// Walks the elements by plain arithmetic, so as not to rely on the code under test.
+void RankState::for_each_element(int version, const Visit& visit) const {
+  for (std::size_t number = 0; number < views_.size(); ++number) {
+    const Dims& shape = state_.arrays[number].shape;
+    const std::uint64_t seed =
+        std::hash<std::string>{}(state_.nodes[number + 1].key.text) + version;
+    for (const View& view : views_[number]) {
+      const std::int64_t count = view.box.elements();
+      for (std::int64_t element = 0; element < count; ++element) {
+        std::byte* address = view.data;
+        std::uint64_t hash = mix(seed);
+        std::int64_t rest = element;
+        for (std::size_t axis = shape.size(); axis-- > 0; rest /= view.box.sizes[axis]) {
+          const std::int64_t index = rest % view.box.sizes[axis];
+          address += index * view.strides[axis];
+          hash = mix(hash + view.box.offsets[axis] + index + 1);
+        }
+        std::string expected;
+        append_as<std::uint64_t>(expected, (hash << 8U) + version);
+        if (view.dtype->size > 8) append_as<std::uint64_t>(expected, mix(hash));
+        expected.resize(view.dtype->size);
+        expected[0] = static_cast<char>((hash & 0x70U) + version);  // never the sentinel
+        visit(address, expected);
+      }
+    }
+  }
+}
+
+void RankState::fill(int version) {
+  for_each_element(version, [](std::byte* element, const std::string& expected) {
+    std::ranges::copy(bytes_of(expected), element);
+  });
+}
+
+bool RankState::holds(int version) const {
+  bool all_equal = true;
+  for_each_element(version, [&](std::byte* element, const std::string& expected) {
+    all_equal = all_equal && text_of({element, expected.size()}) == expected;
+  });
+  return all_equal;
+}
+
+void RankState::stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) {
+  for (const int number : numbers) {
+    if (staged_.contains(number)) fail("an array was staged twice");
+    for (std::size_t shard = 0; shard < views_[number].size(); ++shard) {
+      const View& device = views_[number][shard];
+      View& host = arrays[number].shards[shard];
+      host = View::packed(device.box, *device.dtype,
+                          staged_[number].emplace_back(device.bytes()).data());
+      copy_box(device, host, device.box);
+    }
+    staged_bytes_ += arrays[number].staged_bytes;
+  }
+  peak_staged_ = std::max(peak_staged_, staged_bytes_);
+}
+
+void RankState::release(const std::vector<int>& numbers) {
+  for (const int number : numbers) {
+    for (std::size_t shard = 0; shard < views_[number].size(); ++shard) {
+      const View& device = views_[number][shard];
+      copy_box(View::packed(device.box, *device.dtype, staged_.at(number)[shard].data()), device,
+               device.box);
+      staged_bytes_ -= device.bytes();
+    }
+    staged_.erase(number);
+  }
+}
+
+Outcome run_ranks(int ranks, const std::function<void(int)>& work) {
+  Outcome outcome(ranks);
+  std::vector<std::thread> threads;
+  threads.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    threads.emplace_back([&, rank] { outcome[rank] = error_of([&] { work(rank); }).front(); });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return outcome;
+}
+
+Outcome run_call(int ranks, const std::function<void(Session&)>& work) {
+  const auto groups = make_thread_groups(ranks);
+  return run_ranks(ranks, [&](int rank) {
+    Session session(*groups[rank], {"use", "ckpt", "ckpt"}, {std::chrono::seconds(60)});
+    session.run([&] { work(session); });
+  });
+}
+
+SaveOptions tiny_cuts() {
+  return {.piece_bytes = 256, .block_bytes = 32, .bytes_per_lane = 128, .threads = 8};
+}
+
+Outcome save_model(const Stores& stores, const Model& model, int version,
+                   const SaveOptions& options) {
+  return run_call(static_cast<int>(stores.size()), [&](Session& session) {
+    RankState mine(model, session.rank());
+    mine.fill(version);
+    save(session, *stores[session.rank()], mine.state(), &mine, options);
+  });
+}
+
+void load_into(Session& session, Store& store, RankState& target, std::int64_t memory) {
+  Checkpoint checkpoint(store, survey(session, store));
+  std::vector<std::string> warnings;
+  Destinations destinations{target.state().arrays, std::vector<int>(target.state().arrays.size())};
+  for (const auto& found : checkpoint.match(session, target.state(), {.partial = true}, warnings)) {
+    if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
+  }
+  checkpoint.read(session, destinations, &target, memory, warnings);
+}
+
+std::string load_model(const Stores& stores, const Model& model, std::int64_t memory) {
+  std::vector<std::atomic<std::size_t>> holders(kVersionsTried);
+  const Outcome outcome = run_call(static_cast<int>(stores.size()), [&](Session& session) {
+    RankState mine(model, session.rank());
+    load_into(session, *stores[session.rank()], mine, memory);
+    for (int version = 1; version < kVersionsTried; ++version) {
+      if (mine.holds(version)) ++holders[version];
+    }
+  });
+  if (!succeeded(outcome)) return all_say(outcome, {}) ? outcome.front() : "only some ranks failed";
+  for (int version = 1; version < kVersionsTried; ++version) {
+    if (holders[version] == stores.size()) return concat("version ", version);
+  }
+  return "mixed";
+}
+
+testing::AssertionResult succeeded(const Outcome& outcome) {
+  for (const std::string& error : outcome) {
+    if (!error.empty()) return testing::AssertionFailure() << error;
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult all_say(const Outcome& outcome, const std::vector<std::string>& phrases) {
+  if (outcome.empty()) return testing::AssertionFailure() << "there is no message";
+  for (const std::string& error : outcome) {
+    if (error.empty()) return testing::AssertionFailure() << "a rank did not fail";
+    for (const std::string& phrase : phrases) {
+      if (error.find(phrase) == std::string::npos) {
+        return testing::AssertionFailure() << in_quotes(phrase) << " is not in: " << error;
+      }
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+Outcome error_of(const std::function<void()>& work) {
+  try {
+    work();
+    return {""};
+  } catch (const Error& error) {
+    return {error.what()};
+  }
+}
+
+}  // namespace shardkeep::test

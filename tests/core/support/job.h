@@ -1,0 +1,85 @@
+// Saves and loads by ranks that are threads, of tensors whose every element is known.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "engine/save.h"
+
+namespace shardkeep::test {
+
+struct Tensor {
+  std::string name;
+  std::string dtype;
+  Dims shape;
+  std::vector<std::vector<Box>> boxes;  // by rank
+  bool is_on_device = false;
+  /// Lays the shards out with their axes reversed and gaps between their elements.
+  bool is_strided = false;
+
+  static Tensor replicated(std::string name, const Dims& shape, int ranks);
+  /// Cut along `axis` into one part for each rank.
+  static Tensor sharded(std::string name, const Dims& shape, int ranks, std::size_t axis = 0);
+};
+using Model = std::vector<Tensor>;
+
+/// One rank's part of a model. An element's bytes depend on its tensor, its place and `version`.
+class RankState final : public Stager {
+ public:
+  RankState(const Model& model, int rank);
+
+  void fill(int version);
+  [[nodiscard]] bool holds(int version) const;
+
+  State& state() { return state_; }
+  [[nodiscard]] std::int64_t peak_staged_bytes() const { return peak_staged_; }
+
+  void stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) override;
+  void release(const std::vector<int>& numbers) override;
+
+ private:
+  using Visit = std::function<void(std::byte* element, const std::string& expected)>;
+  void for_each_element(int version, const Visit& visit) const;
+
+  State state_;
+  std::vector<std::vector<View>> views_;
+  std::vector<std::vector<std::byte>> memory_;
+  std::map<int, std::vector<std::vector<std::byte>>> staged_;
+  std::int64_t staged_bytes_ = 0;
+  std::int64_t peak_staged_ = 0;
+};
+
+/// Each rank's error, or "" if it has none.
+using Outcome = std::vector<std::string>;
+using Stores = std::vector<Store*>;
+
+/// Runs `work` on a thread for each rank, and returns what they throw.
+Outcome run_ranks(int ranks, const std::function<void(int rank)>& work);
+
+/// The same, with a session around the work.
+Outcome run_call(int ranks, const std::function<void(Session&)>& work);
+
+/// Small pieces and blocks, and several files for each rank.
+SaveOptions tiny_cuts();
+
+Outcome save_model(const Stores& stores, const Model& model, int version,
+                   const SaveOptions& options = tiny_cuts());
+
+void load_into(Session& session, Store& store, RankState& target,
+               std::int64_t memory = limits::kDefaultMemory);
+
+/// "version N" if every rank got all of that version, "mixed" if not, or else rank 0's error.
+std::string load_model(const Stores& stores, const Model& model,
+                       std::int64_t memory = limits::kDefaultMemory);
+
+testing::AssertionResult succeeded(const Outcome& outcome);
+/// Whether there are messages, and each has all the phrases.
+testing::AssertionResult all_say(const Outcome& outcome, const std::vector<std::string>& phrases);
+/// What `work` throws, as an Outcome.
+Outcome error_of(const std::function<void()>& work);
+
+}  // namespace shardkeep::test
