@@ -51,7 +51,8 @@ void bind_state(nb::module_& module) {
   nb::enum_<Fit>(module, "Fit")
       .value("EXACT", Fit::Exact)
       .value("GROWS", Fit::Grows)
-      .value("FOLLOWS", Fit::Follows);
+      .value("FOLLOWS", Fit::Follows)
+      .value("TAKES_ALL", Fit::TakesAll);
   nb::class_<State>(module, "State")
       .def("__init__", [](State* self, nb::handle nodes, nb::handle arrays) {
         new (self) State(to_state(nodes, arrays));

@@ -52,9 +52,9 @@ inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store ha
 inline constexpr std::chrono::seconds kDefaultTimeout{1800};
 inline constexpr std::chrono::microseconds kShortestSleep{50};
 inline constexpr std::chrono::milliseconds kPollInterval{50};
-inline constexpr std::chrono::milliseconds kAbortCheckInterval{200};
+inline constexpr std::chrono::milliseconds kShortestAbortCheckInterval{5};
+inline constexpr std::chrono::milliseconds kLongestAbortCheckInterval{200};
 inline constexpr std::chrono::seconds kGrace{2};  // to tell the other ranks, past the deadline
-inline constexpr std::size_t kAbandonedCalls = 16;
 inline constexpr int kSurveyAttempts = 5;
 inline constexpr std::size_t kItemsInMessage = 8;
 

@@ -87,7 +87,11 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
                                           std::vector<std::string>& warnings) const {
   session.enter("checking the state");
   check_shards(target);
-  Match match = match_state(manifest_, target, session.rank(), session.size(), options);
+  Match match = match_state(manifest_, target, {session.rank(), session.size()}, options);
+  if (session.exchange(static_cast<int>(match.findings.has_moved),
+                       [](const auto& all) { return std::ranges::max(all) > 0; })) {
+    match = match_state(manifest_, target, {session.rank(), session.size(), true}, options);
+  }
   Findings joined;
   const std::vector<int> doubtful = session.exchange(match.findings, [&](const auto& all) {
     for (const auto list :
@@ -148,28 +152,11 @@ void Checkpoint::fill(Session& session, Destinations& destinations, const std::v
 void Checkpoint::read_indexes(Session& session, const std::vector<Want>& wants,
                               std::int64_t memory) {
   Fetch request;
-  std::vector<std::string> lost_files;
-  std::set<int> lost_arrays;
-  for (const auto& [number, arrays] : files_needed(manifest_, wants)) {
+  for (const int number : files_needed(manifest_, wants)) {
     const DataFile& file = manifest_.files[number];
-    if (availability_.source(number, file.stream.rank, session.rank()) == kNone) {
-      lost_files.push_back(concat(data_file_name(manifest_.id, number), " (written by rank ",
-                                  file.stream.rank, ")"));
-      lost_arrays.insert(arrays.begin(), arrays.end());
-    } else if (!indexes_.contains(number)) {
-      request.reads.push_back({{number, file.index_offset, file.size - file.index_offset}, {}});
-    }
-  }
-  if (!lost_files.empty()) {
-    const std::vector<std::string> names = manifest_.array_names();
-    std::vector<std::string> keys;
-    keys.reserve(lost_arrays.size());
-    for (const int array : lost_arrays) keys.push_back(names[array]);
-    throw Error(
-        concat("no rank can find ", short_list(lost_files), ", so data of ", short_list(keys),
-               " is lost. If each host saved to a directory of its own, load on all those "
-               "hosts, or copy their directories into one"),
-        Cause::NotFound);
+    if (is_lost(number)) fail_for_lost_files();
+    if (indexes_.contains(number)) continue;
+    request.reads.push_back({{number, file.index_offset, file.size - file.index_offset}, {}});
   }
   std::mutex mutex;
   request.deliver = [&](const Read& read, Bytes bytes) {
@@ -182,6 +169,27 @@ void Checkpoint::read_indexes(Session& session, const std::vector<Want>& wants,
     }
   };
   fetch(session, *store_, manifest_, availability_, request, memory);
+}
+
+bool Checkpoint::is_lost(int file) const {
+  const int writer = manifest_.files[file].stream.rank;
+  return availability_.source(file, writer, 0) == kNone;
+}
+
+void Checkpoint::fail_for_lost_files() const {
+  std::set<int> lost;
+  std::vector<std::string> names;
+  for (int file = 0; file < std::ssize(manifest_.files); ++file) {
+    if (!is_lost(file)) continue;
+    lost.insert(file);
+    names.push_back(concat(data_file_name(manifest_.id, file), " (written by rank ",
+                           manifest_.files[file].stream.rank, ")"));
+  }
+  throw Error(concat("no rank can find ", short_list(names), ", so data of ",
+                     short_list(manifest_.names_in_files(lost)),
+                     " is lost. If each host saved to a directory of its own, load on all those "
+                     "hosts, or copy their directories into one"),
+              Cause::NotFound);
 }
 
 void Checkpoint::verify_and_scatter(const Read& read, Bytes bytes) const {

@@ -42,6 +42,8 @@ class Checkpoint {
   void fill(Session& session, Destinations& destinations, const std::vector<int>& order,
             Stager* stager, std::int64_t memory);
   void read_indexes(Session& session, const std::vector<Want>& wants, std::int64_t memory);
+  [[nodiscard]] bool is_lost(int file) const;
+  [[noreturn]] void fail_for_lost_files() const;
   void verify_and_scatter(const Read& read, Bytes bytes) const;
 
   Store* store_;

@@ -100,6 +100,10 @@ bool publish(Session& session, Store& store, const Commit& commit) {
   // Hosts that share a directory, but not rank 0's, may both get here.
   const std::string scratch = scratch_name(redraw_save_id(manifest.id, session.clock().random()));
   store.replace(kDcpIndexName, scratch, bytes_of(commit.dcp_index()));
+  if (const auto winner = find_successor(store, manifest.id)) {
+    restore_dcp_index(session, store, *winner);
+    fail_for_successor(winner->id);
+  }
   return true;
 }
 
@@ -119,13 +123,7 @@ std::vector<std::string> commit(Session& session, Store& store, const Commit& co
   if (commit.is_leader) {
     // On a mount, this listing also lets stock readers on the host see the new .metadata.
     const Listing listing = list_checkpoint(store);
-    if (is_keeper) {
-      if (const auto winner = find_newest_manifest(store, listing, commit.manifest.id)) {
-        restore_dcp_index(session, store, *winner);
-        fail_for_successor(winner->id);
-      }
-      warnings = remove_earlier(store, listing, commit);
-    }
+    if (is_keeper) warnings = remove_earlier(store, listing, commit);
   }
   return session.exchange(warnings, [](const auto& all) {
     const auto first = std::ranges::find_if(all, [](const auto& some) { return !some.empty(); });

@@ -214,16 +214,10 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
 }
 
 void fail_in_file(const Error& error, Store& store, const Manifest& manifest, int file) {
-  const std::vector<std::string> names = manifest.array_names();
-  std::vector<std::string> keys;
-  manifest.for_each_piece([&](PieceId id) {
-    if (manifest.file_of(id) == file && (keys.empty() || keys.back() != names[id.array])) {
-      keys.push_back(names[id.array]);
-    }
-  });
-  throw Error(concat(store.path_of(data_file_name(manifest.id, file)), ", which holds ",
-                     short_list(keys), ", cannot be read: ", error.what()),
-              error.cause());
+  throw Error(
+      concat(store.path_of(data_file_name(manifest.id, file)), ", which holds ",
+             short_list(manifest.names_in_files({file})), ", cannot be read: ", error.what()),
+      error.cause());
 }
 
 }  // namespace shardkeep

@@ -43,4 +43,15 @@ std::vector<std::string> Manifest::array_names() const {
   return names;
 }
 
+std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) const {
+  const std::vector<std::string> all = array_names();
+  std::vector<std::string> names;
+  for_each_piece([&](PieceId piece) {
+    if (numbers.contains(file_of(piece)) && (names.empty() || names.back() != all[piece.array])) {
+      names.push_back(all[piece.array]);
+    }
+  });
+  return names;
+}
+
 }  // namespace shardkeep

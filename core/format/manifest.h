@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -91,6 +92,8 @@ struct Manifest {
   [[nodiscard]] int version_of(const std::vector<int>& versions, int rank) const;
   /// For messages: each array's first key, in quotes.
   [[nodiscard]] std::vector<std::string> array_names() const;
+  /// Those of the arrays that have a piece in one of these files.
+  [[nodiscard]] std::vector<std::string> names_in_files(const std::set<int>& numbers) const;
 
   void for_each_piece(auto visit) const {
     for (int array = 0; array < std::ssize(arrays); ++array) {

@@ -39,6 +39,7 @@ constexpr auto kDTypes = std::to_array<DType>({
     {"float8_e3m4", 1, Float, false, {3, 4, 3, Infinity}},
     {"float8_e4m3", 1, Float, false, {4, 3, 7, Infinity}},
     {"float8_e4m3b11fnuz", 1, Float, false, {4, 3, 11, NegativeZeroNan}},
+    {"float8_e5m3fnu", 1, Raw, false},
     {"float6_e2m3fn", 1, Raw, false},
     {"float6_e3m2fn", 1, Raw, false},
     {"float4_e2m1fn", 1, Raw, false},

@@ -1,7 +1,6 @@
 #include "group/call.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/error.h"
 
@@ -30,20 +29,20 @@ void require_agreement(const std::vector<Arrival>& arrivals) {
 }  // namespace
 
 Roll call_roll(const std::vector<Arrival>& arrivals) {
-  Roll roll;
-  std::set<std::pair<std::int64_t, std::string>> abandoned;
-  for (const Arrival& arrival : arrivals) {
-    roll.number = std::max(roll.number, arrival.number);
-    abandoned.insert(arrival.abandoned.begin(), arrival.abandoned.end());
-  }
+  const Arrival& ahead = *std::ranges::max_element(arrivals, {}, &Arrival::number);
+  Roll roll{{}, ahead.number};
   for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
-    const Arrival& arrival = arrivals[rank];
-    const auto is_this_call = [&](const auto& call) {
-      return call.first >= arrival.number && call.second == arrival.call.signature();
-    };
-    if (arrival.number < roll.number && std::ranges::any_of(abandoned, is_this_call)) {
-      roll.late.push_back(rank);
+    const Call& call = arrivals[rank].call;
+    const auto is_this = [&](const Call& other) { return other.resembles(call); };
+    if (arrivals[rank].number == ahead.number || std::ranges::none_of(ahead.abandoned, is_this)) {
+      continue;
     }
+    if (call.resembles(ahead.call)) {
+      fail("rank ", rank, " missed an earlier ", call.verb,
+           " with this path, and may now be a step behind the others; use another path once, or "
+           "restart the job");
+    }
+    roll.late.push_back(rank);
   }
   if (roll.late.empty()) require_agreement(arrivals);
   return roll;

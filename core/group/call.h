@@ -1,10 +1,13 @@
 // Whether the ranks that have met are making the same call.
+//
+// Ranks number their calls. After a call that some rank never joined, the numbers differ, and that
+// rank may be late for it or may have skipped it. To guess wrong would mix two training steps in
+// one checkpoint, so ranks go on together only when the paths show which it is.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 namespace shardkeep {
@@ -16,7 +19,10 @@ struct Call {
   std::string typed_path;
   std::string resolved_path;
 
-  [[nodiscard]] std::string signature() const { return verb + " " + typed_path; }
+  [[nodiscard]] bool resembles(const Call& other) const {
+    return verb == other.verb &&
+           (typed_path == other.typed_path || resolved_path == other.resolved_path);
+  }
   static auto fields(auto& self) {
     return std::tie(self.verb, self.typed_path, self.resolved_path);
   }
@@ -25,23 +31,23 @@ struct Call {
 struct Arrival {
   Call call;
   std::int64_t number = 0;
-  std::vector<std::pair<std::int64_t, std::string>> abandoned;
+  /// The calls that this rank has given up since the ranks were last in step.
+  std::vector<Call> abandoned;
 
   static auto fields(auto& self) { return std::tie(self.call, self.number, self.abandoned); }
 };
 
 struct Roll {
-  /// Ranks that are only now making a call which others have given up. Pairing them with the
-  /// next call would mix two training steps in one checkpoint.
+  /// Ranks that are only now making a call which others have given up. They fail, and the others
+  /// wait for their next call.
   std::vector<int> late;
-  /// The number under which the call goes ahead if none is late. A rank that is behind but not
-  /// late has skipped a call, and catches up.
+  /// The number under which the call goes ahead if none is late.
   std::int64_t number = 0;
 
   static auto fields(auto& self) { return std::tie(self.late, self.number); }
 };
 
-/// Throws if the ranks disagree on the verb or the path.
+/// Throws if the ranks disagree on the verb or the path, or may be out of step.
 Roll call_roll(const std::vector<Arrival>& arrivals);
 
 }  // namespace shardkeep

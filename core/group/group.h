@@ -11,6 +11,7 @@
 
 #include "base/bytes.h"
 #include "base/workers.h"
+#include "group/call.h"
 
 namespace shardkeep {
 
@@ -35,8 +36,7 @@ class Link {
 struct CallHistory {
   std::atomic<bool> in_call{false};
   std::int64_t next_number = 0;
-  /// Calls given up before every rank had joined: number and signature.
-  std::vector<std::pair<std::int64_t, std::string>> abandoned;
+  std::vector<Call> abandoned;
 };
 
 /// The ranks of a call, and a key-value store that they share. Keys may be left over from an

@@ -27,7 +27,7 @@ Session::Session(Group& group, Call call, SessionOptions options)
       call_(std::move(call)),
       options_(std::move(options)),
       deadline_(clock().now() + options_.timeout),
-      next_abort_check_(clock().now() + limits::kAbortCheckInterval),
+      next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval),
       own_poll_([this] {
         options_.interrupt();
         check_deadline();
@@ -47,7 +47,7 @@ void Session::start() {
     fail("this rank is already in a save or load with the same group; let that one return first");
   }
   const std::int64_t number = history.next_number++;
-  number_ = number;
+  holds_group_ = true;
   while (!started_) {
     join();
     const Roll roll = exchange(Arrival{call_, number, history.abandoned}, call_roll);
@@ -214,7 +214,11 @@ void Session::check_deadline() {
 
 void Session::check_abort() {
   if (id_.empty()) return;
-  next_abort_check_ = clock().now() + limits::kAbortCheckInterval;
+  const Clock::Duration now = clock().now();
+  const Clock::Duration elapsed = now - (deadline_ - options_.timeout);
+  next_abort_check_ =
+      now + std::clamp<Clock::Duration>(elapsed / 4, limits::kShortestAbortCheckInterval,
+                                        limits::kLongestAbortCheckInterval);
   if (const auto posted = mailbox_.peek({key("abort")}, own_poll_).front()) {
     abort_ = wire::decode<Abort>(*posted);
     throw Error(abort_->message);
@@ -255,10 +259,10 @@ std::string Session::abandon(const std::string& cause) {
   if (undo_ && (!commit_allowed_ || abort_->rules_out_commit)) {
     best_effort(std::exchange(undo_, nullptr));
   }
-  if (number_ && !started_) {
-    auto& abandoned = group_->history().abandoned;
-    abandoned.emplace_back(*number_, call_.signature());
-    if (abandoned.size() > limits::kAbandonedCalls) abandoned.erase(abandoned.begin());
+  std::vector<Call>& abandoned = group_->history().abandoned;
+  if (holds_group_ && !started_ &&
+      std::ranges::none_of(abandoned, [&](const Call& call) { return call.resembles(call_); })) {
+    abandoned.push_back(call_);
   }
   missing_.insert(missing_.end(), abort_->missing.begin(), abort_->missing.end());
   part();
@@ -300,7 +304,7 @@ void Session::part() {
 
 void Session::leave() {
   link_.reset();
-  if (std::exchange(number_, std::nullopt)) group_->history().in_call = false;
+  if (std::exchange(holds_group_, false)) group_->history().in_call = false;
 }
 
 void Session::run(const std::function<void()>& work) {

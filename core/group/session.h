@@ -153,7 +153,7 @@ class Session {
 
   std::string id_;
   int round_ = 0;
-  std::optional<std::int64_t> number_;  // set while this call holds the group
+  bool holds_group_ = false;
   bool started_ = false;
   std::vector<int> followers_;
   std::vector<int> missing_;           // ranks that rank 0 need not wait for at the end

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "base/error.h"
 #include "geometry/cast.h"
@@ -11,14 +12,15 @@ namespace {
 
 class Matcher {
  public:
-  Matcher(const Manifest& manifest, const State& target, int rank, int world_size,
+  Matcher(const Manifest& manifest, const State& target, const Loader& loader,
           const MatchOptions& options)
       : manifest_(&manifest),
         target_(&target),
         saved_tree_(manifest.nodes),
         target_tree_(target.nodes),
-        rank_(rank),
-        same_world_(world_size == manifest.world_size),
+        rank_(loader.rank),
+        same_world_(loader.world_size == manifest.world_size),
+        hands_all_(!same_world_ || loader.is_rearranged || target.nodes.empty()),
         options_(options) {
     out_.asked.resize(manifest.nodes.size());
   }
@@ -64,6 +66,9 @@ class Matcher {
       return;
     }
     out_.asked[saved] = true;
+    if (target != kNone && !hands_all_ && !manifest_->is_held_by(saved, rank_)) {
+      out_.findings.has_moved = true;
+    }
     if (target != kNone && target_node(target).kind == NodeKind::PerRank) {
       visit({emit(place, target_node(target), kNone, target, true), {}},
             target_tree_.children(target).at(0), saved);
@@ -76,7 +81,10 @@ class Matcher {
     } else if (target == kNone) {
       build(place, saved, replaced);
     } else if (gives_way(target, saved)) {
+      const bool takes_all = target_->fits[target] == Fit::TakesAll;
+      const bool before = std::exchange(hands_all_, hands_all_ || takes_all);
       build(place, saved, target);
+      hands_all_ = before;
     } else if (is_container(target_node(target).kind) && is_container(saved_node(saved).kind)) {
       visit_container(place, target, saved);
     } else {
@@ -89,14 +97,16 @@ class Matcher {
     const NodeKind saved_kind = saved_node(saved).kind;
     if (node.kind == saved_kind) return node.kind == NodeKind::Value;
     if (node.kind == NodeKind::Value || target_->fits[target] == Fit::Follows) return true;
-    // DCP's rules, which the stand-in saves by, make values of these.
-    return saved_kind == NodeKind::Value && (node.kind == NodeKind::Tuple || node.type == "numpy");
+    // DCP's rules, which the stand-in saves by, make values of tuples and NumPy arrays. A Stateful
+    // object can take those as they come; anywhere else the caller's arrays would go unfilled.
+    return saved_kind == NodeKind::Value && target_->fits[target] == Fit::Grows &&
+           (node.kind == NodeKind::Tuple || node.kind == NodeKind::Tensor);
   }
 
   /// Whether this rank is handed a saved child that it did not ask for by key. Ranks that come
   /// back as they were get what they saved, and not also what only others did.
   [[nodiscard]] bool is_handed(int saved, int child) const {
-    return !same_world_ || target_->nodes.empty() || !manifest_->is_held_by(saved, rank_) ||
+    return hands_all_ || !manifest_->is_held_by(saved, rank_) ||
            manifest_->is_held_by(child, rank_);
   }
 
@@ -142,12 +152,13 @@ class Matcher {
     const bool is_flat = std::ranges::any_of(target_tree_.children(target), [&](int child) {
       return target_node(child).kind == NodeKind::Tensor;
     });
+    const bool chooses = target == 0 && target_node(target).kind == NodeKind::Mapping;
     for (const int child : saved_tree_.children(saved)) {
       const Key& key = saved_node(child).key;
       const int wanted = target_tree_.child(target, key);
       if (wanted != kNone || (fit != Fit::Exact && is_handed(saved, child))) {
         visit({result, key}, wanted, child);
-      } else if (target != 0 || (is_flat && saved_node(child).kind == NodeKind::Tensor)) {
+      } else if (!chooses || (is_flat && saved_node(child).kind == NodeKind::Tensor)) {
         pass_over(child);
       }
     }
@@ -173,7 +184,8 @@ class Matcher {
     const std::string name = dotted_name(target_->nodes, target);
     if (const int saved = saved_by_name(name); saved != kNone) {
       visit(place, target, saved);
-    } else if (is_container(node.kind)) {
+    } else if (is_container(node.kind) &&
+               (options_.lenient || !target_tree_.children(target).empty())) {
       const int result = emit(place, node, kNone, target, true);
       for (const int child : target_tree_.children(target)) {
         visit_unsaved({result, target_node(child).key}, child);
@@ -238,6 +250,7 @@ class Matcher {
   TreeIndex target_tree_;
   int rank_;
   bool same_world_;
+  bool hands_all_;
   MatchOptions options_;
   std::unordered_map<std::string, int> by_name_;
   Match out_;
@@ -271,9 +284,9 @@ std::string suggest_rename(const Manifest& manifest, const std::vector<std::stri
 
 }  // namespace
 
-Match match_state(const Manifest& manifest, const State& target, int rank, int world_size,
+Match match_state(const Manifest& manifest, const State& target, const Loader& loader,
                   const MatchOptions& options) {
-  return Matcher(manifest, target, rank, world_size, options).run();
+  return Matcher(manifest, target, loader, options).run();
 }
 
 std::vector<std::string> judge(const Manifest& manifest, const Findings& findings,

@@ -41,9 +41,12 @@ struct Findings {
   std::vector<std::string> from_lowest_rank;
   /// Saved nodes that this rank passes over. Another rank may yet ask for them.
   std::vector<int> passed_over;
+  /// Whether it asks, by key, for a node that only other ranks saved.
+  bool has_moved = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.passed_over);
+    return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.passed_over,
+                    self.has_moved);
   }
 };
 
@@ -54,8 +57,15 @@ struct Match {
   std::vector<bool> asked;
 };
 
+struct Loader {
+  int rank = 0;
+  int world_size = 1;
+  /// Set once any rank has moved: the keys are then spread over the ranks in a new way.
+  bool is_rearranged = false;
+};
+
 /// A `target` without nodes asks for the whole saved tree.
-Match match_state(const Manifest& manifest, const State& target, int rank, int world_size,
+Match match_state(const Manifest& manifest, const State& target, const Loader& loader,
                   const MatchOptions& options);
 
 /// Judges the findings of all ranks, whose `passed_over` nobody asks for: throws one error that

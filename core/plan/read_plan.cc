@@ -88,16 +88,13 @@ void add_span(const Manifest& manifest, int file, Read::Span span, std::vector<R
 
 }  // namespace
 
-std::map<int, std::vector<int>> files_needed(const Manifest& manifest,
-                                             const std::vector<Want>& wants) {
-  std::map<int, std::vector<int>> arrays_by_file;
+std::set<int> files_needed(const Manifest& manifest, const std::vector<Want>& wants) {
+  std::set<int> files;
   for_each_wanted_piece(manifest, wants,
                         [&](PieceId id, const Box& /*part*/, const View* /*view*/) {
-                          std::vector<int>& arrays = arrays_by_file[manifest.file_of(id)];
-                          if (arrays.empty() || arrays.back() != id.array)
-                            arrays.push_back(id.array);
+                          files.insert(manifest.file_of(id));
                         });
-  return arrays_by_file;
+  return files;
 }
 
 std::vector<Read> plan_reads(const Manifest& manifest, const FileIndexes& indexes,

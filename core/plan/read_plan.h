@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "format/data_file.h"
@@ -43,9 +44,8 @@ struct Read {
 
 using FileIndexes = std::map<int, FileIndex>;
 
-/// For each file that is needed, the arrays that are wanted from it. Reads no view's address.
-std::map<int, std::vector<int>> files_needed(const Manifest& manifest,
-                                             const std::vector<Want>& wants);
+/// Reads no view's address, so it can come before staging.
+std::set<int> files_needed(const Manifest& manifest, const std::vector<Want>& wants);
 
 /// Reads only blocks that hold wanted elements, each once, and joins those that lie close.
 std::vector<Read> plan_reads(const Manifest& manifest, const FileIndexes& indexes,

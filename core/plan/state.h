@@ -27,11 +27,12 @@ struct LocalArray {
   [[nodiscard]] std::string identity() const;
 };
 
-/// What a load may do to a container of the state that it fills.
+/// What a load may do to a node of the state that it fills.
 enum class Fit : std::uint8_t {
-  Exact,    // its keys must be those that were saved
-  Grows,    // it also takes saved keys that it lacks
-  Follows,  // it is plain data, and becomes what was saved
+  Exact,     // its keys must be those that were saved
+  Grows,     // it also takes saved keys that it lacks
+  Follows,   // it is plain data, and becomes what was saved
+  TakesAll,  // it is None, and stands for whatever any rank saved there
 };
 
 struct State {

@@ -31,6 +31,7 @@ class Fit(enum.Enum):
     EXACT = 0
     GROWS = 1
     FOLLOWS = 2
+    TAKES_ALL = 3
 
 class PerRankPolicy(enum.Enum):
     REFUSE = 0

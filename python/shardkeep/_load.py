@@ -6,9 +6,9 @@ from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, collective
 from shardkeep._errors import CheckpointError, about
 from shardkeep._paths import PathLike
+from shardkeep._state.decoder import Allow, Decoder
 from shardkeep._state.result import Result
 from shardkeep._state.tree import Rules, Tree
-from shardkeep._state.values import Allow, Decoder
 
 _POLICIES = {
     None: _core.PerRankPolicy.REFUSE,

@@ -17,7 +17,7 @@ from shardkeep._call import Call, collective
 from shardkeep._errors import CheckpointError, about
 from shardkeep._load import open_checkpoint, read_arrays, read_items
 from shardkeep._paths import PathLike, locate
-from shardkeep._state.values import Allow, Decoder
+from shardkeep._state.decoder import Allow, Decoder
 
 
 class _UnknownKeyError(CheckpointError, KeyError):

@@ -1,13 +1,18 @@
+from collections import Counter
+from contextlib import suppress
 from typing import Any, Literal
 
 from shardkeep import _core
-from shardkeep._adapters import Stager, adapt_tree
+from shardkeep._adapters import Array, Stager, adapt_tree
 from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, collective
-from shardkeep._errors import about
+from shardkeep._errors import CheckpointError, about
 from shardkeep._paths import PathLike
 from shardkeep._state import values
 from shardkeep._state.tree import Rules, Tree
+
+# Of a plain container, for torch_xla's own planner. It is not worth doubling a large one for that.
+_LARGEST_SECOND_COPY = 16 << 20
 
 
 def save(
@@ -46,17 +51,7 @@ def save_state(
     call.session.enter("collecting the state")
     tree = Tree(state, rules)
     arrays = adapt_tree(tree, for_load=False)
-    refused = tree.refused_in_keys
-    for number, node in enumerate(tree.nodes):
-        if node.kind is _core.Kind.VALUE:
-            try:
-                item, classes = values.encode(node.content)
-            except Exception as error:
-                raise about(tree.name(number), error) from error
-            arrays[number] = bytes_array(item)
-            refused.update(dict.fromkeys(classes, number))
-        elif node.is_also_whole and (whole := values.encode_if_possible(node.plain_copy)):
-            arrays[number] = bytes_array(whole)
+    refused = tree.refused_in_keys | _add_values(tree, arrays)
     if refused and rules is Rules.NATIVE:
         listed = ", ".join(f"{name} (in '{tree.name(node)}')" for name, node in refused.items())
         call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
@@ -74,3 +69,23 @@ def save_state(
     )
     call.warnings += result.warnings
     return result
+
+
+def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
+    """Returns the classes that a load refuses by default, each with a node that uses it."""
+    refused: dict[str, int] = {}
+    pickled_below: Counter[int] = Counter()
+    for number, node in reversed(list(enumerate(tree.nodes))):
+        if node.kind is _core.Kind.VALUE:
+            try:
+                item, classes = values.encode(node.content)
+            except Exception as error:
+                raise about(tree.name(number), error) from error
+            arrays[number] = bytes_array(item)
+            pickled_below[number] = len(item)
+            refused.update(dict.fromkeys(classes, number))
+        elif node.is_also_whole and pickled_below[number] <= _LARGEST_SECOND_COPY:
+            with suppress(CheckpointError):  # its own class may not pickle, and it is optional
+                arrays[number] = bytes_array(values.encode(node.plain_copy)[0])
+        pickled_below[node.parent] += pickled_below[number]
+    return refused

@@ -18,8 +18,8 @@ from shardkeep._errors import CheckpointError
 from shardkeep._load import load_state
 from shardkeep._paths import is_url, locate
 from shardkeep._save import save_state
+from shardkeep._state.decoder import Decoder
 from shardkeep._state.tree import Rules
-from shardkeep._state.values import Decoder
 
 _XLA_PLANNER_MODULES = ("torch_xla.experimental.distributed_checkpoint", "shardkeep.xla")
 
@@ -49,7 +49,7 @@ def save(
     if obstacle or rules is None or path is None:
         warn(f"stock DCP does this save, without shardkeep's guarantees, because of {obstacle}")
         options: dict[str, Any] = {} if use_collectives else {"use_collectives": False}
-        return stock.save(
+        written: stock.Metadata = stock.save(
             state_dict,
             checkpoint_id=checkpoint_id,
             storage_writer=storage_writer,
@@ -57,6 +57,7 @@ def save(
             process_group=process_group,
             **options | _no_dist_option(no_dist),
         )
+        return written
 
     group = "self" if no_dist else process_group
     with collective("save", path, group, _core.DEFAULT_TIMEOUT, _core.DEFAULT_MEMORY) as call:
@@ -114,7 +115,7 @@ def _no_dist_option(no_dist: bool) -> dict[str, Any]:
 
 def _rules_of(planner: Any, default_type: type, xla_name: str) -> Rules | None:
     """None for a planner that would have to be run. Subclasses have hooks of their own."""
-    if planner is None or (type(planner) is default_type and planner.flatten_state_dict):
+    if planner is None or (type(planner) is default_type and vars(planner)["flatten_state_dict"]):
         return Rules.DCP
     xla_types = [
         getattr(sys.modules.get(module), xla_name, None) for module in _XLA_PLANNER_MODULES

@@ -228,7 +228,7 @@ TEST(SharedDirectory, IsCommittedToByOneHostAndListedByEach) {
   const Stores ranks{&first, &first, &first, &first, &second, &second, &second, &second};
   ASSERT_TRUE(succeeded(save_model(ranks, model_on(8), 1)));
   EXPECT_EQ(counts["replace"], 1);
-  EXPECT_EQ(counts["list"], 5);  // each host before and after, and rank 0 at the commit
+  EXPECT_EQ(counts["list"], 6);  // each host before and after, and rank 0 around the commit
 }
 
 }  // namespace

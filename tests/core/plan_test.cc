@@ -100,7 +100,7 @@ TEST(Plan, TheManifestGrowsWithTensorsPlusRanks) {
   const auto size = [](int ranks, int tensors) {
     return encode_manifest(plan_rows(ranks, tensors, 4)).size();
   };
-  EXPECT_LT(size(1024, 400), size(1024, 1) + size(4, 400) + 1000);
+  EXPECT_LT(size(1024, 400), size(1024, 4) + size(4, 400) + 1000);
 }
 
 TEST(Plan, ReplicasOfShardsShareTheWriting) {

@@ -137,16 +137,33 @@ TEST(Session, ARankThatStallsIsNamedWithThePhaseByWhoeverTimesOutFirst) {
   }
 }
 
-TEST(Session, ALateCallIsNeverPairedWithTheNextOne) {
+TEST(Session, ALateCallFailsAloneAndTheNextGoesAhead) {
   for (int late = 0; late < 2; ++late) {
     const auto groups = make_thread_groups(2);
-    EXPECT_TRUE(all_say(error_of([&] { add_up(*groups[1 - late], 1, 20ms); }), {"did not call"}));
+    EXPECT_TRUE(
+        all_say(error_of([&] { add_up(*groups[1 - late], 1, 20ms, "a"); }), {"did not call"}));
     EXPECT_TRUE(succeeded(run_ranks(2, [&](int rank) {
       if (rank == late) {
-        EXPECT_TRUE(all_say(error_of([&] { add_up(*groups[rank], 1, kPatient); }), {"gave up"}));
+        EXPECT_TRUE(
+            all_say(error_of([&] { add_up(*groups[rank], 1, kPatient, "a"); }), {"gave up"}));
       }
-      EXPECT_EQ(add_up(*groups[rank], 20, kPatient), 40);
+      EXPECT_EQ(add_up(*groups[rank], 20, kPatient, "b"), 40);
     })));
+  }
+}
+
+TEST(Session, CallsThatMayBelongToDifferentStepsAreNeverPaired) {
+  for (int behind = 0; behind < 2; ++behind) {
+    const auto groups = make_thread_groups(2);
+    const auto save_to = [&](const std::string& path) {
+      return run_ranks(2, [&](int rank) { add_up(*groups[rank], 1, kPatient, path); });
+    };
+    EXPECT_FALSE(succeeded(error_of([&] { add_up(*groups[1 - behind], 1, 20ms, "latest"); })));
+    for (int step = 0; step < 3; ++step) {
+      EXPECT_TRUE(all_say(save_to("latest"), {concat("rank ", behind, " missed an earlier save")}));
+    }
+    EXPECT_TRUE(succeeded(save_to("another")));
+    EXPECT_TRUE(succeeded(save_to("latest")));
   }
 }
 

@@ -28,7 +28,7 @@ def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
         from shardkeep._adapters import xla
 
         unwrapped = ((number, xla.unwrap(tensor)) for number, tensor in tensors.items())
-        on_xla = {number: t for number, t in unwrapped if getattr(t, "is_xla", False)}
+        on_xla = {number: t for number, t in unwrapped if xla.is_plain_xla(t)}
         if on_xla:
             xla.settle(list(on_xla.values()))
 
@@ -66,7 +66,7 @@ def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:
     try:
         shape = _integers(sharded.shape)
         pieces = [(_integers(offsets), piece) for offsets, piece in sharded.pieces]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise CheckpointError(
             "Sharded takes a shape and a list of (offsets, array), with an integer for each axis"
         ) from None
@@ -86,7 +86,7 @@ def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:
 
 
 def _integers(numbers: Any) -> Dims:
-    return [operator.index(number) for number in numbers]
+    return [int(np.int64(operator.index(number))) for number in numbers]
 
 
 def _is_torch(thing: Any, kind: str) -> bool:

@@ -59,11 +59,9 @@ class Array:
 
     def require_distinct_elements(self) -> None:
         for (_, sizes), (_, strides) in zip(self.boxes, self.places(), strict=False):
-            if 0 in strides and 0 not in sizes:
-                if any(
-                    stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True)
-                ):
-                    raise CheckpointError("it is a broadcast view; load into a copy of it")
+            repeats = (n > 1 and not s for n, s in zip(sizes, strides, strict=True))
+            if 0 in strides and 0 not in sizes and any(repeats):
+                raise CheckpointError("it is a broadcast view; load into a copy of it")
 
 
 class Stager:
@@ -79,7 +77,7 @@ class Stager:
             for array in arrays:
                 array.blank()
         else:
-            for kind in dict.fromkeys(map(type, arrays)):
+            for kind in dict.fromkeys(type(array) for array in arrays):
                 kind.fetch([array for array in arrays if type(array) is kind])
         return [array.places() for array in arrays]
 

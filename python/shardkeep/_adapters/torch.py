@@ -80,9 +80,13 @@ def _require_plain(tensor: torch.Tensor) -> None:
             f"a {kind.__name__} is not plain memory; pass its inner tensors, in shardkeep.Sharded "
             "if they are shards"
         )
-    # FSDP frees a parameter by emptying its storage, which leaves the shape as it was.
-    if tensor.is_cpu and tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise CheckpointError("its storage has been freed")
+    # FSDP frees a parameter by shrinking its storage, which leaves the shape as it was.
+    if tensor.is_cpu and (count := tensor.numel()):
+        if not tensor.is_contiguous():
+            count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (tensor.storage_offset() + count) * tensor.element_size()
+        if tensor.untyped_storage().nbytes() < needed:
+            raise CheckpointError("its storage has been freed")
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:
@@ -105,7 +109,7 @@ def _require_boxes(mesh: Any, placements: tuple[Any, ...]) -> None:
         cuts = math.prod(mesh.size(i) for i in later if getattr(placements[i], "dim", -1) == dim)
         if getattr(placement, "split_factor", 1) not in (1, cuts):
             raise CheckpointError(
-                f"its placement {placement!r} gives shards that are not boxes; redistribute it first"
+                f"its placement {placement!r} gives shards that are not boxes; redistribute it"
             )
 
 
@@ -134,7 +138,8 @@ def _dtensor_pieces(tensor: Any) -> list[tuple[Dims, Any]]:
 def adapt(tensor: torch.Tensor) -> Array:
     if type(tensor) is not torch.Tensor and _is_dtensor(tensor):
         return TorchArray(tensor.dtype, tensor.shape, _dtensor_pieces(tensor))
-    _require_plain(tensor)
+    if tensor.is_nested:  # it cannot even tell its shape
+        _require_plain(tensor)
     return TorchArray(tensor.dtype, tensor.shape, [((0,) * tensor.ndim, tensor)])
 
 

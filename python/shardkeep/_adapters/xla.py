@@ -22,6 +22,10 @@ def unwrap(tensor: Any) -> Any:
     return getattr(tensor, "global_tensor", tensor)
 
 
+def is_plain_xla(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_xla
+
+
 def settle(tensors: list[Any]) -> None:
     """Runs what is pending. Until then a tensor may have stale shards, or no sharding yet."""
     for tensor in tensors:

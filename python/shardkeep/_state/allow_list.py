@@ -22,7 +22,6 @@ _NAMES_BY_MODULE = {
     "types": "SimpleNamespace",
     "torch": "Size device",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
-    "torch.storage": "UntypedStorage",
 }
 _LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -40,6 +39,10 @@ def canonical_name(module: str, name: str) -> str:
     return f"{module}.{_BUILTIN_ALIASES.get(name, name) if module == 'builtins' else name}"
 
 
+def _empty_array(kind: Any, *_: Any) -> Any:
+    return np.ndarray.__new__(kind if isinstance(kind, type) else np.ndarray, 0, np.int8)
+
+
 def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
     return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
 
@@ -49,7 +52,8 @@ def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
 _STAND_INS: dict[str, Any] = {
     "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
     "numpy.ndarray": "numpy.ndarray",
-    "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
+    "torch.storage.UntypedStorage": "torch.storage.UntypedStorage",
+    "numpy._core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray.scalar": _numpy_scalar,
 }
 _WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
@@ -70,6 +74,8 @@ def resolve(qualified: str) -> Any:
     if qualified in _STAND_INS:
         return _STAND_INS[qualified]
     module, _, name = qualified.rpartition(".")
+    if name.endswith("Storage"):  # torch.load reads these names itself
+        return name
     try:
         return getattr(importlib.import_module(module), name)
     except ModuleNotFoundError:

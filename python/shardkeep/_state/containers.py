@@ -8,6 +8,7 @@ from shardkeep import _core
 from shardkeep._core import KeyKind, Kind
 from shardkeep._errors import printable
 from shardkeep._state import values
+from shardkeep._state.decoder import Decoder
 
 _FACTORIES = (bool, dict, float, int, list, set, str, tuple)
 _MAPPINGS: dict[str, Callable[[], Any]] = {
@@ -34,7 +35,7 @@ def encode_key(key: Any) -> tuple["_core._Key", list[str]]:
     return (KeyKind.PICKLED, printable(str(key)), pickle.hex()), refused
 
 
-def decode_key(key: "_core._Key", decoder: values.Decoder) -> Any:
+def decode_key(key: "_core._Key", decoder: Decoder) -> Any:
     kind, text, pickle = key
     if kind is KeyKind.PICKLED:
         return decoder.unpickle(bytes.fromhex(pickle))
@@ -52,12 +53,12 @@ def type_name(node: _Node) -> str:
     return name
 
 
-def build(kind: Kind, name: str, items: dict[Any, Any], decoder: values.Decoder) -> Any:
+def build(kind: Kind, name: str, items: dict[Any, Any], decoder: Decoder) -> Any:
     """A container of the named class if that is allowed, and otherwise of its built-in base."""
     name, _, factory = name.removesuffix("]").partition("[")
     if kind is not Kind.MAPPING or name not in _MAPPINGS:
         base = {Kind.MAPPING: dict, Kind.LIST: list, Kind.TUPLE: tuple}[kind]
-        return remake(decoder.allowed.get(name, base), kind, items)
+        return remake(decoder.container_class(name, base), kind, items)
     mapping = _MAPPINGS[name]()
     if factory:
         mapping.default_factory = {known.__name__: known for known in _FACTORIES}.get(factory)

@@ -1,5 +1,6 @@
 """Turns the tree that the core has matched into the objects that a load returns."""
 
+import copy
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,8 @@ from shardkeep._core import Fit, Kind
 from shardkeep._errors import about
 from shardkeep._markers import PerRank
 from shardkeep._state import containers
+from shardkeep._state.decoder import Decoder
 from shardkeep._state.tree import NONE, Tree
-from shardkeep._state.values import Decoder
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ class Result:
         self._tree = tree
         self._decoder = decoder
         self._nodes: list[ResultNode] = []
+        self._updated: set[int] = set()
         for number, (parent, key, *rest) in enumerate(nodes):
             node = ResultNode(number, parent, key[1], *rest)  # type: ignore[arg-type]
             self._nodes.append(node)
@@ -66,13 +68,20 @@ class Result:
 
     def build(self) -> Any:
         """Updates containers and Stateful objects. All leaves must have been read."""
-        return self._build(self._nodes[0])
+        return self._build(self._nodes[0], is_lent=False)
 
-    def _build(self, node: ResultNode) -> Any:
-        items = {child.key: self._build(child) for child in node.children}
+    def _build(self, node: ResultNode, *, is_lent: bool) -> Any:
         target = None if node.target == NONE else self._tree.nodes[node.target]
+        is_lent = is_lent or (target is not None and target.stateful is not None)
+        items = {child.key: self._build(child, is_lent=is_lent) for child in node.children}
         if target is not None and node.in_place:
-            built = _update(target.content, node.kind, items, target.fit)
+            built = target.content
+            if node.kind not in (Kind.TENSOR, Kind.VALUE):
+                # What a state_dict() lends may be the object's live state, and a container that
+                # stands in two places may have two different things to become.
+                is_shared = is_lent or id(built) in self._updated
+                self._updated.add(id(built))
+                built = _update(built, node.kind, items, target.fit, in_a_copy=is_shared)
         elif node.kind is Kind.PER_RANK:
             built = PerRank(*items.values())
         elif node.kind in (Kind.TENSOR, Kind.VALUE):
@@ -89,15 +98,17 @@ class Result:
         return target.stateful
 
 
-def _update(content: Any, kind: Kind, items: dict[Any, Any], fit: Fit) -> Any:
-    """`content` with these items: itself if it can be changed."""
+def _update(content: Any, kind: Kind, items: dict[Any, Any], fit: Fit, *, in_a_copy: bool) -> Any:
+    """`content` with these items: itself, if it can and may be changed."""
+    if kind is Kind.TUPLE or (kind is Kind.MAPPING and not isinstance(content, MutableMapping)):
+        return containers.remake(type(content), kind, items)
+    if in_a_copy:
+        content = copy.copy(content)
     if kind is Kind.PER_RANK:
         (content.value,) = items.values()
     elif kind is Kind.LIST:
         content[:] = containers.remake(list, kind, items)
-    elif kind is Kind.TUPLE or (kind is Kind.MAPPING and not isinstance(content, MutableMapping)):
-        return containers.remake(type(content), kind, items)
-    elif kind is Kind.MAPPING:
+    else:
         if fit is Fit.FOLLOWS:
             content.clear()
         for key, item in items.items():

@@ -111,9 +111,14 @@ class Tree:
 
         if node.kind is Kind.VALUE:
             node.is_plain, node.plain_copy = True, node.content
+            if thing is None:
+                node.fit = Fit.TAKES_ALL
+        elif node.kind is Kind.TENSOR:
+            if grows and is_raw_array(node.content):
+                node.fit = Fit.GROWS
         elif node.kind is Kind.PER_RANK:
             self._add(node.content.value, number, "", _NO_KEY, depth + 1, grows)
-        elif node.kind is not Kind.TENSOR:
+        else:
             self._add_children(node, number, depth, grows)
         return node
 

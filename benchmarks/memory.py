@@ -1,0 +1,74 @@
+"""Measures how far a save and a load raise the peak resident memory, each in a new process."""
+
+import multiprocessing
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+import shardkeep
+from shardkeep import _core
+
+MIB = 1 << 20
+SLACK = 32 * MIB
+
+# Each makes the same numbers every time.
+STATES: dict[str, Callable[[], list[torch.Tensor]]] = {
+    "41 tensors, 1 GB": lambda: [torch.randn(2560, 2560) for _ in range(41)],
+    "one tensor, 512 MiB": lambda: [torch.randn(8192, 16384)],
+    "the same, transposed": lambda: [torch.randn(8192, 16384).T],
+    # A conjugate view is staged through the host just as a tensor on a device is.
+    "41 staged tensors, 1 GB": lambda: [
+        torch.randn(2560, 1280, dtype=torch.cfloat).conj() for _ in range(41)
+    ],
+}
+
+
+def status(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
+
+
+def make_state(name: str) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    return STATES[name]()
+
+
+def extra_bytes(name: str, verb: str, path: str, budget: int) -> int:
+    state = make_state(name)
+    if verb == "load":
+        for tensor in state:
+            tensor.fill_(-7)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    getattr(shardkeep, verb)(path, state, memory=budget)
+    extra = status("VmHWM") - before
+    if not all(map(torch.equal, state, make_state(name))):
+        raise RuntimeError(f"wrong data in {name}")
+    return extra
+
+
+def main() -> int:
+    print("Extra peak memory in MiB; the bound is memory= plus 32")
+    within = True
+    for name in STATES:
+        for budget in (_core.DEFAULT_MEMORY, 64 * MIB):
+            extra = {}
+            with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
+                for verb in ("save", "load"):
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                        extra[verb] = process.submit(extra_bytes, name, verb, path, budget).result()
+            is_within = max(extra.values()) <= budget + SLACK
+            within &= is_within
+            cells = "".join(f"{verb} {used / MIB:<6.0f}" for verb, used in extra.items())
+            print(f"  {name:25} memory={budget // MIB:<5}{cells}{'' if is_within else 'EXCEEDED'}")
+    return 0 if within else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,98 @@
+"""Times shardkeep and stock DCP side by side, in one process, on 1 GB."""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+import shardkeep
+from shardkeep import _core
+
+State = dict[str, torch.Tensor]
+Step = Callable[[Path, State], object]
+
+TENSORS, SIDE = 41, 2560
+TARGETS = {"save": 1.5, "load": 3.0}
+
+
+def stock(threads: int) -> tuple[Step, Step]:
+    return (
+        lambda path, state: dcp.save(
+            state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads)
+        ),
+        lambda path, state: dcp.load(state, checkpoint_id=path),
+    )
+
+
+CONTENDERS: dict[str, tuple[Step, Step]] = {
+    "shardkeep": (shardkeep.save, shardkeep.load),
+    "DCP, default": stock(1),
+    "DCP, 2 threads": stock(2),
+    "DCP, 4 threads": stock(4),
+}
+
+
+def seconds(step: Step, path: Path, state: State) -> float:
+    start = time.perf_counter()
+    step(path, state)
+    return time.perf_counter() - start
+
+
+def measure(root: Path, rounds: int) -> dict[tuple[str, str], list[float]]:
+    source = {f"layer{n}": torch.randn(SIDE, SIDE) for n in range(TENSORS)}
+    target = {name: torch.empty_like(tensor) for name, tensor in source.items()}
+    times = defaultdict(list)
+    names = list(CONTENDERS)
+    for turn in range(rounds + 1):  # the first warms up
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            save, load = CONTENDERS[name]
+            for tensor in target.values():
+                tensor.fill_(-7)
+            path = root / "checkpoint"
+            took = {"save": seconds(save, path, source), "load": seconds(load, path, target)}
+            if not all(torch.equal(target[key], source[key]) for key in source):
+                raise SystemExit(f"{name} loaded wrong data")
+            shutil.rmtree(path)
+            for verb in took if turn else ():
+                times[name, verb].append(took[verb])
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--directory", default="/dev/shm", help="where to save (default: tmpfs)")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "torch.distributed is")
+    with tempfile.TemporaryDirectory(dir=arguments.directory) as root:
+        times = measure(Path(root), arguments.rounds)
+
+    median = {key: statistics.median(values) for key, values in times.items()}
+    print(
+        f"{TENSORS * SIDE * SIDE * 4 / 1e9:.2f} GB in {TENSORS} tensors, in {arguments.directory}"
+    )
+    print(f"torch {torch.__version__}, CRC by {_core.CRC_KERNEL}; median seconds (least to most)")
+    for name in CONTENDERS:
+        cells = (
+            f"{verb} {median[name, verb]:.3f} ({min(times[name, verb]):.3f} to {max(times[name, verb]):.3f})"
+            for verb in TARGETS
+        )
+        print(f"  {name:15}", *cells, sep="   ")
+    for verb, wanted in TARGETS.items():
+        best = min(median[name, verb] for name in CONTENDERS if name != "shardkeep")
+        ratio = best / median["shardkeep", verb]
+        print(
+            f"{verb}: {ratio:.1f}x DCP's best; the target of {wanted}x is {'met' if ratio >= wanted else 'MISSED'}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Reads values back without running any code that the caller has not allowed."""
+
+import importlib
+import io
+import pickle
+import types
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
+
+import numpy as np
+
+from shardkeep import _core
+from shardkeep._errors import CheckpointError
+from shardkeep._state import allow_list
+
+Allow: TypeAlias = Iterable[Any] | Literal["all"]
+
+_OPCODES: dict[int, Any] = pickle._Unpickler.dispatch
+_SHARED_TYPES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
+
+
+class Decoder:
+    def __init__(self, allow: Allow) -> None:
+        self._allows_all = isinstance(allow, str) and allow == "all"
+        # By dotted name; None where only the name was given.
+        self._allowed: dict[str, Any] = {}
+        # What has been let through beyond the list.
+        self.trusted: dict[str, Any] = {}
+        is_single = isinstance(allow, (str, type)) or not isinstance(allow, Iterable)
+        for item in [allow] if is_single else allow:
+            if isinstance(item, str):
+                self._allowed.setdefault(item, None)
+            elif not hasattr(item, "__qualname__"):
+                raise CheckpointError(f"allow= must be classes, functions or names, not {item!r}")
+            else:
+                self._allowed[allow_list.canonical_name(item.__module__, item.__qualname__)] = item
+        base = pickle.Unpickler if self._allows_all else _GuardedUnpickler
+        self._unpickler = type("Unpickler", (base,), {"find_class": staticmethod(self._find)})
+
+    def decode(self, item: bytearray) -> Any:
+        if (bare := _core.unframe_value(item)) is not None:
+            return self.unpickle(bare)
+        try:
+            import torch
+        except ModuleNotFoundError:
+            raise CheckpointError("this value has torch tensors inside; install torch") from None
+        # torch.load would hand these to loaders that take no unpickler, and do run code.
+        is_zip = item.startswith(b"PK\3\4")
+        reader = torch._C.PyTorchFileReader
+        if not is_zip or "constants.pkl" in reader(io.BytesIO(item)).get_all_records():
+            raise CheckpointError("it is TorchScript or a legacy archive, which could run code")
+        module = types.SimpleNamespace(__name__="pickle", Unpickler=self._unpickler)
+        return torch.load(io.BytesIO(item), "cpu", pickle_module=module, weights_only=False)
+
+    def unpickle(self, data: bytes) -> Any:
+        try:
+            return _ClasslessUnpickler(io.BytesIO(data)).load()  # many times faster
+        except _NeedsClassError:
+            return self._unpickler(io.BytesIO(data)).load()
+
+    def container_class(self, name: str, base: type) -> Any:
+        """The class that a container was saved from if that is allowed, and otherwise `base`."""
+        if self._allowed.get(name) is not None:
+            return self._allowed[name]
+        # Only a named tuple is sure to be rebuilt from its items, so "all" goes no further.
+        if name in self._allowed or (name and self._allows_all and base is tuple):
+            module, _, attribute = name.rpartition(".")
+            try:
+                return getattr(importlib.import_module(module), attribute, base)
+            except ImportError:
+                return base
+        return base
+
+    def _find(self, module: str, name: str) -> Any:
+        qualified = allow_list.canonical_name(module, name)
+        is_listed = allow_list.is_listed(qualified)
+        is_allowed = self._allows_all or qualified in self._allowed
+        # NumPy's own array classes need the real ndarray, and not the list's stand-in.
+        if qualified == "numpy.ndarray" and any(n.startswith("numpy.") for n in self._allowed):
+            return np.ndarray
+        if is_listed and not (is_allowed and module.startswith("numpy")):
+            return allow_list.resolve(qualified)
+        if not is_allowed:
+            return self._member if qualified == "builtins.getattr" else _refuse(qualified)
+        found = self._allowed.get(qualified) or pickle.loads(f"c{module}\n{name}\n.".encode())
+        if not is_listed:
+            self.trusted[qualified] = found
+        return found
+
+    def _member(self, owner: Any, name: str) -> Any:
+        """How protocol 2 reaches a nested class or a member of an enum."""
+        is_trusted = any(
+            owner is known for known in (*self.trusted.values(), *self._allowed.values())
+        )
+        if not isinstance(owner, type) or not is_trusted or name.startswith("_"):
+            raise CheckpointError(f"it refers to the attribute {name!r}, which could run code")
+        return getattr(owner, name)
+
+
+def _refuse(qualified: str) -> NoReturn:
+    raise CheckpointError(
+        f"it uses {qualified}, and loading that could run code; if you trust the checkpoint, "
+        f"pass allow=[{qualified!r}]"
+    )
+
+
+class _NeedsClassError(Exception):
+    pass
+
+
+class _ClasslessUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise _NeedsClassError
+
+
+class _GuardedUnpickler(pickle._Unpickler):
+    """Besides calling what it may find, a pickle can set the state of any object within reach."""
+
+    stack: list[Any]
+    memo: dict[int, Any]
+
+    def _load_build(self) -> None:
+        target, state = self.stack[-2:]
+        if isinstance(target, np.dtype):
+            self.stack[-2:] = [checked := _dtype_with_state(target, state)]
+            self.memo.update({slot: checked for slot, held in self.memo.items() if held is target})
+        elif isinstance(target, _SHARED_TYPES):
+            raise CheckpointError(f"it tries to change {target!r}")
+        else:
+            _OPCODES[pickle.BUILD[0]](self)
+
+    dispatch: ClassVar[dict[int, Any]] = _OPCODES | {pickle.BUILD[0]: _load_build}
+
+
+def _dtype_with_state(blank: Any, state: Any) -> np.dtype[Any]:
+    """NumPy takes a dtype's state on trust, and a false one makes pointers out of bytes."""
+    make, arguments, _ = blank.__reduce__()
+    claimed = make(*arguments)
+    claimed.__setstate__(state)
+    return _rebuilt(claimed)
+
+
+def _rebuilt(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The same type from NumPy's public constructor, which checks it."""
+    if dtype.subdtype is not None:
+        return np.dtype((_rebuilt(dtype.subdtype[0]), dtype.subdtype[1]))
+    if dtype.fields is None or dtype.names is None:
+        return np.dtype(dtype.type if dtype.type.__module__ != "numpy" else dtype.str)
+    fields = [dtype.fields[name] for name in dtype.names]
+    layout: Any = {
+        "names": dtype.names,
+        "formats": [_rebuilt(field[0]) for field in fields],
+        "offsets": [field[1] for field in fields],
+        "itemsize": dtype.itemsize,
+    }
+    rebuilt: np.dtype[Any] = np.dtype(layout, align=dtype.isalignedstruct)
+    return rebuilt

@@ -1,0 +1,61 @@
+# Sourced by the other scripts. Environments live outside the checkout, where all clones share them.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+PYTHON=${PYTHON:-python3}
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+
+step() { printf '\n== %s\n' "$*"; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+# Installs Debian packages. Fails where there is no apt, or no right to use it.
+apt_install() {
+  local as_root=()
+  command -v apt-get >/dev/null || return 1
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  step "Installing $*"
+  "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qqy "$@" >/dev/null
+}
+
+command -v "${CXX:-c++}" >/dev/null || apt_install g++ || die "install a C++20 compiler"
+has_python() {
+  "$PYTHON" - 2>/dev/null <<'EOF'
+import ensurepip, os, sys, sysconfig
+assert sys.version_info >= (3, 10) and os.path.exists(sysconfig.get_path("include") + "/Python.h")
+EOF
+}
+has_python || { apt_install python3-dev python3-venv && has_python; } ||
+  die "install Python 3.10 or later with its headers, or name one in PYTHON="
+
+python_version=$("$PYTHON" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+cache=${SHARDKEEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardkeep}/python$python_version
+main=$cache/main
+
+# install_requirements ENVIRONMENT NAME...: does nothing for a file that is unchanged.
+install_requirements() {
+  local environment=$1 name
+  for name in "${@:2}"; do
+    cmp -s "requirements/$name.txt" "$environment/$name.installed" && continue
+    step "Installing requirements/$name.txt"
+    "$environment/bin/python" -m pip install -q -r "requirements/$name.txt"
+    cp "requirements/$name.txt" "$environment/$name.installed"
+  done
+}
+
+# Builds as a user's pip would, from SHARDKEEP_SOURCE or else this directory, and sets $wheel.
+build_wheel() {
+  step "Building the wheel"
+  rm -rf build/dist
+  "$main/bin/python" -m pip wheel -q --no-deps --wheel-dir build/dist \
+    --config-settings build-dir=build/wheel "${SHARDKEEP_SOURCE:-.}"
+  wheel=$(echo "$PWD"/build/dist/*.whl)
+}
+
+install_wheel() {
+  "$1/bin/python" -m pip install -q --force-reinstall --no-deps "$wheel"
+  "$1/bin/python" -m pip install -q "$wheel"
+}
+
+[ -x "$main/bin/pip" ] || "$PYTHON" -m venv --clear "$main"
+install_requirements "$main" demo

@@ -1,0 +1,21 @@
+"""Run by `scripts/test wheel`, in an environment that holds only the wheel and what it requires."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import shardkeep
+
+package = Path(shardkeep.__file__).parent
+assert package.is_relative_to(sys.prefix)
+assert importlib.util.find_spec("torch") is None
+assert (package / "py.typed").exists()
+assert (package / "_core.pyi").exists()
+
+shardkeep.save("ckpt", {"w": np.arange(6).astype(ml_dtypes.bfloat16), "step": 3})
+state = shardkeep.load("ckpt")
+assert (state["w"].dtype, state["w"].tolist(), state["step"]) == ("bfloat16", [0, 1, 2, 3, 4, 5], 3)
+print("It saves and loads.")

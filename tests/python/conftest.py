@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from support.ranks import Ranks
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["PJRT_DEVICE"] = "CPU"
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ckpt"
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    """Working directories. With them, the relative path "ckpt" is private to each rank."""
+    directories = [tmp_path / f"host{number}" for number in range(4)]
+    for directory in directories:
+        directory.mkdir()
+    return directories

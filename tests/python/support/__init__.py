@@ -1,0 +1,1 @@
+"""Rank processes and other helpers for the tests."""

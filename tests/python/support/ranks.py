@@ -1,0 +1,150 @@
+"""Real processes as ranks. They are reused, as each takes seconds to import torch."""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import cloudpickle
+
+PATIENCE = 120
+
+
+@dataclass
+class Outcome:
+    value: object = None
+    error: str | None = None
+    error_type: str | None = None
+    trace: str = ""
+    warnings: list = field(default_factory=list)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _run_job(work, rank, size, port, directory):
+    import torch.distributed as dist
+
+    os.chdir(directory)
+    limit = timedelta(seconds=PATIENCE)
+    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, limit)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            outcome = Outcome(work(rank))
+        except BaseException as error:
+            outcome = Outcome(None, str(error), type(error).__name__, traceback.format_exc())
+    outcome.warnings = [str(w.message) for w in caught if "shardkeep" in str(w.message)]
+    return outcome
+
+
+def _serve(pipe, rank, prepare):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    if prepare:
+        prepare(rank)
+    pipe.send("ready")
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send_bytes(cloudpickle.dumps(_run_job(*cloudpickle.loads(pipe.recv_bytes()))))
+            pipe.recv()  # all are done, so rank 0 may take its store down
+            dist.destroy_process_group()
+
+
+class Ranks:
+    def __init__(self, prepare=None):
+        self._prepare = prepare
+        self._workers = {}
+
+    def attempt(self, size, work, directories=None, meanwhile=None):
+        """Runs `work(rank)` in a new process group. A rank that dies has the error "died".
+
+        `directories` are the ranks' working directories, which makes a relative path private.
+        `meanwhile` is called with the ranks' process ids.
+        """
+        self._start(size)
+        port = free_port()
+        for rank in range(size):
+            job = (work, rank, size, port, directories[rank] if directories else os.getcwd())
+            self._workers[rank][1].send_bytes(cloudpickle.dumps(job))
+        try:
+            if meanwhile:
+                meanwhile([self._workers[rank][0].pid for rank in range(size)])
+            deadline = time.monotonic() + PATIENCE
+            outcomes = [self._collect(rank, deadline) for rank in range(size)]
+        except BaseException:
+            self.close()
+            raise
+        for rank in range(size):
+            if rank in self._workers:
+                self._workers[rank][1].send("done")
+        return outcomes
+
+    def run(self, size, work, directories=None):
+        """Each rank's result. None may raise, or get a warning from shardkeep."""
+        outcomes = self.attempt(size, work, directories)
+        for outcome in outcomes:
+            assert outcome.error is None, outcome.trace or outcome.error
+            assert not outcome.warnings
+        return [outcome.value for outcome in outcomes]
+
+    def fail(self, size, work, *phrases, directories=None):
+        """Every rank must raise a CheckpointError that has all the phrases."""
+        for outcome in self.attempt(size, work, directories):
+            assert_failed(outcome, *phrases)
+
+    def warn(self, size, work, *phrases):
+        """Each rank's result. Every rank must get one warning, which has all the phrases."""
+        outcomes = self.attempt(size, work)
+        for outcome in outcomes:
+            assert outcome.error is None, outcome.trace
+            (warning,) = outcome.warnings
+            assert all(phrase in warning for phrase in phrases), warning
+        return [outcome.value for outcome in outcomes]
+
+    def close(self):
+        for rank in list(self._workers):
+            self._discard(rank)
+
+    def _start(self, size):
+        context = multiprocessing.get_context("spawn")
+        new = [rank for rank in range(size) if rank not in self._workers]
+        for rank in new:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self._prepare))
+            process.start()
+            theirs.close()
+            self._workers[rank] = process, ours
+        for rank in new:
+            assert self._workers[rank][1].recv() == "ready"
+
+    def _collect(self, rank, deadline):
+        pipe = self._workers[rank][1]
+        assert pipe.poll(max(deadline - time.monotonic(), 0)), f"rank {rank} hangs"
+        try:
+            return cloudpickle.loads(pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            self._discard(rank)
+            return Outcome(error="died")
+
+    def _discard(self, rank):
+        process, pipe = self._workers.pop(rank)
+        process.kill()
+        process.join()
+        pipe.close()
+
+
+def assert_failed(outcome, *phrases):
+    assert outcome.error_type == "CheckpointError", outcome.trace or outcome
+    assert all(phrase in outcome.error for phrase in phrases), outcome.error

@@ -1,0 +1,48 @@
+import math
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+SENTINEL = -7.0
+
+
+def ramp(*shape, start=0):
+    """Holds start, start + 1, ... so that a misplaced element shows."""
+    return torch.arange(start, start + math.prod(shape), dtype=torch.float32).reshape(shape)
+
+
+def distribute(whole, mesh_shape, *placements):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, init_device_mesh("cpu", mesh_shape), placements)
+
+
+def bits(tensor):
+    return (
+        tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).tolist()
+    )
+
+
+def files_in(directory):
+    """Each file's contents, by its relative name."""
+    paths = (path for path in directory.rglob("*") if path.is_file())
+    return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
+
+
+def python(code, *arguments, without=(), prefix=(), **options):
+    """Runs code in a new process, in which the packages in `without` cannot be imported."""
+    hiding = "".join(f"import sys; sys.modules[{name!r}] = None\n" for name in without)
+    command = [*prefix, sys.executable, "-c", hiding + textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def unavailable(reason):
+    """CI must have everything but an accelerator."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)

@@ -1,0 +1,59 @@
+"""The failure that shardkeep answers, as whole programs that meet through xla://."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.distributed.checkpoint import FileSystemReader
+
+from support.ranks import free_port
+
+
+def run_on_two_hosts(module, directories, import_path):
+    here = Path(__file__).parent
+    environment = import_path | {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
+    jobs = [
+        subprocess.Popen(
+            [sys.executable, here / "pod_job.py", str(host), module],
+            cwd=directory,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for host, directory in enumerate(directories)
+    ]
+    try:
+        return [(job.communicate(timeout=200)[0], job.returncode) for job in jobs]
+    finally:
+        for job in jobs:
+            job.kill()
+
+
+@pytest.mark.parametrize("second_host", [0, 1], ids=["shared", "private"])
+def test_the_job_loads_exactly_what_it_saved(hosts, second_host, import_path):
+    for output, status in run_on_two_hosts(
+        "shardkeep.dcp", [hosts[0], hosts[second_host]], import_path
+    ):
+        assert status == 0, output
+        assert "exact: True True" in output
+    sizes = [file.stat().st_size for host in hosts for file in host.glob("ckpt/data.*/*")]
+    assert len(sizes) == 2
+    assert min(sizes) > 0
+    assert (hosts[second_host] / "ckpt/.metadata").exists()
+
+
+@pytest.mark.parametrize("second_host", [0, 1], ids=["shared", "private"])
+def test_stock_fails_the_same_job(hosts, second_host, import_path):
+    results = run_on_two_hosts(
+        "torch.distributed.checkpoint", [hosts[0], hosts[second_host]], import_path
+    )
+    for output, status in results:
+        assert status != 0
+        assert "KeyError: 'layer.weight'" in output
+    assert list(FileSystemReader(hosts[0] / "ckpt").read_metadata().state_dict_metadata) == [
+        "layer.bias"
+    ]
+    assert (hosts[second_host] / "ckpt/__1_0.distcp").stat().st_size == 0
+    assert not (hosts[1] / "ckpt/.metadata").exists()
