@@ -80,18 +80,15 @@ def main() -> None:
         f"{TENSORS * SIDE * SIDE * 4 / 1e9:.2f} GB in {TENSORS} tensors, in {arguments.directory}"
     )
     print(f"torch {torch.__version__}, CRC by {_core.CRC_KERNEL}; median seconds (least to most)")
-    for name in CONTENDERS:
-        cells = (
-            f"{verb} {median[name, verb]:.3f} ({min(times[name, verb]):.3f} to {max(times[name, verb]):.3f})"
-            for verb in TARGETS
+    for (name, verb), values in sorted(times.items(), key=lambda item: item[0][::-1]):
+        print(
+            f"  {verb} {name:15} {median[name, verb]:.3f} ({min(values):.3f} to {max(values):.3f})"
         )
-        print(f"  {name:15}", *cells, sep="   ")
     for verb, wanted in TARGETS.items():
         best = min(median[name, verb] for name in CONTENDERS if name != "shardkeep")
         ratio = best / median["shardkeep", verb]
-        print(
-            f"{verb}: {ratio:.1f}x DCP's best; the target of {wanted}x is {'met' if ratio >= wanted else 'MISSED'}"
-        )
+        verdict = "met" if ratio >= wanted else "MISSED"
+        print(f"{verb}: {ratio:.1f}x DCP's best; the target of {wanted}x is {verdict}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from shardkeep._adapters.base import Array, Dims
-from shardkeep._adapters.torch import TorchArray, dtype_name
+from shardkeep._adapters.torch import TorchArray, dtype_name, host_zeros
 from shardkeep._errors import CheckpointError
 
 _XLAC = torch_xla._XLAC
@@ -50,13 +50,7 @@ class _XlaArray(Array):
         self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
 
     def blank(self) -> None:
-        # Zeros where there is padding, which the load does not fill.
-        self.host = [
-            (torch.empty if tuple(sizes) == tuple(self.host_shape) else torch.zeros)(
-                tuple(self.host_shape), dtype=self.tensor.dtype, device="cpu"
-            )
-            for _, sizes in self.boxes
-        ]
+        self.host = [host_zeros(self.host_shape, self.tensor.dtype) for _ in self.boxes]
 
     def _take(self, host: list[torch.Tensor]) -> None:
         # The core trusts these addresses, so nothing about them is left unchecked.

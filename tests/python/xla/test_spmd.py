@@ -148,7 +148,8 @@ STOCK_XLA_READER = """
         "optim": {"state": {}, "param_groups": [{"lr": 0}]},
     }
     dcp.load(state, checkpoint_id=sys.argv[1], planner=SPMDLoadPlanner())
-    print(holds(state["model"]["w"], ramp(5, 7)), holds(state["model"]["b"], ramp(3)), state["optim"])
+    model = state["model"]
+    print(holds(model["w"], ramp(5, 7)), holds(model["b"], ramp(3)), state["optim"])
 """
 
 
