@@ -5,7 +5,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "shardkeep builds on Linux only")
 endif()
 
-option(SHARDKEEP_PYTHON "Build the Python module" ${SKBUILD})
+option(SHARDKEEP_PYTHON "Build the Python module" OFF)
 option(SHARDKEEP_TESTS "Build the C++ tests, which need GoogleTest, RapidCheck and zlib" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

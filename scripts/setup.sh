@@ -45,10 +45,9 @@ install_requirements() {
 
 # Builds as a user's pip would, from SHARDKEEP_SOURCE or else this directory, and sets $wheel.
 build_wheel() {
-  step "Building the wheel"
+  step "Building the wheel, which takes a minute or two"
   rm -rf build/dist
-  "$main/bin/python" -m pip wheel -q --no-deps --wheel-dir build/dist \
-    --config-settings build-dir=build/wheel "${SHARDKEEP_SOURCE:-.}"
+  "$main/bin/python" -m pip wheel -q --no-deps --wheel-dir build/dist "${SHARDKEEP_SOURCE:-.}"
   wheel=$(echo "$PWD"/build/dist/*.whl)
 }
 
