@@ -13,7 +13,7 @@ void place(View& shard, std::uintptr_t address, Dims strides) {
 
 }  // namespace
 
-nb::str to_text(std::string_view bytes) {
+nb::str to_text(const std::string& bytes) {
   return nb::steal<nb::str>(
       PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }

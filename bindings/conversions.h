@@ -25,7 +25,7 @@ inline std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), b
 inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 /// Messages hold paths, and those need not be UTF-8.
-nb::str to_text(std::string_view bytes);
+nb::str to_text(const std::string& bytes);
 nb::list to_texts(const std::vector<std::string>& messages);
 
 std::vector<LocalArray> to_arrays(nb::handle arrays);

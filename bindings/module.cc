@@ -22,7 +22,7 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-void bind_errors(nb::module_& module) {
+void bind_errors(const nb::module_& module) {
   const nb::object type = nb::steal(PyErr_NewException("shardkeep._core.Error", nullptr, nullptr));
   module.attr("Error") = type;
   nb::register_exception_translator(
@@ -70,7 +70,7 @@ void bind_state(nb::module_& module) {
   });
 }
 
-void bind_seams(nb::module_& module) {
+void bind_seams(const nb::module_& module) {
   nb::class_<Store>(module, "Store").def_static("posix", [](const nb::bytes& root) {
     return make_posix_store(from_bytes(root));
   });

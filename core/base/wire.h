@@ -52,7 +52,7 @@ class Encoder {
   }
   template <Record T>
   void put(const T& record) {
-    std::apply([this](const auto&... field) { (put(field), ...); }, T::fields(record));
+    std::apply([&](const auto&... field) { (put(field), ...); }, T::fields(record));
   }
 
   std::string take() { return std::move(out_); }
@@ -100,7 +100,7 @@ class Decoder {
   }
   template <Record T>
   void get(T& record) {
-    std::apply([this](auto&... field) { (get(field), ...); }, T::fields(record));
+    std::apply([&](auto&... field) { (get(field), ...); }, T::fields(record));
   }
 
   void expect_end() const { require(in_.empty()); }

@@ -14,7 +14,7 @@ namespace {
        ") stands; give each job a path of its own");
 }
 
-void write_manifest(Session& session, Store& store, const StoredManifest& manifest) {
+void write_manifest(const Session& session, Store& store, const StoredManifest& manifest) {
   const std::string name = manifest_name(manifest.id);
   try {
     write_file(store, name, bytes_of(manifest.text));
@@ -29,7 +29,7 @@ void write_manifest(Session& session, Store& store, const StoredManifest& manife
 }
 
 /// A job that lost a race may just have put its .metadata over the winner's, so it puts that back.
-void restore_dcp_index(Session& session, Store& store, StoredManifest winner) {
+void restore_dcp_index(const Session& session, Store& store, StoredManifest winner) {
   for (int attempt = 0; attempt < limits::kSurveyAttempts; ++attempt) {
     const Manifest manifest = decode_manifest(winner.text);
     // The scratch name sorts above the winner, whose clean-up therefore spares it.

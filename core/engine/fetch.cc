@@ -213,7 +213,7 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
   workers.wait(session.poll());
 }
 
-void fail_in_file(const Error& error, Store& store, const Manifest& manifest, int file) {
+void fail_in_file(const Error& error, const Store& store, const Manifest& manifest, int file) {
   throw Error(
       concat(store.path_of(data_file_name(manifest.id, file)), ", which holds ",
              short_list(manifest.names_in_files({file})), ", cannot be read: ", error.what()),

@@ -27,7 +27,7 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
            const Availability& availability, const Fetch& request, std::int64_t memory);
 
 /// Rethrows `error`, which concerns a data file, naming the file and the keys in it.
-[[noreturn]] void fail_in_file(const Error& error, Store& store, const Manifest& manifest,
+[[noreturn]] void fail_in_file(const Error& error, const Store& store, const Manifest& manifest,
                                int file);
 
 }  // namespace shardkeep

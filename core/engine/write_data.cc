@@ -1,6 +1,7 @@
 #include "engine/write_data.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/error.h"
 #include "format/file_names.h"
@@ -48,6 +49,15 @@ Duty duty_for(const Manifest& manifest, int array, const LocalArray& source, int
   return duty;
 }
 
+void write_lane(DataFileWriter& writer, int lane, std::span<const Duty> duties,
+                const std::atomic<bool>& cancelled) {
+  for (const Duty& duty : duties) {
+    for (const Duty::Write& write : duty.writes) {
+      if (write.lane == lane && !cancelled) writer.add(write.id, *write.shard, cancelled);
+    }
+  }
+}
+
 std::vector<int> files_of(const Manifest& manifest, int rank) {
   std::vector<int> numbers;
   for (int number = 0; number < std::ssize(manifest.files); ++number) {
@@ -87,15 +97,9 @@ WriteReport write_data(Store& store, const Manifest& manifest, State& state, Sta
   const auto write_file_part = [&](std::size_t i, const Waves::Wave& wave,
                                    const std::atomic<bool>& cancelled) {
     if (!writers[i]) writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i]);
-    for (std::size_t duty = wave.begin; duty < wave.end; ++duty) {
-      for (const Duty::Write& write : duties[duty].writes) {
-        if (write.lane == manifest.files[files[i]].stream.lane) {
-          writers[i]->add(write.id, *write.shard, cancelled);
-        }
-        if (cancelled) return;
-      }
-    }
-    if (wave.end == duties.size()) report.files[i] = writers[i]->finish();
+    write_lane(*writers[i], manifest.files[files[i]].stream.lane,
+               std::span(duties).subspan(wave.begin, wave.end - wave.begin), cancelled);
+    if (wave.end == duties.size() && !cancelled) report.files[i] = writers[i]->finish();
   };
   const auto compare = [&](std::size_t duty) {
     for (const auto& [id, shard] : duties[duty].comparisons) {

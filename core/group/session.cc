@@ -176,7 +176,7 @@ std::string Session::await(const std::string& key) {
   return message;
 }
 
-void Session::wait_until(const std::function<bool()>& done, const Poll& poll) {
+void Session::wait_until(const std::function<bool()>& done, const Poll& poll) const {
   const Clock::Duration start = clock().now();
   while (!done()) {
     poll();
@@ -256,7 +256,8 @@ std::string Session::abandon(const std::string& cause) {
     if (!id_.empty()) best_effort([&] { announce(failure, cause); });
     abort_ = std::move(failure);
   }
-  if (undo_ && (!commit_allowed_ || abort_->rules_out_commit)) {
+  const Abort failure = *abort_;
+  if (undo_ && (!commit_allowed_ || failure.rules_out_commit)) {
     best_effort(std::exchange(undo_, nullptr));
   }
   std::vector<Call>& abandoned = group_->history().abandoned;
@@ -264,10 +265,10 @@ std::string Session::abandon(const std::string& cause) {
       std::ranges::none_of(abandoned, [&](const Call& call) { return call.resembles(call_); })) {
     abandoned.push_back(call_);
   }
-  missing_.insert(missing_.end(), abort_->missing.begin(), abort_->missing.end());
+  missing_.insert(missing_.end(), failure.missing.begin(), failure.missing.end());
   part();
   leave();
-  return abort_->message;
+  return failure.message;
 }
 
 void Session::announce(Abort& failure, const std::string& cause) {

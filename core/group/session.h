@@ -63,7 +63,7 @@ class Session {
   [[nodiscard]] const Poll& poll() const { return poll_; }
 
   /// Calls `done`, ever less often, until it returns true.
-  void wait_until(const std::function<bool()>& done) { wait_until(done, poll_); }
+  void wait_until(const std::function<bool()>& done) const { wait_until(done, poll_); }
 
   /// One round: rank 0 passes all ranks' messages to `decide`, and every rank gets the result.
   template <typename Message, typename Decide>
@@ -126,7 +126,7 @@ class Session {
                     const std::function<Messages(const Messages&)>& decide);
   Messages gather(std::string own);
   std::string await(const std::string& key);
-  void wait_until(const std::function<bool()>& done, const Poll& poll);
+  void wait_until(const std::function<bool()>& done, const Poll& poll) const;
   std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
                                    const Poll& poll);
   void check_deadline();

@@ -1,6 +1,7 @@
 #include "plan/balance.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace shardkeep {
@@ -43,8 +44,9 @@ std::vector<Choice> list_choices(Manifest& manifest) {
     manifest.arrays[array].rotation.assign(pieces, 0);
     for (int piece = 0; piece < pieces; ++piece) add(array, piece, piece + 1);
   }
-  std::ranges::stable_sort(
-      choices, {}, [](const Choice& choice) { return std::pair(choice.is_free, -choice.bytes); });
+  std::ranges::sort(choices, {}, [](const Choice& choice) {
+    return std::tuple(choice.is_free, -choice.bytes, choice.largest);
+  });
   return choices;
 }
 

@@ -113,8 +113,8 @@ class Merger {
   [[nodiscard]] std::vector<Claims> split_by_kind(const Claims& claims) const {
     std::vector<Claims> versions;
     for (const Claim& claim : claims) {
-      auto version = std::ranges::find(versions, node_of(claim).kind,
-                                       [&](const Claims& all) { return node_of(all[0]).kind; });
+      const auto version = std::ranges::find(
+          versions, node_of(claim).kind, [&](const Claims& all) { return node_of(all[0]).kind; });
       (version == versions.end() ? versions.emplace_back() : *version).push_back(claim);
     }
     return versions;

@@ -190,7 +190,8 @@ TEST(Reader, OvertakenAtAnyPointGetsOneCheckpointOrIsToldWhy) {
                        }});
     const std::string loaded = load_model({&reader}, model_on(1));
     const bool is_told = all_say({loaded}, {"a newer save replaced the checkpoint"});
-    ++results[count <= moment ? "done" : (is_told ? "told" : loaded)];
+    const std::string result = is_told ? "told" : loaded;
+    ++results[count <= moment ? "done" : result];
   }
   EXPECT_GT(results["told"], 0);
   EXPECT_GT(results["version 2"], 0);

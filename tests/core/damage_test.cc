@@ -151,7 +151,7 @@ TEST_F(Damage, AManifestThatIsWholeButWrongIsRefused) {
 
 TEST(LostHost, TheErrorListsWhatIsLost) {
   std::deque<MemoryStore> hosts(3);
-  Model model = model_on(2);
+  const Model model = model_on(2);
   ASSERT_TRUE(succeeded(save_model({&hosts[0], &hosts[1]}, model, 1)));
   EXPECT_TRUE(all_say({load_model({&hosts[2], &hosts[1]}, model)},
                       {"0.distcp (written by rank 0)", "'weight' is lost"}));
