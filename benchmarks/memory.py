@@ -1,5 +1,6 @@
 """Measures how far a save and a load raise the peak resident memory, each in a new process."""
 
+import ctypes
 import multiprocessing
 import re
 import sys
@@ -44,6 +45,7 @@ def extra_bytes(name: str, verb: str, path: str, budget: int) -> int:
     if verb == "load":
         for tensor in state:
             tensor.fill_(-7)
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would count as the baseline
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
     getattr(shardkeep, verb)(path, state, memory=budget)

@@ -69,7 +69,7 @@ def measure(root: Path, rounds: int) -> dict[tuple[str, str], list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default="/dev/shm", help="where to save (default: tmpfs)")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is")
     with tempfile.TemporaryDirectory(dir=arguments.directory) as root:
@@ -85,10 +85,12 @@ def main() -> None:
             f"  {verb} {name:15} {median[name, verb]:.3f} ({min(values):.3f} to {max(values):.3f})"
         )
     for verb, wanted in TARGETS.items():
+        ours, default = median["shardkeep", verb], median["DCP, default", verb]
         best = min(median[name, verb] for name in CONTENDERS if name != "shardkeep")
-        ratio = best / median["shardkeep", verb]
-        verdict = "met" if ratio >= wanted else "MISSED"
-        print(f"{verb}: {ratio:.1f}x DCP's best; the target of {wanted}x is {verdict}")
+        for peer, time_taken in (("as it comes", default), ("at its best", best)):
+            ratio = time_taken / ours
+            verdict = "met" if ratio >= wanted else "MISSED"
+            print(f"{verb}: {ratio:.2f}x DCP {peer}; the target of {wanted}x is {verdict}")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ inline constexpr std::int64_t kDirectReadBytes = 128 * kKiB;
 inline constexpr std::int64_t kWritebackBytes = 16 * kMiB;
 inline constexpr std::int64_t kWritebackBacklog = 8;  // of kWritebackBytes each, per file
 inline constexpr std::int64_t kTransferBytes = 8 * kMiB;
+inline constexpr std::int64_t kUntrimmedBytes = 8 * kMiB;  // freed, but not yet given back
 inline constexpr int kThreads = 16;
 inline constexpr int kFilesPerRank = 8;
 

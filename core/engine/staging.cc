@@ -1,6 +1,9 @@
 #include "engine/staging.h"
 
+#include <malloc.h>
+
 #include "base/error.h"
+#include "base/limits.h"
 
 namespace shardkeep {
 
@@ -35,7 +38,16 @@ void Waves::stage(const Wave& wave) {
 }
 
 void Waves::release(const Wave& wave) {
-  if (wave.bytes > 0) stager_->release(on_device(wave));
+  if (wave.bytes == 0) return;
+  stager_->release(on_device(wave));
+  untrimmed_bytes_ += wave.bytes;
+  if (untrimmed_bytes_ < limits::kUntrimmedBytes) return;
+  untrimmed_bytes_ = 0;
+#ifdef __GLIBC__
+  // Frameworks allocate the host copies. glibc keeps freed ones and often cannot reuse them, which
+  // would take a process to several times the budget.
+  ::malloc_trim(0);
+#endif
 }
 
 void Waves::run(const std::function<std::unique_ptr<Workers>(const Wave&)>& start,

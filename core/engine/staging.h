@@ -54,6 +54,7 @@ class Waves {
   Stager* stager_;
   std::int64_t wave_bytes_;
   std::vector<Wave> waves_;
+  std::int64_t untrimmed_bytes_ = 0;
 };
 
 }  // namespace shardkeep

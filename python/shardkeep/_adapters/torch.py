@@ -2,9 +2,7 @@
 
 import functools
 import math
-import mmap
 import sys
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,8 +10,6 @@ import torch
 from shardkeep import _core
 from shardkeep._adapters.base import Array, Dims, Place
 from shardkeep._errors import CheckpointError
-
-_OWN_MAPPING_BYTES = 1 << 20
 
 
 class TorchArray(Array):
@@ -49,7 +45,7 @@ class TorchArray(Array):
             array.host = [t.detach().cpu().resolve_conj().resolve_neg() for t in array._tensors]
 
     def blank(self) -> None:
-        self.host = [host_zeros(tensor.shape, tensor.dtype) for tensor in self._tensors]
+        self.host = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in self._tensors]
 
     def upload(self) -> None:
         for tensor, host in zip(self._tensors, self.host, strict=True):
@@ -61,17 +57,6 @@ class TorchArray(Array):
         for tensor in self.host:
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
-
-
-def host_zeros(shape: Dims, dtype: torch.dtype) -> torch.Tensor:
-    """A large one is mapped by itself: malloc would keep freed ones, and overrun the budget."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _OWN_MAPPING_BYTES:
-        return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
 
 
 @functools.cache

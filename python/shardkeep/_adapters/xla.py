@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from shardkeep._adapters.base import Array, Dims
-from shardkeep._adapters.torch import TorchArray, dtype_name, host_zeros
+from shardkeep._adapters.torch import TorchArray, dtype_name
 from shardkeep._errors import CheckpointError
 
 _XLAC = torch_xla._XLAC
 _UNMARKED_OR_REPLICATED = (None, 0)
 _TILED = (3, 5)  # without and with replicas
+_BATCH_BYTES = 16 << 20
 
 
 def unwrap(tensor: Any) -> Any:
@@ -50,7 +52,9 @@ class _XlaArray(Array):
         self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
 
     def blank(self) -> None:
-        self.host = [host_zeros(self.host_shape, self.tensor.dtype) for _ in self.boxes]
+        # Zeros, as the padding reaches the device too.
+        shape, dtype = tuple(self.host_shape), self.tensor.dtype
+        self.host = [torch.zeros(shape, dtype=dtype, device="cpu") for _ in self.boxes]
 
     def _take(self, host: list[torch.Tensor]) -> None:
         # The core trusts these addresses, so nothing about them is left unchecked.
@@ -69,8 +73,7 @@ class _WholeArray(_XlaArray):
 
     @classmethod
     def fetch(cls, arrays: list["_WholeArray"]) -> None:
-        copies = _XLAC._xla_get_cpu_tensors([array.tensor for array in arrays])
-        for array, copy in zip(arrays, copies, strict=True):
+        for array, copy in _in_batches(_XLAC._xla_get_cpu_tensors, arrays):
             array._take([copy])
 
     def upload(self) -> None:
@@ -88,14 +91,27 @@ class _TiledArray(_XlaArray):
 
     @classmethod
     def fetch(cls, arrays: list["_TiledArray"]) -> None:
-        copies = _XLAC._get_local_shards([array.tensor for array in arrays])
-        for array, shards in zip(arrays, copies, strict=True):
+        for array, shards in _in_batches(_XLAC._get_local_shards, arrays):
             array._take([shard for shard, _ in shards])
 
     def upload(self) -> None:
         by_box = dict(zip(self.boxes, self.host, strict=True))
         shards = [by_box[box] for box in self._by_device]
         _XLAC._load_local_shards(self.tensor, shards, _XLAC._xla_get_runtime_devices())
+
+
+def _in_batches(copy: Any, arrays: Sequence[_XlaArray]) -> Iterator[tuple[_XlaArray, Any]]:
+    """Each array with its copy. torch_xla holds all that one call copies twice over."""
+    batches: list[list[_XlaArray]] = []
+    room = 0
+    for array in arrays:
+        if array.staged_bytes > room:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(array)
+        room -= array.staged_bytes
+    for batch in batches:
+        yield from zip(batch, copy([array.tensor for array in batch]), strict=True)
 
 
 def _box(slices: list[slice], shape: Dims) -> tuple[Dims, Dims]:
