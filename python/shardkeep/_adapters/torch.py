@@ -149,10 +149,16 @@ def allocate(dtype: str, shape: Dims, owner: Any, path: list[Any]) -> tuple[Any,
     if not isinstance(torch_dtype, torch.dtype):
         return None
     parameter = _parameter_at(owner, path)
-    if parameter is not None and _is_dtensor(parameter) and list(parameter.shape) == list(shape):
-        tensor = torch.empty_like(parameter, dtype=torch_dtype)
-    else:
-        tensor = torch.empty(tuple(shape), dtype=torch_dtype, device="cpu")
+    if parameter is not None and list(parameter.shape) == list(shape):
+        if parameter.is_xla:
+            from shardkeep._adapters import xla
+
+            if allocated := xla.allocate_like(xla.unwrap(parameter), torch_dtype):
+                return allocated
+        elif _is_dtensor(parameter):
+            tensor = torch.empty_like(parameter, dtype=torch_dtype)
+            return tensor, adapt(tensor)
+    tensor = torch.empty(tuple(shape), dtype=torch_dtype, device="cpu")
     return tensor, adapt(tensor)
 
 

@@ -98,6 +98,9 @@ class _TiledArray(_XlaArray):
         by_box = dict(zip(self.boxes, self.host, strict=True))
         shards = [by_box[box] for box in self._by_device]
         _XLAC._load_local_shards(self.tensor, shards, _XLAC._xla_get_runtime_devices())
+        # An XLA view is a copy, whose changes reach its base only when they are announced.
+        if torch._is_functional_tensor(self.tensor):
+            torch._functionalize_commit_update(self.tensor)
 
 
 def _in_batches(copy: Any, arrays: Sequence[_XlaArray]) -> Iterator[tuple[_XlaArray, Any]]:
@@ -141,3 +144,17 @@ def adapt(tensor: Any, *, for_load: bool) -> Array:
         spec = _XLAC._get_xla_sharding_spec(tensor)
         raise CheckpointError(f"its sharding {spec} is not supported; mark it with mark_sharding")
     return array
+
+
+def allocate_like(parameter: Any, dtype: torch.dtype) -> tuple[Any, Array] | None:
+    """A new tensor that is sharded as `parameter` is. None if that is not cut into tiles."""
+    if _XLAC._get_xla_sharding_type(parameter) not in _TILED:
+        return None
+    # zeros_like() would give a replicated tensor, which every device has to hold whole.
+    shard = torch.zeros(tuple(_padded_shape(parameter)), dtype=dtype, device="cpu")
+    tensor = _XLAC._global_tensor_from_cpu_shards(
+        [shard] * len(_XLAC._xla_get_runtime_devices()),
+        _XLAC._get_xla_op_sharding(parameter),
+        parameter.shape,
+    )
+    return tensor, _TiledArray(tensor, for_load=True)

@@ -163,3 +163,37 @@ def test_stocks_planner_reads_our_checkpoint_without_shardkeep(ranks, path, impo
     ranks.run(2, save)
     printed = python(STOCK_XLA_READER, path, without=["shardkeep"], env=import_path)
     assert printed == f"True True {optim}\n"
+
+
+def test_a_load_into_views_reaches_their_base(ranks, path):
+    def work(rank):
+        turned, halved = (place(torch.full((8, 8), SENTINEL), (4, 2), (None, "y")) for _ in "ab")
+        views = {"turned": turned.T.detach(), "top": halved[:4], "bottom": halved[4:]}
+        shardkeep.load(path, views)
+        return holds(turned, whole), holds(halved, whole)
+
+    whole = ramp(8, 8)
+    shardkeep.save(path, {"turned": whole.T, "top": whole[:4], "bottom": whole[4:]})
+    assert ranks.run(2, work) == [(True, True)] * 2
+
+
+def test_a_fresh_optimizer_gets_moments_sharded_like_their_parameter(ranks, path):
+    def work(rank):
+        import torch_xla
+
+        weight = torch.nn.Parameter(WHOLE.to("xla"))
+        shard(weight, (4, 2), ("x", "y"))
+        fresh = torch.optim.Adam([weight])
+        shardkeep.load(path, {"optimizer": fresh})
+        sharding = torch_xla._XLAC._get_xla_sharding_spec
+        for name in ("exp_avg", "exp_avg_sq"):
+            assert holds(fresh.state[weight][name], moments[name])
+            assert sharding(fresh.state[weight][name]) == sharding(weight) != ""
+
+    parameter = torch.nn.Parameter(WHOLE.clone())
+    parameter.grad = WHOLE.clone()
+    stepped = torch.optim.Adam([parameter])
+    stepped.step()
+    moments = stepped.state[parameter]
+    shardkeep.save(path, {"optimizer": stepped})
+    ranks.run(2, work)

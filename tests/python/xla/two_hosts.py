@@ -24,6 +24,7 @@ def become_host(host):
     all_devices = _XLAC._xla_get_runtime_devices
     all_shards = _XLAC._get_local_shards
     set_all_shards = _XLAC._load_local_shards
+    from_all_shards = _XLAC._global_tensor_from_cpu_shards
 
     def set_local_shards(tensor, shards, devices):
         assert list(devices) == local(all_devices())
@@ -34,6 +35,7 @@ def become_host(host):
     for name in ("_get_local_shards", "_get_local_shard_replica_and_indices"):
         setattr(_XLAC, name, narrowed(getattr(_XLAC, name)))
     _XLAC._load_local_shards = set_local_shards
+    _XLAC._global_tensor_from_cpu_shards = lambda own, *rest: from_all_shards(own * HOSTS, *rest)
     _XLAC._xla_get_runtime_devices = lambda: local(all_devices())
     _XLAC._xla_get_num_processes = lambda: HOSTS
     _XLAC._xla_get_process_index = lambda: host
