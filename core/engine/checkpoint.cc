@@ -94,11 +94,12 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
   }
   Findings joined;
   const std::vector<int> doubtful = session.exchange(match.findings, [&](const auto& all) {
-    for (const auto list :
-         {&Findings::errors, &Findings::missing, &Findings::cast, &Findings::from_lowest_rank}) {
+    for (const auto list : {&Findings::errors, &Findings::missing, &Findings::cast,
+                            &Findings::from_lowest_rank, &Findings::by_number}) {
       join(all, list, joined);
     }
     join(all, &Findings::passed_over, joined);
+    joined.has_match = std::ranges::any_of(all, &Findings::has_match);
     return joined.passed_over;
   });
   std::vector<int> asked;

@@ -39,8 +39,8 @@ Roll call_roll(const std::vector<Arrival>& arrivals) {
     }
     if (call.resembles(ahead.call)) {
       fail("rank ", rank, " missed an earlier ", call.verb,
-           " with this path, and may now be a step behind the others; use another path once, or "
-           "restart the job");
+           " with this path, and may now be a step behind the others; restart the job, or make "
+           "sure that all ranks are at one step and use another path once");
     }
     roll.late.push_back(rank);
   }

@@ -28,14 +28,14 @@ Session::Session(Group& group, Call call, SessionOptions options)
       options_(std::move(options)),
       deadline_(clock().now() + options_.timeout),
       next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval),
-      own_poll_([this] {
+      store_poll_([this] {
         options_.interrupt();
-        check_deadline();
+        check_deadline(", waiting for the rendezvous store, which rank 0 normally hosts");
       }),
       poll_([this] {
         options_.interrupt();
         if (clock().now() >= std::min(next_abort_check_, deadline_)) check_abort();
-        check_deadline();
+        check_deadline("");
       }),
       followers_(size_ - 1) {
   std::iota(followers_.begin(), followers_.end(), 1);
@@ -72,15 +72,15 @@ void Session::join() {
     welcomed_.assign(size_, "");
     return;
   }
-  mailbox_.post({{hello_key(rank_), nonce}}, own_poll_);
+  mailbox_.post({{hello_key(rank_), nonce}}, store_poll_);
   id_ = await(welcome_key(nonce));
-  mailbox_.erase({hello_key(rank_)}, own_poll_);
+  mailbox_.erase({hello_key(rank_)}, store_poll_);
 }
 
 void Session::welcome(const std::vector<int>& ranks) {
   Group::Keys hellos;
   for (const int rank : ranks) hellos.push_back(hello_key(rank));
-  const Group::Values nonces = mailbox_.peek(hellos, own_poll_);
+  const Group::Values nonces = mailbox_.peek(hellos, store_poll_);
   Group::Entries welcomes;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     const auto& nonce = nonces[i];
@@ -89,7 +89,7 @@ void Session::welcome(const std::vector<int>& ranks) {
     welcomes.emplace_back(welcome_key(*nonce), id_);
     spent_.push_back(welcome_key(*nonce));
   }
-  mailbox_.post(welcomes, own_poll_);
+  mailbox_.post(welcomes, store_poll_);
 }
 
 std::string Session::round(std::string message, Replies replies,
@@ -97,7 +97,7 @@ std::string Session::round(std::string message, Replies replies,
   const std::string topic = std::to_string(round_);
   const std::string reply_topic = topic + "/reply";
   if (rank_ != 0) {
-    mailbox_.post({{keys(topic, {rank_}).front(), std::move(message)}}, own_poll_);
+    mailbox_.post({{keys(topic, {rank_}).front(), std::move(message)}}, store_poll_);
     std::string reply =
         await(replies == Replies::Common ? key(reply_topic) : keys(reply_topic, {rank_}).front());
     ++round_;
@@ -116,9 +116,9 @@ std::string Session::round(std::string message, Replies replies,
         entries.emplace_back(std::move(name), std::move(decided.at(entries.size() + 1)));
       }
     }
-    mailbox_.post(entries, own_poll_);
+    mailbox_.post(entries, store_poll_);
     for (std::string& name : keys(topic, followers_)) spent_.push_back(std::move(name));
-    mailbox_.erase(std::exchange(spent_, {}), own_poll_);
+    mailbox_.erase(std::exchange(spent_, {}), store_poll_);
     for (auto& entry : entries) spent_.push_back(std::move(entry.first));
   }
   ++round_;
@@ -133,7 +133,7 @@ Session::Messages Session::gather(std::string own) {
     wait_until([&] {
       if (!started_) missing_ = awaited;
       if (round_ == 0) welcome(awaited);
-      Group::Values arrived = mailbox_.peek(keys(std::to_string(round_), awaited), own_poll_);
+      Group::Values arrived = mailbox_.peek(keys(std::to_string(round_), awaited), store_poll_);
       std::vector<int> rest;
       for (std::size_t i = 0; i < awaited.size(); ++i) {
         if (auto& message = arrived[i]) {
@@ -157,7 +157,7 @@ std::string Session::await(const std::string& key) {
   std::string message;
   try {
     wait_until([&] {
-      auto found = std::move(mailbox_.peek({key}, own_poll_).front());
+      auto found = std::move(mailbox_.peek({key}, store_poll_).front());
       if (found) message = std::move(*found);
       return found.has_value();
     });
@@ -205,10 +205,10 @@ Link& Session::link() {
   return *link_;
 }
 
-void Session::check_deadline() {
+void Session::check_deadline(const char* circumstance) const {
   if (clock().now() < deadline_) return;
   throw Error(concat("timed out after ", std::chrono::duration<double>(options_.timeout).count(),
-                     " s; raise timeout= if the work needs longer"),
+                     " s", circumstance, "; raise timeout= if the work needs longer"),
               Cause::TimedOut);
 }
 
@@ -219,7 +219,7 @@ void Session::check_abort() {
   next_abort_check_ =
       now + std::clamp<Clock::Duration>(elapsed / 4, limits::kShortestAbortCheckInterval,
                                         limits::kLongestAbortCheckInterval);
-  if (const auto posted = mailbox_.peek({key("abort")}, own_poll_).front()) {
+  if (const auto posted = mailbox_.peek({key("abort")}, store_poll_).front()) {
     abort_ = wire::decode<Abort>(*posted);
     throw Error(abort_->message);
   }
@@ -232,7 +232,8 @@ void Session::fail_for_missing(std::vector<int> ranks) {
   const double seconds = std::chrono::duration<double>(options_.timeout).count();
   if (!started_) {
     fail(who, " did not call ", call_.verb, " within ", seconds,
-         " s; every rank must make the call, or pass group=\"self\" to act alone");
+         " s, or had already given up; every rank must make the call, or pass group=\"self\" to "
+         "act alone");
   }
   fail(who, " did not finish ", phase_, " within ", seconds,
        " s; look there for a crash or a hang, or raise timeout=");

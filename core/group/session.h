@@ -129,7 +129,7 @@ class Session {
   void wait_until(const std::function<bool()>& done, const Poll& poll) const;
   std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
                                    const Poll& poll);
-  void check_deadline();
+  void check_deadline(const char* circumstance) const;
   void check_abort();
   [[noreturn]] void fail_for_missing(std::vector<int> ranks);
   [[nodiscard]] std::string place_of_failure() const;
@@ -147,8 +147,8 @@ class Session {
   SessionOptions options_;
   Clock::Duration deadline_;
   Clock::Duration next_abort_check_;
-  Poll own_poll_;  // the deadline and the interrupt
-  Poll poll_;      // these, and the other ranks
+  Poll store_poll_;  // the deadline and the interrupt, while the group is slow to answer
+  Poll poll_;        // these, and the other ranks
   std::string phase_ = "starting";
 
   std::string id_;

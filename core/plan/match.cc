@@ -20,6 +20,7 @@ class Matcher {
         target_tree_(target.nodes),
         rank_(loader.rank),
         same_world_(loader.world_size == manifest.world_size),
+        is_rearranged_(loader.is_rearranged),
         hands_all_(!same_world_ || loader.is_rearranged || target.nodes.empty()),
         options_(options) {
     out_.asked.resize(manifest.nodes.size());
@@ -55,8 +56,10 @@ class Matcher {
     if (target != kNone || place.parent == kNone) emit(place, value, kNone, target, true);
   }
 
-  [[nodiscard]] int own_version(int saved) const {
-    return same_world_ ? manifest_->version_of(saved_tree_.children(saved), rank_) : kNone;
+  int own_version(int saved) {
+    const int own = same_world_ ? manifest_->version_of(saved_tree_.children(saved), rank_) : kNone;
+    if (own != kNone && is_rearranged_) out_.findings.by_number.push_back(saved_name(saved));
+    return own;
   }
 
   /// Either of `target` and `saved` may be kNone. `replaced` is a target that gives way.
@@ -66,6 +69,7 @@ class Matcher {
       return;
     }
     out_.asked[saved] = true;
+    out_.findings.has_match |= !is_container(saved_node(saved).kind);
     if (target != kNone && !hands_all_ && !manifest_->is_held_by(saved, rank_)) {
       out_.findings.has_moved = true;
     }
@@ -191,7 +195,7 @@ class Matcher {
         visit_unsaved({result, target_node(child).key}, child);
       }
     } else {
-      if (!options_.partial) out_.findings.missing.push_back(in_quotes(name));
+      out_.findings.missing.push_back(in_quotes(name));
       keep(place, target);
     }
   }
@@ -250,6 +254,7 @@ class Matcher {
   TreeIndex target_tree_;
   int rank_;
   bool same_world_;
+  bool is_rearranged_;
   bool hands_all_;
   MatchOptions options_;
   std::unordered_map<std::string, int> by_name_;
@@ -268,9 +273,17 @@ std::string without_wrappers(const std::string& quoted) {
   return name;
 }
 
-std::string suggest_rename(const Manifest& manifest, const std::vector<std::string>& missing) {
+std::string top_level_keys(const Manifest& manifest) {
+  std::vector<std::string> keys;
+  for (const Node& node : manifest.nodes) {
+    if (node.parent == 0) keys.push_back(in_quotes(node.key.text));
+  }
+  return short_list(keys);
+}
+
+std::string suggest_way_out(const Manifest& manifest, const Findings& findings) {
   std::unordered_map<std::string, std::string> wanted;
-  for (const std::string& name : missing) wanted.emplace(without_wrappers(name), name);
+  for (const std::string& name : findings.missing) wanted.emplace(without_wrappers(name), name);
   for (int node = 0; node < std::ssize(manifest.nodes); ++node) {
     const std::string saved = in_quotes(dotted_name(manifest.nodes, node));
     const auto found = wanted.find(without_wrappers(saved));
@@ -279,7 +292,8 @@ std::string suggest_rename(const Manifest& manifest, const std::vector<std::stri
                   ", which differs only by a wrapper such as torch.compile; rename the keys of the "
                   "state dict to the saved names, or wrap the model in the same way");
   }
-  return "pass partial=True to load only the keys that match";
+  if (findings.has_match) return "pass partial=True to load only the keys that match";
+  return "no key matches; the checkpoint's top-level keys are " + top_level_keys(manifest);
 }
 
 }  // namespace
@@ -305,12 +319,14 @@ std::vector<std::string> judge(const Manifest& manifest, const Findings& finding
     errors.resize(limits::kItemsInMessage);
     errors.push_back(concat("and ", findings.errors.size() - errors.size(), " more like these"));
   }
-  if (!findings.missing.empty() || (!unloaded.empty() && !options.lenient)) {
-    if (!findings.missing.empty()) {
-      errors.push_back("the checkpoint lacks " + short_list(findings.missing));
-    }
+  // A partial load of nothing at all is a mistake, and would pass for a resumed run.
+  const bool is_empty_handed = !findings.missing.empty() && !findings.has_match;
+  const bool lacks_keys =
+      options.partial ? is_empty_handed && !options.lenient : !findings.missing.empty();
+  if (lacks_keys || (!unloaded.empty() && !options.lenient)) {
+    if (lacks_keys) errors.push_back("the checkpoint lacks " + short_list(findings.missing));
     if (!unloaded.empty()) errors.push_back(unloaded_text);
-    errors.push_back(suggest_rename(manifest, findings.missing));
+    errors.push_back(suggest_way_out(manifest, findings));
   }
   if (!errors.empty()) {
     std::string message = "the state does not match the checkpoint, and was left unchanged:";
@@ -319,7 +335,15 @@ std::vector<std::string> judge(const Manifest& manifest, const Findings& finding
   }
 
   std::vector<std::string> warnings;
+  if (is_empty_handed)
+    warnings.push_back("loading nothing: " + suggest_way_out(manifest, findings));
   if (!unloaded.empty()) warnings.push_back(unloaded_text);
+  if (!findings.by_number.empty()) {
+    warnings.push_back(concat(
+        "ranks ask for keys that other ranks saved, as when pipeline stages have moved, but ",
+        short_list(findings.by_number),
+        " go back by rank number; give state that belongs to a stage a key of that stage's own"));
+  }
   if (!findings.cast.empty()) warnings.push_back("casting " + short_list(findings.cast));
   if (!findings.from_lowest_rank.empty()) {
     warnings.push_back(concat(short_list(findings.from_lowest_rank),

@@ -39,14 +39,18 @@ struct Findings {
   std::vector<std::string> missing;
   std::vector<std::string> cast;
   std::vector<std::string> from_lowest_rank;
+  /// Keys that go back by rank number although the ranks are rearranged.
+  std::vector<std::string> by_number;
   /// Saved nodes that this rank passes over. Another rank may yet ask for them.
   std::vector<int> passed_over;
   /// Whether it asks, by key, for a node that only other ranks saved.
   bool has_moved = false;
+  /// Whether it asks for any leaf that was saved.
+  bool has_match = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.passed_over,
-                    self.has_moved);
+    return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.by_number,
+                    self.passed_over, self.has_moved, self.has_match);
   }
 };
 

@@ -34,7 +34,8 @@ void check_shards(const State& state) {
     const LocalArray& array = state.arrays.at(state.nodes[node].array);
     const auto name = [&] { return in_quotes(dotted_name(state.nodes, node)); };
     if (!is_valid_shape(array.shape)) {
-      fail(name(), " has the impossible shape ", shape_text(array.shape));
+      fail(name(), " has the impossible shape ", shape_text(array.shape), "; a tensor has at most ",
+           limits::kDimensions, " dimensions and no negative size");
     }
     if (state.nodes[node].kind != NodeKind::Tensor && array.shape.at(0) > limits::kValueBytes) {
       fail(name(), " pickles to more than ", limits::kValueBytes, " bytes; store it as an array");

@@ -36,9 +36,9 @@ def load(
 
     Args:
         path: The directory that was saved to.
-        into: A state to fill: tensors in place, containers and Stateful objects likewise. It may
-            leave out top-level subtrees. Without it, the whole tree is built, with every tensor
-            whole and in host memory.
+        into: A state to fill. Tensors, dicts and Stateful objects are filled in place, and
+            values are replaced. It may leave out top-level subtrees. Without it, the whole tree is
+            built, with every tensor whole and in host memory.
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
         memory: Bytes of host memory for buffers, and for tensors on their way to a device.

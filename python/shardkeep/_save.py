@@ -13,6 +13,7 @@ from shardkeep._state.tree import Rules, Tree
 
 # Of a plain container, for torch_xla's own planner. It is not worth doubling a large one for that.
 _LARGEST_SECOND_COPY = 16 << 20
+_SHARDED_CLASSES = (".DTensor", ".ShardedTensor", "shardkeep.Sharded")
 
 
 def save(
@@ -52,6 +53,16 @@ def save_state(
     tree = Tree(state, rules)
     arrays = adapt_tree(tree, for_load=False)
     refused = tree.refused_in_keys | _add_values(tree, arrays)
+    for name, node in refused.items():
+        if name.endswith(_SHARDED_CLASSES):
+            finding = (
+                f"'{tree.name(node)}' is pickled with a {name.rpartition('.')[2]} inside, which "
+                "then cannot be loaded on another layout; hold that in a dict or a list, or in an "
+                "object with state_dict and load_state_dict methods"
+            )
+            if rules is Rules.NATIVE:
+                raise CheckpointError(finding)
+            call.warnings.append(finding)
     if refused and rules is Rules.NATIVE:
         listed = ", ".join(f"{name} (in '{tree.name(node)}')" for name, node in refused.items())
         call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")

@@ -27,6 +27,8 @@ _XLA_PLANNER_MODULES = ("torch_xla.experimental.distributed_checkpoint", "shardk
 def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
+    if name in ("async_save", "save_state_dict", "load_state_dict"):
+        warn(f"{name} is stock DCP's own, without shardkeep's guarantees")
     return getattr(stock, name)
 
 
@@ -127,6 +129,11 @@ def _obstacle(
     path: Any, storage: Any, storage_type: type, planner: Any, rules: Rules | None
 ) -> str:
     """Why shardkeep cannot take this call; empty if it can."""
+    if storage is not None and not isinstance(storage, (stock.StorageWriter, stock.StorageReader)):
+        raise CheckpointError(
+            f"expected a {storage_type.__name__}, not a {type(storage).__name__}; pass the state "
+            "dict first, and a path as checkpoint_id="
+        )
     if storage is not None and type(storage) is not storage_type:
         return f"its {type(storage).__name__}"
     if path is None:

@@ -103,7 +103,7 @@ def test_a_frozen_rank_0_does_not_hang_the_others(ranks, path, tmp_path):
         wait_for(tmp_path / "returned1")
         os.kill(pids[0], signal.SIGCONT)
 
-    assert_failed(ranks.attempt(2, work, meanwhile=thaw)[1], "rank 0", "within 1 s")
+    assert_failed(ranks.attempt(2, work, meanwhile=thaw)[1], "rank 0", " 1 s")
 
 
 def endless_tensor():

@@ -1,5 +1,7 @@
 """Shards of real processes, saved on one layout and loaded on another."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -165,3 +167,18 @@ def test_a_sharded_optimizer_needs_no_first_step_on_another_world_size(ranks, pa
 
     unbroken = ranks.run(2, save)[0]
     assert torch.equal(ranks.run(3, resume)[0], unbroken)
+
+
+def test_shards_are_never_pickled_silently(ranks, path):
+    def hidden():
+        return {"box": types.SimpleNamespace(w=distribute(ramp(4), (2,), Shard(0)))}
+
+    def through_the_stand_in(rank):
+        import shardkeep.dcp
+
+        shardkeep.dcp.save(hidden(), checkpoint_id=path)
+
+    ranks.fail(2, lambda _: shardkeep.save(path, hidden()), "'box' is pickled with a DTensor")
+    for outcome in ranks.attempt(2, through_the_stand_in):
+        assert outcome.error is None
+        assert "'box' is pickled with a DTensor" in outcome.warnings[0]

@@ -186,3 +186,12 @@ def test_a_tie_is_kept_when_a_rank_holds_none_of_it(ranks, path):
     ranks.run(3, save)
     loaded = shardkeep.load(path)
     assert loaded["a"] is loaded["b"]
+
+
+def test_moved_stages_are_told_that_their_optimizers_have_not_moved(ranks, path):
+    def state(stage):
+        return {"model": {stage: ramp(2)}, "optimizer": PerRank(stage)}
+
+    ranks.run(2, lambda rank: shardkeep.save(path, state(rank)))
+    ranks.run(2, lambda rank: shardkeep.load(path, state(rank)))
+    ranks.warn(2, lambda rank: shardkeep.load(path, state(1 - rank)), "'optimizer'", "rank number")

@@ -202,3 +202,14 @@ def test_a_replaced_stock_index_that_lingers_is_no_conflict(path):
     shardkeep.save(path, {"step": 2})
     (path / ".metadata").write_bytes(replaced)  # as after a crash just past the commit
     assert shardkeep.load(path) == {"step": 2}
+
+
+def test_the_stand_in_speaks_up_where_it_does_nothing_of_its_own(path):
+    with pytest.raises(CheckpointError, match="a path as checkpoint_id="):
+        dist_cp.save({"a": 1}, str(path))
+    with pytest.warns(UserWarning, match="async_save is stock DCP's own"):
+        assert dist_cp.async_save is stock.async_save
+    dist_cp.save({"a": 1}, checkpoint_id=path)
+    planner = stock.DefaultLoadPlanner(allow_partial_load=True)
+    with pytest.warns(UserWarning, match="loading nothing"):
+        dist_cp.load({"b": 0}, checkpoint_id=path, planner=planner)

@@ -263,3 +263,33 @@ def test_live_and_shared_containers_are_not_written_through(path):
         {"k": 1},
         {"k": 2},
     )
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_load_that_matches_nothing_lists_the_saved_keys(path, partial):
+    model = torch.nn.Linear(2, 2)
+    shardkeep.save(path, {"model": model, "step": 1})
+    for target in (model, {"modle": model}):
+        with pytest.raises(shardkeep.CheckpointError, match="top-level keys are 'model', 'step'"):
+            shardkeep.load(path, target, partial=partial)
+
+
+def test_a_module_within_a_wrapper_is_checked_before_it_changes(path):
+    class Wrapper:
+        def __init__(self, layers):
+            self.model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
+
+        def state_dict(self):
+            return {"model": self.model.state_dict()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"])
+
+    saved, shorter = Wrapper(2), Wrapper(1)
+    before = shorter.model[0].weight.clone()
+    shardkeep.save(path, {"app": saved})
+    with pytest.raises(shardkeep.CheckpointError, match=r"asks for: 'app\.model\.1\.weight'"):
+        shardkeep.load(path, {"app": shorter})
+    assert torch.equal(shorter.model[0].weight, before)
+    shardkeep.load(path, {"app": shorter}, partial=True)
+    assert torch.equal(shorter.model[0].weight, saved.model[0].weight)

@@ -20,7 +20,7 @@ import torch
 import shardkeep
 from shardkeep import CheckpointError, _core
 from shardkeep._state import values
-from support.tools import SENTINEL, ramp
+from support.tools import SENTINEL, python, ramp
 
 
 @dataclass
@@ -156,3 +156,10 @@ def test_a_dtype_cannot_hide_that_it_holds_pointers(monkeypatch, path):
 def test_a_big_endian_array_keeps_its_numbers(path):
     shardkeep.save(path, {"a": np.arange(3, dtype=">i4")})
     assert shardkeep.load(path)["a"].tolist() == [0, 1, 2]
+
+
+def test_torchs_version_is_plain_data(path):
+    shardkeep.save(path, {"version": torch.__version__})
+    assert shardkeep.load(path) == {"version": torch.__version__}
+    code = "import sys, shardkeep; print(shardkeep.load(sys.argv[1])['version'])"
+    assert python(code, path, without=["torch"]).strip() == torch.__version__

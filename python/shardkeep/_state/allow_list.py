@@ -21,6 +21,7 @@ _NAMES_BY_MODULE = {
     "pathlib": "Path PosixPath PurePosixPath",
     "types": "SimpleNamespace",
     "torch": "Size device",
+    "torch.torch_version": "TorchVersion",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
 }
 _LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in names.split()}
@@ -58,6 +59,7 @@ _STAND_INS: dict[str, Any] = {
 }
 _WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
+    "torch.torch_version.TorchVersion": str,
     "torch.device": lambda *parts: ":".join(map(str, parts)),
 }
 
@@ -79,6 +81,6 @@ def resolve(qualified: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except ModuleNotFoundError:
-        if module != "torch":
+        if module != "torch" and qualified not in _WITHOUT_TORCH:
             raise
         return _WITHOUT_TORCH.get(qualified, name)

@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -98,8 +99,7 @@ class Tree:
         try:
             if self._is_stateful(thing, depth):
                 node.stateful, node.content = thing, thing.state_dict()
-                # A module would reject keys that it lacks, but only after its tensors are filled.
-                grows = self._rules is Rules.NATIVE and not isinstance(thing, self._module_types)
+                grows = self._rules is Rules.NATIVE
             node.kind = self._kind_of(node.content, depth)
         except _TooDeepError:
             name = self.name(number)[:80]
@@ -123,6 +123,12 @@ class Tree:
         return node
 
     def _add_children(self, node: Node, number: int, depth: int, grows: bool) -> None:
+        # A module's state dict, also within another object's.
+        is_module = isinstance(node.stateful, self._module_types) or (
+            isinstance(node.content, OrderedDict) and hasattr(node.content, "_metadata")
+        )
+        # A module would reject keys that it lacks, but only after its tensors are filled.
+        grows = grows and not is_module
         children = []
         items = node.content.items() if node.kind is Kind.MAPPING else enumerate(node.content)
         for key, child in items:
@@ -148,7 +154,6 @@ class Tree:
 
         # The root's keys say what the caller wants, so a missing one is never just dropped.
         is_request = depth == 0 and children and node.stateful is None
-        is_module = isinstance(node.stateful, self._module_types)
         if is_data and not is_request and not is_module and self._rules is not Rules.DCP:
             node.fit = Fit.FOLLOWS if depth > 0 or self._rules is Rules.NATIVE else Fit.EXACT
         elif grows:
