@@ -112,20 +112,20 @@ def endless_tensor():
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_ctrl_c_stops_a_save_on_all_ranks_and_keeps_the_old_checkpoint(ranks, path, victim):
+def test_ctrl_c_stops_a_save_on_all_ranks_and_keeps_the_old_checkpoint(ranks, hosts, victim):
     def interrupt(pids):
-        while not any(f.stat().st_size > 1e6 for f in path.glob("data.*/*")):
+        while not any(f.stat().st_size > 1e6 for f in hosts[victim].glob("ckpt/data.*/*")):
             time.sleep(0.005)
         os.kill(pids[victim], signal.SIGINT)
 
-    shardkeep.save(path, {"old": 1})
-    before = files_in(path)
+    ranks.run(2, lambda _: shardkeep.save("ckpt", {"old": 1}), hosts)
+    before = list(map(files_in, hosts))
     outcomes = ranks.attempt(
-        2, lambda _: shardkeep.save(path, endless_tensor(), timeout=20), meanwhile=interrupt
+        2, lambda _: shardkeep.save("ckpt", endless_tensor(), timeout=20), hosts, interrupt
     )
     assert outcomes[victim].error_type == "KeyboardInterrupt"
     assert_failed(outcomes[1 - victim], f"rank {victim}, while writing data", "interrupted")
-    assert files_in(path) == before
+    assert list(map(files_in, hosts)) == before
 
 
 @pytest.mark.parametrize("waiter", [0, 1])
