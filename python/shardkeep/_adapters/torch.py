@@ -166,5 +166,11 @@ def _parameter_at(owner: Any, path: list[Any]) -> Any:
     """The parameter that an optimizer keeps state for at `path` in its state dict, if any."""
     if not isinstance(owner, torch.optim.Optimizer) or len(path) < 3 or path[0] != "state":
         return None
-    parameters = (parameter for group in owner.param_groups for parameter in group["params"])
-    return next((p for index, p in enumerate(parameters) if index == path[1]), None)
+    index = path[1]
+    if not isinstance(index, int) or index < 0:
+        return None
+    for group in owner.param_groups:
+        if index < len(group["params"]):
+            return group["params"][index]
+        index -= len(group["params"])
+    return None

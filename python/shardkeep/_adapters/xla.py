@@ -52,9 +52,11 @@ class _XlaArray(Array):
         self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
 
     def blank(self) -> None:
-        # Zeros, as the padding reaches the device too.
         shape, dtype = tuple(self.host_shape), self.tensor.dtype
-        self.host = [torch.zeros(shape, dtype=dtype, device="cpu") for _ in self.boxes]
+        self.host = [torch.empty(shape, dtype=dtype, device="cpu") for _ in self.boxes]
+        for host, (_, sizes) in zip(self.host, self.boxes, strict=True):
+            if tuple(sizes) != shape:  # the load leaves the padding, which reaches the device too
+                host.zero_()
 
     def _take(self, host: list[torch.Tensor]) -> None:
         # The core trusts these addresses, so nothing about them is left unchecked.
