@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -51,6 +52,8 @@ def _serve(pipe, rank, prepare):
     import torch
     import torch.distributed as dist
 
+    # A shell starts a background job with Ctrl-C ignored, and Python then leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     if prepare:
         prepare(rank)
