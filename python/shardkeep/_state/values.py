@@ -29,27 +29,27 @@ class _SortedSet:
         return self.recipe
 
 
-def _pickler_type(refused: list[str], stop_at: type | tuple[()] = ()) -> type[pickle.Pickler]:
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, thing: Any) -> Any:
-            if isinstance(thing, stop_at):
-                raise _HoldsTensorError
-            if isinstance(thing, _GLOBAL_TYPES) and thing.__module__ is not None:
-                name = allow_list.canonical_name(thing.__module__, thing.__qualname__)
-                if not allow_list.is_listed(name) and thing is not getattr:  # a nested class
-                    refused.append(name)
-            return NotImplemented
+class _Pickler(pickle.Pickler):
+    refused: list[str]
+    stop_at: type | tuple[()] = ()
 
-    return Pickler
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, self.stop_at):
+            raise _HoldsTensorError
+        if isinstance(thing, _GLOBAL_TYPES) and thing.__module__ is not None:
+            name = allow_list.canonical_name(thing.__module__, thing.__qualname__)
+            if not allow_list.is_listed(name) and thing is not getattr:  # a nested class
+                self.refused.append(name)
+        return NotImplemented
 
 
 def _pickle(thing: Any, refused: list[str], *, share_references: bool = True) -> bytes:
     if type(thing) in _WITHOUT_CLASSES:
         return pickle.dumps(thing, _PROTOCOL)
     out = io.BytesIO()
-    pickler = _pickler_type(refused, getattr(sys.modules.get("torch"), "Tensor", ()))(
-        out, _PROTOCOL
-    )
+    pickler = _Pickler(out, _PROTOCOL)
+    pickler.refused = refused
+    pickler.stop_at = getattr(sys.modules.get("torch"), "Tensor", ())
     pickler.fast = not share_references
     pickler.dump(_SortedSet(thing) if type(thing) in (set, frozenset) else thing)
     return out.getvalue()
@@ -63,7 +63,9 @@ def encode(value: Any) -> tuple[bytes, list[str]]:
             return _core.frame_value(_pickle(value, refused)), refused
         except _HoldsTensorError:
             out = io.BytesIO()
-            module = types.SimpleNamespace(__name__="pickle", Pickler=_pickler_type(refused))
+            # torch.save makes the pickler itself, so the list has to come with the class.
+            pickler_type = type("Pickler", (_Pickler,), {"refused": refused})
+            module = types.SimpleNamespace(__name__="pickle", Pickler=pickler_type)
             sys.modules["torch"].save(value, out, pickle_module=module, pickle_protocol=_PROTOCOL)
             return out.getvalue(), refused
     except Exception as error:
