@@ -141,16 +141,22 @@ TEST(Overwrite, WinsOverACheckpointFromAHostWhoseClockRanAhead) {
   expect_only_one_checkpoint(store);
 }
 
+/// A view of `store` on which another job saves `version` just before operation number `moment`.
+FaultyStore overtaken_at(int moment, std::atomic<int>& count, MemoryStore& store, int version) {
+  const auto overtake = [=, &count, &store](const Operation& /*operation*/) {
+    if (count++ != moment) return;
+    EXPECT_TRUE(succeeded(save_model({&store}, model_on(1), version)));
+  };
+  return {store, {.before = overtake}};
+}
+
 TEST(TwoJobs, OneThatRunsAtAnyPointOfTheOtherLeavesOneWholeCheckpoint) {
   std::map<std::string, int> results;
   for (int moment = 0; !results.contains("done"); ++moment) {
     MemoryStore store;
     ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 1)));
     std::atomic<int> count = 0;
-    FaultyStore overtaken(store, {.before = [&](const Operation& /*operation*/) {
-                            if (count++ != moment) return;
-                            EXPECT_TRUE(succeeded(save_model({&store}, model_on(1), 3)));
-                          }});
+    FaultyStore overtaken = overtaken_at(moment, count, store, 3);
     const Outcome outcome = save_model({&overtaken, &overtaken}, model_on(2), 2);
     const std::string loaded = load_model({&store}, model_on(1));
     if (!succeeded(outcome)) {
@@ -184,10 +190,7 @@ TEST(Reader, OvertakenAtAnyPointGetsOneCheckpointOrIsToldWhy) {
     MemoryStore store;
     ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 1)));
     std::atomic<int> count = 0;
-    FaultyStore reader(store, {.before = [&](const Operation& /*operation*/) {
-                         if (count++ != moment) return;
-                         EXPECT_TRUE(succeeded(save_model({&store}, model_on(1), 2)));
-                       }});
+    FaultyStore reader = overtaken_at(moment, count, store, 2);
     const std::string loaded = load_model({&reader}, model_on(1));
     const bool is_told = all_say({loaded}, {"a newer save replaced the checkpoint"});
     const std::string result = is_told ? "told" : loaded;

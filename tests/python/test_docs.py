@@ -8,7 +8,7 @@ import pytest
 
 import shardkeep
 from shardkeep import Sharded
-from support.tools import ramp
+from support.tools import flip_a_bit, ramp
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -54,8 +54,6 @@ def test_the_format_page_is_enough_for_a_reader(ranks, path):
         np.testing.assert_array_equal(read_tensor(path, name), whole, strict=True)
 
     for file in path.glob("data.*/*"):
-        data = bytearray(file.read_bytes())
-        data[len(data) // 2] ^= 1
-        file.write_bytes(data)
+        flip_a_bit(file)
     with pytest.raises(AssertionError):
         read_tensor(path, "pieces")

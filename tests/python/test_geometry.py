@@ -105,18 +105,18 @@ def test_a_strided_shard_that_is_no_box_is_refused(ranks, path):
 
 
 def test_padding_stays_out(ranks, hosts):
-    def flat(rank, size, padded):
+    def flat(rank, padded):
         start = rank * len(padded)
         return Sharded((10,), [((start,), padded[: 10 - start])])
 
     def save(rank):
         padded = np.array([*range(10), 99, 99], np.float32)[3 * rank : 3 * rank + 3]
-        shardkeep.save("ckpt", {"flat": flat(rank, 4, padded)})
+        shardkeep.save("ckpt", {"flat": flat(rank, padded)})
 
     def load(rank):
         size = dist.get_world_size()
         padded = np.full(12 // size, SENTINEL, np.float32)
-        shardkeep.load("ckpt", {"flat": flat(rank, size, padded)})
+        shardkeep.load("ckpt", {"flat": flat(rank, padded)})
         return padded
 
     two_hosts = [hosts[0], hosts[0], hosts[1], hosts[1]]

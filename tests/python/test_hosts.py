@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as stock
 from torch.distributed.tensor import Shard
 
 import shardkeep
-from support.tools import SENTINEL, distribute, files_in, ramp
+from support.tools import SENTINEL, distribute, files_in, flip_a_bit, ramp
 
 ROWS = ramp(3000, 1501)  # 18 MB, so that it takes several transfers
 
@@ -57,9 +57,7 @@ def test_a_lost_directory_is_an_error_that_lists_what_is_lost(ranks, hosts):
 def test_damage_on_a_peer_is_raised_on_all(ranks, hosts):
     ranks.run(2, save, hosts)
     (file,) = hosts[1].glob("ckpt/data.*/*")
-    contents = bytearray(file.read_bytes())
-    contents[len(contents) // 2] ^= 1
-    file.write_bytes(contents)
+    flip_a_bit(file)
     swapped = [hosts[1], hosts[0]]
     ranks.fail(2, lambda _: load(0), file.name, "'rows'", "checksum", directories=swapped)
 

@@ -34,6 +34,12 @@ def files_in(directory):
     return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
 
 
+def flip_a_bit(file):
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    file.write_bytes(contents)
+
+
 def python(code, *arguments, without=(), prefix=(), **options):
     """Runs code in a new process, in which the packages in `without` cannot be imported."""
     hiding = "".join(f"import sys; sys.modules[{name!r}] = None\n" for name in without)
