@@ -38,7 +38,7 @@ add_library(shardkeep_core STATIC ${core_sources})
 target_include_directories(shardkeep_core PUBLIC core)
 target_include_directories(shardkeep_core SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_compile_options(shardkeep_core PRIVATE ${SHARDKEEP_WARNINGS})
-target_link_libraries(shardkeep_core PUBLIC Threads::Threads)
+target_link_libraries(shardkeep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SHARDKEEP_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)

@@ -6,7 +6,8 @@ namespace shardkeep::bindings {
 namespace {
 
 void place(View& shard, std::uintptr_t address, Dims strides) {
-  if (strides.size() != shard.box.axes()) fail("a shard's strides do not fit its shape");
+  if (shard.opaque_bytes == 0 && strides.size() != shard.box.axes())
+    fail("a shard's strides do not fit its shape");
   shard.data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
   shard.strides = std::move(strides);
 }
@@ -25,14 +26,15 @@ nb::list to_texts(const std::vector<std::string>& messages) {
 }
 
 std::vector<LocalArray> to_arrays(nb::handle arrays) {
-  using Shard = std::tuple<Dims, Dims, std::uintptr_t, Dims>;
-  using Spec = std::tuple<std::string, Dims, std::vector<Shard>, std::int64_t, std::string>;
+  using Shard = std::tuple<Dims, Dims, std::uintptr_t, Dims, std::int64_t>;
+  using Spec = std::tuple<std::string, Dims, std::vector<Shard>, std::int64_t, std::string, bool>;
   std::vector<LocalArray> converted;
   for (const nb::handle item : arrays) {
-    auto [dtype, shape, shards, staged_bytes, identity] = nb::cast<Spec>(item);
-    LocalArray array{&dtype_named(dtype), std::move(shape), {}, staged_bytes, std::move(identity)};
-    for (auto& [offsets, sizes, address, strides] : shards) {
-      View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}};
+    auto [dtype, shape, shards, staged_bytes, identity, is_sliceable] = nb::cast<Spec>(item);
+    LocalArray array{&dtype_named(dtype), std::move(shape),    {},
+                     staged_bytes,        std::move(identity), is_sliceable};
+    for (auto& [offsets, sizes, address, strides, opaque_bytes] : shards) {
+      View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}, opaque_bytes};
       if (staged_bytes == 0) place(shard, address, std::move(strides));
       array.shards.push_back(std::move(shard));
     }
@@ -69,22 +71,26 @@ nb::list from_result(const std::vector<ResultNode>& result) {
   return nodes;
 }
 
-void PythonStager::stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) {
+void PythonStager::stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) {
   using Places = std::vector<std::pair<std::uintptr_t, Dims>>;
   const nb::gil_scoped_acquire gil;
-  auto staged = nb::cast<std::vector<Places>>(stager_.attr("stage")(numbers));
-  for (std::size_t i = 0; i < numbers.size(); ++i) {
-    std::vector<View>& shards = arrays[numbers[i]].shards;
-    for (std::size_t shard = 0; shard < shards.size(); ++shard) {
-      auto& [address, strides] = staged.at(i).at(shard);
-      place(shards[shard], address, std::move(strides));
+  nb::list portions;
+  for (const Portion* portion : wave) {
+    const Box box = portion->shard == kNone ? Box{} : portion->views.front().box;
+    portions.append(nb::make_tuple(portion->array, portion->shard, box.offsets, box.sizes));
+  }
+  auto staged = nb::cast<std::vector<Places>>(stager_.attr("stage")(portions, peak_bytes));
+  for (std::size_t i = 0; i < wave.size(); ++i) {
+    for (std::size_t view = 0; view < wave[i]->views.size(); ++view) {
+      auto& [address, strides] = staged.at(i).at(view);
+      place(wave[i]->views[view], address, std::move(strides));
     }
   }
 }
 
-void PythonStager::release(const std::vector<int>& numbers) {
+void PythonStager::release(const std::vector<Portion*>& /*wave*/) {
   const nb::gil_scoped_acquire gil;
-  stager_.attr("release")(numbers);
+  stager_.attr("release")();
 }
 
 }  // namespace shardkeep::bindings

@@ -24,6 +24,8 @@ namespace nb = nanobind;
 inline std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
 /// Messages hold paths, and those need not be UTF-8.
 nb::str to_text(const std::string& bytes);
 nb::list to_texts(const std::vector<std::string>& messages);
@@ -36,8 +38,8 @@ class PythonStager final : public Stager {
  public:
   explicit PythonStager(nb::handle stager) : stager_(stager) {}
 
-  void stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) override;
-  void release(const std::vector<int>& numbers) override;
+  void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
+  void release(const std::vector<Portion*>& wave) override;
 
  private:
   nb::handle stager_;

@@ -3,19 +3,18 @@
 
 #include "base/crc32.h"
 #include "conversions.h"
-#include "engine/checkpoint.h"
 #include "engine/save.h"
+#include "foreign/torch_file.h"
 #include "format/dcp_index.h"
 #include "format/torch_item.h"
 #include "group/thread_group.h"
+#include "load.h"
 #include "plan/stock_plan.h"
 #include "python_group.h"
 #include "store/posix_store.h"
 
 namespace shardkeep::bindings {
 namespace {
-
-using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
 void check_signals() {
   const nb::gil_scoped_acquire gil;
@@ -36,6 +35,18 @@ void bind_errors(const nb::module_& module) {
       type.ptr());
 }
 
+nb::tuple open_value(const nb::bytes& item) {
+  const Zip zip({item.c_str(), item.size()});
+  constexpr std::string_view kFolder = "data/";
+  nb::dict storages;
+  for (const auto& [name, entry] : zip.entries()) {
+    if (!name.starts_with(kFolder)) continue;
+    storages[to_text(name.substr(kFolder.size()))] =
+        nb::make_tuple(zip.offset_of(entry), entry.bytes);
+  }
+  return nb::make_tuple(to_bytes(read_torch_pickle(zip)), storages);
+}
+
 void bind_state(nb::module_& module) {
   nb::enum_<Key::Kind>(module, "KeyKind")
       .value("TEXT", Key::Kind::Text)
@@ -52,6 +63,7 @@ void bind_state(nb::module_& module) {
       .value("EXACT", Fit::Exact)
       .value("GROWS", Fit::Grows)
       .value("FOLLOWS", Fit::Follows)
+      .value("REPLACED", Fit::Replaced)
       .value("TAKES_ALL", Fit::TakesAll);
   nb::class_<State>(module, "State")
       .def("__init__", [](State* self, nb::handle nodes, nb::handle arrays) {
@@ -61,13 +73,30 @@ void bind_state(nb::module_& module) {
     const DType* dtype = find_dtype(name);
     return dtype == nullptr ? 0 : dtype->size;
   });
+  module.def("storage_dtype",
+             [](const std::string& name) { return std::string(storage_dtype(name).name); });
   module.def("frame_value", [](const nb::bytes& pickle) {
     return to_bytes(frame_value({pickle.c_str(), pickle.size()}));
   });
-  module.def("unframe_value", [](const nb::bytearray& item) -> std::optional<nb::bytes> {
-    const auto pickle = unframe_value({item.c_str(), item.size()});
-    return pickle ? std::optional(to_bytes(*pickle)) : std::nullopt;
-  });
+  module.def("open_value", open_value);
+}
+
+nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& decide) {
+  const std::string own = from_bytes(message);
+  return to_bytes(without_gil([&] {
+    return session.route(own, [&](const std::vector<std::string>& all) {
+      const nb::gil_scoped_acquire gil;
+      nb::list messages;
+      for (const std::string& one : all) messages.append(to_bytes(one));
+      std::vector<std::string> replies;
+      const nb::object decided = decide(messages);
+      for (const nb::handle reply : decided)
+        replies.push_back(from_bytes(nb::cast<nb::bytes>(reply)));
+      if (replies.size() != all.size())
+        fail("there are ", replies.size(), " plans for ", all.size(), " ranks");
+      return replies;
+    });
+  }));
 }
 
 void bind_seams(const nb::module_& module) {
@@ -89,6 +118,8 @@ void bind_seams(const nb::module_& module) {
           },
           nb::keep_alive<1, 2>())
       .def("start", &Session::start, NoGil())
+      .def_prop_ro("rank", &Session::rank)
+      .def("route", route)
       .def("enter", &Session::enter)
       .def("finish", &Session::finish, NoGil())
       .def("leave", &Session::leave)
@@ -105,73 +136,16 @@ void bind_save(nb::module_& module) {
           return encode_dcp_index(*self.plan, place_items(*self.plan), limits::kTensorBytes);
         }));
       });
-  module.def("save", [](Session& session, Store& store, State& state, nb::handle stager,
-                        std::int64_t memory, bool compare_in_full, bool lenient) {
-    PythonStager python_stager(stager);
-    return without_gil([&] {
-      return save(session, store, state, &python_stager, {memory, compare_in_full, lenient});
-    });
-  });
+  module.def("save",
+             [](Session& session, Store& store, State& state, nb::handle stager,
+                std::int64_t memory, bool compare_in_full, bool lenient, bool is_deduplicated) {
+               PythonStager python_stager(stager);
+               return without_gil([&] {
+                 return save(session, store, state, &python_stager,
+                             {memory, compare_in_full, lenient, is_deduplicated});
+               });
+             });
   module.def("choose_shard_writers", choose_shard_writers);
-}
-
-nb::tuple match(const Checkpoint& self, Session& session, const State& target, bool partial,
-                bool cast, PerRankPolicy per_rank, bool lenient) {
-  std::vector<std::string> warnings;
-  const auto result = without_gil(
-      [&] { return self.match(session, target, {partial, cast, per_rank, lenient}, warnings); });
-  return nb::make_tuple(from_result(result), to_texts(warnings));
-}
-
-nb::list read(Checkpoint& self, Session& session, std::vector<int> sources, nb::handle arrays,
-              nb::handle stager, std::int64_t memory) {
-  Destinations destinations{to_arrays(arrays), std::move(sources)};
-  PythonStager python_stager(stager);
-  std::vector<std::string> warnings;
-  without_gil([&] { self.read(session, destinations, &python_stager, memory, warnings); });
-  return to_texts(warnings);
-}
-
-void bind_load(nb::module_& module) {
-  nb::enum_<PerRankPolicy>(module, "PerRankPolicy")
-      .value("REFUSE", PerRankPolicy::Refuse)
-      .value("SKIP", PerRankPolicy::Skip)
-      .value("ALL", PerRankPolicy::All);
-  nb::class_<Survey>(module, "Survey")
-      .def_ro("has_stock", &Survey::has_stock)
-      .def_prop_ro("has_own", [](const Survey& self) { return self.manifest.has_value(); });
-  module.def("survey", survey, NoGil());
-  nb::class_<Checkpoint>(module, "Checkpoint")
-      .def(
-          "__init__",
-          [](Checkpoint* self, Store& store, Survey& found) {
-            new (self) Checkpoint(store, std::move(found));
-          },
-          nb::keep_alive<1, 2>())
-      .def("match", match)
-      .def("read", read)
-      .def("describe",
-           [](const Checkpoint& self, int number) {
-             const Array& array = self.manifest().arrays.at(number);
-             return std::pair(std::string(array.dtype->name),
-                              self.manifest().layout_of(number).shape);
-           })
-      .def("leaves", [](const Checkpoint& self) {
-        nb::list leaves;
-        for (const Node& node : self.manifest().nodes) {
-          if (is_leaf(node.kind) && node.dcp_name) {
-            leaves.append(nb::make_tuple(*node.dcp_name, node.kind, node.array));
-          }
-        }
-        return leaves;
-      });
-  module.def("require_stored_whole", [](const std::string& name, const Dims& shape,
-                                        const std::vector<std::pair<Dims, Dims>>& chunks) {
-    std::vector<Box> boxes;
-    boxes.reserve(chunks.size());
-    for (const auto& [offsets, sizes] : chunks) boxes.push_back({offsets, sizes});
-    require_stored_whole(name, shape, boxes);
-  });
 }
 
 }  // namespace
@@ -189,5 +163,6 @@ NB_MODULE(_core, module) {
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("MAX_NESTING") = limits::kNesting;
+  module.attr("STAGING_ALIGNMENT") = limits::kStagingAlignment;
   module.attr("CRC_KERNEL") = std::string(crc_kernels().front().name);
 }

@@ -9,7 +9,14 @@
 namespace shardkeep {
 
 /// Callers branch on these; everything else about a failure is in its message.
-enum class Cause : std::uint8_t { Other, NotFound, AlreadyExists, Damaged, TimedOut };
+enum class Cause : std::uint8_t {
+  Other,
+  NotFound,
+  AlreadyExists,
+  NotADirectory,
+  Damaged,
+  TimedOut
+};
 
 /// Every failure that the core reports. The message names the cause and the way out.
 class Error : public std::runtime_error {

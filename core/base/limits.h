@@ -14,6 +14,8 @@ inline constexpr std::int64_t kGiB = 1024 * kMiB;
 // What a checkpoint may hold.
 inline constexpr std::size_t kDimensions = 64;
 inline constexpr int kNesting = 200;
+inline constexpr int kPickleNesting = 1000;
+inline constexpr std::int64_t kListIndex = 1 << 24;  // a list with holes is still built in full
 inline constexpr int kRanks = 1 << 22;
 inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 56;
 inline constexpr std::int64_t kValueBytes = 2 * kGiB;  // keeps its zip clear of zip64
@@ -36,6 +38,8 @@ inline constexpr std::int64_t kWriteBytes = 512 * kKiB;
 inline constexpr std::int64_t kReadBytes = kMiB;
 inline constexpr std::int64_t kReadGapBytes = 16 * kKiB;  // read through, to save a request
 inline constexpr std::int64_t kDirectReadBytes = 128 * kKiB;
+inline constexpr std::int64_t kItemWindowBytes = 4 * kKiB;  // holds either end of a stock item
+inline constexpr std::int64_t kStagingAlignment = 64;
 inline constexpr std::int64_t kWritebackBytes = 16 * kMiB;
 inline constexpr std::int64_t kWritebackBacklog = 8;  // of kWritebackBytes each, per file
 inline constexpr std::int64_t kTransferBytes = 8 * kMiB;
@@ -58,5 +62,6 @@ inline constexpr std::chrono::milliseconds kLongestAbortCheckInterval{200};
 inline constexpr std::chrono::seconds kGrace{2};  // to tell the other ranks, past the deadline
 inline constexpr int kSurveyAttempts = 5;
 inline constexpr std::size_t kItemsInMessage = 8;
+inline constexpr std::size_t kFoldersForHint = 64;
 
 }  // namespace shardkeep::limits

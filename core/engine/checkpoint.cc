@@ -1,14 +1,16 @@
 #include "engine/checkpoint.h"
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
 
-#include "base/crc32.h"
 #include "engine/directory.h"
 #include "engine/fetch.h"
+#include "foreign/zip.h"
+#include "foreign/zstd.h"
+#include "format/dcp_index.h"
+#include "format/torch_item.h"
 #include "geometry/cast.h"
 
 namespace shardkeep {
@@ -25,6 +27,15 @@ void join(const std::vector<Findings>& all, std::vector<T> Findings::* list, Fin
   }
 }
 
+void require_fit(const Manifest& manifest, const LocalArray& array, int source) {
+  const DType& stored = *manifest.arrays.at(source).dtype;
+  const auto fits = [&](const View& shard) { return lies_within(shard.box, array.shape); };
+  if (array.shape != manifest.layout_of(source).shape || !std::ranges::all_of(array.shards, fits) ||
+      (array.dtype != &stored && !can_cast(stored, *array.dtype))) {
+    fail("a destination does not fit ", manifest.array_names()[source]);
+  }
+}
+
 /// The destinations to read, in stored order. Of tied ones only the last is read: they are one.
 std::vector<int> order_reads(const Manifest& manifest, const Destinations& destinations,
                              std::vector<std::string>& warnings) {
@@ -34,13 +45,6 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
   for (int i = static_cast<int>(destinations.arrays.size()); i-- > 0;) {
     const LocalArray& array = destinations.arrays[i];
     const int source = destinations.sources.at(i);
-    const DType& stored = *manifest.arrays.at(source).dtype;
-    const auto fits = [&](const View& shard) { return lies_within(shard.box, array.shape); };
-    if (array.shape != manifest.layout_of(source).shape ||
-        !std::ranges::all_of(array.shards, fits) ||
-        (array.dtype != &stored && !can_cast(stored, *array.dtype))) {
-      fail("a destination does not fit ", manifest.array_names()[source]);
-    }
     if (!array.holds_elements()) continue;
     if (array.staged_bytes == 0) {
       const auto [entry, is_new] = source_by_identity.emplace(array.identity(), source);
@@ -62,29 +66,45 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
   return order;
 }
 
-std::vector<Want> wants_of(const Destinations& destinations, std::span<const int> chosen) {
-  std::vector<Want> wants;
-  for (const int i : chosen) {
-    for (const View& shard : destinations.arrays[i].shards) {
-      wants.push_back({destinations.sources[i], &shard});
+std::vector<Portion> cut_into_portions(const std::vector<LocalArray>& arrays,
+                                       const std::vector<int>& order, std::int64_t wave_bytes) {
+  std::vector<Portion> portions;
+  for (const int number : order) {
+    const LocalArray& array = arrays[number];
+    if (!array.is_sliceable || array.staged_bytes <= wave_bytes) {
+      portions.push_back(Portion::whole(number, array));
+      continue;
+    }
+    const std::int64_t elements = std::max(wave_bytes, limits::kReadBytes) / array.dtype->size;
+    for (int shard = 0; shard < std::ssize(array.shards); ++shard) {
+      for (const Box& box : split(array.shards[shard].box, elements)) {
+        if (!box.empty()) portions.push_back(Portion::slice(number, array, shard, box));
+      }
     }
   }
-  return wants;
+  return portions;
 }
 
 }  // namespace
 
 Checkpoint::Checkpoint(Store& store, Survey found)
-    : store_(&store), availability_(std::move(found.availability)) {
-  if (!found.manifest) {
-    fail("stock DCP wrote this checkpoint; load it with shardkeep.dcp.load or stock DCP");
-  }
-  manifest_ = std::move(*found.manifest);
+    : store_(&store),
+      manifest_(std::move(found.manifest)),
+      availability_(std::move(found.availability)),
+      has_rival_(found.has_rival),
+      locator_(store, manifest_, availability_) {}
+
+std::string Checkpoint::dcp_index() const {
+  if (!manifest_.stock_index.empty()) return manifest_.stock_index;
+  return encode_dcp_index(manifest_, {}, limits::kTensorBytes);
+}
+
+void Checkpoint::select(const Selection& selection) {
+  manifest_.nodes = apply_selection(manifest_.nodes, selection);
 }
 
 std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
-                                          const MatchOptions& options,
-                                          std::vector<std::string>& warnings) const {
+                                          const MatchOptions& options, Verdict& verdict) const {
   session.enter("checking the state");
   check_shards(target);
   Match match = match_state(manifest_, target, {session.rank(), session.size()}, options);
@@ -99,120 +119,150 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
       join(all, list, joined);
     }
     join(all, &Findings::passed_over, joined);
+    join(all, &Findings::not_chosen, joined);
     joined.has_match = std::ranges::any_of(all, &Findings::has_match);
-    return joined.passed_over;
+    std::vector<int> nodes = joined.passed_over;
+    nodes.insert(nodes.end(), joined.not_chosen.begin(), joined.not_chosen.end());
+    return nodes;
   });
   std::vector<int> asked;
   std::ranges::copy_if(doubtful, std::back_inserter(asked),
                        [&](int node) { return match.asked[node]; });
-  warnings = session.exchange(asked, [&](const auto& all) {
+  verdict = session.exchange(asked, [&](const auto& all) {
     std::unordered_set<int> by_any;
     for (const std::vector<int>& nodes : all) by_any.insert(nodes.begin(), nodes.end());
-    std::erase_if(joined.passed_over, [&](int node) { return by_any.contains(node); });
+    for (auto* nodes : {&joined.passed_over, &joined.not_chosen}) {
+      std::erase_if(*nodes, [&](int node) { return by_any.contains(node); });
+    }
     return judge(manifest_, joined, options);
   });
   return std::move(match.result);
 }
 
-void Checkpoint::read(Session& session, Destinations& destinations, Stager* stager,
+bool Checkpoint::may_have_opaque_pieces() const {
+  if (manifest_.format != Format::Own) return manifest_.format != Format::Safetensors;
+  return std::ranges::any_of(manifest_.arrays,
+                             [](const Array& array) { return !array.opaque_bytes.empty(); });
+}
+
+std::vector<std::vector<Overlap>> Checkpoint::find_opaque(Session& session,
+                                                          const Destinations& destinations,
+                                                          std::int64_t memory) {
+  with_reader(session, memory, [&](Reader& reader) { locate(reader, destinations); });
+  std::vector<std::vector<Overlap>> found(destinations.arrays.size());
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    const std::vector<View>& shards = destinations.arrays[i].shards;
+    for (int shard = 0; shard < std::ssize(shards); ++shard) {
+      for (const PieceId id :
+           pieces_within(manifest_, destinations.sources[i], shards[shard].box)) {
+        found[i].push_back({shard, id,
+                            intersect(manifest_.box_of(id), shards[shard].box).value_or(Box{}),
+                            locator_.at(id).form == Placement::Form::Pickled});
+      }
+    }
+    if (std::ranges::none_of(found[i], &Overlap::is_opaque)) found[i].clear();
+  }
+  return found;
+}
+
+void Checkpoint::read(Session& session, const Destinations& destinations, Stager* stager,
                       std::int64_t memory, std::vector<std::string>& warnings) {
-  session.enter("reading data");
-  const std::vector<int> order = order_reads(manifest_, destinations, warnings);
-  try {
-    read_indexes(session, wants_of(destinations, order), memory);
+  with_reader(session, memory, [&](Reader& reader) {
+    locate(reader, destinations);
+    const std::int64_t wave_bytes = staging_bytes(memory - fetch_buffer_bytes(memory));
+    std::vector<Portion> portions = cut_into_portions(
+        destinations.arrays, order_reads(manifest_, destinations, warnings), wave_bytes);
+    Waves waves(portions, stager, wave_bytes);
     session.barrier();
-    fill(session, destinations, order, stager, memory);
+    const std::size_t turns = reader.agree_on_turns(waves.all().size());
+    for (std::size_t turn = 0; turn < turns; ++turn) {
+      const Waves::Wave wave = turn < waves.all().size() ? waves.all()[turn] : Waves::Wave{};
+      waves.stage(wave);
+      reader.fill(wants_of(std::span(portions).subspan(wave.begin, wave.end - wave.begin),
+                           destinations.sources));
+      waves.release(wave);
+    }
+  });
+}
+
+void Checkpoint::read_items(Session& session, const std::vector<PieceId>& pieces,
+                            std::int64_t memory,
+                            const std::function<void(std::size_t, std::string)>& take) {
+  with_reader(session, memory, [&](Reader& reader) {
+    locator_.locate(reader, {pieces.begin(), pieces.end()});
+    std::vector<Reader::Bundle> bundles;
+    for (const PieceId id : pieces) {
+      const Placement& placement = locator_.at(id);
+      Reader::Bundle& bundle =
+          bundles.emplace_back(id, std::vector<Extent>{}, placement.block_crcs);
+      if (placement.pickle.empty()) bundle.extents.push_back(placement.extent);
+      for (const auto& [key, extent] : placement.storages) bundle.extents.push_back(extent);
+    }
+    reader.read_bundles(bundles, [&](std::size_t i, std::vector<std::string> parts) {
+      take(i, reader.about(pieces[i], [&] { return assemble_item(pieces[i], std::move(parts)); }));
+    });
+  });
+}
+
+void Checkpoint::with_reader(Session& session, std::int64_t memory,
+                             const std::function<void(Reader&)>& work) {
+  session.enter("reading data");
+  Reader reader(session, *store_, manifest_, availability_, memory);
+  try {
+    work(reader);
   } catch (const Error& error) {
-    if (error.cause() == Cause::NotFound && find_successor(*store_, manifest_.id)) {
+    const bool is_replaceable = manifest_.format == Format::Own;
+    if (error.cause() == Cause::NotFound && is_replaceable &&
+        find_successor(*store_, manifest_.id)) {
       fail("a newer save replaced the checkpoint while it was being read; load it again");
     }
     throw;
   }
 }
 
-void Checkpoint::fill(Session& session, Destinations& destinations, const std::vector<int>& order,
-                      Stager* stager, std::int64_t memory) {
-  Waves waves(destinations.arrays, order, stager, memory - fetch_buffer_bytes(memory));
-  std::size_t turns = waves.all().size();
-  if (availability_.is_partial()) {  // a rank that is done must go on serving its peers
-    turns = session.exchange(turns, [](const auto& all) { return std::ranges::max(all); });
-  }
-  for (std::size_t turn = 0; turn < turns; ++turn) {
-    session.poll()();
-    const Waves::Wave wave = turn < waves.all().size() ? waves.all()[turn] : Waves::Wave{};
-    waves.stage(wave);
-    const auto chosen = std::span(order).subspan(wave.begin, wave.end - wave.begin);
-    fetch(session, *store_, manifest_, availability_,
-          {plan_reads(manifest_, indexes_, wants_of(destinations, chosen)),
-           [this](const Read& read, Bytes bytes) { verify_and_scatter(read, bytes); }},
-          memory);
-    waves.release(wave);
-  }
-}
-
-void Checkpoint::read_indexes(Session& session, const std::vector<Want>& wants,
-                              std::int64_t memory) {
-  Fetch request;
-  for (const int number : files_needed(manifest_, wants)) {
-    const DataFile& file = manifest_.files[number];
-    if (is_lost(number)) fail_for_lost_files();
-    if (indexes_.contains(number)) continue;
-    request.reads.push_back({{number, file.index_offset, file.size - file.index_offset}, {}});
-  }
-  std::mutex mutex;
-  request.deliver = [&](const Read& read, Bytes bytes) {
-    try {
-      FileIndex index(manifest_, read.range.file, bytes);
-      const std::scoped_lock lock(mutex);
-      indexes_.emplace(read.range.file, std::move(index));
-    } catch (const Error& error) {
-      fail_in_file(error, *store_, manifest_, read.range.file);
+void Checkpoint::locate(Reader& reader, const Destinations& destinations) {
+  std::set<PieceId> pieces;
+  for (std::size_t i = 0; i < destinations.arrays.size(); ++i) {
+    const int source = destinations.sources.at(i);
+    require_fit(manifest_, destinations.arrays[i], source);
+    for (const View& shard : destinations.arrays[i].shards) {
+      for (const PieceId id : pieces_within(manifest_, source, shard.box)) pieces.insert(id);
     }
-  };
-  fetch(session, *store_, manifest_, availability_, request, memory);
-}
-
-bool Checkpoint::is_lost(int file) const {
-  const int writer = manifest_.files[file].stream.rank;
-  return availability_.source(file, writer, 0) == kNone;
-}
-
-void Checkpoint::fail_for_lost_files() const {
-  std::set<int> lost;
-  std::vector<std::string> names;
-  for (int file = 0; file < std::ssize(manifest_.files); ++file) {
-    if (!is_lost(file)) continue;
-    lost.insert(file);
-    names.push_back(concat(data_file_name(manifest_.id, file), " (written by rank ",
-                           manifest_.files[file].stream.rank, ")"));
   }
-  throw Error(concat("no rank can find ", short_list(names), ", so data of ",
-                     short_list(manifest_.names_in_files(lost)),
-                     " is lost. If each host saved to a directory of its own, load on all those "
-                     "hosts, or copy their directories into one"),
-              Cause::NotFound);
+  require_whole_arrays(manifest_, {destinations.sources.begin(), destinations.sources.end()});
+  locator_.locate(reader, pieces);
 }
 
-void Checkpoint::verify_and_scatter(const Read& read, Bytes bytes) const {
-  const FileIndex& index = indexes_.at(read.range.file);
-  const std::int64_t block = manifest_.block_bytes;
-  for (const Read::Span& span : read.spans) {
-    const PieceId id = span.piece->id;
-    const Bytes data = bytes.subspan(span.piece->offset + span.begin - read.range.offset);
-    for (std::int64_t at = span.begin; at < span.end; at += block) {
-      if (crc32(data.subspan(at - span.begin, std::min(block, span.end - at))) !=
-          index.block_crc(*span.piece, at / block)) {
-        fail_damaged(store_->path_of(data_file_name(manifest_.id, read.range.file)),
-                     " is damaged: the block at byte ", span.piece->offset + at, ", a part of ",
-                     manifest_.array_names()[id.array],
-                     ", fails its checksum; restore the file, or load an earlier checkpoint");
+std::vector<Want> Checkpoint::wants_of(std::span<const Portion> portions,
+                                       const std::vector<int>& sources) const {
+  std::vector<Want> wants;
+  for (const Portion& portion : portions) {
+    for (const View& view : portion.views) {
+      for (const PieceId id : pieces_within(manifest_, sources[portion.array], view.box)) {
+        if (locator_.at(id).form != Placement::Form::Elements) {
+          fail(manifest_.array_names()[id.array], " is a tensor subclass, and not plain elements");
+        }
+        wants.push_back({{id, &manifest_.box_of(id), &locator_.at(id)}, &view});
       }
     }
-    if (read.in_place != nullptr) continue;
-    const PackedRange range{&manifest_.box_of(id), manifest_.arrays[id.array].dtype, span.begin,
-                            span.end};
-    for (const View* target : span.targets) unpack(data.data(), range, *target);
   }
+  return wants;
+}
+
+std::string Checkpoint::assemble_item(PieceId id, std::vector<std::string> parts) const {
+  const Placement& placement = locator_.at(id);
+  if (!placement.pickle.empty()) {
+    std::vector<std::pair<std::string, std::string>> storages;
+    storages.reserve(parts.size());
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      storages.emplace_back(placement.storages[i].first, std::move(parts[i]));
+    }
+    return frame_value(placement.pickle, storages);
+  }
+  std::string item = placement.is_compressed ? decompress_zstd(parts[0]) : std::move(parts[0]);
+  // A planner may store other bytes than a zip, and those have no checksum.
+  if (manifest_.format != Format::Own && Zip::begins(item)) verify_zip(item);
+  return item;
 }
 
 }  // namespace shardkeep

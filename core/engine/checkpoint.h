@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
+#include "engine/locator.h"
 #include "engine/staging.h"
 #include "engine/survey.h"
 #include "plan/match.h"
-#include "plan/read_plan.h"
+#include "plan/selection.h"
+#include "plan/verdict.h"
 
 namespace shardkeep {
 
@@ -19,37 +22,70 @@ struct Destinations {
   std::vector<int> sources;
 };
 
-/// A committed checkpoint, opened for reading. It writes nothing to the store.
-/// Its methods are collective: all ranks that opened it call them together.
+/// What one shard of a destination has in common with one stored piece.
+struct Overlap {
+  int shard = 0;
+  PieceId id;
+  Box part;
+  /// Whether the piece is a tensor subclass, and not elements.
+  bool is_opaque = false;
+};
+
+/// A checkpoint of any format, opened for reading. It writes nothing to the store.
+/// Its methods that take a session are collective: all ranks that opened it call them together.
 class Checkpoint {
  public:
-  /// `found` has a manifest. `store` must outlive this object.
+  /// `store` must outlive this object.
   Checkpoint(Store& store, Survey found);
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+  ~Checkpoint() = default;
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
+  [[nodiscard]] bool has_rival() const { return has_rival_; }
+
+  /// The .metadata through which stock DCP would see this checkpoint. It may lack the places.
+  [[nodiscard]] std::string dcp_index() const;
+
+  /// From here on, the saved tree is as the selection has it.
+  void select(const Selection& selection);
+
   /// Pairs `target` with the saved tree, and throws unless that succeeds on all ranks.
   std::vector<ResultNode> match(Session& session, const State& target, const MatchOptions& options,
-                                std::vector<std::string>& warnings) const;
+                                Verdict& verdict) const;
 
-  /// Fills the destinations, checking every byte against its checksum. No rank changes any before
-  /// all have found their files present and of the right size. A block that fails its checksum
-  /// is found only on the way, and leaves the destinations undefined.
-  void read(Session& session, Destinations& destinations, Stager* stager, std::int64_t memory,
+  /// The same on all ranks.
+  [[nodiscard]] bool may_have_opaque_pieces() const;
+
+  /// For each destination: nothing if it needs no opaque piece, and otherwise all its overlaps.
+  /// Reads no address.
+  std::vector<std::vector<Overlap>> find_opaque(Session& session, const Destinations& destinations,
+                                                std::int64_t memory);
+
+  /// Fills the destinations, which need no opaque piece, and checks every byte that has a checksum.
+  /// No rank changes any before all have found their files present and of the right size. A block
+  /// that fails its checksum is found only on the way, and leaves the destinations undefined.
+  void read(Session& session, const Destinations& destinations, Stager* stager, std::int64_t memory,
             std::vector<std::string>& warnings);
 
+  /// Reads values and opaque pieces, each as torch.load takes it. `take` gets them in order, with
+  /// their positions in the list.
+  void read_items(Session& session, const std::vector<PieceId>& pieces, std::int64_t memory,
+                  const std::function<void(std::size_t, std::string)>& take);
+
  private:
-  void fill(Session& session, Destinations& destinations, const std::vector<int>& order,
-            Stager* stager, std::int64_t memory);
-  void read_indexes(Session& session, const std::vector<Want>& wants, std::int64_t memory);
-  [[nodiscard]] bool is_lost(int file) const;
-  [[noreturn]] void fail_for_lost_files() const;
-  void verify_and_scatter(const Read& read, Bytes bytes) const;
+  void with_reader(Session& session, std::int64_t memory, const std::function<void(Reader&)>& work);
+  void locate(Reader& reader, const Destinations& destinations);
+  [[nodiscard]] std::vector<Want> wants_of(std::span<const Portion> portions,
+                                           const std::vector<int>& sources) const;
+  [[nodiscard]] std::string assemble_item(PieceId id, std::vector<std::string> parts) const;
 
   Store* store_;
   Manifest manifest_;
   Availability availability_;
-  FileIndexes indexes_;
+  bool has_rival_;
+  Locator locator_;
 };
 
 }  // namespace shardkeep

@@ -36,7 +36,7 @@ DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
     if (name == kDcpIndexName) indexes.owner = dcp_index_owner(head).value_or("");
     if (!is_stock_dcp_index(head)) continue;
     if (const auto index = read_file(store, name, std::numeric_limits<std::int64_t>::max())) {
-      indexes.stock.push_back(dcp_index_fingerprint(*index));
+      indexes.stock.emplace_back(name, dcp_index_fingerprint(*index));
     }
   }
   return indexes;

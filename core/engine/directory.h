@@ -34,8 +34,8 @@ inline std::optional<StoredManifest> find_successor(Store& store, const std::str
 struct DcpIndexes {
   /// The save that .metadata belongs to, if shardkeep wrote it.
   std::string owner;
-  /// The fingerprints of those that stock DCP wrote.
-  std::vector<std::string> stock;
+  /// The names and fingerprints of those that stock DCP wrote.
+  std::vector<std::pair<std::string, std::string>> stock;
 
   static DcpIndexes read(Store& store, const Listing& listing);
 };

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "format/file_names.h"
+#include "foreign/file_kind.h"
 
 namespace shardkeep {
 namespace {
@@ -52,8 +52,10 @@ class RangeReader {
  private:
   void open(int number) {
     const std::int64_t expected = manifest_->files.at(number).size;
-    file_ = store_->open(data_file_name(manifest_->id, number));
-    if (file_->size() != expected) {
+    const bool may_be_longer = manifest_->format == Format::StockDcp;
+    file_ = store_->open(manifest_->file_name(number));
+    if (file_->size() < expected || (file_->size() > expected && !may_be_longer)) {
+      require_no_lfs_pointer(read_range(*file_, 0, std::min(file_->size(), kFileKindBytes)));
       fail_damaged("it has ", file_->size(), " bytes but was saved with ", expected,
                    file_->size() < expected ? ", so it is truncated" : "");
     }
@@ -215,7 +217,7 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
 
 void fail_in_file(const Error& error, const Store& store, const Manifest& manifest, int file) {
   throw Error(
-      concat(store.path_of(data_file_name(manifest.id, file)), ", which holds ",
+      concat(store.path_of(manifest.file_name(file)), ", which holds ",
              short_list(manifest.names_in_files({file})), ", cannot be read: ", error.what()),
       error.cause());
 }

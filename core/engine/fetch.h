@@ -6,7 +6,8 @@
 #include <functional>
 #include <vector>
 
-#include "engine/survey.h"
+#include "engine/availability.h"
+#include "group/session.h"
 #include "plan/read_plan.h"
 
 namespace shardkeep {

@@ -23,49 +23,67 @@ std::uint32_t continue_crc(const View& shard, std::int64_t begin, std::int64_t e
   return crc;
 }
 
-const View* find_whole(const LocalArray& array) {
-  const auto found = std::ranges::find_if(array.shards, [&](const View& shard) {
-    return shard.box.sizes == array.shape && !shard.box.empty();
-  });
-  return found == array.shards.end() ? nullptr : &*found;
+const View* find_whole(const std::vector<View>& shards, const Dims& shape) {
+  const auto found = std::ranges::find_if(
+      shards, [&](const View& shard) { return shard.box.sizes == shape && !shard.box.empty(); });
+  return found == shards.end() ? nullptr : &*found;
 }
 
 }  // namespace
 
-Fingerprint fingerprint(const View& shard, bool in_full) {
-  const std::int64_t bytes = shard.bytes();
-  if (in_full || bytes <= limits::kSmallBytes) return {bytes, continue_crc(shard, 0, bytes, 0)};
-  const std::int64_t size = shard.dtype->size;
-  const std::int64_t last_start = (bytes - limits::kSampleWindowBytes) / size;
-  std::uint32_t crc = 0;
-  for (std::int64_t window = 0; window < limits::kSampleWindows; ++window) {
-    const std::int64_t begin = last_start * window / (limits::kSampleWindows - 1) * size;
-    crc = continue_crc(shard, begin, begin + limits::kSampleWindowBytes, crc);
+Fingerprint fingerprint(const View& part, const Box& shard, bool in_full) {
+  const View view = part.stored();
+  const std::int64_t size = view.dtype->size;
+  const std::int64_t total = part.opaque_bytes > 0 ? view.bytes() : shard.elements() * size;
+  if (in_full || total <= limits::kSmallBytes) {
+    return {view.bytes(), continue_crc(view, 0, view.bytes(), 0)};
   }
-  return {bytes, crc};
+  std::int64_t first = 0;
+  for (std::size_t axis = 0; axis < shard.axes(); ++axis) {
+    first = (first * shard.sizes[axis]) + part.box.offsets[axis] - shard.offsets[axis];
+  }
+  const std::int64_t last_start = (total - limits::kSampleWindowBytes) / size;
+  Fingerprint print;
+  for (std::int64_t window = 0; window < limits::kSampleWindows; ++window) {
+    const std::int64_t start =
+        ((last_start * window / (limits::kSampleWindows - 1)) - first) * size;
+    const std::int64_t begin = std::max<std::int64_t>(start, 0);
+    const std::int64_t end = std::min(start + limits::kSampleWindowBytes, view.bytes());
+    if (begin < end) print = {print.bytes + end - begin, continue_crc(view, begin, end, print.crc)};
+  }
+  return print;
 }
 
-std::vector<std::optional<Fingerprint>> fingerprint_early(State& state, Stager* stager,
+Fingerprint join(const Fingerprint& first, const Fingerprint& second) {
+  return {first.bytes + second.bytes, crc32_combine(first.crc, second.crc, second.bytes)};
+}
+
+std::vector<std::optional<Fingerprint>> fingerprint_early(const State& state, Stager* stager,
                                                           const EarlyComparison& how,
                                                           const Poll& poll) {
   const std::vector<bool> is_value = find_values(state);
-  std::vector<int> chosen;
+  std::vector<Portion> chosen;
   for (int number = 0; number < std::ssize(state.arrays); ++number) {
     const LocalArray& array = state.arrays[number];
-    const View* whole = find_whole(array);
+    const View* whole = find_whole(array.shards, array.shape);
     if (whole == nullptr || (how.is_alone && !is_value[number])) continue;
     // A large tensor is not worth a trip from its device of its own.
-    if (array.staged_bytes == 0 || whole->bytes() <= limits::kSmallBytes) chosen.push_back(number);
+    if (array.staged_bytes == 0 || whole->stored().bytes() <= limits::kSmallBytes ||
+        how.keeps_all) {
+      chosen.push_back(Portion::whole(number, array));
+    }
   }
   std::vector<std::optional<Fingerprint>> prints(state.arrays.size());
-  Waves(state.arrays, chosen, stager, how.wave_bytes)
+  Waves(chosen, stager, how.wave_bytes)
       .run(
           [&](const Waves::Wave& wave) {
             return std::make_unique<Workers>(
                 usable_threads(), wave.end - wave.begin, [&](const Workers::Context& context) {
-                  const int number = chosen[wave.begin + context.task];
-                  prints[number] = fingerprint(*find_whole(state.arrays[number]),
-                                               how.in_full || is_value[number]);
+                  const Portion& portion = chosen[wave.begin + context.task];
+                  const View& whole = *find_whole(portion.views, state.arrays[portion.array].shape);
+                  prints[portion.array] = {
+                      whole.stored().bytes(),
+                      fingerprint(whole, whole.box, how.in_full || is_value[portion.array]).crc};
                 });
           },
           poll);

@@ -16,17 +16,23 @@
 namespace shardkeep {
 
 /// Of every byte if `in_full` or the shard is small, and otherwise of an evenly spread sample.
-Fingerprint fingerprint(const View& shard, bool in_full);
+/// `part` is the shard or a row-major run of it. Its `bytes` are those that were looked at.
+Fingerprint fingerprint(const View& part, const Box& shard, bool in_full);
+
+/// From the fingerprints of two runs that follow each other.
+Fingerprint join(const Fingerprint& first, const Fingerprint& second);
 
 struct EarlyComparison {
   bool in_full = false;
   /// With no other rank, tensors have nothing to be compared with.
   bool is_alone = false;
   std::int64_t wave_bytes = 0;
+  /// Large tensors on a device take part too, so that those which differ can be kept per rank.
+  bool keeps_all = false;
 };
 
 /// For Holdings::fingerprints.
-std::vector<std::optional<Fingerprint>> fingerprint_early(State& state, Stager* stager,
+std::vector<std::optional<Fingerprint>> fingerprint_early(const State& state, Stager* stager,
                                                           const EarlyComparison& how,
                                                           const Poll& poll);
 

@@ -89,7 +89,8 @@ class Coordinator {
       highest_id = std::max(highest_id, one.highest_id);
       replaces.insert(one.stock_indexes.begin(), one.stock_indexes.end());
     }
-    Merged merged = merge_states(census_, {options_->piece_bytes, options_->lenient});
+    Merged merged = merge_states(
+        census_, {options_->piece_bytes, options_->lenient, options_->is_deduplicated});
     manifest = std::move(merged.manifest);
     manifest.id = make_save_id(highest_id, clock_->unix_time(), clock_->random());
     manifest.block_bytes = options_->block_bytes;
@@ -154,12 +155,12 @@ std::string digest_of(const std::string& bytes) {
   return concat(bytes.size(), "/", crc32(bytes_of(bytes)), "/", std::hash<std::string>{}(bytes));
 }
 
-SaveResult write_and_commit(Session& session, Store& store, State& state, Stager* stager,
+SaveResult write_and_commit(Session& session, Store& store, const State& state, Stager* stager,
                             const SaveOptions& options, std::string& id) {
   const int rank = session.rank();
   // One wave is written while the next is staged.
   const std::int64_t wave_bytes =
-      (options.memory - (limits::kFilesPerRank * limits::kWriteBytes)) / 2;
+      staging_bytes(options.memory - (limits::kFilesPerRank * limits::kWriteBytes)) / 2;
   Coordinator coordinator(session.clock(), options);
   Commit publication;
 
@@ -167,8 +168,11 @@ SaveResult write_and_commit(Session& session, Store& store, State& state, Stager
   check_shards(state);
   store.make_directory("");
   auto [outline, holdings] = describe(state);
-  holdings.fingerprints = fingerprint_early(
-      state, stager, {options.compare_in_full, session.size() == 1, wave_bytes}, session.poll());
+  holdings.fingerprints =
+      fingerprint_early(state, stager,
+                        {options.compare_in_full, session.size() == 1, wave_bytes,
+                         options.lenient && options.compare_in_full},
+                        session.poll());
   Contribution contribution{wire::encode(outline), std::move(holdings), {}, {}};
   const Roles roles = session.route(
       Introduction{store.identity(), digest_of(contribution.outline), options.threads},
@@ -178,7 +182,9 @@ SaveResult write_and_commit(Session& session, Store& store, State& state, Stager
   if (roles.is_leader) {
     const Listing listing = list_checkpoint(store);
     contribution.highest_id = listing.highest_id();
-    contribution.stock_indexes = DcpIndexes::read(store, listing).stock;
+    for (const auto& [name, fingerprint] : DcpIndexes::read(store, listing).stock) {
+      contribution.stock_indexes.push_back(fingerprint);
+    }
     if (!contribution.stock_indexes.empty()) publication.stock_data = listing.stock_data;
   }
   const auto manifest = std::make_shared<Manifest>();
@@ -213,7 +219,7 @@ SaveResult write_and_commit(Session& session, Store& store, State& state, Stager
 
 }  // namespace
 
-SaveResult save(Session& session, Store& store, State& state, Stager* stager,
+SaveResult save(Session& session, Store& store, const State& state, Stager* stager,
                 const SaveOptions& options) {
   std::string id;
   try {

@@ -18,6 +18,8 @@ struct SaveOptions {
   bool compare_in_full = false;
   /// As stock DCP: replicas that differ do not fail the save. They get a warning.
   bool lenient = false;
+  /// See MergeOptions.
+  bool is_deduplicated = false;
 
   // Tests shrink these, to meet every boundary with little data. Rank 0's apply.
   std::int64_t piece_bytes = limits::kPieceBytes;
@@ -35,7 +37,7 @@ struct SaveResult {
 
 /// Collective, within a started session. When it returns, the checkpoint is whole and durable.
 /// `store` must outlive the session, which may use it to take back a failed save.
-SaveResult save(Session& session, Store& store, State& state, Stager* stager,
+SaveResult save(Session& session, Store& store, const State& state, Stager* stager,
                 const SaveOptions& options);
 
 }  // namespace shardkeep

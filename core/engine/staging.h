@@ -11,19 +11,37 @@
 
 namespace shardkeep {
 
-/// The adapter's side of that. It is called on the caller's thread, with arrays by their number.
+/// As much of an array as is in host memory at one time.
+struct Portion {
+  int array = 0;
+  /// The shard that the one view is a part of, or kNone if the views are all the shards.
+  int shard = kNone;
+  std::vector<View> views;
+  /// Zero if the array lies in host memory anyway.
+  std::int64_t staged_bytes = 0;
+
+  static Portion whole(int number, const LocalArray& array);
+  static Portion slice(int number, const LocalArray& array, int shard, const Box& box);
+};
+
+/// The adapter's side of that. It is called on the caller's thread.
 class Stager {
  public:
   virtual ~Stager() = default;
 
-  /// Gives the shards of these arrays addresses in host memory. For a save, it fills them.
-  virtual void stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) = 0;
+  /// Gives the views addresses in host memory. For a save, it fills them. No more than two waves
+  /// are staged at once, and never more than `peak_bytes` together.
+  virtual void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) = 0;
 
-  /// Frees that memory. For a load, it first copies it to the device. Not called after a failure.
-  virtual void release(const std::vector<int>& numbers) = 0;
+  /// Frees the oldest wave. For a load, it first copies it to the device. Not called after a
+  /// failure.
+  virtual void release(const std::vector<Portion*>& wave) = 0;
 };
 
-/// Cuts a list of arrays into waves that fit a memory budget, and stages each in its turn.
+/// How much of `budget` to stage in. Allocators of pinned memory round up to a power of two.
+std::int64_t staging_bytes(std::int64_t budget);
+
+/// Cuts a list of portions into waves that fit a memory budget, and stages each in its turn.
 class Waves {
  public:
   /// Positions [begin, end) in the list.
@@ -33,10 +51,9 @@ class Waves {
     std::int64_t bytes = 0;
   };
 
-  /// A wave is as large as `wave_bytes` allows, but has at least one array. There is always one
+  /// A wave is as large as `wave_bytes` allows, but has at least one portion. There is always one
   /// wave, even for an empty list. `stager` may be null if all arrays lie in host memory.
-  Waves(std::vector<LocalArray>& arrays, std::vector<int> numbers, Stager* stager,
-        std::int64_t wave_bytes);
+  Waves(std::vector<Portion>& portions, Stager* stager, std::int64_t wave_bytes);
 
   [[nodiscard]] const std::vector<Wave>& all() const { return waves_; }
   void stage(const Wave& wave);
@@ -47,13 +64,15 @@ class Waves {
   void run(const std::function<std::unique_ptr<Workers>(const Wave&)>& start, const Poll& poll);
 
  private:
-  [[nodiscard]] std::vector<int> on_device(const Wave& wave) const;
+  [[nodiscard]] std::vector<Portion*> on_device(const Wave& wave) const;
+  /// The bytes of a wave and the next, or zero if they are not staged together.
+  [[nodiscard]] std::int64_t with_next(std::size_t wave) const;
 
-  std::vector<LocalArray>* arrays_;
-  std::vector<int> numbers_;
+  std::vector<Portion>* portions_;
   Stager* stager_;
   std::int64_t wave_bytes_;
   std::vector<Wave> waves_;
+  std::int64_t peak_bytes_ = 0;
   std::int64_t untrimmed_bytes_ = 0;
 };
 

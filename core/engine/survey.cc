@@ -1,56 +1,110 @@
 #include "engine/survey.h"
 
 #include <algorithm>
+#include <map>
 
 #include "engine/directory.h"
+#include "foreign/discover.h"
 #include "format/manifest_json.h"
 
 namespace shardkeep {
 namespace {
 
+using Names = std::vector<std::string>;
+using StockIndexes = decltype(DcpIndexes::stock);
+
 /// What one leader sees.
 struct Sighting {
+  bool is_leader = false;
   std::string newest;     // the highest whole manifest
   std::string published;  // the save that .metadata names
-  std::vector<std::string> stock_indexes;
+  StockIndexes stock_indexes;
+  Names foreign_files;  // other than those indexes
   std::string instead;  // for the message, if there is no checkpoint
 
   static auto fields(auto& self) {
-    return std::tie(self.newest, self.published, self.stock_indexes, self.instead);
+    return std::tie(self.is_leader, self.newest, self.published, self.stock_indexes,
+                    self.foreign_files, self.instead);
+  }
+};
+
+/// A file that describes a foreign checkpoint.
+struct Lead {
+  std::string name;
+  std::string fingerprint;
+  int finder = 0;
+  bool is_everywhere = false;
+
+  static auto fields(auto& self) {
+    return std::tie(self.name, self.fingerprint, self.finder, self.is_everywhere);
   }
 };
 
 struct Choice {
   std::string id;
   int sender = kNone;
-  std::vector<std::string> stock_indexes;
+  std::vector<Lead> leads;
 
-  static auto fields(auto& self) { return std::tie(self.id, self.sender, self.stock_indexes); }
+  static auto fields(auto& self) { return std::tie(self.id, self.sender, self.leads); }
 };
 
-std::string describe_contents(const Listing& listing) {
-  if (!listing.exists) return "";
-  if (!listing.highest_id().empty()) return "it holds only parts of a save that never finished";
-  if (listing.others.empty()) return "the directory holds no checkpoint";
-  return "the directory holds no checkpoint, only " + short_list(listing.others) +
-         "; pass the very path that was saved to";
+Sighting sighting_of(Discovery discovery) {
+  return {true, "", "", {}, std::move(discovery.files), std::move(discovery.instead)};
 }
 
-Sighting look(Store& store, std::string& manifest_text) {
+Sighting look_in_directory(Store& store, Listing listing, std::string& manifest_text) {
   Sighting sighting;
-  for (int attempt = 0; attempt < limits::kSurveyAttempts; ++attempt) {
-    const Listing listing = list_checkpoint(store);
+  for (int attempt = 1;; ++attempt, listing = list_checkpoint(store)) {
     StoredManifest newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
     DcpIndexes indexes = DcpIndexes::read(store, listing);
-    sighting = {newest.id, indexes.owner, std::move(indexes.stock), describe_contents(listing)};
+    sighting = {true, newest.id, indexes.owner, std::move(indexes.stock), {}, ""};
     manifest_text = std::move(newest.text);
     // Anything else may be an overwrite that came between the listing and the reads.
-    if (sighting.published <= sighting.newest &&
-        (!newest.id.empty() || listing.manifest_ids.empty())) {
-      break;
-    }
+    const bool is_settled = sighting.published <= sighting.newest &&
+                            (!newest.id.empty() || listing.manifest_ids.empty());
+    if (is_settled || attempt == limits::kSurveyAttempts) break;
   }
-  return sighting;
+  if (!sighting.newest.empty() || !sighting.published.empty() || !sighting.stock_indexes.empty()) {
+    return sighting;
+  }
+  // An index that does not look like one is read all the same, to tell what is wrong with it.
+  if (!listing.dcp_indexes.empty()) return sighting_of({listing.dcp_indexes, ""});
+  return sighting_of(discover_in_directory(store, listing));
+}
+
+Sighting look(Store& store, Prefer prefer, std::string& manifest_text) {
+  Listing listing;
+  try {
+    listing = list_checkpoint(store);
+  } catch (const Error& error) {
+    if (error.cause() != Cause::NotADirectory) throw;
+    return sighting_of(discover_at_file(store));
+  }
+  if (prefer == Prefer::Safetensors) return sighting_of(discover_all_safetensors(listing));
+  return look_in_directory(store, std::move(listing), manifest_text);
+}
+
+/// In the order of their names, and of their ranks for __N.metadata.
+std::vector<Lead> gather_leads(const std::vector<Sighting>& sightings, bool has_manifest) {
+  const auto leaders = std::ranges::count_if(sightings, &Sighting::is_leader);
+  const bool has_stock = std::ranges::any_of(
+      sightings, [](const Sighting& sighting) { return !sighting.stock_indexes.empty(); });
+  std::map<std::tuple<int, std::string, std::string>, std::vector<int>> finders;
+  for (int rank = 0; rank < std::ssize(sightings); ++rank) {
+    const auto add = [&](const std::string& name, const std::string& fingerprint) {
+      finders[{dcp_index_rank(name).value_or(kNone), name, fingerprint}].push_back(rank);
+    };
+    for (const auto& [name, fingerprint] : sightings[rank].stock_indexes) add(name, fingerprint);
+    if (has_manifest || has_stock) continue;
+    for (const std::string& name : sightings[rank].foreign_files) add(name, "");
+  }
+  std::vector<Lead> leads;
+  leads.reserve(finders.size());
+  for (const auto& [file, ranks] : finders) {
+    const auto& [number, name, fingerprint] = file;
+    leads.push_back({name, fingerprint, ranks.front(), std::ssize(ranks) == leaders});
+  }
+  return leads;
 }
 
 Choice choose(const std::vector<Sighting>& sightings) {
@@ -65,69 +119,19 @@ Choice choose(const std::vector<Sighting>& sightings) {
     }
     published = std::max(published, sighting.published);
     if (instead.empty()) instead = sighting.instead;
-    for (const std::string& index : sighting.stock_indexes) {
-      if (std::ranges::count(choice.stock_indexes, index) == 0)
-        choice.stock_indexes.push_back(index);
-    }
   }
   if (published > choice.id) {
     fail_damaged(manifest_name(published),
                  ", the record of the last save, is damaged or missing; restore it from a copy");
   }
-  if (choice.id.empty() && choice.stock_indexes.empty()) {
-    fail(instead.empty() ? "there is no such directory; check the path" : instead);
+  choice.leads = gather_leads(sightings, !choice.id.empty());
+  if (choice.id.empty() && choice.leads.empty()) {
+    fail(instead.empty() ? "there is no such directory or file; check the path" : instead);
   }
   return choice;
 }
 
-/// A bit for each file that this leader cannot open; empty if there is none.
-std::string find_absent_files(Store& store, const Manifest& manifest) {
-  const auto names = store.list(data_directory(manifest.id));
-  std::vector<bool> listed(manifest.files.size());
-  for (const std::string& name : names.value_or(Group::Keys{})) {
-    const auto number = data_file_number(name);
-    if (number && *number < std::ssize(listed)) listed[*number] = true;
-  }
-  std::string absent;
-  for (int file = 0; file < std::ssize(listed); ++file) {
-    // A listing can be stale, but an open of a never-used name cannot.
-    if (listed[file] || open_if_present(store, data_file_name(manifest.id, file))) continue;
-    absent.resize(ceil_div(std::ssize(listed), 8));
-    absent[file / 8] = static_cast<char>(absent[file / 8] | (1 << (file % 8)));
-  }
-  return absent;
-}
-
-}  // namespace
-
-Availability::Availability(std::vector<int> leaders, std::vector<std::string> absent)
-    : leaders_(std::move(leaders)),
-      absent_(std::move(absent)),
-      is_partial_(std::ranges::any_of(absent_, [](const auto& bits) { return !bits.empty(); })) {}
-
-bool Availability::has(int rank, int file) const {
-  const std::string& bits = absent_[leaders_[rank]];
-  return bits.empty() || (bits[file / 8] & (1 << (file % 8))) == 0;
-}
-
-int Availability::source(int file, int writer, int rank) const {
-  if (has(rank, file)) return rank;
-  // Starting from the writer spreads the serving as evenly as the writing was spread.
-  const auto ranks = static_cast<int>(leaders_.size());
-  for (int step = 0; step < ranks; ++step) {
-    if (has((writer + step) % ranks, file)) return (writer + step) % ranks;
-  }
-  return kNone;
-}
-
-Survey survey(Session& session, Store& store) {
-  session.enter("finding the checkpoint");
-  std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
-  const bool is_leader = leaders[session.rank()] == session.rank();
-  std::string text;
-  const Choice choice = session.exchange(is_leader ? look(store, text) : Sighting{}, choose);
-  if (choice.id.empty()) return {std::nullopt, true, {}};
-
+Manifest share_manifest(Session& session, const Choice& choice, std::string text) {
   if (session.rank() != choice.sender) text.clear();
   Manifest manifest = decode_manifest(
       session.exchange(text, [&](auto all) { return std::move(all[choice.sender]); }));
@@ -135,12 +139,67 @@ Survey survey(Session& session, Store& store) {
     fail_damaged(manifest_name(choice.id), " was renamed; its name must be ",
                  manifest_name(manifest.id));
   }
-  const bool has_stock = std::ranges::any_of(choice.stock_indexes, [&](const std::string& index) {
-    return std::ranges::count(manifest.replaces, index) == 0;
-  });
-  auto absent = session.exchange(is_leader ? find_absent_files(store, manifest) : std::string(),
-                                 [](auto all) { return all; });
-  return {std::move(manifest), has_stock, {std::move(leaders), std::move(absent)}};
+  return manifest;
+}
+
+/// A header can be large, so it travels between ranks only if some cannot read it themselves.
+Manifest read_leads(Session& session, Store& store, std::vector<Lead> leads) {
+  const auto twin = std::ranges::adjacent_find(leads, {}, &Lead::name);
+  if (twin != leads.end()) {
+    fail("rank ", twin->finder, " and rank ", (twin + 1)->finder, " see a different ", twin->name,
+         ", so their directories hold different checkpoints; remove the stale one");
+  }
+  if (leads.front().name == kDcpIndexName) leads.resize(1);  // as for stock DCP, it wins
+  std::vector<TypedHeader> found;
+  for (const Lead& lead : leads) {
+    if (!lead.is_everywhere && lead.finder == session.rank()) {
+      found.push_back(read_header(store, lead.name));
+    }
+  }
+  std::map<std::string, TypedHeader> sent;
+  if (!std::ranges::all_of(leads, &Lead::is_everywhere)) {
+    for (auto& some : session.exchange(found, [](auto all) { return all; })) {
+      for (TypedHeader& header : some) sent[std::string(header.second.file)] = std::move(header);
+    }
+  }
+  std::vector<TypedHeader> headers;
+  for (const Lead& lead : leads) {
+    session.poll()();
+    headers.push_back(lead.is_everywhere ? read_header(store, lead.name)
+                                         : std::move(sent.at(lead.name)));
+  }
+  return read_foreign(std::move(headers), session.rank());
+}
+
+}  // namespace
+
+Survey survey(Session& session, Store& store, Prefer prefer) {
+  session.enter("finding the checkpoint");
+  std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
+  const bool is_leader = leaders[session.rank()] == session.rank();
+  std::string text;
+  Choice choice = session.exchange(is_leader ? look(store, prefer, text) : Sighting{}, choose);
+
+  Survey found;
+  if (!choice.id.empty()) {
+    found.manifest = share_manifest(session, choice, std::move(text));
+    std::erase_if(choice.leads, [&](const Lead& lead) {
+      return std::ranges::count(found.manifest.replaces, lead.fingerprint) > 0;
+    });
+    found.has_rival = !choice.leads.empty();
+  }
+  if (found.has_rival && prefer == Prefer::Neither) {
+    fail("stock DCP saved to this directory after shardkeep did, so it holds two checkpoints; ",
+         R"(pass prefer="shardkeep" for the earlier one, or prefer="stock" for the later)");
+  }
+  if (choice.id.empty() || (found.has_rival && prefer == Prefer::Stock)) {
+    found.manifest = read_leads(session, store, std::move(choice.leads));
+  }
+  auto absent =
+      session.exchange(is_leader ? find_absent_files(store, found.manifest) : std::string(),
+                       [](auto all) { return all; });
+  found.availability = {std::move(leaders), std::move(absent)};
+  return found;
 }
 
 }  // namespace shardkeep

@@ -1,46 +1,31 @@
 // The first step of a load: the ranks agree on one checkpoint, and learn who can open its files.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
+#include <cstdint>
 
+#include "engine/availability.h"
 #include "format/manifest.h"
 #include "group/session.h"
 #include "store/store.h"
 
 namespace shardkeep {
 
-/// Which ranks can open which data files.
-class Availability {
- public:
-  Availability() = default;
-  /// `absent` has, for each leader, a flag for each file; or nothing if that leader has them all.
-  Availability(std::vector<int> leaders, std::vector<std::string> absent);
-
-  /// Whether some rank lacks some file. The same on all ranks.
-  [[nodiscard]] bool is_partial() const { return is_partial_; }
-
-  /// The rank that reads the file for `rank`: itself if it can. kNone if the file is lost.
-  [[nodiscard]] int source(int file, int writer, int rank) const;
-
- private:
-  [[nodiscard]] bool has(int rank, int file) const;
-
-  std::vector<int> leaders_;
-  std::vector<std::string> absent_;
-  bool is_partial_ = false;
+/// Which checkpoint to take from a directory where stock DCP saved after shardkeep did.
+enum class Prefer : std::uint8_t {
+  Neither,  // that is an error
+  Own,
+  Stock,
+  Safetensors,  // all such files in the directory, whatever else is there
 };
 
 struct Survey {
-  /// Nothing if the directory holds only a stock DCP checkpoint.
-  std::optional<Manifest> manifest;
-  /// Whether there is a stock checkpoint that the manifest, if any, did not replace.
-  bool has_stock = false;
+  Manifest manifest;
   Availability availability;
+  /// Whether there were two to choose from.
+  bool has_rival = false;
 };
 
 /// Collective. Throws if there is no checkpoint, or the last one committed cannot be read.
-Survey survey(Session& session, Store& store);
+Survey survey(Session& session, Store& store, Prefer prefer = Prefer::Neither);
 
 }  // namespace shardkeep

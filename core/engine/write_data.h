@@ -26,7 +26,7 @@ struct WriteOptions {
 
 /// Writes this rank's data files durably, a thread for each, and fingerprints the replicas that
 /// `compared` (Holdings::fingerprints) does not cover. Stages only arrays needed for either.
-WriteReport write_data(Store& store, const Manifest& manifest, State& state, Stager* stager,
+WriteReport write_data(Store& store, const Manifest& manifest, const State& state, Stager* stager,
                        const std::vector<std::optional<Fingerprint>>& compared,
                        const WriteOptions& options, const Poll& poll);
 

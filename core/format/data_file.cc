@@ -16,9 +16,8 @@ constexpr std::size_t kIndexHeaderBytes = 8;
 constexpr std::size_t kRecordBytes = 24;
 
 std::optional<TensorFrame> frame_of(const Manifest& manifest, PieceId id, std::int64_t offset) {
-  const Array& array = manifest.arrays[id.array];
-  if (array.is_value) return std::nullopt;
-  return TensorFrame(*array.dtype, manifest.box_of(id), offset);
+  if (manifest.is_pickled(id)) return std::nullopt;
+  return TensorFrame(*manifest.arrays[id.array].dtype, manifest.box_of(id), offset);
 }
 
 }  // namespace
@@ -52,7 +51,7 @@ void DataFileWriter::add(PieceId id, const View& source, const std::atomic<bool>
   append_as<std::uint32_t>(records_, id.piece);
   append_as<std::uint64_t>(records_, written_.size);
   append_as<std::uint64_t>(records_, manifest_->piece_bytes(id));
-  const std::uint32_t crc = add_elements(id, source, cancelled);
+  const std::uint32_t crc = add_elements(id, source.stored(), cancelled);
   if (frame) add_bytes(frame->tail(crc));
   written_.items.push_back({id, start, written_.size - start});
 }
@@ -61,13 +60,13 @@ std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
                                            const std::atomic<bool>& cancelled) {
   const std::int64_t total = manifest_->piece_bytes(id);
   const std::int64_t block_bytes = manifest_->block_bytes;
+  const Box& box = manifest_->opaque_bytes(id) > 0 ? source.box : manifest_->box_of(id);
   std::uint32_t piece_crc = 0;
   std::uint32_t block_crc = 0;
   for (std::int64_t done = 0; done < total && !cancelled;) {
     // Elements are aligned in the file, so none straddles the end of the buffer.
     MutableBytes chunk = room(total - done);
-    pack(source, {&manifest_->box_of(id), source.dtype, done, done + std::ssize(chunk)},
-         chunk.data());
+    pack(source, {&box, source.dtype, done, done + std::ssize(chunk)}, chunk.data());
     while (!chunk.empty()) {
       const std::int64_t block_start = done - (done % block_bytes);
       const std::int64_t block_end = std::min(block_start + block_bytes, total);
@@ -122,7 +121,7 @@ WrittenFile DataFileWriter::finish() {
   return std::move(written_);
 }
 
-FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) {
+FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) : number_(number) {
   const DataFile& file = manifest.files[number];
   if (crc32(stored) != file.index_crc) {
     fail_damaged("its index fails its checksum, so it is damaged or is another file");
@@ -155,13 +154,18 @@ FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) {
   }
 }
 
-const FileIndex::Piece& FileIndex::find(PieceId id) const {
+Placement FileIndex::find(const Manifest& manifest, PieceId id) const {
   const auto found = std::ranges::lower_bound(pieces_, id, {}, &Piece::id);
   if (found == pieces_.end() || found->id != id) {
     fail_damaged("a data file lacks piece ", id.piece, " of array ", id.array,
                  ", which the manifest puts there");
   }
-  return *found;
+  const DType& dtype = *manifest.arrays[id.array].dtype;
+  return {manifest.is_pickled(id) ? Placement::Form::Pickled : Placement::Form::Elements,
+          {number_, found->offset, manifest.piece_bytes(id)},
+          {&dtype, 0, View::packed(manifest.box_of(id), dtype, nullptr).strides},
+          false,
+          &block_crcs_[found->first_block]};
 }
 
 }  // namespace shardkeep

@@ -70,22 +70,19 @@ class DataFileWriter {
 /// The index of one data file, checked against the manifest.
 class FileIndex {
  public:
+  FileIndex(const Manifest& manifest, int number, Bytes stored);
+
+  /// Throws if the file lacks the piece. The result borrows from this index.
+  [[nodiscard]] Placement find(const Manifest& manifest, PieceId id) const;
+
+ private:
   struct Piece {
     PieceId id;
     std::int64_t offset = 0;  // of the elements
     std::size_t first_block = 0;
   };
 
-  FileIndex(const Manifest& manifest, int number, Bytes stored);
-
-  /// Throws if the file lacks the piece.
-  [[nodiscard]] const Piece& find(PieceId id) const;
-
-  [[nodiscard]] std::uint32_t block_crc(const Piece& piece, std::int64_t block) const {
-    return block_crcs_[piece.first_block + block];
-  }
-
- private:
+  int number_;
   std::vector<Piece> pieces_;
   std::vector<std::uint32_t> block_crcs_;
 };

@@ -154,6 +154,7 @@ class IndexWriter {
 
   void locate(const Entry& entry) {
     for (const Place& place : places_[entry.array]) {
+      if (place.item == nullptr) continue;
       object(kMetadataModule, "MetadataIndex", [&] {
         word("fqn");
         word(entry.name);

@@ -12,8 +12,8 @@
 
 namespace shardkeep {
 
-/// `items` is place_items(manifest). Above `max_pieces` the result is a stub whose unpickling
-/// fails with an explanation.
+/// `items` is place_items(manifest), or empty for an index that gives no places. Above
+/// `max_pieces` the result is a stub whose unpickling fails with an explanation.
 std::string encode_dcp_index(const Manifest& manifest, const std::vector<std::vector<Item>>& items,
                              std::int64_t max_pieces = limits::kDcpIndexPieces);
 

@@ -15,8 +15,6 @@ bool consists_of(std::string_view text, std::string_view characters) {
   return !text.empty() && text.find_first_not_of(characters) == std::string_view::npos;
 }
 
-bool is_number(std::string_view text) { return consists_of(text, "0123456789"); }
-
 /// Empty if `name` lacks the prefix or the suffix.
 std::string_view between(std::string_view name, std::string_view prefix, std::string_view suffix) {
   if (!name.starts_with(prefix)) return {};
@@ -31,7 +29,16 @@ bool is_stock_data(std::string_view name) {
          is_number(numbers.substr(gap + 1));
 }
 
+std::optional<int> number_between(std::string_view name, const char* prefix, const char* suffix) {
+  const std::string digits(between(name, prefix, suffix));
+  if (!is_number(digits) || digits.size() > 9) return std::nullopt;
+  const int number = std::stoi(digits);
+  return std::to_string(number) == digits ? std::optional(number) : std::nullopt;
+}
+
 }  // namespace
+
+bool is_number(std::string_view text) { return consists_of(text, "0123456789"); }
 
 std::string make_save_id(const std::string& highest, std::chrono::microseconds unix_time,
                          std::uint64_t random) {
@@ -59,10 +66,15 @@ std::string data_file_name(const std::string& id, int file) {
 }
 
 std::optional<int> data_file_number(std::string_view name) {
-  const std::string digits(between(name, "", ".distcp"));
-  if (!is_number(digits) || digits.size() > 9) return std::nullopt;
-  const int number = std::stoi(digits);
-  return std::to_string(number) == digits ? std::optional(number) : std::nullopt;
+  return number_between(name, "", ".distcp");
+}
+
+std::optional<int> dcp_index_rank(std::string_view name) {
+  return number_between(name, "__", ".metadata");
+}
+
+bool is_dcp_index_name(std::string_view name) {
+  return name == kDcpIndexName || dcp_index_rank(name);
 }
 
 Listing Listing::of(const std::optional<std::vector<std::string>>& names) {
@@ -80,7 +92,7 @@ Listing Listing::of(const std::optional<std::vector<std::string>>& names) {
         take_id(".metadata.", ".tmp", listing.scratch_ids)) {
       continue;
     }
-    if (name == kDcpIndexName || is_number(between(name, "__", ".metadata"))) {
+    if (is_dcp_index_name(name)) {
       listing.dcp_indexes.push_back(name);
     } else {
       (is_stock_data(name) ? listing.stock_data : listing.others).push_back(name);

@@ -28,6 +28,13 @@ std::string scratch_name(const std::string& id);
 /// The number of a data file, from its name within the data directory.
 std::optional<int> data_file_number(std::string_view name);
 
+bool is_number(std::string_view text);
+
+/// Whether it is .metadata or __N.metadata.
+bool is_dcp_index_name(std::string_view name);
+/// The N of __N.metadata.
+std::optional<int> dcp_index_rank(std::string_view name);
+
 /// The names in a checkpoint directory by their meaning. Ids are in descending order.
 struct Listing {
   bool exists = false;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "format/file_names.h"
 
 namespace shardkeep {
 
@@ -16,12 +17,17 @@ Stream Manifest::stream_of(PieceId id) const {
 }
 
 int Manifest::file_of(PieceId id) const {
+  if (format != Format::Own) return arrays[id.array].placements[id.piece].extent.file;
   const Stream stream = stream_of(id);
   const auto found = std::ranges::lower_bound(files, stream, {}, &DataFile::stream);
   if (found == files.end() || found->stream != stream) {
     fail_damaged("the manifest lists no file for ", array_names()[id.array]);
   }
   return static_cast<int>(found - files.begin());
+}
+
+std::string Manifest::file_name(int file) const {
+  return format == Format::Own ? data_file_name(id, file) : files[file].name;
 }
 
 bool Manifest::is_held_by(int node, int rank) const {

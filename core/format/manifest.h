@@ -9,11 +9,15 @@
 #include <vector>
 
 #include "base/limits.h"
+#include "format/placement.h"
 #include "format/tree.h"
 #include "geometry/box.h"
 #include "geometry/dtype.h"
 
 namespace shardkeep {
+
+/// Who wrote a checkpoint. All but the first are foreign.
+enum class Format : std::uint8_t { Own, StockDcp, TorchSave, Safetensors };
 
 /// Ranks in ascending order.
 using Ranks = std::vector<int>;
@@ -21,7 +25,7 @@ using Ranks = std::vector<int>;
 /// How a tensor is cut. Tensors that are cut and held alike share one.
 struct Layout {
   Dims shape;
-  std::vector<Box> pieces;   // they tile the shape, in the order of their offsets
+  std::vector<Box> pieces;   // in the order of their offsets; unless foreign, they tile the shape
   std::vector<int> holders;  // for each piece, the group of ranks that held it
 
   auto operator<=>(const Layout&) const = default;
@@ -35,6 +39,11 @@ struct Array {
   int layout = kNone;
   std::vector<int> rotation{0};  // chooses each piece's writer among its holders
   int lane = 0;                  // chooses each piece's file among its writer's
+  /// For each piece, the size of its pickle if it is a tensor subclass, and otherwise 0. Empty if
+  /// no piece is.
+  std::vector<std::int64_t> opaque_bytes = {};
+  /// In a foreign checkpoint, one for each piece.
+  std::vector<Placement> placements = {};
 };
 
 struct PieceId {
@@ -55,12 +64,14 @@ struct Stream {
 
 struct DataFile {
   Stream stream;
-  std::int64_t size = 0;
+  std::int64_t size = 0;          // a foreign file may be longer
   std::int64_t index_offset = 0;  // the index runs from here to the end
   std::uint32_t index_crc = 0;
+  std::string name = {};  // only if foreign
 };
 
 struct Manifest {
+  Format format = Format::Own;
   std::string id;
   int world_size = 1;
   int lanes = 1;
@@ -74,18 +85,29 @@ struct Manifest {
   std::vector<DataFile> files;  // in the order of their streams
   /// Fingerprints of the stock DCP indexes that lay in the directory when it was saved.
   std::vector<std::string> replaces;
+  /// The .metadata that a stock checkpoint was read from, for planners that ask for it.
+  std::string stock_index;
 
   [[nodiscard]] const Layout& layout_of(int array) const { return layouts[arrays[array].layout]; }
   [[nodiscard]] const Box& box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }
   [[nodiscard]] const Ranks& holders_of(PieceId id) const {
     return groups[layout_of(id.array).holders[id.piece]];
   }
+  [[nodiscard]] std::int64_t opaque_bytes(PieceId id) const {
+    return arrays[id.array].opaque_bytes.empty() ? 0 : arrays[id.array].opaque_bytes[id.piece];
+  }
+  /// Whether a piece in shardkeep's own format is a whole zip, and not elements.
+  [[nodiscard]] bool is_pickled(PieceId id) const {
+    return arrays[id.array].is_value || opaque_bytes(id) > 0;
+  }
   [[nodiscard]] std::int64_t piece_bytes(PieceId id) const {
+    if (opaque_bytes(id) > 0) return opaque_bytes(id);
     return box_of(id).elements() * arrays[id.array].dtype->size;
   }
   [[nodiscard]] Stream stream_of(PieceId id) const;
   /// Throws if the manifest lacks that file.
   [[nodiscard]] int file_of(PieceId id) const;
+  [[nodiscard]] std::string file_name(int file) const;
 
   [[nodiscard]] bool is_held_by(int node, int rank) const;
   /// Among the children of a node that has versions, the one that `rank` saved, or kNone.

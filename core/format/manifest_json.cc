@@ -65,6 +65,7 @@ Json encode_array(const Array& array) {
   json["layout"] = array.layout;
   if (array.rotation != std::vector{0}) json["rotation"] = encode_runs(array.rotation);
   if (array.lane != 0) json["lane"] = array.lane;
+  if (!array.opaque_bytes.empty()) json["opaque"] = encode_runs(array.opaque_bytes);
   return json;
 }
 
@@ -240,6 +241,10 @@ class ManifestReader {
     require(!array.is_value || (layout.shape.size() == 1 && layout.pieces.size() == 1 &&
                                 layout.shape.front() <= limits::kValueBytes),
             "value");
+    if (json.contains("opaque")) {
+      array.opaque_bytes = runs<std::int64_t>(json["opaque"], limits::kTensorBytes, "opaque size");
+      require(!array.is_value && array.opaque_bytes.size() == layout.pieces.size(), "opaque size");
+    }
     return array;
   }
 

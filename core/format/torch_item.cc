@@ -1,5 +1,7 @@
 #include "format/torch_item.h"
 
+#include <utility>
+
 #include "base/crc32.h"
 #include "base/error.h"
 #include "base/limits.h"
@@ -15,7 +17,6 @@ using U32 = std::uint32_t;
 constexpr std::string_view kPickleName = "a/data.pkl";
 constexpr std::string_view kElementsName = "a/data/0";
 constexpr std::size_t kLocalHeaderBytes = 30;
-constexpr std::size_t kLocalSizeOffset = 22;
 constexpr std::int64_t kExtraHeaderBytes = 4;
 constexpr U16 kZipVersion = 20;
 
@@ -69,14 +70,17 @@ std::string end_directory(std::string directory, int entries, std::int64_t offse
   return directory;
 }
 
+void append_entry(std::string& out, std::string& directory, std::string_view name,
+                  std::string_view contents) {
+  const Entry entry{name, crc32(bytes_of(contents)), std::ssize(contents)};
+  append_directory_record(directory, entry, std::ssize(out));
+  append_local_header(out, entry, 0);
+  out += contents;
+}
+
 void append_pickle_and_version(std::string& out, std::string& directory, std::string_view pickle) {
-  using File = std::pair<std::string_view, std::string_view>;
-  for (const auto& [name, contents] : {File{kPickleName, pickle}, File{"a/version", "3\n"}}) {
-    const Entry entry{name, crc32(bytes_of(contents)), std::ssize(contents)};
-    append_directory_record(directory, entry, std::ssize(out));
-    append_local_header(out, entry, 0);
-    out += contents;
-  }
+  append_entry(out, directory, kPickleName, pickle);
+  append_entry(out, directory, "a/version", "3\n");
 }
 
 /// Version 3 of torch's rebuild function is the one that takes every dtype.
@@ -135,20 +139,19 @@ std::string TensorFrame::tail(std::uint32_t elements_crc) const {
   return descriptor + end_directory(std::move(directory), 3, offset);
 }
 
-std::string frame_value(std::string_view pickle) {
+std::string frame_value(std::string_view pickle,
+                        const std::vector<std::pair<std::string, std::string>>& storages) {
   std::string item;
   std::string directory;
   append_pickle_and_version(item, directory, pickle);
-  item += end_directory(std::move(directory), 2, std::ssize(item));
-  return item;
-}
-
-std::optional<std::string_view> unframe_value(std::string_view item) {
-  const std::size_t start = kLocalHeaderBytes + kPickleName.size();
-  if (item.size() < start || !item.substr(kLocalHeaderBytes).starts_with(kPickleName)) {
-    return std::nullopt;
+  for (const auto& [key, contents] : storages)
+    append_entry(item, directory, "a/data/" + key, contents);
+  const auto entries = static_cast<int>(storages.size()) + 2;
+  if (!std::in_range<U32>(item.size()) || !std::in_range<U16>(entries)) {
+    fail("one object that is no dict, list or tuple holds more than 4 GiB or 65,000 tensors");
   }
-  return item.substr(start, load_as<U32>(&item[kLocalSizeOffset]));
+  item += end_directory(std::move(directory), entries, std::ssize(item));
+  return item;
 }
 
 }  // namespace shardkeep

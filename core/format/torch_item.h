@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "geometry/box.h"
 #include "geometry/dtype.h"
@@ -31,10 +32,8 @@ class TensorFrame {
   std::int64_t element_bytes_;
 };
 
-/// The item of a value, from its pickle.
-std::string frame_value(std::string_view pickle);
-
-/// The pickle in an item that frame_value() made; nothing for any other item.
-std::optional<std::string_view> unframe_value(std::string_view item);
+/// The item of a value, from its pickle and the storages that it refers to, by key.
+std::string frame_value(std::string_view pickle,
+                        const std::vector<std::pair<std::string, std::string>>& storages = {});
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/limits.h"
 
 namespace shardkeep {
 namespace {
@@ -12,13 +13,17 @@ namespace {
 constexpr std::array<std::string_view, 7> kKindNames{"mapping", "list",     "tuple",  "tensor",
                                                      "value",   "per_rank", "differs"};
 
+}  // namespace
+
+bool Key::is_index() const {
+  return kind == Kind::Integer && text.front() != '-' && std::stoll(text) < limits::kListIndex;
+}
+
 std::string child_identity(int parent, const Key& key) {
   std::string identity;
   append_as<int>(identity, parent);
   return identity + key.identity();
 }
-
-}  // namespace
 
 std::string_view kind_name(NodeKind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 

@@ -21,6 +21,11 @@ struct Key {
   std::string text;    // Python's str() of the key
   std::string pickle;  // in hexadecimal; only for Kind::Pickled
 
+  static Key of(std::string text) { return {Kind::Text, std::move(text), ""}; }
+  static Key of(std::int64_t number) { return {Kind::Integer, std::to_string(number), ""}; }
+
+  /// Whether a list can have it.
+  [[nodiscard]] bool is_index() const;
   /// Equal for equal keys, and for no others.
   [[nodiscard]] std::string identity() const {
     return static_cast<char>(kind) + (kind == Kind::Pickled ? pickle : text);
@@ -61,6 +66,7 @@ struct Node {
   // Only in a manifest:
   int holders = kNone;                  // the group of ranks that saved this node
   std::optional<std::string> dcp_name;  // the name of `array` in DCP's index, if it is listed
+  bool is_left_out = false;             // by a load that selects other keys
 
   static auto fields(auto& self) {
     return std::tie(self.parent, self.key, self.kind, self.type, self.array);
@@ -72,6 +78,9 @@ std::vector<int> path_to(const std::vector<Node>& nodes, int node);
 
 /// Those keys joined by dots, as DCP flattens them. The root is "state".
 std::string dotted_name(const std::vector<Node>& nodes, int node);
+
+/// Equal for one and the same place in a tree.
+std::string child_identity(int parent, const Key& key);
 
 /// Finds the children in a tree.
 class TreeIndex {

@@ -1,18 +1,19 @@
 #include "geometry/tiling.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace shardkeep {
 namespace {
 
+/// Returns whether to look on.
+using Report = std::function<bool(TilingFault)>;
+
 // Cuts `cell` along `axis` at every edge of a box. Each box then either spans a slab or misses
 // it, which leaves the same question for each slab with one axis fewer.
-std::optional<TilingFault> sweep(Box& cell, std::size_t axis, std::vector<const Box*> boxes) {
-  if (boxes.empty()) return TilingFault{TilingFault::Kind::Gap, cell};
-  if (axis == cell.axes()) {
-    if (boxes.size() == 1) return std::nullopt;
-    return TilingFault{TilingFault::Kind::Overlap, cell};
-  }
+bool sweep(Box& cell, std::size_t axis, std::vector<const Box*> boxes, const Report& report) {
+  if (boxes.empty()) return report({TilingFault::Kind::Gap, cell});
+  if (axis == cell.axes()) return boxes.size() == 1 || report({TilingFault::Kind::Overlap, cell});
   std::ranges::sort(boxes, {}, [axis](const Box* box) { return box->offsets[axis]; });
   const std::int64_t first = cell.offsets[axis];
   const std::int64_t last = cell.end(axis);
@@ -27,23 +28,40 @@ std::optional<TilingFault> sweep(Box& cell, std::size_t axis, std::vector<const 
     for (const Box* box : spanning) stop = std::min(stop, box->end(axis));
     cell.offsets[axis] = start;
     cell.sizes[axis] = stop - start;
-    if (auto fault = sweep(cell, axis + 1, spanning)) return fault;
+    if (!sweep(cell, axis + 1, spanning, report)) return false;
   }
   cell.offsets[axis] = first;
   cell.sizes[axis] = last - first;
-  return std::nullopt;
+  return true;
+}
+
+void sweep(Box region, std::span<const Box> boxes, const Report& report) {
+  if (region.empty()) return;
+  std::vector<const Box*> filled;
+  for (const Box& box : boxes) {
+    if (!box.empty()) filled.push_back(&box);
+  }
+  sweep(region, 0, std::move(filled), report);
 }
 
 }  // namespace
 
 std::optional<TilingFault> find_tiling_fault(const Box& region, std::span<const Box> boxes) {
-  if (region.empty()) return std::nullopt;
-  std::vector<const Box*> filled;
-  for (const Box& box : boxes) {
-    if (!box.empty()) filled.push_back(&box);
-  }
-  Box cell = region;
-  return sweep(cell, 0, std::move(filled));
+  std::optional<TilingFault> first;
+  sweep(region, boxes, [&](TilingFault fault) {
+    first = std::move(fault);
+    return false;
+  });
+  return first;
+}
+
+std::vector<TilingFault> find_tiling_faults(const Box& region, std::span<const Box> boxes) {
+  std::vector<TilingFault> faults;
+  sweep(region, boxes, [&](TilingFault fault) {
+    faults.push_back(std::move(fault));
+    return true;
+  });
+  return faults;
 }
 
 }  // namespace shardkeep

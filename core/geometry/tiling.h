@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "geometry/box.h"
 
@@ -17,5 +18,8 @@ struct TilingFault {
 /// Proves that `boxes`, which lie within `region`, hold each of its elements exactly once.
 /// Otherwise returns the first place where they do not.
 std::optional<TilingFault> find_tiling_fault(const Box& region, std::span<const Box> boxes);
+
+/// Every place where they do not.
+std::vector<TilingFault> find_tiling_faults(const Box& region, std::span<const Box> boxes);
 
 }  // namespace shardkeep

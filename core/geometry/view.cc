@@ -76,7 +76,37 @@ void for_each_packed_view(const PackedRange& range, std::byte* memory, auto visi
       });
 }
 
+/// Halves `part` until each half lies wholly within the range or wholly outside it.
+void unpack_part(std::byte* in, const PackedRange& range, const Dims& strides, const View& target,
+                 const Box& part) {
+  std::int64_t first = 0;
+  std::int64_t length = range.dtype->size;
+  std::size_t outermost = part.axes();
+  for (std::size_t axis = 0; axis < part.axes(); ++axis) {
+    first += (part.offsets[axis] - range.box->offsets[axis]) * strides[axis];
+    length += (part.sizes[axis] - 1) * strides[axis];
+    if (part.sizes[axis] > 1 && (outermost == part.axes() || strides[axis] > strides[outermost])) {
+      outermost = axis;
+    }
+  }
+  if (range.begin <= first && first + length <= range.end) {
+    copy_box({part, range.dtype, in + (first - range.begin), strides}, target, part);
+  } else if (range.begin < first + length && first < range.end && outermost < part.axes()) {
+    Box half = part;
+    half.sizes[outermost] /= 2;
+    unpack_part(in, range, strides, target, half);
+    half.offsets[outermost] += half.sizes[outermost];
+    half.sizes[outermost] = part.sizes[outermost] - half.sizes[outermost];
+    unpack_part(in, range, strides, target, half);
+  }
+}
+
 }  // namespace
+
+View View::of_bytes(std::byte* data, std::int64_t bytes) {
+  static const DType& byte = dtype_named("uint8");
+  return packed(Box::whole({bytes}), byte, data);
+}
 
 View View::packed(const Box& box, const DType& dtype, std::byte* data) {
   View view{box, &dtype, data, Dims(box.axes())};
@@ -111,6 +141,13 @@ void unpack(const std::byte* in, const PackedRange& range, const View& target) {
   for_each_packed_view(range, const_cast<std::byte*>(in), [&](const View& part) {
     if (const auto common = intersect(part.box, target.box)) copy_box(part, target, *common);
   });
+}
+
+void unpack_strided(const std::byte* in, const PackedRange& range, const Dims& strides,
+                    const View& target) {
+  if (const auto common = intersect(*range.box, target.box)) {
+    unpack_part(const_cast<std::byte*>(in), range, strides, target, *common);
+  }
 }
 
 std::byte* find_in_place(const PackedRange& range, const View& view) {

@@ -15,10 +15,20 @@ struct View {
   const DType* dtype = nullptr;
   std::byte* data = nullptr;  // the box's first element
   Dims strides;               // in bytes
+  /// Above zero for a shard of a tensor subclass: `data` then has that many bytes of its pickle,
+  /// in place of elements.
+  std::int64_t opaque_bytes = 0;
 
   /// A view of row-major memory without gaps.
   static View packed(const Box& box, const DType& dtype, std::byte* data);
 
+  /// A view of plain bytes.
+  static View of_bytes(std::byte* data, std::int64_t bytes);
+
+  /// What goes into the file: the view itself, or the bytes of an opaque one.
+  [[nodiscard]] View stored() const {
+    return opaque_bytes == 0 ? *this : of_bytes(data, opaque_bytes);
+  }
   [[nodiscard]] std::int64_t bytes() const { return box.elements() * dtype->size; }
   [[nodiscard]] std::byte* address_of(const Dims& position) const;
 };
@@ -39,6 +49,11 @@ void pack(const View& source, const PackedRange& range, std::byte* out);
 
 /// Copies the elements that `target` has room for out of the range, which lies at `in`.
 void unpack(const std::byte* in, const PackedRange& range, const View& target);
+
+/// The same for a box that is stored with any strides, none negative. Its first element is at byte
+/// 0, so the range may begin below that.
+void unpack_strided(const std::byte* in, const PackedRange& range, const Dims& strides,
+                    const View& target);
 
 /// Where the range lies in `view` byte for byte, or null if it takes unpack() to put it there.
 std::byte* find_in_place(const PackedRange& range, const View& view);

@@ -28,13 +28,14 @@ void require_tiling(const std::string& name, const Dims& shape, const HeldBoxes&
        "; shards must be equal or disjoint");
 }
 
-Layout cut_into_pieces(const Dims& shape, const HeldBoxes& held, std::int64_t max_elements,
-                       const std::function<int(Ranks)>& group_of) {
+Layout cut_into_pieces(const Dims& shape, const HeldBoxes& held, const OpaqueBoxes& opaque,
+                       std::int64_t max_elements, const std::function<int(Ranks)>& group_of) {
   std::map<Box, int> pieces;
   for (auto [box, ranks] : held) {
     std::ranges::sort(ranks);
     const int group = group_of(std::move(ranks));
-    for (Box& piece : split(box, max_elements)) pieces.emplace(std::move(piece), group);
+    const std::int64_t limit = opaque.contains(box) ? box.elements() : max_elements;
+    for (Box& piece : split(box, limit)) pieces.emplace(std::move(piece), group);
   }
   Layout layout{shape, {}, {}};
   for (const auto& [piece, group] : pieces) {

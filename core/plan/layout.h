@@ -16,8 +16,11 @@ using HeldBoxes = std::map<Box, Ranks>;
 void require_tiling(const std::string& name, const Dims& shape, const HeldBoxes& held,
                     int world_size);
 
-/// `group_of` numbers a set of ranks.
-Layout cut_into_pieces(const Dims& shape, const HeldBoxes& held, std::int64_t max_elements,
-                       const std::function<int(Ranks)>& group_of);
+/// The boxes that are tensor subclasses, with the sizes of their pickles.
+using OpaqueBoxes = std::map<Box, std::int64_t>;
+
+/// Opaque boxes stay whole. `group_of` numbers a set of ranks.
+Layout cut_into_pieces(const Dims& shape, const HeldBoxes& held, const OpaqueBoxes& opaque,
+                       std::int64_t max_elements, const std::function<int(Ranks)>& group_of);
 
 }  // namespace shardkeep

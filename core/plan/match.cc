@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "base/error.h"
@@ -28,6 +29,7 @@ class Matcher {
 
   Match run() {
     visit({kNone, {}}, target_->nodes.empty() ? kNone : 0, 0);
+    list_missing();
     return std::move(out_);
   }
 
@@ -56,6 +58,24 @@ class Matcher {
     if (target != kNone || place.parent == kNone) emit(place, value, kNone, target, true);
   }
 
+  /// A tensor is not missing if it is filled under another name: exports keep one of a tied pair.
+  void list_missing() {
+    const auto identity_of = [&](int target) {
+      const Node& node = target_node(target);
+      return node.kind == NodeKind::Tensor ? target_->arrays[node.array].identity() : "";
+    };
+    std::unordered_set<std::string> filled;
+    for (const ResultNode& result : out_.result) {
+      if (unsaved_.empty() || !result.in_place || result.node.array == kNone) continue;
+      filled.insert(identity_of(result.target));
+    }
+    filled.erase("");
+    for (const int target : unsaved_) {
+      if (filled.contains(identity_of(target))) continue;
+      out_.findings.missing.push_back(dotted_name(target_->nodes, target));
+    }
+  }
+
   int own_version(int saved) {
     const int own = same_world_ ? manifest_->version_of(saved_tree_.children(saved), rank_) : kNone;
     if (own != kNone && is_rearranged_) out_.findings.by_number.push_back(saved_name(saved));
@@ -66,6 +86,10 @@ class Matcher {
   void visit(const Place& place, int target, int saved, int replaced = kNone) {
     if (saved == kNone) {
       visit_unsaved(place, target);
+      return;
+    }
+    if (saved_node(saved).is_left_out) {
+      keep(place, target);
       return;
     }
     out_.asked[saved] = true;
@@ -96,11 +120,19 @@ class Matcher {
     }
   }
 
+  [[nodiscard]] bool holds_tensor(int target) const {
+    return target_node(target).kind == NodeKind::Tensor ||
+           std::ranges::any_of(target_tree_.children(target),
+                               [&](int child) { return holds_tensor(child); });
+  }
+
   [[nodiscard]] bool gives_way(int target, int saved) const {
     const Node& node = target_node(target);
     const NodeKind saved_kind = saved_node(saved).kind;
     if (node.kind == saved_kind) return node.kind == NodeKind::Value;
     if (node.kind == NodeKind::Value || target_->fits[target] == Fit::Follows) return true;
+    // torch 2.3 and torch_xla store a container without tensors as one value.
+    if (saved_kind == NodeKind::Value && options_.lenient && !holds_tensor(target)) return true;
     // DCP's rules, which the stand-in saves by, make values of tuples and NumPy arrays. A Stateful
     // object can take those as they come; anywhere else the caller's arrays would go unfilled.
     return saved_kind == NodeKind::Value && target_->fits[target] == Fit::Grows &&
@@ -134,7 +166,7 @@ class Matcher {
       const int result = emit(place, list, kNone, target, false);
       for (const int version : saved_tree_.children(saved)) {
         const int owner = manifest_->groups[saved_node(version).holders].front();
-        visit({result, {Key::Kind::Integer, std::to_string(owner), ""}}, kNone, version);
+        visit({result, Key::of(owner)}, kNone, version);
       }
     } else if (options_.per_rank == PerRankPolicy::Skip || (same_world_ && target == kNone)) {
       keep(place, target);
@@ -151,6 +183,7 @@ class Matcher {
   void visit_container(const Place& place, int target, int saved) {
     const int result = emit(place, target_node(target), kNone, target, true);
     const Fit fit = target_->fits[target];
+    std::unordered_map<std::string_view, int> unmatched = unmatched_by_text(target, saved);
     // To leave out a top-level entry is to choose among subtrees, unless the top level is itself
     // a model's flat state dict.
     const bool is_flat = std::ranges::any_of(target_tree_.children(target), [&](int child) {
@@ -160,25 +193,47 @@ class Matcher {
     for (const int child : saved_tree_.children(saved)) {
       const Key& key = saved_node(child).key;
       const int wanted = target_tree_.child(target, key);
-      if (wanted != kNone || (fit != Fit::Exact && is_handed(saved, child))) {
+      if (const auto alike = unmatched.find(key.text);
+          wanted == kNone && alike != unmatched.end()) {
+        alike_.insert(alike->second);
+        visit({result, target_node(alike->second).key}, alike->second, child);
+        unmatched.erase(alike);
+      } else if (wanted != kNone || (fit != Fit::Exact && is_handed(saved, child))) {
         visit({result, key}, wanted, child);
       } else if (!chooses || (is_flat && saved_node(child).kind == NodeKind::Tensor)) {
-        pass_over(child);
+        list_leaves(child, out_.findings.passed_over);
+      } else if (options_.lists_all) {
+        list_leaves(child, out_.findings.not_chosen);
       }
     }
-    if (fit == Fit::Follows && !options_.partial) return;
+    if ((fit == Fit::Follows || fit == Fit::Replaced) && !options_.partial) return;
     for (const int child : target_tree_.children(target)) {
       const Key& key = target_node(child).key;
-      if (saved_tree_.child(saved, key) == kNone) visit_unsaved({result, key}, child);
+      if (saved_tree_.child(saved, key) == kNone && !alike_.contains(child)) {
+        visit_unsaved({result, key}, child);
+      }
     }
   }
 
-  void pass_over(int saved) {
+  /// The target's children whose keys were not saved, by how those print. DCP stores all as text.
+  [[nodiscard]] std::unordered_map<std::string_view, int> unmatched_by_text(int target,
+                                                                            int saved) const {
+    std::unordered_map<std::string_view, int> children;
+    if (target_->fits[target] == Fit::Follows && manifest_->format == Format::Own) return children;
+    for (const int child : target_tree_.children(target)) {
+      const Key& key = target_node(child).key;
+      if (saved_tree_.child(saved, key) == kNone) children.emplace(key.text, child);
+    }
+    return children;
+  }
+
+  void list_leaves(int saved, std::vector<int>& leaves) const {
+    if (saved_node(saved).is_left_out) return;
     if (!is_container(saved_node(saved).kind)) {
-      out_.findings.passed_over.push_back(saved);
+      leaves.push_back(saved);
       return;
     }
-    for (const int child : saved_tree_.children(saved)) pass_over(child);
+    for (const int child : saved_tree_.children(saved)) list_leaves(child, leaves);
   }
 
   /// Nothing was saved under the same keys, but something may have been under the same dotted
@@ -186,16 +241,20 @@ class Matcher {
   void visit_unsaved(const Place& place, int target) {
     const Node& node = target_node(target);
     const std::string name = dotted_name(target_->nodes, target);
+    // An empty mapping leaves no trace in a stock checkpoint.
+    const bool may_vanish = manifest_->format == Format::StockDcp;
     if (const int saved = saved_by_name(name); saved != kNone) {
       visit(place, target, saved);
+    } else if (may_vanish && target_->fits[target] == Fit::Replaced && !options_.partial) {
+      emit(place, node, kNone, target, true);
     } else if (is_container(node.kind) &&
-               (options_.lenient || !target_tree_.children(target).empty())) {
+               (options_.lenient || may_vanish || !target_tree_.children(target).empty())) {
       const int result = emit(place, node, kNone, target, true);
       for (const int child : target_tree_.children(target)) {
         visit_unsaved({result, target_node(child).key}, child);
       }
     } else {
-      out_.findings.missing.push_back(in_quotes(name));
+      unsaved_.push_back(target);
       keep(place, target);
     }
   }
@@ -258,100 +317,16 @@ class Matcher {
   bool hands_all_;
   MatchOptions options_;
   std::unordered_map<std::string, int> by_name_;
+  std::unordered_set<int> alike_;  // targets that were matched by the text of their key
+  std::vector<int> unsaved_;
   Match out_;
 };
-
-/// Drops the parts of a quoted name that torch.compile, activation checkpointing, FSDP and DDP add.
-std::string without_wrappers(const std::string& quoted) {
-  std::string name = "." + quoted.substr(1);
-  for (const std::string_view wrapper :
-       {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module.", ".module."}) {
-    for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper)) {
-      name.replace(at, wrapper.size(), ".");
-    }
-  }
-  return name;
-}
-
-std::string top_level_keys(const Manifest& manifest) {
-  std::vector<std::string> keys;
-  for (const Node& node : manifest.nodes) {
-    if (node.parent == 0) keys.push_back(in_quotes(node.key.text));
-  }
-  return short_list(keys);
-}
-
-std::string suggest_way_out(const Manifest& manifest, const Findings& findings) {
-  std::unordered_map<std::string, std::string> wanted;
-  for (const std::string& name : findings.missing) wanted.emplace(without_wrappers(name), name);
-  for (int node = 0; node < std::ssize(manifest.nodes); ++node) {
-    const std::string saved = in_quotes(dotted_name(manifest.nodes, node));
-    const auto found = wanted.find(without_wrappers(saved));
-    if (found == wanted.end() || found->second == saved) continue;
-    return concat(found->second, " was saved as ", saved,
-                  ", which differs only by a wrapper such as torch.compile; rename the keys of the "
-                  "state dict to the saved names, or wrap the model in the same way");
-  }
-  if (findings.has_match) return "pass partial=True to load only the keys that match";
-  return "no key matches; the checkpoint's top-level keys are " + top_level_keys(manifest);
-}
 
 }  // namespace
 
 Match match_state(const Manifest& manifest, const State& target, const Loader& loader,
                   const MatchOptions& options) {
   return Matcher(manifest, target, loader, options).run();
-}
-
-std::vector<std::string> judge(const Manifest& manifest, const Findings& findings,
-                               const MatchOptions& options) {
-  std::vector<std::string> unloaded;
-  if (!options.partial) {
-    for (const int node : findings.passed_over) {
-      unloaded.push_back(in_quotes(dotted_name(manifest.nodes, node)));
-    }
-  }
-  const std::string unloaded_text =
-      "the checkpoint has keys that no rank asks for: " + short_list(unloaded);
-
-  std::vector<std::string> errors = findings.errors;
-  if (errors.size() > limits::kItemsInMessage) {
-    errors.resize(limits::kItemsInMessage);
-    errors.push_back(concat("and ", findings.errors.size() - errors.size(), " more like these"));
-  }
-  // A partial load of nothing at all is a mistake, and would pass for a resumed run.
-  const bool is_empty_handed = !findings.missing.empty() && !findings.has_match;
-  const bool lacks_keys =
-      options.partial ? is_empty_handed && !options.lenient : !findings.missing.empty();
-  if (lacks_keys || (!unloaded.empty() && !options.lenient)) {
-    if (lacks_keys) errors.push_back("the checkpoint lacks " + short_list(findings.missing));
-    if (!unloaded.empty()) errors.push_back(unloaded_text);
-    errors.push_back(suggest_way_out(manifest, findings));
-  }
-  if (!errors.empty()) {
-    std::string message = "the state does not match the checkpoint, and was left unchanged:";
-    for (const std::string& error : errors) message += "\n  " + error;
-    throw Error(message);
-  }
-
-  std::vector<std::string> warnings;
-  if (is_empty_handed)
-    warnings.push_back("loading nothing: " + suggest_way_out(manifest, findings));
-  if (!unloaded.empty()) warnings.push_back(unloaded_text);
-  if (!findings.by_number.empty()) {
-    warnings.push_back(concat(
-        "ranks ask for keys that other ranks saved, as when pipeline stages have moved, but ",
-        short_list(findings.by_number),
-        " go back by rank number; give state that belongs to a stage a key of that stage's own"));
-  }
-  if (!findings.cast.empty()) warnings.push_back("casting " + short_list(findings.cast));
-  if (!findings.from_lowest_rank.empty()) {
-    warnings.push_back(concat(short_list(findings.from_lowest_rank),
-                              " differed between the ranks that saved them, in a world of ",
-                              manifest.world_size,
-                              "; ranks without a version of their own get the lowest rank's"));
-  }
-  return warnings;
 }
 
 }  // namespace shardkeep

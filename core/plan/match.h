@@ -21,6 +21,10 @@ struct MatchOptions {
   PerRankPolicy per_rank = PerRankPolicy::Refuse;
   /// As stock DCP, but with a warning: cast, and pass over saved keys that nobody asks for.
   bool lenient = false;
+  /// With `lenient`: those warnings are errors.
+  bool strict = false;
+  /// Whether to list the top-level subtrees that the state leaves out.
+  bool lists_all = false;
 };
 
 /// A node of the tree that the load returns. Its `array` is the stored array to read; a leaf
@@ -33,7 +37,8 @@ struct ResultNode {
   bool in_place = false;
 };
 
-/// What one rank found wrong or doubtful. Keys are in quotes, ready for a message.
+/// What one rank found wrong or doubtful. Texts are ready for a message, but `missing` has
+/// bare dotted names.
 struct Findings {
   std::vector<std::string> errors;
   std::vector<std::string> missing;
@@ -43,6 +48,8 @@ struct Findings {
   std::vector<std::string> by_number;
   /// Saved nodes that this rank passes over. Another rank may yet ask for them.
   std::vector<int> passed_over;
+  /// The same, where leaving them out is a choice and no mistake.
+  std::vector<int> not_chosen;
   /// Whether it asks, by key, for a node that only other ranks saved.
   bool has_moved = false;
   /// Whether it asks for any leaf that was saved.
@@ -50,7 +57,7 @@ struct Findings {
 
   static auto fields(auto& self) {
     return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.by_number,
-                    self.passed_over, self.has_moved, self.has_match);
+                    self.passed_over, self.not_chosen, self.has_moved, self.has_match);
   }
 };
 
@@ -71,10 +78,5 @@ struct Loader {
 /// A `target` without nodes asks for the whole saved tree.
 Match match_state(const Manifest& manifest, const State& target, const Loader& loader,
                   const MatchOptions& options);
-
-/// Judges the findings of all ranks, whose `passed_over` nobody asks for: throws one error that
-/// lists everything wrong, or returns the warnings.
-std::vector<std::string> judge(const Manifest& manifest, const Findings& findings,
-                               const MatchOptions& options);
 
 }  // namespace shardkeep

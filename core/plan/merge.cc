@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <unordered_map>
 
 #include "base/error.h"
@@ -27,7 +28,11 @@ int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
 
 class Merger {
  public:
-  Merger(const Census& census, const MergeOptions& options) : census_(&census), options_(options) {}
+  Merger(const Census& census, const MergeOptions& options)
+      : census_(&census),
+        options_(options),
+        has_opaque_(std::ranges::any_of(
+            census.holdings, [](const Holdings& one) { return !one.opaque_bytes.empty(); })) {}
 
   Merged run() {
     out().world_size = static_cast<int>(census_->outline_of.size());
@@ -41,6 +46,7 @@ class Merger {
       roots.push_back({outline, 0, group_of(std::move(ranks[outline]))});
     }
     merge(kNone, roots);
+    if (options_.is_deduplicated) share_with_all();
     return std::move(merged_);
   }
 
@@ -63,6 +69,16 @@ class Merger {
   }
   const Ranks& ranks_of(const Claim& claim) { return out().groups[claim.group]; }
   int group_of(Ranks ranks) { return intern(std::move(ranks), groups_, out().groups); }
+
+  void share_with_all() {
+    Ranks all(out().world_size);
+    std::iota(all.begin(), all.end(), 0);
+    const int group = group_of(std::move(all));
+    for (Node& node : out().nodes) {
+      if (node.parent == kNone || !has_versions(out().nodes[node.parent].kind))
+        node.holders = group;
+    }
+  }
 
   int holders_of(const Claims& claims) {
     if (claims.size() == 1) return claims.front().group;
@@ -110,21 +126,38 @@ class Merger {
     return complete;
   }
 
-  [[nodiscard]] std::vector<Claims> split_by_kind(const Claims& claims) const {
+  bool is_whole_tensor(const Claim& claim) {
+    if (node_of(claim).kind != NodeKind::Tensor) return false;
+    const Box whole = Box::whole(entry_of(claim).shape);
+    return whole.empty() || std::ranges::all_of(ranks_of(claim), [&](int rank) {
+             return boxes(claim, rank) == std::vector{whole};
+           });
+  }
+
+  std::vector<Claims> split_by_kind(const Claims& claims) {
+    const auto is_whole = [&](const Claim& claim) { return is_whole_tensor(claim); };
+    const bool types_may_differ =
+        options_.lenient && claims.size() > 1 && std::ranges::all_of(claims, is_whole);
     std::vector<Claims> versions;
     for (const Claim& claim : claims) {
-      const auto version = std::ranges::find(
-          versions, node_of(claim).kind, [&](const Claims& all) { return node_of(all[0]).kind; });
+      const auto version = std::ranges::find_if(versions, [&](const Claims& all) {
+        return node_of(all[0]).kind == node_of(claim).kind &&
+               (!types_may_differ || is_same_type(entry_of(all[0]), entry_of(claim)));
+      });
       (version == versions.end() ? versions.emplace_back() : *version).push_back(claim);
     }
     return versions;
+  }
+
+  static bool is_same_type(const Outline::Entry& a, const Outline::Entry& b) {
+    return a.dtype == b.dtype && a.shape == b.shape;
   }
 
   void require_same_type(const Claims& claims) {
     const Outline::Entry& first = entry_of(claims.front());
     for (const Claim& claim : claims) {
       const Outline::Entry& other = entry_of(claim);
-      if (other.dtype == first.dtype && other.shape == first.shape) continue;
+      if (is_same_type(other, first)) continue;
       fail("ranks disagree on the shape or dtype of ", name_of(claim), ": rank ",
            ranks_of(claims.front()).front(), " has ", first.dtype, " ", shape_text(first.shape),
            " but rank ", ranks_of(claim).front(), " has ", other.dtype, " ",
@@ -230,7 +263,15 @@ class Merger {
 
   int add_tensor(const Claims& claims) {
     const DType& dtype = dtype_named(entry_of(claims.front()).dtype);
-    const int layout = layout_for(claims, dtype);
+    const OpaqueBoxes opaque = find_opaque(claims);
+    const int layout = layout_for(claims, dtype, opaque);
+    if (!opaque.empty()) {
+      const int array = add_array(dtype, false, layout);
+      for (const Box& piece : out().layouts[layout].pieces) {
+        out().arrays[array].opaque_bytes.push_back(opaque.contains(piece) ? opaque.at(piece) : 0);
+      }
+      return array;
+    }
     // Tied only if it is so on every rank that has any of its elements.
     std::vector<std::tuple<int, int, int>> ties;
     for (const Claim& claim : claims) {
@@ -245,8 +286,32 @@ class Merger {
     return entry->second;
   }
 
-  int layout_for(const Claims& claims, const DType& dtype) {
-    std::vector<int> recipe{static_cast<int>(dtype.size)};
+  OpaqueBoxes find_opaque(const Claims& claims) {
+    OpaqueBoxes opaque;
+    if (!has_opaque_) return opaque;
+    for (const Claim& claim : claims) {
+      const int array = node_of(claim).array;
+      for (const int rank : ranks_of(claim)) {
+        const auto& listed = census_->holdings[rank].opaque_bytes;
+        const auto found =
+            std::ranges::lower_bound(listed, array, {}, [](const auto& one) { return one.first; });
+        const bool is_listed = found != listed.end() && found->first == array;
+        for (std::size_t i = 0; i < boxes(claim, rank).size(); ++i) {
+          const std::int64_t bytes = is_listed ? found->second.at(i) : 0;
+          if (opaque.emplace(boxes(claim, rank)[i], bytes).first->second == bytes) continue;
+          fail("replicas of ", name_of(claim), " that should be equal differ in their class or ",
+               "attributes on rank ", rank, "; give each rank's its own key");
+        }
+      }
+    }
+    std::erase_if(opaque, [](const auto& box) { return box.second == 0; });
+    return opaque;
+  }
+
+  int layout_for(const Claims& claims, const DType& dtype, const OpaqueBoxes& opaque) {
+    // Opaque boxes are cut in their own way, which no other tensor can reuse.
+    std::vector<int> recipe{opaque.empty() ? static_cast<int>(dtype.size)
+                                           : -static_cast<int>(out().nodes.size())};
     for (const Claim& claim : claims) {
       recipe.insert(recipe.end(), {claim.outline, claim.group, entry_of(claim).cut});
     }
@@ -261,14 +326,15 @@ class Merger {
     }
     const Dims& shape = entry_of(claims.front()).shape;
     require_tiling(name_of(claims.front()), shape, held, out().world_size);
-    const Layout layout =
-        cut_into_pieces(shape, held, std::max<std::int64_t>(options_.piece_bytes / dtype.size, 1),
-                        [&](Ranks ranks) { return group_of(std::move(ranks)); });
+    const Layout layout = cut_into_pieces(
+        shape, held, opaque, std::max<std::int64_t>(options_.piece_bytes / dtype.size, 1),
+        [&](Ranks ranks) { return group_of(std::move(ranks)); });
     return entry->second = intern(layout, layouts_, out().layouts);
   }
 
   const Census* census_;
   MergeOptions options_;
+  bool has_opaque_;
   std::vector<TreeIndex> trees_;
   Merged merged_;
   std::map<Ranks, int> groups_;

@@ -20,8 +20,11 @@ struct Census {
 
 struct MergeOptions {
   std::int64_t piece_bytes = limits::kPieceBytes;
-  /// Keep large replicas that differ per rank, like small ones, instead of failing.
+  /// Keep whole tensors per rank, instead of failing, if they are large and differ, or differ in
+  /// shape or dtype.
   bool lenient = false;
+  /// Each rank passes only what it writes, so its keys do not tell what is its own.
+  bool is_deduplicated = false;
 };
 
 struct Merged {

@@ -38,12 +38,19 @@ std::pair<Outline, Holdings> describe(const State& state) {
     const LocalArray& array = state.arrays[node.array];
     const auto [cut, is_new] = cuts.try_emplace({array.shape, distinct_boxes(array)}, cuts.size());
     if (is_new) holdings.cuts.push_back(cut->first.second);
+    if (std::ranges::any_of(array.shards, &View::opaque_bytes)) {
+      auto& sizes = holdings.opaque_bytes.emplace_back(node.array, Dims{}).second;
+      for (const Box& box : cut->first.second) {
+        sizes.push_back(std::ranges::find(array.shards, box, &View::box)->opaque_bytes);
+      }
+    }
     const std::string identity = array.identity();
     const int tie = identity.empty()
                         ? node.array
                         : ties.try_emplace(node.type + identity, node.array).first->second;
     outline.arrays[node.array] = {std::string(array.dtype->name), array.shape, cut->second, tie};
   }
+  std::ranges::sort(holdings.opaque_bytes);
   return {std::move(outline), std::move(holdings)};
 }
 

@@ -42,8 +42,12 @@ struct Holdings {
   std::vector<std::vector<Box>> cuts;
   /// For each array. Every value has one, and a tensor may if this rank holds it whole.
   std::vector<std::optional<Fingerprint>> fingerprints;
+  /// For each array that has opaque shards, in ascending order: the size of each box of its cut.
+  std::vector<std::pair<int, std::vector<std::int64_t>>> opaque_bytes;
 
-  static auto fields(auto& self) { return std::tie(self.cuts, self.fingerprints); }
+  static auto fields(auto& self) {
+    return std::tie(self.cuts, self.fingerprints, self.opaque_bytes);
+  }
 };
 
 /// Leaves the fingerprints unset.

@@ -1,6 +1,11 @@
 #include "plan/read_plan.h"
 
 #include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "base/error.h"
+#include "geometry/tiling.h"
 
 namespace shardkeep {
 namespace {
@@ -8,46 +13,49 @@ namespace {
 /// [first, second), in blocks.
 using BlockRange = std::pair<std::int64_t, std::int64_t>;
 
-void for_each_wanted_piece(const Manifest& manifest, const std::vector<Want>& wants, auto visit) {
-  for (const Want& want : wants) {
-    const std::vector<Box>& pieces = manifest.layout_of(want.array).pieces;
-    for (int piece = 0; piece < std::ssize(pieces); ++piece) {
-      if (const auto part = intersect(pieces[piece], want.view->box)) {
-        visit(PieceId{want.array, piece}, *part, want.view);
-      }
-    }
-  }
-}
-
 /// The blocks that a part of a piece touches.
 class BlockFinder {
  public:
-  BlockFinder(const Box& piece, const DType& dtype, std::int64_t block_bytes)
-      : piece_(View::packed(piece, dtype, nullptr)), block_bytes_(block_bytes) {}
+  BlockFinder(const Source& source, std::int64_t block_bytes)
+      : box_(source.box),
+        elements_(&source.placement->elements),
+        axes_(box_->axes()),
+        block_bytes_(block_bytes) {
+    std::iota(axes_.begin(), axes_.end(), 0);
+    std::ranges::sort(axes_, std::greater{}, [&](std::size_t axis) { return stride(axis); });
+  }
 
-  void add(const Box& part, std::vector<BlockRange>& out, std::size_t axis = 0,
-           std::int64_t start = 0) const {
+  void add(const Box& part, std::vector<BlockRange>& out) const {
+    add(part, out, 0, elements_->start);
+  }
+
+ private:
+  void add(const Box& part, std::vector<BlockRange>& out, std::size_t depth,
+           std::int64_t start) const {
     // Rows that start no more than a block apart leave no block between them untouched.
-    if (axis == part.axes() || piece_.strides[axis] <= block_bytes_) {
+    if (depth == axes_.size() || stride(axes_[depth]) <= block_bytes_) {
       std::int64_t last = start;
-      for (; axis < part.axes(); ++axis) {
+      for (const std::size_t axis : std::span(axes_).subspan(depth)) {
         start += distance(axis, part.offsets[axis]);
         last += distance(axis, part.end(axis) - 1);
       }
       out.emplace_back(start / block_bytes_, (last / block_bytes_) + 1);
       return;
     }
+    const std::size_t axis = axes_[depth];
     for (std::int64_t row = part.offsets[axis]; row < part.end(axis); ++row) {
-      add(part, out, axis + 1, start + distance(axis, row));
+      add(part, out, depth + 1, start + distance(axis, row));
     }
   }
 
- private:
+  [[nodiscard]] std::int64_t stride(std::size_t axis) const { return elements_->strides[axis]; }
   [[nodiscard]] std::int64_t distance(std::size_t axis, std::int64_t position) const {
-    return (position - piece_.box.offsets[axis]) * piece_.strides[axis];
+    return (position - box_->offsets[axis]) * stride(axis);
   }
 
-  View piece_;
+  const Box* box_;
+  const Arrangement* elements_;
+  std::vector<std::size_t> axes_;  // outermost first
   std::int64_t block_bytes_;
 };
 
@@ -64,14 +72,15 @@ std::vector<BlockRange> coalesce(std::vector<BlockRange> ranges) {
   return joined;
 }
 
-void add_span(const Manifest& manifest, int file, Read::Span span, std::vector<Read>& reads) {
-  const FileRange range{file, span.piece->offset + span.begin, span.end - span.begin};
+void add_span(Read::Span span, std::vector<Read>& reads) {
+  const Placement& placement = *span.source.placement;
+  const int file = placement.extent.file;
+  const FileRange range{file, placement.extent.offset + span.begin, span.end - span.begin};
   std::byte* in_place = nullptr;
-  if (span.targets.size() == 1 && range.bytes >= limits::kDirectReadBytes) {
-    const PieceId id = span.piece->id;
-    in_place =
-        find_in_place({&manifest.box_of(id), manifest.arrays[id.array].dtype, span.begin, span.end},
-                      *span.targets.front());
+  if (span.targets.size() == 1 && range.bytes >= limits::kDirectReadBytes &&
+      span.source.is_packed()) {
+    in_place = find_in_place({span.source.box, placement.elements.dtype, span.begin, span.end},
+                             *span.targets.front());
   }
   if (in_place == nullptr && !reads.empty() && reads.back().in_place == nullptr) {
     FileRange& last = reads.back().range;
@@ -88,40 +97,77 @@ void add_span(const Manifest& manifest, int file, Read::Span span, std::vector<R
 
 }  // namespace
 
-std::set<int> files_needed(const Manifest& manifest, const std::vector<Want>& wants) {
-  std::set<int> files;
-  for_each_wanted_piece(manifest, wants,
-                        [&](PieceId id, const Box& /*part*/, const View* /*view*/) {
-                          files.insert(manifest.file_of(id));
-                        });
-  return files;
+bool Source::is_packed() const {
+  const Arrangement& elements = placement->elements;
+  if (placement->is_compressed || elements.is_conjugated || elements.is_negated) return false;
+  std::int64_t stride = elements.dtype->size;
+  for (std::size_t axis = box->axes(); axis-- > 0; stride *= box->sizes[axis]) {
+    if (box->sizes[axis] > 1 && elements.strides[axis] != stride) return false;
+  }
+  return elements.start == 0 && placement->extent.bytes == stride;
 }
 
-std::vector<Read> plan_reads(const Manifest& manifest, const FileIndexes& indexes,
-                             const std::vector<Want>& wants) {
+std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box) {
+  std::vector<PieceId> found;
+  const std::vector<Box>& pieces = manifest.layout_of(array).pieces;
+  for (int piece = 0; piece < std::ssize(pieces); ++piece) {
+    if (intersect(pieces[piece], box)) found.push_back({array, piece});
+  }
+  return found;
+}
+
+void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays) {
+  if (manifest.format == Format::Own) return;  // its manifest is valid only if they do
+  std::map<int, std::vector<TilingFault>> by_layout;
+  std::vector<std::string> names;
+  std::vector<std::string> lost;
+  for (const int array : arrays) {
+    const Layout& layout = manifest.layout_of(array);
+    const auto [faults, is_new] = by_layout.try_emplace(manifest.arrays[array].layout);
+    if (is_new) faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces);
+    for (const auto& [kind, where] : faults->second) {
+      if (names.empty()) names = manifest.array_names();
+      lost.push_back(concat(box_text(where), " of ", names[array]));
+      if (kind == TilingFault::Kind::Gap) continue;
+      fail_damaged("the checkpoint has two copies of ", lost.back(),
+                   ", so it holds files of several saves; remove the stale ones");
+    }
+  }
+  if (lost.empty()) return;
+  fail_damaged("the checkpoint has gaps: it lacks ", short_list(lost),
+               ". That data was never written, or a file is missing; load an earlier checkpoint, "
+               "or leave these keys out");
+}
+
+std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes) {
   struct Demand {
+    Source source{};
     std::vector<BlockRange> blocks;
     std::vector<const View*> targets;
   };
-  const std::int64_t block = manifest.block_bytes;
-  std::map<std::pair<int, PieceId>, Demand> demands;  // by file and piece: the order on disk
-  for_each_wanted_piece(manifest, wants, [&](PieceId id, const Box& part, const View* view) {
-    Demand& demand = demands[{manifest.file_of(id), id}];
-    BlockFinder(manifest.box_of(id), *manifest.arrays[id.array].dtype, block)
-        .add(part, demand.blocks);
+  std::map<std::tuple<int, std::int64_t, std::int64_t, const Placement*>, Demand> in_file_order;
+  for (const auto& [source, view] : wants) {
+    const auto part = intersect(*source.box, view->box);
+    if (!part) continue;
+    const Placement& placement = *source.placement;
+    Demand& demand = in_file_order[{placement.extent.file, placement.extent.offset,
+                                    placement.elements.start, &placement}];
+    demand.source = source;
     demand.targets.push_back(view);
-  });
+    if (!placement.is_compressed) BlockFinder(source, block_bytes).add(*part, demand.blocks);
+  }
 
-  const std::int64_t step = std::max<std::int64_t>(limits::kReadBytes / block, 1) * block;
+  const std::int64_t step =
+      std::max<std::int64_t>(limits::kReadBytes / block_bytes, 1) * block_bytes;
   std::vector<Read> reads;
-  for (auto& [place, demand] : demands) {
-    const auto [file, id] = place;
-    const FileIndex::Piece& piece = indexes.at(file).find(id);
+  for (auto& [place, demand] : in_file_order) {
+    const std::int64_t bytes = demand.source.placement->extent.bytes;
+    if (demand.source.placement->is_compressed)
+      add_span({demand.source, 0, bytes, demand.targets}, reads);
     for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {
-      const std::int64_t end = std::min(last * block, manifest.piece_bytes(id));
-      for (std::int64_t begin = first * block; begin < end; begin += step) {
-        add_span(manifest, file, {&piece, begin, std::min(begin + step, end), demand.targets},
-                 reads);
+      const std::int64_t end = std::min(last * block_bytes, bytes);
+      for (std::int64_t begin = first * block_bytes; begin < end; begin += step) {
+        add_span({demand.source, begin, std::min(begin + step, end), demand.targets}, reads);
       }
     }
   }

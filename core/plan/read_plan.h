@@ -2,19 +2,27 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <set>
 #include <vector>
 
-#include "format/data_file.h"
 #include "format/manifest.h"
 #include "geometry/view.h"
 
 namespace shardkeep {
 
-/// A box of a stored array, and the memory that it is wanted in.
+/// A stored piece whose placement has the form Elements.
+struct Source {
+  PieceId id;
+  const Box* box;
+  const Placement* placement;
+
+  /// Whether its extent is just its elements, in row-major order.
+  [[nodiscard]] bool is_packed() const;
+};
+
+/// Memory that is to get the elements which it has in common with a piece.
 struct Want {
-  int array;
+  Source source;
   const View* view;
 };
 
@@ -28,9 +36,9 @@ struct FileRange {
 
 /// One request to the storage.
 struct Read {
-  /// Whole blocks of one piece: bytes [begin, end) of its elements.
+  /// Whole blocks of one piece: bytes [begin, end) of its extent.
   struct Span {
-    const FileIndex::Piece* piece;
+    Source source;
     std::int64_t begin;
     std::int64_t end;
     std::vector<const View*> targets;
@@ -42,13 +50,13 @@ struct Read {
   std::byte* in_place = nullptr;
 };
 
-using FileIndexes = std::map<int, FileIndex>;
+/// The pieces of an array that have elements in `box`.
+std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box);
 
-/// Reads no view's address, so it can come before staging.
-std::set<int> files_needed(const Manifest& manifest, const std::vector<Want>& wants);
+/// Throws, naming every range that is lost, unless the pieces of these arrays tile them.
+void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays);
 
 /// Reads only blocks that hold wanted elements, each once, and joins those that lie close.
-std::vector<Read> plan_reads(const Manifest& manifest, const FileIndexes& indexes,
-                             const std::vector<Want>& wants);
+std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes);
 
 }  // namespace shardkeep

@@ -21,6 +21,8 @@ struct LocalArray {
   std::int64_t staged_bytes = 0;
   /// Equal for staged arrays that are one and the same; empty if that is not known.
   std::string device_identity;
+  /// Whether a Stager can stage any box of a shard by itself.
+  bool is_sliceable = false;
 
   [[nodiscard]] bool holds_elements() const;
   /// Equal for tied arrays, and empty for one that cannot be told to be tied.
@@ -32,6 +34,7 @@ enum class Fit : std::uint8_t {
   Exact,     // its keys must be those that were saved
   Grows,     // it also takes saved keys that it lacks
   Follows,   // it is plain data, and becomes what was saved
+  Replaced,  // it has tensors to fill, but its keys become those that were saved
   TakesAll,  // it is None, and stands for whatever any rank saved there
 };
 

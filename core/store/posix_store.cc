@@ -35,6 +35,7 @@ const char* way_out(int code) {
   Cause cause = Cause::Other;
   if (code == ENOENT || code == ESTALE) cause = Cause::NotFound;
   if (code == EEXIST) cause = Cause::AlreadyExists;
+  if (code == ENOTDIR) cause = Cause::NotADirectory;
   throw Error(concat("cannot ", action, " ", path.string(), ": ",
                      std::generic_category().message(code), way_out(code)),
               cause);
@@ -189,6 +190,7 @@ class PosixStore final : public Store {
   explicit PosixStore(fs::path root) : root_(std::move(root)) {}
 
   [[nodiscard]] std::string path_of(const std::string& name) const override {
+    if (name.starts_with("../")) return (root_.parent_path() / name.substr(3)).string();
     return (name.empty() ? root_ : root_ / name).string();
   }
 
@@ -217,7 +219,7 @@ class PosixStore final : public Store {
   }
 
   std::unique_ptr<FileReader> open(const std::string& name) override {
-    return std::make_unique<PosixReader>(root_ / name);
+    return std::make_unique<PosixReader>(path_of(name));
   }
 
   void replace(const std::string& name, const std::string& scratch, Bytes contents) override {

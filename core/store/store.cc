@@ -15,13 +15,17 @@ std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& nam
   }
 }
 
+std::string read_range(FileReader& file, std::int64_t offset, std::int64_t bytes) {
+  std::string contents(bytes, '\0');
+  file.read(offset, mutable_bytes_of(contents));
+  return contents;
+}
+
 std::optional<std::string> read_file(Store& store, const std::string& name,
                                      std::int64_t max_bytes) {
   const auto file = open_if_present(store, name);
   if (!file) return std::nullopt;
-  std::string contents(std::min(file->size(), max_bytes), '\0');
-  file->read(0, mutable_bytes_of(contents));
-  return contents;
+  return read_range(*file, 0, std::min(file->size(), max_bytes));
 }
 
 void write_file(Store& store, const std::string& name, Bytes contents) {

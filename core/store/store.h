@@ -35,6 +35,8 @@ class FileReader {
 
 /// One checkpoint directory as one rank sees it. Names are relative to it, and "" is the
 /// directory itself. Any thread may call it; a reader or writer is used by one thread at a time.
+///
+/// A foreign checkpoint may be a file. Then "" opens that, and "../name" a file beside it.
 class Store {
  public:
   virtual ~Store() = default;
@@ -47,6 +49,7 @@ class Store {
   virtual std::string identity() = 0;
 
   /// The names in a directory, as fresh as the storage allows; nothing if it does not exist.
+  /// Throws Cause::NotADirectory for a file.
   virtual std::optional<std::vector<std::string>> list(const std::string& directory) = 0;
 
   /// Durably creates a directory and its parents, unless they exist.
@@ -70,6 +73,8 @@ class Store {
 
 /// Null if there is no such file.
 std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& name);
+
+std::string read_range(FileReader& file, std::int64_t offset, std::int64_t bytes);
 
 /// Up to `max_bytes` from the start of a file; nothing if there is no such file.
 std::optional<std::string> read_file(Store& store, const std::string& name, std::int64_t max_bytes);

@@ -5,9 +5,20 @@ a whole checkpoint behind: the previous one or the new one.
 """
 
 from shardkeep._errors import CheckpointError
-from shardkeep._load import load
+from shardkeep._install import install, uninstall
+from shardkeep._load import LoadReport, load
 from shardkeep._markers import PerRank, Sharded
 from shardkeep._open import open
 from shardkeep._save import save
 
-__all__ = ["CheckpointError", "PerRank", "Sharded", "load", "open", "save"]
+__all__ = [
+    "CheckpointError",
+    "LoadReport",
+    "PerRank",
+    "Sharded",
+    "install",
+    "load",
+    "open",
+    "save",
+    "uninstall",
+]

@@ -66,7 +66,7 @@ def warn(message: str) -> None:
     """Attributes the warning to the caller's line, where Python then shows it once."""
     level, frame = 2, sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("shardkeep.", "contextlib")
+        ("shardkeep.", "torch.", "contextlib", "typing_extensions")
     ):
         level, frame = level + 1, frame.f_back
     warnings.warn(f"shardkeep: {message}", stacklevel=level)

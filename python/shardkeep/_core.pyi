@@ -1,7 +1,7 @@
 """The C++ core. Arrays are passed as bare addresses: the caller keeps their memory alive."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, type_check_only
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
 MAX_NESTING: int
+STAGING_ALIGNMENT: int
 CRC_KERNEL: str
 
 class Error(Exception): ...
@@ -31,31 +32,46 @@ class Fit(enum.Enum):
     EXACT = 0
     GROWS = 1
     FOLLOWS = 2
-    TAKES_ALL = 3
+    REPLACED = 3
+    TAKES_ALL = 4
 
 class PerRankPolicy(enum.Enum):
     REFUSE = 0
     SKIP = 1
     ALL = 2
 
+class Prefer(enum.Enum):
+    NEITHER = 0
+    OWN = 1
+    STOCK = 2
+    SAFETENSORS = 3
+
 _Dims: TypeAlias = Sequence[int]
+# offsets, sizes
+_Box: TypeAlias = tuple[_Dims, _Dims]
 # kind, text, pickle in hexadecimal
 _Key: TypeAlias = tuple[KeyKind, str, str]
 # parent, key, kind, type, array, fit
 _Node: TypeAlias = tuple[int, _Key, Kind, str, int, Fit]
 # parent, key, kind, type, stored array, target node, in place
 _ResultNode: TypeAlias = tuple[int, _Key, Kind, str, int, int, bool]
-# offsets, sizes, address, strides in bytes
-_Shard: TypeAlias = tuple[_Dims, _Dims, int, _Dims]
-# dtype, shape, shards, staged bytes, device identity
-_Array: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str]
+# offsets, sizes, address, strides in bytes, size of the pickle if it is opaque
+_Shard: TypeAlias = tuple[_Dims, _Dims, int, _Dims, int]
+# dtype, shape, shards, staged bytes, device identity, whether it can be staged in slices
+_Array: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool]
+# array, and the shard, offsets and sizes of a slice of it; or shard -1 for all of it
+_Portion: TypeAlias = tuple[int, int, _Dims, _Dims]
+# shard, piece, the piece's box, the box in common, whether the piece is opaque
+_Overlap: TypeAlias = tuple[int, int, _Box, _Box, bool]
 # peer, buffer
 _Transfer: TypeAlias = tuple[int, NDArray[np.uint8]]
 
 @type_check_only
 class _Stager(Protocol):
-    def stage(self, numbers: list[int], /) -> Sequence[Sequence[tuple[int, _Dims]]]: ...
-    def release(self, numbers: list[int], /) -> None: ...
+    def stage(
+        self, wave: list[_Portion], peak_bytes: int, /
+    ) -> Sequence[Sequence[tuple[int, _Dims]]]: ...
+    def release(self) -> None: ...
 
 @type_check_only
 class _Pending(Protocol):
@@ -88,6 +104,9 @@ class Session:
     def __init__(
         self, group: Group, verb: str, typed_path: bytes, resolved_path: bytes, timeout: float, /
     ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    def route(self, message: bytes, decide: Callable[[list[bytes]], list[bytes]], /) -> bytes: ...
     def start(self) -> None: ...
     def enter(self, phase: str, /) -> None: ...
     def finish(self) -> None: ...
@@ -99,14 +118,15 @@ class SaveResult:
     def warnings(self) -> list[str]: ...
     def dcp_index(self) -> bytes: ...
 
-class Survey:
-    @property
-    def has_own(self) -> bool: ...
-    @property
-    def has_stock(self) -> bool: ...
-
 class Checkpoint:
-    def __init__(self, store: Store, found: Survey, /) -> None: ...
+    def __init__(self, session: Session, store: Store, prefer: Prefer, /) -> None: ...
+    @property
+    def has_rival(self) -> bool: ...
+    @property
+    def may_have_opaque_pieces(self) -> bool: ...
+    def entry_names(self) -> list[str]: ...
+    def select(self, names: list[str] | None, renames: list[tuple[str, str]], /) -> None: ...
+    # Returns the result, warnings, and the missing and the unexpected keys.
     def match(
         self,
         session: Session,
@@ -115,8 +135,13 @@ class Checkpoint:
         cast: bool,
         per_rank: PerRankPolicy,
         lenient: bool,
+        strict: bool,
+        lists_all: bool,
         /,
-    ) -> tuple[list[_ResultNode], list[str]]: ...
+    ) -> tuple[list[_ResultNode], list[str], list[str], list[str]]: ...
+    def find_opaque(
+        self, session: Session, wanted: Sequence[tuple[int, Sequence[_Box]]], memory: int, /
+    ) -> list[list[_Overlap]]: ...
     def read(
         self,
         session: Session,
@@ -126,8 +151,19 @@ class Checkpoint:
         memory: int,
         /,
     ) -> list[str]: ...
+    # Pieces are an array and a number within it.
+    def read_items(
+        self,
+        session: Session,
+        pieces: Sequence[tuple[int, int]],
+        take: Callable[[int, bytes], None],
+        memory: int,
+        /,
+    ) -> None: ...
     def describe(self, array: int, /) -> tuple[str, list[int]]: ...
-    def leaves(self) -> list[tuple[str, Kind, int]]: ...
+    # All that has a name in DCP's index, with its stored array.
+    def listed(self) -> list[tuple[str, Kind, int]]: ...
+    def dcp_index(self) -> bytes: ...
 
 def save(
     session: Session,
@@ -137,12 +173,15 @@ def save(
     memory: int,
     compare_in_full: bool,
     lenient: bool,
+    is_deduplicated: bool,
     /,
 ) -> SaveResult: ...
-def survey(session: Session, store: Store, /) -> Survey: ...
 def dtype_size(name: str, /) -> int: ...
+def storage_dtype(class_name: str, /) -> str: ...
 def frame_value(pickle: bytes, /) -> bytes: ...
-def unframe_value(item: bytearray, /) -> bytes | None: ...
+
+# Returns the pickle, and the offset and size of each storage.
+def open_value(item: bytes, /) -> tuple[bytes, dict[str, tuple[int, int]]]: ...
 def choose_shard_writers(states: Sequence[State], /) -> list[list[tuple[int, list[int]]]]: ...
 def require_stored_whole(
     name: str, shape: _Dims, chunks: Sequence[tuple[_Dims, _Dims]], /

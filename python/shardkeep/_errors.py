@@ -1,3 +1,6 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from shardkeep import _core
 
 
@@ -25,3 +28,13 @@ def printable(text: str) -> str:
 def about(key: str, error: Exception) -> CheckpointError:
     """`error`, as one that names the key which it concerns."""
     return CheckpointError(f"'{key}': {explain(error)}")
+
+
+@contextmanager
+def naming(key: Callable[[], str]) -> Iterator[None]:
+    """Any failure of the body names the key, which is worked out only then."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, (CheckpointError, _core.Error)) else error
+        raise about(key(), error) from cause

@@ -6,18 +6,22 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardkeep import _core
-from shardkeep._adapters.numpy import NumpyArray, numpy_dtype
+from shardkeep._adapters.numpy import NumpyArray
 from shardkeep._call import Call, collective
-from shardkeep._errors import CheckpointError, about
-from shardkeep._load import open_checkpoint, read_arrays, read_items
+from shardkeep._errors import CheckpointError, naming
+from shardkeep._load import Preference, open_checkpoint
 from shardkeep._paths import PathLike, locate
+from shardkeep._read import read_arrays, read_items
 from shardkeep._state.decoder import Allow, Decoder
+from shardkeep._state.raw_arrays import numpy_dtype
+
+_LEAVES = (_core.Kind.TENSOR, _core.Kind.VALUE)
 
 
 class _UnknownKeyError(CheckpointError, KeyError):
@@ -30,7 +34,7 @@ def open(
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
     allow: Allow = (),
-    prefer: Literal["shardkeep"] | None = None,
+    prefer: Preference = None,
 ) -> "Reader":
     """Opens a checkpoint on this rank alone, as a mapping from dotted names.
 
@@ -54,7 +58,9 @@ class Reader(Mapping[str, Any]):
         memory: int,
     ) -> None:
         self._checkpoint = checkpoint
-        self._leaves = {name: (kind, array) for name, kind, array in checkpoint.leaves()}
+        self._leaves = {
+            name: (kind, array) for name, kind, array in checkpoint.listed() if kind in _LEAVES
+        }
         self._decoder = decoder
         self._arguments = (path, "self", timeout, memory)
         self._lock = threading.Lock()
@@ -77,11 +83,10 @@ class Reader(Mapping[str, Any]):
         if kind is _core.Kind.TENSOR:
             return StoredTensor(self, array, *self._checkpoint.describe(array))
         with self._reading() as call:
-            (item,) = read_items(call, self._checkpoint, [array])
-            try:
-                return self._decoder.decode(item)
-            except Exception as error:
-                raise about(key, error) from error
+            items: list[bytes] = []
+            read_items(call, self._checkpoint, [(array, 0, items.append)])
+            with naming(lambda: key):
+                return self._decoder.decode(items[0])
 
     def __enter__(self) -> "Reader":
         return self

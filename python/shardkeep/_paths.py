@@ -41,4 +41,7 @@ def locate(path: PathLike) -> Location:
     expanded = os.path.expanduser(raw)
     if expanded.startswith(b"~") and b"/" in expanded and not os.path.lexists(raw.split(b"/")[0]):
         raise CheckpointError("the path starts with the home of an unknown user; did you mean ~/?")
+    if os.path.isfile(expanded):  # the files that an index names lie beside a link to it
+        folder, name = os.path.split(expanded)
+        return Location(os.path.normpath(raw), os.path.join(os.path.realpath(folder), name))
     return Location(os.path.normpath(raw), os.path.realpath(expanded))

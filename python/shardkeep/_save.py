@@ -1,6 +1,6 @@
 from collections import Counter
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shardkeep import _core
 from shardkeep._adapters import Array, Stager, adapt_tree
@@ -8,7 +8,7 @@ from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, collective
 from shardkeep._errors import CheckpointError, about
 from shardkeep._paths import PathLike
-from shardkeep._state import values
+from shardkeep._state import allow_list, values
 from shardkeep._state.tree import Rules, Tree
 
 # Of a plain container, for torch_xla's own planner. It is not worth doubling a large one for that.
@@ -43,14 +43,28 @@ def save(
     """
     with collective("save", path, group, timeout, memory) as call:
         check_choice("compare", compare, "sample", "full")
-        save_state(call, state, Rules.NATIVE, compare_in_full=compare == "full")
+        call.session.enter("collecting the state")
+        tree = Tree(state, Rules.NATIVE)
+        refused = save_tree(call, tree, compare_in_full=compare == "full").refused
+        if refused:
+            listed = ", ".join(f"{name} (in '{tree.name(n)}')" for name, n in refused.items())
+            call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
 
 
-def save_state(
-    call: Call, state: Any, rules: Rules, *, compare_in_full: bool = False
-) -> _core.SaveResult:
-    call.session.enter("collecting the state")
-    tree = Tree(state, rules)
+class Saved(NamedTuple):
+    result: _core.SaveResult
+    # The classes that a load refuses by default, each with a node that uses it.
+    refused: dict[str, int]
+
+
+def save_tree(
+    call: Call,
+    tree: Tree,
+    *,
+    compare_in_full: bool = False,
+    is_lenient: bool = False,
+    is_deduplicated: bool = False,
+) -> Saved:
     arrays = adapt_tree(tree, for_load=False)
     refused = tree.refused_in_keys | _add_values(tree, arrays)
     for name, node in refused.items():
@@ -60,15 +74,11 @@ def save_state(
                 "then cannot be loaded on another layout; hold that in a dict or a list, or in an "
                 "object with state_dict and load_state_dict methods"
             )
-            if rules is Rules.NATIVE:
+            if not is_lenient:
                 raise CheckpointError(finding)
             call.warnings.append(finding)
-    if refused and rules is Rules.NATIVE:
-        listed = ", ".join(f"{name} (in '{tree.name(node)}')" for name, node in refused.items())
-        call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
 
     stager = Stager(list(arrays.values()), for_load=False)
-    is_lenient = rules is not Rules.NATIVE
     result = _core.save(
         call.session,
         call.store,
@@ -77,9 +87,11 @@ def save_state(
         call.memory,
         compare_in_full,
         is_lenient,
+        is_deduplicated,
     )
     call.warnings += result.warnings
-    return result
+    safe = allow_list.torch_safe_globals() if refused else {}
+    return Saved(result, {name: node for name, node in refused.items() if name not in safe})
 
 
 def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:

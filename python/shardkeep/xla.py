@@ -52,7 +52,7 @@ class SPMDSavePlanner(SavePlanner):
         self, state_dict: dict[str, Any], storage_meta: Any = None, is_coordinator: bool = False
     ) -> None:
         self._tree = Tree(state_dict, Rules.XLA)
-        arrays = adapt_tree(self._tree, for_load=False)
+        arrays = _plain_arrays(self._tree, for_load=False)
         # Plain containers are stored whole, which is how torch_xla's own planner reads them.
         self._nodes = _entries(self._tree, lambda number: self._tree.nodes[number].is_also_whole)
         self._arrays = {name: arrays[n] for name, n in self._nodes.items() if n in arrays}
@@ -125,7 +125,7 @@ class SPMDLoadPlanner(LoadPlanner):
             raise CheckpointError("the checkpoint has no .metadata")
         self._stored = metadata.state_dict_metadata
         self._tree = tree = Tree(state_dict, Rules.XLA)
-        arrays = adapt_tree(tree, for_load=True)
+        arrays = _plain_arrays(tree, for_load=True)
         # A plain container is stored whole by torch_xla's planner, and key by key by DCP's.
         self._nodes = _entries(
             tree, lambda n: tree.nodes[n].is_plain and tree.name(n) in self._stored
@@ -179,6 +179,14 @@ def _as_checkpoint_error() -> Iterator[None]:
         yield
     except _core.Error as error:
         raise CheckpointError(str(error)) from None
+
+
+def _plain_arrays(tree: Tree, *, for_load: bool) -> dict[int, Array]:
+    arrays = adapt_tree(tree, for_load=for_load)
+    for number, array in arrays.items():
+        if array.is_subclass:
+            raise CheckpointError(f"'{tree.name(number)}': a tensor subclass needs shardkeep.dcp")
+    return arrays
 
 
 def _entries(tree: Tree, is_whole: Any) -> dict[str, int]:
@@ -247,10 +255,11 @@ def _as_state(items_by_name: dict[str, list[WriteItem]]) -> _core.State:
         nodes.append((0, encode_key(name)[0], Kind.TENSOR, "", len(arrays), Fit.EXACT))
         parts = [item.tensor_data for item in items if item.tensor_data is not None]
         if not parts or not parts[0].size.numel():
-            arrays.append(("uint8", (), [((), (), 0, ())], 1, ""))
+            arrays.append(("uint8", (), [((), (), 0, (), 0)], 1, "", False))
             continue
-        shards = [(tuple(part.chunk.offsets), tuple(part.chunk.sizes), 0, ()) for part in parts]
-        arrays.append((dtype_name(parts[0].properties.dtype), tuple(parts[0].size), shards, 1, ""))
+        shards = [(tuple(p.chunk.offsets), tuple(p.chunk.sizes), 0, (), 0) for p in parts]
+        dtype = dtype_name(parts[0].properties.dtype)
+        arrays.append((dtype, tuple(parts[0].size), shards, 1, "", False))
     return _core.State(nodes, arrays)
 
 

@@ -84,7 +84,7 @@ Manifest plan_rows(int ranks, int tensors, int replicas) {
     census.outlines[0].arrays.push_back({"float32", {rows, 64}, 0, i});
   }
   for (int rank = 0; rank < ranks; ++rank) {
-    census.holdings.push_back({{{Box{{rank % rows, 0}, {1, 64}}}}, {}});
+    census.holdings.push_back({{{Box{{rank % rows, 0}, {1, 64}}}}, {}, {}});
     census.holdings.back().fingerprints.resize(tensors);
   }
   Manifest manifest = merge_states(census, {}).manifest;

@@ -35,6 +35,7 @@ void pick_holders(Tensor& tensor, const std::vector<Box>& boxes, int ranks) {
   }
   tensor.is_on_device = pick(0, 2) == 2;
   tensor.is_strided = pick(0, 2) == 2;
+  tensor.is_sliceable = tensor.is_on_device && pick(0, 1) == 1;
 }
 
 /// Each directory is seen by a rank or more.

@@ -2,16 +2,20 @@
 
 import operator
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardkeep import _core
 from shardkeep._adapters import numpy as numpy_adapter
-from shardkeep._adapters.base import Array, Dims, Stager
+from shardkeep._adapters.base import Array, Dims
+from shardkeep._adapters.stager import Stager
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import Sharded
 from shardkeep._state.tree import Tree
+
+if TYPE_CHECKING:
+    from shardkeep._adapters.fresh import Moment
 
 __all__ = ["Array", "Stager", "adapt_tree", "allocate"]
 
@@ -53,13 +57,13 @@ def _adapt(tensor: Any, *, for_load: bool) -> Array:
     if isinstance(tensor, np.ndarray):
         pieces: list[tuple[Dims, Any]] = [((0,) * tensor.ndim, tensor)]
         return numpy_adapter.adapt_pieces(tensor.dtype, tensor.shape, pieces, for_load=for_load)
-    if not _is_torch(tensor, "Tensor"):
+    if isinstance(tensor, getattr(sys.modules.get("jax"), "Array", ())):
         raise CheckpointError(
             "JAX arrays are not supported; pass np.asarray(x), or the shards in shardkeep.Sharded"
         )
     from shardkeep._adapters import torch as torch_adapter
 
-    return torch_adapter.adapt(tensor)
+    return torch_adapter.adapt(tensor, for_load=for_load)
 
 
 def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:
@@ -80,9 +84,9 @@ def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:
         raise CheckpointError("a Sharded that has no pieces needs dtype=")
     if not _is_torch(dtype, "dtype"):
         return numpy_adapter.adapt_pieces(dtype, shape, pieces, for_load=for_load)
-    from shardkeep._adapters.torch import TorchArray
+    from shardkeep._adapters import torch as torch_adapter
 
-    return TorchArray(dtype, shape, pieces)
+    return torch_adapter.adapt_pieces(dtype, shape, pieces, for_load=for_load)
 
 
 def _integers(numbers: Any) -> Dims:
@@ -94,19 +98,19 @@ def _is_torch(thing: Any, kind: str) -> bool:
 
 
 def allocate(
-    framework: str, dtype: str, shape: Dims, owner: Any, path: list[Any]
+    framework: str, dtype: str, shape: Dims, moment: "Moment | None", *, is_plain: bool
 ) -> tuple[Any, Array]:
-    """A new tensor of the framework that it was saved from, or of NumPy if that is absent.
-
-    `owner` is the Stateful object that will receive it, if any, and `path` its keys in there.
-    """
+    """A new tensor of the framework that it was saved from, or of NumPy if that is absent."""
     if framework == "torch":
         try:
-            from shardkeep._adapters import torch as torch_adapter
+            from shardkeep._adapters import fresh
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
         else:
-            if allocated := torch_adapter.allocate(dtype, shape, owner, path):
+            quantized = (
+                None if moment is None or is_plain else fresh.allocate_quantized(shape, moment)
+            )
+            if allocated := quantized or fresh.allocate(dtype, shape, moment):
                 return allocated
     return numpy_adapter.allocate(dtype, shape)

@@ -7,8 +7,12 @@ from shardkeep import _core
 from shardkeep._errors import CheckpointError
 
 Dims: TypeAlias = Sequence[int]
+# Offsets and sizes.
+Box: TypeAlias = tuple[Dims, Dims]
 # An address, and strides in bytes.
 Place: TypeAlias = tuple[int, Dims]
+# The offsets of each within the whole, and a framework's tensor.
+Pieces: TypeAlias = list[tuple[Dims, Any]]
 
 
 class Array:
@@ -20,12 +24,17 @@ class Array:
 
     framework: ClassVar[str]
 
-    def __init__(self, dtype: str, shape: Dims, boxes: list[tuple[Dims, Dims]]) -> None:
+    def __init__(self, dtype: str, shape: Dims, boxes: list[Box]) -> None:
         self.dtype = dtype
         self.shape = shape
         self.boxes = boxes
         self.staged_bytes = 0
         self.device_identity = ""
+        # If so, it is staged in slices of any size, which `part` gives.
+        self.is_sliceable = False
+        # Whether its shards are tensor subclasses. For a save, `opaque_bytes` has their sizes.
+        self.is_subclass = False
+        self.opaque_bytes: list[int] = []
         # For each box, a host tensor that starts with its elements. Empty while on a device.
         self.host: list[Any] = []
 
@@ -46,6 +55,10 @@ class Array:
         """Copies `host` to the device."""
         raise NotImplementedError
 
+    def part(self, shard: int, box: Box) -> Any:
+        """A torch view of the elements that a shard has in `box`."""
+        raise CheckpointError("it was saved as a tensor subclass; load it into a torch tensor")
+
     def mark_changed(self) -> None:
         """Tells the framework that a load wrote to the tensor behind its back."""
 
@@ -54,35 +67,16 @@ class Array:
 
     def to_core(self) -> "_core._Array":
         places = [(0, ())] * len(self.boxes) if self.staged_bytes else self.places()
-        shards = [(*box, *place) for box, place in zip(self.boxes, places, strict=True)]
-        return self.dtype, self.shape, shards, self.staged_bytes, self.device_identity
+        opaque = self.opaque_bytes or [0] * len(self.boxes)
+        shards = [
+            (*box, *place, size)
+            for box, place, size in zip(self.boxes, places, opaque, strict=True)
+        ]
+        identity = self.device_identity
+        return self.dtype, self.shape, shards, self.staged_bytes, identity, self.is_sliceable
 
     def require_distinct_elements(self) -> None:
         for (_, sizes), (_, strides) in zip(self.boxes, self.places(), strict=False):
             repeats = (n > 1 and not s for n, s in zip(sizes, strides, strict=True))
             if 0 in strides and 0 not in sizes and any(repeats):
                 raise CheckpointError("it is a broadcast view; load into a copy of it")
-
-
-class Stager:
-    """Moves arrays between their device and the host, when the core asks."""
-
-    def __init__(self, arrays: list[Array], *, for_load: bool) -> None:
-        self._arrays = arrays
-        self._for_load = for_load
-
-    def stage(self, numbers: list[int]) -> list[list[Place]]:
-        arrays = [self._arrays[number] for number in numbers]
-        if self._for_load:
-            for array in arrays:
-                array.blank()
-        else:
-            for kind in dict.fromkeys(type(array) for array in arrays):
-                kind.fetch([array for array in arrays if type(array) is kind])
-        return [array.places() for array in arrays]
-
-    def release(self, numbers: list[int]) -> None:
-        for number in numbers:
-            if self._for_load:
-                self._arrays[number].upload()
-            self._arrays[number].host = []

@@ -1,15 +1,13 @@
 """NumPy arrays, with the dtypes of ml_dtypes too."""
 
-import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import _core
 from shardkeep._adapters.base import Array, Dims, Place
 from shardkeep._errors import CheckpointError
-from shardkeep._state.raw_arrays import dtype_name
+from shardkeep._state.raw_arrays import dtype_name, numpy_dtype
 
 
 class NumpyArray(Array):
@@ -22,16 +20,6 @@ class NumpyArray(Array):
     @staticmethod
     def place_of(host_tensor: NDArray[Any]) -> Place:
         return host_tensor.ctypes.data, host_tensor.strides
-
-
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Unsigned integers stand in for a dtype that only torch has."""
-    if hasattr(np, name) or name == "bool":
-        return np.dtype(name)
-    import ml_dtypes
-
-    return np.dtype(getattr(ml_dtypes, name, f"u{_core.dtype_size(name)}"))
 
 
 def adapt_pieces(

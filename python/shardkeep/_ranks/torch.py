@@ -18,8 +18,8 @@ from shardkeep._ranks.helper import Helper, Pending
 _ABSENT = "-"
 _STORE_IS_GONE = "the rendezvous store is out of reach, so rank 0, which normally hosts it, is gone"
 
-# For each default process group: the process that made it, and a Group for each set of ranks.
-_groups: "weakref.WeakKeyDictionary[Any, tuple[int, dict[tuple[int, ...], _core.Group]]]" = (
+# For each default process group: the process that made it, and a Group for each process group.
+_groups: "weakref.WeakKeyDictionary[Any, tuple[int, dict[str, _core.Group]]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -32,12 +32,15 @@ def group_of(process_group: Any) -> _core.Group:
     process, groups = _groups.setdefault(world, (os.getpid(), {}))
     if process != os.getpid():
         raise CheckpointError('a forked process is not one of the ranks; pass group="self"')
-    if ranks not in groups:
-        prefix = f"shardkeep/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:12]}"
+    # A background save has a process group of its own, of the same ranks as the calls beside it.
+    name = "" if process_group in (None, world) else process_group.group_name
+    identity = hashlib.sha256(repr((name, ranks)).encode()).hexdigest()[:12]
+    if identity not in groups:
         rank = ranks.index(dist.get_rank())
-        peers = _Peers(dist.distributed_c10d._get_default_store(), prefix, rank, len(ranks))
-        groups[ranks] = _core.Group.over(rank, len(ranks), peers)
-    return groups[ranks]
+        store = dist.distributed_c10d._get_default_store()
+        peers = _Peers(store, f"shardkeep/{identity}", rank, len(ranks))
+        groups[identity] = _core.Group.over(rank, len(ranks), peers)
+    return groups[identity]
 
 
 class _Peers:

@@ -1,12 +1,14 @@
 """What a value's pickle may refer to by default: types that only hold data."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from shardkeep import _core
+from shardkeep._state import numpy_tensors
 
 _NAMES_BY_MODULE = {
     "_io": "BytesIO",
@@ -20,9 +22,13 @@ _NAMES_BY_MODULE = {
     "numpy": "dtype",
     "pathlib": "Path PosixPath PurePosixPath",
     "types": "SimpleNamespace",
-    "torch": "Size device",
+    "torch": "Size Tensor device",
+    "torch._tensor": "_rebuild_from_type_v2",
+    "torch.nn.parameter": "Parameter",
+    "torch.serialization": "_get_layout",
     "torch.torch_version": "TorchVersion",
-    "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
+    "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2 "
+    "_rebuild_tensor_v3 _rebuild_wrapper_subclass",
 }
 _LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -61,6 +67,9 @@ _WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch.torch_version.TorchVersion": str,
     "torch.device": lambda *parts: ":".join(map(str, parts)),
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_tensor_v2": numpy_tensors.rebuild_v2,
+    "torch._utils._rebuild_tensor_v3": numpy_tensors.rebuild_v3,
 }
 
 
@@ -71,8 +80,19 @@ def is_listed(qualified: str) -> bool:
     return is_dtype or is_storage or qualified in _LISTED or qualified in _STAND_INS
 
 
+def torch_safe_globals() -> dict[str, Any]:
+    """What the program and its libraries have told torch.load to trust."""
+    listed = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
+    pairs = (item if isinstance(item, tuple) else (item, name_of(item)) for item in listed)
+    return {name: item for item, name in pairs}
+
+
+def name_of(thing: Any) -> str:
+    return canonical_name(thing.__module__, thing.__qualname__)
+
+
 def resolve(qualified: str) -> Any:
-    """The object for a listed name. Without torch, its sizes, devices and dtypes are plain data."""
+    """The object for a listed name. Without torch, its tensors are NumPy's, and the rest plain."""
     if qualified in _STAND_INS:
         return _STAND_INS[qualified]
     module, _, name = qualified.rpartition(".")

@@ -1,6 +1,7 @@
 """Reads values back without running any code that the caller has not allowed."""
 
 import importlib
+import importlib.util
 import io
 import pickle
 import types
@@ -11,7 +12,7 @@ import numpy as np
 
 from shardkeep import _core
 from shardkeep._errors import CheckpointError
-from shardkeep._state import allow_list
+from shardkeep._state import allow_list, numpy_tensors
 
 Allow: TypeAlias = Iterable[Any] | Literal["all"]
 
@@ -20,7 +21,10 @@ _SHARED_TYPES = (type, types.FunctionType, types.BuiltinFunctionType, types.Meth
 
 
 class Decoder:
-    def __init__(self, allow: Allow) -> None:
+    def __init__(self, allow: Allow, way_out: str = "pass allow=[{!r}]") -> None:
+        self._way_out = way_out
+        # Classes that the program uses already, and which so need no leave.
+        self._admitted = allow_list.torch_safe_globals()
         self._allows_all = isinstance(allow, str) and allow == "all"
         # By dotted name; None where only the name was given.
         self._allowed: dict[str, Any] = {}
@@ -33,22 +37,31 @@ class Decoder:
             elif not hasattr(item, "__qualname__"):
                 raise CheckpointError(f"allow= must be classes, functions or names, not {item!r}")
             else:
-                self._allowed[allow_list.canonical_name(item.__module__, item.__qualname__)] = item
+                self._allowed[allow_list.name_of(item)] = item
         base = pickle.Unpickler if self._allows_all else _GuardedUnpickler
         self._unpickler = type("Unpickler", (base,), {"find_class": staticmethod(self._find)})
 
-    def decode(self, item: bytearray) -> Any:
-        if (bare := _core.unframe_value(item)) is not None:
+    def admit(self, classes: Iterable[type]) -> None:
+        self._admitted.update({allow_list.name_of(kind): kind for kind in classes})
+
+    def decode(self, item: bytes) -> Any:
+        if not item.startswith(b"PK\3\4"):
+            raise CheckpointError(
+                "it is not in the format of torch.save; if a planner of your own wrote it, load it "
+                "with shardkeep.dcp.load and that planner's counterpart"
+            )
+        bare, storages = _core.open_value(item)
+        if not storages:
             return self.unpickle(bare)
-        try:
-            import torch
-        except ModuleNotFoundError:
-            raise CheckpointError("this value has torch tensors inside; install torch") from None
-        # torch.load would hand these to loaders that take no unpickler, and do run code.
-        is_zip = item.startswith(b"PK\3\4")
-        reader = torch._C.PyTorchFileReader
-        if not is_zip or "constants.pkl" in reader(io.BytesIO(item)).get_all_records():
-            raise CheckpointError("it is TorchScript or a legacy archive, which could run code")
+        if importlib.util.find_spec("torch") is None:
+            unpickler = self._unpickler(io.BytesIO(bare))
+            unpickler.persistent_load = numpy_tensors.storage_finder(item, storages)
+            return unpickler.load()
+        import torch
+
+        # torch.load would hand this to a loader that takes no unpickler, and does run code.
+        if "constants.pkl" in torch._C.PyTorchFileReader(io.BytesIO(item)).get_all_records():
+            raise CheckpointError("it is TorchScript, which could run code")
         module = types.SimpleNamespace(__name__="pickle", Unpickler=self._unpickler)
         return torch.load(io.BytesIO(item), "cpu", pickle_module=module, weights_only=False)
 
@@ -80,28 +93,38 @@ class Decoder:
             return np.ndarray
         if is_listed and not (is_allowed and module.startswith("numpy")):
             return allow_list.resolve(qualified)
+        if qualified in self._admitted and qualified not in self._allowed:
+            return self._admitted[qualified]
         if not is_allowed:
-            return self._member if qualified == "builtins.getattr" else _refuse(qualified)
-        found = self._allowed.get(qualified) or pickle.loads(f"c{module}\n{name}\n.".encode())
+            return self._member if qualified == "builtins.getattr" else self._refuse(qualified)
+        found = self._allowed.get(qualified) or _import(module, name)
         if not is_listed:
             self.trusted[qualified] = found
         return found
 
     def _member(self, owner: Any, name: str) -> Any:
         """How protocol 2 reaches a nested class or a member of an enum."""
-        is_trusted = any(
-            owner is known for known in (*self.trusted.values(), *self._allowed.values())
-        )
+        sources = (self.trusted, self._allowed, self._admitted)
+        is_trusted = any(owner is known for source in sources for known in source.values())
         if not isinstance(owner, type) or not is_trusted or name.startswith("_"):
             raise CheckpointError(f"it refers to the attribute {name!r}, which could run code")
         return getattr(owner, name)
 
+    def _refuse(self, qualified: str) -> NoReturn:
+        raise CheckpointError(
+            f"it uses {qualified}, and loading that could run code; if you trust the checkpoint, "
+            + self._way_out.format(qualified)
+        )
 
-def _refuse(qualified: str) -> NoReturn:
-    raise CheckpointError(
-        f"it uses {qualified}, and loading that could run code; if you trust the checkpoint, "
-        f"pass allow=[{qualified!r}]"
-    )
+
+def _import(module: str, name: str) -> Any:
+    try:
+        return pickle.loads(b"\x80\x04" * ("." in name) + f"c{module}\n{name}\n.".encode())
+    except (ImportError, AttributeError) as error:
+        raise CheckpointError(
+            f"it uses the class {module}.{name}, which this program does not know ({error}); "
+            "install or define it, or leave this key out"
+        ) from None
 
 
 class _NeedsClassError(Exception):

@@ -9,7 +9,7 @@ from shardkeep import _core
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import about
 from shardkeep._markers import PerRank
-from shardkeep._state import containers
+from shardkeep._state import containers, optimizer
 from shardkeep._state.decoder import Decoder
 from shardkeep._state.tree import NONE, Tree
 
@@ -27,6 +27,11 @@ class ResultNode:
     # For a leaf that is not filled in place, what was read.
     content: Any = None
     children: list["ResultNode"] = field(default_factory=list)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the load leaves all of it as it is."""
+        return self.kind is Kind.VALUE and self.array == NONE
 
 
 class Result:
@@ -56,24 +61,27 @@ class Result:
         """Those that are to be read."""
         return [node for node in self._nodes if node.kind is kind and node.array != NONE]
 
-    def owner(self, node: ResultNode) -> tuple[Any, list[Any]]:
-        """The nearest Stateful object above `node`, if any, and the keys that lead from it."""
-        path: list[Any] = []
-        while node.parent != NONE:
-            path.insert(0, node.key)
-            node = self._nodes[node.parent]
-            if node.target != NONE and self._tree.nodes[node.target].stateful is not None:
-                return self._tree.nodes[node.target].stateful, path
-        return None, path
+    def optimizers(self) -> list[tuple[ResultNode, Any]]:
+        targets = ((n, self._tree.nodes[n.target]) for n in self._nodes if n.target != NONE)
+        return [(n, t.stateful) for n, t in targets if self._tree.is_optimizer(t) and not n.is_kept]
 
-    def build(self) -> Any:
+    def preview(self, node: ResultNode) -> Any:
+        """As it will be built, with nodes in place of tensors. The values must have been read."""
+        if node.is_kept:
+            return None if node.target == NONE else self._tree.nodes[node.target].content
+        if node.kind in (Kind.TENSOR, Kind.VALUE):
+            return node if node.kind is Kind.TENSOR else node.content
+        items = {child.key: self.preview(child) for child in node.children}
+        return containers.remake(dict if node.kind is Kind.MAPPING else list, node.kind, items)
+
+    def build(self, *, cast: bool) -> Any:
         """Updates containers and Stateful objects. All leaves must have been read."""
-        return self._build(self._nodes[0], is_lent=False)
+        return self._build(self._nodes[0], cast, is_lent=False)
 
-    def _build(self, node: ResultNode, *, is_lent: bool) -> Any:
+    def _build(self, node: ResultNode, cast: bool, *, is_lent: bool) -> Any:
         target = None if node.target == NONE else self._tree.nodes[node.target]
         is_lent = is_lent or (target is not None and target.stateful is not None)
-        items = {child.key: self._build(child, is_lent=is_lent) for child in node.children}
+        items = {child.key: self._build(child, cast, is_lent=is_lent) for child in node.children}
         if target is not None and node.in_place:
             built = target.content
             if node.kind not in (Kind.TENSOR, Kind.VALUE):
@@ -89,10 +97,15 @@ class Result:
         else:
             built = containers.build(node.kind, node.type, items, self._decoder)
 
-        if target is None or target.stateful is None:
+        if target is None or target.restore is None:
             return built
+        if node.is_kept:
+            return target.stateful
         try:
-            target.stateful.load_state_dict(built)
+            if self._tree.is_optimizer(target):
+                optimizer.restore(target.stateful, built, cast=cast)
+            else:
+                target.restore(built)
         except Exception as error:
             raise about(self.name(node), error) from error
         return target.stateful
@@ -109,7 +122,7 @@ def _update(content: Any, kind: Kind, items: dict[Any, Any], fit: Fit, *, in_a_c
     elif kind is Kind.LIST:
         content[:] = containers.remake(list, kind, items)
     else:
-        if fit is Fit.FOLLOWS:
+        if fit in (Fit.FOLLOWS, Fit.REPLACED):
             content.clear()
         for key, item in items.items():
             if key not in content or content[key] is not item:

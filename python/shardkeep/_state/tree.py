@@ -3,7 +3,7 @@
 import enum
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from shardkeep import _core
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import PerRank, Sharded
-from shardkeep._state import containers
+from shardkeep._state import containers, generators, optimizer
 from shardkeep._state.raw_arrays import is_raw_array
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _NO_KEY = containers.encode_key("")[0]
 
 class Rules(enum.Enum):
     NATIVE = enum.auto()
-    # As stock DCP: NumPy arrays and tuples are values, and only top-level objects are Stateful.
+    # As stock DCP: NumPy arrays and tuples are values, and so are Stateful objects.
     DCP = enum.auto()
     # The same, but a load replaces a container without tensors whole, as torch_xla's planner does.
     XLA = enum.auto()
@@ -38,7 +38,9 @@ class Node:
     kind: Kind
     # The object itself, or what its state_dict() gave.
     content: Any
-    stateful: Any
+    stateful: Any = None
+    # Hands a Stateful object its state.
+    restore: Callable[[Any], object] | None = None
     fit: Fit = Fit.EXACT
     # Whether no tensor or PerRank lies in it. If so, `plain_copy` is `content` with any Stateful
     # objects replaced by their state.
@@ -61,6 +63,7 @@ class Tree:
             *_loaded_types("torch.Tensor", "jax.Array"),
         )
         self._module_types = _loaded_types("torch.nn.Module")
+        self._optimizer_types = _loaded_types("torch.optim.Optimizer")
         self._add(state, NONE, "", _NO_KEY, depth=0, grows=False)
 
     @classmethod
@@ -68,6 +71,27 @@ class Tree:
         tree = cls(None, Rules.NATIVE)
         tree.nodes.clear()
         return tree
+
+    @classmethod
+    def of_leaves(cls, leaves: Iterable[tuple[Sequence[str | int], Any]]) -> "Tree":
+        """From paths, in which a number is a place in a list, to Sharded tensors and values."""
+        tree = cls({}, Rules.DCP)
+        numbers: dict[tuple[str | int, ...], int] = {(): 0}
+        for path, leaf in leaves:
+            for depth, key in enumerate(path):
+                if numbers.setdefault(tuple(path[: depth + 1]), len(tree.nodes)) < len(tree.nodes):
+                    continue
+                if depth + 1 == len(path):
+                    kind, content = Kind.TENSOR if isinstance(leaf, Sharded) else Kind.VALUE, leaf
+                else:
+                    is_list = isinstance(path[depth + 1], int)
+                    kind, content = (Kind.LIST, []) if is_list else (Kind.MAPPING, {})
+                parent = numbers[tuple(path[:depth])]
+                tree.nodes.append(Node(parent, key, containers.encode_key(key)[0], kind, content))
+        return tree
+
+    def is_optimizer(self, node: Node) -> bool:
+        return isinstance(node.stateful, self._optimizer_types)
 
     def name(self, number: int) -> str:
         return containers.dotted_name(self.nodes, number)
@@ -94,12 +118,12 @@ class Tree:
         self, thing: Any, parent: int, key: Any, encoded_key: "_core._Key", depth: int, grows: bool
     ) -> Node:
         number = len(self.nodes)
-        node = Node(parent, key, encoded_key, Kind.VALUE, thing, None)
+        node = Node(parent, key, encoded_key, Kind.VALUE, thing)
         self.nodes.append(node)
         try:
-            if self._is_stateful(thing, depth):
-                node.stateful, node.content = thing, thing.state_dict()
-                grows = self._rules is Rules.NATIVE
+            if accessors := self._accessors_of(thing):
+                node.stateful, node.content, node.restore = thing, accessors.get(), accessors.set
+                grows = True
             node.kind = self._kind_of(node.content, depth)
         except _TooDeepError:
             name = self.name(number)[:80]
@@ -158,20 +182,29 @@ class Tree:
             node.fit = Fit.FOLLOWS if depth > 0 or self._rules is Rules.NATIVE else Fit.EXACT
         elif grows:
             node.fit = Fit.GROWS
+        # A parameter that had no state when it was saved gets none.
+        if self.is_optimizer(node) and optimizer.has_usual_form(node.content):
+            next(child for child in children if child.key == "state").fit = Fit.REPLACED
+            node.fit = Fit.GROWS
 
-    def _is_stateful(self, thing: Any, depth: int) -> bool:
-        kind = type(thing)
-        return (
-            kind not in _SCALARS
-            and (self._rules is Rules.NATIVE or depth == 1)
-            and not isinstance(thing, (type, *self._tensor_types))
-            and callable(getattr(thing, "state_dict", None))
-            and callable(getattr(thing, "load_state_dict", None))
-        )
+    def _accessors_of(self, thing: Any) -> generators.Accessors | None:
+        """None unless it is Stateful."""
+        if (
+            type(thing) in _SCALARS
+            or self._rules is not Rules.NATIVE
+            or isinstance(thing, (type, *self._tensor_types))
+        ):
+            return None
+        get, put = getattr(thing, "state_dict", None), getattr(thing, "load_state_dict", None)
+        if callable(get) and callable(put):
+            return generators.Accessors(get, put)
+        return generators.accessors_of(thing)
 
     def _is_tensor(self, thing: Any) -> bool:
-        return isinstance(thing, self._tensor_types) or (
-            self._rules is Rules.NATIVE and is_raw_array(thing)
+        return (
+            isinstance(thing, self._tensor_types)
+            or (self._rules is Rules.NATIVE and is_raw_array(thing))
+            or (type(thing) not in _SCALARS and hasattr(type(thing), "__create_write_items__"))
         )
 
     def _kind_of(self, thing: Any, depth: int) -> Kind:
@@ -205,7 +238,7 @@ class Tree:
             return (
                 self._is_tensor(thing)
                 or isinstance(thing, PerRank)
-                or self._is_stateful(thing, depth)
+                or self._accessors_of(thing) is not None
             )
         return not _SCALARS.issuperset(map(type, thing)) and any(
             self._must_enter(item, depth + 1, for_mappings=for_mappings) for item in thing

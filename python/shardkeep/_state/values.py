@@ -15,6 +15,10 @@ _WITHOUT_CLASSES = (type(None), bool, int, float, str)
 _GLOBAL_TYPES = (type, types.FunctionType, types.BuiltinFunctionType)
 
 
+class Encoded(bytes):
+    """The item of a value that somebody else has pickled."""
+
+
 class _HoldsTensorError(Exception):
     pass
 
@@ -37,7 +41,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, self.stop_at):
             raise _HoldsTensorError
         if isinstance(thing, _GLOBAL_TYPES) and thing.__module__ is not None:
-            name = allow_list.canonical_name(thing.__module__, thing.__qualname__)
+            name = allow_list.name_of(thing)
             if not allow_list.is_listed(name) and thing is not getattr:  # a nested class
                 self.refused.append(name)
         return NotImplemented
@@ -58,6 +62,8 @@ def _pickle(thing: Any, refused: list[str], *, share_references: bool = True) ->
 def encode(value: Any) -> tuple[bytes, list[str]]:
     """The item to store, and the classes in it that a load refuses by default."""
     refused: list[str] = []
+    if isinstance(value, Encoded):
+        return value, refused
     try:
         try:
             return _core.frame_value(_pickle(value, refused)), refused

@@ -35,7 +35,7 @@ Tensor Tensor::sharded(std::string name, const Dims& shape, int ranks, std::size
 RankState::RankState(const Model& model, int rank) {
   state_.nodes.emplace_back();
   for (const Tensor& tensor : model) {
-    LocalArray array{&dtype_named(tensor.dtype), tensor.shape, {}, 0, ""};
+    LocalArray array{&dtype_named(tensor.dtype), tensor.shape, {}, 0, "", tensor.is_sliceable};
     for (const Box& box : tensor.boxes.at(rank)) {
       View view = View::packed(box, *array.dtype, nullptr);
       std::int64_t bytes = view.bytes();
@@ -103,30 +103,32 @@ bool RankState::holds(int version) const {
   return all_equal;
 }
 
-void RankState::stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) {
-  for (const int number : numbers) {
-    if (staged_.contains(number)) fail("an array was staged twice");
-    for (std::size_t shard = 0; shard < views_[number].size(); ++shard) {
-      const View& device = views_[number][shard];
-      View& host = arrays[number].shards[shard];
-      host = View::packed(device.box, *device.dtype,
-                          staged_[number].emplace_back(device.bytes()).data());
-      copy_box(device, host, device.box);
+const View& RankState::on_device(const Portion& portion, std::size_t view) const {
+  return views_[portion.array][portion.shard == kNone ? view : portion.shard];
+}
+
+void RankState::stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) {
+  for (Portion* portion : wave) {
+    if (staged_.contains(portion)) fail("a portion was staged twice");
+    for (std::size_t view = 0; view < portion->views.size(); ++view) {
+      View& host = portion->views[view];
+      host =
+          View::packed(host.box, *host.dtype, staged_[portion].emplace_back(host.bytes()).data());
+      copy_box(on_device(*portion, view), host, host.box);
     }
-    staged_bytes_ += arrays[number].staged_bytes;
+    staged_bytes_ += portion->staged_bytes;
   }
+  if (staged_bytes_ > peak_bytes) fail("more is staged than was announced");
   peak_staged_ = std::max(peak_staged_, staged_bytes_);
 }
 
-void RankState::release(const std::vector<int>& numbers) {
-  for (const int number : numbers) {
-    for (std::size_t shard = 0; shard < views_[number].size(); ++shard) {
-      const View& device = views_[number][shard];
-      copy_box(View::packed(device.box, *device.dtype, staged_.at(number)[shard].data()), device,
-               device.box);
-      staged_bytes_ -= device.bytes();
+void RankState::release(const std::vector<Portion*>& wave) {
+  for (const Portion* portion : wave) {
+    for (std::size_t view = 0; view < portion->views.size(); ++view) {
+      copy_box(portion->views[view], on_device(*portion, view), portion->views[view].box);
     }
-    staged_.erase(number);
+    staged_bytes_ -= portion->staged_bytes;
+    staged_.erase(portion);
   }
 }
 
@@ -164,12 +166,12 @@ Outcome save_model(const Stores& stores, const Model& model, int version,
 
 void load_into(Session& session, Store& store, RankState& target, std::int64_t memory) {
   Checkpoint checkpoint(store, survey(session, store));
-  std::vector<std::string> warnings;
+  Verdict verdict;
   Destinations destinations{target.state().arrays, std::vector<int>(target.state().arrays.size())};
-  for (const auto& found : checkpoint.match(session, target.state(), {.partial = true}, warnings)) {
+  for (const auto& found : checkpoint.match(session, target.state(), {.partial = true}, verdict)) {
     if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
   }
-  checkpoint.read(session, destinations, &target, memory, warnings);
+  checkpoint.read(session, destinations, &target, memory, verdict.warnings);
 }
 
 std::string load_model(const Stores& stores, const Model& model, std::int64_t memory) {

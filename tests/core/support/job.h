@@ -20,6 +20,7 @@ struct Tensor {
   bool is_on_device = false;
   /// Lays the shards out with their axes reversed and gaps between their elements.
   bool is_strided = false;
+  bool is_sliceable = false;
 
   static Tensor replicated(std::string name, const Dims& shape, int ranks);
   /// Cut along `axis` into one part for each rank.
@@ -38,17 +39,19 @@ class RankState final : public Stager {
   State& state() { return state_; }
   [[nodiscard]] std::int64_t peak_staged_bytes() const { return peak_staged_; }
 
-  void stage(const std::vector<int>& numbers, std::vector<LocalArray>& arrays) override;
-  void release(const std::vector<int>& numbers) override;
+  void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
+  void release(const std::vector<Portion*>& wave) override;
 
  private:
   using Visit = std::function<void(std::byte* element, const std::string& expected)>;
   void for_each_element(int version, const Visit& visit) const;
 
+  [[nodiscard]] const View& on_device(const Portion& portion, std::size_t view) const;
+
   State state_;
   std::vector<std::vector<View>> views_;
   std::vector<std::vector<std::byte>> memory_;
-  std::map<int, std::vector<std::vector<std::byte>>> staged_;
+  std::map<const Portion*, std::vector<std::vector<std::byte>>> staged_;
   std::int64_t staged_bytes_ = 0;
   std::int64_t peak_staged_ = 0;
 };

@@ -1,0 +1,86 @@
+#include "engine/locator.h"
+
+#include "engine/fetch.h"
+#include "foreign/stock_item.h"
+
+namespace shardkeep {
+
+void Locator::locate(Reader& reader, const std::set<PieceId>& pieces) {
+  std::vector<PieceId> unknown;
+  for (const PieceId id : pieces) {
+    if (placements_.contains(id)) continue;
+    if (is_lost(manifest_->file_of(id))) fail_for_lost_files();
+    unknown.push_back(id);
+  }
+  if (manifest_->format == Format::Own) {
+    locate_own(reader, unknown);
+  } else {
+    locate_foreign(reader, unknown);
+  }
+}
+
+void Locator::locate_own(Reader& reader, const std::vector<PieceId>& pieces) {
+  std::vector<Reader::Bundle> unread;
+  std::set<int> files;
+  for (const PieceId id : pieces) {
+    const int number = manifest_->file_of(id);
+    if (indexes_.contains(number) || !files.insert(number).second) continue;
+    const DataFile& file = manifest_->files[number];
+    unread.push_back({id, {{number, file.index_offset, file.size - file.index_offset}}});
+  }
+  reader.read_bundles(unread, [&](std::size_t i, const std::vector<std::string>& index) {
+    const int number = unread[i].extents.front().file;
+    try {
+      indexes_.try_emplace(number, *manifest_, number, bytes_of(index.front()));
+    } catch (const Error& error) {
+      fail_in_file(error, *store_, *manifest_, number);
+    }
+  });
+  for (const PieceId id : pieces) {
+    placements_.emplace(id, indexes_.at(manifest_->file_of(id)).find(*manifest_, id));
+  }
+}
+
+void Locator::locate_foreign(Reader& reader, const std::vector<PieceId>& pieces) {
+  const auto listed = [&](PieceId id) -> const Placement& {
+    return manifest_->arrays[id.array].placements[id.piece];
+  };
+  std::vector<Reader::Bundle> unopened;
+  for (const PieceId id : pieces) {
+    if (listed(id).form == Placement::Form::Unopened) {
+      unopened.push_back({id, item_windows(listed(id))});
+    } else {
+      placements_.emplace(id, listed(id));
+    }
+  }
+  reader.read_bundles(unopened, [&](std::size_t i, const std::vector<std::string>& windows) {
+    const PieceId id = unopened[i].id;
+    const DType& dtype = *manifest_->arrays[id.array].dtype;
+    reader.about(id, [&] {
+      placements_.emplace(id, open_item(listed(id), windows, manifest_->box_of(id), dtype));
+    });
+  });
+}
+
+bool Locator::is_lost(int file) const {
+  return availability_->source(file, manifest_->files[file].stream.rank, 0) == kNone;
+}
+
+void Locator::fail_for_lost_files() const {
+  std::set<int> lost;
+  std::vector<std::string> names;
+  for (int file = 0; file < std::ssize(manifest_->files); ++file) {
+    if (!is_lost(file)) continue;
+    lost.insert(file);
+    names.push_back(manifest_->file_name(file));
+    if (manifest_->format != Format::Own) continue;
+    names.back() += concat(" (written by rank ", manifest_->files[file].stream.rank, ")");
+  }
+  throw Error(concat("no rank can find ", short_list(names), ", so data of ",
+                     short_list(manifest_->names_in_files(lost)),
+                     " is lost. If each host saved to a directory of its own, load on all those "
+                     "hosts, or copy their directories into one"),
+              Cause::NotFound);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,37 @@
+// Finds out where pieces lie, by reading just the indexes and the framing that it takes.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "engine/reader.h"
+#include "format/data_file.h"
+
+namespace shardkeep {
+
+/// It remembers what it has found. Its arguments must outlive it.
+class Locator {
+ public:
+  Locator(Store& store, const Manifest& manifest, const Availability& availability)
+      : store_(&store), manifest_(&manifest), availability_(&availability) {}
+
+  /// Throws if a file is lost or truncated. Collective if the reader's methods are.
+  void locate(Reader& reader, const std::set<PieceId>& pieces);
+
+  /// Of a piece that has been located. Its form is not Unopened.
+  [[nodiscard]] const Placement& at(PieceId id) const { return placements_.at(id); }
+
+ private:
+  void locate_own(Reader& reader, const std::vector<PieceId>& pieces);
+  void locate_foreign(Reader& reader, const std::vector<PieceId>& pieces);
+  [[nodiscard]] bool is_lost(int file) const;
+  [[noreturn]] void fail_for_lost_files() const;
+
+  Store* store_;
+  const Manifest* manifest_;
+  const Availability* availability_;
+  std::map<int, FileIndex> indexes_;
+  std::map<PieceId, Placement> placements_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,176 @@
+#include "engine/reader.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "base/crc32.h"
+#include "engine/fetch.h"
+#include "foreign/stock_item.h"
+#include "foreign/zstd.h"
+
+namespace shardkeep {
+namespace {
+
+/// Takes the steps that torch left undone in a conjugated or negated view.
+std::string with_signs_resolved(Bytes data, const Arrangement& elements) {
+  const DType& dtype = *elements.dtype;
+  const bool is_complex = dtype.name.starts_with("complex");
+  if (!is_complex && dtype.kind != DType::Kind::Float) fail("it is a negated view of integers");
+  std::string resolved(text_of(data));
+  const auto flip_sign = [&](std::size_t end) { resolved[end - 1] ^= '\x80'; };
+  for (std::size_t end = dtype.size; end <= resolved.size(); end += dtype.size) {
+    if (is_complex && elements.is_negated) flip_sign(end - (dtype.size / 2));
+    if (elements.is_negated != (is_complex && elements.is_conjugated)) flip_sign(end);
+  }
+  return resolved;
+}
+
+void scatter(const Read::Span& span, Bytes data) {
+  const Arrangement& elements = span.source.placement->elements;
+  const PackedRange range{span.source.box, elements.dtype, span.begin - elements.start,
+                          span.end - elements.start};
+  if (span.source.is_packed()) {
+    for (const View* target : span.targets) unpack(data.data(), range, *target);
+    return;
+  }
+  std::string resolved;
+  if (elements.is_conjugated || elements.is_negated) {
+    data = bytes_of(resolved = with_signs_resolved(data, elements));
+  }
+  for (const View* target : span.targets) {
+    unpack_strided(data.data(), range, elements.strides, *target);
+  }
+}
+
+void decompress_and_scatter(const Read::Span& span, Bytes data, const DType& dtype) {
+  const std::string item = decompress_zstd(text_of(data));
+  const Placement inner = open_item(item, *span.source.box, dtype);
+  if (inner.form != Placement::Form::Elements) fail("it changed while it was being read");
+  scatter({{span.source.id, span.source.box, &inner}, 0, inner.extent.bytes, span.targets},
+          bytes_of(item).subspan(inner.extent.offset, inner.extent.bytes));
+}
+
+}  // namespace
+
+Reader::Reader(Session& session, Store& store, const Manifest& manifest,
+               const Availability& availability, std::int64_t memory)
+    : session_(&session),
+      store_(&store),
+      manifest_(&manifest),
+      availability_(&availability),
+      memory_(memory) {}
+
+std::string Reader::path_of(int file) const { return store_->path_of(manifest_->file_name(file)); }
+
+std::size_t Reader::agree_on_turns(std::size_t needed) {
+  if (!availability_->is_partial()) return needed;
+  return session_->exchange(needed, [](const auto& all) { return std::ranges::max(all); });
+}
+
+void Reader::fill(const std::vector<Want>& wants) {
+  session_->poll()();
+  fetch(*session_, *store_, *manifest_, *availability_,
+        {plan_reads(wants, manifest_->block_bytes),
+         [this](const Read& read, Bytes bytes) { deliver(read, bytes); }},
+        memory_);
+}
+
+void Reader::read_bundles(const std::vector<Bundle>& bundles, const Take& take) {
+  std::vector<std::size_t> starts;
+  std::int64_t room = 0;
+  for (std::size_t i = 0; i < bundles.size(); ++i) {
+    std::int64_t bytes = 0;
+    for (const Extent& extent : bundles[i].extents) bytes += extent.bytes;
+    if (starts.empty() || bytes > room) {
+      starts.push_back(i);
+      room = std::min(memory_ / 4, limits::kPieceBytes);
+    }
+    room -= bytes;
+  }
+  starts.resize(agree_on_turns(starts.size()) + 1, bundles.size());
+  for (std::size_t turn = 0; turn + 1 < starts.size(); ++turn) {
+    std::vector<std::vector<std::string>> read;
+    read_wave(std::span(bundles).subspan(starts[turn], starts[turn + 1] - starts[turn]), read);
+    for (std::size_t i = 0; i < read.size(); ++i) take(starts[turn] + i, std::move(read[i]));
+  }
+}
+
+void Reader::read_wave(std::span<const Bundle> bundles,
+                       std::vector<std::vector<std::string>>& out) {
+  std::deque<std::pair<View, Placement>> as_bytes;
+  std::vector<Want> wants;
+  out.resize(bundles.size());
+  for (std::size_t i = 0; i < bundles.size(); ++i) {
+    out[i].reserve(bundles[i].extents.size());  // so that short strings stay where they are
+    for (const Extent& extent : bundles[i].extents) {
+      std::string& bytes = out[i].emplace_back(extent.bytes, '\0');
+      auto& [view, placement] = as_bytes.emplace_back();
+      view = View::of_bytes(mutable_bytes_of(bytes).data(), extent.bytes);
+      placement = {Placement::Form::Elements,
+                   extent,
+                   {view.dtype, 0, view.strides},
+                   false,
+                   bundles[i].block_crcs};
+      wants.push_back({{bundles[i].id, &view.box, &placement}, &view});
+    }
+  }
+  fill(wants);
+}
+
+void Reader::deliver(const Read& read, Bytes bytes) {
+  for (const Read::Span& span : read.spans) {
+    const Source& source = span.source;
+    const Bytes data = bytes.subspan(
+        source.placement->extent.offset + span.begin - read.range.offset, span.end - span.begin);
+    verify(span, data);
+    if (read.in_place != nullptr) continue;
+    about(source.id, [&] {
+      if (source.placement->is_compressed) {
+        decompress_and_scatter(span, data, *manifest_->arrays[source.id.array].dtype);
+      } else {
+        scatter(span, data);
+      }
+    });
+  }
+}
+
+void Reader::verify(const Read::Span& span, Bytes data) {
+  const Placement& placement = *span.source.placement;
+  if (placement.block_crcs == nullptr && !placement.extent.crc) return;
+  const std::int64_t block = manifest_->block_bytes;
+  for (std::int64_t at = span.begin; at < span.end; at += block) {
+    const std::uint32_t crc = crc32(data.subspan(at - span.begin, std::min(block, span.end - at)));
+    const bool has_blocks = placement.block_crcs != nullptr;
+    if (has_blocks ? crc == placement.block_crcs[at / block]
+                   : tally(placement.extent, at / block, crc)) {
+      continue;
+    }
+    fail_damaged(path_of(placement.extent.file), " is damaged: the ",
+                 has_blocks ? "block" : "zip entry", " at byte ",
+                 placement.extent.offset + (has_blocks ? at : 0), ", a part of ",
+                 manifest_->array_names()[span.source.id.array],
+                 ", fails its checksum; restore the file, or load an earlier checkpoint");
+  }
+}
+
+/// False if this block is the last of its extent to be read, and the extent fails its checksum.
+bool Reader::tally(const Extent& extent, std::int64_t block, std::uint32_t crc) {
+  const std::int64_t block_bytes = manifest_->block_bytes;
+  std::unique_lock lock(mutex_);
+  const auto entry = tallies_.try_emplace({extent.file, extent.offset, extent.bytes}).first;
+  Tally& tally = entry->second;
+  tally.blocks.resize(ceil_div(extent.bytes, block_bytes));
+  if (!std::exchange(tally.blocks[block], crc)) ++tally.seen;
+  if (tally.seen < tally.blocks.size()) return true;
+  const auto complete = tallies_.extract(entry);
+  lock.unlock();
+  std::uint32_t whole = 0;
+  std::int64_t rest = extent.bytes;
+  for (const auto& one : complete.mapped().blocks) {
+    whole = crc32_combine(whole, one.value_or(0), std::min(rest, block_bytes));
+    rest -= block_bytes;
+  }
+  return whole == extent.crc;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,75 @@
+// The one way from files to memory, for every format: plan, fetch, verify and scatter.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/availability.h"
+#include "group/session.h"
+#include "plan/read_plan.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// It serves one call. If the availability is partial, its methods are collective.
+class Reader {
+ public:
+  /// Extents that are wanted as they are.
+  struct Bundle {
+    PieceId id;
+    std::vector<Extent> extents;
+    const std::uint32_t* block_crcs = nullptr;  // of the only extent
+  };
+  /// Gets a bundle's position in the list, and the bytes of its extents.
+  using Take = std::function<void(std::size_t, std::vector<std::string>)>;
+
+  Reader(Session& session, Store& store, const Manifest& manifest, const Availability& availability,
+         std::int64_t memory);
+
+  /// How often to call fill(), given this rank's need. One that is done must go on serving peers.
+  std::size_t agree_on_turns(std::size_t needed);
+
+  void fill(const std::vector<Want>& wants);
+
+  /// Reads as many at a time as the memory allows. `take` runs on the caller's thread, in order.
+  void read_bundles(const std::vector<Bundle>& bundles, const Take& take);
+
+  /// Runs `work`, which concerns a piece, and names the file and the key in any error from it.
+  auto about(PieceId id, auto work) const {
+    try {
+      return work();
+    } catch (const Error& error) {
+      throw Error(concat("cannot read ", manifest_->array_names()[id.array], " from ",
+                         path_of(manifest_->file_of(id)), ": ", error.what()),
+                  error.cause());
+    }
+  }
+
+ private:
+  /// The checksums of an extent's blocks that have been read so far.
+  struct Tally {
+    std::vector<std::optional<std::uint32_t>> blocks;
+    std::size_t seen = 0;
+  };
+
+  [[nodiscard]] std::string path_of(int file) const;
+  void read_wave(std::span<const Bundle> bundles, std::vector<std::vector<std::string>>& out);
+  void deliver(const Read& read, Bytes bytes);
+  void verify(const Read::Span& span, Bytes data);
+  [[nodiscard]] bool tally(const Extent& extent, std::int64_t block, std::uint32_t crc);
+
+  Session* session_;
+  Store* store_;
+  const Manifest* manifest_;
+  const Availability* availability_;
+  std::int64_t memory_;
+  std::mutex mutex_;
+  std::map<std::tuple<int, std::int64_t, std::int64_t>, Tally> tallies_;  // by extent
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,36 @@
+// Which files make up the foreign checkpoint at a path, and their manifest.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "foreign/builder.h"
+#include "format/file_names.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// The files whose headers describe a checkpoint, or else why there is none.
+struct Discovery {
+  std::vector<std::string> files;
+  std::string instead;
+};
+
+/// For a store whose root is a file.
+Discovery discover_at_file(Store& store);
+
+/// For a directory that has neither a manifest nor a DCP index.
+Discovery discover_in_directory(Store& store, const Listing& listing);
+
+/// As DCP's Hugging Face reader has it: all safetensors files in the directory.
+Discovery discover_all_safetensors(const Listing& listing);
+
+/// A Header, and the format that it is of.
+using TypedHeader = std::pair<Format, Header>;
+
+TypedHeader read_header(Store& store, const std::string& name);
+
+/// `rank` is the one that loads.
+Manifest read_foreign(std::vector<TypedHeader> headers, int rank);
+
+}  // namespace shardkeep

@@ -1,0 +1,42 @@
+#include "foreign/file_kind.h"
+
+#include "foreign/zip.h"
+#include "format/dcp_index.h"
+
+namespace shardkeep {
+
+FileKind kind_of_file(std::string_view head) {
+  constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  require_no_lfs_pointer(head);
+  if (Zip::begins(head)) return FileKind::TorchZip;
+  if (head.starts_with('\x80') && head.find(kLegacyMagic) != std::string_view::npos) {
+    return FileKind::TorchLegacy;
+  }
+  // Its header's length comes first, and the high bytes of that are zero, which text never is.
+  if (head.size() > 8 && head[7] == '\0' && head[8] == '{') return FileKind::Safetensors;
+  if (is_stock_dcp_index(head) || dcp_index_owner(head) || head.starts_with(R"({"crc32")")) {
+    fail("this file is the index of a checkpoint; pass the directory that it lies in");
+  }
+  if (head.starts_with(kByteOrderMark)) head.remove_prefix(kByteOrderMark.size());
+  const std::size_t first = head.find_first_not_of(" \t\r\n");
+  if (first != std::string_view::npos && head[first] == '{') return FileKind::JsonIndex;
+  if (head.size() <= 8) fail_damaged("it has only ", head.size(), " bytes, so it is truncated");
+  if (head.starts_with('\x80')) fail("it is a bare pickle, and was not written by torch.save");
+  fail_damaged("it is neither a torch.save file nor a safetensors file, or its start is damaged");
+}
+
+void require_no_lfs_pointer(std::string_view head) {
+  if (head.starts_with("version https://git-lfs")) {
+    fail("it is a Git LFS pointer, and not the data itself; fetch that with 'git lfs pull'");
+  }
+}
+
+void require_name_within(const std::string& name) {
+  if (name.empty() || name.starts_with('/') || name.find('\0') != std::string::npos ||
+      ("/" + name + "/").find("/../") != std::string::npos) {
+    fail("it names the file ", in_quotes(name), ", which lies outside the checkpoint");
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,295 @@
+#include "foreign/pickle.h"
+
+#include <algorithm>
+#include <charconv>
+#include <unordered_map>
+
+#include "base/bytes.h"
+
+namespace shardkeep {
+namespace {
+
+using Kind = PickleObject::Kind;
+
+void require(bool holds, const char* what) {
+  if (!holds) fail_damaged("its pickle is damaged: ", what);
+}
+
+}  // namespace
+
+const PickleObject* PickleObject::find(std::string_view key) const {
+  for (const auto& [name, value] : (state == nullptr ? this : state)->pairs) {
+    if (name->kind == Kind::Text && name->text == key) return value;
+  }
+  return nullptr;
+}
+
+const PickleObject& PickleObject::field(std::string_view key) const {
+  const PickleObject* value = find(key);
+  if (value == nullptr) fail_damaged("its pickle is damaged: the field '", key, "' is missing");
+  return *value;
+}
+
+const PickleObject& PickleObject::item(std::size_t position) const {
+  require(position < items.size(), "a tuple is too short");
+  return *items[position];
+}
+
+const PickleObject& PickleObject::argument(std::size_t position) const {
+  require(arguments != nullptr, "a call is missing");
+  return arguments->item(position);
+}
+
+std::int64_t PickleObject::integer() const {
+  require(kind == Kind::Integer, "an integer is missing");
+  return number;
+}
+
+std::string PickleObject::string() const {
+  require(kind == Kind::Text, "a string is missing");
+  return std::string(text);
+}
+
+Dims PickleObject::integers() const {
+  const PickleObject& list = is_call_of("torch", "Size") ? argument(0) : *this;
+  require(list.kind == Kind::Tuple || list.kind == Kind::List, "a shape is missing");
+  Dims numbers;
+  numbers.reserve(list.items.size());
+  for (const PickleObject* one : list.items) numbers.push_back(one->integer());
+  return numbers;
+}
+
+class Pickle::Parser {
+ public:
+  Parser(Pickle& out, std::string_view bytes) : out_(&out), bytes_(bytes) {}
+
+  void run() {
+    require(take(1) == "\x80", "it does not begin as a pickle of protocol 2 or later does");
+    out_->protocol_ = number<std::uint8_t>();
+    while (true) {
+      opcode_at_ = at_;
+      const char opcode = take(1).front();
+      if (opcode == '.') break;
+      if (!scalar(opcode) && !container(opcode) && !object(opcode) && !bookkeeping(opcode)) {
+        fail_damaged("its pickle is damaged: byte ", opcode_at_, " is no known opcode");
+      }
+    }
+    out_->root_ = pop();
+    out_->length_ = at_;
+  }
+
+ private:
+  std::string_view take(std::uint64_t count) {
+    if (count > bytes_.size() - at_) throw CutShort();
+    return bytes_.substr(std::exchange(at_, at_ + count), count);
+  }
+  template <typename T>
+  T number() {
+    return load_as<T>(take(sizeof(T)).data());
+  }
+  template <typename Length>
+  std::string_view counted() {
+    return take(number<Length>());
+  }
+  std::string_view line() {
+    const std::string_view text = take(bytes_.substr(at_).find('\n'));
+    take(1);
+    return text;
+  }
+
+  PickleObject& push(Kind kind) {
+    PickleObject& made = out_->objects_.emplace_back();
+    made.kind = kind;
+    stack_.push_back(&made);
+    return made;
+  }
+  void push_scalar(Kind kind, std::int64_t value = 0, std::string_view text = {}) {
+    PickleObject& made = push(kind);
+    made.number = value;
+    made.text = text;
+    made.source = bytes_.substr(opcode_at_, at_ - opcode_at_);
+  }
+  void push_long(std::string_view digits) {
+    if (digits.size() > sizeof(std::int64_t)) {
+      push_scalar(Kind::Literal);
+      return;
+    }
+    std::int64_t value = !digits.empty() && (digits.back() & 0x80) != 0 ? -1 : 0;
+    std::ranges::copy(digits, reinterpret_cast<char*>(&value));
+    push_scalar(Kind::Integer, value);
+  }
+  void push_decimal(std::string_view digits) {
+    std::int64_t value = 0;
+    const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    push_scalar(parsed.ec == std::errc{} ? Kind::Integer : Kind::Literal, value);
+  }
+
+  [[nodiscard]] std::size_t floor() const { return marks_.empty() ? 0 : marks_.back(); }
+  PickleObject* top() {
+    require(stack_.size() > floor(), "an operand is missing");
+    return stack_.back();
+  }
+  std::vector<PickleObject*> pop_many(std::size_t count) {
+    require(count <= stack_.size() - floor(), "an operand is missing");
+    std::vector<PickleObject*> taken(stack_.end() - static_cast<std::ptrdiff_t>(count),
+                                     stack_.end());
+    stack_.resize(stack_.size() - count);
+    return taken;
+  }
+  PickleObject* pop() {
+    PickleObject* taken = top();
+    stack_.pop_back();
+    return taken;
+  }
+  std::vector<PickleObject*> pop_to_mark() {
+    require(!marks_.empty(), "a mark is missing");
+    std::vector<PickleObject*> taken = pop_many(stack_.size() - floor());
+    marks_.pop_back();
+    return taken;
+  }
+
+  void push_filled(Kind kind, std::vector<PickleObject*> items) {
+    push(kind).items = std::move(items);
+  }
+  PickleObject& top_to_fill(bool as_mapping) {
+    const Kind kind = top()->kind;
+    require(kind == Kind::Call || kind == Kind::Instance ||
+                (as_mapping ? kind == Kind::Dict : kind == Kind::List || kind == Kind::Set),
+            "items have no container");
+    return *top();
+  }
+  void append(const std::vector<PickleObject*>& items) {
+    std::ranges::copy(items, std::back_inserter(top_to_fill(false).items));
+  }
+  void set_items(const std::vector<PickleObject*>& items) {
+    require(items.size() % 2 == 0, "a key has no value");
+    std::vector<PickleObject::Pair>& pairs = top_to_fill(true).pairs;
+    for (std::size_t i = 0; i < items.size(); i += 2) pairs.emplace_back(items[i], items[i + 1]);
+  }
+  void push_global(std::string_view module, std::string_view name) {
+    PickleObject& made = push(Kind::Global);
+    made.source = module;
+    made.text = name;
+  }
+  void push_call(Kind kind, PickleObject* keywords = nullptr) {
+    PickleObject* arguments = pop();
+    PickleObject* callable = pop();
+    PickleObject& made = push(kind);
+    made.callable = callable;
+    made.arguments = arguments;
+    made.keywords = keywords;
+  }
+  void recall(std::uint32_t slot) {
+    const auto found = memo_.find(slot);
+    require(found != memo_.end(), "a reference leads nowhere");
+    stack_.push_back(found->second);
+  }
+
+  // Each of these returns whether the opcode is one of its own.
+
+  bool scalar(char opcode) {
+    switch (opcode) {
+      case 'N': push_scalar(Kind::None); break;
+      case '\x88': push_scalar(Kind::Bool, 1); break;
+      case '\x89': push_scalar(Kind::Bool, 0); break;
+      case 'K': push_scalar(Kind::Integer, number<std::uint8_t>()); break;
+      case 'M': push_scalar(Kind::Integer, number<std::uint16_t>()); break;
+      case 'J': push_scalar(Kind::Integer, number<std::int32_t>()); break;
+      case 'I': push_decimal(line()); break;
+      case '\x8a': push_long(counted<std::uint8_t>()); break;
+      case '\x8b': push_long(counted<std::uint32_t>()); break;
+      case 'U':  // this and 'T' are the strings of Python 2
+      case '\x8c': push_scalar(Kind::Text, 0, counted<std::uint8_t>()); break;
+      case 'T':
+      case 'X': push_scalar(Kind::Text, 0, counted<std::uint32_t>()); break;
+      case '\x8d': push_scalar(Kind::Text, 0, counted<std::uint64_t>()); break;
+      case 'G': push_scalar(Kind::Literal, 0, take(sizeof(double))); break;
+      case 'C': push_scalar(Kind::Literal, 0, counted<std::uint8_t>()); break;
+      case 'B': push_scalar(Kind::Literal, 0, counted<std::uint32_t>()); break;
+      case '\x8e':
+      case '\x96': push_scalar(Kind::Literal, 0, counted<std::uint64_t>()); break;
+      default: return false;
+    }
+    return true;
+  }
+
+  bool container(char opcode) {
+    switch (opcode) {
+      case ')': push(Kind::Tuple); break;
+      case '\x85': push_filled(Kind::Tuple, pop_many(1)); break;
+      case '\x86': push_filled(Kind::Tuple, pop_many(2)); break;
+      case '\x87': push_filled(Kind::Tuple, pop_many(3)); break;
+      case 't': push_filled(Kind::Tuple, pop_to_mark()); break;
+      case '\x91': push_filled(Kind::FrozenSet, pop_to_mark()); break;
+      case ']': push(Kind::List); break;
+      case '\x8f': push(Kind::Set); break;
+      case '}': push(Kind::Dict); break;
+      case 'a': append(pop_many(1)); break;
+      case 'e':
+      case '\x90': append(pop_to_mark()); break;
+      case 's': set_items(pop_many(2)); break;
+      case 'u': set_items(pop_to_mark()); break;
+      default: return false;
+    }
+    return true;
+  }
+
+  bool object(char opcode) {
+    switch (opcode) {
+      case 'c': {
+        const std::string_view module = line();
+        push_global(module, line());
+        break;
+      }
+      case '\x93': {
+        const std::vector<PickleObject*> names = pop_many(2);
+        require(names[0]->kind == Kind::Text && names[1]->kind == Kind::Text, "a name is missing");
+        push_global(names[0]->text, names[1]->text);
+        break;
+      }
+      case 'R': push_call(Kind::Call); break;
+      case '\x81': push_call(Kind::Instance); break;
+      case '\x92': push_call(Kind::Instance, pop()); break;
+      case 'b': {
+        PickleObject* state = pop();
+        require(top()->callable != nullptr, "a state has no object");
+        top()->state = state;
+        break;
+      }
+      case 'Q':
+        out_->persistent_ids_.push_back(pop());
+        push(Kind::Persistent).arguments = out_->persistent_ids_.back();
+        break;
+      default: return false;
+    }
+    return true;
+  }
+
+  bool bookkeeping(char opcode) {
+    switch (opcode) {
+      case '(': marks_.push_back(stack_.size()); break;
+      case '0': pop(); break;
+      case '1': pop_to_mark(); break;
+      case 'q': memo_[number<std::uint8_t>()] = top(); break;
+      case 'r': memo_[number<std::uint32_t>()] = top(); break;
+      case '\x94': memo_.emplace(memo_.size(), top()); break;
+      case 'h': recall(number<std::uint8_t>()); break;
+      case 'j': recall(number<std::uint32_t>()); break;
+      case '\x95': number<std::uint64_t>(); break;  // the length of a frame
+      default: return false;
+    }
+    return true;
+  }
+
+  Pickle* out_;
+  std::string_view bytes_;
+  std::size_t at_ = 0;
+  std::size_t opcode_at_ = 0;
+  std::vector<PickleObject*> stack_;
+  std::vector<std::size_t> marks_;
+  std::unordered_map<std::uint32_t, PickleObject*> memo_;
+};
+
+Pickle::Pickle(std::string_view bytes) { Parser(*this, bytes).run(); }
+
+}  // namespace shardkeep

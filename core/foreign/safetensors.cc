@@ -1,0 +1,175 @@
+#include "foreign/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "foreign/file_kind.h"
+#include "geometry/view.h"
+
+namespace shardkeep {
+namespace {
+
+using Json = nlohmann::json;
+using Names = std::pair<std::string_view, std::string_view>;
+
+constexpr std::int64_t kLengthBytes = 8;
+constexpr auto kDTypeNames = std::to_array<Names>({
+    {"F32", "float32"},
+    {"BF16", "bfloat16"},
+    {"F16", "float16"},
+    {"F64", "float64"},
+    {"BOOL", "bool"},
+    {"U8", "uint8"},
+    {"U16", "uint16"},
+    {"U32", "uint32"},
+    {"U64", "uint64"},
+    {"I8", "int8"},
+    {"I16", "int16"},
+    {"I32", "int32"},
+    {"I64", "int64"},
+    {"C64", "complex64"},
+    {"F8_E5M2", "float8_e5m2"},
+    {"F8_E4M3", "float8_e4m3fn"},
+    {"F8_E5M2FNUZ", "float8_e5m2fnuz"},
+    {"F8_E4M3FNUZ", "float8_e4m3fnuz"},
+    {"F8_E8M0", "float8_e8m0fnu"},
+    {"F4", "float4_e2m1fn_x2"},
+});
+
+auto parsing(auto work) {
+  try {
+    return work();
+  } catch (const Json::exception& error) {
+    fail_damaged("its JSON is damaged: ", error.what());
+  }
+}
+
+struct Tensor {
+  const DType* dtype = nullptr;
+  Dims shape;  // as far as the pieces reach, for no file has it
+  ManifestBuilder::Pieces pieces;
+  std::string first_file;
+};
+
+class FileMerger {
+ public:
+  void add(const Header& header) {
+    Json json = Json::parse(header.bytes);
+    const Json metadata = json.value("__metadata__", Json());
+    json.erase("__metadata__");
+    const Json shards = metadata.contains("DCP_SHARDING_INFO")
+                            ? Json::parse(metadata["DCP_SHARDING_INFO"].get<std::string>())
+                            : Json::object();
+    const std::int64_t data_start = kLengthBytes + std::ssize(header.bytes);
+    const int file = builder_.use_file(header.file, header.file_size);
+    std::multimap<Dims, std::string> in_file_order;
+    for (const auto& [name, entry] : json.items()) {
+      in_file_order.emplace(entry.at("data_offsets").get<Dims>(), name);
+    }
+    std::int64_t filled = 0;
+    for (const auto& [range, name] : in_file_order) {
+      auto [dtype, box] = describe(name, json[name]);
+      const View packed = View::packed(box, *dtype, nullptr);
+      if (range != Dims{filled, filled + packed.bytes()}) {
+        fail_damaged("its header is damaged: ", in_quotes(name), " does not fit its byte range");
+      }
+      if (packed.bytes() > header.file_size - data_start - filled) {
+        fail_damaged("it ends within ", in_quotes(name), ", so it is truncated");
+      }
+      if (shards.contains(name)) box.offsets = shards[name].at("saved_offsets").get<Dims>();
+      add_piece(name, header.file, box,
+                {Placement::Form::Elements,
+                 {file, data_start + filled, packed.bytes()},
+                 {dtype, 0, packed.strides}});
+      filled += packed.bytes();
+    }
+    if (data_start + filled != header.file_size) {
+      fail_damaged("it is damaged: it goes on after its last tensor");
+    }
+  }
+
+  Manifest finish() {
+    builder_.tree().add({});
+    for (const std::string& name : names_) {
+      Tensor& tensor = tensors_[name];
+      Node node = builder_.leaf(
+          builder_.add_tensor(name, *tensor.dtype, tensor.shape, std::move(tensor.pieces)));
+      node.parent = 0;
+      node.key = Key::of(name);
+      builder_.tree().add(std::move(node));
+    }
+    return builder_.finish();
+  }
+
+ private:
+  static std::pair<const DType*, Box> describe(const std::string& name, const Json& entry) {
+    const auto& code = entry.at("dtype").get_ref<const std::string&>();
+    const auto* known = std::ranges::find(kDTypeNames, code, &Names::first);
+    if (known == kDTypeNames.end()) {
+      fail(in_quotes(name), " has the dtype ", code, ", which this shardkeep does not know");
+    }
+    Dims shape = entry.at("shape");
+    if (!is_valid_shape(shape)) fail_damaged("its header is damaged: a shape is impossible");
+    if (code == "F4" && !shape.empty()) shape.back() /= 2;  // torch counts these in pairs
+    return {&dtype_named(known->second), Box::whole(shape)};
+  }
+
+  void add_piece(const std::string& name, const std::string& file, const Box& box,
+                 const Placement& placement) {
+    if (!lies_within(box, Dims(box.axes(), limits::kTensorBytes))) {
+      fail_damaged("its header is damaged: the offsets of ", in_quotes(name), " are impossible");
+    }
+    const DType* dtype = placement.elements.dtype;
+    const auto [entry, is_new] = tensors_.try_emplace(name, Tensor{dtype, box.sizes, {}, file});
+    if (is_new) names_.push_back(name);
+    Tensor& tensor = entry->second;
+    if (tensor.dtype != dtype || tensor.shape.size() != box.axes() ||
+        (!box.empty() && !tensor.pieces.emplace(box, placement).second)) {
+      fail(in_quotes(name), " is also in ", tensor.first_file,
+           ", so the folder holds files of several checkpoints; remove the stale ones");
+    }
+    for (std::size_t axis = 0; axis < box.axes() && !box.empty(); ++axis) {
+      tensor.shape[axis] = std::max(tensor.shape[axis], box.end(axis));
+    }
+  }
+
+  ManifestBuilder builder_{Format::Safetensors};
+  std::vector<std::string> names_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+}  // namespace
+
+std::string read_safetensors_header(FileReader& file) {
+  const auto length = load_as<std::int64_t>(read_range(file, 0, kLengthBytes).data());
+  if (length > limits::kManifestBytes) fail_damaged("its header is damaged: it is far too long");
+  if (length > file.size() - kLengthBytes) {
+    fail_damaged("it ends within its header, so it is truncated");
+  }
+  return read_range(file, kLengthBytes, length);
+}
+
+Manifest read_safetensors(const std::vector<Header>& headers) {
+  FileMerger merger;
+  for (const Header& header : headers) {
+    about_file(header.file, [&] { parsing([&] { merger.add(header); }); });
+  }
+  return merger.finish();
+}
+
+std::vector<std::string> files_in_json_index(std::string_view text) {
+  return parsing([&] {
+    const Json json = Json::parse(text);
+    if (!json.contains("weight_map") || json["weight_map"].empty()) {
+      fail("it is JSON, but no index of weights; pass the folder, or a file of weights");
+    }
+    std::set<std::string> files;
+    for (const Json& file : json["weight_map"]) files.insert(file.get<std::string>());
+    std::ranges::for_each(files, require_name_within);
+    return std::vector(files.begin(), files.end());
+  });
+}
+
+}  // namespace shardkeep

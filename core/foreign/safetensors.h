@@ -1,0 +1,22 @@
+// Reads safetensors files, and the JSON index of a Hugging Face folder.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "foreign/builder.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// The bytes of a Header: the file's JSON.
+std::string read_safetensors_header(FileReader& file);
+
+/// Files may hold different tensors, or, as DCP writes them, different shards of the same ones.
+Manifest read_safetensors(const std::vector<Header>& headers);
+
+/// The files that an index such as model.safetensors.index.json names.
+std::vector<std::string> files_in_json_index(std::string_view text);
+
+}  // namespace shardkeep

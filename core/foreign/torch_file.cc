@@ -1,0 +1,124 @@
+#include "foreign/torch_file.h"
+
+#include "base/wire.h"
+#include "foreign/file_kind.h"
+#include "foreign/torch_tree.h"
+
+namespace shardkeep {
+namespace {
+
+struct Contents {
+  std::string pickle;
+  std::vector<std::pair<std::string, Extent>> storages;
+
+  static auto fields(auto& self) { return std::tie(self.pickle, self.storages); }
+};
+
+[[noreturn]] void fail_for_byte_order() {
+  fail("a big-endian machine wrote it; convert it with torch.load and torch.save");
+}
+
+std::map<std::string, TorchStorage> storages_in(const Pickle& pickle) {
+  std::map<std::string, TorchStorage> storages;
+  for (const PickleObject* id : pickle.persistent_ids()) {
+    if (id->item(0).text != "storage") {
+      fail(
+          "it holds a whole module with its source code; load it with torch.load, and save the "
+          "module's state_dict()");
+    }
+    const TorchStorage storage = TorchStorage::of(*id);
+    storages.emplace(storage.key, storage);
+  }
+  return storages;
+}
+
+/// `head` is the start of the file, and throws Pickle::CutShort if it is too little.
+Contents legacy_contents(std::string_view head, std::int64_t file_size) {
+  std::size_t at = 0;
+  const auto next = [&] {
+    auto pickle = std::make_unique<Pickle>(head.substr(at));
+    at += pickle->length();
+    return pickle;
+  };
+  next();  // the magic number
+  next();  // the version
+  if (next()->root().field("little_endian").number == 0) fail_for_byte_order();
+  const std::size_t start = at;
+  const auto storages = storages_in(*next());
+  Contents contents{std::string(head.substr(start, at - start)), {}};
+  const auto keys = next();
+  auto end = static_cast<std::int64_t>(at);
+  for (const PickleObject* key : keys->root().items) {
+    const auto storage = storages.find(key->string());
+    if (storage == storages.end()) fail_damaged("it is damaged: it lists an unknown storage");
+    end += std::int64_t{sizeof(std::int64_t)};  // the storage's length, once more
+    contents.storages.emplace_back(storage->first, Extent{0, end, storage->second.bytes});
+    end += storage->second.bytes;
+    if (end > file_size) fail_damaged("it ends within its tensors, so it is truncated");
+  }
+  return contents;
+}
+
+}  // namespace
+
+std::string read_torch_pickle(const Zip& zip) {
+  if (zip.entries().contains("constants.pkl")) {
+    fail("it is a TorchScript archive; load it with torch.jit.load, and save its state_dict()");
+  }
+  if (zip.entries().contains("byteorder") && zip.read("byteorder") != "little") {
+    fail_for_byte_order();
+  }
+  return zip.read("data.pkl");
+}
+
+Extent locate_storage(const Zip& zip, const TorchStorage& storage) {
+  const ZipEntry& entry = zip.entry("data/" + storage.key);
+  if (entry.bytes < storage.bytes) fail_damaged("it is damaged: a storage is too short");
+  return {0, zip.offset_of(entry), entry.bytes, entry.crc};
+}
+
+std::string read_torch_zip_header(FileReader& file) {
+  const Zip zip(file.size(), [&](std::int64_t offset, std::int64_t length) {
+    return read_range(file, offset, length);
+  });
+  Contents contents{read_torch_pickle(zip), {}};
+  for (const auto& [key, storage] : storages_in(Pickle(contents.pickle))) {
+    contents.storages.emplace_back(key, locate_storage(zip, storage));
+  }
+  return wire::encode(contents);
+}
+
+std::string read_torch_legacy_header(FileReader& file) {
+  // Nothing tells where the pickles end.
+  for (std::int64_t length = limits::kBlockBytes;; length *= 4) {
+    try {
+      return wire::encode(
+          legacy_contents(read_range(file, 0, std::min(length, file.size())), file.size()));
+    } catch (const Pickle::CutShort&) {
+      if (length >= std::min(file.size(), limits::kValueBytes)) throw;
+    }
+  }
+}
+
+Manifest read_torch_files(const std::vector<Header>& headers) {
+  ManifestBuilder builder(Format::TorchSave);
+  for (const Header& header : headers) {
+    about_file(header.file, [&] {
+      const auto contents = wire::decode<Contents>(header.bytes);
+      const int file = builder.use_file(header.file, header.file_size);
+      std::map<std::string, Extent> storages(contents.storages.begin(), contents.storages.end());
+      for (auto& [key, extent] : storages) extent.file = file;
+      const Pickle pickle(contents.pickle);
+      for (PickleObject* id : pickle.persistent_ids()) {
+        // A legacy id has a sixth part, for a view of a storage. torch.load expects none in a zip.
+        if (id->items.size() <= 5) continue;
+        if (id->item(5).kind != PickleObject::Kind::None) fail("torch 0.3 or earlier wrote it");
+        id->items.resize(5);
+      }
+      add_torch_tree(builder, pickle, file, storages);
+    });
+  }
+  return builder.finish();
+}
+
+}  // namespace shardkeep

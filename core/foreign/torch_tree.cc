@@ -1,0 +1,195 @@
+#include "foreign/torch_tree.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/bytes.h"
+#include "foreign/excerpt.h"
+#include "foreign/torch_tensor.h"
+
+namespace shardkeep {
+namespace {
+
+using Kind = PickleObject::Kind;
+
+/// Python 2 gave an OrderedDict its items as a list of pairs.
+std::vector<PickleObject::Pair> pairs_of(const PickleObject& object) {
+  std::vector<PickleObject::Pair> pairs = object.pairs;
+  if (object.is_call_of("collections", "OrderedDict") && !object.arguments->items.empty()) {
+    for (const PickleObject* pair : object.argument(0).items) {
+      if (pair->items.size() == 2) pairs.emplace_back(pair->items[0], pair->items[1]);
+    }
+  }
+  return pairs;
+}
+
+bool is_plain_mapping(const PickleObject& object) {
+  return object.kind == Kind::Dict || object.is_call_of("collections", "OrderedDict");
+}
+
+std::string class_name(const PickleObject& mapping) {
+  if (mapping.kind == Kind::Dict) return "";
+  std::string name = concat(mapping.callable->source, ".", mapping.callable->text);
+  if (mapping.is_call_of("collections", "defaultdict") && !mapping.arguments->items.empty()) {
+    name += concat("[", mapping.argument(0).text, "]");
+  }
+  return name;
+}
+
+/// Python's str() of the usual keys.
+std::string key_text(const PickleObject& key, bool is_nested) {
+  if (key.kind == Kind::None) return "None";
+  if (key.kind == Kind::Bool) return key.number == 0 ? "False" : "True";
+  if (key.kind == Kind::Integer) return std::to_string(key.number);
+  if (key.kind == Kind::Text) return in_quotes(key.string());
+  if (key.kind != Kind::Tuple || is_nested) return "?";
+  std::string text;
+  for (const PickleObject* item : key.items)
+    text += (text.empty() ? "" : ", ") + key_text(*item, true);
+  return concat("(", text, key.items.size() == 1 ? ",)" : ")");
+}
+
+class TreeReader {
+ public:
+  TreeReader(ManifestBuilder& builder, int protocol, int file,
+             const std::map<std::string, Extent>& storages)
+      : builder_(&builder), protocol_(protocol), file_(file), storages_(&storages) {}
+
+  void add(const PickleObject& object, int parent, const Key& key, int depth) {
+    spend(kNodeCost);
+    const bool is_mapping =
+        is_plain_mapping(object) || (!object.pairs.empty() && holds_tensor(object, depth));
+    const bool is_sequence =
+        (object.kind == Kind::List || object.kind == Kind::Tuple) && holds_tensor(object, depth);
+    Node node;
+    if (is_mapping) {
+      node.type = class_name(object);
+    } else if (is_sequence) {
+      node.kind = object.kind == Kind::List ? NodeKind::List : NodeKind::Tuple;
+    } else {
+      node = builder_->leaf(array_for(object, key));
+    }
+    node.parent = parent;
+    node.key = key;
+    const int number = place(std::move(node));
+    if (is_mapping) {
+      require_depth(depth);
+      for (const auto& [name, value] : pairs_of(object))
+        add(*value, number, key_of(*name), depth + 1);
+    }
+    for (std::int64_t i = 0; is_sequence && i < std::ssize(object.items); ++i) {
+      require_depth(depth);
+      add(*object.items[i], number, Key::of(i), depth + 1);
+    }
+  }
+
+ private:
+  // Objects that a pickle shares count each time, so a small file could otherwise fill the memory.
+  static constexpr std::int64_t kNodeCost = 256;
+
+  void spend(std::int64_t bytes) {
+    if ((room_ -= bytes) < 0) fail("it has too many entries, or its values are too large");
+  }
+
+  static void require_depth(int depth) {
+    if (depth < limits::kNesting) return;
+    fail("it contains itself, or nests more than ", limits::kNesting, " levels deep");
+  }
+
+  int place(Node node) {
+    const std::vector<Node>& nodes = builder_->tree().nodes();
+    if (node.parent == kNone && !nodes.empty()) {
+      if (node.kind == NodeKind::Mapping && nodes.front().kind == NodeKind::Mapping) return 0;
+      fail("it is one of several files, but not all of them hold a dict");
+    }
+    const std::string key = node.key.text;
+    const int number = builder_->tree().add(std::move(node));
+    if (number == kNone) fail("the key ", in_quotes(key), " is there twice");
+    return number;
+  }
+
+  bool holds_tensor(const PickleObject& object, int depth) {
+    if (object.items.empty() && object.pairs.empty() && !is_plain_mapping(object)) {
+      return TorchTensor::of(object).has_value();
+    }
+    // While an object is being looked through, a way back to it finds nothing.
+    if (const auto [known, is_new] = holds_tensor_.try_emplace(&object, false); !is_new) {
+      return known->second;
+    }
+    require_depth(depth);
+    const auto holds = [&](const PickleObject* inner) { return holds_tensor(*inner, depth + 1); };
+    const bool found = std::ranges::any_of(object.items, holds) ||
+                       std::ranges::any_of(pairs_of(object), holds, &PickleObject::Pair::second);
+    return holds_tensor_[&object] = found;
+  }
+
+  Key key_of(const PickleObject& key) {
+    if (key.kind == Kind::Text) return Key::of(key.string());
+    if (key.kind == Kind::Integer) return Key::of(key.number);
+    Key pickled{Key::Kind::Pickled, key_text(key, false), ""};
+    for (const char byte : make_excerpt(key, protocol_).pickle) {
+      pickled.pickle += to_hex(static_cast<std::uint8_t>(byte), 2);
+    }
+    spend(std::ssize(pickled.pickle));
+    return pickled;
+  }
+
+  [[nodiscard]] const Extent& extent_of(const TorchStorage& storage) const {
+    const auto found = storages_->find(storage.key);
+    if (found == storages_->end() || found->second.bytes < storage.bytes) {
+      fail_damaged("it is damaged: a tensor's storage is missing or too short");
+    }
+    return found->second;
+  }
+
+  Placement pickled(const PickleObject& object) {
+    Excerpt excerpt = make_excerpt(object, protocol_);
+    spend(std::ssize(excerpt.pickle));
+    std::map<std::string, Extent> storages;
+    for (const PickleObject* id : excerpt.persistent_ids) {
+      const TorchStorage storage = TorchStorage::of(*id);
+      storages.emplace(storage.key, extent_of(storage));
+    }
+    Placement placement{Placement::Form::Pickled, {file_}};
+    placement.pickle = std::move(excerpt.pickle);
+    placement.storages.assign(storages.begin(), storages.end());
+    return placement;
+  }
+
+  int array_for(const PickleObject& object, const Key& key) {
+    const auto tensor = TorchTensor::of(object);
+    if (!tensor) return builder_->add_value(pickled(object));
+    const Arrangement& elements = tensor->elements;
+    const auto add_tensor = [&](const Placement& placement) {
+      return builder_->add_tensor(key.text, *elements.dtype, tensor->shape,
+                                  {{Box::whole(tensor->shape), placement}});
+    };
+    if (!tensor->storage) return add_tensor(pickled(object));
+    const std::string identity =
+        concat(tensor->storage->key, " ", elements.dtype->name, " ", elements.start,
+               shape_text(tensor->shape), shape_text(elements.strides), elements.is_conjugated,
+               elements.is_negated);
+    const auto [tied, is_new] = tied_.try_emplace(identity, kNone);
+    if (is_new) {
+      tied->second = add_tensor({Placement::Form::Elements, extent_of(*tensor->storage), elements});
+    }
+    return tied->second;
+  }
+
+  ManifestBuilder* builder_;
+  int protocol_;
+  int file_;
+  const std::map<std::string, Extent>* storages_;
+  std::unordered_map<const PickleObject*, bool> holds_tensor_;
+  std::unordered_map<std::string, int> tied_;
+  std::int64_t room_ = limits::kValueBytes;
+};
+
+}  // namespace
+
+void add_torch_tree(ManifestBuilder& builder, const Pickle& pickle, int file,
+                    const std::map<std::string, Extent>& storages) {
+  TreeReader(builder, pickle.protocol(), file, storages).add(pickle.root(), kNone, {}, 0);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,162 @@
+#include "plan/selection.h"
+
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "format/file_names.h"
+#include "format/tree_builder.h"
+
+namespace shardkeep {
+namespace {
+
+std::vector<int> find_entries(const std::vector<Node>& nodes, const TreeIndex& tree) {
+  std::vector<int> entries;
+  std::vector<bool> is_entered(nodes.size());
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    if (node != 0 && !is_entered[nodes[node].parent]) continue;
+    is_entered[node] = is_container(nodes[node].kind) && !tree.children(node).empty();
+    if (!is_entered[node]) entries.push_back(node);
+  }
+  return entries;
+}
+
+/// Names, each with what it stands for. It notes which of them have applied.
+class Rules {
+ public:
+  void add(const std::string& name, const std::string& meaning) {
+    meanings_[name] = meaning;
+    unused_.insert(name);
+  }
+
+  /// `name`, with the longest rule that applies put into effect. Nothing if none applies.
+  std::optional<std::string> apply(const std::string& name) {
+    std::optional<std::string> result;
+    for (std::size_t length = name.size() + 1; length-- > 0;) {
+      if (length != 0 && length != name.size() && name[length] != '.') continue;
+      const auto rule = meanings_.find(name.substr(0, length));
+      if (rule == meanings_.end()) continue;
+      unused_.erase(rule->first);
+      const std::string rest = name.substr(length == 0 ? 0 : std::min(length + 1, name.size()));
+      if (!result) result = rule->second + (rule->second.empty() || rest.empty() ? "" : ".") + rest;
+    }
+    return result;
+  }
+
+  void require_all_used(const char* option, const std::vector<Node>& nodes) const {
+    if (unused_.empty()) return;
+    fail(option, " names ", in_quotes(*unused_.begin()),
+         ", which the checkpoint lacks; its top-level keys are ", top_level_keys(nodes));
+  }
+
+ private:
+  std::map<std::string, std::string> meanings_;
+  std::set<std::string> unused_;
+};
+
+/// The nodes that lead to an entry under its new name. The keys at either end that still fit that
+/// name are kept, and what lies between them becomes one key.
+std::vector<Node> path_for(const std::vector<Node>& nodes, int entry, const std::string& name) {
+  std::vector<Node> path;
+  for (const int step : path_to(nodes, entry)) path.push_back(nodes[step]);
+  std::string rest = "." + name;
+  std::size_t tail = path.size();
+  while (tail > 0 && rest.ends_with("." + path[tail - 1].key.text)) {
+    rest.resize(rest.size() - path[--tail].key.text.size() - 1);
+  }
+  std::size_t head = 0;
+  while (head < std::min(tail, path.size() - 1) &&
+         rest.starts_with("." + path[head].key.text + ".")) {
+    rest.erase(0, path[head++].key.text.size() + 1);
+  }
+  std::vector<Node> renamed(path.begin(), path.begin() + static_cast<std::ptrdiff_t>(head));
+  if (!rest.empty()) {
+    Node& middle = renamed.emplace_back(tail > head ? path[tail - 1] : nodes[0]);
+    const std::string text = rest.substr(1);
+    const bool stays_number =
+        middle.key.kind == Key::Kind::Integer && text.size() < 10 && is_number(text);
+    middle.key = stays_number ? Key::of(std::stoll(text)) : Key::of(text);
+  }
+  renamed.insert(renamed.end(), path.begin() + static_cast<std::ptrdiff_t>(tail), path.end());
+  return renamed;
+}
+
+class Rebuilder {
+ public:
+  Rebuilder(const std::vector<Node>& nodes, const TreeIndex& tree) : nodes_(&nodes), tree_(&tree) {
+    out_.add(nodes.front());
+  }
+
+  /// Returns whether the name was free.
+  bool add(int entry, const std::string& name, bool is_left_out) {
+    std::vector<Node> path = path_for(*nodes_, entry, name);
+    for (Node& node : path) node.is_left_out = is_left_out;
+    const int added = out_.add_path(std::move(path));
+    if (added != kNone) add_below(entry, added);
+    return added != kNone;
+  }
+
+  std::vector<Node> finish() { return out_.finish(); }
+
+ private:
+  void add_below(int original, int copy) {
+    for (const int child : tree_->children(original)) {
+      Node node = (*nodes_)[child];
+      node.parent = copy;
+      if (const int added = out_.add(std::move(node)); added != kNone) add_below(child, added);
+    }
+  }
+
+  const std::vector<Node>* nodes_;
+  const TreeIndex* tree_;
+  TreeBuilder out_;
+};
+
+}  // namespace
+
+std::vector<std::string> entry_names(const std::vector<Node>& nodes) {
+  std::vector<std::string> names;
+  for (const int entry : find_entries(nodes, TreeIndex(nodes))) {
+    names.push_back(dotted_name(nodes, entry));
+  }
+  return names;
+}
+
+std::vector<Node> apply_selection(const std::vector<Node>& nodes, const Selection& selection) {
+  const TreeIndex tree(nodes);
+  const std::vector<int> entries = find_entries(nodes, tree);
+  if (entries.front() == 0) fail("the checkpoint has no keys to select or rename");
+  Rules chosen;
+  Rules renames;
+  for (const std::string& name : selection.names.value_or(std::vector{std::string()})) {
+    chosen.add(name, name);
+  }
+  for (const auto& [from, to] : selection.renames) renames.add(from, to);
+
+  Rebuilder rebuilt(nodes, tree);
+  std::vector<std::pair<int, std::string>> left_out;
+  for (const int entry : entries) {
+    const std::string saved = dotted_name(nodes, entry);
+    const std::string name = renames.apply(saved).value_or(saved);
+    if (!chosen.apply(saved)) {
+      left_out.emplace_back(entry, name);
+    } else if (!rebuilt.add(entry, name, false)) {
+      fail(in_quotes(saved), " would become ", in_quotes(name),
+           ", which another entry takes; rename that too, or leave it out with select=");
+    }
+  }
+  for (const auto& [entry, name] : left_out) rebuilt.add(entry, name, true);
+  chosen.require_all_used("select=", nodes);
+  renames.require_all_used("rename=", nodes);
+  return rebuilt.finish();
+}
+
+std::string top_level_keys(const std::vector<Node>& nodes) {
+  std::vector<std::string> keys;
+  for (const Node& node : nodes) {
+    if (node.parent == 0 && !node.is_left_out) keys.push_back(in_quotes(node.key.text));
+  }
+  return short_list(keys);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,113 @@
+#include "plan/verdict.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "plan/selection.h"
+
+namespace shardkeep {
+namespace {
+
+/// Drops the parts of a name that torch.compile, activation checkpointing, FSDP and DDP add.
+std::string without_wrappers(const std::string& dotted) {
+  std::string name = "." + dotted;
+  for (const std::string_view wrapper :
+       {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module.", ".module."}) {
+    for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper)) {
+      name.replace(at, wrapper.size(), ".");
+    }
+  }
+  return name;
+}
+
+std::string quoted_list(std::vector<std::string> names) {
+  for (std::string& name : names) name = in_quotes(name);
+  return short_list(names);
+}
+
+std::vector<std::string> names_of(const Manifest& manifest, const std::vector<int>& nodes) {
+  std::vector<std::string> names;
+  names.reserve(nodes.size());
+  for (const int node : nodes) names.push_back(dotted_name(manifest.nodes, node));
+  return names;
+}
+
+std::string suggest_way_out(const Manifest& manifest, const Findings& findings,
+                            const MatchOptions& options) {
+  std::unordered_map<std::string, std::string> wanted;
+  for (const std::string& name : findings.missing) wanted.emplace(without_wrappers(name), name);
+  for (int node = 0; node < std::ssize(manifest.nodes); ++node) {
+    const std::string saved = dotted_name(manifest.nodes, node);
+    const auto found = wanted.find(without_wrappers(saved));
+    if (found == wanted.end() || found->second == saved) continue;
+    return concat(in_quotes(found->second), " was saved as ", in_quotes(saved),
+                  ", which differs only by a wrapper such as torch.compile; rename the keys, as "
+                  "shardkeep.load does with rename=, or wrap the model in the same way");
+  }
+  if (findings.has_match) {
+    return concat("pass ",
+                  options.lenient ? "DefaultLoadPlanner(allow_partial_load=True)" : "partial=True",
+                  " to load only the keys that match");
+  }
+  return "no key matches; the checkpoint's top-level keys are " + top_level_keys(manifest.nodes);
+}
+
+[[noreturn]] void refuse(const std::vector<std::string>& errors) {
+  std::string message = "the state does not match the checkpoint, and was left unchanged:";
+  for (const std::string& error : errors) message += "\n  " + error;
+  throw Error(message);
+}
+
+}  // namespace
+
+Verdict judge(const Manifest& manifest, const Findings& findings, const MatchOptions& options) {
+  Verdict verdict{{}, findings.missing, names_of(manifest, findings.passed_over)};
+  const bool leaves_keys = !options.partial && !verdict.unexpected.empty();
+  const std::string unloaded =
+      "the checkpoint has keys that no rank asks for: " + quoted_list(verdict.unexpected);
+  std::ranges::move(names_of(manifest, findings.not_chosen),
+                    std::back_inserter(verdict.unexpected));
+
+  std::vector<std::string> errors = findings.errors;
+  if (errors.size() > limits::kItemsInMessage) {
+    errors.resize(limits::kItemsInMessage);
+    errors.push_back(concat("and ", findings.errors.size() - errors.size(), " more like these"));
+  }
+  // A partial load of nothing at all is a mistake, and would pass for a resumed run.
+  const bool is_empty_handed = !findings.missing.empty() && !findings.has_match;
+  const bool lacks_keys =
+      options.partial ? is_empty_handed && !options.lenient : !findings.missing.empty();
+  if (lacks_keys || (leaves_keys && !options.lenient)) {
+    if (lacks_keys) errors.push_back("the checkpoint lacks " + quoted_list(findings.missing));
+    if (leaves_keys) errors.push_back(unloaded);
+    errors.push_back(suggest_way_out(manifest, findings, options));
+  }
+  if (!errors.empty()) refuse(errors);
+
+  std::vector<std::string>& warnings = verdict.warnings;
+  if (is_empty_handed) {
+    warnings.push_back("loading nothing: " + suggest_way_out(manifest, findings, options));
+  }
+  if (leaves_keys) warnings.push_back(unloaded);
+  if (!findings.cast.empty()) warnings.push_back("casting " + short_list(findings.cast));
+  if (options.strict && !warnings.empty()) {
+    warnings.emplace_back("install(strict=True) does not allow this");
+    refuse(warnings);
+  }
+  if (!findings.by_number.empty()) {
+    warnings.push_back(concat(
+        "ranks ask for keys that other ranks saved, as when pipeline stages have moved, but ",
+        short_list(findings.by_number),
+        " go back by rank number; give state that belongs to a stage a key of that stage's own"));
+  }
+  if (!findings.from_lowest_rank.empty()) {
+    warnings.push_back(concat(short_list(findings.from_lowest_rank),
+                              " differed between the ranks that saved them, in a world of ",
+                              manifest.world_size,
+                              "; ranks without a version of their own get the lowest rank's"));
+  }
+  return verdict;
+}
+
+}  // namespace shardkeep

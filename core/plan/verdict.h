@@ -1,0 +1,25 @@
+// Decides whether a load goes ahead, from what all ranks found when they matched their states.
+#pragma once
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "plan/match.h"
+
+namespace shardkeep {
+
+struct Verdict {
+  std::vector<std::string> warnings;
+  // The dotted names that a partial load leaves unmatched:
+  std::vector<std::string> missing;     // in the checkpoint
+  std::vector<std::string> unexpected;  // by the state
+
+  static auto fields(auto& self) { return std::tie(self.warnings, self.missing, self.unexpected); }
+};
+
+/// `findings` are those of all ranks, with only the saved nodes that nobody asks for. Throws one
+/// error that lists everything wrong.
+Verdict judge(const Manifest& manifest, const Findings& findings, const MatchOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,143 @@
+"""Which pieces a rank holds of each kind of distributed torch tensor."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from shardkeep._adapters.base import Dims, Pieces
+from shardkeep._errors import CheckpointError
+
+_CHECKPOINTABLE_FIELDS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: Dims
+    pieces: Pieces
+
+
+def layout_of(tensor: Any, *, for_load: bool) -> Layout:
+    if type(tensor) is not torch.Tensor:
+        if is_dtensor(tensor) and not _has_protocol(tensor._local_tensor):
+            return Layout(tensor.dtype, tensor.shape, _dtensor_pieces(tensor))
+        if _is_sharded_tensor(tensor):
+            return Layout(tensor.dtype, tensor.size(), _sharded_tensor_pieces(tensor))
+        if _has_protocol(tensor):
+            return _protocol_layout(tensor, for_load=for_load)
+    if tensor.is_nested:  # it cannot even tell its shape
+        raise CheckpointError("sparse and nested tensors are not supported; make it dense")
+    if hasattr(tensor, "global_shape"):
+        return Layout(tensor.dtype, tensor.global_shape, _checkpointable_pieces(tensor))
+    return Layout(tensor.dtype, tensor.shape, [((0,) * tensor.ndim, tensor)])
+
+
+def narrow(tensor: Any, start: Dims, sizes: Dims) -> Any:
+    """It leaves whole axes alone, as a subclass may allow only some to be cut."""
+    for axis, (first, size) in enumerate(zip(start, sizes, strict=True)):
+        if (first, size) != (0, tensor.shape[axis]):
+            tensor = tensor.narrow(axis, first, size)
+    return tensor
+
+
+def relative(offsets: Dims, origin: Dims) -> Dims:
+    return [at - zero for at, zero in zip(offsets, origin, strict=True)]
+
+
+def is_dtensor(tensor: Any) -> bool:
+    for module in ("torch.distributed.tensor", "torch.distributed._tensor"):
+        if kind := getattr(sys.modules.get(module), "DTensor", None):
+            return isinstance(tensor, kind)
+    return False
+
+
+def _require_boxes(mesh: Any, placements: tuple[Any, ...]) -> None:
+    for index, placement in enumerate(placements):
+        if placement.is_partial():
+            raise CheckpointError(
+                "it is a DTensor with a pending reduction (Partial), of which each rank has only "
+                "an addend; redistribute it to Shard or Replicate first"
+            )
+        # A strided shard is a box only where later mesh axes make the cuts that it strides over.
+        later = range(index + 1, len(placements))
+        dim = getattr(placement, "dim", None)
+        cuts = math.prod(mesh.size(i) for i in later if getattr(placements[i], "dim", -1) == dim)
+        if getattr(placement, "split_factor", 1) not in (1, cuts):
+            raise CheckpointError(
+                f"its placement {placement!r} gives shards that are not boxes; redistribute it"
+            )
+
+
+def _dtensor_pieces(tensor: Any) -> Pieces:
+    from torch.distributed._tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    _require_boxes(mesh, placements)
+    if mesh.get_coordinate() is None:
+        return []
+    with torch.no_grad():
+        local = tensor.to_local()
+    if hasattr(local, "trigger_wait"):  # the result of a collective that may still be running
+        local = local.wait()
+    sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    if 0 in sizes and not local.numel():
+        return []
+    if tuple(local.shape) != tuple(sizes):
+        raise CheckpointError(
+            f"its local shard has shape {tuple(local.shape)}, but its placements give "
+            f"{tuple(sizes)}; pass uneven shards in shardkeep.Sharded"
+        )
+    return [(offsets, local)]
+
+
+def _is_sharded_tensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return isinstance(tensor, getattr(module, "ShardedTensor", ()))
+
+
+def _sharded_tensor_pieces(tensor: Any) -> Pieces:
+    """FSDP1 over tensor parallelism puts one ShardedTensor inside another."""
+    pieces: Pieces = []
+    for shard in tensor.local_shards():
+        origin = shard.metadata.shard_offsets
+        if not _is_sharded_tensor(shard.tensor):
+            pieces.append((origin, shard.tensor))
+            continue
+        for offsets, inner in _sharded_tensor_pieces(shard.tensor):
+            pieces.append(([a + b for a, b in zip(origin, offsets, strict=True)], inner))
+    return pieces
+
+
+def _has_protocol(thing: Any) -> bool:
+    return hasattr(type(thing), "__create_write_items__")
+
+
+def _protocol_layout(thing: Any, *, for_load: bool) -> Layout:
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    name = "tensor"
+    items = thing.__create_write_items__(name, thing)
+    if any(item.tensor_data is None or item.index.fqn != name for item in items):
+        raise CheckpointError(
+            f"a {type(thing).__name__} writes more than the shards of one tensor; pass its parts "
+            "under keys of their own"
+        )
+    written = [item.tensor_data for item in items]
+    chunks = thing.__create_chunk_list__() if for_load else [data.chunk for data in written]
+    pieces: Pieces = []
+    for number, chunk in enumerate(chunks):
+        shard = thing.__get_tensor_shard__(MetadataIndex(name, chunk.offsets, number))
+        pieces.append((chunk.offsets, narrow(shard, [0] * len(chunk.sizes), chunk.sizes)))
+    dtype = pieces[0][1].dtype if pieces else thing.dtype
+    return Layout(dtype, written[0].size if written else thing.size(), pieces)
+
+
+def _checkpointable_pieces(tensor: Any) -> Pieces:
+    if lacking := [name for name in _CHECKPOINTABLE_FIELDS if not hasattr(tensor, name)]:
+        raise CheckpointError(
+            f"it has a global_shape, but no {' or '.join(lacking)}; set those too, or pass its "
+            "shards in shardkeep.Sharded"
+        )
+    shards = zip(tensor.global_offsets, tensor.local_offsets, tensor.local_sizes, strict=True)
+    return [(offsets, narrow(tensor.detach(), start, sizes)) for offsets, start, sizes in shards]

@@ -1,0 +1,51 @@
+"""Puts shardkeep's functions in the place of stock DCP's, and back."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+
+from shardkeep._dcp import calls, routing
+
+
+def _stand_in(original: Any, ours: Callable[..., Any]) -> tuple[Any, Any]:
+    @functools.wraps(original)
+    def stand_in(*arguments: Any, **options: Any) -> Any:
+        # uninstall() cannot reach a reference in a closure or an object.
+        return (ours if routing.settings.is_installed else original)(*arguments, **options)
+
+    return original, stand_in
+
+
+# Every other way into stock DCP leads through one of the last two, wherever it is referred to.
+_PAIRS = [
+    _stand_in(state_dict_saver.save, calls.save),
+    _stand_in(state_dict_loader.load, calls.load),
+    _stand_in(routing.STOCK_ASYNC_SAVE, calls.async_save),
+    _stand_in(routing.STOCK_SAVE, calls.save_state_dict),
+    _stand_in(routing.STOCK_LOAD, calls.load_state_dict),
+]
+
+
+def install(*, strict: bool) -> None:
+    routing.settings.is_installed, routing.settings.is_strict = True, strict
+    _replace({id(original): ours for original, ours in _PAIRS})
+
+
+def uninstall() -> None:
+    routing.settings.is_installed = routing.settings.is_strict = False
+    _replace({id(ours): original for original, ours in _PAIRS})
+
+
+def _replace(by_identity: dict[int, Any]) -> None:
+    """In every module, under whatever name it has imported them."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("shardkeep.") or not issubclass(type(module), types.ModuleType):
+            continue
+        names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
+        names.update(
+            {k: by_identity[id(v)] for k, v in list(names.items()) if id(v) in by_identity}
+        )

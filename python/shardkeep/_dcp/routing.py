@@ -1,0 +1,125 @@
+"""Whether a call is shardkeep's to make, and what its planner and storage object then mean."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as stock
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.stateful import Stateful
+
+from shardkeep._call import warn
+from shardkeep._errors import CheckpointError
+from shardkeep._paths import is_url
+from shardkeep._state.tree import Rules
+
+# Taken before install() can replace them.
+STOCK_SAVE = state_dict_saver._save_state_dict
+STOCK_LOAD = state_dict_loader._load_state_dict
+STOCK_ASYNC_SAVE = state_dict_saver.async_save
+
+_XLA_PLANNER_MODULES = ("torch_xla.experimental.distributed_checkpoint", "shardkeep.xla")
+
+
+@dataclass
+class _Settings:
+    is_installed: bool = False
+    is_strict: bool = False
+
+
+settings = _Settings()
+
+
+@dataclass
+class Request:
+    """The arguments that saves and loads have in common."""
+
+    state_dict: dict[str, Any]
+    storage: Any
+    planner: Any
+    process_group: Any
+    no_dist: bool
+    checkpoint_id: Any = None
+    coordinator_rank: int = 0
+    # The older and the private functions take the state as it is.
+    expands_stateful: bool = False
+
+    @property
+    def path(self) -> Any:
+        return self.checkpoint_id or getattr(self.storage, "path", None)
+
+    @property
+    def group(self) -> Any:
+        return "self" if self.no_dist or not dist.is_initialized() else self.process_group
+
+    def is_stateful(self, key: str) -> bool:
+        return self.expands_stateful and isinstance(self.state_dict[key], Stateful)
+
+    def expand(self) -> dict[str, Any]:
+        """In one order on all ranks, as a state_dict() may run collectives."""
+        if not self.expands_stateful:
+            return self.state_dict
+        expanded = dict(self.state_dict)
+        for key in filter(self.is_stateful, sorted(expanded, key=str)):
+            expanded[key] = expanded[key].state_dict()
+        return expanded
+
+    def for_stock(self, state: dict[str, Any], *, is_load: bool) -> tuple[Any, ...]:
+        """The arguments of stock's private functions."""
+        from torch.distributed.checkpoint._storage_utils import _storage_setup
+
+        storage = _storage_setup(self.storage, self.checkpoint_id, reader=is_load)
+        is_alone = self.group == "self"
+        return state, storage, self.process_group, self.coordinator_rank, is_alone, self.planner
+
+
+def find_obstacle(request: Request, base: type, *known: Any) -> str:
+    """Why shardkeep cannot take this call; empty if it can. `known` are storage classes."""
+    storage = request.storage
+    if storage is not None and not isinstance(storage, base):
+        raise CheckpointError(
+            f"expected a {known[0].__name__}, not a {type(storage).__name__}; pass the state dict "
+            "first, and a path as checkpoint_id="
+        )
+    if not hasattr(request.state_dict, "keys"):
+        raise CheckpointError(
+            f"the state must be a dict, not a {type(request.state_dict).__name__}"
+        )
+    if storage is not None and type(storage) not in known:
+        return f"its {type(storage).__name__}"
+    if request.path is None:
+        raise CheckpointError("pass checkpoint_id=, or a FileSystemWriter or FileSystemReader")
+    if isinstance(request.path, str) and is_url(request.path):
+        return "its URL"
+    transforms = getattr(storage, "transforms", None)
+    readable = getattr(getattr(transforms, "extension_registry", None), "extensions", {})
+    if getattr(transforms, "extensions", None) or readable.keys() - {"stream.zstd"}:
+        return "its extensions"
+    if getattr(getattr(storage, "serialization_format", None), "name", "") == "SAFETENSORS":
+        return "its serialization_format"
+    if storage is not None and request.checkpoint_id is not None:
+        storage.reset(request.checkpoint_id)
+    return ""
+
+
+def stock_class(name: str) -> Any:
+    """None if this version of torch lacks it."""
+    return getattr(stock, name, None)
+
+
+def rules_of(planner: Any, default_type: type, xla_name: str) -> Rules | None:
+    """None for a planner whose hooks have to be run."""
+    if planner is None or (type(planner) is default_type and vars(planner)["flatten_state_dict"]):
+        return Rules.DCP
+    xla_types = [getattr(sys.modules.get(name), xla_name, None) for name in _XLA_PLANNER_MODULES]
+    return Rules.XLA if type(planner) in xla_types else None
+
+
+def leave_to_stock(verb: str, obstacle: str) -> None:
+    if settings.is_strict:
+        raise CheckpointError(
+            f"only stock DCP can do this {verb}, because of {obstacle}, and install(strict=True) "
+            "does not allow that"
+        )
+    warn(f"stock DCP does this {verb}, without shardkeep's guarantees, because of {obstacle}")

@@ -1,0 +1,104 @@
+"""Runs a user's save planner, and turns what it would have written into a tree."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as stock
+
+from shardkeep._adapters.layouts import layout_of, narrow
+from shardkeep._call import Call
+from shardkeep._core import Kind
+from shardkeep._dcp.planning import plan_together
+from shardkeep._dcp.routing import Request
+from shardkeep._errors import CheckpointError, naming
+from shardkeep._markers import Sharded
+from shardkeep._state.tree import Rules, Tree
+from shardkeep._state.values import Encoded
+
+_Paths = dict[str, Sequence[str | int]]
+
+
+def run_save_planner(call: Call, request: Request, state: dict[str, Any]) -> Tree | None:
+    """None if the planner keeps data of its own in the index, for which a manifest has no place."""
+    planner, is_coordinator = request.planner, call.session.rank == 0
+    call.session.enter(f"running its {type(planner).__name__}")
+    if "storage_meta" in inspect.signature(planner.set_up_planner).parameters:
+        meta = (request.storage or stock.FileSystemWriter(request.path)).storage_meta()
+        planner.set_up_planner(state_dict=state, storage_meta=meta, is_coordinator=is_coordinator)
+    else:
+        planner.set_up_planner(state, is_coordinator)
+    declared: dict[str, None] = {}
+
+    def plan_all(local_plans: list[Any]) -> list[Any]:
+        declared.update(dict.fromkeys(i.index.fqn for plan in local_plans for i in plan.items))
+        plans, metadata = planner.create_global_plan(local_plans)
+        declared.update(dict.fromkeys(metadata.state_dict_metadata))
+        paths = _paths_in(metadata)
+        return [(plan, paths) for plan in plans]
+
+    def require_all_written(written: list[set[str]]) -> list[None]:
+        by_any = set().union(*written)
+        if lost := [name for name in declared if name not in by_any]:
+            raise CheckpointError(
+                f"no rank writes {', '.join(map(repr, lost[:8]))}, although the planner listed it; "
+                "to leave a key out, drop it before create_local_plan returns"
+            )
+        return [None] * len(written)
+
+    plan, paths = plan_together(call, planner.create_local_plan(), plan_all)
+    if paths is None:
+        return None
+    items = planner.finish_plan(plan).items
+    plan_together(call, {item.index.fqn for item in items}, require_all_written)
+    leaves = _resolve(planner, items, _storages_in(state))
+    return Tree.of_leaves((paths.get(name, (name,)), leaf) for name, leaf in leaves.items())
+
+
+def _paths_in(metadata: Any) -> _Paths | None:
+    """Those that lead to the keys which are written. None if the index holds anything else."""
+    data = {} if metadata.planner_data is None else metadata.planner_data
+    if type(metadata) is not stock.Metadata or not isinstance(data, dict):
+        return None
+    if not all(
+        isinstance(p, tuple) and all(type(k) in (str, int) for k in p) for p in data.values()
+    ):
+        return None
+    names = metadata.state_dict_metadata
+    paths: _Paths = {n: data[n] for n in names if ".".join(map(str, data.get(n, ()))) == n != ""}
+    containers = {path[:length] for path in paths.values() for length in range(len(path))}
+    return {} if any(paths.get(name, (name,)) in containers for name in names) else paths
+
+
+def _resolve(planner: Any, items: list[Any], lasting: set[int]) -> dict[str, Any]:
+    """All at once, as a hook may give another dtype than it planned, and the plan needs that."""
+    leaves: dict[str, Any] = {}
+    for item in items:
+        name = item.index.fqn
+        with naming(name.__str__):
+            data = planner.resolve_data(item)
+            if item.tensor_data is None:
+                leaves[name] = Encoded(data.getbuffer())
+                continue
+            chunk = item.tensor_data.chunk
+            if not chunk.sizes.numel():
+                data = data.new_empty(chunk.sizes)
+            elif data.untyped_storage()._cdata not in lasting:
+                # It may lie in a buffer that the hook reuses, or take up the accelerator.
+                data = data.detach().to("cpu", copy=True)
+            shard = narrow(data, [0] * len(chunk.sizes), chunk.sizes)
+            sharded = leaves.setdefault(name, Sharded(item.tensor_data.size, []))
+            sharded.pieces.append((chunk.offsets, shard))
+    return leaves
+
+
+def _storages_in(state: dict[str, Any]) -> set[int]:
+    storages = set()
+    for node in Tree(state, Rules.DCP).nodes:
+        if node.kind is Kind.TENSOR and isinstance(node.content, torch.Tensor):
+            with contextlib.suppress(CheckpointError):  # the planner may know what to do with it
+                pieces = layout_of(node.content, for_load=False).pieces
+                storages |= {piece.untyped_storage()._cdata for _, piece in pieces}
+    return storages
