@@ -14,13 +14,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import shardkeep
+import shardkeep.dcp
 from shardkeep import _core
 
 State = dict[str, torch.Tensor]
 Step = Callable[[Path, State], object]
 
 TENSORS, SIDE = 41, 2560
-TARGETS = {"save": 1.5, "load": 3.0}
+FOREIGN = "shardkeep on DCP's"  # stock DCP saves, and shardkeep loads
+# What is timed, and how many times as fast as stock DCP it should be.
+TARGETS = {("shardkeep", "save"): 1.5, ("shardkeep", "load"): 3.0, (FOREIGN, "load"): 2.5}
 
 
 def stock(threads: int) -> tuple[Step, Step]:
@@ -38,6 +41,11 @@ CONTENDERS: dict[str, tuple[Step, Step]] = {
     "DCP, 2 threads": stock(2),
     "DCP, 4 threads": stock(4),
 }
+STOCK = [name for name in CONTENDERS if name != "shardkeep"]
+CONTENDERS[FOREIGN] = (
+    stock(1)[0],
+    lambda path, state: shardkeep.dcp.load(state, checkpoint_id=path),
+)
 
 
 def seconds(step: Step, path: Path, state: State) -> float:
@@ -81,16 +89,20 @@ def main() -> None:
     )
     print(f"torch {torch.__version__}, CRC by {_core.CRC_KERNEL}; median seconds (least to most)")
     for (name, verb), values in sorted(times.items(), key=lambda item: item[0][::-1]):
+        if (name, verb) == (FOREIGN, "save"):
+            continue
         print(
-            f"  {verb} {name:15} {median[name, verb]:.3f} ({min(values):.3f} to {max(values):.3f})"
+            f"  {verb} {name:18} {median[name, verb]:.3f} ({min(values):.3f} to {max(values):.3f})"
         )
-    for verb, wanted in TARGETS.items():
-        ours, default = median["shardkeep", verb], median["DCP, default", verb]
-        best = min(median[name, verb] for name in CONTENDERS if name != "shardkeep")
+    for (contender, verb), wanted in TARGETS.items():
+        ours, default = median[contender, verb], median["DCP, default", verb]
+        best = min(median[name, verb] for name in STOCK)
         for peer, time_taken in (("as it comes", default), ("at its best", best)):
             ratio = time_taken / ours
             verdict = "met" if ratio >= wanted else "MISSED"
-            print(f"{verb}: {ratio:.2f}x DCP {peer}; the target of {wanted}x is {verdict}")
+            print(
+                f"{verb}, {contender}: {ratio:.2f}x DCP {peer}; the target, {wanted}x, is {verdict}"
+            )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 #include "foreign/torch_file.h"
 
+#include <algorithm>
+
 #include "base/wire.h"
 #include "foreign/file_kind.h"
 #include "foreign/torch_tree.h"
@@ -64,6 +66,12 @@ Contents legacy_contents(std::string_view head, std::int64_t file_size) {
 std::string read_torch_pickle(const Zip& zip) {
   if (zip.entries().contains("constants.pkl")) {
     fail("it is a TorchScript archive; load it with torch.jit.load, and save its state_dict()");
+  }
+  if (std::ranges::any_of(zip.entries(),
+                          [](const auto& one) { return one.second.is_compressed; })) {
+    fail(
+        "its entries are compressed, which torch.save never does; if it is an archive of "
+        "checkpoint files, unpack it");
   }
   if (zip.entries().contains("byteorder") && zip.read("byteorder") != "little") {
     fail_for_byte_order();

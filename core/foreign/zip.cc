@@ -36,11 +36,6 @@ std::string_view zip64_field(std::string_view extra) {
 }
 
 ZipEntry entry_from(std::string_view record, std::string_view extra) {
-  if (field<U16>(record, 10) != 0) {
-    fail(
-        "its entries are compressed, which torch.save never does; if it is an archive of "
-        "checkpoint files, unpack it");
-  }
   std::size_t wide_fields = 0;
   const auto widened = [&](std::size_t offset) {
     const std::int64_t value = field<U32>(record, offset);
@@ -48,7 +43,8 @@ ZipEntry entry_from(std::string_view record, std::string_view extra) {
   };
   ZipEntry entry;
   entry.bytes = widened(24);
-  require(widened(20) == entry.bytes);
+  entry.is_compressed = field<U16>(record, 10) != 0;
+  require(widened(20) == entry.bytes || entry.is_compressed);
   entry.header_offset = widened(42);
   if (const auto crc = field<U32>(record, 16); crc != 0) entry.crc = crc;
   return entry;
@@ -111,7 +107,8 @@ std::int64_t Zip::offset_of(const ZipEntry& entry) const {
   const std::string header = slice(entry.header_offset, kLocalHeaderBytes);
   const std::int64_t offset =
       entry.header_offset + kLocalHeaderBytes + field<U16>(header, 26) + field<U16>(header, 28);
-  require(begins(header) && entry.bytes >= 0 && entry.bytes <= size_ - offset);
+  require(begins(header) && !entry.is_compressed && entry.bytes >= 0 &&
+          entry.bytes <= size_ - offset);
   return offset;
 }
 

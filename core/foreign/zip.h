@@ -15,6 +15,7 @@ struct ZipEntry {
   std::int64_t bytes = 0;
   /// Nothing if torch was told to compute none.
   std::optional<std::uint32_t> crc;
+  bool is_compressed = false;
 };
 
 class Zip {

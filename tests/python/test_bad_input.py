@@ -76,16 +76,17 @@ def test_a_missing_path_fails_every_rank(ranks, path):
 
 def test_the_parent_of_a_checkpoint_gets_a_hint(tmp_path):
     shardkeep.save(tmp_path / "step-100", STATE)
-    with pytest.raises(CheckpointError, match="no checkpoint, only step-100"):
+    with pytest.raises(CheckpointError, match="did you mean step-100/"):
         shardkeep.load(tmp_path)
 
 
 @pytest.mark.parametrize("below", ["", "deeper/still"])
 def test_a_file_where_a_directory_should_be(ranks, path, below):
-    path.write_text("precious")
+    path.write_text("precious notes")
     ranks.fail(2, lambda _: shardkeep.save(path / below, STATE), "runs through a file")
-    ranks.fail(2, lambda _: shardkeep.load(path / below), "runs through a file")
-    assert path.read_text() == "precious"
+    complaint = "runs through a file" if below else "neither a torch.save file nor"
+    ranks.fail(2, lambda _: shardkeep.load(path / below), complaint)
+    assert path.read_text() == "precious notes"
 
 
 def without_privilege(work):
@@ -221,7 +222,7 @@ class Wrapper(torch.Tensor):
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (lambda: ramp(2).to_sparse(), "sparse"),
         (freed, "freed"),
-        (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "not plain memory"),
+        (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "does not come back whole"),
         (lambda: Sharded((2,), []), "needs dtype="),
         (lambda: Sharded((2,), [(0, ramp(2))]), "an integer for each axis"),
         (lambda: Sharded((2,), [((0,), [1, 2])]), "NumPy arrays or torch tensors"),

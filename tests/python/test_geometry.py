@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import shardkeep
 from shardkeep import Sharded
@@ -20,6 +20,9 @@ def load_distributed(path, whole, mesh_shape, *placements):
     expected = distribute(whole, mesh_shape, *placements)
     torch.testing.assert_close(target.to_local(), expected.to_local(), rtol=0, atol=0)
     return target.to_local().numel()
+
+
+pytestmark = pytest.mark.every_torch
 
 
 def test_a_column_that_each_rank_holds_twice_is_stored_once(ranks, path):

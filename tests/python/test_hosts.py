@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as stock
-from torch.distributed.tensor import Shard
+from torch.distributed._tensor import Shard
 
 import shardkeep
 from support.tools import SENTINEL, distribute, files_in, flip_a_bit, ramp
@@ -62,7 +62,6 @@ def test_damage_on_a_peer_is_raised_on_all(ranks, hosts):
     ranks.fail(2, lambda _: load(0), file.name, "'rows'", "checksum", directories=swapped)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_private_directories_copied_into_one_load_with_stock_too(ranks, hosts, path):
     ranks.run(3, save, hosts)
     for host in hosts[:3]:

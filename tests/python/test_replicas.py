@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.distributed.tensor import Shard
+from torch.distributed._tensor import Shard
 
 import shardkeep
 import shardkeep.dcp

@@ -1,7 +1,6 @@
-"""Stock DCP reads our checkpoints, and shardkeep.dcp takes its place."""
+"""Stock DCP reads our checkpoints."""
 
 import io
-import pickle
 import zipfile
 
 import ml_dtypes
@@ -9,15 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as stock
+from torch.distributed._tensor import Shard
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.tensor import Shard
 
 import shardkeep
-import shardkeep.dcp as dist_cp
-from shardkeep import CheckpointError, PerRank
+from shardkeep import PerRank
 from support.tools import distribute, files_in, python, ramp
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.every_torch
 
 
 def plain_state():
@@ -99,117 +97,3 @@ def test_stock_sees_the_lowest_ranks_version_and_every_ranks_keys(ranks, path):
 
     ranks.warn(2, save, "'seed'")
     assert convert(path) == {"seed": 0, "own": 0, "own@rank1": 1, "loader": {"dp0": 0, "dp1": 1}}
-
-
-def stand_in_state(fill):
-    model = torch.nn.Linear(2, 2)
-    torch.nn.init.constant_(model.weight, fill)
-    return {
-        "model": model,
-        "pair": (ramp(1) * 0 + fill, fill),
-        "array": np.full(2, fill),
-        "n": {"k": fill},
-    }
-
-
-@pytest.mark.parametrize("loader", [stock, dist_cp], ids=["stock", "shardkeep"])
-def test_the_stand_in_saves_what_stock_would(path, tmp_path, loader):
-    metadata = dist_cp.save(stand_in_state(3), dist_cp.FileSystemWriter(path))
-    theirs = stock.save(stand_in_state(3), checkpoint_id=tmp_path / "stock")
-    assert type(metadata) is stock.Metadata
-    assert metadata == pickle.loads((path / ".metadata").read_bytes())
-    assert theirs.state_dict_metadata.items() <= metadata.state_dict_metadata.items()
-    assert theirs.planner_data.items() <= metadata.planner_data.items()
-
-    state = stand_in_state(0)
-    reader, planner = dist_cp.FileSystemReader(path), dist_cp.DefaultLoadPlanner()
-    assert loader.load(state, storage_reader=reader, planner=planner) is None
-    assert state["model"].weight.unique().item() == 3
-    assert (state["pair"], state["array"].tolist(), state["n"]) == ((3, 3), [3, 3], {"k": 3})
-
-
-def test_a_native_load_never_leaves_a_pickled_arrays_target_unfilled(path):
-    dist_cp.save(stand_in_state(3), checkpoint_id=path)
-    for target in ({"array": np.zeros(2, int)}, {"pair": (ramp(1), 0)}):
-        with pytest.raises(CheckpointError, match="is a value in the checkpoint"):
-            shardkeep.load(path, target)
-
-
-def test_the_stand_in_warns_where_stock_is_silent(path):
-    dist_cp.save({"m": {"w": ramp(2), "b": ramp(1)}, "lock": zipfile.ZipInfo()}, checkpoint_id=path)
-    state = {"m": {"w": torch.zeros(2).half()}, "lock": None}
-    with pytest.warns(UserWarning, match="shardkeep") as caught:
-        dist_cp.load(state, checkpoint_id=path)
-    assert state["m"]["w"].tolist() == [0, 1]
-    for phrase, warning in zip(("'m.b'", "float32 to float16", "ZipInfo"), caught, strict=True):
-        assert phrase in str(warning.message)
-        assert warning.filename == __file__
-
-
-def test_the_stand_in_follows_stocks_options(path):
-    dist_cp.save({"a": 1}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match="overwrite=False"):
-        dist_cp.save({"a": 2}, storage_writer=dist_cp.FileSystemWriter(path, overwrite=False))
-    state = {"a": 0, "b": 0}
-    with pytest.raises(CheckpointError, match="lacks 'b'"):
-        dist_cp.load(state, checkpoint_id=path)
-    dist_cp.load(
-        state, checkpoint_id=path, planner=stock.DefaultLoadPlanner(allow_partial_load=True)
-    )
-    assert state == {"a": 1, "b": 0}
-    with pytest.raises(CheckpointError, match="checkpoint_id="):
-        dist_cp.save(state)
-
-
-def test_a_planner_with_hooks_goes_to_stock(path):
-    class Doubling(stock.DefaultSavePlanner):
-        def transform_object(self, item, tensor):
-            return 2 * tensor
-
-    with pytest.warns(UserWarning, match="stock DCP does this save.*Doubling"):
-        dist_cp.save({"w": ramp(2)}, checkpoint_id=path, planner=Doubling())
-    assert convert(path)["w"].tolist() == [0, 2]
-
-
-def test_stock_and_shardkeep_take_turns_on_one_path(path):
-    def stand_in_load():
-        state = {"step": 0}
-        dist_cp.load(state, checkpoint_id=path)
-        return state["step"]
-
-    stock.save({"step": 1}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match="stock DCP wrote this checkpoint"):
-        shardkeep.load(path)
-    (path / "meta.pt").write_text("a framework's own file")
-
-    shardkeep.save(path, {"step": 2})
-    assert not list(path.glob("__*.distcp"))
-    assert (path / "meta.pt").exists()
-    assert stand_in_load() == 2
-
-    with pytest.warns(UserWarning, match="overwrit"):
-        stock.save({"step": 3}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match='two checkpoints; pass prefer="shardkeep"'):
-        shardkeep.load(path)
-    assert shardkeep.load(path, prefer="shardkeep") == {"step": 2}
-    with pytest.warns(UserWarning, match="stock DCP does this load"):
-        assert stand_in_load() == 3
-
-
-def test_a_replaced_stock_index_that_lingers_is_no_conflict(path):
-    stock.save({"step": 1}, checkpoint_id=path)
-    replaced = (path / ".metadata").read_bytes()
-    shardkeep.save(path, {"step": 2})
-    (path / ".metadata").write_bytes(replaced)  # as after a crash just past the commit
-    assert shardkeep.load(path) == {"step": 2}
-
-
-def test_the_stand_in_speaks_up_where_it_does_nothing_of_its_own(path):
-    with pytest.raises(CheckpointError, match="a path as checkpoint_id="):
-        dist_cp.save({"a": 1}, str(path))
-    with pytest.warns(UserWarning, match="async_save is stock DCP's own"):
-        assert dist_cp.async_save is stock.async_save
-    dist_cp.save({"a": 1}, checkpoint_id=path)
-    planner = stock.DefaultLoadPlanner(allow_partial_load=True)
-    with pytest.warns(UserWarning, match="loading nothing"):
-        dist_cp.load({"b": 0}, checkpoint_id=path, planner=planner)

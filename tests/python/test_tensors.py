@@ -188,12 +188,3 @@ def test_numpy_users_never_import_a_framework(path):
         print([name for name in ("torch", "torch_xla", "jax") if name in sys.modules])
     """
     assert python(code, path) == "[]\n"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_cuda_tensors_pass_through_the_host(path):
-    state = {number: ramp(1000, 1000, start=number).cuda().T for number in range(5)}
-    shardkeep.save(path, state, memory=16 << 20)
-    target = {number: torch.zeros_like(tensor) for number, tensor in state.items()}
-    shardkeep.load(path, target, memory=16 << 20)
-    torch.testing.assert_close(target, state, rtol=0, atol=0)

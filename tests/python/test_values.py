@@ -10,6 +10,7 @@ import io
 import os
 import pathlib
 import pickle
+import types
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -163,3 +164,13 @@ def test_torchs_version_is_plain_data(path):
     assert shardkeep.load(path) == {"version": torch.__version__}
     code = "import sys, shardkeep; print(shardkeep.load(sys.argv[1])['version'])"
     assert python(code, path, without=["torch"]).strip() == torch.__version__
+
+
+def test_a_value_may_hold_tensors_of_any_dtype(path):
+    value = types.SimpleNamespace(small=torch.tensor([1.0, 2.0]).to(torch.float8_e5m2))
+    shardkeep.save(path, {"value": value})
+    assert shardkeep.load(path)["value"].small.float().tolist() == [1, 2]
+    code = (
+        "import sys, shardkeep; t = shardkeep.load(sys.argv[1])['value'].small; print(t.dtype, t)"
+    )
+    assert python(code, path, without=["torch"]) == "float8_e5m2 [1 2]\n"

@@ -54,7 +54,7 @@ class Arena:
 def _copy_all(pairs: _Pairs) -> None:
     try:
         for target, source in pairs:
-            with torch.inference_mode(target.is_inference()):
+            with torch.inference_mode(target.is_inference()), torch.no_grad():
                 start_copy(target, source)
     finally:
         for device in {tensor.device for pair in pairs for tensor in pair}:

@@ -54,7 +54,7 @@ def is_torchao(moment: Moment) -> bool:
 def _placed_like(parameter: Any, dtype: torch.dtype, shape: Dims) -> Any:
     local = parameter._local_tensor if is_dtensor(parameter) else parameter
     if list(parameter.shape) == list(shape):
-        # A subclass may hand itself on to empty_like(), but optimizers get theirs from zeros_like().
+        # Optimizers use zeros_like(), to which a subclass may give another class.
         return (torch.zeros_like if is_subclass(local) else torch.empty_like)(
             parameter, dtype=dtype
         )

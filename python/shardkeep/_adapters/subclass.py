@@ -1,6 +1,8 @@
 """Shards that are tensor subclasses, such as 8-bit optimizer state. They are stored pickled."""
 
 import io
+import pickle
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,8 @@ from shardkeep._adapters.torch import TorchArray, copy_into, is_subclass
 from shardkeep._errors import CheckpointError, explain
 
 _Copies = list[tuple[torch.Tensor, torch.Tensor]]
+
+_proven_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class _ByteCounter(io.RawIOBase):
@@ -35,6 +39,10 @@ class PickledArray(Array):
         self.is_subclass = True
         self.opaque_bytes = [_pickle(tensor, _ByteCounter()).size for tensor in self._tensors]
         self.staged_bytes = max(sum(self.opaque_bytes), 1)
+        for tensor in self._tensors:
+            if type(tensor) not in _proven_classes:
+                _require_round_trip(tensor)
+                _proven_classes.add(type(tensor))
 
     @staticmethod
     def place_of(host_tensor: Any) -> Place:
@@ -61,6 +69,25 @@ def _pickle(tensor: torch.Tensor, out: Any) -> Any:
     return out
 
 
+def _require_round_trip(tensor: torch.Tensor) -> None:
+    """A class decides how it is pickled, and may leave out what it needs."""
+    item = _pickle(tensor, io.BytesIO())
+    item.seek(0)
+    try:
+        inner, copies = _innermost(tensor), _innermost(torch.load(item, weights_only=False))
+        is_whole = any(_contents(tensor)) or bool(tensor.data_ptr())
+        for one, copy in zip(inner, copies, strict=True):
+            is_whole &= is_subclass(one) or torch.equal(_bits(one), _bits(copy))
+        reason = "data is left out"
+    except Exception as error:
+        is_whole, reason = False, explain(error)
+    if not is_whole:
+        raise CheckpointError(
+            f"a {type(tensor).__name__} does not come back whole from torch.save ({reason}); pass "
+            "its inner tensors"
+        )
+
+
 def classes_in(tensor: torch.Tensor) -> set[type]:
     if not is_subclass(tensor):
         return set()
@@ -85,23 +112,13 @@ class Receiver:
         whole = self._array.part(shard, self._array.boxes[shard])
         if not is_subclass(whole) or list(box[1]) == list(whole.shape):
             return
-        inner = _innermost(whole)
-        storages = {tensor.untyped_storage()._cdata for tensor in inner}
-        if any(
-            t.untyped_storage()._cdata not in storages
-            for t in _innermost(self._array.part(shard, box))
-        ):
-            raise _uncuttable(whole, "its slices are copies")
-        uncut = {_place(tensor) for tensor in inner}
+        uncut = {_place(tensor) for tensor in _innermost(whole)}
         for target, source in copies:
-            if not is_subclass(target) and _place(target) in uncut:
-                if not torch.equal(
-                    self._common.setdefault(_place(target), _bits(source)), _bits(source)
-                ):
-                    raise _uncuttable(
-                        whole,
-                        "the stored shards differ in a part, such as a scale, that it has once",
-                    )
+            if is_subclass(target) or _place(target) not in uncut:
+                continue
+            bits = _bits(source)
+            if not torch.equal(self._common.setdefault(_place(target), bits), bits):
+                raise _uncuttable(whole, "each stored shard has its own scale, or the like")
 
     def fill(self, piece: Any, shard: int, piece_box: Box, box: Box) -> None:
         for target, source in self._copies(piece, shard, piece_box, box):
@@ -123,8 +140,9 @@ class Receiver:
             raise _uncuttable(whole, explain(error)) from error
         if not is_subclass(target):
             return [(target, source)]
+        originals = _originals_of_copies(whole, target)
         if (copies := _inner_copies(target, source)) is not None:
-            return copies
+            return [(originals.get(id(inner), inner), values) for inner, values in copies]
         wanted = type(target).__name__ + " with other attributes" * (type(target) is type(source))
         self._convert(type(source).__name__, wanted)
         return [(target, source)]
@@ -168,7 +186,7 @@ def _inner_copies(target: torch.Tensor, source: torch.Tensor) -> _Copies | None:
     if type(target) is not type(source):
         return None
     (targets, wanted), (sources, stored) = _contents(target), _contents(source)
-    if targets.keys() != sources.keys() or wanted != stored:
+    if targets.keys() != sources.keys() or not _are_equal(wanted, stored):
         return None
     copies = [(target, source)] if target.data_ptr() or not targets else []  # it has memory itself
     for name, inner in targets.items():
@@ -178,9 +196,35 @@ def _inner_copies(target: torch.Tensor, source: torch.Tensor) -> _Copies | None:
     return copies
 
 
+def _are_equal(first: Any, second: Any) -> bool:
+    """Also for objects that cannot be compared."""
+    try:
+        return pickle.dumps(first) == pickle.dumps(second) or bool(first == second)
+    except Exception:
+        return False
+
+
+def _originals_of_copies(whole: torch.Tensor, part: torch.Tensor) -> dict[int, torch.Tensor]:
+    """A slice may have its own copy of what is not cut, such as a code book. By the copy's id."""
+    originals = {}
+    for original, inner in zip(_innermost(whole), _innermost(part), strict=True):
+        if original.untyped_storage()._cdata == inner.untyped_storage()._cdata:
+            continue
+        if original.shape != inner.shape:
+            raise _uncuttable(whole, "its slices are copies")
+        originals[id(inner)] = original
+    return originals
+
+
 def _place(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.data_ptr(), *tensor.shape
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().reshape(-1).clone().view(torch.uint8)
+    return (
+        tensor.detach()
+        .cpu()
+        .clone(memory_format=torch.contiguous_format)
+        .reshape(-1)
+        .view(torch.uint8)
+    )

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ _NAMES_BY_MODULE = {
     "pathlib": "Path PosixPath PurePosixPath",
     "types": "SimpleNamespace",
     "torch": "Size Tensor device",
+    "torch.storage": "UntypedStorage",
     "torch._tensor": "_rebuild_from_type_v2",
     "torch.nn.parameter": "Parameter",
     "torch.serialization": "_get_layout",
@@ -59,7 +61,6 @@ def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
 _STAND_INS: dict[str, Any] = {
     "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
     "numpy.ndarray": "numpy.ndarray",
-    "torch.storage.UntypedStorage": "torch.storage.UntypedStorage",
     "numpy._core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray.scalar": _numpy_scalar,
 }
@@ -96,8 +97,9 @@ def resolve(qualified: str) -> Any:
     if qualified in _STAND_INS:
         return _STAND_INS[qualified]
     module, _, name = qualified.rpartition(".")
-    if name.endswith("Storage"):  # torch.load reads these names itself
-        return name
+    if name.endswith("Storage"):  # torch.load knows the typed ones, and asks this for its dtype
+        torch = sys.modules.get("torch")
+        return name if torch is None else types.SimpleNamespace(dtype=torch.uint8)
     try:
         return getattr(importlib.import_module(module), name)
     except ModuleNotFoundError:

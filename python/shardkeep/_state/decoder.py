@@ -47,8 +47,8 @@ class Decoder:
     def decode(self, item: bytes) -> Any:
         if not item.startswith(b"PK\3\4"):
             raise CheckpointError(
-                "it is not in the format of torch.save; if a planner of your own wrote it, load it "
-                "with shardkeep.dcp.load and that planner's counterpart"
+                "it is not in the format of torch.save, so its file is damaged; or a planner of "
+                "your own wrote it, and shardkeep.dcp.load needs that planner's counterpart"
             )
         bare, storages = _core.open_value(item)
         if not storages:

@@ -1,3 +1,4 @@
+import importlib.util
 import math
 import os
 import subprocess
@@ -7,6 +8,11 @@ import textwrap
 import pytest
 import torch
 
+# The one place where every supported torch has them.
+from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
+
+__all__ = ["DTensor", "Replicate", "Shard"]
+
 SENTINEL = -7.0
 
 
@@ -15,11 +21,10 @@ def ramp(*shape, start=0):
     return torch.arange(start, start + math.prod(shape), dtype=torch.float32).reshape(shape)
 
 
-def distribute(whole, mesh_shape, *placements):
+def distribute(tensor, mesh_shape, *placements):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, init_device_mesh("cpu", mesh_shape), placements)
+    return distribute_tensor(tensor, init_device_mesh("cpu", mesh_shape), placements)
 
 
 def bits(tensor):
@@ -52,3 +57,21 @@ def python(code, *arguments, without=(), prefix=(), **options):
 def unavailable(reason):
     """CI must have everything but an accelerator."""
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def require_package(name):
+    if importlib.util.find_spec(name) is None:
+        unavailable(f"needs {name}; scripts/test installs it")
+
+
+def needs_torch(version):
+    """Only for versions that are older than both of those in CI."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -9,6 +9,10 @@ from support.ranks import Ranks
 from support.tools import unavailable
 
 
+def pytest_itemcollected(item):
+    item.add_marker("xla")
+
+
 @pytest.fixture(autouse=True)
 def _torch_xla_is_installed():
     if importlib.util.find_spec("torch_xla") is None:

@@ -71,14 +71,12 @@ def test_with_the_stand_in_they_are_configuration(ranks, path):
     assert len(list(path.glob("manifest.*"))) == 1
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_load_planner_reads_what_dcps_own_planner_wrote(ranks, path):
     model = WEIGHTS | {"on_cpu": torch.full((2,), 4.0)}
     stock.save({"model": model, "optim": {"groups": GROUPS}}, checkpoint_id=path)
     ranks.run(2, lambda _: assert_loads(stock, SPMDLoadPlanner(), path))
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_load_planner_refuses_a_checkpoint_with_a_gap(path):
     class Dropping(SPMDSavePlanner):
         def create_global_plan(self, all_plans):
