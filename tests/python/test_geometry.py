@@ -13,6 +13,8 @@ import shardkeep
 from shardkeep import Sharded
 from support.tools import SENTINEL, distribute, files_in, ramp
 
+pytestmark = pytest.mark.every_torch
+
 
 def load_distributed(path, whole, mesh_shape, *placements):
     target = distribute(torch.full_like(whole, SENTINEL), mesh_shape, *placements)
@@ -20,9 +22,6 @@ def load_distributed(path, whole, mesh_shape, *placements):
     expected = distribute(whole, mesh_shape, *placements)
     torch.testing.assert_close(target.to_local(), expected.to_local(), rtol=0, atol=0)
     return target.to_local().numel()
-
-
-pytestmark = pytest.mark.every_torch
 
 
 def test_a_column_that_each_rank_holds_twice_is_stored_once(ranks, path):

@@ -1,6 +1,6 @@
 """A job on two hosts whose weight every host holds twice: saved, wiped, and loaded at once.
 
-Usage: pod_job.py HOST DCP_MODULE. The checkpoint is "ckpt" in the working directory.
+Usage: pod_job.py HOST DCP_MODULE [install]. The checkpoint is "ckpt" in the working directory.
 """
 
 import importlib
@@ -13,6 +13,8 @@ prepare(int(sys.argv[1]))
 importlib.import_module("torch_xla.distributed.xla_backend")  # registers xla://
 planners = importlib.import_module("torch_xla.experimental.distributed_checkpoint")
 dcp = importlib.import_module(sys.argv[2])
+if "install" in sys.argv:
+    importlib.import_module("shardkeep").install(strict=True)
 torch.distributed.init_process_group("gloo", init_method="xla://")
 
 

@@ -10,12 +10,12 @@ from torch.distributed.checkpoint import FileSystemReader
 from support.ranks import free_port
 
 
-def run_on_two_hosts(module, directories, import_path):
+def run_on_two_hosts(arguments, directories, import_path):
     here = Path(__file__).parent
     environment = import_path | {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
     jobs = [
         subprocess.Popen(
-            [sys.executable, here / "pod_job.py", str(host), module],
+            [sys.executable, here / "pod_job.py", str(host), *arguments.split()],
             cwd=directory,
             env=environment,
             stdout=subprocess.PIPE,
@@ -31,11 +31,13 @@ def run_on_two_hosts(module, directories, import_path):
             job.kill()
 
 
-@pytest.mark.parametrize("second_host", [0, 1], ids=["shared", "private"])
-def test_the_job_loads_exactly_what_it_saved(hosts, second_host, import_path):
-    for output, status in run_on_two_hosts(
-        "shardkeep.dcp", [hosts[0], hosts[second_host]], import_path
-    ):
+@pytest.mark.parametrize(
+    ("second_host", "arguments"),
+    [(0, "shardkeep.dcp"), (1, "torch.distributed.checkpoint install")],
+    ids=["shared, by import", "private, by install"],
+)
+def test_the_job_loads_exactly_what_it_saved(hosts, second_host, arguments, import_path):
+    for output, status in run_on_two_hosts(arguments, [hosts[0], hosts[second_host]], import_path):
         assert status == 0, output
         assert "exact: True True" in output
     sizes = [file.stat().st_size for host in hosts for file in host.glob("ckpt/data.*/*")]
