@@ -88,3 +88,19 @@ def test_the_load_planner_refuses_a_checkpoint_with_a_gap(path):
     stock.save({"w": halves}, checkpoint_id=path, planner=Dropping())
     with pytest.raises(stock.CheckpointException, match=r"lacks \[2:4\] of 'w'"):
         stock.load({"w": torch.zeros(4)}, checkpoint_id=path, planner=SPMDLoadPlanner())
+
+
+def test_the_gaps_that_torch_xlas_own_planner_leaves_are_named(ranks, path):
+    def save(rank):
+        import torch_xla.distributed.spmd as xs
+
+        # Each host holds one row twice, and shares the two middle rows with the other.
+        mesh = xs.Mesh([0, 1, 2, 4, 3, 5, 6, 7], (4, 2), ("x", "y"))
+        xs.mark_sharding(weight := ramp(4, 3).to("xla"), mesh, ("x", None))
+        stock.save({"w": weight}, checkpoint_id=path, planner=stock_xla().SPMDSavePlanner())
+
+    ranks.run(2, save)
+    with pytest.raises(
+        shardkeep.CheckpointError, match=r"\[0:1, 0:3\] of 'w', \[3:4, 0:3\] of 'w'"
+    ):
+        shardkeep.load(path)
