@@ -117,7 +117,7 @@ class Filler:
     ) -> None:
         if importlib.util.find_spec("torch") is None:
             raise CheckpointError("it was saved as a subclass of torch.Tensor; install torch")
-        from shardkeep._adapters import fresh
+        from shardkeep._adapters import fresh, layouts
 
         convert = functools.partial(self._convert, self._result.name(leaf))
         moment = self._moments.get(leaf.number)
@@ -130,7 +130,7 @@ class Filler:
             self._plan_parts(leaf, array, overlaps, lambda *_: None)
         elif array.is_subclass:
             self._plan_parts(leaf, array, overlaps, convert)
-        elif moment is None or (len(overlaps) == 1 and not fresh.is_dtensor(leaf.content)):
+        elif moment is None or (len(overlaps) == 1 and not layouts.is_dtensor(leaf.content)):
             self._plan_pieces(leaf, array, overlaps)
         else:
             raise CheckpointError(

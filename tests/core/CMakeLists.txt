@@ -7,5 +7,7 @@ add_executable(core_tests ${test_sources})
 target_compile_options(core_tests PRIVATE ${SHARDKEEP_WARNINGS})
 # Test code is slow to optimise and gains nothing from it.
 target_compile_options(core_tests PRIVATE -O0)
+target_compile_definitions(
+  core_tests PRIVATE STOCK_CHECKPOINTS="${PROJECT_SOURCE_DIR}/tests/python/stock_checkpoints")
 target_link_libraries(core_tests PRIVATE shardkeep_core GTest::gtest_main ZLIB::ZLIB
                                          ${RAPIDCHECK_LIBRARY})

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "geometry/grid.h"
 #include "geometry/tiling.h"
+#include "geometry/view.h"
 #include "support/properties.h"
 
 namespace shardkeep::test {
@@ -55,6 +56,32 @@ TEST(Tiling, IsNotFooledByAGapAndAnOverlapOfOneSize) {
   const TilingFault fault = find_tiling_fault(Box::whole({8}), boxes).value_or(TilingFault{});
   EXPECT_EQ(fault.kind, TilingFault::Kind::Overlap);
   EXPECT_EQ(box_text(fault.where), "[3:4]");
+}
+
+TEST(View, StoredStridesOfAnyKindUnpackFromAnyRanges) {
+  check_property(500, []() -> std::string {
+    const DType& byte = dtype_named("uint8");
+    const Box stored = Box::whole(pick_shape());
+    Dims strides(stored.axes());
+    for (std::int64_t& stride : strides) stride = pick(0, 30);
+    std::vector<std::byte> file(3000);
+    for (std::size_t i = 0; i < file.size(); ++i) file[i] = static_cast<std::byte>(1 + (i % 251));
+    const View source{stored, &byte, file.data(), strides};
+
+    const Box wanted = pick_box(stored.sizes);
+    std::vector<std::byte> memory(wanted.elements());
+    const View target = View::packed(wanted, byte, memory.data());
+    const std::int64_t step = pick(1, 200);
+    for (std::int64_t begin = 0; begin < std::ssize(file); begin += step) {
+      const std::int64_t end = std::min(begin + step, std::ssize(file));
+      const std::vector range(file.begin() + begin, file.begin() + end);
+      unpack_strided(range.data(), {&stored, &byte, begin, end}, strides, target);
+    }
+    const bool is_exact = std::ranges::all_of(elements_of(wanted), [&](const Box& element) {
+      return *target.address_of(element.offsets) == *source.address_of(element.offsets);
+    });
+    return is_exact ? "" : concat(box_text(wanted), " with the strides ", shape_text(strides));
+  });
 }
 
 TEST(Box, ARangeOfElementsIsAFewBoxesInOrder) {

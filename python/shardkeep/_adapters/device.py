@@ -80,5 +80,5 @@ def finish_copies(device: torch.device) -> None:
 
 
 def _stream_of(device: torch.device) -> Any:
-    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+    backend: Any = None if device.type == "cpu" else getattr(torch, device.type, None)
     return backend.current_stream(device) if hasattr(backend, "current_stream") else None

@@ -98,7 +98,7 @@ def _require_data(tensor: torch.Tensor, dtype: torch.dtype) -> None:
     if tensor.dtype != dtype:
         raise CheckpointError(f"it is {dtype}, but has a shard of {tensor.dtype}")
     # FSDP frees a parameter by shrinking its storage, which leaves the shape as it was.
-    if not tensor.is_xla and (count := tensor.numel()):
+    if tensor.device.type != "xla" and (count := tensor.numel()):
         if not tensor.is_contiguous():
             count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
         needed = (tensor.storage_offset() + count) * tensor.element_size()

@@ -99,7 +99,7 @@ def find_obstacle(request: Request, base: type, *known: Any) -> str:
     if getattr(getattr(storage, "serialization_format", None), "name", "") == "SAFETENSORS":
         return "its serialization_format"
     if storage is not None and request.checkpoint_id is not None:
-        storage.reset(request.checkpoint_id)
+        request.storage.reset(request.checkpoint_id)
     return ""
 
 

@@ -36,15 +36,16 @@ def save(request: routing.Request, use_collectives: bool) -> stock.Metadata:
         call.session.enter("collecting the state")
         state = request.expand()
         tree = Tree(state, rules) if rules else run_save_planner(call, request, state)
-        saved = tree and save_tree(
-            call,
-            tree,
-            # Without collectives stock keeps every rank's copy, so none may be lost to a sample.
-            compare_in_full=not use_collectives,
-            is_lenient=not routing.settings.is_strict,
-            is_deduplicated=rules is None,
-        )
-    if saved is None:
+        if tree is not None:
+            saved = save_tree(
+                call,
+                tree,
+                # Without collectives stock keeps every rank's copy, so a sample is not enough.
+                compare_in_full=not use_collectives,
+                is_lenient=not routing.settings.is_strict,
+                is_deduplicated=rules is None,
+            )
+    if tree is None:
         routing.leave_to_stock(
             "save", f"the data that its {type(request.planner).__name__} adds to the index"
         )
@@ -54,5 +55,6 @@ def save(request: routing.Request, use_collectives: bool) -> stock.Metadata:
 
 
 def _save_by_stock(request: routing.Request, state: Any, use_collectives: bool) -> stock.Metadata:
-    options = {} if use_collectives else {"use_collectives": False}  # early versions lack it
+    # Early versions of torch lack the option.
+    options: dict[str, Any] = {} if use_collectives else {"use_collectives": False}
     return routing.STOCK_SAVE(*request.for_stock(state, is_load=False), **options)

@@ -83,7 +83,7 @@ def is_listed(qualified: str) -> bool:
 
 def torch_safe_globals() -> dict[str, Any]:
     """What the program and its libraries have told torch.load to trust."""
-    listed = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
+    listed: list[Any] = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
     pairs = (item if isinstance(item, tuple) else (item, name_of(item)) for item in listed)
     return {name: item for item, name in pairs}
 

@@ -17,7 +17,7 @@ def accessors_of(thing: Any) -> Accessors | None:
     """The modules `random` and `numpy.random` stand for their global generators."""
     if thing is random or type(thing) is random.Random:
         return Accessors(thing.getstate, thing.setstate)
-    if isinstance(thing, getattr(sys.modules.get("torch"), "Generator", ())):
+    if issubclass(type(thing), getattr(sys.modules.get("torch"), "Generator", ())):
         return Accessors(thing.get_state, thing.set_state)
     if "numpy.random" not in sys.modules:
         return None
