@@ -39,8 +39,9 @@ def test_the_stand_in_saves_what_stock_would(path, tmp_path, loader):
 
     state = stand_in_state(0)
     reader, planner = dist_cp.FileSystemReader(path), dist_cp.DefaultLoadPlanner()
+    model = state["model"]  # torch 2.4 replaces it with its state dict
     assert loader.load(state, storage_reader=reader, planner=planner) is None
-    assert state["model"].weight.unique().item() == 3
+    assert model.weight.unique().item() == 3
     assert (state["pair"], state["array"].tolist(), state["n"]) == ((3, 3), [3, 3], {"k": 3})
 
 
@@ -222,6 +223,7 @@ def test_stateful_objects_are_asked_and_told_in_one_order(path):
     assert isinstance(state["a"], Recording)
 
 
+@needs_torch("2.9")
 def test_meta_tensors_are_replaced_as_by_stock(ranks, path):
     def work(_):
         dist_cp.save({"w": ramp(3)}, checkpoint_id=path)

@@ -96,7 +96,9 @@ def test_it_reshards_through_either_api(ranks, sample):
         expected = stock_state()
         expected["nested"] |= {"by_number": {3: ramp(2, start=1300)}, "empty_dict": {}}
         for load in (shardkeep.load, lambda path, state: dist_cp.load(state, checkpoint_id=path)):
-            state = tree_map_only(torch.Tensor, torch.ones_like, expected) | {"step": 0}
+            state = tree_map_only(
+                torch.Tensor, lambda t: torch.ones(t.shape).to(t.dtype), expected
+            ) | {"step": 0}
             for name, axis in {"rows": 1, "columns": 0, "short": 1, "bf16": 0}.items():
                 state["model"][name] = distribute(state["model"][name], (2,), Shard(axis))
             if load is shardkeep.load:  # stock pickled the tuple, tensor and all

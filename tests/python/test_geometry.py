@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardkeep
 from shardkeep import Sharded
-from support.tools import SENTINEL, distribute, files_in, ramp
+from support.tools import SENTINEL, distribute, files_in, needs_torch, ramp
 
 pytestmark = pytest.mark.every_torch
 
@@ -61,6 +61,7 @@ def test_uneven_dtensors_reshard(ranks, path, placements):
     assert ranks.run(3, lambda _: load_distributed(path, whole, (3,), Shard(1))) == [42, 42, 21]
 
 
+@needs_torch("2.9")
 def test_fsdp_over_tensor_parallel_loads_whole(ranks, path):
     def model():
         torch.manual_seed(0)
@@ -95,6 +96,7 @@ def test_a_pending_sum_is_refused(ranks, path):
     ranks.fail(2, work, "'grads.w'", "Partial")
 
 
+@needs_torch("2.9")
 def test_a_strided_shard_that_is_no_box_is_refused(ranks, path):
     def work(rank):
         from torch.distributed.tensor.placement_types import _StridedShard

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as p
 
 import shardkeep
 from shardkeep import CheckpointError
-from support.tools import assert_same, flip_a_bit, needs_torch, python, ramp
+from support.tools import assert_same, flip_a_bit, installed, needs_torch, python, ramp
 
 pytestmark = pytest.mark.every_torch
 
@@ -88,16 +88,13 @@ def test_the_converters_work_both_ways(path, tmp_path):
 
 def test_a_background_save_runs_beside_a_foreground_one(ranks, tmp_path):
     def work(rank):
-        shardkeep.install()
-        try:
+        with installed():
             group = dist.new_group()
             future = dcp.async_save(
                 {"w": ramp(9)}, checkpoint_id=tmp_path / "a", process_group=group
             )
             dcp.save({"w": ramp(3)}, checkpoint_id=tmp_path / "b")
             return list(future.result().state_dict_metadata)
-        finally:
-            shardkeep.uninstall()
 
     assert ranks.run(2, work) == [["w"]] * 2
     assert is_ours(tmp_path / "a")

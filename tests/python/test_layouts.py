@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardkeep
 import shardkeep.dcp as dist_cp
 from support import transformer
-from support.tools import SENTINEL, DTensor, Shard, assert_same, needs_torch, ramp, whole
+from support.tools import SENTINEL, DTensor, Shard, assert_same, installed, needs_torch, ramp, whole
 from support.transformer import Transformer, take_step, tokens
 
 pytestmark = pytest.mark.every_torch
@@ -94,17 +94,8 @@ def test_fsdp1_resumes_through_its_own_loader_after_install(ranks, path):
         model.set_state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT)
         return model, torch.optim.AdamW(model.parameters())
 
-    def installed(work):
-        def run(rank):
-            shardkeep.install(strict=True)
-            try:
-                return work()
-            finally:
-                shardkeep.uninstall()
-
-        return run
-
-    def save():
+    @installed()
+    def save(rank):
         model, optimizer = make(0)
         take_step(model, optimizer, tokens(0))
         state = {"model": model.state_dict(), "optim": model.optim_state_dict(model, optimizer)}
@@ -112,7 +103,8 @@ def test_fsdp1_resumes_through_its_own_loader_after_install(ranks, path):
         stock.save(state, checkpoint_id=path)
         return [take_step(model, optimizer, tokens(step)) for step in (1, 2)]
 
-    def load():
+    @installed()
+    def load(rank):
         model, optimizer = make(1)
         stock.load(state := {"model": model.state_dict()}, checkpoint_id=path)
         model.load_state_dict(state["model"])
@@ -121,9 +113,9 @@ def test_fsdp1_resumes_through_its_own_loader_after_install(ranks, path):
         optimizer.load_state_dict(model.optim_state_dict_to_load(model, optimizer, saved))
         return [take_step(model, optimizer, tokens(step)) for step in (1, 2)]
 
-    losses = ranks.run(2, installed(save))[0]
+    losses = ranks.run(2, save)[0]
     assert any(path.glob("manifest.*"))
-    assert ranks.run(3, installed(load))[0] == pytest.approx(losses, rel=1e-6)
+    assert ranks.run(3, load)[0] == pytest.approx(losses, rel=1e-6)
 
 
 def sharded_tensor(local, offsets, shape):

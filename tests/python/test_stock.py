@@ -36,7 +36,7 @@ STOCK_READER = """
     from torch.utils._pytree import tree_map
 
     path, template, loaded, converted = sys.argv[1:]
-    blank = lambda x: torch.ones_like(x) if isinstance(x, torch.Tensor) else None
+    blank = lambda x: torch.ones(x.shape).to(x.dtype) if isinstance(x, torch.Tensor) else None
     state = tree_map(blank, torch.load(template))
     dcp.load(state, checkpoint_id=path)
     torch.save(state, loaded)

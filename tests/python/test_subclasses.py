@@ -10,7 +10,16 @@ import shardkeep
 import shardkeep.dcp as dist_cp
 from shardkeep import CheckpointError, Sharded
 from support.scaled import Scaled
-from support.tools import DTensor, Shard, assert_same, flip_a_bit, needs_torch, python, ramp
+from support.tools import (
+    DTensor,
+    Shard,
+    assert_same,
+    flip_a_bit,
+    installed,
+    needs_torch,
+    python,
+    ramp,
+)
 
 pytestmark = pytest.mark.every_torch
 
@@ -59,14 +68,9 @@ def test_payload_and_scale_are_exact_within_a_dtensor(ranks, path, saver):
 def test_they_are_exact_after_a_background_save(ranks, path):
     def save(rank):
         local, tensor = shard_of(ramp(4, 2), 0.25)
-        shardkeep.install()
-        try:
-            future = stock.async_save(
-                {"w": tensor, "plain": ramp(2)}, checkpoint_id=path, process_group=dist.new_group()
-            )
-            future.result()
-        finally:
-            shardkeep.uninstall()
+        state = {"w": tensor, "plain": ramp(2)}
+        with installed():
+            stock.async_save(state, checkpoint_id=path, process_group=dist.new_group()).result()
         return local.parts()
 
     assert ranks.run(2, save) == ranks.run(2, load_parts(path))

@@ -1,13 +1,13 @@
 """Jobs of real frameworks, unchanged but for install(), resume on another world size."""
 
+import contextlib
 import os
 
 import pytest
 import torch.distributed as dist
 from jobs import AccelerateJob, FabricJob, TransformersJob
 
-import shardkeep
-from support.tools import assert_same, require_package, whole
+from support.tools import assert_same, installed, require_package, whole
 
 
 def launched(engine, work):
@@ -19,12 +19,8 @@ def launched(engine, work):
             RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
         )
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # the group exists already
-        if engine == "shardkeep":
-            shardkeep.install(strict=True)
-        try:
+        with installed() if engine == "shardkeep" else contextlib.nullcontext():
             return work()
-        finally:
-            shardkeep.uninstall()
 
     return run
 

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import math
 import os
@@ -10,6 +11,8 @@ import torch
 
 # The one place where every supported torch has them.
 from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import shardkeep
 
 __all__ = ["DTensor", "Replicate", "Shard"]
 
@@ -75,3 +78,13 @@ def whole(tensor):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def installed():
+    """Rank processes are reused, so none may stay patched."""
+    shardkeep.install(strict=True)
+    try:
+        yield
+    finally:
+        shardkeep.uninstall()

@@ -5,8 +5,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-# Odd, so that shards are uneven.
-VOCABULARY, WIDTH, HIDDEN, LENGTH = 37, 10, 14, 6
+VOCABULARY, WIDTH, LENGTH = 37, 10, 6
+# Shards are uneven. But torch 2.9's own full_tensor() is wrong for those that are cut twice.
+HIDDEN = 14 if torch.__version__ >= "2.13" else 12
 
 
 class Block(nn.Module):

@@ -27,13 +27,20 @@ def place(whole, mesh_shape=None, spec=None):
     return tensor
 
 
+def run_pending():
+    import torch_xla.core.xla_model as xm
+
+    xm.mark_step(wait=True)
+    xm.wait_device_ops()
+
+
 def holds(tensor, whole):
     """Whether every device of this host has its part of `whole`, bit for bit."""
     import torch_xla
 
     calls = torch_xla._XLAC
     torch._sync(tensor)
-    torch_xla.sync(wait=True)
+    run_pending()
     if calls._get_xla_sharding_type(tensor) in (None, 0):
         return _same_bits(tensor.cpu(), whole)
     (indices,) = calls._get_local_shard_replica_and_indices([tensor])

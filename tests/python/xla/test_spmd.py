@@ -5,7 +5,7 @@ import torch
 from spmd import holds, place, shard
 
 import shardkeep
-from support.tools import SENTINEL, files_in, python, ramp
+from support.tools import SENTINEL, files_in, needs_torch, python, ramp
 
 WHOLE = ramp(5, 7)  # every cut is uneven, and some shards are all padding
 LAYOUTS = {
@@ -56,7 +56,16 @@ def test_a_small_budget_moves_one_tensor_at_a_time(ranks, hosts):
 
 
 @pytest.mark.parametrize(
-    "name", ["bfloat16", "float16", "float64", "int64", "bool", "complex64", "float8_e4m3fn"]
+    "name",
+    [
+        "bfloat16",
+        "float16",
+        "float64",
+        "int64",
+        "bool",
+        "complex64",
+        pytest.param("float8_e4m3fn", marks=needs_torch("2.9")),
+    ],
 )
 def test_dtypes_keep_their_bits(ranks, path, name):
     def work(rank):
