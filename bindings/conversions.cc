@@ -64,9 +64,9 @@ State to_state(nb::handle nodes, nb::handle arrays) {
 nb::list from_result(const std::vector<ResultNode>& result) {
   nb::list nodes;
   for (const auto& [node, target, in_place] : result) {
-    nodes.append(nb::make_tuple(node.parent,
-                                nb::make_tuple(node.key.kind, node.key.text, node.key.pickle),
-                                node.kind, node.type, node.array, target, in_place));
+    nodes.append(nb::make_tuple(
+        node.parent, nb::make_tuple(node.key.kind, to_text(node.key.text), node.key.pickle),
+        node.kind, to_text(node.type), node.array, target, in_place));
   }
   return nodes;
 }

@@ -123,9 +123,11 @@ void bind_load(nb::module_& module) {
                               self.manifest().layout_of(number).shape);
            })
       .def("listed", listed)
-      .def("dcp_index", [](const Checkpoint& self) {
-        return to_bytes(without_gil([&] { return self.dcp_index(); }));
-      });
+      .def("present_to_planner",
+           [](Checkpoint& self, const Session& session, bool with_containers) {
+             return to_bytes(
+                 without_gil([&] { return self.present_to_planner(session, with_containers); }));
+           });
   module.def("require_stored_whole",
              [](const std::string& name, const Dims& shape, const Boxes& chunks) {
                std::vector<Box> boxes;

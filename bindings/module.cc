@@ -164,5 +164,6 @@ NB_MODULE(_core, module) {
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("MAX_NESTING") = limits::kNesting;
   module.attr("STAGING_ALIGNMENT") = limits::kStagingAlignment;
+  module.attr("PATHS_DIFFER") = kPathsDiffer;
   module.attr("CRC_KERNEL") = std::string(crc_kernels().front().name);
 }

@@ -1,8 +1,10 @@
 #include "engine/availability.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 
+#include "base/crc32.h"
 #include "format/file_names.h"
 
 namespace shardkeep {
@@ -47,6 +49,44 @@ std::string find_absent_files(Store& store, const Manifest& manifest) {
     absent[file / 8] = static_cast<char>(absent[file / 8] | (1 << (file % 8)));
   }
   return absent;
+}
+
+std::string sample_file(Store& store, const std::string& name) {
+  const auto file = open_if_present(store, name);
+  if (!file) return "";
+  const std::int64_t bytes = std::min(file->size(), limits::kBlockBytes);
+  std::string sample = std::to_string(file->size());
+  for (std::int64_t window = 0; window < limits::kFileSampleWindows; ++window) {
+    const std::int64_t offset = (file->size() - bytes) * window / (limits::kFileSampleWindows - 1);
+    append_as<std::uint32_t>(sample, crc32(bytes_of(read_range(*file, offset, bytes))));
+  }
+  return sample;
+}
+
+void fail_for_twins(const std::string& name, int one_rank, int another_rank) {
+  fail("rank ", one_rank, " and rank ", another_rank, " see a different ",
+       name.empty() ? "file" : name,
+       ", so their hosts hold different checkpoints; remove the stale one");
+}
+
+void require_same_files(Session& session, Store& store, const Manifest& manifest, bool is_leader) {
+  std::vector<std::pair<int, std::string>> samples;
+  const Listing listing = is_leader ? Listing::of(store.list("")) : Listing{};
+  for (int file = 0; file < std::ssize(manifest.files); ++file) {
+    if (std::ranges::count(listing.stock_data, manifest.file_name(file)) == 0) continue;
+    session.poll()();
+    samples.emplace_back(file, sample_file(store, manifest.file_name(file)));
+  }
+  session.exchange(samples, [&](const auto& all) {
+    std::map<int, std::pair<int, std::string>> first_seen;
+    for (int rank = 0; rank < std::ssize(all); ++rank) {
+      for (const auto& [file, sample] : all[rank]) {
+        const auto& first = first_seen.try_emplace(file, rank, sample).first->second;
+        if (first.second != sample) fail_for_twins(manifest.file_name(file), first.first, rank);
+      }
+    }
+    return 0;
+  });
 }
 
 }  // namespace shardkeep

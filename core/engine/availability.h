@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "format/manifest.h"
+#include "group/session.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -31,5 +32,14 @@ class Availability {
 
 /// A bit for each file that cannot be opened here; empty if there is none.
 std::string find_absent_files(Store& store, const Manifest& manifest);
+
+/// Tells foreign files of one name apart, by their size and a sample. Empty if there is no such
+/// file.
+std::string sample_file(Store& store, const std::string& name);
+
+[[noreturn]] void fail_for_twins(const std::string& name, int one_rank, int another_rank);
+
+/// Stock DCP reuses names, so a host may have kept a data file of an earlier save. Collective.
+void require_same_files(Session& session, Store& store, const Manifest& manifest, bool is_leader);
 
 }  // namespace shardkeep

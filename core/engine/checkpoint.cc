@@ -10,6 +10,7 @@
 #include "foreign/zip.h"
 #include "foreign/zstd.h"
 #include "format/dcp_index.h"
+#include "format/dcp_names.h"
 #include "format/torch_item.h"
 #include "geometry/cast.h"
 
@@ -94,8 +95,12 @@ Checkpoint::Checkpoint(Store& store, Survey found)
       has_rival_(found.has_rival),
       locator_(store, manifest_, availability_) {}
 
-std::string Checkpoint::dcp_index() const {
+std::string Checkpoint::present_to_planner(const Session& session, bool with_containers) {
   if (!manifest_.stock_index.empty()) return manifest_.stock_index;
+  if (session.size() == manifest_.world_size) assign_dcp_names(manifest_, session.rank());
+  for (Node& node : manifest_.nodes) {
+    if (is_container(node.kind) && !with_containers) node.dcp_name.reset();
+  }
   return encode_dcp_index(manifest_, {}, limits::kTensorBytes);
 }
 
@@ -127,7 +132,7 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
   });
   std::vector<int> asked;
   std::ranges::copy_if(doubtful, std::back_inserter(asked),
-                       [&](int node) { return match.asked[node]; });
+                       [&](int node) { return match.asked.at(node); });
   verdict = session.exchange(asked, [&](const auto& all) {
     std::unordered_set<int> by_any;
     for (const std::vector<int>& nodes : all) by_any.insert(nodes.begin(), nodes.end());

@@ -45,8 +45,9 @@ class Checkpoint {
 
   [[nodiscard]] bool has_rival() const { return has_rival_; }
 
-  /// The .metadata through which stock DCP would see this checkpoint. It may lack the places.
-  [[nodiscard]] std::string dcp_index() const;
+  /// The .metadata for a DCP planner on this rank, whose own versions then have the names. It may
+  /// lack the places. Only torch_xla's planners can be shown plain containers whole.
+  std::string present_to_planner(const Session& session, bool with_containers);
 
   /// From here on, the saved tree is as the selection has it.
   void select(const Selection& selection);

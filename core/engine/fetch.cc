@@ -51,14 +51,8 @@ class RangeReader {
 
  private:
   void open(int number) {
-    const std::int64_t expected = manifest_->files.at(number).size;
-    const bool may_be_longer = manifest_->format == Format::StockDcp;
     file_ = store_->open(manifest_->file_name(number));
-    if (file_->size() < expected || (file_->size() > expected && !may_be_longer)) {
-      require_no_lfs_pointer(read_range(*file_, 0, std::min(file_->size(), kFileKindBytes)));
-      fail_damaged("it has ", file_->size(), " bytes but was saved with ", expected,
-                   file_->size() < expected ? ", so it is truncated" : "");
-    }
+    require_size(*file_, *manifest_, number);
     open_number_ = number;
   }
 
@@ -213,6 +207,15 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
   });
   if (availability.is_partial()) peers.run();
   workers.wait(session.poll());
+}
+
+void require_size(FileReader& file, const Manifest& manifest, int number) {
+  const std::int64_t expected = manifest.files.at(number).size;
+  const bool may_be_longer = manifest.format == Format::StockDcp;
+  if (file.size() == expected || (file.size() > expected && may_be_longer)) return;
+  require_no_lfs_pointer(read_range(file, 0, std::min(file.size(), kFileKindBytes)));
+  fail_damaged("it has ", file.size(), " bytes but was saved with ", expected,
+               file.size() < expected ? ", so it is truncated" : "");
 }
 
 void fail_in_file(const Error& error, const Store& store, const Manifest& manifest, int file) {

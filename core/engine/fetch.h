@@ -27,6 +27,9 @@ std::int64_t fetch_buffer_bytes(std::int64_t memory);
 void fetch(Session& session, Store& store, const Manifest& manifest,
            const Availability& availability, const Fetch& request, std::int64_t memory);
 
+/// Throws unless a data file is as long as the manifest says.
+void require_size(FileReader& file, const Manifest& manifest, int number);
+
 /// Rethrows `error`, which concerns a data file, naming the file and the keys in it.
 [[noreturn]] void fail_in_file(const Error& error, const Store& store, const Manifest& manifest,
                                int file);

@@ -103,6 +103,10 @@ void Reader::read_wave(std::span<const Bundle> bundles,
   for (std::size_t i = 0; i < bundles.size(); ++i) {
     out[i].reserve(bundles[i].extents.size());  // so that short strings stay where they are
     for (const Extent& extent : bundles[i].extents) {
+      if (extent.bytes > limits::kPieceBytes) {  // a damaged index must not fill the memory
+        const auto file = open_if_present(*store_, manifest_->file_name(extent.file));
+        if (file) about(bundles[i].id, [&] { require_size(*file, *manifest_, extent.file); });
+      }
       std::string& bytes = out[i].emplace_back(extent.bytes, '\0');
       auto& [view, placement] = as_bytes.emplace_back();
       view = View::of_bytes(mutable_bytes_of(bytes).data(), extent.bytes);

@@ -40,6 +40,7 @@ class Reader {
   void read_bundles(const std::vector<Bundle>& bundles, const Take& take);
 
   /// Runs `work`, which concerns a piece, and names the file and the key in any error from it.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some work has no result
   auto about(PieceId id, auto work) const {
     try {
       return work();

@@ -21,10 +21,11 @@ struct Sighting {
   StockIndexes stock_indexes;
   Names foreign_files;  // other than those indexes
   std::string instead;  // for the message, if there is no checkpoint
+  Names samples = {};   // of the foreign files, if there are other leaders to compare with
 
   static auto fields(auto& self) {
     return std::tie(self.is_leader, self.newest, self.published, self.stock_indexes,
-                    self.foreign_files, self.instead);
+                    self.foreign_files, self.instead, self.samples);
   }
 };
 
@@ -84,6 +85,17 @@ Sighting look(Store& store, Prefer prefer, std::string& manifest_text) {
   return look_in_directory(store, std::move(listing), manifest_text);
 }
 
+/// Hosts may each have some files of a set. But only DCP's shards have no name for the set.
+void require_one_set(const std::vector<Sighting>& sightings) {
+  int first = kNone;
+  for (int rank = 0; rank < std::ssize(sightings); ++rank) {
+    const Names& files = sightings[rank].foreign_files;
+    if (files.empty() || files.front().starts_with("shard-")) continue;
+    if (first == kNone) first = rank;
+    if (files != sightings[first].foreign_files) fail_for_twins("set of files", first, rank);
+  }
+}
+
 /// In the order of their names, and of their ranks for __N.metadata.
 std::vector<Lead> gather_leads(const std::vector<Sighting>& sightings, bool has_manifest) {
   const auto leaders = std::ranges::count_if(sightings, &Sighting::is_leader);
@@ -96,12 +108,18 @@ std::vector<Lead> gather_leads(const std::vector<Sighting>& sightings, bool has_
     };
     for (const auto& [name, fingerprint] : sightings[rank].stock_indexes) add(name, fingerprint);
     if (has_manifest || has_stock) continue;
-    for (const std::string& name : sightings[rank].foreign_files) add(name, "");
+    for (std::size_t i = 0; i < sightings[rank].foreign_files.size(); ++i) {
+      add(sightings[rank].foreign_files[i], leaders > 1 ? sightings[rank].samples[i] : "");
+    }
   }
+  if (!has_manifest && !has_stock) require_one_set(sightings);
   std::vector<Lead> leads;
   leads.reserve(finders.size());
   for (const auto& [file, ranks] : finders) {
     const auto& [number, name, fingerprint] = file;
+    // A file that one host only names, and another has.
+    if (!leads.empty() && leads.back().name == name && leads.back().fingerprint.empty())
+      leads.pop_back();
     leads.push_back({name, fingerprint, ranks.front(), std::ssize(ranks) == leaders});
   }
   return leads;
@@ -145,10 +163,7 @@ Manifest share_manifest(Session& session, const Choice& choice, std::string text
 /// A header can be large, so it travels between ranks only if some cannot read it themselves.
 Manifest read_leads(Session& session, Store& store, std::vector<Lead> leads) {
   const auto twin = std::ranges::adjacent_find(leads, {}, &Lead::name);
-  if (twin != leads.end()) {
-    fail("rank ", twin->finder, " and rank ", (twin + 1)->finder, " see a different ", twin->name,
-         ", so their directories hold different checkpoints; remove the stale one");
-  }
+  if (twin != leads.end()) fail_for_twins(twin->name, twin->finder, (twin + 1)->finder);
   if (leads.front().name == kDcpIndexName) leads.resize(1);  // as for stock DCP, it wins
   std::vector<TypedHeader> found;
   for (const Lead& lead : leads) {
@@ -178,7 +193,12 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
   const bool is_leader = leaders[session.rank()] == session.rank();
   std::string text;
-  Choice choice = session.exchange(is_leader ? look(store, prefer, text) : Sighting{}, choose);
+  Sighting sighting = is_leader ? look(store, prefer, text) : Sighting{};
+  if (std::ranges::max(leaders) > 0) {
+    for (const std::string& name : sighting.foreign_files)
+      sighting.samples.push_back(sample_file(store, name));
+  }
+  Choice choice = session.exchange(sighting, choose);
 
   Survey found;
   if (!choice.id.empty()) {
@@ -199,6 +219,9 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
       session.exchange(is_leader ? find_absent_files(store, found.manifest) : std::string(),
                        [](auto all) { return all; });
   found.availability = {std::move(leaders), std::move(absent)};
+  if (found.manifest.format == Format::StockDcp && found.availability.is_partial()) {
+    require_same_files(session, store, found.manifest, is_leader);
+  }
   return found;
 }
 

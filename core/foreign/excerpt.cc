@@ -90,6 +90,10 @@ class Copier {
       write(*object.state, depth);
       out() += 'b';
     }
+    if (object.state_setter != nullptr) {
+      write(*object.state_setter, depth);
+      out() += '0';
+    }
   }
 
   int protocol_;

@@ -179,6 +179,13 @@ class Pickle::Parser {
     made.arguments = arguments;
     made.keywords = keywords;
   }
+  void discard() {
+    PickleObject* dropped = pop();
+    if (dropped->kind != Kind::Call || stack_.empty()) return;
+    const std::vector<PickleObject*>& arguments = dropped->arguments->items;
+    if (arguments.size() == 2 && arguments[0] == stack_.back())
+      arguments[0]->state_setter = dropped;
+  }
   void recall(std::uint32_t slot) {
     const auto found = memo_.find(slot);
     require(found != memo_.end(), "a reference leads nowhere");
@@ -268,7 +275,7 @@ class Pickle::Parser {
   bool bookkeeping(char opcode) {
     switch (opcode) {
       case '(': marks_.push_back(stack_.size()); break;
-      case '0': pop(); break;
+      case '0': discard(); break;
       case '1': pop_to_mark(); break;
       case 'q': memo_[number<std::uint8_t>()] = top(); break;
       case 'r': memo_[number<std::uint32_t>()] = top(); break;

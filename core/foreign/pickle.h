@@ -41,6 +41,7 @@ struct PickleObject {
   PickleObject* arguments = nullptr;
   PickleObject* keywords = nullptr;
   PickleObject* state = nullptr;
+  PickleObject* state_setter = nullptr;  // a call that gives it its state in place of that
   std::vector<PickleObject*> items;
   std::vector<Pair> pairs;
 

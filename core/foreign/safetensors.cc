@@ -14,7 +14,7 @@ namespace {
 using Json = nlohmann::json;
 using Names = std::pair<std::string_view, std::string_view>;
 
-constexpr std::int64_t kLengthBytes = 8;
+constexpr std::int64_t kHeaderOffset = 8;
 constexpr auto kDTypeNames = std::to_array<Names>({
     {"F32", "float32"},
     {"BF16", "bfloat16"},
@@ -57,12 +57,12 @@ class FileMerger {
  public:
   void add(const Header& header) {
     Json json = Json::parse(header.bytes);
-    const Json metadata = json.value("__metadata__", Json());
+    const Json metadata = std::move(json["__metadata__"]);  // a copy would recurse without bound
     json.erase("__metadata__");
     const Json shards = metadata.contains("DCP_SHARDING_INFO")
                             ? Json::parse(metadata["DCP_SHARDING_INFO"].get<std::string>())
                             : Json::object();
-    const std::int64_t data_start = kLengthBytes + std::ssize(header.bytes);
+    const std::int64_t data_start = kHeaderOffset + std::ssize(header.bytes);
     const int file = builder_.use_file(header.file, header.file_size);
     std::multimap<Dims, std::string> in_file_order;
     for (const auto& [name, entry] : json.items()) {
@@ -143,12 +143,13 @@ class FileMerger {
 }  // namespace
 
 std::string read_safetensors_header(FileReader& file) {
-  const auto length = load_as<std::int64_t>(read_range(file, 0, kLengthBytes).data());
-  if (length > limits::kManifestBytes) fail_damaged("its header is damaged: it is far too long");
-  if (length > file.size() - kLengthBytes) {
+  const auto header_bytes = load_as<std::int64_t>(read_range(file, 0, kHeaderOffset).data());
+  if (header_bytes > limits::kManifestBytes)
+    fail_damaged("its header is damaged: it is far too long");
+  if (header_bytes > file.size() - kHeaderOffset) {
     fail_damaged("it ends within its header, so it is truncated");
   }
-  return read_range(file, kLengthBytes, length);
+  return read_range(file, kHeaderOffset, header_bytes);
 }
 
 Manifest read_safetensors(const std::vector<Header>& headers) {

@@ -19,9 +19,16 @@ struct Entry {
   Dims shape;
   ManifestBuilder::Pieces pieces;
   std::vector<Key> path;
+  std::int64_t elements = 0;  // in the pieces, once they are merged
 
   [[nodiscard]] bool resembles(const Entry& other) const {
     return dtype == other.dtype && shape == other.shape;
+  }
+  /// Whether it has a further piece of what is complete already.
+  [[nodiscard]] bool exceeds(const Entry& merged) const {
+    const auto is_new = [&](const auto& piece) { return !merged.pieces.contains(piece.first); };
+    return resembles(merged) && std::ranges::any_of(pieces, is_new) &&
+           merged.elements >= Box::whole(shape).elements();
   }
 };
 
@@ -38,9 +45,9 @@ bool is_compressed(const PickleObject& storage) {
   return true;
 }
 
-const DType& dtype_in(const PickleObject& properties) {
+const PickleObject& dtype_in(const PickleObject& properties) {
   const bool has_tuple = properties.state != nullptr && properties.state->kind == Kind::Tuple;
-  return torch_dtype(has_tuple ? properties.state->item(0) : properties.field("dtype"));
+  return has_tuple ? properties.state->item(0) : properties.field("dtype");
 }
 
 /// Empty unless the path is one that flattens to `name`. A planner may keep anything there.
@@ -58,7 +65,8 @@ std::vector<Key> path_of(const PickleObject& steps, const std::string& name) {
 
 class IndexMerger {
  public:
-  void add(const Header& index, bool is_own) {
+  /// Returns false, and adds nothing, for an index that an earlier save by more ranks left behind.
+  bool add(const Header& index, bool is_own) {
     const Pickle pickle(index.bytes);
     const PickleObject& metadata = pickle.root();
     if (metadata.find("state_dict_metadata") == nullptr) fail("it is not an index of stock DCP");
@@ -67,22 +75,24 @@ class IndexMerger {
     if (const PickleObject* planner_data = metadata.find("planner_data")) {
       for (const auto& [name, path] : planner_data->pairs) paths.emplace(name->text, path);
     }
+    std::vector<std::pair<std::string, Entry>> entries;
     for (const auto& [key, described] : metadata.field("state_dict_metadata").pairs) {
       const std::string name = key->string();
       Entry entry = read_entry(name, *described, placements);
       if (paths.contains(name)) entry.path = path_of(*paths[name], name);
-      const auto [known, is_new] = versions_.try_emplace(name);
-      if (is_new) names_.push_back(name);
-      if (is_own) known->second.own = known->second.all.size();
-      known->second.all.push_back(std::move(entry));
+      if (const auto known = merged_.find(name);
+          known != merged_.end() && entry.exceeds(known->second))
+        return false;
+      entries.emplace_back(name, std::move(entry));
     }
+    for (auto& [name, entry] : entries) merge(name, std::move(entry), is_own);
+    return true;
   }
 
   Manifest finish() {
     builder_.tree().add({});
     for (const std::string& name : names_) {
-      const std::vector<Key> path = versions_[name].all.front().path;
-      Entry entry = merge(std::move(versions_[name]));
+      Entry& entry = merged_[name];
       if (entry.dtype == nullptr && entry.pieces.empty()) {
         fail_damaged("the index is damaged: it does not say where ", in_quotes(name), " is stored");
       }
@@ -91,7 +101,7 @@ class IndexMerger {
               ? builder_.add_value(entry.pieces.begin()->second)
               : builder_.add_tensor(name, *entry.dtype, entry.shape, std::move(entry.pieces)));
       leaf.dcp_name = name;
-      if (add_leaf(path, leaf) || add_leaf({Key::of(name)}, leaf)) continue;
+      if (add_leaf(entry.path, leaf) || add_leaf({Key::of(name)}, leaf)) continue;
       fail("its key ", in_quotes(name), " is both an entry and a container of others");
     }
     return builder_.finish();
@@ -100,10 +110,6 @@ class IndexMerger {
  private:
   /// By name and offsets.
   using Placements = std::map<std::pair<std::string_view, Dims>, Placement>;
-  struct Versions {
-    std::vector<Entry> all;
-    std::size_t own = 0;
-  };
 
   Placements read_placements(const PickleObject& storage_data) {
     Placements placements;
@@ -138,7 +144,15 @@ class IndexMerger {
       add_piece({});
       return entry;
     }
-    entry.dtype = &dtype_in(described.field("properties"));
+    const PickleObject& dtype = dtype_in(described.field("properties"));
+    if (const auto& chunks = described.field("chunks").items;
+        find_dtype(dtype.text) == nullptr && chunks.size() == 1) {
+      // A quantized tensor, for one, can be had as a value.
+      const auto found = placements.find({name, chunks[0]->field("offsets").integers()});
+      if (found != placements.end()) entry.pieces.emplace(Box{}, found->second);
+      return entry;
+    }
+    entry.dtype = &torch_dtype(dtype);
     entry.shape = described.field("size").integers();
     for (const PickleObject* chunk : described.field("chunks").items) {
       const Box box{chunk->field("offsets").integers(), chunk->field("sizes").integers()};
@@ -151,23 +165,19 @@ class IndexMerger {
     return entry;
   }
 
-  /// Takes chunks in the order of the ranks until there are enough. That passes over the indexes
-  /// which an earlier save by more ranks has left behind.
-  static Entry merge(Versions versions) {
-    if (versions.all.size() == 1) return std::move(versions.all.front());
-    const Entry& own = versions.all[versions.own];
-    Entry merged{own.dtype, own.shape, {}, {}};
-    std::int64_t lacking = is_valid_shape(own.shape) ? Box::whole(own.shape).elements() : 0;
-    for (const Entry& entry : versions.all) {
-      if (lacking <= 0) break;
-      if (!entry.resembles(own)) continue;
-      for (const auto& [box, placement] : entry.pieces) {
-        const auto preferred = own.pieces.find(box);
-        const Placement& chosen = preferred == own.pieces.end() ? placement : preferred->second;
-        if (merged.pieces.emplace(box, chosen).second) lacking -= box.elements();
-      }
+  /// Of the same data in several indexes, the rank's own counts, and otherwise the first.
+  void merge(const std::string& name, Entry entry, bool is_own) {
+    const auto [place, is_new] = merged_.try_emplace(name);
+    if (is_new) names_.push_back(name);
+    Entry& merged = place->second;
+    if (is_new || (is_own && !entry.resembles(merged)))
+      merged = {entry.dtype, entry.shape, {}, entry.path};
+    if (!entry.resembles(merged)) return;
+    for (auto& [box, placement] : entry.pieces) {
+      const auto [piece, is_added] = merged.pieces.try_emplace(box);
+      if (is_added) merged.elements += box.elements();
+      if (is_added || is_own) piece->second = std::move(placement);
     }
-    return merged;
   }
 
   bool add_leaf(const std::vector<Key>& keys, const Node& leaf) {
@@ -183,18 +193,25 @@ class IndexMerger {
 
   ManifestBuilder builder_{Format::StockDcp};
   std::vector<std::string> names_;
-  std::unordered_map<std::string, Versions> versions_;
+  std::unordered_map<std::string, Entry> merged_;
 };
 
 }  // namespace
 
 Manifest read_stock_indexes(const std::vector<Header>& indexes, int rank) {
   IndexMerger merger;
-  for (const Header& index : indexes) {
-    about_file(index.file, [&] {
+  for (int number = 0; number < std::ssize(indexes); ++number) {
+    const Header& index = indexes[number];
+    if (dcp_index_rank(index.file).value_or(number) != number) {
+      throw Error(concat("no rank can find __", number, ".metadata, so what rank ", number,
+                         " saved is lost; load on all hosts, or copy their directories into one"),
+                  Cause::NotFound);
+    }
+    const bool is_current = about_file(index.file, [&] {
       require_no_lfs_pointer(index.bytes);
-      merger.add(index, dcp_index_rank(index.file) == rank);
+      return merger.add(index, dcp_index_rank(index.file) == rank);
     });
+    if (!is_current) break;
   }
   return merger.finish();
 }

@@ -23,7 +23,7 @@ struct Contents {
 std::map<std::string, TorchStorage> storages_in(const Pickle& pickle) {
   std::map<std::string, TorchStorage> storages;
   for (const PickleObject* id : pickle.persistent_ids()) {
-    if (id->item(0).text != "storage") {
+    if (id->item(0).text == "module") {
       fail(
           "it holds a whole module with its source code; load it with torch.load, and save the "
           "module's state_dict()");
@@ -71,7 +71,7 @@ std::string read_torch_pickle(const Zip& zip) {
                           [](const auto& one) { return one.second.is_compressed; })) {
     fail(
         "its entries are compressed, which torch.save never does; if it is an archive of "
-        "checkpoint files, unpack it");
+        "checkpoint files, unpack it, and otherwise it is damaged");
   }
   if (zip.entries().contains("byteorder") && zip.read("byteorder") != "little") {
     fail_for_byte_order();

@@ -71,8 +71,10 @@ std::optional<TorchTensor> rebuilt_by(const PickleObject& function, const Pickle
   const auto is = [&](std::string_view name) { return function.is_global("torch._utils", name); };
   if (depth > kWrappers) return std::nullopt;
   if (is("_rebuild_tensor") || is("_rebuild_tensor_v2")) return plain_tensor(arguments, false);
-  if (is("_rebuild_tensor_v3")) return plain_tensor(arguments, true);
-  if (is("_rebuild_wrapper_subclass")) {
+  if (is("_rebuild_tensor_v3") && find_dtype(arguments.item(6).text) != nullptr) {
+    return plain_tensor(arguments, true);
+  }
+  if (is("_rebuild_wrapper_subclass") && find_dtype(arguments.item(1).text) != nullptr) {
     TorchTensor tensor{arguments.item(2).integers(), {&torch_dtype(arguments.item(1))}, {}};
     require(is_valid_shape(tensor.shape));
     return tensor;

@@ -26,7 +26,7 @@ struct TorchTensor {
   /// Nothing for such a subclass. Otherwise all elements lie within it.
   std::optional<TorchStorage> storage;
 
-  /// Nothing for any other object, and for sparse, quantized and meta tensors.
+  /// Nothing for any other object, for sparse, quantized and meta tensors, and for unknown dtypes.
   static std::optional<TorchTensor> of(const PickleObject& object);
 };
 

@@ -57,10 +57,10 @@ class TreeReader {
 
   void add(const PickleObject& object, int parent, const Key& key, int depth) {
     spend(kNodeCost);
-    const bool is_mapping =
-        is_plain_mapping(object) || (!object.pairs.empty() && holds_tensor(object, depth));
+    const bool is_entered = enters(object, depth);
     const bool is_sequence =
-        (object.kind == Kind::List || object.kind == Kind::Tuple) && holds_tensor(object, depth);
+        is_entered && (object.kind == Kind::List || object.kind == Kind::Tuple);
+    const bool is_mapping = is_entered && !is_sequence;
     Node node;
     if (is_mapping) {
       node.type = class_name(object);
@@ -72,15 +72,14 @@ class TreeReader {
     node.parent = parent;
     node.key = key;
     const int number = place(std::move(node));
-    if (is_mapping) {
-      require_depth(depth);
-      for (const auto& [name, value] : pairs_of(object))
-        add(*value, number, key_of(*name), depth + 1);
-    }
+    if (!is_entered) return;
+    is_open_[&object] = true;
+    for (const auto& [name, value] : pairs_of(object))
+      add(*value, number, key_of(*name), depth + 1);
     for (std::int64_t i = 0; is_sequence && i < std::ssize(object.items); ++i) {
-      require_depth(depth);
       add(*object.items[i], number, Key::of(i), depth + 1);
     }
+    is_open_[&object] = false;
   }
 
  private:
@@ -88,12 +87,26 @@ class TreeReader {
   static constexpr std::int64_t kNodeCost = 256;
 
   void spend(std::int64_t bytes) {
-    if ((room_ -= bytes) < 0) fail("it has too many entries, or its values are too large");
+    room_ -= bytes;
+    if (room_ < 0) fail("it has too many entries, or its values are too large");
   }
 
-  static void require_depth(int depth) {
-    if (depth < limits::kNesting) return;
-    fail("it contains itself, or nests more than ", limits::kNesting, " levels deep");
+  /// What is not entered is one value, which serves for any object.
+  bool enters(const PickleObject& object, int depth) {
+    const bool is_container = is_plain_mapping(object) || !object.pairs.empty() ||
+                              object.kind == Kind::List || object.kind == Kind::Tuple;
+    const auto seen = is_open_.find(&object);
+    const bool leads_back = seen != is_open_.end() && seen->second;
+    if (!is_container || leads_back || depth + 1 >= limits::kNesting) return false;
+    if (holds_tensor(object, depth)) return true;
+    if (!is_plain_mapping(object)) return false;
+    // Only so that its keys can be chosen one by one.
+    const auto is_simple = [](const PickleObject* key) {
+      return key->kind == Kind::Text || key->kind == Kind::Integer;
+    };
+    return depth == 0 || object.pairs.empty() ||
+           (seen == is_open_.end() && object.pairs.size() <= limits::kPlainKeys &&
+            std::ranges::all_of(object.pairs, is_simple, &PickleObject::Pair::first));
   }
 
   int place(Node node) {
@@ -116,7 +129,7 @@ class TreeReader {
     if (const auto [known, is_new] = holds_tensor_.try_emplace(&object, false); !is_new) {
       return known->second;
     }
-    require_depth(depth);
+    if (depth >= limits::kNesting) return false;
     const auto holds = [&](const PickleObject* inner) { return holds_tensor(*inner, depth + 1); };
     const bool found = std::ranges::any_of(object.items, holds) ||
                        std::ranges::any_of(pairs_of(object), holds, &PickleObject::Pair::second);
@@ -181,6 +194,8 @@ class TreeReader {
   int file_;
   const std::map<std::string, Extent>* storages_;
   std::unordered_map<const PickleObject*, bool> holds_tensor_;
+  // All containers that have been entered, and whether they are yet to be left.
+  std::unordered_map<const PickleObject*, bool> is_open_;
   std::unordered_map<std::string, int> tied_;
   std::int64_t room_ = limits::kValueBytes;
 };

@@ -1,5 +1,6 @@
 #include "format/dcp_names.h"
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include "base/error.h"
@@ -9,13 +10,19 @@ namespace {
 
 /// For each node, what follows its dotted name; nothing if it goes unlisted.
 std::vector<std::optional<std::string>> version_suffixes(const Manifest& manifest,
-                                                         const TreeIndex& tree) {
+                                                         const TreeIndex& tree, int rank) {
+  std::vector<int> named(manifest.nodes.size(), kNone);  // for a node with versions, one of them
   std::vector<std::optional<std::string>> suffixes(manifest.nodes.size(), "");
   for (int i = 1; i < std::ssize(manifest.nodes); ++i) {
     const Node& node = manifest.nodes[i];
     const NodeKind parent_kind = manifest.nodes[node.parent].kind;
     suffixes[i] = suffixes[node.parent];
-    if (!has_versions(parent_kind) || tree.children(node.parent).front() == i) continue;
+    if (!has_versions(parent_kind)) continue;
+    if (named[node.parent] == kNone) {
+      const int own = rank == kNone ? kNone : manifest.version_of(tree.children(node.parent), rank);
+      named[node.parent] = own == kNone ? i : own;
+    }
+    if (named[node.parent] == i) continue;
     if (suffixes[i] && parent_kind == NodeKind::PerRank) {
       suffixes[i] = concat("@rank", manifest.groups[node.holders].front());
     } else {
@@ -39,10 +46,11 @@ bool has_twin_keys(const std::vector<Node>& nodes, const TreeIndex& tree) {
 
 }  // namespace
 
-void assign_dcp_names(Manifest& manifest) {
+void assign_dcp_names(Manifest& manifest, int rank) {
   std::vector<Node>& nodes = manifest.nodes;
   const TreeIndex tree(nodes);
-  const auto suffixes = version_suffixes(manifest, tree);
+  const auto suffixes = version_suffixes(manifest, tree, rank);
+  for (Node& node : nodes) node.dcp_name.reset();
 
   std::unordered_set<std::string> taken;
   std::vector<std::pair<int, std::string>> collided;
@@ -56,8 +64,9 @@ void assign_dcp_names(Manifest& manifest) {
       collided.emplace_back(i, std::move(name));
     }
   }
+  std::unordered_map<std::string_view, int> last_numbers;
   for (const auto& [node, name] : collided) {
-    int number = 2;
+    int& number = last_numbers.try_emplace(name, 2).first->second;
     while (!taken.insert(concat(name, "#", number)).second) ++number;
     nodes[node].dcp_name = concat(name, "#", number);
   }

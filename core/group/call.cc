@@ -20,9 +20,10 @@ void require_agreement(const std::vector<Arrival>& arrivals) {
   }
   const auto other = first_to_differ(&Call::resolved_path);
   if (other != arrivals.end() && first_to_differ(&Call::typed_path) != arrivals.end()) {
-    fail("ranks disagree on the path: rank 0 has ", first.resolved_path, " but rank ",
-         other - arrivals.begin(), " has ", other->call.resolved_path,
-         "; pass the same path on all, or group=\"self\" for a checkpoint of one rank alone");
+    fail(kPathsDiffer, ": rank 0 has ", first.resolved_path, " but rank ", other - arrivals.begin(),
+         " has ", other->call.resolved_path,
+         "; pass the same path on all, or group=\"self\" (to DCP, no_dist=True) for a checkpoint "
+         "of one rank alone");
   }
 }
 

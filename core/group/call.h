@@ -12,6 +12,9 @@
 
 namespace shardkeep {
 
+/// In the message for that failure. The stand-in for DCP leaves such a call to stock.
+inline constexpr const char* kPathsDiffer = "ranks disagree on the path";
+
 struct Call {
   std::string verb;
   /// Ranks agree if either form is the same on all. So `~/run` may lie in another home on each

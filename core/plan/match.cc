@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "format/file_names.h"
 #include "geometry/cast.h"
 
 namespace shardkeep {
@@ -129,14 +130,31 @@ class Matcher {
   [[nodiscard]] bool gives_way(int target, int saved) const {
     const Node& node = target_node(target);
     const NodeKind saved_kind = saved_node(saved).kind;
+    const Fit fit = target_->fits[target];
+    if (node.kind == NodeKind::Tensor && saved_kind == NodeKind::Tensor) {
+      const Dims& shape = manifest_->layout_of(saved_node(saved).array).shape;
+      return fit == Fit::Follows && target_->arrays[node.array].shape != shape;
+    }
     if (node.kind == saved_kind) return node.kind == NodeKind::Value;
-    if (node.kind == NodeKind::Value || target_->fits[target] == Fit::Follows) return true;
-    // torch 2.3 and torch_xla store a container without tensors as one value.
-    if (saved_kind == NodeKind::Value && options_.lenient && !holds_tensor(target)) return true;
+    if (node.kind == NodeKind::Value || fit == Fit::Follows) return true;
+    if (saved_kind != NodeKind::Value) return false;
+    // As for stock DCP. torch 2.3 and torch_xla also store a container without tensors as a value.
+    if (options_.lenient) return node.kind == NodeKind::Tensor || !holds_tensor(target);
     // DCP's rules, which the stand-in saves by, make values of tuples and NumPy arrays. A Stateful
     // object can take those as they come; anywhere else the caller's arrays would go unfilled.
-    return saved_kind == NodeKind::Value && target_->fits[target] == Fit::Grows &&
-           (node.kind == NodeKind::Tuple || node.kind == NodeKind::Tensor);
+    return fit == Fit::Grows && (node.kind == NodeKind::Tuple || node.kind == NodeKind::Tensor);
+  }
+
+  /// Stock DCP stores every key as text. Among keys that are all numbers, one becomes that again.
+  [[nodiscard]] Key key_among(int target, const Key& saved) const {
+    const auto is_integer = [&](int child) {
+      return target_node(child).key.kind == Key::Kind::Integer;
+    };
+    const std::vector<int>& children = target_tree_.children(target);
+    const bool was_number = manifest_->format == Format::StockDcp && !children.empty() &&
+                            saved.text.size() < 18 && is_number(saved.text) &&
+                            is_integer(children.front()) && is_integer(children.back());
+    return was_number ? Key::of(std::stoll(saved.text)) : saved;
   }
 
   /// Whether this rank is handed a saved child that it did not ask for by key. Ranks that come
@@ -199,7 +217,7 @@ class Matcher {
         visit({result, target_node(alike->second).key}, alike->second, child);
         unmatched.erase(alike);
       } else if (wanted != kNone || (fit != Fit::Exact && is_handed(saved, child))) {
-        visit({result, key}, wanted, child);
+        visit({result, wanted == kNone ? key_among(target, key) : key}, wanted, child);
       } else if (!chooses || (is_flat && saved_node(child).kind == NodeKind::Tensor)) {
         list_leaves(child, out_.findings.passed_over);
       } else if (options_.lists_all) {
@@ -275,6 +293,15 @@ class Matcher {
     return found == by_name_.end() ? kNone : found->second;
   }
 
+  [[nodiscard]] const char* way_around(int target) const {
+    if (options_.lenient) return "; give it the saved shape, or leave it out";
+    if (target_->fits[target] != Fit::Grows) {
+      return "; give it the saved shape, or leave it out and pass partial=True";
+    }
+    return "; if its object takes any shape, put None in the object's place, and pass what comes "
+           "back to its load_state_dict";
+  }
+
   void visit_tensor(const Place& place, int target, int saved) {
     const Node& node = target_node(target);
     const auto complain = [&](const auto& stored, const auto& wanted, const char* way_out) {
@@ -291,8 +318,7 @@ class Matcher {
     const DType& dtype = *manifest_->arrays[array].dtype;
     if (local.shape != manifest_->layout_of(array).shape) {
       complain("of shape " + shape_text(manifest_->layout_of(array).shape),
-               "of shape " + shape_text(local.shape),
-               "; give it the saved shape, or leave it out and pass partial=True");
+               "of shape " + shape_text(local.shape), way_around(target));
     } else if (local.dtype != &dtype && !options_.cast) {
       if (options_.lenient) {
         out_.findings.cast.push_back(

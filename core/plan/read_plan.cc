@@ -84,10 +84,11 @@ void add_span(Read::Span span, std::vector<Read>& reads) {
   }
   if (in_place == nullptr && !reads.empty() && reads.back().in_place == nullptr) {
     FileRange& last = reads.back().range;
+    // Views of one storage overlap.
     const std::int64_t gap = range.offset - (last.offset + last.bytes);
-    if (last.file == file && 0 <= gap && gap <= limits::kReadGapBytes &&
-        last.bytes + gap + range.bytes <= limits::kReadBytes) {
-      last.bytes += gap + range.bytes;
+    const std::int64_t joined = last.bytes + std::max<std::int64_t>(gap + range.bytes, 0);
+    if (last.file == file && gap <= limits::kReadGapBytes && joined <= limits::kReadBytes) {
+      last.bytes = joined;
       reads.back().spans.push_back(std::move(span));
       return;
     }
@@ -159,18 +160,25 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
 
   const std::int64_t step =
       std::max<std::int64_t>(limits::kReadBytes / block_bytes, 1) * block_bytes;
-  std::vector<Read> reads;
+  std::vector<Read::Span> spans;
   for (auto& [place, demand] : in_file_order) {
     const std::int64_t bytes = demand.source.placement->extent.bytes;
-    if (demand.source.placement->is_compressed)
-      add_span({demand.source, 0, bytes, demand.targets}, reads);
+    if (demand.source.placement->is_compressed) {
+      spans.push_back({demand.source, 0, bytes, demand.targets});
+    }
     for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {
       const std::int64_t end = std::min(last * block_bytes, bytes);
       for (std::int64_t begin = first * block_bytes; begin < end; begin += step) {
-        add_span({demand.source, begin, std::min(begin + step, end), demand.targets}, reads);
+        spans.push_back({demand.source, begin, std::min(begin + step, end), demand.targets});
       }
     }
   }
+  std::ranges::stable_sort(spans, {}, [](const Read::Span& span) {
+    const Extent& extent = span.source.placement->extent;
+    return std::pair(extent.file, extent.offset + span.begin);
+  });
+  std::vector<Read> reads;
+  for (Read::Span& span : spans) add_span(std::move(span), reads);
   return reads;
 }
 

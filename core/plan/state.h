@@ -33,7 +33,7 @@ struct LocalArray {
 enum class Fit : std::uint8_t {
   Exact,     // its keys must be those that were saved
   Grows,     // it also takes saved keys that it lacks
-  Follows,   // it is plain data, and becomes what was saved
+  Follows,   // it is plain data or an empty placeholder, and becomes what was saved
   Replaced,  // it has tensors to fill, but its keys become those that were saved
   TakesAll,  // it is None, and stands for whatever any rank saved there
 };

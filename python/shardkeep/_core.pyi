@@ -11,6 +11,7 @@ DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
 MAX_NESTING: int
 STAGING_ALIGNMENT: int
+PATHS_DIFFER: str
 CRC_KERNEL: str
 
 class Error(Exception): ...
@@ -163,7 +164,7 @@ class Checkpoint:
     def describe(self, array: int, /) -> tuple[str, list[int]]: ...
     # All that has a name in DCP's index, with its stored array.
     def listed(self) -> list[tuple[str, Kind, int]]: ...
-    def dcp_index(self) -> bytes: ...
+    def present_to_planner(self, session: Session, with_containers: bool, /) -> bytes: ...
 
 def save(
     session: Session,

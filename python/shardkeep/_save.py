@@ -1,3 +1,4 @@
+import sys
 from collections import Counter
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -98,6 +99,10 @@ def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
     """Returns the classes that a load refuses by default, each with a node that uses it."""
     refused: dict[str, int] = {}
     pickled_below: Counter[int] = Counter()
+    # DCP's own planner takes second copies for a sign of torch 2.3, and then misreads some states.
+    is_for_xla = tree.rules is Rules.XLA or (
+        tree.rules is Rules.NATIVE and "torch_xla" in sys.modules
+    )
     for number, node in reversed(list(enumerate(tree.nodes))):
         if node.kind is _core.Kind.VALUE:
             try:
@@ -107,7 +112,7 @@ def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
             arrays[number] = bytes_array(item)
             pickled_below[number] = len(item)
             refused.update(dict.fromkeys(classes, number))
-        elif node.is_also_whole and pickled_below[number] <= _LARGEST_SECOND_COPY:
+        elif is_for_xla and node.is_also_whole and pickled_below[number] <= _LARGEST_SECOND_COPY:
             with suppress(CheckpointError):  # its own class may not pickle, and it is optional
                 arrays[number] = bytes_array(values.encode(node.plain_copy)[0])
         pickled_below[node.parent] += pickled_below[number]

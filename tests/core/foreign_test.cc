@@ -100,6 +100,12 @@ TEST(Pickle, DeepNestingIsAnErrorAndNoOverflowOfTheStack) {
   EXPECT_TRUE(all_say(error_of([&] { make_excerpt(deep.root(), 2); }), {"nested too deeply"}));
 }
 
+TEST(Safetensors, DeepNestingIsNoOverflowOfTheStack) {
+  const std::string json =
+      R"({"__metadata__":)" + std::string(200'000, '[') + std::string(200'000, ']') + "}";
+  EXPECT_EQ(read_safetensors({{"f", 8 + std::ssize(json), json}}).nodes.size(), 1);
+}
+
 TEST(Safetensors, AHeaderMustAccountForEveryByte) {
   const auto outcome = [](const std::string& entry, std::int64_t data_bytes) {
     const std::string json = R"({"w":{)" + entry + "}}";

@@ -1,6 +1,7 @@
 """shardkeep.dcp takes the place of torch.distributed.checkpoint."""
 
 import pickle
+import types
 import zipfile
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch.distributed.checkpoint as stock
 import shardkeep
 import shardkeep.dcp as dist_cp
 from shardkeep import CheckpointError
+from support.ranks import assert_failed
 from support.tools import SENTINEL, Shard, distribute, needs_torch, ramp
 
 pytestmark = pytest.mark.every_torch
@@ -33,9 +35,11 @@ def test_the_stand_in_saves_what_stock_would(path, tmp_path, loader):
     metadata = dist_cp.save(stand_in_state(3), dist_cp.FileSystemWriter(path))
     theirs = stock.save(stand_in_state(3), checkpoint_id=tmp_path / "stock")
     assert type(metadata) is stock.Metadata
+    assert metadata.storage_meta.checkpoint_id == path
+    metadata.storage_meta = None
     assert metadata == pickle.loads((path / ".metadata").read_bytes())
-    assert theirs.state_dict_metadata.items() <= metadata.state_dict_metadata.items()
-    assert theirs.planner_data.items() <= metadata.planner_data.items()
+    assert theirs.state_dict_metadata == metadata.state_dict_metadata
+    assert theirs.planner_data == metadata.planner_data
 
     state = stand_in_state(0)
     reader, planner = dist_cp.FileSystemReader(path), dist_cp.DefaultLoadPlanner()
@@ -70,9 +74,9 @@ def test_the_stand_in_follows_stocks_options(path):
     state = {"a": 0, "b": 0}
     with pytest.raises(CheckpointError, match="lacks 'b'"):
         dist_cp.load(state, checkpoint_id=path)
-    dist_cp.load(
-        state, checkpoint_id=path, planner=stock.DefaultLoadPlanner(allow_partial_load=True)
-    )
+    planner = stock.DefaultLoadPlanner(allow_partial_load=True)
+    dist_cp.load(state, checkpoint_id=path, planner=planner)
+    assert planner.state_dict.keys() - planner.metadata.state_dict_metadata.keys() == {"b"}
     assert state == {"a": 1, "b": 0}
     with pytest.raises(CheckpointError, match="checkpoint_id="):
         dist_cp.save(state)
@@ -179,18 +183,9 @@ def test_without_collectives_every_rank_gets_its_own_back(ranks, path):
 
 
 def test_a_failure_is_caught_as_either_kind_of_error(ranks, path):
-    class Failing:
-        def __init__(self, rank):
-            self.rank = rank
-
-        def state_dict(self):
-            return {"ratio": 1 / self.rank}
-
-        load_state_dict = print
-
     def work(rank):
         try:
-            dist_cp.save({"x": Failing(rank)}, checkpoint_id=path)
+            dist_cp.save({"x": (n for n in "a") if rank == 0 else 1}, checkpoint_id=path)
         except stock.CheckpointException as error:
             return error, list(error.failures)
 
@@ -198,8 +193,62 @@ def test_a_failure_is_caught_as_either_kind_of_error(ranks, path):
         assert isinstance(error, CheckpointError)
         assert isinstance(error, Exception)
         assert "rank 0" in str(error)
-        assert "ZeroDivisionError" in str(error)
+        assert "generator cannot be saved" in str(error)
         assert failed == [rank]
+
+
+@pytest.mark.parametrize("method", ["state_dict", "load_state_dict"])
+def test_an_objects_own_error_reaches_its_rank_and_fails_the_others(ranks, path, method):
+    def work(rank):
+        thing = types.SimpleNamespace(state_dict=dict, load_state_dict=len)
+        if rank == 1:
+            setattr(thing, method, lambda *_: {}["absent"])
+        dist_cp.load({"step": 0, "thing": thing}, checkpoint_id=path)
+
+    dist_cp.save({"step": 1}, checkpoint_id=path)
+    other, own = ranks.attempt(2, work)
+    assert_failed(other, "rank 1", "KeyError")
+    assert own.error_type == "KeyError"
+
+
+def test_an_object_may_load_a_checkpoint_of_its_own(ranks, path):
+    def work(rank):
+        inner = {"step": 0}
+        thing = types.SimpleNamespace(
+            state_dict=dict, load_state_dict=lambda _: dist_cp.load(inner, checkpoint_id=path)
+        )
+        dist_cp.load({"step": 0, "thing": thing}, checkpoint_id=path)
+        return inner
+
+    dist_cp.save({"step": 1}, checkpoint_id=path)
+    assert ranks.run(2, work) == [{"step": 1}] * 2
+
+
+@needs_torch("2.9")
+def test_a_path_for_each_rank_goes_to_stock(ranks, tmp_path):
+    def save(rank):
+        dist_cp.save({"v": rank}, checkpoint_id=tmp_path / str(rank), use_collectives=False)
+
+    def load(rank):
+        dist_cp.load(state := {"v": -1}, checkpoint_id=tmp_path / str(rank))
+        return state["v"]
+
+    ranks.warn(2, save, "stock DCP does this save", "path that differs")
+    assert ranks.warn(2, load, "stock DCP does this load", "path that differs") == [0, 1]
+    ranks.fail(2, lambda r: dist_cp.save({"v": r}, checkpoint_id=tmp_path / str(r)), "no_dist=True")
+
+
+def test_what_stock_replaces_or_can_only_pickle(path, tmp_path):
+    quantized = torch.quantize_per_tensor(ramp(3), 0.5, 0, torch.qint8)
+    dist_cp.save({"best": 0.5, "q": quantized}, checkpoint_id=path)
+    stock.save({"best": 0.5, "q": quantized}, checkpoint_id=tmp_path / "stock")
+    for where in (path, tmp_path / "stock"):
+        state = {
+            "best": torch.tensor(9.0),
+            "q": torch.quantize_per_tensor(-ramp(3), 1, 0, torch.qint8),
+        }
+        dist_cp.load(state, checkpoint_id=where)
+        assert (type(state["best"]), state["q"].dequantize().tolist()) == (float, [0, 1, 2])
 
 
 def test_stateful_objects_are_asked_and_told_in_one_order(path):

@@ -10,7 +10,16 @@ import torch
 
 import shardkeep
 from shardkeep import CheckpointError
-from support.tools import Shard, assert_same, distribute, flip_a_bit, python, ramp, require_package
+from support.tools import (
+    Shard,
+    assert_same,
+    bytes_read,
+    distribute,
+    flip_a_bit,
+    python,
+    ramp,
+    require_package,
+)
 
 pytestmark = pytest.mark.every_torch
 
@@ -191,3 +200,53 @@ def test_other_files_are_told_apart(path):
         write()
         with pytest.raises(CheckpointError, match=complaint):
             shardkeep.load(path)
+
+
+def test_hosts_may_share_out_the_files_but_not_differ_in_them(ranks, hosts):
+    def load(rank):
+        return shardkeep.load("ckpt")
+
+    for number, host in enumerate(hosts[:2]):
+        make_folder(host / "ckpt")
+        (host / f"ckpt/model-0000{number + 1}-of-00003.safetensors").unlink()
+    assert_same(ranks.run(2, load, hosts), [weights()] * 2)
+    save_safetensors({"count": torch.tensor(8)}, hosts[1] / "ckpt/model-00003-of-00003.safetensors")
+    ranks.fail(2, load, "see a different model-00003", directories=hosts)
+    for host, name in zip(hosts[2:], ("model", "other"), strict=True):
+        (host / "ckpt").mkdir()
+        save_safetensors({name: ramp(1)}, host / f"ckpt/{name}.safetensors")
+    ranks.fail(2, load, "see a different set of files", directories=hosts[2:])
+
+
+def set_state(thing, state):
+    thing.x = state
+
+
+class WithSetter:
+    def __reduce__(self):
+        return WithSetter, (), 5, None, None, set_state
+
+
+def test_unusual_entries_are_values_and_block_nothing(path):
+    loop = {"w": ramp(1)}
+    loop["again"] = loop
+    deep = [ramp(1)]
+    for _ in range(210):
+        deep = [deep]
+    vocabulary = {str(number).encode(): number for number in range(20_000)}
+    odd = {"loop": loop, "deep": deep, "bits": torch.zeros(2, dtype=torch.uint8).view(torch.bits8)}
+    torch.save(odd | {"vocabulary": vocabulary, "set": WithSetter(), "w": ramp(2)}, path)
+    assert "vocabulary" in shardkeep.open(path)
+    loaded = shardkeep.load(path, allow="all")
+    assert (loaded["w"].tolist(), loaded["vocabulary"], loaded["set"].x) == ([0, 1], vocabulary, 5)
+    assert loaded["loop"]["again"]["again"]["w"].tolist() == [0]
+    assert loaded["bits"].dtype == torch.bits8
+
+
+def test_views_of_one_storage_share_their_reads(path):
+    matrix = ramp(600, 600)
+    torch.save([*matrix.unbind(0), *matrix.unbind(1)], path)
+    before = bytes_read()
+    loaded = shardkeep.load(path)
+    assert bytes_read() - before < 3 * path.stat().st_size
+    assert_same([torch.stack(loaded[:600]), torch.stack(loaded[600:], 1)], [matrix, matrix])

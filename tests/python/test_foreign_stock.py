@@ -19,6 +19,7 @@ from support.tools import (
     Shard,
     assert_same,
     bits,
+    bytes_read,
     distribute,
     files_in,
     flip_a_bit,
@@ -178,6 +179,30 @@ def test_per_rank_indexes_reshard_also_from_private_directories(ranks, hosts):
     ranks.fail(2, load, "has gaps", "[6:7, 0:2] of 'w'", directories=hosts)
 
 
+@needs_torch("2.9")
+def test_per_rank_indexes_that_are_stale_or_lost(ranks, path):
+    def save(step):
+        weight = distribute(torch.full((6,), step), (dist.get_world_size(),), Shard(0))
+        stock.save({"w": weight, "step": step}, checkpoint_id=path, use_collectives=False)
+
+    ranks.run(3, lambda _: save(100))
+    ranks.run(2, lambda _: save(200))
+    for loaded in ranks.run(3, lambda _: shardkeep.load(path)):
+        assert (loaded["w"].tolist(), loaded["step"]) == ([200] * 6, 200)
+    (path / "__1.metadata").unlink()
+    with pytest.raises(CheckpointError, match=r"no rank can find __1\.metadata"):
+        shardkeep.load(path)
+
+
+def test_a_host_with_a_data_file_of_an_earlier_save_is_noticed(ranks, hosts):
+    def save(step):
+        stock.save({"w": distribute(torch.full((6,), step), (3,), Shard(0))}, checkpoint_id="ckpt")
+
+    ranks.run(3, lambda _: save(1), hosts)
+    ranks.run(3, lambda _: save(2), [hosts[0], hosts[2], hosts[1]])
+    ranks.fail(3, lambda _: shardkeep.load("ckpt"), "see a different __", directories=hosts)
+
+
 def test_private_directories_of_stock_load_together(ranks, hosts):
     def work(rank):
         stock.save({"w": distribute(ramp(4, 3), (2,), Shard(0))}, checkpoint_id="ckpt")
@@ -227,6 +252,16 @@ def test_an_index_cannot_lead_outside_its_directory(copy):
         shardkeep.load(copy)
 
 
+def test_a_damaged_length_is_not_allocated(copy):
+    def lengthen(index):
+        key = next(key for key in index.storage_data if key.fqn == "step")
+        index.storage_data[key].length = 1 << 50
+
+    edit_index(copy, lengthen)
+    with pytest.raises(CheckpointError, match="truncated"):
+        shardkeep.load(copy, select="step")
+
+
 def test_an_index_is_never_run(copy, tmp_path):
     class Creating:
         def __reduce__(self):
@@ -274,9 +309,6 @@ def test_a_flipped_bit_fails_the_zips_checksum(path, size):
 
 
 def test_a_part_is_read_without_the_rest(path):
-    def bytes_read():
-        return int(Path("/proc/self/io").read_text().split()[1])
-
     stock.save({"w": ramp(4096, 1024), "other": ramp(1 << 22)}, checkpoint_id=path)
     stored = shardkeep.open(path)["w"]
     before = bytes_read()

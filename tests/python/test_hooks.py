@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as stock
 import shardkeep
 import shardkeep.dcp as dist_cp
 from shardkeep import CheckpointError
-from support.tools import Shard, assert_same, distribute, ramp, whole
+from support.tools import Shard, assert_same, distribute, needs_torch, ramp, whole
 
 pytestmark = pytest.mark.every_torch
 
@@ -156,3 +156,29 @@ def test_planners_that_do_not_flatten(path):
     dist_cp.save({"w": ramp(2), "rest": {"a": 1}}, checkpoint_id=path, planner=saving)
     dist_cp.load(loaded := {"w": torch.zeros(2), "rest": {}}, checkpoint_id=path, planner=loading)
     assert (loaded["w"].tolist(), loaded["rest"]) == ([0, 1], {"a": 1})
+
+
+def test_a_planner_that_renames_flat_keys_beside_a_plain_dict(path):
+    class Renaming(stock.DefaultLoadPlanner):
+        def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
+            super().set_up_planner(state_dict, metadata, is_coordinator)
+            assert metadata.storage_meta.checkpoint_id == path
+            self.state_dict["old"] = self.state_dict.pop("new")
+
+    dist_cp.save({"old": ramp(2), "config": {"a": 1}}, checkpoint_id=path)
+    loaded = {"new": torch.zeros(2), "config": {"a": 0}}
+    dist_cp.load(loaded, checkpoint_id=path, planner=Renaming(allow_partial_load=True))
+    assert (loaded["new"].tolist(), loaded["config"]) == ([0, 1], {"a": 1})
+
+
+@needs_torch("2.9")
+def test_without_collectives_hooks_keep_each_ranks_own(ranks, path):
+    def work(rank):
+        saving, loading = prefixing()
+        own = {"rng": torch.tensor([rank]), "seen": rank}
+        dist_cp.save(state() | own, checkpoint_id=path, planner=saving, use_collectives=False)
+        loaded = state(0) | {"rng": torch.tensor([-1]), "seen": -1}
+        dist_cp.load(loaded, checkpoint_id=path, planner=loading)
+        return gathered(loaded), loaded["rng"].item(), loaded["seen"]
+
+    assert ranks.warn(2, work, "'old.rng'") == [(EXPECTED, rank, rank) for rank in range(2)]

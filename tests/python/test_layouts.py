@@ -94,7 +94,6 @@ def test_fsdp1_resumes_through_its_own_loader_after_install(ranks, path):
         model.set_state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT)
         return model, torch.optim.AdamW(model.parameters())
 
-    @installed()
     def save(rank):
         model, optimizer = make(0)
         take_step(model, optimizer, tokens(0))
@@ -103,7 +102,6 @@ def test_fsdp1_resumes_through_its_own_loader_after_install(ranks, path):
         stock.save(state, checkpoint_id=path)
         return [take_step(model, optimizer, tokens(step)) for step in (1, 2)]
 
-    @installed()
     def load(rank):
         model, optimizer = make(1)
         stock.load(state := {"model": model.state_dict()}, checkpoint_id=path)
@@ -113,9 +111,9 @@ def test_fsdp1_resumes_through_its_own_loader_after_install(ranks, path):
         optimizer.load_state_dict(model.optim_state_dict_to_load(model, optimizer, saved))
         return [take_step(model, optimizer, tokens(step)) for step in (1, 2)]
 
-    losses = ranks.run(2, save)[0]
+    losses = ranks.run(2, lambda rank: installed()(save)(rank))[0]
     assert any(path.glob("manifest.*"))
-    assert ranks.run(3, load)[0] == pytest.approx(losses, rel=1e-6)
+    assert ranks.run(3, lambda rank: installed()(load)(rank))[0] == pytest.approx(losses, rel=1e-6)
 
 
 def sharded_tensor(local, offsets, shape):

@@ -157,3 +157,19 @@ def test_factored_moments_of_a_sharded_parameter(ranks, path):
 
     ranks.run(2, save)
     ranks.run(3, load)
+
+
+@needs_torch("2.9")
+def test_named_parameters_in_another_order_are_refused(path):
+    named = [(name, torch.nn.Parameter(ramp(2))) for name in "ab"]
+    shardkeep.save(path, torch.optim.Adam(named))
+    with pytest.raises(CheckpointError, match="it has 'b' where 'a' was saved"):
+        shardkeep.load(path, torch.optim.Adam(named[::-1]))
+
+
+def test_a_schedulers_numbered_keys_come_back_from_stock_as_numbers(path):
+    def make(milestones):
+        return {"scheduler": torch.optim.lr_scheduler.MultiStepLR(Job().optimizer, milestones)}
+
+    stock.save(make([1, 2]), checkpoint_id=path)
+    assert shardkeep.load(path, make([2, 9]))["scheduler"].milestones == {1: 1, 2: 1}

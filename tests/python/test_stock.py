@@ -25,7 +25,7 @@ def plain_state():
         "dtypes": [
             ramp(4).to(d) for d in (torch.bfloat16, torch.float8_e5m2, torch.bool, torch.cfloat)
         ],
-        "optim": {"state": {}, "groups": [{"lr": 0.1, "betas": (0.9, 0.99), "params": [0, 1]}]},
+        "optim": {"groups": [{"lr": 0.1, "betas": (0.9, 0.99), "params": [0, 1]}]},
         "step": 7,
     }
 
@@ -97,3 +97,13 @@ def test_stock_sees_the_lowest_ranks_version_and_every_ranks_keys(ranks, path):
 
     ranks.warn(2, save, "'seed'")
     assert convert(path) == {"seed": 0, "own": 0, "own@rank1": 1, "loader": {"dp0": 0, "dp1": 1}}
+
+
+def test_stock_gives_each_rank_its_own_keys_of_a_plain_dict(ranks, path):
+    def work(rank):
+        shardkeep.save(path, {"loader": {f"dp{rank}": 10 + rank}, "train": {"step": 7}})
+        state = {"loader": {f"dp{rank}": 0}, "train": (train := {"step": 0})}
+        stock.load(state, checkpoint_id=path)
+        return state["loader"], train
+
+    assert ranks.run(2, work) == [({f"dp{rank}": 10 + rank}, {"step": 7}) for rank in range(2)]

@@ -293,3 +293,22 @@ def test_a_module_within_a_wrapper_is_checked_before_it_changes(path):
     assert torch.equal(shorter.model[0].weight, before)
     shardkeep.load(path, {"app": shorter}, partial=True)
     assert torch.equal(shorter.model[0].weight, saved.model[0].weight)
+
+
+class Replay:
+    def __init__(self, rows, best):
+        self.state = {"rows": ramp(rows, 2), "best": best}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_an_objects_placeholders_take_what_was_saved(path):
+    shardkeep.save(path, [Replay(3, None)])
+    (replay,) = shardkeep.load(path, [Replay(0, ramp(1))])
+    assert (replay.state["rows"].tolist(), replay.state["best"]) == (ramp(3, 2).tolist(), None)
+    with pytest.raises(CheckpointError, match=r"of shape \(3, 2\).*put None in the object's place"):
+        shardkeep.load(path, [Replay(2, None)])

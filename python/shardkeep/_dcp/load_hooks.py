@@ -16,6 +16,7 @@ from shardkeep._adapters.layouts import narrow, relative
 from shardkeep._adapters.torch import TorchArray
 from shardkeep._call import Call
 from shardkeep._dcp.planning import plan_together
+from shardkeep._dcp.routing import Request, xla_planners
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._read import find_opaque, read_arrays, read_items
 from shardkeep._state.decoder import Decoder
@@ -50,13 +51,26 @@ class _Wanted(Array):
         self.deliver(self.host[0])
 
 
-def run_load_planner(
-    call: Call, checkpoint: _core.Checkpoint, planner: Any, state: dict[str, Any], decoder: Decoder
+def set_up_planner(
+    call: Call,
+    checkpoint: _core.Checkpoint,
+    request: Request,
+    state: dict[str, Any],
+    decoder: Decoder,
 ) -> None:
+    planner = request.planner
     decoder.admit(_INDEX_CLASSES)
-    index = decoder.unpickle(checkpoint.dcp_index())
+    is_for_xla = isinstance(planner, xla_planners("SPMDLoadPlanner"))
+    index = decoder.unpickle(checkpoint.present_to_planner(call.session, is_for_xla))
+    index.storage_meta = index.storage_meta or index_classes.StorageMeta(request.path)
     call.session.enter(f"running its {type(planner).__name__}")
     planner.set_up_planner(state, index, call.session.rank == 0)
+
+
+def run_load_planner(
+    call: Call, checkpoint: _core.Checkpoint, planner: Any, decoder: Decoder
+) -> None:
+    """It has been set up."""
     plan = plan_together(call, planner.create_local_plan(), planner.create_global_plan)
     items = planner.finish_plan(plan).items
 

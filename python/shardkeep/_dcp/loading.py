@@ -4,10 +4,10 @@ import torch
 import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
-from shardkeep._call import Call, collective
+from shardkeep._call import Call
 from shardkeep._dcp import routing
 from shardkeep._dcp.errors import as_both_errors
-from shardkeep._dcp.load_hooks import run_load_planner
+from shardkeep._dcp.load_hooks import run_load_planner, set_up_planner
 from shardkeep._errors import CheckpointError
 from shardkeep._load import LoadOptions, load_tree
 from shardkeep._state.decoder import Decoder
@@ -18,36 +18,43 @@ _ALLOWING = "pass {} to torch.serialization.add_safe_globals, or install() witho
 
 @as_both_errors()
 def load(request: routing.Request) -> None:
-    hugging_face = routing.stock_class("HuggingFaceStorageReader")
-    readers = (stock.FileSystemReader, hugging_face)
-    if obstacle := routing.find_obstacle(request, stock.StorageReader, *readers):
-        routing.leave_to_stock("load", obstacle)
-        state = request.expand()
-        routing.STOCK_LOAD(*request.for_stock(state, is_load=True))
-        _hand_over(request, state)
-        return
+    readers = (stock.FileSystemReader, routing.stock_class("HuggingFaceStorageReader"))
+    obstacle = routing.find_obstacle(request, stock.StorageReader, *readers)
+    try:
+        if not obstacle:
+            loaded = _load(request)
+            with request.meeting("load", lambda: _hand_over(request, loaded)):
+                return
+    except CheckpointError as error:
+        if not routing.has_paths_by_rank(error):
+            raise
+        obstacle = "a path that differs between the ranks"
+    routing.leave_to_stock("load", obstacle)
+    state = request.expand()
+    routing.STOCK_LOAD(*request.for_stock(state, is_load=True))
+    _hand_over(request, state)
 
+
+def _load(request: routing.Request) -> Any:
     is_strict = routing.settings.is_strict
     rules = routing.rules_of(request.planner, stock.DefaultLoadPlanner, "SPMDLoadPlanner")
     decoder = Decoder(() if is_strict else "all", _ALLOWING)
-    path = request.path
-    with collective(
-        "load", path, request.group, _core.DEFAULT_TIMEOUT, _core.DEFAULT_MEMORY
-    ) as call:
-        checkpoint = _open(call, wants_safetensors=type(request.storage) is hugging_face)
-        call.session.enter("collecting the state")
-        state = request.expand()
+    is_partial = bool(getattr(request.planner, "allow_partial_load", False))
+    with request.meeting("load", request.expand) as (call, state):
+        is_export = type(request.storage) is routing.stock_class("HuggingFaceStorageReader")
+        checkpoint = _open(call, wants_safetensors=is_export)
+        if rules is None or is_partial:  # after a partial load, people ask it what was missing
+            set_up_planner(call, checkpoint, request, state, decoder)
         if rules is None:
-            run_load_planner(call, checkpoint, request.planner, state, decoder)
+            run_load_planner(call, checkpoint, request.planner, decoder)
         else:
-            partial = getattr(request.planner, "allow_partial_load", False)
-            options = LoadOptions(bool(partial), is_lenient=True, is_strict=is_strict)
+            call.session.enter("collecting the state")
+            options = LoadOptions(is_partial, is_lenient=True, is_strict=is_strict)
             load_tree(call, checkpoint, _tree_with_memory(state, rules), decoder, options)
-        call.session.enter("restoring the state")
-        _hand_over(request, state)
         if decoder.trusted:
             names = ", ".join(decoder.trusted)
             call.warnings.append(f"unpickled {names}, which can run code, as stock DCP does")
+    return state
 
 
 def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:

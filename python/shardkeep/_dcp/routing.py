@@ -1,6 +1,8 @@
 """Whether a call is shardkeep's to make, and what its planner and storage object then mean."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,8 @@ import torch.distributed.checkpoint as stock
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
 
-from shardkeep._call import warn
+from shardkeep import _core
+from shardkeep._call import Call, collective, warn
 from shardkeep._errors import CheckpointError
 from shardkeep._paths import is_url
 from shardkeep._state.tree import Rules
@@ -65,6 +68,32 @@ class Request:
             expanded[key] = expanded[key].state_dict()
         return expanded
 
+    @contextmanager
+    def meeting(self, verb: str, first: Callable[[], Any]) -> Iterator[tuple[Call, Any]]:
+        """A collective call, and the result of the user's code that runs before it.
+
+        That code may make calls of its own. What it raises goes unchanged to this rank's caller,
+        as with stock, and fails the other ranks.
+        """
+        result, failure = None, None
+        try:
+            result = first()
+        except Exception as error:
+            failure = error
+        try:
+            with collective(
+                verb, self.path, self.group, _core.DEFAULT_TIMEOUT, _core.DEFAULT_MEMORY
+            ) as call:
+                call.session.enter("running a Stateful object")
+                if failure is not None:
+                    raise failure
+                yield call, result
+        except CheckpointError:
+            if failure is None:
+                raise
+        if failure is not None:
+            raise failure
+
     def for_stock(self, state: dict[str, Any], *, is_load: bool) -> tuple[Any, ...]:
         """The arguments of stock's private functions."""
         from torch.distributed.checkpoint._storage_utils import _storage_setup
@@ -112,8 +141,16 @@ def rules_of(planner: Any, default_type: type, xla_name: str) -> Rules | None:
     """None for a planner whose hooks have to be run."""
     if planner is None or (type(planner) is default_type and vars(planner)["flatten_state_dict"]):
         return Rules.DCP
-    xla_types = [getattr(sys.modules.get(name), xla_name, None) for name in _XLA_PLANNER_MODULES]
-    return Rules.XLA if type(planner) in xla_types else None
+    return Rules.XLA if type(planner) in xla_planners(xla_name) else None
+
+
+def xla_planners(name: str) -> tuple[type, ...]:
+    found = (getattr(sys.modules.get(module), name, None) for module in _XLA_PLANNER_MODULES)
+    return tuple(filter(None, found))
+
+
+def has_paths_by_rank(error: CheckpointError) -> bool:
+    return _core.PATHS_DIFFER in str(error)
 
 
 def leave_to_stock(verb: str, obstacle: str) -> None:

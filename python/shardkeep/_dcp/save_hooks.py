@@ -12,7 +12,6 @@ from shardkeep._adapters.layouts import layout_of, narrow
 from shardkeep._call import Call
 from shardkeep._core import Kind
 from shardkeep._dcp.planning import plan_together
-from shardkeep._dcp.routing import Request
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._markers import Sharded
 from shardkeep._state.tree import Rules, Tree
@@ -21,12 +20,13 @@ from shardkeep._state.values import Encoded
 _Paths = dict[str, Sequence[str | int]]
 
 
-def run_save_planner(call: Call, request: Request, state: dict[str, Any]) -> Tree | None:
+def run_save_planner(
+    call: Call, planner: Any, state: dict[str, Any], meta: Any, use_collectives: bool
+) -> Tree | None:
     """None if the planner keeps data of its own in the index, for which a manifest has no place."""
-    planner, is_coordinator = request.planner, call.session.rank == 0
+    is_coordinator = call.session.rank == 0
     call.session.enter(f"running its {type(planner).__name__}")
     if "storage_meta" in inspect.signature(planner.set_up_planner).parameters:
-        meta = (request.storage or stock.FileSystemWriter(request.path)).storage_meta()
         planner.set_up_planner(state_dict=state, storage_meta=meta, is_coordinator=is_coordinator)
     else:
         planner.set_up_planner(state, is_coordinator)
@@ -39,22 +39,29 @@ def run_save_planner(call: Call, request: Request, state: dict[str, Any]) -> Tre
         paths = _paths_in(metadata)
         return [(plan, paths) for plan in plans]
 
-    def require_all_written(written: list[set[str]]) -> list[None]:
-        by_any = set().union(*written)
-        if lost := [name for name in declared if name not in by_any]:
-            raise CheckpointError(
-                f"no rank writes {', '.join(map(repr, lost[:8]))}, although the planner listed it; "
-                "to leave a key out, drop it before create_local_plan returns"
-            )
-        return [None] * len(written)
-
-    plan, paths = plan_together(call, planner.create_local_plan(), plan_all)
-    if paths is None:
+    if use_collectives:
+        plan, paths = plan_together(call, planner.create_local_plan(), plan_all)
+    else:
+        ((plan, paths),) = plan_all([planner.create_local_plan()])
+    items = [] if paths is None else planner.finish_plan(plan).items
+    written = None if paths is None else {item.index.fqn for item in items}
+    if not plan_together(call, (list(declared), written), _check_coverage):
         return None
-    items = planner.finish_plan(plan).items
-    plan_together(call, {item.index.fqn for item in items}, require_all_written)
     leaves = _resolve(planner, items, _storages_in(state))
     return Tree.of_leaves((paths.get(name, (name,)), leaf) for name, leaf in leaves.items())
+
+
+def _check_coverage(by_rank: list[tuple[list[str], set[str] | None]]) -> list[bool]:
+    """From the keys that each rank has seen listed and will write: whether to go on."""
+    if any(written is None for _, written in by_rank):
+        return [False] * len(by_rank)
+    by_any = {name for _, written in by_rank for name in written or ()}
+    if lost := [name for declared, _ in by_rank for name in declared if name not in by_any]:
+        raise CheckpointError(
+            f"no rank writes {', '.join(map(repr, lost[:8]))}, although it was listed; to leave a "
+            "key out, drop it before create_local_plan returns"
+        )
+    return [True] * len(by_rank)
 
 
 def _paths_in(metadata: Any) -> _Paths | None:

@@ -23,14 +23,14 @@ _NAMES_BY_MODULE = {
     "numpy": "dtype",
     "pathlib": "Path PosixPath PurePosixPath",
     "types": "SimpleNamespace",
-    "torch": "Size Tensor device",
+    "torch": "Size Tensor device per_channel_affine per_tensor_affine qint8 qint32 quint8",
     "torch.storage": "UntypedStorage",
     "torch._tensor": "_rebuild_from_type_v2",
     "torch.nn.parameter": "Parameter",
     "torch.serialization": "_get_layout",
     "torch.torch_version": "TorchVersion",
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2 "
-    "_rebuild_tensor_v3 _rebuild_wrapper_subclass",
+    "_rebuild_qtensor _rebuild_tensor_v3 _rebuild_wrapper_subclass",
 }
 _LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

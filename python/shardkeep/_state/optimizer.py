@@ -38,6 +38,16 @@ def parameters_by_key(optimizer: Any, saved_groups: Any) -> dict[str, Any]:
             f"its groups had {saved} parameters when it was saved, but have {own} here; build the "
             "optimizer as it was built then, or leave it out"
         )
+    saved_names, names = (
+        [name for group in groups for name in group.get("param_names", ())]
+        for groups in (saved_groups, optimizer.param_groups)
+    )
+    if saved_names != names and sorted(saved_names) == sorted(names):
+        old, new = next(pair for pair in zip(saved_names, names, strict=True) if pair[0] != pair[1])
+        raise CheckpointError(
+            f"it has '{new}' where '{old}' was saved; give the optimizer its parameters in "
+            "the order that they had"
+        )
     return {
         str(key): parameter
         for theirs, ours in zip(saved_groups, optimizer.param_groups, strict=True)

@@ -76,18 +76,17 @@ class Result:
 
     def build(self, *, cast: bool) -> Any:
         """Updates containers and Stateful objects. All leaves must have been read."""
-        return self._build(self._nodes[0], cast, is_lent=False)
+        return self._build(self._nodes[0], cast)
 
-    def _build(self, node: ResultNode, cast: bool, *, is_lent: bool) -> Any:
+    def _build(self, node: ResultNode, cast: bool) -> Any:
         target = None if node.target == NONE else self._tree.nodes[node.target]
-        is_lent = is_lent or (target is not None and target.stateful is not None)
-        items = {child.key: self._build(child, cast, is_lent=is_lent) for child in node.children}
+        items = {child.key: self._build(child, cast) for child in node.children}
         if target is not None and node.in_place:
             built = target.content
             if node.kind not in (Kind.TENSOR, Kind.VALUE):
                 # What a state_dict() lends may be the object's live state, and a container that
                 # stands in two places may have two different things to become.
-                is_shared = is_lent or id(built) in self._updated
+                is_shared = target.is_lent or id(built) in self._updated
                 self._updated.add(id(built))
                 built = _update(built, node.kind, items, target.fit, in_a_copy=is_shared)
         elif node.kind is Kind.PER_RANK:

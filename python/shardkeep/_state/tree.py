@@ -41,6 +41,8 @@ class Node:
     stateful: Any = None
     # Hands a Stateful object its state.
     restore: Callable[[Any], object] | None = None
+    # Whether it is the state of a Stateful object, or lies within one.
+    is_lent: bool = False
     fit: Fit = Fit.EXACT
     # Whether no tensor or PerRank lies in it. If so, `plain_copy` is `content` with any Stateful
     # objects replaced by their state.
@@ -57,7 +59,7 @@ class Tree:
         self.nodes: list[Node] = []
         # Classes that a load refuses by default, each with a node whose key uses it.
         self.refused_in_keys: dict[str, int] = {}
-        self._rules = rules
+        self.rules = rules
         self._tensor_types: tuple[type, ...] = (
             Sharded,
             *_loaded_types("torch.Tensor", "jax.Array"),
@@ -118,12 +120,14 @@ class Tree:
         self, thing: Any, parent: int, key: Any, encoded_key: "_core._Key", depth: int, grows: bool
     ) -> Node:
         number = len(self.nodes)
+        is_lent = parent != NONE and self.nodes[parent].is_lent
         node = Node(parent, key, encoded_key, Kind.VALUE, thing)
         self.nodes.append(node)
         try:
             if accessors := self._accessors_of(thing):
                 node.stateful, node.content, node.restore = thing, accessors.get(), accessors.set
-                grows = True
+                grows = is_lent = True
+            node.is_lent = is_lent
             node.kind = self._kind_of(node.content, depth)
         except _TooDeepError:
             name = self.name(number)[:80]
@@ -138,7 +142,10 @@ class Tree:
             if thing is None:
                 node.fit = Fit.TAKES_ALL
         elif node.kind is Kind.TENSOR:
-            if grows and is_raw_array(node.content):
+            # An object's empty tensor is a placeholder, as in a buffer that has yet to fill.
+            if is_lent and _is_empty_placeholder(node.content):
+                node.fit = Fit.FOLLOWS
+            elif grows:
                 node.fit = Fit.GROWS
         elif node.kind is Kind.PER_RANK:
             self._add(node.content.value, number, "", _NO_KEY, depth + 1, grows)
@@ -178,8 +185,8 @@ class Tree:
 
         # The root's keys say what the caller wants, so a missing one is never just dropped.
         is_request = depth == 0 and children and node.stateful is None
-        if is_data and not is_request and not is_module and self._rules is not Rules.DCP:
-            node.fit = Fit.FOLLOWS if depth > 0 or self._rules is Rules.NATIVE else Fit.EXACT
+        if is_data and not is_request and not is_module and self.rules is not Rules.DCP:
+            node.fit = Fit.FOLLOWS if depth > 0 or self.rules is Rules.NATIVE else Fit.EXACT
         elif grows:
             node.fit = Fit.GROWS
         # A parameter that had no state when it was saved gets none.
@@ -191,7 +198,7 @@ class Tree:
         """None unless it is Stateful."""
         if (
             type(thing) in _SCALARS
-            or self._rules is not Rules.NATIVE
+            or self.rules is not Rules.NATIVE
             or isinstance(thing, (type, *self._tensor_types))
         ):
             return None
@@ -201,11 +208,12 @@ class Tree:
         return generators.accessors_of(thing)
 
     def _is_tensor(self, thing: Any) -> bool:
-        return (
-            isinstance(thing, self._tensor_types)
-            or (self._rules is Rules.NATIVE and is_raw_array(thing))
-            or (type(thing) not in _SCALARS and hasattr(type(thing), "__create_write_items__"))
-        )
+        if isinstance(thing, self._tensor_types):
+            # Its elements mean nothing without its scales, so torch's quantized one is a value.
+            return not str(getattr(thing, "dtype", "")).startswith(("torch.qint", "torch.quint"))
+        if self.rules is Rules.NATIVE and is_raw_array(thing):
+            return True
+        return type(thing) not in _SCALARS and hasattr(type(thing), "__create_write_items__")
 
     def _kind_of(self, thing: Any, depth: int) -> Kind:
         if depth >= _core.MAX_NESTING:
@@ -231,7 +239,7 @@ class Tree:
                 return True
             thing = thing.values()
         elif isinstance(thing, tuple):
-            if self._rules is not Rules.NATIVE:
+            if self.rules is not Rules.NATIVE:
                 return False
             for_mappings = False
         elif not isinstance(thing, list):
@@ -247,6 +255,14 @@ class Tree:
 
 class _TooDeepError(Exception):
     pass
+
+
+def _is_empty_placeholder(tensor: Any) -> bool:
+    return (
+        type(tensor).__name__ in ("Tensor", "ndarray")
+        and 0 in tensor.shape
+        and not hasattr(tensor, "global_shape")
+    )
 
 
 def _loaded_types(*names: str) -> tuple[type, ...]:

@@ -1,6 +1,7 @@
 """Real processes as ranks. They are reused, as each takes seconds to import torch."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -54,6 +55,7 @@ def _serve(pipe, rank, prepare):
 
     # A shell starts a background job with Ctrl-C ignored, and Python then leaves it so.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     if prepare:
         prepare(rank)
@@ -134,7 +136,11 @@ class Ranks:
 
     def _collect(self, rank, deadline):
         pipe = self._workers[rank][1]
-        assert pipe.poll(max(deadline - time.monotonic(), 0)), f"rank {rank} hangs"
+        if not pipe.poll(max(deadline - time.monotonic(), 0)):
+            for process, _ in self._workers.values():
+                os.kill(process.pid, signal.SIGUSR1)  # it prints its stack
+                time.sleep(0.5)
+            raise AssertionError(f"rank {rank} hangs")
         try:
             return cloudpickle.loads(pipe.recv_bytes())
         except (EOFError, ConnectionError):

@@ -12,8 +12,6 @@ import torch
 # The one place where every supported torch has them.
 from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
 
-import shardkeep
-
 __all__ = ["DTensor", "Replicate", "Shard"]
 
 SENTINEL = -7.0
@@ -83,8 +81,16 @@ def assert_same(actual, expected):
 @contextlib.contextmanager
 def installed():
     """Rank processes are reused, so none may stay patched."""
+    import shardkeep  # some programs that use this file must do without it
+
     shardkeep.install(strict=True)
     try:
         yield
     finally:
         shardkeep.uninstall()
+
+
+def bytes_read():
+    """By this process so far."""
+    with open("/proc/self/io") as counters:
+        return int(counters.read().split()[1])

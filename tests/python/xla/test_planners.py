@@ -104,3 +104,15 @@ def test_the_gaps_that_torch_xlas_own_planner_leaves_are_named(ranks, path):
         shardkeep.CheckpointError, match=r"\[0:1, 0:3\] of 'w', \[3:4, 0:3\] of 'w'"
     ):
         shardkeep.load(path)
+
+
+def test_subclasses_of_either_load_planner_read_plain_containers(ranks, path):
+    def work(rank):
+        shardkeep.save(path, state(TWICE_ON_EACH_HOST))
+        assert_loads(shardkeep.dcp, type("Own", (stock_xla().SPMDLoadPlanner,), {})(), path)
+        groups = [{"lr": 0, "params": []}]
+        planner = type("Own", (stock.DefaultLoadPlanner,), {})()
+        shardkeep.dcp.load({"optim": {"groups": groups}}, checkpoint_id=path, planner=planner)
+        assert groups == GROUPS
+
+    ranks.run(2, work)
