@@ -26,6 +26,7 @@ STATES: dict[str, Callable[[], list[torch.Tensor]]] = {
     "41 staged tensors, 1 GB": lambda: [
         torch.randn(2560, 1280, dtype=torch.cfloat).conj() for _ in range(41)
     ],
+    "one staged tensor, 1 GiB": lambda: [torch.randn(8192, 16384, dtype=torch.cfloat).conj()],
 }
 
 
