@@ -125,6 +125,42 @@ SHARDKEEP_CLMUL std::uint32_t crc_clmul(Bytes data, std::uint32_t crc) {
 #endif
 
 #ifdef __x86_64__
+// For processors that multiply several lanes at once but lack AVX-512, such as AMD's Zen 3.
+#define SHARDKEEP_DOUBLE_CLMUL __attribute__((target("avx2,vpclmulqdq")))
+
+SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(const std::byte* data) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data));
+}
+
+SHARDKEEP_DOUBLE_CLMUL __m256i fold_double(__m256i lanes, __m256i by, const std::byte* next) {
+  return _mm256_clmulepi64_epi128(lanes, by, 0x00) ^ _mm256_clmulepi64_epi128(lanes, by, 0x11) ^
+         two_lanes_at(next);
+}
+
+SHARDKEEP_DOUBLE_CLMUL std::uint32_t crc_double_clmul(Bytes data, std::uint32_t crc) {
+  if (data.size() < 512) return crc_clmul(data, crc);
+  constexpr Pair kBy128 = fold_factors(128);
+  const __m256i by = _mm256_broadcastsi128_si256(load_as<Lane>(kBy128.data()));
+  __m256i a = two_lanes_at(data.data()) ^ _mm256_set_epi64x(0, 0, 0, ~crc);
+  __m256i b = two_lanes_at(&data[32]);
+  __m256i c = two_lanes_at(&data[64]);
+  __m256i d = two_lanes_at(&data[96]);
+  for (data = data.subspan(128); data.size() >= 128; data = data.subspan(128)) {
+    a = fold_double(a, by, data.data());
+    b = fold_double(b, by, &data[32]);
+    c = fold_double(c, by, &data[64]);
+    d = fold_double(d, by, &data[96]);
+  }
+  std::array<std::byte, 128> last{};
+  auto* out = reinterpret_cast<__m256i*>(last.data());
+  _mm256_storeu_si256(out, a);
+  _mm256_storeu_si256(out + 1, b);
+  _mm256_storeu_si256(out + 2, c);
+  _mm256_storeu_si256(out + 3, d);
+  _mm256_zeroupper();  // the narrow kernel runs legacy SSE instructions
+  return crc_clmul(data, crc_clmul(last, ~0U));
+}
+
 #define SHARDKEEP_WIDE_CLMUL __attribute__((target("avx512f,vpclmulqdq")))
 
 SHARDKEEP_WIDE_CLMUL __m512i fold_wide(__m512i lanes, __m512i by, const std::byte* next) {
@@ -166,6 +202,9 @@ std::vector<CrcKernel> detect_kernels() {
   if (__builtin_cpu_supports("pclmul")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
       kernels.push_back({"vpclmulqdq", crc_wide_clmul});
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+      kernels.push_back({"vpclmulqdq-256", crc_double_clmul});
     }
     kernels.push_back({"pclmulqdq", crc_clmul});
   }
