@@ -173,7 +173,7 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
       }
     }
   }
-  std::ranges::stable_sort(spans, {}, [](const Read::Span& span) {
+  std::ranges::sort(spans, {}, [](const Read::Span& span) {
     const Extent& extent = span.source.placement->extent;
     return std::pair(extent.file, extent.offset + span.begin);
   });
