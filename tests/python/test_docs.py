@@ -25,6 +25,17 @@ def test_the_first_example(tmp_path, monkeypatch):
     assert run_examples("usage.md")["state"]["model"]["weight"].trace() == 3
 
 
+def test_the_line_that_moves_a_job(path):
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        run_examples("migration.md")
+        dcp.save({"step": 1}, checkpoint_id=path)
+    finally:
+        shardkeep.uninstall()
+    assert any(path.glob("manifest.*"))
+
+
 def test_the_format_page_is_enough_for_a_reader(ranks, path):
     def wholes():
         return {
