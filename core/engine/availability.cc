@@ -72,8 +72,10 @@ void fail_for_twins(const std::string& name, int one_rank, int another_rank) {
 void require_same_files(Session& session, Store& store, const Manifest& manifest, bool is_leader) {
   std::vector<std::pair<int, std::string>> samples;
   const Listing listing = is_leader ? Listing::of(store.list("")) : Listing{};
+  const std::unordered_set<std::string> listed(listing.stock_data.begin(),
+                                               listing.stock_data.end());
   for (int file = 0; file < std::ssize(manifest.files); ++file) {
-    if (std::ranges::count(listing.stock_data, manifest.file_name(file)) == 0) continue;
+    if (!listed.contains(manifest.file_name(file))) continue;
     session.poll()();
     samples.emplace_back(file, sample_file(store, manifest.file_name(file)));
   }

@@ -125,6 +125,14 @@ std::byte* View::address_of(const Dims& position) const {
   return data + distance;
 }
 
+bool is_row_major(const Box& box, const Dims& strides, std::int64_t element_bytes) {
+  std::int64_t stride = element_bytes;
+  for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) {
+    if (box.sizes[axis] > 1 && strides[axis] != stride) return false;
+  }
+  return true;
+}
+
 void copy_box(const View& from, const View& to, const Box& part) {
   if (part.empty()) return;
   const std::vector<Axis> axes = join_axes(from, to, part);
@@ -154,10 +162,7 @@ std::byte* find_in_place(const PackedRange& range, const View& view) {
   if (range.dtype != view.dtype) return nullptr;
   const Box& box = *range.box;
   const std::int64_t size = range.dtype->size;
-  std::int64_t stride = size;
-  for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) {
-    if (box.sizes[axis] > 1 && view.strides[axis] != stride) return nullptr;
-  }
+  if (!is_row_major(box, view.strides, size)) return nullptr;
   std::byte* start = nullptr;
   bool contained = true;
   for_each_box_in_range(box, range.begin / size, range.end / size,

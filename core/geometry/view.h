@@ -33,6 +33,9 @@ struct View {
   [[nodiscard]] std::byte* address_of(const Dims& position) const;
 };
 
+/// Whether these strides, in bytes, leave the box in row-major order without gaps.
+bool is_row_major(const Box& box, const Dims& strides, std::int64_t element_bytes);
+
 /// Copies `part`, which both views contain, casting if their dtypes differ.
 void copy_box(const View& from, const View& to, const Box& part);
 

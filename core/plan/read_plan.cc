@@ -101,11 +101,9 @@ void add_span(Read::Span span, std::vector<Read>& reads) {
 bool Source::is_packed() const {
   const Arrangement& elements = placement->elements;
   if (placement->is_compressed || elements.is_conjugated || elements.is_negated) return false;
-  std::int64_t stride = elements.dtype->size;
-  for (std::size_t axis = box->axes(); axis-- > 0; stride *= box->sizes[axis]) {
-    if (box->sizes[axis] > 1 && elements.strides[axis] != stride) return false;
-  }
-  return elements.start == 0 && placement->extent.bytes == stride;
+  const std::int64_t size = elements.dtype->size;
+  return is_row_major(*box, elements.strides, size) && elements.start == 0 &&
+         placement->extent.bytes == box->elements() * size;
 }
 
 std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box) {
@@ -146,13 +144,12 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
     std::vector<BlockRange> blocks;
     std::vector<const View*> targets;
   };
-  std::map<std::tuple<int, std::int64_t, std::int64_t, const Placement*>, Demand> in_file_order;
+  std::map<const Placement*, Demand> demands;
   for (const auto& [source, view] : wants) {
     const auto part = intersect(*source.box, view->box);
     if (!part) continue;
     const Placement& placement = *source.placement;
-    Demand& demand = in_file_order[{placement.extent.file, placement.extent.offset,
-                                    placement.elements.start, &placement}];
+    Demand& demand = demands[&placement];
     demand.source = source;
     demand.targets.push_back(view);
     if (!placement.is_compressed) BlockFinder(source, block_bytes).add(*part, demand.blocks);
@@ -161,9 +158,9 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
   const std::int64_t step =
       std::max<std::int64_t>(limits::kReadBytes / block_bytes, 1) * block_bytes;
   std::vector<Read::Span> spans;
-  for (auto& [place, demand] : in_file_order) {
-    const std::int64_t bytes = demand.source.placement->extent.bytes;
-    if (demand.source.placement->is_compressed) {
+  for (auto& [placement, demand] : demands) {
+    const std::int64_t bytes = placement->extent.bytes;
+    if (placement->is_compressed) {
       spans.push_back({demand.source, 0, bytes, demand.targets});
     }
     for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {

@@ -1,7 +1,7 @@
 import sys
 from collections import Counter
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from shardkeep import _core
 from shardkeep._adapters import Array, Stager, adapt_tree
@@ -45,17 +45,7 @@ def save(
     with collective("save", path, group, timeout, memory) as call:
         check_choice("compare", compare, "sample", "full")
         call.session.enter("collecting the state")
-        tree = Tree(state, Rules.NATIVE)
-        refused = save_tree(call, tree, compare_in_full=compare == "full").refused
-        if refused:
-            listed = ", ".join(f"{name} (in '{tree.name(n)}')" for name, n in refused.items())
-            call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
-
-
-class Saved(NamedTuple):
-    result: _core.SaveResult
-    # The classes that a load refuses by default, each with a node that uses it.
-    refused: dict[str, int]
+        save_tree(call, Tree(state, Rules.NATIVE), compare_in_full=compare == "full")
 
 
 def save_tree(
@@ -65,7 +55,7 @@ def save_tree(
     compare_in_full: bool = False,
     is_lenient: bool = False,
     is_deduplicated: bool = False,
-) -> Saved:
+) -> _core.SaveResult:
     arrays = adapt_tree(tree, for_load=False)
     refused = tree.refused_in_keys | _add_values(tree, arrays)
     for name, node in refused.items():
@@ -91,8 +81,18 @@ def save_tree(
         is_deduplicated,
     )
     call.warnings += result.warnings
-    safe = allow_list.torch_safe_globals() if refused else {}
-    return Saved(result, {name: node for name, node in refused.items() if name not in safe})
+    if refused and tree.rules is Rules.NATIVE:  # only our own load takes allow=
+        _warn_of_refused(call, tree, refused)
+    return result
+
+
+def _warn_of_refused(call: Call, tree: Tree, refused: dict[str, int]) -> None:
+    safe = allow_list.torch_safe_globals()
+    listed = ", ".join(
+        f"{name} (in '{tree.name(node)}')" for name, node in refused.items() if name not in safe
+    )
+    if listed:
+        call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
 
 
 def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:

@@ -38,6 +38,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from shardkeep import _core
 from shardkeep._adapters import Array, adapt_tree
 from shardkeep._adapters.base import Dims
+from shardkeep._adapters.layouts import narrow
 from shardkeep._adapters.torch import dtype_name
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError
@@ -227,7 +228,8 @@ def _host_part(array: Array, box_offsets: Dims, start: Dims, sizes: Dims) -> tor
         for host, (offsets, box_sizes) in zip(array.host, array.boxes, strict=True)
         if tuple(offsets) == tuple(box_offsets) and 0 not in box_sizes
     )
-    return host.detach()[tuple(slice(at, at + size) for at, size in zip(start, sizes, strict=True))]
+    part: torch.Tensor = narrow(host.detach(), start, sizes)
+    return part
 
 
 def _require_loadable(name: str, stored: TensorStorageMetadata, array: Array) -> None:

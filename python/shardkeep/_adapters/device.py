@@ -12,7 +12,11 @@ _Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def staged_size(tensor: torch.Tensor) -> int:
-    return -(-tensor.nbytes // _core.STAGING_ALIGNMENT) * _core.STAGING_ALIGNMENT
+    return _aligned(tensor.nbytes)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _core.STAGING_ALIGNMENT) * _core.STAGING_ALIGNMENT
 
 
 class Arena:
@@ -31,7 +35,7 @@ class Arena:
         """A buffer for each part. For a save it holds the part's values."""
         if len(self._memory) < peak_bytes:
             del self._memory  # first, so that both are never held
-            size = -(-peak_bytes // _core.STAGING_ALIGNMENT) * _core.STAGING_ALIGNMENT
+            size = _aligned(peak_bytes)
             self._memory = allocate(size, is_pinned=not all(part.is_cpu for part in parts))
         at = len(self._memory) - sum(map(staged_size, parts)) if self._takes_far_end else 0
         self._takes_far_end = not self._takes_far_end

@@ -48,7 +48,7 @@ def _save(request: routing.Request, use_collectives: bool) -> stock.Metadata | N
             tree = run_save_planner(call, request.planner, state, about, use_collectives)
         if tree is None:
             return None
-        saved = save_tree(
+        result = save_tree(
             call,
             tree,
             # Without collectives stock keeps every rank's copy, so a sample is not enough.
@@ -56,6 +56,6 @@ def _save(request: routing.Request, use_collectives: bool) -> stock.Metadata | N
             is_lenient=not routing.settings.is_strict,
             is_deduplicated=rules is None and use_collectives,
         )
-    metadata: stock.Metadata = pickle.loads(saved.result.dcp_index())  # made just now, not read
+    metadata: stock.Metadata = pickle.loads(result.dcp_index())  # made just now, not read
     metadata.storage_meta = about
     return metadata
