@@ -18,7 +18,7 @@ import shardkeep.dcp
 from shardkeep import _core
 
 State = dict[str, torch.Tensor]
-Step = Callable[[Path, State], object]
+Step = Callable[[Path | str, State], object]
 
 TENSORS, SIDE = 41, 2560
 FOREIGN = "shardkeep on DCP's"  # stock DCP saves, and shardkeep loads
@@ -48,7 +48,7 @@ CONTENDERS[FOREIGN] = (
 )
 
 
-def seconds(step: Step, path: Path, state: State) -> float:
+def seconds(step: Step, path: Path | str, state: State) -> float:
     start = time.perf_counter()
     step(path, state)
     return time.perf_counter() - start

@@ -11,7 +11,7 @@
 #include "load.h"
 #include "plan/stock_plan.h"
 #include "python_group.h"
-#include "store/posix_store.h"
+#include "store.h"
 
 namespace shardkeep::bindings {
 namespace {
@@ -100,9 +100,6 @@ nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& 
 }
 
 void bind_seams(const nb::module_& module) {
-  nb::class_<Store>(module, "Store").def_static("posix", [](const nb::bytes& root) {
-    return make_posix_store(from_bytes(root));
-  });
   nb::class_<Group>(module, "Group")
       .def_static("alone", [] { return std::move(make_thread_groups(1).front()); })
       .def_static("over", make_python_group);
@@ -158,6 +155,7 @@ NB_MODULE(_core, module) {
   bindings::bind_errors(module);
   bindings::bind_state(module);
   bindings::bind_seams(module);
+  bindings::bind_store(module);
   bindings::bind_save(module);
   bindings::bind_load(module);
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;

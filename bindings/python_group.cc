@@ -1,51 +1,28 @@
 #include "python_group.h"
 
-#include <nanobind/ndarray.h>
-
-#include "base/error.h"
-#include "base/limits.h"
 #include "conversions.h"
+#include "pending.h"
 
 namespace shardkeep::bindings {
 namespace {
 
-/// The result of a Pending. The GIL is held, except while it waits.
-nb::object await(const nb::object& pending, const Poll& poll) {
-  const double interval = std::chrono::duration<double>(limits::kPollInterval).count();
-  while (!nb::cast<bool>(pending.attr("wait")(interval))) poll();
-  const nb::object failure = pending.attr("failure");
-  if (!failure.is_none()) throw Error(nb::cast<std::string>(failure));
-  return pending.attr("result");
-}
-
 nb::object to_python(const std::optional<Link::Transfer>& transfer) {
   if (!transfer) return nb::none();
-  using Owner = std::shared_ptr<Buffer>;
-  const nb::capsule owner(new Owner(transfer->buffer),
-                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  return nb::make_tuple(transfer->peer, nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(
-                                            transfer->buffer->data(),
-                                            {static_cast<std::size_t>(transfer->bytes)}, owner));
+  return nb::make_tuple(transfer->peer, lend(transfer->buffer, transfer->bytes));
 }
 
 class PythonLink final : public Link {
  public:
   explicit PythonLink(nb::object link) : link_(std::move(link)) {}
-  PythonLink(const PythonLink&) = delete;
-  PythonLink& operator=(const PythonLink&) = delete;
-  ~PythonLink() override {
-    const nb::gil_scoped_acquire gil;
-    link_.reset();
-  }
 
   void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
                 const Poll& poll) override {
     const nb::gil_scoped_acquire gil;
-    await(link_.attr("exchange")(to_python(send), to_python(receive)), poll);
+    await(link_->attr("exchange")(to_python(send), to_python(receive)), poll);
   }
 
  private:
-  nb::object link_;
+  Held link_;
 };
 
 class PythonGroup final : public Group {

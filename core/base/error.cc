@@ -6,6 +6,15 @@
 
 namespace shardkeep {
 
+bool succeeds(const std::function<void()>& step) {
+  try {
+    step();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 std::string short_list(const std::vector<std::string>& items) {
   const std::size_t shown = std::min(items.size(), limits::kItemsInMessage);
   std::string text;

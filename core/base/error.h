@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -15,7 +16,11 @@ enum class Cause : std::uint8_t {
   AlreadyExists,
   NotADirectory,
   Damaged,
-  TimedOut
+  TimedOut,
+  Stale,        // the file was replaced or removed after it was looked up
+  Unsupported,  // by this file system
+  Transient,
+  Unreachable,
 };
 
 /// Every failure that the core reports. The message names the cause and the way out.
@@ -47,6 +52,9 @@ template <typename... Parts>
 [[noreturn]] void fail_damaged(const Parts&... parts) {
   throw Error(concat(parts...), Cause::Damaged);
 }
+
+/// For a step whose failure must not replace the caller's own result.
+bool succeeds(const std::function<void()>& step);
 
 inline std::string in_quotes(const std::string& text) { return "'" + text + "'"; }
 

@@ -49,6 +49,27 @@ inline constexpr std::int64_t kUntrimmedBytes = 8 * kMiB;  // freed, but not yet
 inline constexpr int kThreads = 16;
 inline constexpr int kFilesPerRank = 8;
 
+// Object stores, where a request costs as much time as a megabyte or so.
+inline constexpr int kRemoteRequests = 16;  // at once, for each rank
+inline constexpr std::int64_t kRemoteReadBytes = 8 * kMiB;
+inline constexpr std::int64_t kRemoteGapBytes = 256 * kKiB;
+inline constexpr std::int64_t kParts = 10'000;  // this and the next are the stores' own limits
+inline constexpr std::int64_t kSmallestPartBytes = 5 * kMiB;
+inline constexpr std::int64_t kUsualPartBytes = 8 * kMiB;
+inline constexpr std::int64_t kUsualParts = 1000;
+inline constexpr std::int64_t kPartsAtOnce = 4;  // for each file
+inline constexpr std::chrono::milliseconds kFirstPause{20};
+inline constexpr std::chrono::seconds kLongestPause{8};
+inline constexpr std::chrono::seconds kFirstAttempt{10};
+inline constexpr std::int64_t kSlowBytesPerSecond = kMiB;
+inline constexpr std::chrono::milliseconds kSlowRequest{500};
+inline constexpr std::chrono::seconds kFirstContact{2};
+inline constexpr std::chrono::seconds kDeletePatience{5};
+
+// Mounts.
+inline constexpr std::chrono::seconds kMountCacheLife{65};  // NFS's and gcsfuse's default is 60
+inline constexpr int kGcsfuseStreams = 4;  // it stages any further file on the local disk
+
 // Comparing replicas.
 inline constexpr std::int64_t kSmallBytes = kMiB;
 inline constexpr std::int64_t kSampleWindows = 64;

@@ -8,6 +8,11 @@
 #include "base/limits.h"
 
 namespace shardkeep {
+namespace {
+
+struct Cancelled : std::exception {};
+
+}  // namespace
 
 int usable_threads() {
   cpu_set_t allowed;
@@ -39,9 +44,13 @@ void Workers::stop() {
 void Workers::run(int thread) {
   std::exception_ptr failure;
   try {
+    const PollScope scope([this] {
+      if (cancelled_) throw Cancelled();
+    });
     for (std::size_t task = next_++; task < count_ && !cancelled_; task = next_++) {
       task_({task, thread, &cancelled_});
     }
+  } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): its cause is reported
   } catch (...) {
     failure = std::current_exception();
     cancelled_ = true;

@@ -9,10 +9,9 @@
 #include <thread>
 #include <vector>
 
-namespace shardkeep {
+#include "base/poll.h"
 
-/// Called regularly on the caller's thread during any wait. It throws to end the wait.
-using Poll = std::function<void()>;
+namespace shardkeep {
 
 /// How many threads this process can keep busy, up to limits::kThreads.
 int usable_threads();
@@ -24,7 +23,8 @@ class Workers {
   struct Context {
     std::size_t task;
     int thread;
-    /// Set after any failure. A long task checks it and returns early.
+    /// Set after any failure. A long task checks it and returns early. The thread's
+    /// PollScope does so for a wait.
     const std::atomic<bool>* cancelled;
   };
   using Task = std::function<void(const Context&)>;

@@ -55,10 +55,14 @@ std::string sample_file(Store& store, const std::string& name) {
   const auto file = open_if_present(store, name);
   if (!file) return "";
   const std::int64_t bytes = std::min(file->size(), limits::kBlockBytes);
+  std::vector<FileReader::Range> windows(limits::kFileSampleWindows, {0, bytes});
+  for (std::int64_t i = 0; i < std::ssize(windows); ++i) {
+    windows[i].first = (file->size() - bytes) * i / (std::ssize(windows) - 1);
+  }
+  file->expect(windows);
   std::string sample = std::to_string(file->size());
-  for (std::int64_t window = 0; window < limits::kFileSampleWindows; ++window) {
-    const std::int64_t offset = (file->size() - bytes) * window / (limits::kFileSampleWindows - 1);
-    append_as<std::uint32_t>(sample, crc32(bytes_of(read_range(*file, offset, bytes))));
+  for (const FileReader::Range& window : windows) {
+    append_as<std::uint32_t>(sample, crc32(bytes_of(read_range(*file, window.first, bytes))));
   }
   return sample;
 }

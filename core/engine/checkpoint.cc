@@ -7,6 +7,7 @@
 
 #include "engine/directory.h"
 #include "engine/fetch.h"
+#include "engine/store_scope.h"
 #include "foreign/zip.h"
 #include "foreign/zstd.h"
 #include "format/dcp_index.h"
@@ -174,7 +175,7 @@ void Checkpoint::read(Session& session, const Destinations& destinations, Stager
                       std::int64_t memory, std::vector<std::string>& warnings) {
   with_reader(session, memory, [&](Reader& reader) {
     locate(reader, destinations);
-    const std::int64_t wave_bytes = staging_bytes(memory - fetch_buffer_bytes(memory));
+    const std::int64_t wave_bytes = staging_bytes(memory - fetch_buffer_bytes(*store_, memory));
     std::vector<Portion> portions = cut_into_portions(
         destinations.arrays, order_reads(manifest_, destinations, warnings), wave_bytes);
     Waves waves(portions, stager, wave_bytes);
@@ -211,6 +212,7 @@ void Checkpoint::read_items(Session& session, const std::vector<PieceId>& pieces
 
 void Checkpoint::with_reader(Session& session, std::int64_t memory,
                              const std::function<void(Reader&)>& work) {
+  const StoreScope scope(session, *store_);
   session.enter("reading data");
   Reader reader(session, *store_, manifest_, availability_, memory);
   try {

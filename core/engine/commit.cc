@@ -43,21 +43,25 @@ void restore_dcp_index(const Session& session, Store& store, StoredManifest winn
 }
 
 void remove_data_directory(Store& store, const std::string& id) {
-  for (const std::string& name : store.list(data_directory(id)).value_or(Group::Keys{})) {
-    if (const auto number = data_file_number(name)) store.remove(data_file_name(id, *number));
-  }
+  const Group::Keys names = store.list(data_directory(id)).value_or(Group::Keys{});
+  for_each_request(store, names.size(), [&](std::size_t i) {
+    if (const auto number = data_file_number(names[i])) store.remove(data_file_name(id, *number));
+  });
   store.remove_directory(data_directory(id));
 }
 
 std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
                                         const Commit& commit) {
   std::vector<std::string> warnings;
+  bool is_ailing = false;  // then every further attempt would be slow to fail
   const auto attempt = [&](const std::function<void()>& removal) {
+    if (is_ailing) return false;
     try {
       removal();
       return true;
     } catch (const Error& error) {
       warnings.push_back(concat("the checkpoint is saved, but old files remain: ", error.what()));
+      is_ailing = error.cause() == Cause::Transient;
       return false;
     }
   };
@@ -76,7 +80,8 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
     if (old < id) attempt([&] { store.remove(scratch_name(old)); });
   }
   attempt([&] {
-    for (const std::string& name : commit.stock_data) store.remove(name);
+    for_each_request(store, commit.stock_data.size(),
+                     [&](std::size_t i) { store.remove(commit.stock_data[i]); });
   });
   return warnings;
 }

@@ -13,7 +13,16 @@ using Parcel = std::vector<FileRange>;
 /// Parcels by peer.
 using Orders = std::vector<std::pair<int, std::vector<Parcel>>>;
 
-int reader_threads(std::int64_t memory) {
+/// A remote store's client has a buffer of its own for each request.
+std::int64_t bytes_per_thread(const Store& store, std::int64_t memory) {
+  return read_sizes(store, memory).request * (store.traits().is_remote ? 2 : 1);
+}
+
+int reader_threads(const Store& store, std::int64_t memory) {
+  if (store.traits().is_remote) {
+    return static_cast<int>(std::clamp<std::int64_t>(memory / 2 / bytes_per_thread(store, memory),
+                                                     1, limits::kRemoteRequests));
+  }
   // More than the cores: on a real disk, most of them wait.
   return static_cast<int>(std::clamp<std::int64_t>(
       memory / 4 / limits::kReadBytes, 1, std::clamp(2 * usable_threads(), 4, limits::kThreads)));
@@ -172,8 +181,16 @@ class PeerExchange {
 
 }  // namespace
 
-std::int64_t fetch_buffer_bytes(std::int64_t memory) {
-  return (reader_threads(memory) * limits::kReadBytes) + (2 * parcel_limit(memory));
+ReadSizes read_sizes(const Store& store, std::int64_t memory) {
+  if (!store.traits().is_remote) return {};
+  const std::int64_t request = std::clamp(memory / 4 / limits::kRemoteRequests, limits::kReadBytes,
+                                          limits::kRemoteReadBytes);
+  return {request, limits::kRemoteGapBytes, request / 2};
+}
+
+std::int64_t fetch_buffer_bytes(const Store& store, std::int64_t memory) {
+  return (reader_threads(store, memory) * bytes_per_thread(store, memory)) +
+         (2 * parcel_limit(memory));
 }
 
 void fetch(Session& session, Store& store, const Manifest& manifest,
@@ -190,7 +207,7 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
     }
   }
 
-  const int threads = reader_threads(memory);
+  const int threads = reader_threads(store, memory);
   std::vector<std::shared_ptr<Buffer>> buffers(threads);
   std::vector<RangeReader> readers;
   readers.reserve(threads);

@@ -20,8 +20,11 @@ struct Fetch {
   std::function<void(const Read&, Bytes)> deliver;
 };
 
+/// The requests that suit this store and a budget of `memory`.
+ReadSizes read_sizes(const Store& store, std::int64_t memory);
+
 /// The host memory that fetch() takes out of a budget of `memory`.
-std::int64_t fetch_buffer_bytes(std::int64_t memory);
+std::int64_t fetch_buffer_bytes(const Store& store, std::int64_t memory);
 
 /// Collective if the availability is partial.
 void fetch(Session& session, Store& store, const Manifest& manifest,

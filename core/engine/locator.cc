@@ -79,7 +79,8 @@ void Locator::fail_for_lost_files() const {
   throw Error(concat("no rank can find ", short_list(names), ", so data of ",
                      short_list(manifest_->names_in_files(lost)),
                      " is lost. If each host saved to a directory of its own, load on all those "
-                     "hosts, or copy their directories into one"),
+                     "hosts, or copy their directories into one",
+                     store_->traits().why_invisible),
               Cause::NotFound);
 }
 

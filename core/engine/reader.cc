@@ -70,7 +70,7 @@ std::size_t Reader::agree_on_turns(std::size_t needed) {
 void Reader::fill(const std::vector<Want>& wants) {
   session_->poll()();
   fetch(*session_, *store_, *manifest_, *availability_,
-        {plan_reads(wants, manifest_->block_bytes),
+        {plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_)),
          [this](const Read& read, Bytes bytes) { deliver(read, bytes); }},
         memory_);
 }

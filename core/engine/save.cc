@@ -8,6 +8,7 @@
 #include "base/crc32.h"
 #include "engine/commit.h"
 #include "engine/directory.h"
+#include "engine/store_scope.h"
 #include "engine/write_data.h"
 #include "format/dcp_index.h"
 #include "format/dcp_names.h"
@@ -21,10 +22,12 @@ namespace {
 struct Introduction {
   std::string directory;
   std::string outline_digest;
-  int threads = 1;
+  /// How many files its host, and the rank itself, had best write at once.
+  int files_per_host = 1;
+  int files = 1;
 
   static auto fields(auto& self) {
-    return std::tie(self.directory, self.outline_digest, self.threads);
+    return std::tie(self.directory, self.outline_digest, self.files_per_host, self.files);
   }
 };
 
@@ -75,7 +78,8 @@ class Coordinator {
       const auto [entry, is_new] = outlines.try_emplace(one.outline_digest, outlines.size());
       census_.outline_of.push_back(entry->second);
       roles.push_back({leaders_[rank] == rank, is_new});
-      max_lanes_ = std::clamp(one.threads / ranks_on_host[leaders_[rank]], 1, max_lanes_);
+      max_lanes_ = std::clamp(
+          std::min(one.files, one.files_per_host / ranks_on_host[leaders_[rank]]), 1, max_lanes_);
     }
     return roles;
   }
@@ -155,18 +159,34 @@ std::string digest_of(const std::string& bytes) {
   return concat(bytes.size(), "/", crc32(bytes_of(bytes)), "/", std::hash<std::string>{}(bytes));
 }
 
+Introduction introduce(Store& store, const std::string& outline, const SaveOptions& options,
+                       std::int64_t upload_bytes) {
+  if (store.identity().empty()) store.make_directory("");
+  Introduction introduction{store.identity(), digest_of(outline),
+                            std::min(options.threads, store.traits().files_per_host),
+                            limits::kFilesPerRank};
+  if (store.traits().is_remote) {  // uploads wait for the network, and not for a core
+    introduction.files_per_host = limits::kRanks;
+    introduction.files = static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
+                                                   upload_bytes / 3 / limits::kSmallestPartBytes));
+  }
+  return introduction;
+}
+
 SaveResult write_and_commit(Session& session, Store& store, const State& state, Stager* stager,
                             const SaveOptions& options, std::string& id) {
   const int rank = session.rank();
+  const std::int64_t upload_bytes =
+      store.traits().is_remote ? options.memory - (options.memory / 2) : 0;
   // One wave is written while the next is staged.
   const std::int64_t wave_bytes =
-      staging_bytes(options.memory - (limits::kFilesPerRank * limits::kWriteBytes)) / 2;
+      staging_bytes(options.memory - upload_bytes - (limits::kFilesPerRank * limits::kWriteBytes)) /
+      2;
   Coordinator coordinator(session.clock(), options);
   Commit publication;
 
   session.enter("planning");
   check_shards(state);
-  store.make_directory("");
   auto [outline, holdings] = describe(state);
   holdings.fingerprints =
       fingerprint_early(state, stager,
@@ -174,12 +194,12 @@ SaveResult write_and_commit(Session& session, Store& store, const State& state, 
                          options.lenient && options.compare_in_full},
                         session.poll());
   Contribution contribution{wire::encode(outline), std::move(holdings), {}, {}};
-  const Roles roles = session.route(
-      Introduction{store.identity(), digest_of(contribution.outline), options.threads},
-      [&](const auto& all) { return coordinator.assign_roles(all); });
+  const Roles roles = session.route(introduce(store, contribution.outline, options, upload_bytes),
+                                    [&](const auto& all) { return coordinator.assign_roles(all); });
   if (!roles.sends_outline) contribution.outline.clear();
   publication.is_leader = roles.is_leader;
   if (roles.is_leader) {
+    store.make_directory("");
     const Listing listing = list_checkpoint(store);
     contribution.highest_id = listing.highest_id();
     for (const auto& [name, fingerprint] : DcpIndexes::read(store, listing).stock) {
@@ -201,7 +221,7 @@ SaveResult write_and_commit(Session& session, Store& store, const State& state, 
   session.on_failure([&store, manifest, rank] { discard_data(store, *manifest, rank); });
   const WriteReport report =
       write_data(store, *manifest, state, stager, contribution.holdings.fingerprints,
-                 {rank, options.compare_in_full, wave_bytes}, session.poll());
+                 {rank, options.compare_in_full, wave_bytes, upload_bytes}, session.poll());
   if (rank != 0) session.allow_commit();
   Decision approval = session.exchange(
       report, [&](auto all) { return coordinator.approve(std::move(all), *manifest); });
@@ -221,6 +241,7 @@ SaveResult write_and_commit(Session& session, Store& store, const State& state, 
 
 SaveResult save(Session& session, Store& store, const State& state, Stager* stager,
                 const SaveOptions& options) {
+  const StoreScope scope(session, store);
   std::string id;
   try {
     return write_and_commit(session, store, state, stager, options, id);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "engine/directory.h"
+#include "engine/store_scope.h"
 #include "foreign/discover.h"
 #include "format/manifest_json.h"
 
@@ -56,8 +57,16 @@ Sighting sighting_of(Discovery discovery) {
 Sighting look_in_directory(Store& store, Listing listing, std::string& manifest_text) {
   Sighting sighting;
   for (int attempt = 1;; ++attempt, listing = list_checkpoint(store)) {
-    StoredManifest newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
-    DcpIndexes indexes = DcpIndexes::read(store, listing);
+    StoredManifest newest;
+    DcpIndexes indexes;
+    for_each_request(store, 2, [&](std::size_t request) {
+      if (request == 0) newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
+      if (request == 1) indexes = DcpIndexes::read(store, listing);
+    });
+    if (indexes.owner > newest.id) {  // a mount may cache its listings too
+      listing.manifest_ids = {indexes.owner};
+      newest = find_newest_manifest(store, listing).value_or(std::move(newest));
+    }
     sighting = {true, newest.id, indexes.owner, std::move(indexes.stock), {}, ""};
     manifest_text = std::move(newest.text);
     // Anything else may be an overwrite that came between the listing and the reads.
@@ -125,7 +134,7 @@ std::vector<Lead> gather_leads(const std::vector<Sighting>& sightings, bool has_
   return leads;
 }
 
-Choice choose(const std::vector<Sighting>& sightings) {
+Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
   Choice choice;
   std::string published;
   std::string instead;
@@ -144,7 +153,8 @@ Choice choose(const std::vector<Sighting>& sightings) {
   }
   choice.leads = gather_leads(sightings, !choice.id.empty());
   if (choice.id.empty() && choice.leads.empty()) {
-    fail(instead.empty() ? "there is no such directory or file; check the path" : instead);
+    if (!instead.empty()) fail(instead);
+    fail("there is no such directory or file; check the path", store.traits().why_invisible);
   }
   return choice;
 }
@@ -177,28 +187,31 @@ Manifest read_leads(Session& session, Store& store, std::vector<Lead> leads) {
       for (TypedHeader& header : some) sent[std::string(header.second.file)] = std::move(header);
     }
   }
-  std::vector<TypedHeader> headers;
-  for (const Lead& lead : leads) {
-    session.poll()();
-    headers.push_back(lead.is_everywhere ? read_header(store, lead.name)
-                                         : std::move(sent.at(lead.name)));
-  }
+  std::vector<TypedHeader> headers(leads.size());
+  for_each_request(store, leads.size(), [&](std::size_t i) {
+    PollScope::poll();
+    const Lead& lead = leads[i];
+    headers[i] = lead.is_everywhere ? read_header(store, lead.name) : std::move(sent.at(lead.name));
+  });
   return read_foreign(std::move(headers), session.rank());
 }
 
 }  // namespace
 
 Survey survey(Session& session, Store& store, Prefer prefer) {
+  const StoreScope scope(session, store);
   session.enter("finding the checkpoint");
   std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
   const bool is_leader = leaders[session.rank()] == session.rank();
   std::string text;
   Sighting sighting = is_leader ? look(store, prefer, text) : Sighting{};
   if (std::ranges::max(leaders) > 0) {
-    for (const std::string& name : sighting.foreign_files)
-      sighting.samples.push_back(sample_file(store, name));
+    sighting.samples.resize(sighting.foreign_files.size());
+    for_each_request(store, sighting.samples.size(), [&](std::size_t i) {
+      sighting.samples[i] = sample_file(store, sighting.foreign_files[i]);
+    });
   }
-  Choice choice = session.exchange(sighting, choose);
+  Choice choice = session.exchange(sighting, [&](const auto& all) { return choose(all, store); });
 
   Survey found;
   if (!choice.id.empty()) {

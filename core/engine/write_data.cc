@@ -88,6 +88,16 @@ struct Agenda {
     return portions[portion].views[portions[portion].shard == kNone ? shard : 0];
   }
 
+  [[nodiscard]] std::vector<PieceId> pieces_in(int lane) const {
+    std::vector<PieceId> pieces;
+    for (const Duty& duty : duties) {
+      for (const Duty::Write& write : duty.writes) {
+        if (write.lane == lane) pieces.push_back(write.id);
+      }
+    }
+    return pieces;
+  }
+
   void write_lane(DataFileWriter& writer, int lane, const Waves::Wave& wave,
                   const std::atomic<bool>& cancelled) const {
     for (std::size_t i = wave.begin; i < wave.end; ++i) {
@@ -152,8 +162,13 @@ WriteReport write_data(Store& store, const Manifest& manifest, const State& stat
 
   const auto write_file_part = [&](std::size_t i, const Waves::Wave& wave,
                                    const std::atomic<bool>& cancelled) {
-    if (!writers[i]) writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i]);
-    agenda.write_lane(*writers[i], manifest.files[files[i]].stream.lane, wave, cancelled);
+    const int lane = manifest.files[files[i]].stream.lane;
+    if (!writers[i]) {
+      FilePlan plan{0, options.upload_bytes / std::ssize(files)};
+      if (store.traits().is_remote) plan.bytes = data_file_bytes(manifest, agenda.pieces_in(lane));
+      writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i], plan);
+    }
+    agenda.write_lane(*writers[i], lane, wave, cancelled);
     if (wave.end == agenda.duties.size() && !cancelled) report.files[i] = writers[i]->finish();
   };
   const auto compare = [&](std::size_t duty) {
@@ -181,9 +196,9 @@ WriteReport write_data(Store& store, const Manifest& manifest, const State& stat
 }
 
 void discard_data(Store& store, const Manifest& manifest, int rank) {
-  for (const int number : files_of(manifest, rank)) {
-    store.remove(data_file_name(manifest.id, number));
-  }
+  const std::vector<int> files = files_of(manifest, rank);
+  for_each_request(store, files.size(),
+                   [&](std::size_t i) { store.remove(data_file_name(manifest.id, files[i])); });
   store.remove_directory(data_directory(manifest.id));
 }
 

@@ -22,6 +22,8 @@ struct WriteOptions {
   int rank = 0;
   bool compare_in_full = false;
   std::int64_t wave_bytes = 0;
+  /// For all files on their way to a remote store.
+  std::int64_t upload_bytes = 0;
 };
 
 /// Writes this rank's data files durably, a thread for each, and fingerprints the replicas that

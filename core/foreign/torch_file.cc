@@ -89,6 +89,11 @@ std::string read_torch_zip_header(FileReader& file) {
   const Zip zip(file.size(), [&](std::int64_t offset, std::int64_t length) {
     return read_range(file, offset, length);
   });
+  std::vector<FileReader::Range> headers;
+  for (const auto& [name, entry] : zip.entries()) {
+    headers.emplace_back(entry.header_offset, Zip::kLocalHeaderBytes);
+  }
+  file.expect(std::move(headers));
   Contents contents{read_torch_pickle(zip), {}};
   for (const auto& [key, storage] : storages_in(Pickle(contents.pickle))) {
     contents.storages.emplace_back(key, locate_storage(zip, storage));

@@ -14,7 +14,6 @@ using U32 = std::uint32_t;
 constexpr std::int64_t kEndBytes = 22;
 constexpr std::int64_t kLocatorBytes = 20;
 constexpr std::int64_t kEnd64Bytes = 56;
-constexpr std::int64_t kLocalHeaderBytes = 30;
 constexpr std::size_t kRecordBytes = 46;
 constexpr std::int64_t kSeeZip64 = 0xFFFFFFFF;
 

@@ -23,6 +23,8 @@ class Zip {
   /// Is asked only for bytes that lie within the zip.
   using Source = std::function<std::string(std::int64_t offset, std::int64_t length)>;
 
+  static constexpr std::int64_t kLocalHeaderBytes = 30;
+
   static bool begins(std::string_view bytes) { return bytes.starts_with("PK\3\4"); }
 
   /// Reads the central directory. Throws Cause::Damaged, as do all methods.

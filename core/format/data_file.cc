@@ -20,26 +20,42 @@ std::optional<TensorFrame> frame_of(const Manifest& manifest, PieceId id, std::i
   return TensorFrame(*manifest.arrays[id.array].dtype, manifest.box_of(id), offset);
 }
 
+Item place_item(const Manifest& manifest, PieceId id, std::int64_t offset) {
+  Item item{id, offset, manifest.piece_bytes(id)};
+  if (const auto frame = frame_of(manifest, id, offset)) {
+    item.bytes += std::ssize(frame->head()) + std::ssize(frame->tail(0));
+  }
+  return item;
+}
+
 }  // namespace
 
 std::vector<std::vector<Item>> place_items(const Manifest& manifest) {
   std::vector<std::vector<Item>> files(manifest.files.size());
   manifest.for_each_piece([&](PieceId id) {
     std::vector<Item>& items = files[manifest.file_of(id)];
-    Item item{id, items.empty() ? 0 : items.back().offset + items.back().bytes,
-              manifest.piece_bytes(id)};
-    if (const auto frame = frame_of(manifest, id, item.offset)) {
-      item.bytes += std::ssize(frame->head()) + std::ssize(frame->tail(0));
-    }
-    items.push_back(item);
+    items.push_back(
+        place_item(manifest, id, items.empty() ? 0 : items.back().offset + items.back().bytes));
   });
   return files;
 }
 
-DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int number)
+std::int64_t data_file_bytes(const Manifest& manifest, const std::vector<PieceId>& pieces) {
+  std::int64_t items = 0;
+  std::size_t index = kIndexHeaderBytes;
+  for (const PieceId id : pieces) {
+    items += place_item(manifest, id, items).bytes;
+    index += kRecordBytes +
+             (sizeof(std::uint32_t) * ceil_div(manifest.piece_bytes(id), manifest.block_bytes));
+  }
+  return items + static_cast<std::int64_t>(index);
+}
+
+DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int number,
+                               const FilePlan& plan)
     : store_(&store),
       manifest_(&manifest),
-      file_(store.create(data_file_name(manifest.id, number))) {
+      file_(store.create(data_file_name(manifest.id, number), plan)) {
   written_.number = number;
 }
 
@@ -106,18 +122,14 @@ WrittenFile DataFileWriter::finish() {
   std::string index(kIndexMagic);
   append_as<std::uint32_t>(index, written_.items.size());
   (index += records_) += block_crcs_;
+  const std::int64_t padding = file_->best_size() - written_.size - std::ssize(index);
+  add_bytes(std::string(std::max<std::int64_t>(padding, 0), '\0'));
   written_.index_offset = written_.size;
   written_.index_crc = crc32(bytes_of(index));
   add_bytes(index);
   flush();
   file_->close();
-
-  const std::string name = data_file_name(manifest_->id, written_.number);
-  const std::int64_t kept = store_->open(name)->size();
-  if (kept != written_.size) {
-    fail("the storage kept ", kept, " of the ", written_.size, " bytes written to ",
-         store_->path_of(name));
-  }
+  require_kept(*store_, data_file_name(manifest_->id, written_.number), written_.size);
   return std::move(written_);
 }
 

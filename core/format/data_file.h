@@ -27,6 +27,9 @@ struct Item {
 /// For each file, where its items will lie. This lets DCP's index be built ahead of the data.
 std::vector<std::vector<Item>> place_items(const Manifest& manifest);
 
+/// The size of the file that holds these pieces in this order, before any padding.
+std::int64_t data_file_bytes(const Manifest& manifest, const std::vector<PieceId>& pieces);
+
 /// A file that is durable, as its writer reports it.
 struct WrittenFile {
   int number = 0;
@@ -44,7 +47,7 @@ struct WrittenFile {
 /// hold even if another thread changes the tensor meanwhile.
 class DataFileWriter {
  public:
-  DataFileWriter(Store& store, const Manifest& manifest, int number);
+  DataFileWriter(Store& store, const Manifest& manifest, int number, const FilePlan& plan);
 
   /// `source` contains the piece. If `cancelled` is set, the writer must not be used further.
   void add(PieceId id, const View& source, const std::atomic<bool>& cancelled);

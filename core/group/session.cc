@@ -9,14 +9,6 @@ namespace {
 std::string hello_key(int rank) { return concat("hello/", rank); }
 std::string welcome_key(const std::string& nonce) { return "welcome/" + nonce; }
 
-/// For steps whose failure must not replace the call's own result.
-void best_effort(const std::function<void()>& step) {
-  try {
-    step();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-  }
-}
-
 }  // namespace
 
 Session::Session(Group& group, Call call, SessionOptions options)
@@ -34,6 +26,7 @@ Session::Session(Group& group, Call call, SessionOptions options)
       }),
       poll_([this] {
         options_.interrupt();
+        check_trouble();
         if (clock().now() >= std::min(next_abort_check_, deadline_)) check_abort();
         check_deadline("");
       }),
@@ -164,7 +157,7 @@ std::string Session::await(const std::string& key) {
   } catch (const Error& error) {
     if (error.cause() != Cause::TimedOut) throw;
     std::vector<int> missing;
-    best_effort([&] {
+    succeeds([&] {
       if (id_.empty()) return;
       const Poll poll = grace();
       missing = without_message(std::to_string(round_), followers_, poll);
@@ -206,7 +199,16 @@ Link& Session::link() {
 }
 
 void Session::check_deadline(const char* circumstance) const {
-  if (clock().now() < deadline_) return;
+  if (clock().now() >= deadline_) time_out(circumstance);
+}
+
+void Session::check_trouble() const {
+  const auto lead = std::min<Clock::Duration>(options_.timeout / 8, limits::kGrace);
+  if (!trouble_ || clock().now() < deadline_ - lead) return;
+  if (const std::string trouble = trouble_(); !trouble.empty()) time_out(", " + trouble);
+}
+
+void Session::time_out(const std::string& circumstance) const {
   throw Error(concat("timed out after ", std::chrono::duration<double>(options_.timeout).count(),
                      " s", circumstance, "; raise timeout= if the work needs longer"),
               Cause::TimedOut);
@@ -254,12 +256,13 @@ std::string Session::abandon(const std::string& cause) {
     Abort failure{
         concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(), cause),
         !commit_allowed_, missing_};
-    if (!id_.empty()) best_effort([&] { announce(failure, cause); });
+    if (!id_.empty()) succeeds([&] { announce(failure, cause); });
     abort_ = std::move(failure);
   }
   const Abort failure = *abort_;
   if (undo_ && (!commit_allowed_ || failure.rules_out_commit)) {
-    best_effort(std::exchange(undo_, nullptr));
+    const PollScope scope(grace());
+    succeeds(std::exchange(undo_, nullptr));
   }
   std::vector<Call>& abandoned = group_->history().abandoned;
   if (holds_group_ && !started_ &&
@@ -288,7 +291,7 @@ void Session::announce(Abort& failure, const std::string& cause) {
 
 void Session::part() {
   if (id_.empty()) return;
-  best_effort([&] {
+  succeeds([&] {
     const Poll poll = grace();
     if (rank_ != 0) {
       mailbox_.post({{keys("bye", {rank_}).front(), ""}}, poll);

@@ -62,6 +62,10 @@ class Session {
   /// Throws once the deadline has passed, the caller interrupts, or another rank has failed.
   [[nodiscard]] const Poll& poll() const { return poll_; }
 
+  /// `trouble` tells what holds this rank up, if anything does. Such a rank times out a little
+  /// early, so that the others hear its reason and not just that it is late.
+  void explain_delays(std::function<std::string()> trouble) { trouble_ = std::move(trouble); }
+
   /// Calls `done`, ever less often, until it returns true.
   void wait_until(const std::function<bool()>& done) const { wait_until(done, poll_); }
 
@@ -130,6 +134,8 @@ class Session {
   std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
                                    const Poll& poll);
   void check_deadline(const char* circumstance) const;
+  [[noreturn]] void time_out(const std::string& circumstance) const;
+  void check_trouble() const;
   void check_abort();
   [[noreturn]] void fail_for_missing(std::vector<int> ranks);
   [[nodiscard]] std::string place_of_failure() const;
@@ -161,6 +167,7 @@ class Session {
   Group::Keys spent_;                  // on rank 0, keys to erase once all have moved on
   std::unique_ptr<Link> link_;
 
+  std::function<std::string()> trouble_;
   std::function<void()> undo_;
   bool commit_allowed_ = false;
   bool blame_all_ = false;  // a failure now is about the ranks together, not about this one

@@ -72,13 +72,12 @@ std::vector<BlockRange> coalesce(std::vector<BlockRange> ranges) {
   return joined;
 }
 
-void add_span(Read::Span span, std::vector<Read>& reads) {
+void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads) {
   const Placement& placement = *span.source.placement;
   const int file = placement.extent.file;
   const FileRange range{file, placement.extent.offset + span.begin, span.end - span.begin};
   std::byte* in_place = nullptr;
-  if (span.targets.size() == 1 && range.bytes >= limits::kDirectReadBytes &&
-      span.source.is_packed()) {
+  if (span.targets.size() == 1 && range.bytes >= sizes.direct && span.source.is_packed()) {
     in_place = find_in_place({span.source.box, placement.elements.dtype, span.begin, span.end},
                              *span.targets.front());
   }
@@ -87,7 +86,7 @@ void add_span(Read::Span span, std::vector<Read>& reads) {
     // Views of one storage overlap.
     const std::int64_t gap = range.offset - (last.offset + last.bytes);
     const std::int64_t joined = last.bytes + std::max<std::int64_t>(gap + range.bytes, 0);
-    if (last.file == file && gap <= limits::kReadGapBytes && joined <= limits::kReadBytes) {
+    if (last.file == file && gap <= sizes.gap && joined <= sizes.request) {
       last.bytes = joined;
       reads.back().spans.push_back(std::move(span));
       return;
@@ -138,7 +137,8 @@ void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays)
                "or leave these keys out");
 }
 
-std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes) {
+std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes,
+                             const ReadSizes& sizes) {
   struct Demand {
     Source source{};
     std::vector<BlockRange> blocks;
@@ -155,8 +155,7 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
     if (!placement.is_compressed) BlockFinder(source, block_bytes).add(*part, demand.blocks);
   }
 
-  const std::int64_t step =
-      std::max<std::int64_t>(limits::kReadBytes / block_bytes, 1) * block_bytes;
+  const std::int64_t step = std::max<std::int64_t>(sizes.request / block_bytes, 1) * block_bytes;
   std::vector<Read::Span> spans;
   for (auto& [placement, demand] : demands) {
     const std::int64_t bytes = placement->extent.bytes;
@@ -175,7 +174,7 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
     return std::pair(extent.file, extent.offset + span.begin);
   });
   std::vector<Read> reads;
-  for (Read::Span& span : spans) add_span(std::move(span), reads);
+  for (Read::Span& span : spans) add_span(std::move(span), sizes, reads);
   return reads;
 }
 

@@ -50,6 +50,14 @@ struct Read {
   std::byte* in_place = nullptr;
 };
 
+struct ReadSizes {
+  std::int64_t request = limits::kReadBytes;
+  /// Ranges so close are read as one.
+  std::int64_t gap = limits::kReadGapBytes;
+  /// A range so large is worth a request of its own, if that spares it a copy.
+  std::int64_t direct = limits::kDirectReadBytes;
+};
+
 /// The pieces of an array that have elements in `box`.
 std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box);
 
@@ -57,6 +65,7 @@ std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Bo
 void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays);
 
 /// Reads only blocks that hold wanted elements, each once, and joins those that lie close.
-std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes);
+std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes,
+                             const ReadSizes& sizes = {});
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/workers.h"
 
 namespace shardkeep {
 
@@ -23,15 +24,54 @@ std::string read_range(FileReader& file, std::int64_t offset, std::int64_t bytes
 
 std::optional<std::string> read_file(Store& store, const std::string& name,
                                      std::int64_t max_bytes) {
-  const auto file = open_if_present(store, name);
-  if (!file) return std::nullopt;
-  return read_range(*file, 0, std::min(file->size(), max_bytes));
+  for (int attempt = 1;; ++attempt) {
+    try {
+      const auto file = store.open(name);
+      return read_range(*file, 0, std::min(file->size(), max_bytes));
+    } catch (const Error& error) {
+      if (error.cause() == Cause::NotFound) return std::nullopt;
+      if (error.cause() != Cause::Stale || attempt == limits::kSurveyAttempts) throw;
+    }
+  }
 }
 
 void write_file(Store& store, const std::string& name, Bytes contents) {
-  const auto file = store.create(name);
+  const auto file = store.create(name, {std::ssize(contents)});
   file->append(contents);
   file->close();
+  require_kept(store, name, std::ssize(contents));
+}
+
+void require_kept(Store& store, const std::string& name, std::int64_t bytes) {
+  const std::int64_t kept = store.open(name)->size();
+  if (kept != bytes) {
+    fail_damaged("the storage kept ", kept, " of the ", bytes, " bytes written to ",
+                 store.path_of(name));
+  }
+}
+
+void for_each_request(const Store& store, std::size_t count,
+                      const std::function<void(std::size_t)>& request) {
+  if (store.traits().is_remote && count > 1) {
+    Workers(limits::kRemoteRequests, count, [&](const Workers::Context& context) {
+      request(context.task);
+    }).wait(PollScope::poll);
+    return;
+  }
+  for (std::size_t i = 0; i < count; ++i) request(i);
+}
+
+void fail_for_file(const std::string& path) {
+  throw Error("a checkpoint is a directory, but " + path + " is or runs through a file",
+              Cause::NotADirectory);
+}
+
+void fail_for_change(const std::string& path) {
+  throw Error(path + " was replaced while it was being read; load it again", Cause::Stale);
+}
+
+void fail_truncated(const std::string& path, std::int64_t end) {
+  fail_damaged(path, " is truncated: it ends before byte ", end);
 }
 
 }  // namespace shardkeep

@@ -2,19 +2,31 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/bytes.h"
 
 namespace shardkeep {
 
+/// What a remote store needs to know of a file beforehand.
+struct FilePlan {
+  std::int64_t bytes = 0;
+  /// What its buffers may take. With none given, the file is held whole.
+  std::int64_t memory = 0;
+};
+
 /// A new file, written front to back. Dropped without close(), it may keep any part of its data.
 class FileWriter {
  public:
   virtual ~FileWriter() = default;
+
+  /// If this is above the planned size, the file had best be padded to it.
+  [[nodiscard]] virtual std::int64_t best_size() const { return 0; }
 
   /// `data` may be reused as soon as this returns.
   virtual void append(Bytes data) = 0;
@@ -25,38 +37,63 @@ class FileWriter {
 
 class FileReader {
  public:
+  /// An offset and a length.
+  using Range = std::pair<std::int64_t, std::int64_t>;
+
   virtual ~FileReader() = default;
 
   [[nodiscard]] virtual std::int64_t size() const = 0;
 
-  /// Fills `out`, or throws Cause::Damaged if the file ends first.
+  /// Fills `out`, or throws Cause::Damaged if the file ends first. It may throw Cause::Stale if the
+  /// name has come to mean another file.
   virtual void read(std::int64_t offset, MutableBytes out) = 0;
+
+  /// Announces many small reads, so that a remote store can make them all at once.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
+  virtual void expect(std::vector<Range> /*ranges*/) {}
 };
 
 /// One checkpoint directory as one rank sees it. Names are relative to it, and "" is the
 /// directory itself. Any thread may call it; a reader or writer is used by one thread at a time.
 ///
 /// A foreign checkpoint may be a file. Then "" opens that, and "../name" a file beside it.
+///
+/// A call that waits does so until its thread's PollScope throws.
 class Store {
  public:
+  struct Traits {
+    /// Whether requests are slow to start, and had best be few, large and many at once.
+    bool is_remote = false;
+    /// How many files the ranks of one host should write at a time.
+    int files_per_host = limits::kRanks;
+    /// To end a message about something missing, if the storage may be hiding it.
+    std::string why_invisible = {};
+  };
+
   virtual ~Store() = default;
 
   /// The full path of `name`, for messages.
   [[nodiscard]] virtual std::string path_of(const std::string& name) const = 0;
 
+  [[nodiscard]] virtual Traits traits() const { return {}; }
+
+  /// What it has been waiting for, if that takes long or keeps failing: "trying to list ...".
+  virtual std::string trouble() { return ""; }
+
   /// Equal on two ranks only if they see the same directory through the same caches.
-  /// Empty if the directory seems not to exist.
+  /// It may be empty while the directory does not exist.
   virtual std::string identity() = 0;
 
   /// The names in a directory, as fresh as the storage allows; nothing if it does not exist.
-  /// Throws Cause::NotADirectory for a file.
+  /// An empty one need not. Throws Cause::NotADirectory if the root is a file.
   virtual std::optional<std::vector<std::string>> list(const std::string& directory) = 0;
 
   /// Durably creates a directory and its parents, unless they exist.
   virtual void make_directory(const std::string& directory) = 0;
 
-  /// Throws Cause::AlreadyExists, here or at close, if the name is taken.
-  virtual std::unique_ptr<FileWriter> create(const std::string& name) = 0;
+  /// Throws Cause::AlreadyExists, here or at close, if other bytes have the name. An object store
+  /// cannot tell that for a large file.
+  virtual std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) = 0;
 
   /// Throws Cause::NotFound if there is no such file.
   virtual std::unique_ptr<FileReader> open(const std::string& name) = 0;
@@ -80,5 +117,17 @@ std::string read_range(FileReader& file, std::int64_t offset, std::int64_t bytes
 std::optional<std::string> read_file(Store& store, const std::string& name, std::int64_t max_bytes);
 
 void write_file(Store& store, const std::string& name, Bytes contents);
+
+/// Throws unless the storage has as many bytes as were written.
+void require_kept(Store& store, const std::string& name, std::int64_t bytes);
+
+/// Runs `request` for 0 to count - 1: many at once on a remote store, and otherwise in turn.
+void for_each_request(const Store& store, std::size_t count,
+                      const std::function<void(std::size_t)>& request);
+
+// Failures that all stores word alike.
+[[noreturn]] void fail_for_file(const std::string& path);
+[[noreturn]] void fail_for_change(const std::string& path);
+[[noreturn]] void fail_truncated(const std::string& path, std::int64_t end);
 
 }  // namespace shardkeep

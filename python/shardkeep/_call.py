@@ -4,7 +4,7 @@ import numbers
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,8 @@ from shardkeep import _core
 from shardkeep._errors import CheckpointError, explain
 from shardkeep._paths import Location, PathLike, locate
 from shardkeep._ranks import resolve_group
+from shardkeep._secrets import without_secrets
+from shardkeep._storage import StorageOptions, open_store
 
 _LONGEST_TIMEOUT = 1e8
 
@@ -20,6 +22,7 @@ _LONGEST_TIMEOUT = 1e8
 @dataclass
 class Call:
     session: _core.Session
+    location: Location
     store: _core.Store
     memory: int
     warnings: list[str] = field(default_factory=list)
@@ -27,7 +30,13 @@ class Call:
 
 @contextmanager
 def collective(
-    verb: str, path: PathLike, group: Any, timeout: float, memory: int
+    verb: str,
+    path: PathLike,
+    group: Any,
+    timeout: float,
+    memory: int,
+    storage_options: StorageOptions = None,
+    find: Callable[[PathLike], Location] = locate,
 ) -> Iterator[Call]:
     """Runs the body on all ranks of `group`. If it fails on one, all raise CheckpointError."""
     # A bad argument is raised only once the ranks have met, so that the others hear of it.
@@ -36,17 +45,18 @@ def collective(
     seconds = _core.DEFAULT_TIMEOUT
     try:
         seconds = min(_positive("timeout", timeout, "seconds"), _LONGEST_TIMEOUT)
-        location = locate(path)
+        location = find(path)
+        store = open_store(location, storage_options)
         memory = int(min(_positive("memory", memory, "bytes"), sys.maxsize))
     except Exception as error:
         bad_argument = error
 
-    session = _core.Session(resolve_group(group), verb, *location, seconds)
-    call = Call(session, _core.Store.posix(location.resolved), memory)
+    session = _core.Session(resolve_group(group), verb, location.typed, location.resolved, seconds)
     try:
         session.start()
         if bad_argument is not None:
             raise bad_argument
+        call = Call(session, location, store, memory)
         yield call
         session.finish()
     except BaseException as error:
@@ -86,4 +96,5 @@ def _positive(name: str, value: object, unit: str) -> float:
 def _unchecked_location(path: object) -> Location:
     is_path = isinstance(path, (str, bytes, os.PathLike))
     text = str(path) if is_path else f"<{type(path).__name__}>"
-    return Location(*[text.encode(errors="backslashreplace")] * 2)
+    shown = without_secrets(text).encode(errors="backslashreplace")
+    return Location(shown, shown)

@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeAlias, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep._storage.client import Client
+
 DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
 MAX_NESTING: int
@@ -15,6 +17,14 @@ PATHS_DIFFER: str
 CRC_KERNEL: str
 
 class Error(Exception): ...
+
+class Cause(enum.Enum):
+    OTHER = 0
+    NOT_FOUND = 1
+    ALREADY_EXISTS = 2
+    STALE = 6
+    TRANSIENT = 8
+    UNREACHABLE = 9
 
 class KeyKind(enum.Enum):
     TEXT = 0
@@ -78,7 +88,9 @@ class _Stager(Protocol):
 class _Pending(Protocol):
     result: Any
     failure: str | None
+    cause: Cause
     def wait(self, seconds: float, /) -> bool: ...
+    def give_up(self) -> None: ...
 
 @type_check_only
 class _Peers(Protocol):
@@ -93,7 +105,12 @@ class State:
 
 class Store:
     @staticmethod
-    def posix(root: bytes, /) -> Store: ...
+    def directory(root: bytes, /) -> Store: ...
+    @staticmethod
+    def remote(url: bytes, client: Client, /) -> Store: ...
+    def has(self, session: Session, name: str, /) -> bool: ...
+    # Returns the clauses that it breaks.
+    def check_contract(self) -> list[str]: ...
 
 class Group:
     @staticmethod

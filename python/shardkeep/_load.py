@@ -11,6 +11,7 @@ from shardkeep._paths import PathLike
 from shardkeep._state.decoder import Allow, Decoder
 from shardkeep._state.result import Result
 from shardkeep._state.tree import Rules, Tree
+from shardkeep._storage import StorageOptions
 
 Preference: TypeAlias = Literal["shardkeep", "stock"] | None
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
@@ -59,6 +60,7 @@ def load(
     per_rank: Literal["skip", "all"] | None = None,
     allow: Allow = (),
     prefer: Preference = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Loads the checkpoint at `path`, on any number of ranks and any layout, and returns the state.
 
@@ -66,7 +68,7 @@ def load(
 
     Args:
         path: The directory that shardkeep or stock DCP saved to, a torch.save or safetensors file,
-            or a Hugging Face folder.
+            or a Hugging Face folder. Any of them may be a URL.
         into: A state to fill. Tensors, dicts and Stateful objects are filled in place, and
             values are replaced. It may leave out top-level subtrees. Without it, the whole tree is
             built, with every tensor whole and in host memory.
@@ -84,11 +86,12 @@ def load(
         allow: Classes and functions, or their dotted names, that values may use beyond the
             built-in list. "all" trusts the checkpoint to run any code.
         prefer: Whose checkpoint to load where stock DCP saved to the directory after shardkeep.
+        storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 
     Raises:
         CheckpointError: On every rank. If `into` does not match, it is left unchanged.
     """
-    with collective("load", path, group, timeout, memory) as call:
+    with collective("load", path, group, timeout, memory, storage_options) as call:
         check_choice("per_rank", per_rank, *_POLICIES)
         if report is not None and not isinstance(report, LoadReport):
             raise CheckpointError(f"report= must be a shardkeep.LoadReport, not {report!r}")

@@ -16,10 +16,11 @@ from shardkeep._adapters.numpy import NumpyArray
 from shardkeep._call import Call, collective
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._load import Preference, open_checkpoint
-from shardkeep._paths import PathLike, locate
+from shardkeep._paths import Location, PathLike
 from shardkeep._read import read_arrays, read_items
 from shardkeep._state.decoder import Allow, Decoder
 from shardkeep._state.raw_arrays import numpy_dtype
+from shardkeep._storage import StorageOptions
 
 _LEAVES = (_core.Kind.TENSOR, _core.Kind.VALUE)
 
@@ -35,15 +36,16 @@ def open(
     memory: int = _core.DEFAULT_MEMORY,
     allow: Allow = (),
     prefer: Preference = None,
+    storage_options: StorageOptions = None,
 ) -> "Reader":
     """Opens a checkpoint on this rank alone, as a mapping from dotted names.
 
     A tensor has `shape` and `dtype`, and indexing it reads just that part into a NumPy array. Any
     other entry is returned as its value. The options are those of `load`, and apply to each read.
     """
-    with collective("open", path, "self", timeout, memory) as call:
+    with collective("open", path, "self", timeout, memory, storage_options) as call:
         checkpoint = open_checkpoint(call, prefer)
-        return Reader(checkpoint, locate(path).resolved, Decoder(allow), timeout, memory)
+        return Reader(checkpoint, call.location, Decoder(allow), timeout, memory)
 
 
 class Reader(Mapping[str, Any]):
@@ -52,7 +54,7 @@ class Reader(Mapping[str, Any]):
     def __init__(
         self,
         checkpoint: _core.Checkpoint,
-        path: bytes,
+        location: Location,
         decoder: Decoder,
         timeout: float,
         memory: int,
@@ -62,7 +64,8 @@ class Reader(Mapping[str, Any]):
             name: (kind, array) for name, kind, array in checkpoint.listed() if kind in _LEAVES
         }
         self._decoder = decoder
-        self._arguments = (path, "self", timeout, memory)
+        self._location = location
+        self._arguments = (location.resolved, "self", timeout, memory)
         self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[str]:
@@ -104,7 +107,11 @@ class Reader(Mapping[str, Any]):
 
     @contextmanager
     def _reading(self) -> Iterator[Call]:
-        with self._lock, collective("read", *self._arguments) as call:
+        # The checkpoint reads through the store that it was opened with, and not through this one.
+        with (
+            self._lock,
+            collective("read", *self._arguments, find=lambda _: self._location) as call,
+        ):
             yield call
 
     def _fill(self, source: int, array: NumpyArray) -> None:

@@ -11,6 +11,7 @@ from shardkeep._errors import CheckpointError, about
 from shardkeep._paths import PathLike
 from shardkeep._state import allow_list, values
 from shardkeep._state.tree import Rules, Tree
+from shardkeep._storage import StorageOptions
 
 # Of a plain container, for torch_xla's own planner. It is not worth doubling a large one for that.
 _LARGEST_SECOND_COPY = 16 << 20
@@ -25,24 +26,26 @@ def save(
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
     compare: Literal["sample", "full"] = "sample",
+    storage_options: StorageOptions = None,
 ) -> None:
     """Saves `state` to the directory `path`, replacing any checkpoint there in one step.
 
     All ranks of the group call it together. When it returns, the checkpoint is whole and durable.
 
     Args:
-        path: A directory that the hosts share, or that each has for itself.
+        path: A directory that the hosts share, one that each has for itself, or a URL.
         state: Any tree of dicts, lists and tuples that holds arrays, picklable values, and
             objects with `state_dict` and `load_state_dict`.
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
         memory: Bytes of host memory for buffers, and for tensors on their way from a device.
         compare: How replicas above 1 MiB are checked to be equal. Smaller ones always are in full.
+        storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 
     Raises:
         CheckpointError: On every rank. `path` then holds the previous checkpoint or the new one.
     """
-    with collective("save", path, group, timeout, memory) as call:
+    with collective("save", path, group, timeout, memory, storage_options) as call:
         check_choice("compare", compare, "sample", "full")
         call.session.enter("collecting the state")
         save_tree(call, Tree(state, Rules.NATIVE), compare_in_full=compare == "full")

@@ -6,7 +6,7 @@
 #include "foreign/stock_index.h"
 #include "foreign/stock_item.h"
 #include "foreign/zip.h"
-#include "store/posix_store.h"
+#include "store/directory_store.h"
 #include "support/job.h"
 
 namespace shardkeep::test {
@@ -15,7 +15,7 @@ namespace {
 using namespace std::string_literals;
 
 std::string sample(const std::string& name) {
-  const auto store = make_posix_store(STOCK_CHECKPOINTS "/torch-2.13.0");
+  const auto store = make_directory_store(STOCK_CHECKPOINTS "/torch-2.13.0");
   return read_file(*store, name, limits::kMiB).value_or("");
 }
 

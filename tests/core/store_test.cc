@@ -1,102 +1,59 @@
-// The contract of Store, on every implementation.
-#include <gtest/gtest.h>
-
-#include <algorithm>
-#include <filesystem>
-
-#include "base/clock.h"
-#include "base/error.h"
-#include "store/posix_store.h"
+// The contract of Store, on those that need no server. The Python tests run it on the others.
+#include "store/contract.h"
+#include "store/parts.h"
+#include "support/faulty_mount.h"
 #include "support/faulty_store.h"
+#include "support/job.h"
 #include "support/memory_store.h"
 
 namespace shardkeep::test {
 namespace {
 
-using Names = std::vector<std::string>;
+const std::vector<std::string> kNothing;
 
-class StoreContract : public testing::TestWithParam<std::string> {
- protected:
-  void TearDown() override { std::filesystem::remove_all(scratch_); }
-
-  Store& store() {
-    if (GetParam() == "posix") return *posix_;
-    return GetParam() == "memory" ? static_cast<Store&>(memory_) : faulty_;
-  }
-
-  Names sorted_list(const std::string& directory) {
-    Names names = store().list(directory).value_or(Names{"(missing)"});
-    std::ranges::sort(names);
-    return names;
-  }
-
-  static Cause cause_of(const std::function<void()>& work) {
-    try {
-      work();
-    } catch (const Error& error) {
-      return error.cause();
-    }
-    return Cause::Other;
-  }
-
- private:
-  std::string scratch_ = testing::TempDir() + to_hex(Clock::system().random(), 16);
-  std::unique_ptr<Store> posix_ = make_posix_store(scratch_ + "/not/there/yet");
-  MemoryStore memory_;
-  FaultyStore faulty_{memory_, {}};
-};
-
-TEST_P(StoreContract, AMissingDirectoryDiffersFromAnEmptyOne) {
-  EXPECT_EQ(store().list(""), std::nullopt);
-  EXPECT_EQ(store().identity(), "");
-  store().make_directory("");
-  store().make_directory("");
-  EXPECT_EQ(sorted_list(""), Names{});
-  EXPECT_NE(store().identity(), "");
+TEST(StoreContract, HoldsOnADisk) {
+  const Scratch scratch;
+  EXPECT_EQ(check_contract(*make_directory_store(scratch.path() / "not/there/yet")), kNothing);
 }
 
-TEST_P(StoreContract, AFileIsWrittenInPartsAndReadInRanges) {
-  store().make_directory("d");
-  const auto writer = store().create("d/f");
-  writer->append(bytes_of("abc"));
-  writer->append(bytes_of("defg"));
-  writer->close();
-  EXPECT_EQ(sorted_list(""), Names{"d"});
-  EXPECT_EQ(sorted_list("d"), Names{"f"});
-
-  const auto reader = store().open("d/f");
-  std::string part(3, ' ');
-  reader->read(2, mutable_bytes_of(part));
-  EXPECT_EQ(part, "cde");
-  EXPECT_EQ(reader->size(), 7);
-  EXPECT_EQ(cause_of([&] { reader->read(5, mutable_bytes_of(part)); }), Cause::Damaged);
+TEST(StoreContract, HoldsForTheTestsOwnStores) {
+  MemoryStore memory;
+  EXPECT_EQ(check_contract(memory), kNothing);
+  MemoryStore below;
+  FaultyStore faulty(below, {});
+  EXPECT_EQ(check_contract(faulty), kNothing);
 }
 
-TEST_P(StoreContract, CreateNeverOverwritesAndReplaceDoes) {
-  store().make_directory("");
-  EXPECT_EQ(cause_of([&] { store().open("f"); }), Cause::NotFound);
-  store().replace("f", "scratch1", bytes_of("one"));
-  EXPECT_EQ(cause_of([&] { write_file(store(), "f", bytes_of("two")); }), Cause::AlreadyExists);
-  EXPECT_EQ(read_file(store(), "f", 100), "one");
-  store().replace("f", "scratch2", bytes_of("three"));
-  EXPECT_EQ(read_file(store(), "f", 100), "three");
-  EXPECT_EQ(sorted_list(""), Names{"f"});
-}
-
-TEST_P(StoreContract, RemovalSparesADirectoryThatHoldsAnything) {
-  store().make_directory("d");
-  write_file(store(), "d/f", bytes_of("x"));
-  store().remove_directory("d");
-  EXPECT_EQ(sorted_list("d"), Names{"f"});
-  for (int twice = 0; twice < 2; ++twice) {
-    store().remove("d/f");
-    store().remove_directory("d");
+TEST(StoreContract, HoldsUnderTheRulesOfMounts) {
+  using Rules = FaultyMount::Rules;
+  for (const Rules& rules : {Rules::mountpoint(), Rules::nfs(),
+                             Rules{.kind = Mount::Kind::OtherFuse, .is_bucket = true}}) {
+    const Scratch scratch;
+    EXPECT_EQ(check_contract(FaultyMount(scratch.path(), rules).store()), kNothing);
   }
-  EXPECT_EQ(sorted_list(""), Names{});
 }
 
-INSTANTIATE_TEST_SUITE_P(All, StoreContract, testing::Values("posix", "memory", "faulty"),
-                         [](const auto& kind) { return kind.param; });
+TEST(StoreContract, IsBrokenByAStoreThatCaches) {
+  MemoryStore memory;
+  FaultyStore caching(memory, {.caches = true});
+  EXPECT_TRUE(all_say({check_contract(caching).at(0)}, {"written in parts", "its name"}));
+}
+
+void expect_fit(const FilePlan& plan) {
+  const auto [count, bytes, batch] = Parts::of(plan);
+  EXPECT_LE(count, 10'000);
+  EXPECT_GE(count * bytes, plan.bytes);
+  EXPECT_LT(count * bytes, plan.bytes + count);
+  EXPECT_TRUE(count == 1 || (bytes >= 5 * limits::kMiB && bytes <= 5 * limits::kGiB));
+  const std::int64_t needed = std::max(16 * limits::kMiB, 2 * ceil_div(plan.bytes, 10'000));
+  EXPECT_LE((count == 1 ? 1 : 2) * batch * bytes, std::max(plan.memory + 1, needed)) << plan.bytes;
+}
+
+TEST(Parts, FitTheStoresLimitsAndTheBudgetAtAnySize) {
+  for (std::int64_t bytes = 1; bytes < 5000 * limits::kGiB; bytes += (bytes / 7) + 1) {
+    for (const std::int64_t memory : {1, 20 << 20, 64 << 20, 1 << 30}) expect_fit({bytes, memory});
+  }
+}
 
 }  // namespace
 }  // namespace shardkeep::test

@@ -4,6 +4,8 @@ import pytest
 
 from support.ranks import Ranks
 
+pytest_plugins = ["support.cloud"]
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PJRT_DEVICE"] = "CPU"
 

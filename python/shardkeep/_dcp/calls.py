@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as stock
 
-from shardkeep._dcp import loading, routing, saving
+from shardkeep._dcp import loading, places, routing, saving
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.routing import Request
 
@@ -102,6 +102,9 @@ def load_state_dict(
 def async_save(*arguments: Any, **options: Any) -> Any:
     """Stock DCP's own. After install(), its thread saves through shardkeep, but not its process."""
     in_process = getattr(options.get("async_checkpointer_type"), "name", "") == "PROCESS"
+    if in_process or not routing.settings.is_installed:
+        writer = options.get("storage_writer", arguments[1] if len(arguments) > 1 else None)
+        places.require_fit_for_stock(writer, options.get("checkpoint_id"))
     if in_process:
         routing.leave_to_stock("async_save", "its process")
     elif not routing.settings.is_installed:

@@ -15,6 +15,7 @@ from shardkeep._adapters.base import Array, Box
 from shardkeep._adapters.layouts import narrow, relative
 from shardkeep._adapters.torch import TorchArray
 from shardkeep._call import Call
+from shardkeep._dcp import places
 from shardkeep._dcp.planning import plan_together
 from shardkeep._dcp.routing import Request, xla_planners
 from shardkeep._errors import CheckpointError, naming
@@ -62,7 +63,7 @@ def set_up_planner(
     decoder.admit(_INDEX_CLASSES)
     is_for_xla = isinstance(planner, xla_planners("SPMDLoadPlanner"))
     index = decoder.unpickle(checkpoint.present_to_planner(call.session, is_for_xla))
-    index.storage_meta = index.storage_meta or index_classes.StorageMeta(request.path)
+    index.storage_meta = index.storage_meta or index_classes.StorageMeta(places.shown(request.path))
     call.session.enter(f"running its {type(planner).__name__}")
     planner.set_up_planner(state, index, call.session.rank == 0)
 

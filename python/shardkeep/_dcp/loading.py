@@ -5,7 +5,7 @@ import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
 from shardkeep._call import Call
-from shardkeep._dcp import routing
+from shardkeep._dcp import places, routing
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.load_hooks import run_load_planner, set_up_planner
 from shardkeep._errors import CheckpointError
@@ -18,7 +18,11 @@ _ALLOWING = "pass {} to torch.serialization.add_safe_globals, or install() witho
 
 @as_both_errors()
 def load(request: routing.Request) -> None:
-    readers = (stock.FileSystemReader, routing.stock_class("HuggingFaceStorageReader"))
+    readers = (
+        stock.FileSystemReader,
+        places.fsspec_class("FsspecReader"),
+        routing.stock_class("HuggingFaceStorageReader"),
+    )
     obstacle = routing.find_obstacle(request, stock.StorageReader, *readers)
     try:
         if not obstacle:

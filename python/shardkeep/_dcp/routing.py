@@ -13,8 +13,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from shardkeep import _core
 from shardkeep._call import Call, collective, warn
+from shardkeep._dcp import places
 from shardkeep._errors import CheckpointError
-from shardkeep._paths import is_url
 from shardkeep._state.tree import Rules
 
 # Taken before install() can replace them.
@@ -82,7 +82,12 @@ class Request:
             failure = error
         try:
             with collective(
-                verb, self.path, self.group, _core.DEFAULT_TIMEOUT, _core.DEFAULT_MEMORY
+                verb,
+                self.path,
+                self.group,
+                _core.DEFAULT_TIMEOUT,
+                _core.DEFAULT_MEMORY,
+                find=lambda path: places.locate_as_stock(path, self.storage),
             ) as call:
                 call.session.enter("running a Stateful object")
                 if failure is not None:
@@ -98,6 +103,7 @@ class Request:
         """The arguments of stock's private functions."""
         from torch.distributed.checkpoint._storage_utils import _storage_setup
 
+        places.require_fit_for_stock(self.storage, self.checkpoint_id)
         storage = _storage_setup(self.storage, self.checkpoint_id, reader=is_load)
         is_alone = self.group == "self"
         return state, storage, self.process_group, self.coordinator_rank, is_alone, self.planner
@@ -119,8 +125,6 @@ def find_obstacle(request: Request, base: type, *known: Any) -> str:
         return f"its {type(storage).__name__}"
     if request.path is None:
         raise CheckpointError("pass checkpoint_id=, or a FileSystemWriter or FileSystemReader")
-    if isinstance(request.path, str) and is_url(request.path):
-        return "its URL"
     transforms = getattr(storage, "transforms", None)
     readable = getattr(getattr(transforms, "extension_registry", None), "extensions", {})
     if getattr(transforms, "extensions", None) or readable.keys() - {"stream.zstd"}:
@@ -128,7 +132,7 @@ def find_obstacle(request: Request, base: type, *known: Any) -> str:
     if getattr(getattr(storage, "serialization_format", None), "name", "") == "SAFETENSORS":
         return "its serialization_format"
     if storage is not None and request.checkpoint_id is not None:
-        request.storage.reset(request.checkpoint_id)
+        places.point_at(storage, request.checkpoint_id)
     return ""
 
 

@@ -1,14 +1,12 @@
-import os
 import pickle
 from typing import Any
 
 import torch.distributed.checkpoint as stock
 
-from shardkeep._dcp import routing
+from shardkeep._dcp import places, routing
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.save_hooks import run_save_planner
 from shardkeep._errors import CheckpointError
-from shardkeep._paths import locate
 from shardkeep._save import save_tree
 from shardkeep._state.tree import Tree
 
@@ -18,7 +16,8 @@ def save(request: routing.Request, use_collectives: bool) -> stock.Metadata:
     hugging_face = routing.stock_class("HuggingFaceStorageWriter")
     is_export = hugging_face is not None and isinstance(request.storage, hugging_face)
     if not is_export:  # an export keeps its format, and needs no warning
-        obstacle = routing.find_obstacle(request, stock.StorageWriter, stock.FileSystemWriter)
+        writers = (stock.FileSystemWriter, places.fsspec_class("FsspecWriter"))
+        obstacle = routing.find_obstacle(request, stock.StorageWriter, *writers)
         try:
             if not obstacle and (metadata := _save(request, use_collectives)):
                 return metadata
@@ -38,10 +37,11 @@ def _save(request: routing.Request, use_collectives: bool) -> stock.Metadata | N
     rules = routing.rules_of(request.planner, stock.DefaultSavePlanner, "SPMDSavePlanner")
     with request.meeting("save", request.expand) as (call, state):
         call.session.enter("collecting the state")
-        index = os.path.join(locate(request.path).resolved, b".metadata")
-        if not getattr(request.storage, "overwrite", True) and os.path.exists(index):
+        may_overwrite = getattr(request.storage, "overwrite", True)
+        if not may_overwrite and call.store.has(call.session, ".metadata"):
             raise CheckpointError("a checkpoint exists there, and the writer has overwrite=False")
-        about = (request.storage or stock.FileSystemWriter(request.path)).storage_meta()
+        about: Any = (request.storage or stock.FileSystemWriter(request.path)).storage_meta()
+        about.checkpoint_id = places.shown(about.checkpoint_id)
         if rules is not None:
             tree: Tree | None = Tree(state, rules)
         else:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from shardkeep._core import Cause
 from shardkeep._errors import explain
 
 
@@ -17,6 +18,7 @@ class Pending:
     def __init__(self, work: Callable[[], Any], complaint: str) -> None:
         self.result: Any = None
         self.failure: str | None = None
+        self.cause = Cause.OTHER
         self._work = work
         self._complaint = complaint
         self._running = threading.Lock()
@@ -32,6 +34,9 @@ class Pending:
 
     def wait(self, seconds: float) -> bool:
         return self._running.acquire(timeout=seconds)
+
+    def give_up(self) -> None:
+        """It runs on, unheard."""
 
 
 class Helper:

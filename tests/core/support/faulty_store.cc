@@ -60,9 +60,9 @@ void FaultyStore::make_directory(const std::string& directory) {
   perform({"make_directory", directory}, [&] { real_->make_directory(directory); });
 }
 
-std::unique_ptr<FileWriter> FaultyStore::create(const std::string& name) {
+std::unique_ptr<FileWriter> FaultyStore::create(const std::string& name, const FilePlan& plan) {
   std::unique_ptr<FileWriter> file;
-  perform({"create", name}, [&] { file = real_->create(name); });
+  perform({"create", name}, [&] { file = real_->create(name, plan); });
   return std::make_unique<Writer>(*this, name, std::move(file));
 }
 

@@ -38,7 +38,7 @@ class FaultyStore final : public Store {
   std::string identity() override;
   std::optional<std::vector<std::string>> list(const std::string& directory) override;
   void make_directory(const std::string& directory) override;
-  std::unique_ptr<FileWriter> create(const std::string& name) override;
+  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override;
   std::unique_ptr<FileReader> open(const std::string& name) override;
   void replace(const std::string& name, const std::string& scratch, Bytes contents) override;
   void remove(const std::string& name) override;

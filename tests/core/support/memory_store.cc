@@ -77,7 +77,7 @@ void MemoryStore::make_directory(const std::string& directory) {
   directories_.insert({"", directory});
 }
 
-std::unique_ptr<FileWriter> MemoryStore::create(const std::string& name) {
+std::unique_ptr<FileWriter> MemoryStore::create(const std::string& name, const FilePlan& /*plan*/) {
   const std::scoped_lock lock(mutex_);
   if (!directories_.contains(directory_of(name))) throw Error("no directory", Cause::NotFound);
   const auto [entry, is_new] = files_.emplace(name, std::make_shared<File>());

@@ -1,13 +1,12 @@
-#include "store/posix_store.h"
+#include "store/file_system.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
+#include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <system_error>
 #include <utility>
 
@@ -26,16 +25,17 @@ const char* way_out(int code) {
     case EACCES:
     case EPERM:
     case EROFS: return "; check the permissions, or choose another path";
-    case ENOTDIR: return "; a checkpoint is a directory, but this path is or runs through a file";
     default: return "";
   }
 }
 
 [[noreturn]] void fail_to(const char* action, const fs::path& path, int code = errno) {
   Cause cause = Cause::Other;
-  if (code == ENOENT || code == ESTALE) cause = Cause::NotFound;
+  if (code == ENOTDIR) fail_for_file(path.string());
+  if (code == ENOENT) cause = Cause::NotFound;
+  if (code == ESTALE) cause = Cause::Stale;
   if (code == EEXIST) cause = Cause::AlreadyExists;
-  if (code == ENOTDIR) cause = Cause::NotADirectory;
+  if (code == ENOSYS || code == ENOTSUP || code == EXDEV) cause = Cause::Unsupported;
   throw Error(concat("cannot ", action, " ", path.string(), ": ",
                      std::generic_category().message(code), way_out(code)),
               cause);
@@ -65,50 +65,10 @@ class Descriptor {
   int fd_;
 };
 
-void sync_directory(const fs::path& path) {
-  const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
-  if (directory.valid() && ::fsync(directory.get()) == 0) return;
-  // Some mounts cannot sync a directory, and a parent may be closed to this user.
-  if (errno != EINVAL && errno != ENOTSUP && errno != ENOSYS && errno != EACCES) {
-    fail_to("sync", path);
-  }
-}
-
-void make_directories(const fs::path& path) {
-  int code = ::mkdir(path.c_str(), 0777) == 0 ? 0 : errno;
-  if (code == ENOENT && path.has_relative_path()) {
-    make_directories(path.parent_path());
-    code = ::mkdir(path.c_str(), 0777) == 0 ? 0 : errno;
-  }
-  std::error_code unknown;
-  if (code != 0 && !fs::is_directory(path, unknown)) {
-    fail_to("create the directory", path, code == EEXIST ? ENOTDIR : code);
-  }
-  sync_directory(path.parent_path());  // also if it existed: its maker may not have synced
-}
-
-std::vector<std::string> list_names(const fs::path& path, std::error_code& error) {
-  std::vector<std::string> names;
-  for (fs::directory_iterator entry(path, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    names.push_back(entry->path().filename().string());
-  }
-  return names;
-}
-
-/// Tells machines apart, whose device and inode numbers may well be equal.
-std::string machine_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  return concat(host.data(), "/", boot);
-}
-
 class PosixWriter final : public FileWriter {
  public:
-  explicit PosixWriter(fs::path path)
-      : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL) {
+  PosixWriter(fs::path path, int flags)
+      : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | flags) {
     if (!file_.valid()) fail_to("create", path_);
   }
 
@@ -127,7 +87,6 @@ class PosixWriter final : public FileWriter {
     // Neither call is ever repeated: a second one can succeed although the data is lost.
     if (::fsync(file_.get()) != 0) fail_to("sync", path_);
     if (file_.close() != 0) fail_to("close", path_);
-    sync_directory(path_.parent_path());
   }
 
  private:
@@ -173,7 +132,7 @@ class PosixReader final : public FileReader {
       const ssize_t count =
           retry_interrupted([&] { return ::pread(file_.get(), out.data(), out.size(), offset); });
       if (count < 0) fail_to("read", path_);
-      if (count == 0) fail_damaged(path_.string(), " is truncated: it ends before byte ", offset);
+      if (count == 0) fail_truncated(path_.string(), offset);
       out = out.subspan(count);
       offset += count;
     }
@@ -185,70 +144,77 @@ class PosixReader final : public FileReader {
   std::int64_t size_ = 0;
 };
 
-class PosixStore final : public Store {
+class PosixFileSystem final : public FileSystem {
  public:
-  explicit PosixStore(fs::path root) : root_(std::move(root)) {}
-
-  [[nodiscard]] std::string path_of(const std::string& name) const override {
-    if (name.starts_with("../")) return (root_.parent_path() / name.substr(3)).string();
-    return (name.empty() ? root_ : root_ / name).string();
-  }
-
-  std::string identity() override {
+  std::string identity(const Path& path) override {
     struct stat status{};
-    if (::stat(root_.c_str(), &status) != 0) return "";
-    return concat(machine_identity(), "/", status.st_dev, "/", status.st_ino);
+    return ::stat(path.c_str(), &status) == 0 ? concat(status.st_dev, "/", status.st_ino) : "";
   }
 
-  std::optional<std::vector<std::string>> list(const std::string& directory) override {
+  bool is_directory(const Path& path) override {
+    std::error_code unknown;
+    return fs::is_directory(path, unknown);
+  }
+
+  bool is_link(const Path& path) override {
+    std::error_code unknown;
+    return fs::is_symlink(path, unknown);
+  }
+
+  std::optional<std::vector<std::string>> list(const Path& path) override {
     std::error_code error;
-    // A mount may have cached the root as missing, which only its parent's listing corrects.
-    if (directory.empty()) list_names(root_.parent_path(), error);
-    std::vector<std::string> names = list_names(path_of(directory), error);
-    if (error.value() == ENOENT) return std::nullopt;
-    if (error) fail_to("list", path_of(directory), error.value());
+    std::vector<std::string> names;
+    for (fs::directory_iterator entry(path, error); !error && entry != fs::directory_iterator();
+         entry.increment(error)) {
+      names.push_back(entry->path().filename().string());
+    }
+    if (error.value() == ENOENT || error.value() == ESTALE) return std::nullopt;
+    if (error) fail_to("list", path, error.value());
     return names;
   }
 
-  void make_directory(const std::string& directory) override {
-    make_directories(path_of(directory));
+  void make_directory(const Path& path) override {
+    if (::mkdir(path.c_str(), 0777) != 0) fail_to("create the directory", path);
   }
 
-  std::unique_ptr<FileWriter> create(const std::string& name) override {
-    return std::make_unique<PosixWriter>(root_ / name);
+  void sync_directory(const Path& path) override {
+    const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
+    if (directory.valid() && ::fsync(directory.get()) == 0) return;
+    // Some mounts cannot sync a directory, and a parent may be closed to this user.
+    if (errno != EINVAL && errno != ENOTSUP && errno != ENOSYS && errno != EACCES) {
+      fail_to("sync", path);
+    }
   }
 
-  std::unique_ptr<FileReader> open(const std::string& name) override {
-    return std::make_unique<PosixReader>(path_of(name));
+  std::unique_ptr<FileWriter> create(const Path& path, Existing existing) override {
+    return std::make_unique<PosixWriter>(path, (existing == Existing::Refuse ? O_EXCL : 0) |
+                                                   (existing == Existing::Truncate ? O_TRUNC : 0));
   }
 
-  void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
-    const fs::path path = root_ / name;
-    write_file(*this, scratch, contents);
-    if (::rename(path_of(scratch).c_str(), path.c_str()) != 0) fail_to("replace", path);
-    sync_directory(path.parent_path());
+  std::unique_ptr<FileReader> open(const Path& path) override {
+    return std::make_unique<PosixReader>(path);
   }
 
-  void remove(const std::string& name) override {
-    const fs::path path = root_ / name;
+  void rename(const Path& from, const Path& to) override {
+    if (::rename(from.c_str(), to.c_str()) != 0) fail_to("replace", to);
+  }
+
+  void remove(const Path& path) override {
     if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_to("delete", path);
   }
 
-  void remove_directory(const std::string& directory) override {
-    const fs::path path = path_of(directory);
+  void remove_directory(const Path& path) override {
     if (::rmdir(path.c_str()) != 0 && errno != ENOENT && errno != ENOTEMPTY && errno != EEXIST) {
       fail_to("delete", path);
     }
   }
-
- private:
-  fs::path root_;
 };
 
 }  // namespace
 
-std::unique_ptr<Store> make_posix_store(const std::string& root) {
-  return std::make_unique<PosixStore>(root);
+FileSystem& posix_file_system() {
+  static PosixFileSystem files;
+  return files;
 }
 
 }  // namespace shardkeep

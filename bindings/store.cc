@@ -1,0 +1,142 @@
+#include "store.h"
+
+#include <nanobind/stl/unique_ptr.h>
+
+#include <algorithm>
+
+#include "conversions.h"
+#include "engine/store_scope.h"
+#include "pending.h"
+#include "store/contract.h"
+#include "store/directory_store.h"
+#include "store/object_store.h"
+
+namespace shardkeep::bindings {
+namespace {
+
+/// Calls a coroutine method of a _Client or an upload. The GIL is held.
+nb::object request(const Held& client, nb::handle method, const Poll& poll, auto&&... arguments) {
+  return await(client->attr("start")(method, arguments...), poll);
+}
+
+class PythonUpload final : public Upload {
+ public:
+  PythonUpload(const Held& client, nb::object upload)
+      : client_(&client), upload_(std::move(upload)) {}
+
+  void send(const Payload& parts, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    request(*client_, upload_->attr("send"), poll, lend(parts.buffer, parts.bytes));
+  }
+  void complete(const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    request(*client_, upload_->attr("complete"), poll);
+  }
+  void abort(const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    request(*client_, upload_->attr("abort"), poll);
+  }
+
+ private:
+  const Held* client_;
+  Held upload_;
+};
+
+class PythonBucket final : public Bucket {
+ public:
+  explicit PythonBucket(nb::object client) : client_(std::move(client)) {}
+
+  std::string connect(const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::string>(call("connect", poll));
+  }
+
+  std::vector<Entry> list(const std::string& directory, const Poll& poll) override {
+    using Listed = std::vector<std::pair<std::string, std::optional<std::int64_t>>>;
+    const nb::gil_scoped_acquire gil;
+    std::vector<Entry> entries;
+    for (auto& [name, size] : nb::cast<Listed>(call("list", poll, to_text(directory)))) {
+      entries.push_back({std::move(name), size});
+    }
+    return entries;
+  }
+
+  std::int64_t size(const std::string& name, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::int64_t>(call("size", poll, to_text(name)));
+  }
+
+  Received read(const std::string& name, std::int64_t offset, MutableBytes out,
+                const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object reply = call("read", poll, to_text(name), offset, offset + out.size());
+    Py_buffer view;
+    if (PyObject_GetBuffer(reply[0].ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+    const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+    if (view.len == std::ssize(out))
+      without_gil([&] { std::memcpy(out.data(), view.buf, view.len); });
+    return {view.len, nb::cast<std::optional<std::int64_t>>(reply[1])};
+  }
+
+  void put(const std::string& name, const Payload& contents, bool overwrites,
+           const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    call("put", poll, to_text(name), lend(contents.buffer, contents.bytes), overwrites);
+  }
+
+  std::unique_ptr<Upload> upload(const std::string& name, std::int64_t part_bytes) override {
+    const nb::gil_scoped_acquire gil;
+    return std::make_unique<PythonUpload>(client_, client_->attr("upload")(name, part_bytes));
+  }
+
+  void remove(const std::string& name, const Poll& poll) override { act("remove", name, poll); }
+  void make_directory(const std::string& directory, const Poll& poll) override {
+    act("make_directory", directory, poll);
+  }
+  void remove_directory(const std::string& directory, const Poll& poll) override {
+    act("remove_directory", directory, poll);
+  }
+
+ private:
+  nb::object call(const char* method, const Poll& poll, auto&&... arguments) {
+    return request(client_, client_->attr(method), poll, arguments...);
+  }
+
+  void act(const char* method, const std::string& name, const Poll& poll) {
+    const nb::gil_scoped_acquire gil;
+    call(method, poll, to_text(name));
+  }
+
+  Held client_;
+};
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  nb::enum_<Cause>(module, "Cause")
+      .value("OTHER", Cause::Other)
+      .value("NOT_FOUND", Cause::NotFound)
+      .value("ALREADY_EXISTS", Cause::AlreadyExists)
+      .value("STALE", Cause::Stale)
+      .value("TRANSIENT", Cause::Transient)
+      .value("UNREACHABLE", Cause::Unreachable);
+  nb::class_<Store>(module, "Store")
+      .def_static("directory",
+                  [](const nb::bytes& root) { return make_directory_store(from_bytes(root)); })
+      .def_static("remote",
+                  [](const nb::bytes& url, nb::object client) {
+                    return make_object_store(from_bytes(url),
+                                             std::make_unique<PythonBucket>(std::move(client)));
+                  })
+      .def(
+          "has",
+          [](Store& self, Session& session, const std::string& name) {
+            const StoreScope scope(session, self);
+            return std::ranges::count(self.list("").value_or(std::vector<std::string>{}), name) > 0;
+          },
+          NoGil())
+      .def("check_contract",
+           [](Store& self) { return to_texts(without_gil([&] { return check_contract(self); })); });
+}
+
+}  // namespace shardkeep::bindings

@@ -1,0 +1,34 @@
+#include "base/poll.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/limits.h"
+
+namespace shardkeep {
+namespace {
+
+thread_local const PollScope* innermost = nullptr;
+
+}  // namespace
+
+PollScope::PollScope(Poll poll) : poll_(std::move(poll)), outer_(std::exchange(innermost, this)) {}
+
+PollScope::~PollScope() { innermost = outer_; }
+
+void PollScope::poll() {
+  if (innermost != nullptr) innermost->poll_();
+}
+
+void Backoff::pause() {
+  longest_ = std::clamp<Clock::Duration>(2 * longest_, limits::kFirstPause, limits::kLongestPause);
+  const Clock::Duration half = longest_ / 2;
+  const Clock::Duration end =
+      clock_->now() + half + Clock::Duration(clock_->random() % half.count());
+  for (Clock::Duration now = clock_->now(); now < end; now = clock_->now()) {
+    clock_->sleep(std::min<Clock::Duration>(end - now, limits::kPollInterval));
+    PollScope::poll();
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,287 @@
+#include "store/directory_store.h"
+
+#include <map>
+#include <mutex>
+#include <unordered_set>
+#include <utility>
+
+#include "base/error.h"
+#include "base/poll.h"
+
+namespace shardkeep {
+namespace {
+
+using Path = FileSystem::Path;
+using Existing = FileSystem::Existing;
+using Names = std::vector<std::string>;
+
+class DirectoryStore final : public Store {
+ public:
+  DirectoryStore(Path root, FileSystem& files, Mount mount, Clock& clock)
+      : root_(std::move(root)), files_(&files), mount_(std::move(mount)), clock_(&clock) {}
+
+  [[nodiscard]] std::string path_of(const std::string& name) const override {
+    if (name.starts_with("../")) return (root_.parent_path() / name.substr(3)).string();
+    return (name.empty() ? root_ : root_ / name).string();
+  }
+
+  [[nodiscard]] Traits traits() const override {
+    if (mount_.kind != Mount::Kind::Gcsfuse) return {};
+    return {.files_per_host = limits::kGcsfuseStreams,
+            .why_invisible =
+                "; gcsfuse shows what was written to a gs:// URL only if it is mounted with "
+                "--implicit-dirs"};
+  }
+
+  std::string identity() override {
+    // A mount's inode numbers last only as long as its cache.
+    const std::string directory =
+        is_local() ? files_->identity(root_)
+                   : concat(mount_.source, "/", root_.lexically_relative(mount_.point).string());
+    return directory.empty() ? "" : concat(machine_identity(), "/", directory);
+  }
+
+  std::optional<Names> list(const std::string& directory) override {
+    if (!directory.empty()) return list_at(path_of(directory));
+    // A mount may have cached the root as missing, which only its parent's listing corrects.
+    refresh(root_.parent_path());
+    return list_at(root_);
+  }
+
+  void make_directory(const std::string& directory) override {
+    if (directory.empty() && mount_.is_fuse()) {
+      Path path = mount_.point;
+      for (const Path& name : root_.lexically_relative(mount_.point)) {
+        if (name != ".") revive(path /= name);
+      }
+    }
+    make_directories(path_of(directory));
+  }
+
+  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& /*plan*/) override {
+    const Path path = root_ / name;
+    try {
+      return start_file(path, Existing::Refuse);
+    } catch (const Error& error) {
+      // NFS may have sent the request twice. A twin host would write the very same bytes.
+      if (error.cause() != Cause::AlreadyExists || mount_.kind != Mount::Kind::Nfs ||
+          open(name)->size() > 0) {
+        throw;
+      }
+    }
+    return start_file(path, Existing::Keep);
+  }
+
+  std::unique_ptr<FileReader> open(const std::string& name) override {
+    if (is_local()) return files_->open(path_of(name));
+    return std::make_unique<Reader>(*this, path_of(name));
+  }
+
+  void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
+    if (mount_.kind != Mount::Kind::Mountpoint && replace_by_rename(name, scratch, contents))
+      return;
+    // What cannot rename is a bucket underneath, where a file changes in one step as it is closed.
+    const Path path = root_ / name;
+    std::unique_ptr<FileWriter> file;
+    if (!succeeds([&] { file = start_file(path, Existing::Truncate); })) {
+      remove(name);
+      file = start_file(path, Existing::Refuse);
+    }
+    file->append(contents);
+    file->close();
+    require_kept(*this, name, std::ssize(contents));
+  }
+
+  void remove(const std::string& name) override { unlink(root_ / name, &FileSystem::remove); }
+
+  void remove_directory(const std::string& directory) override {
+    unlink(path_of(directory), &FileSystem::remove_directory);
+  }
+
+ private:
+  class Writer final : public FileWriter {
+   public:
+    Writer(DirectoryStore& store, Path path, Existing existing)
+        : store_(&store), path_(std::move(path)), file_(store.files_->create(path_, existing)) {}
+
+    void append(Bytes data) override { file_->append(data); }
+
+    void close() override {
+      try {
+        file_->close();
+      } catch (const Error& error) {
+        if (error.cause() != Cause::Stale) throw;
+        // gcsfuse lets two hosts create one name, and tells the second only now.
+        throw Error(error.what(),
+                    store_->is_listed(path_) ? Cause::AlreadyExists : Cause::NotFound);
+      }
+      store_->files_->sync_directory(path_.parent_path());
+    }
+
+   private:
+    DirectoryStore* store_;
+    Path path_;
+    std::unique_ptr<FileWriter> file_;
+  };
+
+  /// Opens its file again when the mount calls the handle stale.
+  class Reader final : public FileReader {
+   public:
+    Reader(DirectoryStore& store, Path path) : store_(&store), path_(std::move(path)) {
+      store_->outwait_cache(path_, [&] { size_ = (file_ = store_->files_->open(path_))->size(); });
+    }
+
+    [[nodiscard]] std::int64_t size() const override { return size_; }
+
+    void read(std::int64_t offset, MutableBytes out) override {
+      store_->outwait_cache(path_, [&] {
+        auto file = file_ ? std::move(file_) : store_->files_->open(path_);
+        if (file->size() != size_) return;
+        file->read(offset, out);
+        file_ = std::move(file);
+      });
+      if (!file_) fail_for_change(path_.string());
+    }
+
+   private:
+    DirectoryStore* store_;
+    Path path_;
+    std::unique_ptr<FileReader> file_;
+    std::int64_t size_ = 0;
+  };
+
+  [[nodiscard]] bool is_local() const { return mount_.kind == Mount::Kind::Local; }
+
+  std::unique_ptr<FileWriter> start_file(const Path& path, Existing existing) {
+    return std::make_unique<Writer>(*this, path, existing);
+  }
+
+  std::optional<Names> list_at(const Path& directory) {
+    std::optional<Names> names = files_->list(directory);
+    if (!is_local()) {
+      const std::scoped_lock lock(mutex_);
+      auto& known = listings_[directory];
+      known.clear();
+      if (names) known.insert(names->begin(), names->end());
+    }
+    return names;
+  }
+
+  /// Lists a directory for the effect on the cache, and first any above it that seem missing.
+  void refresh(const Path& directory) {
+    succeeds([&] {
+      if (list_at(directory) || is_local() || !directory.has_relative_path()) return;
+      refresh(directory.parent_path());
+      list_at(directory);
+    });
+  }
+
+  /// By the last listing of its directory.
+  bool was_absent(const Path& path) {
+    const std::scoped_lock lock(mutex_);
+    const auto listing = listings_.find(path.parent_path());
+    return listing != listings_.end() && !listing->second.contains(path.filename());
+  }
+
+  /// Listings are fresh where lookups are not. True also if the directory cannot be listed.
+  bool is_listed(const Path& path) {
+    return !succeeds([&] { list_at(path.parent_path()); }) || !was_absent(path);
+  }
+
+  /// Repeats `access` for as long as a cache may go on denying a file that the listing has.
+  void outwait_cache(const Path& path, const std::function<void()>& access) {
+    for (Backoff backoff(*clock_);; backoff.pause()) {
+      try {
+        access();
+        return;
+      } catch (const Error& error) {
+        if (error.cause() != Cause::NotFound && error.cause() != Cause::Stale) throw;
+        const bool is_missing =
+            error.cause() == Cause::NotFound && (was_absent(path) || files_->is_link(path));
+        if (is_missing || !is_listed(path) || backoff.elapsed() > limits::kMountCacheLife) {
+          throw Error(error.what(), Cause::NotFound);
+        }
+      }
+    }
+  }
+
+  void make_directories(const Path& path) {
+    for (bool has_parent = false;; has_parent = true) {
+      try {
+        files_->make_directory(path);
+        break;
+      } catch (const Error& error) {
+        if (error.cause() == Cause::NotFound && !has_parent && path.has_relative_path()) {
+          make_directories(path.parent_path());
+          continue;
+        }
+        if (files_->is_directory(path)) break;
+        if (!is_local()) refresh(path.parent_path());  // another host may have just made it
+        if (files_->is_directory(path)) break;
+        if (error.cause() == Cause::AlreadyExists) fail_for_file(path.string());
+        throw;
+      }
+    }
+    files_->sync_directory(path.parent_path());  // also if it existed: its maker may not have
+  }
+
+  /// A directory that another host removed lives on in this mount's cache. Files can be written
+  /// into it, but no other mount finds them.
+  void revive(const Path& path) {
+    if (is_listed(path) || succeeds([&] { files_->make_directory(path); }) || is_listed(path))
+      return;
+    succeeds([&] { files_->remove_directory(path); });
+    make_directories(path);
+  }
+
+  /// False if the mount cannot rename.
+  bool replace_by_rename(const std::string& name, const std::string& scratch, Bytes contents) {
+    const Path path = root_ / name;
+    write_file(*this, scratch, contents);
+    try {
+      files_->rename(root_ / scratch, path);
+    } catch (const Error& error) {
+      if (is_local()) throw;
+      succeeds([&] { remove(scratch); });
+      if (error.cause() == Cause::Unsupported) return false;
+      // NFS can report a failure for a rename that it has made.
+      if (!is_listed(path) ||
+          read_file(*this, name, std::ssize(contents) + 1) != text_of(contents)) {
+        throw;
+      }
+    }
+    files_->sync_directory(path.parent_path());
+    return true;
+  }
+
+  void unlink(const Path& path, void (FileSystem::*call)(const Path&)) {
+    try {
+      (files_->*call)(path);
+    } catch (const Error& error) {
+      if (!is_local() && !is_listed(path)) return;  // it lived only in the cache
+      if (mount_.kind != Mount::Kind::Mountpoint) throw;
+      fail(error.what(), ". To save to one path twice, mount the bucket with --allow-overwrite ",
+           "and --allow-delete");
+    }
+  }
+
+  Path root_;
+  FileSystem* files_;
+  Mount mount_;
+  Clock* clock_;
+  std::mutex mutex_;
+  std::map<Path, std::unordered_set<std::string>> listings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Store> make_directory_store(const std::string& root) {
+  return make_directory_store(root, posix_file_system(), Mount::of(root), Clock::system());
+}
+
+std::unique_ptr<Store> make_directory_store(const std::string& root, FileSystem& files, Mount mount,
+                                            Clock& clock) {
+  return std::make_unique<DirectoryStore>(root, files, std::move(mount), clock);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,75 @@
+#include "store/mount.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <fstream>
+#include <iterator>
+#include <sstream>
+#include <vector>
+
+#include "base/error.h"
+
+namespace shardkeep {
+namespace {
+
+/// The table writes white space and backslashes in octal.
+std::string unescape(std::string_view field) {
+  std::string text;
+  for (std::size_t i = 0; i < field.size(); ++i) {
+    char character = field[i];
+    if (character == '\\' && i + 3 < field.size()) {
+      std::from_chars(&field[i + 1], &field[i + 3] + 1, character, 8);
+      i += 3;
+    }
+    text += character;
+  }
+  return text;
+}
+
+Mount::Kind kind_of(const std::string& type, const std::string& source) {
+  using enum Mount::Kind;
+  if (type.starts_with("nfs") || type == "cifs" || type == "smb3") return Nfs;
+  if (type != "fuse" && !type.starts_with("fuse.")) return Local;
+  if (type == "fuse.gcsfuse" || source == "gcsfuse") return Gcsfuse;
+  return source == "mountpoint-s3" ? Mountpoint : OtherFuse;
+}
+
+}  // namespace
+
+Mount Mount::of(const std::filesystem::path& path, std::string_view table) {
+  Mount found;
+  std::istringstream lines{std::string(table)};
+  for (std::string line; std::getline(lines, line);) {
+    // id, parent, device, root, point, options and tags, a dash, type, source
+    std::istringstream words(line);
+    const std::vector<std::string> fields{std::istream_iterator<std::string>(words), {}};
+    const auto dash = std::ranges::find(fields, "-");
+    if (dash - fields.begin() < 5 || fields.end() - dash < 3) continue;
+    const std::filesystem::path point = unescape(fields[4]);
+    const bool holds_path = std::ranges::mismatch(point, path).in1 == point.end();
+    // Of two mounts on one point, the later hides the earlier.
+    if (holds_path && point.native().size() >= found.point.native().size()) {
+      found = {kind_of(dash[1], dash[2]), point, fields[2] + fields[3]};
+    }
+  }
+  return found;
+}
+
+Mount Mount::of(const std::filesystem::path& path) {
+  std::ostringstream table;
+  table << std::ifstream("/proc/self/mountinfo").rdbuf();
+  return of(path, table.view());
+}
+
+std::string machine_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return concat(host.data(), "/", boot);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,30 @@
+// What kind of file system a path lies on.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace shardkeep {
+
+struct Mount {
+  /// Local stands for all whose caches are coherent, such as Lustre.
+  enum class Kind : std::uint8_t { Local, Nfs, Gcsfuse, Mountpoint, OtherFuse };
+
+  Kind kind = Kind::Local;
+  std::filesystem::path point = "/";
+  /// The device, and the directory of it that is mounted.
+  std::string source = {};
+
+  [[nodiscard]] bool is_fuse() const { return kind != Kind::Local && kind != Kind::Nfs; }
+
+  /// The mount of the absolute `path`, by the text of /proc/self/mountinfo.
+  static Mount of(const std::filesystem::path& path, std::string_view table);
+  static Mount of(const std::filesystem::path& path);
+};
+
+/// Tells machines apart, whose device and inode numbers may well be equal.
+std::string machine_identity();
+
+}  // namespace shardkeep

@@ -1,0 +1,313 @@
+#include "store/object_store.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "base/error.h"
+#include "store/mount.h"
+#include "store/parts.h"
+#include "store/requests.h"
+
+namespace shardkeep {
+namespace {
+
+Payload copy_of(Bytes bytes, std::int64_t capacity) {
+  Payload payload{std::make_shared<Buffer>(capacity), std::ssize(bytes)};
+  std::ranges::copy(bytes, payload.buffer->data());
+  return payload;
+}
+
+class ObjectStore final : public Store {
+ public:
+  ObjectStore(std::string url, std::unique_ptr<Bucket> bucket, Clock& clock)
+      : url_(std::move(url)), bucket_(std::move(bucket)), requests_(clock) {}
+
+  [[nodiscard]] std::string path_of(const std::string& name) const override {
+    if (name.starts_with("../")) return url_.substr(0, url_.rfind('/') + 1) + name.substr(3);
+    return name.empty() ? url_ : url_ + "/" + name;
+  }
+
+  [[nodiscard]] Traits traits() const override { return {.is_remote = true}; }
+
+  std::string trouble() override { return requests_.trouble(); }
+
+  std::string identity() override { return concat(machine_identity(), "/", connect(), "/", url_); }
+
+  std::optional<std::vector<std::string>> list(const std::string& directory) override {
+    std::vector<Bucket::Entry> entries;
+    ask({"list " + path_of(directory)},
+        [&](const Poll& poll) { entries = bucket_->list(directory, poll); });
+    const std::string prefix = directory.empty() ? "" : directory + "/";
+    std::vector<std::string> names;
+    {
+      const std::scoped_lock lock(mutex_);
+      std::erase_if(sizes_, [&](const auto& known) { return known.first.starts_with(prefix); });
+      for (auto& [name, size] : entries) {
+        if (size) sizes_[prefix + name] = *size;
+        names.push_back(std::move(name));
+      }
+    }
+    if (!names.empty()) return names;
+    if (directory.empty() && open_if_present(*this, "")) fail_for_file(url_);
+    return std::nullopt;
+  }
+
+  void make_directory(const std::string& directory) override {
+    ask({"create the directory " + path_of(directory)},
+        [&](const Poll& poll) { bucket_->make_directory(directory, poll); });
+  }
+
+  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
+    connect();
+    return std::make_unique<Writer>(*this, name, Parts::of(plan));
+  }
+
+  std::unique_ptr<FileReader> open(const std::string& name) override {
+    return std::make_unique<Reader>(*this, name, size_of(name));
+  }
+
+  void replace(const std::string& name, const std::string& /*scratch*/, Bytes contents) override {
+    put(name, copy_of(contents, std::ssize(contents)), true);
+    require_kept(*this, name, std::ssize(contents));
+  }
+
+  void remove(const std::string& name) override { erase(name, &Bucket::remove); }
+
+  void remove_directory(const std::string& directory) override {
+    erase(directory, &Bucket::remove_directory);
+  }
+
+ private:
+  class Reader final : public FileReader {
+   public:
+    Reader(ObjectStore& store, std::string name, std::int64_t size)
+        : store_(&store), name_(std::move(name)), size_(size) {}
+
+    [[nodiscard]] std::int64_t size() const override { return size_; }
+
+    void read(std::int64_t offset, MutableBytes out) override {
+      if (out.empty()) return;
+      if (const auto known = fetched_.find({offset, std::ssize(out)}); known != fetched_.end()) {
+        std::ranges::copy(bytes_of(known->second), out.begin());
+        return;
+      }
+      if (offset + std::ssize(out) > size_) fail_truncated(store_->path_of(name_), size_);
+      Bucket::Received received;
+      store_->ask({"read " + store_->path_of(name_), std::ssize(out)}, [&](const Poll& poll) {
+        received = store_->bucket_->read(name_, offset, out, poll);
+      });
+      if (received.bytes != std::ssize(out) || received.object_size.value_or(size_) != size_) {
+        store_->forget(name_);
+        fail_for_change(store_->path_of(name_));
+      }
+    }
+
+    void expect(std::vector<Range> ranges) override {
+      std::erase_if(ranges, [&](const Range& one) {
+        return one.first < 0 || one.first > size_ - one.second;
+      });
+      std::ranges::sort(ranges);
+      std::vector<std::span<const Range>> runs;
+      for (const Range& range : ranges) {
+        const bool joins = !runs.empty() &&
+                           range.first - runs.back().back().first <= limits::kRemoteGapBytes &&
+                           range.first - runs.back().front().first <= limits::kReadBytes;
+        if (!joins) runs.emplace_back(&range, 0);
+        runs.back() = {runs.back().data(), runs.back().size() + 1};
+      }
+      decltype(fetched_) fetched;
+      for (const Range& range : ranges) fetched[range];
+      fetched_.clear();
+      for_each_request(*store_, runs.size(), [&](std::size_t i) {
+        const std::int64_t start = runs[i].front().first;
+        std::int64_t end = start;
+        for (const auto& [offset, bytes] : runs[i]) end = std::max(end, offset + bytes);
+        const std::string run = read_range(*this, start, end - start);
+        for (const Range& one : runs[i])
+          fetched.at(one) = run.substr(one.first - start, one.second);
+      });
+      fetched_ = std::move(fetched);
+    }
+
+   private:
+    ObjectStore* store_;
+    std::string name_;
+    std::int64_t size_;
+    std::map<Range, std::string> fetched_;
+  };
+
+  /// Fills one batch of parts while the one before is on its way.
+  class Writer final : public FileWriter {
+   public:
+    Writer(ObjectStore& store, std::string name, const Parts& parts)
+        : store_(&store),
+          name_(std::move(name)),
+          parts_(parts),
+          filling_(copy_of({}, parts.batch * parts.bytes)) {}
+    Writer(const Writer&) = delete;
+    Writer& operator=(const Writer&) = delete;
+    ~Writer() override { abort(); }
+
+    // A client cannot abort an upload once it has been told to complete it, and it sends a
+    // shorter last part only then. So there must be none.
+    [[nodiscard]] std::int64_t best_size() const override { return parts_.count * parts_.bytes; }
+
+    void append(Bytes data) override {
+      written_ += std::ssize(data);
+      if (parts_.count == 1 && written_ > filling_.buffer->size()) {
+        filling_ = copy_of(filling_.buffer->slice(0, filling_.bytes), 2 * written_);
+      }
+      while (!data.empty()) {
+        if (filling_.bytes == filling_.buffer->size()) send_batch();
+        const std::int64_t bytes =
+            std::min(std::ssize(data), filling_.buffer->size() - filling_.bytes);
+        std::memcpy(filling_.buffer->data() + filling_.bytes, data.data(), bytes);
+        filling_.bytes += bytes;
+        data = data.subspan(bytes);
+      }
+    }
+
+    void close() override {
+      if (upload_) {
+        send(filling_);
+        complete();
+      } else {
+        store_->put(name_, filling_, false);
+      }
+      filling_ = {};
+      sent_.reset();
+    }
+
+   private:
+    void send_batch() {
+      send(filling_);
+      std::swap(filling_.buffer, sent_);
+      filling_.bytes = 0;
+      // The client lets go of a buffer in its own time. Until then it may still read it.
+      if (filling_.buffer.use_count() != 1) filling_ = copy_of({}, sent_->size());
+    }
+
+    void send(const Payload& parts) {
+      const std::string action = "write " + store_->path_of(name_);
+      try {
+        if (upload_) {
+          store_->requests_.once(action, [&](const Poll& poll) { upload_->send(parts, poll); });
+          return;
+        }
+        store_->ask({action, parts.bytes}, [&](const Poll& poll) {
+          abort();
+          upload_ = store_->bucket_->upload(name_, parts_.bytes);
+          upload_->send(parts, poll);
+        });
+      } catch (...) {
+        abort();  // here and not on destruction, so that the files do it side by side
+        throw;
+      }
+    }
+
+    void complete() {
+      send({filling_.buffer, 0});  // any part's failure shows now, while an abort is possible
+      store_->forget(name_);
+      try {
+        store_->requests_.once("write " + store_->path_of(name_),
+                               [&](const Poll& poll) { upload_->complete(poll); });
+      } catch (const Error&) {
+        // If the reply was lost, the second attempt found no upload, because the first had worked.
+        const auto stored = open_if_present(*store_, name_);
+        if (!stored || stored->size() != written_) throw;
+      }
+      upload_.reset();
+    }
+
+    void abort() noexcept {
+      if (!upload_) return;
+      try {
+        Clock& clock = store_->requests_.clock();
+        std::exchange(upload_, nullptr)->abort([&clock, end = clock.now() + limits::kGrace] {
+          if (clock.now() >= end) fail("the server does not answer");
+        });
+      } catch (...) {  // NOLINT(bugprone-empty-catch): the failure that led here matters more
+      }
+    }
+
+    ObjectStore* store_;
+    std::string name_;
+    Parts parts_;
+    Payload filling_;
+    std::shared_ptr<Buffer> sent_;
+    std::unique_ptr<Upload> upload_;
+    std::int64_t written_ = 0;
+  };
+
+  std::string connect() {
+    std::unique_lock lock(mutex_);
+    if (place_) return *place_;
+    lock.unlock();
+    std::string place;
+    requests_.repeat({"reach " + url_}, [&](const Poll& poll) { place = bucket_->connect(poll); });
+    lock.lock();
+    return *(place_ = std::move(place));
+  }
+
+  void ask(const Requests::Terms& terms, const Requests::Attempt& attempt) {
+    connect();
+    requests_.repeat(terms, attempt);
+  }
+
+  void forget(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    sizes_.erase(name);
+  }
+
+  std::int64_t size_of(const std::string& name) {
+    std::unique_lock lock(mutex_);
+    if (const auto known = sizes_.find(name); known != sizes_.end()) return known->second;
+    lock.unlock();
+    std::int64_t size = 0;
+    ask({"open " + path_of(name)}, [&](const Poll& poll) { size = bucket_->size(name, poll); });
+    lock.lock();
+    return sizes_[name] = size;
+  }
+
+  void put(const std::string& name, const Payload& contents, bool overwrites) {
+    forget(name);
+    try {
+      ask({"write " + path_of(name), contents.bytes},
+          [&](const Poll& poll) { bucket_->put(name, contents, overwrites, poll); });
+    } catch (const Error& error) {
+      // The name may be taken by an attempt whose reply was lost, or by a twin host.
+      if (error.cause() != Cause::AlreadyExists) throw;
+      const std::string_view ours = text_of(contents.buffer->slice(0, contents.bytes));
+      if (read_file(*this, name, contents.bytes + 1) != ours) throw;
+    }
+  }
+
+  /// Deleting is never worth a call's whole deadline.
+  void erase(const std::string& name, void (Bucket::*call)(const std::string&, const Poll&)) {
+    forget(name);
+    try {
+      ask({"delete " + path_of(name), 0, limits::kDeletePatience},
+          [&](const Poll& poll) { (*bucket_.*call)(name, poll); });
+    } catch (const Error& error) {
+      if (error.cause() != Cause::NotFound) throw;
+    }
+  }
+
+  std::string url_;
+  std::unique_ptr<Bucket> bucket_;
+  Requests requests_;
+  std::mutex mutex_;
+  std::optional<std::string> place_;
+  std::map<std::string, std::int64_t> sizes_;  // so that opening a file again costs no request
+};
+
+}  // namespace
+
+std::unique_ptr<Store> make_object_store(std::string url, std::unique_ptr<Bucket> bucket,
+                                         Clock& clock) {
+  return std::make_unique<ObjectStore>(std::move(url), std::move(bucket), clock);
+}
+
+}  // namespace shardkeep

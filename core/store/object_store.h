@@ -1,0 +1,17 @@
+// A Store on an object store, or on anything else that a URL names.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/clock.h"
+#include "store/bucket.h"
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// `url` is for messages. No request is made before the store is used.
+std::unique_ptr<Store> make_object_store(std::string url, std::unique_ptr<Bucket> bucket,
+                                         Clock& clock = Clock::system());
+
+}  // namespace shardkeep

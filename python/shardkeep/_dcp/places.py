@@ -1,0 +1,76 @@
+"""Where a DCP call saves or loads, and as whom."""
+
+import dataclasses
+import os
+import sys
+from typing import Any
+
+from shardkeep._errors import CheckpointError
+from shardkeep._paths import Location, is_url, locate
+from shardkeep._secrets import without_secrets
+
+
+def fsspec_class(name: str) -> Any:
+    """None unless the program has imported it, which takes fsspec."""
+    return getattr(sys.modules.get("torch.distributed.checkpoint._fsspec_filesystem"), name, None)
+
+
+def _file_system_of(storage: Any) -> Any:
+    return getattr(getattr(storage, "fs", None), "fs", None)
+
+
+def locate_as_stock(path: Any, storage: Any) -> Location:
+    """Stock reaches a URL through fsspec. So do we, if that could mean another identity."""
+    location = locate(path)
+    url = location.url
+    if url is None or not (url.cloud or _file_system_of(storage) is not None):
+        return location
+    from shardkeep._storage.obstore import is_available
+
+    if (files := _file_system_of(storage)) is not None:
+        url = dataclasses.replace(url, through_fsspec=True, file_system=files)
+    elif _fsspec_serves(url.scheme, only_if_configured=is_available(url.cloud)):
+        url = dataclasses.replace(url, through_fsspec=True)
+    return location._replace(url=url)
+
+
+def _fsspec_serves(scheme: str, *, only_if_configured: bool) -> bool:
+    try:
+        import fsspec.config
+
+        names = {"s3": ("s3", "s3a"), "s3a": ("s3", "s3a"), "az": ("az", "abfs", "abfss")}
+        if only_if_configured and not any(
+            map(fsspec.config.conf.get, names.get(scheme, ("gs", "gcs")))
+        ):
+            return False
+        fsspec.get_filesystem_class(scheme)
+    except ImportError:
+        return False
+    return True
+
+
+def point_at(storage: Any, checkpoint_id: Any) -> None:
+    """As `reset`, which would make an fsspec writer or reader forget its credentials."""
+    old, new = (str(path).rpartition("://")[0] for path in (storage.path, checkpoint_id))
+    if _file_system_of(storage) is not None and old == new:
+        storage.path, checkpoint_id = checkpoint_id, None
+    storage.reset(checkpoint_id)
+
+
+def shown(path: Any) -> Any:
+    """For the StorageMeta that a caller may log."""
+    return os.fsdecode(locate(path).resolved) if is_url(path) else path
+
+
+def require_fit_for_stock(storage: Any, checkpoint_id: Any) -> None:
+    """Stock's plain writer takes a URL for a local path, and makes a folder called gs: for it."""
+    path = checkpoint_id or getattr(storage, "path", None)
+    is_plain = type(getattr(storage, "fs", None)).__module__.endswith("checkpoint.filesystem")
+    if not isinstance(path, (str, os.PathLike)) or not is_url(path):
+        return
+    if is_plain or (storage is None and "://" not in str(path)):
+        raise CheckpointError(
+            f"only stock DCP can make this call, and it would take {without_secrets(str(path))} "
+            "for a local folder; pass the URL as a str in checkpoint_id=, with no writer or "
+            "reader, or use an FsspecWriter or FsspecReader"
+        )

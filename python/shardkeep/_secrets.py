@@ -1,0 +1,51 @@
+"""Keeps credentials out of messages."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+_HIDDEN = "***"
+_PASSWORD = re.compile(r"(:/+[^/:@\s]*:)(\S*)(?=@)")
+_WEB_QUERY = re.compile(r"(https?:/+[^\s?]*\?)([^\s'\"]+)", re.IGNORECASE)
+_SIGNATURE = re.compile(r"([?&](?:sig|signature|x-(?:amz|goog)-[\w-]+)=)([^\s&]+)", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|string|header", re.IGNORECASE)
+# To hide a shorter one would garble every message, and so give it away.
+_SHORTEST = 4
+
+
+def is_signed(url: str) -> bool:
+    return bool(_SIGNATURE.search(url))
+
+
+def without_secrets(text: str) -> str:
+    """Hides the passwords and signatures of URLs."""
+    for pattern in (_PASSWORD, _WEB_QUERY, _SIGNATURE):
+        text = pattern.sub(rf"\1{_HIDDEN}", text)
+    return text
+
+
+class Secrets:
+    def __init__(self, options: Mapping[str, Any], url: str = "") -> None:
+        self._known: tuple[str, ...] = ()
+        self._add_options(options, is_secret=False)
+        for pattern in (_PASSWORD, _WEB_QUERY):
+            self.add(*(found[2] for found in pattern.finditer(url)))
+
+    def add(self, *values: object) -> None:
+        texts = [value for value in values if isinstance(value, str) and len(value) >= _SHORTEST]
+        forms = {form for text in texts for form in (text, quote(text, safe=""), unquote(text))}
+        self._known = tuple(sorted({*self._known, *forms}, key=len, reverse=True))
+
+    def hide(self, text: str) -> str:
+        for secret in self._known:
+            text = re.sub(rf"(?<![A-Za-z]){re.escape(secret)}(?![A-Za-z])", _HIDDEN, text)
+        return without_secrets(text)
+
+    def _add_options(self, options: Mapping[str, Any], *, is_secret: bool) -> None:
+        for name, value in options.items():
+            is_hidden = is_secret or bool(_SECRET_NAME.search(str(name)))
+            if isinstance(value, Mapping):
+                self._add_options(value, is_secret=is_hidden)
+            elif is_hidden:
+                self.add(value)

@@ -1,0 +1,221 @@
+"""The client for gs://, s3:// and az://."""
+
+import asyncio
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any
+
+from shardkeep._core import Cause
+from shardkeep._errors import CheckpointError, explain
+from shardkeep._paths import Url
+from shardkeep._secrets import Secrets
+from shardkeep._storage import forks
+from shardkeep._storage.access import CLOUDS, Access
+from shardkeep._storage.client import (
+    Client,
+    Entry,
+    Payload,
+    Request,
+    Upload,
+    in_thread,
+    unstoppable,
+)
+from shardkeep._storage.replies import Reply
+
+# The core repeats a request, and gives up on a slow one. Parts are repeated by obstore, until the
+# core ends the upload.
+_FOR_EVER = timedelta(days=365)
+_REQUESTS = {"connect_timeout": timedelta(seconds=3), "timeout": _FOR_EVER}
+_PARTS = _REQUESTS | {"timeout": timedelta(minutes=3)}
+_PART_RETRIES = {
+    "max_retries": 1 << 30,
+    "retry_timeout": _FOR_EVER,
+    "backoff": {
+        "init_backoff": timedelta(milliseconds=20),
+        "max_backoff": timedelta(seconds=8),
+        "base": 3,
+    },
+}
+
+
+@dataclass(eq=False)
+class _Connection:
+    origin: tuple[Any, ...]
+    access: Access
+    requests: Any
+    parts: Any
+
+    @classmethod
+    def of(cls, origin: tuple[Any, ...], access: Access) -> "_Connection":
+        return cls(
+            origin,
+            access,
+            access.make_store(_REQUESTS, {"max_retries": 0}),
+            access.make_store(_PARTS, _PART_RETRIES),
+        )
+
+
+# Those that have worked, so that not every call asks for credentials and connects anew.
+_connections: deque[_Connection] = deque(maxlen=16)
+
+
+def is_available(cloud: str) -> bool:
+    return all(_has(module) for module in ("obstore", *CLOUDS[cloud].packages))
+
+
+def _has(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:
+        return False
+
+
+def _origin(url: Url, options: dict[str, Any]) -> tuple[Any, ...]:
+    """All that decides who a connection is, and to where."""
+    cloud = CLOUDS[url.cloud]
+    variables = {k: v for k, v in os.environ.items() if k.startswith(cloud.variables)}
+    changed = {}
+    for file in (*cloud.files, *variables.values(), *options.values()):
+        with suppress(OSError, TypeError, ValueError):
+            changed[file] = os.stat(os.path.expanduser(file)).st_mtime_ns
+    return url.cloud, url.bucket, options, variables, changed
+
+
+class ObstoreClient(Client):
+    _connection: _Connection
+
+    def __init__(self, url: Url, options: dict[str, Any]) -> None:
+        super().__init__(url.key, Secrets(options))
+        self._url = url
+        self._options = options
+        if sys.version_info < (3, 11):
+            raise CheckpointError(f"{url.cloud}:// URLs need Python 3.11; or mount the bucket")
+        if not is_available(url.cloud):
+            cloud = CLOUDS[url.cloud]
+            raise CheckpointError(
+                f"{url.cloud}:// URLs need shardkeep's extra '{cloud.extra}'; run: pip install "
+                + " ".join(["obstore", *cloud.packages.values()])
+            )
+
+    def start(self, method: Any, *arguments: Any) -> Request:
+        forks.claim_obstore()
+        return super().start(method, *arguments)
+
+    async def connect(self) -> str:
+        origin = _origin(self._url, self._options)
+        known = next((one for one in _connections if one.origin == origin), None)
+        if known is None:
+            known = await self._open(origin)
+            _connections.append(known)
+        self._connection, self.secrets = known, known.access.secrets
+        return known.access.endpoint
+
+    async def _open(self, origin: tuple[Any, ...]) -> _Connection:
+        access = CLOUDS[self._url.cloud](self._url.bucket, self._options, self.secrets)
+        await in_thread(access.settle)
+        connection = await in_thread(lambda: _Connection.of(origin, access))
+        try:
+            await connection.requests.get_range_async(self.key(".metadata"), start=0, end=1)
+        except Exception as error:
+            reply = Reply.of(error)
+            if reply.is_wrong_region:
+                await in_thread(access.find_region)
+                return await in_thread(lambda: _Connection.of(origin, access))
+            if reply.status is None or reply.is_transient:
+                raise
+        return connection
+
+    async def list(self, directory: str) -> Sequence[Entry]:
+        key = self.key(directory)
+        found = await self._connection.requests.list_with_delimiter_async(key or None)
+        entries: list[Entry] = [(path, None) for path in found["common_prefixes"]]
+        # A mount's placeholder for the directory itself comes without its slash.
+        entries += [(one["path"], one["size"]) for one in found["objects"] if one["path"] != key]
+        return [(path.rpartition("/")[2], size) for path, size in entries]
+
+    async def size(self, name: str) -> int:
+        if not self.key(name):
+            raise FileNotFoundError("it is the bucket")
+        return int((await self._connection.requests.head_async(self.key(name)))["size"])
+
+    async def read(self, name: str, start: int, end: int) -> tuple[Any, int | None]:
+        options = {"range": (start, end)}
+        reply = await self._connection.requests.get_async(self.key(name), options=options)
+        size = reply.meta["size"]
+        return await reply.bytes_async(), size
+
+    async def put(self, name: str, contents: Payload, overwrites: bool) -> None:
+        mode = "overwrite" if overwrites else "create"
+        try:
+            await self._connection.requests.put_async(
+                self.key(name), contents, mode=mode, use_multipart=False
+            )
+        except Exception as error:
+            if overwrites or not Reply.of(error).is_unsupported:
+                raise
+            await self.put(name, contents, True)  # no name is used twice, so nothing rests on it
+
+    def upload(self, name: str, part_bytes: int) -> Upload:
+        return _Upload(self._connection.parts, self.key(name), part_bytes)
+
+    async def remove(self, name: str) -> None:
+        await self._connection.requests.delete_async(self.key(name))
+
+    async def make_directory(self, directory: str) -> None:
+        pass
+
+    async def remove_directory(self, directory: str) -> None:
+        pass
+
+    def diagnose(self, error: BaseException, verb: str) -> tuple[Cause, str]:
+        if isinstance(error, CheckpointError):
+            return Cause.OTHER, explain(error)
+        reply = Reply.of(error)
+        if reply.is_denial and verb != "connect":
+            with suppress(ValueError):
+                _connections.remove(self._connection)
+            return Cause.OTHER, f"{reply.text}; {self._connection.access.about_denial()}"
+        return reply.meaning(verb, self._url.bucket)
+
+
+class _Upload(Upload):
+    def __init__(self, store: Any, key: str, part_bytes: int) -> None:
+        self._arguments = store, key, part_bytes
+        self._writer: Any = None
+        self._beginning: asyncio.Future[Any] | None = None
+        self._completion: asyncio.Future[Any] | None = None
+
+    async def send(self, parts: Payload) -> None:
+        if self._writer is not None:
+            await self._writer.write(parts)
+            return
+        from obstore import open_writer_async
+
+        store, key, part_bytes = self._arguments
+        # With a concurrency of 1, a write waits for all earlier parts, and then starts all its own.
+        self._writer = open_writer_async(store, key, buffer_size=part_bytes, max_concurrency=1)
+        self._beginning = asyncio.ensure_future(self._writer.write(parts))
+        await asyncio.shield(self._beginning)
+
+    async def complete(self) -> None:
+        self._completion = asyncio.ensure_future(self._writer.close())
+        await asyncio.shield(self._completion)
+
+    async def abort(self) -> None:
+        await asyncio.shield(unstoppable(self._abort()))
+
+    async def _abort(self) -> None:
+        # The first request must be answered for the upload to have an id. The last aborts by itself
+        # if it fails. Both get a moment, and are then ended, as they would be repeated for ever.
+        for step in filter(None, (self._beginning, self._completion)):
+            with suppress(Exception):
+                await asyncio.wait_for(step, 1.5)
+        if self._writer is not None and self._completion is None:
+            failure = RuntimeError()
+            await asyncio.wait_for(self._writer.__aexit__(RuntimeError, failure, None), 60)

@@ -1,0 +1,85 @@
+"""What obstore's errors mean. They carry the server's reply only as text."""
+
+import re
+from dataclasses import dataclass
+
+from shardkeep._core import Cause
+from shardkeep._errors import explain
+from shardkeep._storage.client import TRANSIENT_STATUSES
+
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "OperationAborted")
+_DENIAL_CODES = ("ExpiredToken", "InvalidToken", "InvalidTokenId")
+_REASON = r'(?:message|error): "([^"]+)"|(TimedOut|Timeout|InvalidCertificate|InvalidMessage)'
+_CHECK_ENDPOINT = "check the endpoint"
+
+
+def _find(pattern: str, text: str) -> str:
+    found = re.search(pattern, text, re.DOTALL)
+    return found[1].strip() if found else ""
+
+
+@dataclass
+class Reply:
+    error: BaseException
+    text: str
+    status: int | None = None
+    code: str = ""
+    is_broken: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Reply":
+        summary, _, details = str(error).partition("\n\nDebug source:")
+        if answer := re.search(r"status code: ((\d{3})[^:]*):(.*)", summary, re.DOTALL):
+            # The rest of a body may repeat the request, with its token.
+            code = _find(r"<Code>(.*?)</Code>", answer[3])
+            message = _find(r'(?:<Message>|"message": *")([^<"\n]*)', answer[3]).rstrip(".")
+            reason = ": ".join(filter(None, (code, message)))
+            text = f"the server says {answer[1]}" + f" ({reason})" * bool(reason)
+            return cls(error, text, int(answer[2]), code)
+        if "redirect without LOCATION" in summary:
+            return cls(error, "the server says that the bucket is in another region", 301)
+        if "HTTP error" in summary:
+            server = _find(r"(https?://[^/ ]+)", summary) or "the server"
+            reasons = re.findall(_REASON, details)
+            reason = "".join(reasons[-1]) if reasons else "the connection broke"
+            return cls(error, f"no answer from {server} ({reason})", is_broken=True)
+        text = explain(error).partition("\n")[0]
+        # A provider of credentials has a network of its own to cross.
+        return cls(
+            error, text, is_broken=bool(re.search(r"(Transport|Connection|Timeout)Error", text))
+        )
+
+    @property
+    def is_transient(self) -> bool:
+        return self.status in TRANSIENT_STATUSES or self.code in _TRANSIENT_CODES
+
+    @property
+    def is_wrong_region(self) -> bool:
+        codes = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+        return self.status == 301 or self.code in codes
+
+    @property
+    def is_denial(self) -> bool:
+        return self.status in (401, 403) or self.code in _DENIAL_CODES
+
+    @property
+    def is_unsupported(self) -> bool:
+        return self.status == 501 or isinstance(self.error, NotImplementedError)
+
+    def meaning(self, verb: str, bucket: str) -> tuple[Cause, str]:
+        if self.is_broken and verb == "connect":
+            return Cause.UNREACHABLE, f"{self.text}; {_CHECK_ENDPOINT} and the network"
+        if self.is_broken or self.is_transient:
+            return Cause.TRANSIENT, self.text
+        if self.status == 404 and verb == "list":
+            advice = f"there is no bucket '{bucket}' there; create it, or {_CHECK_ENDPOINT}"
+            return Cause.OTHER, f"{self.text}, so {advice}"
+        if self.status == 404 or isinstance(self.error, FileNotFoundError):
+            return Cause.NOT_FOUND, self.text
+        if self.status in (409, 412) and verb == "put":
+            return Cause.ALREADY_EXISTS, self.text
+        if self.status == 416:
+            return Cause.STALE, "it was replaced by a shorter file while it was being read"
+        if verb == "list":
+            return Cause.OTHER, f"{self.text}; check the bucket's name, and the endpoint"
+        return Cause.OTHER, self.text
