@@ -46,6 +46,8 @@ def extra_bytes(name: str, verb: str, path: str, budget: int) -> int:
     if verb == "load":
         for tensor in state:
             tensor.fill_(-7)
+    if "://" in path:
+        shardkeep.save(f"{path}-warm", 0)  # importing the client is no part of the budget
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would count as the baseline
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
@@ -56,20 +58,24 @@ def extra_bytes(name: str, verb: str, path: str, budget: int) -> int:
     return extra
 
 
+def report(name: str, path: str, budget: int) -> bool:
+    extra = {}
+    for verb in ("save", "load"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            extra[verb] = process.submit(extra_bytes, name, verb, path, budget).result()
+    is_within = max(extra.values()) <= budget + SLACK
+    cells = "".join(f"{verb} {used / MIB:<6.0f}" for verb, used in extra.items())
+    print(f"  {name:25} memory={budget // MIB:<5}{cells}{'' if is_within else 'EXCEEDED'}")
+    return is_within
+
+
 def main() -> int:
     print("Extra peak memory in MiB; the bound is memory= plus 32")
     within = True
     for name in STATES:
         for budget in (_core.DEFAULT_MEMORY, 64 * MIB):
-            extra = {}
             with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
-                for verb in ("save", "load"):
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                        extra[verb] = process.submit(extra_bytes, name, verb, path, budget).result()
-            is_within = max(extra.values()) <= budget + SLACK
-            within &= is_within
-            cells = "".join(f"{verb} {used / MIB:<6.0f}" for verb, used in extra.items())
-            print(f"  {name:25} memory={budget // MIB:<5}{cells}{'' if is_within else 'EXCEEDED'}")
+                within &= report(name, path, budget)
     return 0 if within else 1
 
 

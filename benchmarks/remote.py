@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fsspec
+import memory
 import torch
 import torch.distributed.checkpoint as dcp
 from speed import SIDE, TENSORS, State, Step, seconds
@@ -127,13 +128,17 @@ def compare(source: State, port: int, rounds: int, targets: dict[str, float]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default="/dev/shm", help="for the server (default: tmpfs)")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is")
     with tempfile.TemporaryDirectory(dir=arguments.directory) as root, minio(Path(root)):
         print(f"{TENSORS * SIDE * SIDE * 4 / 1e9:.2f} GB; median seconds (least to most)")
         large = {f"layer{n}": torch.randn(SIDE, SIDE) for n in range(TENSORS)}
         compare(large, DIRECT, arguments.rounds, {"save": 1.5, "load": 2})
+        print("Extra peak memory in MiB")
+        for name in ("41 tensors, 1 GB", "41 staged tensors, 1 GB"):
+            for budget in (512 * memory.MIB, 64 * memory.MIB):
+                memory.report(name, "s3://bkt/memory", budget)
         print(f"2,000 tensors of 16 KiB, with {DELAY * 1000:.0f} ms added to each request")
         small = {f"layer{n}": torch.randn(64, 64) for n in range(2000)}
         compare(small, DELAYED, arguments.rounds, {"load": 10})

@@ -56,5 +56,27 @@ install_wheel() {
   "$1/bin/python" -m pip install -q "$wheel"
 }
 
+# conda_create DIRECTORY PACKAGE...: fails if there is no conda of any kind.
+conda_create() {
+  local conda
+  conda=$(type -P micromamba mamba conda | head -n 1 | grep .) || return 1
+  "$conda" create -qy -p "$1" --override-channels -c conda-forge "${@:2}" >/dev/null ||
+    die "cannot install ${*:2} from conda-forge"
+}
+
+# Puts MinIO and gcsfuse on the PATH, and checks that scripts/isolated works.
+install_servers() {
+  local servers=$cache/servers
+  export PATH=$PATH:$servers/bin:/usr/sbin
+  if ! type -P minio gcsfuse >/dev/null; then
+    step "Installing MinIO and gcsfuse"
+    rm -rf "$servers"
+    conda_create "$servers" minio-server gcsfuse || return 1
+  fi
+  type -P ip fusermount3 >/dev/null || apt_install iproute2 fuse3 || return 1
+  scripts/isolated true
+}
+servers_need="micromamba, mamba or conda, and the right to make a network namespace"
+
 [ -x "$main/bin/pip" ] || "$PYTHON" -m venv --clear "$main"
 install_requirements "$main" demo

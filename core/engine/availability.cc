@@ -29,16 +29,15 @@ int Availability::source(int file, int writer, int rank) const {
   return kNone;
 }
 
-std::string find_absent_files(Store& store, const Manifest& manifest) {
+std::string find_absent_files(Store& store, const Manifest& manifest,
+                              std::optional<std::vector<std::string>> data_names) {
+  const std::string directory = manifest.format == Format::Own ? data_directory(manifest.id) : "";
+  if (manifest.format == Format::StockDcp || (manifest.format == Format::Own && !data_names)) {
+    data_names = store.list(directory);
+  }
   std::unordered_set<std::string> listed;
-  const auto add_listing = [&](const std::string& directory, const std::string& prefix) {
-    for (const std::string& name : store.list(directory).value_or(std::vector<std::string>{})) {
-      listed.insert(prefix + name);
-    }
-  };
-  if (manifest.format == Format::StockDcp) add_listing("", "");
-  if (manifest.format == Format::Own) {
-    add_listing(data_directory(manifest.id), data_directory(manifest.id) + "/");
+  for (const std::string& name : data_names.value_or(std::vector<std::string>{})) {
+    listed.insert(directory.empty() ? name : concat(directory, "/", name));
   }
   std::string absent;
   for (int file = 0; file < std::ssize(manifest.files); ++file) {

@@ -30,8 +30,10 @@ class Availability {
   bool is_partial_ = false;
 };
 
-/// A bit for each file that cannot be opened here; empty if there is none.
-std::string find_absent_files(Store& store, const Manifest& manifest);
+/// A bit for each file that cannot be opened here; empty if there is none. `data_names` are those
+/// in the manifest's data directory, if it has been listed already.
+std::string find_absent_files(Store& store, const Manifest& manifest,
+                              std::optional<std::vector<std::string>> data_names);
 
 /// Tells foreign files of one name apart, by their size and a sample. Empty if there is no such
 /// file.

@@ -30,6 +30,12 @@ struct Sighting {
   }
 };
 
+/// What a leader has read on the way, and keeps to itself.
+struct Notes {
+  std::string manifest_text;
+  std::map<std::string, std::optional<Names>> data_names;  // by id
+};
+
 /// A file that describes a foreign checkpoint.
 struct Lead {
   std::string name;
@@ -54,21 +60,26 @@ Sighting sighting_of(Discovery discovery) {
   return {true, "", "", {}, std::move(discovery.files), std::move(discovery.instead)};
 }
 
-Sighting look_in_directory(Store& store, Listing listing, std::string& manifest_text) {
+Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
   Sighting sighting;
   for (int attempt = 1;; ++attempt, listing = list_checkpoint(store)) {
     StoredManifest newest;
     DcpIndexes indexes;
-    for_each_request(store, 2, [&](std::size_t request) {
-      if (request == 0) newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
-      if (request == 1) indexes = DcpIndexes::read(store, listing);
-    });
+    const std::string likely = listing.manifest_ids.empty() ? "" : listing.manifest_ids.front();
+    for_each_request(store, store.traits().is_remote && !likely.empty() ? 3 : 2,
+                     [&](std::size_t request) {
+                       if (request == 0)
+                         newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
+                       if (request == 1) indexes = DcpIndexes::read(store, listing);
+                       if (request == 2)
+                         notes.data_names[likely] = store.list(data_directory(likely));
+                     });
     if (indexes.owner > newest.id) {  // a mount may cache its listings too
       listing.manifest_ids = {indexes.owner};
       newest = find_newest_manifest(store, listing).value_or(std::move(newest));
     }
     sighting = {true, newest.id, indexes.owner, std::move(indexes.stock), {}, ""};
-    manifest_text = std::move(newest.text);
+    notes.manifest_text = std::move(newest.text);
     // Anything else may be an overwrite that came between the listing and the reads.
     const bool is_settled = sighting.published <= sighting.newest &&
                             (!newest.id.empty() || listing.manifest_ids.empty());
@@ -82,7 +93,7 @@ Sighting look_in_directory(Store& store, Listing listing, std::string& manifest_
   return sighting_of(discover_in_directory(store, listing));
 }
 
-Sighting look(Store& store, Prefer prefer, std::string& manifest_text) {
+Sighting look(Store& store, Prefer prefer, Notes& notes) {
   Listing listing;
   try {
     listing = list_checkpoint(store);
@@ -91,7 +102,7 @@ Sighting look(Store& store, Prefer prefer, std::string& manifest_text) {
     return sighting_of(discover_at_file(store));
   }
   if (prefer == Prefer::Safetensors) return sighting_of(discover_all_safetensors(listing));
-  return look_in_directory(store, std::move(listing), manifest_text);
+  return look_in_directory(store, std::move(listing), notes);
 }
 
 /// Hosts may each have some files of a set. But only DCP's shards have no name for the set.
@@ -203,8 +214,8 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   session.enter("finding the checkpoint");
   std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
   const bool is_leader = leaders[session.rank()] == session.rank();
-  std::string text;
-  Sighting sighting = is_leader ? look(store, prefer, text) : Sighting{};
+  Notes notes;
+  Sighting sighting = is_leader ? look(store, prefer, notes) : Sighting{};
   if (std::ranges::max(leaders) > 0) {
     sighting.samples.resize(sighting.foreign_files.size());
     for_each_request(store, sighting.samples.size(), [&](std::size_t i) {
@@ -215,7 +226,7 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
 
   Survey found;
   if (!choice.id.empty()) {
-    found.manifest = share_manifest(session, choice, std::move(text));
+    found.manifest = share_manifest(session, choice, std::move(notes.manifest_text));
     std::erase_if(choice.leads, [&](const Lead& lead) {
       return std::ranges::count(found.manifest.replaces, lead.fingerprint) > 0;
     });
@@ -228,9 +239,10 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   if (choice.id.empty() || (found.has_rival && prefer == Prefer::Stock)) {
     found.manifest = read_leads(session, store, std::move(choice.leads));
   }
-  auto absent =
-      session.exchange(is_leader ? find_absent_files(store, found.manifest) : std::string(),
-                       [](auto all) { return all; });
+  auto absent = session.exchange(
+      is_leader ? find_absent_files(store, found.manifest, notes.data_names[found.manifest.id])
+                : std::string(),
+      [](auto all) { return all; });
   found.availability = {std::move(leaders), std::move(absent)};
   if (found.manifest.format == Format::StockDcp && found.availability.is_partial()) {
     require_same_files(session, store, found.manifest, is_leader);

@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from shardkeep import _core
 from shardkeep._adapters import Array, Stager
 from shardkeep._call import Call
+from shardkeep._collector import collector_paused
 
 
 def read_arrays(call: Call, checkpoint: _core.Checkpoint, reads: list[tuple[int, Array]]) -> None:
     """Fills each array from the stored array whose number stands beside it."""
     arrays = [array for _, array in reads]
+    with collector_paused():
+        described = [array.to_core() for array in arrays]
     call.warnings += checkpoint.read(
         call.session,
         [source for source, _ in reads],
-        [array.to_core() for array in arrays],
+        described,
         Stager(arrays, for_load=True),
         call.memory,
     )

@@ -34,6 +34,8 @@ class Secrets:
 
     def add(self, *values: object) -> None:
         texts = [value for value in values if isinstance(value, str) and len(value) >= _SHORTEST]
+        # A token may be a query, whose signature a server can quote by itself.
+        texts += [found[2] for text in texts for found in _SIGNATURE.finditer(f"?{text}")]
         forms = {form for text in texts for form in (text, quote(text, safe=""), unquote(text))}
         self._known = tuple(sorted({*self._known, *forms}, key=len, reverse=True))
 

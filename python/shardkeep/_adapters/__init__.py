@@ -10,6 +10,7 @@ from shardkeep import _core
 from shardkeep._adapters import numpy as numpy_adapter
 from shardkeep._adapters.base import Array, Dims
 from shardkeep._adapters.stager import Stager
+from shardkeep._collector import collector_paused
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import Sharded
 from shardkeep._state.tree import Tree
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["Array", "Stager", "adapt_tree", "allocate"]
 
 
+@collector_paused()
 def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
     """An Array for each tensor in the tree, by node."""
     tensors = {

@@ -77,6 +77,7 @@ class Array:
 
     def require_distinct_elements(self) -> None:
         for (_, sizes), (_, strides) in zip(self.boxes, self.places(), strict=False):
-            repeats = (n > 1 and not s for n, s in zip(sizes, strides, strict=True))
-            if 0 in strides and 0 not in sizes and any(repeats):
+            if 0 not in strides or 0 in sizes:
+                continue
+            if any(n > 1 and not s for n, s in zip(sizes, strides, strict=True)):
                 raise CheckpointError("it is a broadcast view; load into a copy of it")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep import _core
+from shardkeep._collector import collector_paused
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import about
 from shardkeep._markers import PerRank
@@ -35,6 +36,7 @@ class ResultNode:
 
 
 class Result:
+    @collector_paused()
     def __init__(self, nodes: list["_core._ResultNode"], tree: Tree, decoder: Decoder) -> None:
         self._tree = tree
         self._decoder = decoder

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardkeep import _core
+from shardkeep._collector import collector_paused
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import PerRank, Sharded
@@ -55,6 +56,7 @@ class Node:
 class Tree:
     """Each node comes after its parent."""
 
+    @collector_paused()
     def __init__(self, state: Any, rules: Rules) -> None:
         self.nodes: list[Node] = []
         # Classes that a load refuses by default, each with a node whose key uses it.
@@ -98,6 +100,7 @@ class Tree:
     def name(self, number: int) -> str:
         return containers.dotted_name(self.nodes, number)
 
+    @collector_paused()
     def to_core(self, arrays: Mapping[int, "Array"]) -> _core.State:
         """`arrays` has the data of nodes, by their number."""
         positions = {number: position for position, number in enumerate(arrays)}
