@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -94,7 +95,7 @@ def minio(directory: Path) -> Iterator[None]:
         proxy.kill()
 
 
-def compare(source: State, port: int, rounds: int, targets: dict[str, float]) -> None:
+def compare(root: Path, source: State, port: int, rounds: int, targets: dict[str, float]) -> None:
     os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     target = {name: torch.empty_like(tensor) for name, tensor in source.items()}
@@ -112,7 +113,8 @@ def compare(source: State, port: int, rounds: int, targets: dict[str, float]) ->
                 times[verb, name].append(seconds(step, url, state))
             if not all(torch.equal(target[key], source[key]) for key in source):
                 raise SystemExit(f"{name} loaded wrong data")
-            fsspec.filesystem("s3").rm(url, recursive=True)
+            # MinIO would keep it in its trash for minutes, which fills the memory.
+            shutil.rmtree(root / url.removeprefix("s3://"))
 
     for verb, wanted in targets.items():
         median = {name: statistics.median(times[verb, name][1:]) for name in names}
@@ -134,14 +136,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as root, minio(Path(root)):
         print(f"{TENSORS * SIDE * SIDE * 4 / 1e9:.2f} GB; median seconds (least to most)")
         large = {f"layer{n}": torch.randn(SIDE, SIDE) for n in range(TENSORS)}
-        compare(large, DIRECT, arguments.rounds, {"save": 1.5, "load": 2})
+        compare(Path(root), large, DIRECT, arguments.rounds, {"save": 1.5, "load": 2})
         print("Extra peak memory in MiB")
         for name in ("41 tensors, 1 GB", "41 staged tensors, 1 GB"):
             for budget in (512 * memory.MIB, 64 * memory.MIB):
                 memory.report(name, "s3://bkt/memory", budget)
         print(f"2,000 tensors of 16 KiB, with {DELAY * 1000:.0f} ms added to each request")
         small = {f"layer{n}": torch.randn(64, 64) for n in range(2000)}
-        compare(small, DELAYED, arguments.rounds, {"load": 10})
+        compare(Path(root), small, DELAYED, arguments.rounds, {"load": 10})
 
 
 if __name__ == "__main__":
