@@ -93,4 +93,30 @@ void PythonStager::release(const std::vector<Portion*>& /*wave*/) {
   stager_.attr("release")();
 }
 
+std::string PythonStager::sample(int array, int shard, const Dims& starts, std::int64_t elements) {
+  const nb::gil_scoped_acquire gil;
+  return from_bytes(nb::cast<nb::bytes>(stager_.attr("sample")(array, shard, starts, elements)));
+}
+
+std::byte* PythonStager::reserve(std::int64_t bytes) {
+  const nb::gil_scoped_acquire gil;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(stager_.attr("reserve")(bytes)));
+}
+
+void PythonStager::extract(const std::vector<Extract>& extracts) {
+  if (extracts.empty()) return;
+  const nb::gil_scoped_acquire gil;
+  nb::list all;
+  for (const auto& [array, shard, box, offset, may_lag] : extracts) {
+    all.append(nb::make_tuple(array, shard, std::pair(box.offsets, box.sizes), offset, may_lag));
+  }
+  stager_.attr("extract")(all);
+}
+
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace shardkeep::bindings

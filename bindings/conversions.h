@@ -40,10 +40,16 @@ class PythonStager final : public Stager {
 
   void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
   void release(const std::vector<Portion*>& wave) override;
+  std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) override;
+  std::byte* reserve(std::int64_t bytes) override;
+  void extract(const std::vector<Extract>& extracts) override;
 
  private:
   nb::handle stager_;
 };
+
+/// Runs Python's signal handlers, and throws what they raise.
+void check_signals();
 
 template <typename Work>
 auto without_gil(Work&& work) {

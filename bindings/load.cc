@@ -16,7 +16,8 @@ nb::tuple match(const Checkpoint& self, Session& session, const State& target, b
     return self.match(session, target, {partial, cast, per_rank, lenient, strict, lists_all},
                       verdict);
   });
-  return nb::make_tuple(from_result(result), to_texts(verdict.warnings), to_texts(verdict.missing),
+  session.warn(verdict.warnings);
+  return nb::make_tuple(from_result(result), to_texts(verdict.missing),
                         to_texts(verdict.unexpected));
 }
 
@@ -47,13 +48,11 @@ nb::list find_opaque(Checkpoint& self, Session& session,
   return all;
 }
 
-nb::list read(Checkpoint& self, Session& session, std::vector<int> sources, nb::handle arrays,
-              nb::handle stager, std::int64_t memory) {
+void read(Checkpoint& self, Session& session, std::vector<int> sources, nb::handle arrays,
+          nb::handle stager, std::int64_t memory) {
   const Destinations destinations{to_arrays(arrays), std::move(sources)};
   PythonStager python_stager(stager);
-  std::vector<std::string> warnings;
-  without_gil([&] { self.read(session, destinations, &python_stager, memory, warnings); });
-  return to_texts(warnings);
+  without_gil([&] { self.read(session, destinations, &python_stager, memory); });
 }
 
 void read_items(Checkpoint& self, Session& session, const std::vector<std::pair<int, int>>& pieces,

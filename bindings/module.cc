@@ -1,24 +1,25 @@
 // shardkeep._core. It converts arguments and releases the GIL, and decides nothing.
 #include <nanobind/stl/unique_ptr.h>
 
+#include <cstdio>
+#include <cstdlib>
+
 #include "base/crc32.h"
 #include "conversions.h"
-#include "engine/save.h"
 #include "foreign/torch_file.h"
-#include "format/dcp_index.h"
 #include "format/torch_item.h"
+#include "group/session.h"
 #include "group/thread_group.h"
 #include "load.h"
-#include "plan/stock_plan.h"
 #include "python_group.h"
+#include "save.h"
 #include "store.h"
 
 namespace shardkeep::bindings {
 namespace {
 
-void check_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+bool is_damage(const Error& error) {
+  return error.cause() == Cause::Damaged || error.cause() == Cause::NotFound;
 }
 
 void bind_errors(const nb::module_& module) {
@@ -29,7 +30,10 @@ void bind_errors(const nb::module_& module) {
         try {
           std::rethrow_exception(thrown);
         } catch (const Error& error) {
-          PyErr_SetObject(static_cast<PyObject*>(python_type), to_text(error.what()).ptr());
+          const nb::handle kind(static_cast<PyObject*>(python_type));
+          const nb::object raised = kind(to_text(error.what()));
+          raised.attr("is_damage") = is_damage(error);
+          PyErr_SetObject(kind.ptr(), raised.ptr());
         }
       },
       type.ptr());
@@ -118,31 +122,27 @@ void bind_seams(const nb::module_& module) {
       .def_prop_ro("rank", &Session::rank)
       .def("route", route)
       .def("enter", &Session::enter)
-      .def("finish", &Session::finish, NoGil())
+      .def("ignore_interrupts", &Session::ignore_interrupts)
+      .def("take_warnings", [](Session& self) { return to_texts(self.take_warnings()); })
+      .def("finish",
+           [](Session& self) {
+             const Traffic traffic = without_gil([&] { return self.finish(); });
+             return std::pair(traffic.bytes, traffic.slowest_rank);
+           })
       .def("leave", &Session::leave)
-      .def("abandon", [](Session& self, const std::string& cause) {
-        return to_text(without_gil([&] { return self.abandon(cause); }));
+      .def("abandon", [](Session& self, const std::string& cause, bool is_damaged) {
+        const Error own(cause, is_damaged ? Cause::Damaged : Cause::Other);
+        const Error first = without_gil([&] { return self.abandon(own); });
+        return nb::make_tuple(to_text(first.what()), is_damage(first));
       });
 }
 
-void bind_save(nb::module_& module) {
-  nb::class_<SaveResult>(module, "SaveResult")
-      .def_prop_ro("warnings", [](const SaveResult& self) { return to_texts(self.warnings); })
-      .def("dcp_index", [](const SaveResult& self) {
-        return to_bytes(without_gil([&] {
-          return encode_dcp_index(*self.plan, place_items(*self.plan), limits::kTensorBytes);
-        }));
-      });
-  module.def("save",
-             [](Session& session, Store& store, State& state, nb::handle stager,
-                std::int64_t memory, bool compare_in_full, bool lenient, bool is_deduplicated) {
-               PythonStager python_stager(stager);
-               return without_gil([&] {
-                 return save(session, store, state, &python_stager,
-                             {memory, compare_in_full, lenient, is_deduplicated});
-               });
-             });
-  module.def("choose_shard_writers", choose_shard_writers);
+/// An exit handler in Python cannot set the status without cutting off the others.
+void fail_at_exit() {
+  Py_AtExit([] {
+    static_cast<void>(std::fflush(nullptr));
+    std::_Exit(1);
+  });
 }
 
 }  // namespace
@@ -158,6 +158,8 @@ NB_MODULE(_core, module) {
   bindings::bind_store(module);
   bindings::bind_save(module);
   bindings::bind_load(module);
+  module.def("fail_at_exit", bindings::fail_at_exit);
+  module.attr("SMALL_BYTES") = limits::kSmallBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("MAX_NESTING") = limits::kNesting;

@@ -56,6 +56,11 @@ class PythonGroup final : public Group {
     await(peers_.attr("erase")(keys), poll);
   }
 
+  std::string claim(const std::string& key, const std::string& value, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    return from_bytes(nb::cast<nb::bytes>(await(peers_.attr("claim")(key, to_bytes(value)), poll)));
+  }
+
   std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds timeout,
                                 const Poll& poll) override {
     const nb::gil_scoped_acquire gil;

@@ -46,6 +46,7 @@ inline constexpr std::int64_t kWritebackBytes = 16 * kMiB;
 inline constexpr std::int64_t kWritebackBacklog = 8;  // of kWritebackBytes each, per file
 inline constexpr std::int64_t kTransferBytes = 8 * kMiB;
 inline constexpr std::int64_t kUntrimmedBytes = 8 * kMiB;  // freed, but not yet given back
+inline constexpr std::int64_t kCopyBytes = 2 * kMiB;       // of a snapshot, by one thread at a time
 inline constexpr int kThreads = 16;
 inline constexpr int kFilesPerRank = 8;
 
@@ -84,6 +85,8 @@ inline constexpr std::chrono::milliseconds kShortestAbortCheckInterval{5};
 inline constexpr std::chrono::milliseconds kLongestAbortCheckInterval{200};
 inline constexpr std::chrono::seconds kGrace{2};  // to tell the other ranks, past the deadline
 inline constexpr int kSurveyAttempts = 5;
+inline constexpr int kSourcesTried = 3;  // hosts, for a block that is damaged
+inline constexpr std::size_t kCachedPlans = 4;
 inline constexpr std::size_t kItemsInMessage = 8;
 inline constexpr std::size_t kFoldersForHint = 64;
 

@@ -4,6 +4,7 @@
 // by listing its members: `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -31,6 +32,7 @@ class Encoder {
     for (; rest >= 0x80; rest >>= 7U) out_.push_back(static_cast<char>(rest | 0x80U));
     out_.push_back(static_cast<char>(rest));
   }
+  void put(double number) { put(std::bit_cast<std::uint64_t>(number)); }
   void put(const std::string& text) {
     put(text.size());
     out_ += text;
@@ -76,6 +78,11 @@ class Decoder {
       if (byte < 0x80) break;
     }
     number = static_cast<T>(value);
+  }
+  void get(double& number) {
+    std::uint64_t bits = 0;
+    get(bits);
+    number = std::bit_cast<double>(bits);
   }
   void get(std::string& text) {
     const std::size_t length = count();

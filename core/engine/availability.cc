@@ -9,22 +9,28 @@
 
 namespace shardkeep {
 
-Availability::Availability(std::vector<int> leaders, std::vector<std::string> absent)
+Availability::Availability(std::vector<int> leaders, std::vector<std::string> absent, int copies)
     : leaders_(std::move(leaders)),
       absent_(std::move(absent)),
-      is_partial_(std::ranges::any_of(absent_, [](const auto& bits) { return !bits.empty(); })) {}
+      is_partial_(std::ranges::any_of(absent_, [](const auto& bits) { return !bits.empty(); })),
+      has_spares_(copies > 1 && std::ranges::max(leaders_) > 0) {}
 
 bool Availability::has(int rank, int file) const {
   const std::string& bits = absent_[leaders_[rank]];
   return bits.empty() || (bits[file / 8] & (1 << (file % 8))) == 0;
 }
 
-int Availability::source(int file, int writer, int rank) const {
-  if (has(rank, file)) return rank;
+int Availability::source(int file, int writer, int rank, int attempt) const {
+  if (attempt == 0 && has(rank, file)) return rank;
+  std::vector<int> tried;
+  if (has(rank, file)) tried.push_back(leaders_[rank]);
   // Starting from the writer spreads the serving as evenly as the writing was spread.
   const auto ranks = static_cast<int>(leaders_.size());
   for (int step = 0; step < ranks; ++step) {
-    if (has((writer + step) % ranks, file)) return (writer + step) % ranks;
+    const int other = (writer + step) % ranks;
+    if (!has(other, file) || std::ranges::count(tried, leaders_[other]) > 0) continue;
+    if (std::ssize(tried) == attempt) return other;
+    tried.push_back(leaders_[other]);
   }
   return kNone;
 }

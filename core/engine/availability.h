@@ -14,20 +14,25 @@ class Availability {
  public:
   Availability() = default;
   /// `absent` has, for each leader, what find_absent_files() gave there.
-  Availability(std::vector<int> leaders, std::vector<std::string> absent);
+  Availability(std::vector<int> leaders, std::vector<std::string> absent, int copies = 1);
 
-  /// Whether some rank lacks some file. The same on all ranks.
+  /// Whether some rank lacks some file. This and the next two are the same on all ranks.
   [[nodiscard]] bool is_partial() const { return is_partial_; }
+  /// Whether another host may have a good copy of what is damaged on one.
+  [[nodiscard]] bool has_spares() const { return has_spares_; }
+  [[nodiscard]] bool needs_peers() const { return is_partial_ || has_spares_; }
 
-  /// The rank that reads the file for `rank`: itself if it can. kNone if the file is lost.
-  [[nodiscard]] int source(int file, int writer, int rank) const;
-
- private:
   [[nodiscard]] bool has(int rank, int file) const;
 
+  /// The rank that reads the file for `rank`: itself if it can. Each further `attempt` gives one
+  /// on another host. kNone if there is none.
+  [[nodiscard]] int source(int file, int writer, int rank, int attempt = 0) const;
+
+ private:
   std::vector<int> leaders_;
   std::vector<std::string> absent_;
   bool is_partial_ = false;
+  bool has_spares_ = false;
 };
 
 /// A bit for each file that cannot be opened here; empty if there is none. `data_names` are those

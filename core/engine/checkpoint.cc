@@ -40,7 +40,7 @@ void require_fit(const Manifest& manifest, const LocalArray& array, int source) 
 
 /// The destinations to read, in stored order. Of tied ones only the last is read: they are one.
 std::vector<int> order_reads(const Manifest& manifest, const Destinations& destinations,
-                             std::vector<std::string>& warnings) {
+                             Session& session) {
   std::vector<int> order;
   std::vector<int> shadowed;
   std::unordered_map<std::string, int> source_by_identity;
@@ -60,9 +60,9 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
     std::vector<std::string> names;
     names.reserve(shadowed.size());
     for (const int source : shadowed) names.push_back(all_names[source]);
-    warnings.push_back(concat("not loading ", short_list(names),
-                              ": the tensor is tied to another "
-                              "here but was not when saved, and takes the other's values"));
+    session.warn({concat("not loading ", short_list(names),
+                         ": the tensor is tied to another "
+                         "here but was not when saved, and takes the other's values")});
   }
   std::ranges::sort(order, {}, [&](int i) { return destinations.sources[i]; });
   return order;
@@ -172,12 +172,12 @@ std::vector<std::vector<Overlap>> Checkpoint::find_opaque(Session& session,
 }
 
 void Checkpoint::read(Session& session, const Destinations& destinations, Stager* stager,
-                      std::int64_t memory, std::vector<std::string>& warnings) {
+                      std::int64_t memory) {
   with_reader(session, memory, [&](Reader& reader) {
     locate(reader, destinations);
     const std::int64_t wave_bytes = staging_bytes(memory - fetch_buffer_bytes(*store_, memory));
     std::vector<Portion> portions = cut_into_portions(
-        destinations.arrays, order_reads(manifest_, destinations, warnings), wave_bytes);
+        destinations.arrays, order_reads(manifest_, destinations, session), wave_bytes);
     Waves waves(portions, stager, wave_bytes);
     session.barrier();
     const std::size_t turns = reader.agree_on_turns(waves.all().size());

@@ -67,8 +67,8 @@ class Checkpoint {
   /// Fills the destinations, which need no opaque piece, and checks every byte that has a checksum.
   /// No rank changes any before all have found their files present and of the right size. A block
   /// that fails its checksum is found only on the way, and leaves the destinations undefined.
-  void read(Session& session, const Destinations& destinations, Stager* stager, std::int64_t memory,
-            std::vector<std::string>& warnings);
+  void read(Session& session, const Destinations& destinations, Stager* stager,
+            std::int64_t memory);
 
   /// Reads values and opaque pieces, each as torch.load takes it. `take` gets them in order, with
   /// their positions in the list.

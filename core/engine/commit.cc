@@ -42,14 +42,6 @@ void restore_dcp_index(const Session& session, Store& store, StoredManifest winn
   }
 }
 
-void remove_data_directory(Store& store, const std::string& id) {
-  const Group::Keys names = store.list(data_directory(id)).value_or(Group::Keys{});
-  for_each_request(store, names.size(), [&](std::size_t i) {
-    if (const auto number = data_file_number(names[i])) store.remove(data_file_name(id, *number));
-  });
-  store.remove_directory(data_directory(id));
-}
-
 std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
                                         const Commit& commit) {
   std::vector<std::string> warnings;
@@ -86,7 +78,7 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
   return warnings;
 }
 
-/// Returns whether this rank wrote the manifest, and so looks after its directory.
+/// Returns whether this rank wrote the manifest.
 bool publish(Session& session, Store& store, const Commit& commit) {
   const StoredManifest& manifest = commit.manifest;
   if (session.rank() == 0) {
@@ -114,11 +106,19 @@ bool publish(Session& session, Store& store, const Commit& commit) {
 
 }  // namespace
 
+void remove_data_directory(Store& store, const std::string& id) {
+  const Group::Keys names = store.list(data_directory(id)).value_or(Group::Keys{});
+  for_each_request(store, names.size(), [&](std::size_t i) {
+    if (const auto number = data_file_number(names[i])) store.remove(data_file_name(id, *number));
+  });
+  store.remove_directory(data_directory(id));
+}
+
 void require_no_successor(Store& store, const std::string& id) {
   if (const auto successor = find_successor(store, id)) fail_for_successor(successor->id);
 }
 
-std::vector<std::string> commit(Session& session, Store& store, const Commit& commit) {
+bool commit(Session& session, Store& store, const Commit& commit) {
   session.enter("committing");
   const bool is_keeper = publish(session, store, commit);
   session.barrier();
@@ -130,10 +130,11 @@ std::vector<std::string> commit(Session& session, Store& store, const Commit& co
     const Listing listing = list_checkpoint(store);
     if (is_keeper) warnings = remove_earlier(store, listing, commit);
   }
-  return session.exchange(warnings, [](const auto& all) {
+  session.warn(session.exchange(warnings, [](const auto& all) {
     const auto first = std::ranges::find_if(all, [](const auto& some) { return !some.empty(); });
     return first == all.end() ? std::vector<std::string>{} : *first;
-  });
+  }));
+  return is_keeper;
 }
 
 }  // namespace shardkeep

@@ -20,8 +20,11 @@ struct Commit {
   std::vector<std::string> stock_data;
 };
 
-/// Collective. Returns warnings about old files that could not be deleted.
-std::vector<std::string> commit(Session& session, Store& store, const Commit& commit);
+/// Collective. Returns whether this rank wrote a manifest, and so looks after its directory.
+bool commit(Session& session, Store& store, const Commit& commit);
+
+/// Deletes the data files of one save, and nothing else.
+void remove_data_directory(Store& store, const std::string& id);
 
 /// Throws if another job has committed a later save than `id` in this directory.
 void require_no_successor(Store& store, const std::string& id);

@@ -44,6 +44,15 @@ void reserve(std::shared_ptr<Buffer>& buffer, std::int64_t bytes) {
   buffer = std::make_shared<Buffer>(std::max(bytes, limits::kReadBytes));
 }
 
+void perform(const Fetch& request, const Read& read, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    if (!request.tolerate) throw;
+    request.tolerate(read, error);
+  }
+}
+
 /// One thread's way to the files. It keeps the last one open, as ranges come in file order.
 class RangeReader {
  public:
@@ -60,6 +69,7 @@ class RangeReader {
 
  private:
   void open(int number) {
+    open_number_ = kNone;
     file_ = store_->open(manifest_->file_name(number));
     require_size(*file_, *manifest_, number);
     open_number_ = number;
@@ -152,7 +162,12 @@ class PeerExchange {
     reserve(outbox_, bytes_in(parcel));
     std::int64_t filled = 0;
     for (const FileRange& range : parcel) {
-      reader_.read(range, outbox_->data() + filled);
+      try {
+        reader_.read(range, outbox_->data() + filled);
+      } catch (const Error&) {
+        if (!request_->tolerate) throw;
+        std::memset(outbox_->data() + filled, 0, range.bytes);  // which fails the peer's check
+      }
       filled += range.bytes;
     }
     return filled;
@@ -166,7 +181,7 @@ class PeerExchange {
         std::memcpy(read->in_place, bytes.data(), bytes.size());
         bytes = {read->in_place, bytes.size()};
       }
-      request_->deliver(*read, bytes);
+      perform(*request_, *read, [&] { request_->deliver(*read, bytes); });
       offset += read->range.bytes;
     }
   }
@@ -199,7 +214,8 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
   PeerExchange peers(session, store, manifest, request);
   for (const Read& read : request.reads) {
     const int file = read.range.file;
-    const int source = availability.source(file, manifest.files[file].stream.rank, session.rank());
+    const int source = availability.source(file, manifest.files[file].stream.rank, session.rank(),
+                                           request.attempt);
     if (source == session.rank()) {
       local.push_back(&read);
     } else {
@@ -219,10 +235,12 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
       reserve(buffers[context.thread], read.range.bytes);
       out = buffers[context.thread]->data();
     }
-    readers[context.thread].read(read.range, out);
-    request.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
+    perform(request, read, [&] {
+      readers[context.thread].read(read.range, out);
+      request.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
+    });
   });
-  if (availability.is_partial()) peers.run();
+  if (availability.needs_peers()) peers.run();
   workers.wait(session.poll());
 }
 

@@ -18,6 +18,10 @@ struct Fetch {
   /// Called once for each read, from several threads at once. The bytes are unverified, and lie
   /// at Read::in_place if that is set.
   std::function<void(const Read&, Bytes)> deliver;
+  /// If set, a read that fails is passed to this, and the others go on.
+  std::function<void(const Read&, const Error&)> tolerate = {};
+  /// See Availability::source.
+  int attempt = 0;
 };
 
 /// The requests that suit this store and a budget of `memory`.
@@ -26,7 +30,7 @@ ReadSizes read_sizes(const Store& store, std::int64_t memory);
 /// The host memory that fetch() takes out of a budget of `memory`.
 std::int64_t fetch_buffer_bytes(const Store& store, std::int64_t memory);
 
-/// Collective if the availability is partial.
+/// Collective if the availability needs peers.
 void fetch(Session& session, Store& store, const Manifest& manifest,
            const Availability& availability, const Fetch& request, std::int64_t memory);
 

@@ -27,6 +27,8 @@ void Locator::locate_own(Reader& reader, const std::vector<PieceId>& pieces) {
     if (indexes_.contains(number) || !files.insert(number).second) continue;
     const DataFile& file = manifest_->files[number];
     unread.push_back({id, {{number, file.index_offset, file.size - file.index_offset}}});
+    // Checked while it is read, a damaged one can still be had from another host.
+    if (availability_->has_spares()) unread.back().extents.front().crc = file.index_crc;
   }
   reader.read_bundles(unread, [&](std::size_t i, const std::vector<std::string>& index) {
     const int number = unread[i].extents.front().file;

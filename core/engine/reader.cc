@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 
 #include "base/crc32.h"
-#include "engine/fetch.h"
 #include "foreign/stock_item.h"
 #include "foreign/zstd.h"
 
@@ -63,16 +63,59 @@ Reader::Reader(Session& session, Store& store, const Manifest& manifest,
 std::string Reader::path_of(int file) const { return store_->path_of(manifest_->file_name(file)); }
 
 std::size_t Reader::agree_on_turns(std::size_t needed) {
-  if (!availability_->is_partial()) return needed;
+  if (!availability_->needs_peers()) return needed;
   return session_->exchange(needed, [](const auto& all) { return std::ranges::max(all); });
 }
 
 void Reader::fill(const std::vector<Want>& wants) {
   session_->poll()();
-  fetch(*session_, *store_, *manifest_, *availability_,
-        {plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_)),
-         [this](const Read& read, Bytes bytes) { deliver(read, bytes); }},
-        memory_);
+  const Clock::Duration start = session_->clock().now();
+  Fetch request{plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_)),
+                [this](const Read& read, Bytes bytes) { deliver(read, bytes); }};
+  std::int64_t bytes = 0;
+  for (const Read& read : request.reads) bytes += read.range.bytes;
+  if (availability_->has_spares()) {
+    fetch_from_any_copy(request);
+  } else {
+    fetch(*session_, *store_, *manifest_, *availability_, request, memory_);
+  }
+  session_->count(bytes, start);
+}
+
+void Reader::fetch_from_any_copy(Fetch& request) {
+  std::map<const Read*, Error> failures;
+  request.tolerate = [&](const Read& read, const Error& error) {
+    const std::scoped_lock lock(mutex_);
+    failures.emplace(&read, error);
+  };
+  for (;; ++request.attempt) {
+    fetch(*session_, *store_, *manifest_, *availability_, request, memory_);
+    std::set<const Placement*> suspects;  // one checksum covers all reads of such an extent
+    for (const auto& [read, error] : failures) {
+      const int file = read->range.file;
+      const auto source = [&](int attempt) {
+        return availability_->source(file, manifest_->files[file].stream.rank, session_->rank(),
+                                     attempt);
+      };
+      const int next = request.attempt + 1;
+      if (next == limits::kSourcesTried || source(next) == kNone) throw error;
+      session_->warn({concat("rank ", source(request.attempt), "'s copy of ", path_of(file),
+                             " is damaged, so another host's was read; check that disk")});
+      for (const Read::Span& span : read->spans) {
+        if (span.source.placement->extent.crc) suspects.insert(span.source.placement);
+      }
+    }
+    std::vector<Read> again;
+    std::ranges::copy_if(request.reads, std::back_inserter(again), [&](const Read& read) {
+      return failures.contains(&read) || suspects.contains(read.spans.front().source.placement);
+    });
+    if (session_->exchange(again.size(), [](const auto& all) { return std::ranges::max(all); }) ==
+        0)
+      return;
+    request.reads = std::move(again);
+    failures.clear();
+    tallies_.clear();
+  }
 }
 
 void Reader::read_bundles(const std::vector<Bundle>& bundles, const Take& take) {
@@ -103,7 +146,8 @@ void Reader::read_wave(std::span<const Bundle> bundles,
   for (std::size_t i = 0; i < bundles.size(); ++i) {
     out[i].reserve(bundles[i].extents.size());  // so that short strings stay where they are
     for (const Extent& extent : bundles[i].extents) {
-      if (extent.bytes > limits::kPieceBytes) {  // a damaged index must not fill the memory
+      // A damaged foreign index must not fill the memory.
+      if (extent.bytes > limits::kPieceBytes && manifest_->format != Format::Own) {
         const auto file = open_if_present(*store_, manifest_->file_name(extent.file));
         if (file) about(bundles[i].id, [&] { require_size(*file, *manifest_, extent.file); });
       }
@@ -149,9 +193,9 @@ void Reader::verify(const Read::Span& span, Bytes data) {
                    : tally(placement.extent, at / block, crc)) {
       continue;
     }
-    fail_damaged(path_of(placement.extent.file), " is damaged: the ",
-                 has_blocks ? "block" : "zip entry", " at byte ",
-                 placement.extent.offset + (has_blocks ? at : 0), ", a part of ",
+    const char* whole = manifest_->format == Format::Own ? "index" : "zip entry";
+    fail_damaged(path_of(placement.extent.file), " is damaged: the ", has_blocks ? "block" : whole,
+                 " at byte ", placement.extent.offset + (has_blocks ? at : 0), ", a part of ",
                  manifest_->array_names()[span.source.id.array],
                  ", fails its checksum; restore the file, or load an earlier checkpoint");
   }

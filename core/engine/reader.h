@@ -9,14 +9,14 @@
 #include <string>
 #include <vector>
 
-#include "engine/availability.h"
+#include "engine/fetch.h"
 #include "group/session.h"
 #include "plan/read_plan.h"
 #include "store/store.h"
 
 namespace shardkeep {
 
-/// It serves one call. If the availability is partial, its methods are collective.
+/// It serves one call. If the availability needs peers, its methods are collective.
 class Reader {
  public:
   /// Extents that are wanted as they are.
@@ -60,6 +60,7 @@ class Reader {
 
   [[nodiscard]] std::string path_of(int file) const;
   void read_wave(std::span<const Bundle> bundles, std::vector<std::vector<std::string>>& out);
+  void fetch_from_any_copy(Fetch& request);
   void deliver(const Read& read, Bytes bytes);
   void verify(const Read::Span& span, Bytes data);
   [[nodiscard]] bool tally(const Extent& extent, std::int64_t block, std::uint32_t crc);

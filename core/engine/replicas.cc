@@ -42,16 +42,23 @@ Fingerprint fingerprint(const View& part, const Box& shard, bool in_full) {
   for (std::size_t axis = 0; axis < shard.axes(); ++axis) {
     first = (first * shard.sizes[axis]) + part.box.offsets[axis] - shard.offsets[axis];
   }
-  const std::int64_t last_start = (total - limits::kSampleWindowBytes) / size;
   Fingerprint print;
-  for (std::int64_t window = 0; window < limits::kSampleWindows; ++window) {
-    const std::int64_t start =
-        ((last_start * window / (limits::kSampleWindows - 1)) - first) * size;
+  for (const std::int64_t element : sample_starts(total, size)) {
+    const std::int64_t start = (element - first) * size;
     const std::int64_t begin = std::max<std::int64_t>(start, 0);
     const std::int64_t end = std::min(start + limits::kSampleWindowBytes, view.bytes());
     if (begin < end) print = {print.bytes + end - begin, continue_crc(view, begin, end, print.crc)};
   }
   return print;
+}
+
+Dims sample_starts(std::int64_t shard_bytes, std::int64_t element_bytes) {
+  const std::int64_t last = (shard_bytes - limits::kSampleWindowBytes) / element_bytes;
+  Dims starts;
+  for (std::int64_t window = 0; window < limits::kSampleWindows; ++window) {
+    starts.push_back(last * window / (limits::kSampleWindows - 1));
+  }
+  return starts;
 }
 
 Fingerprint join(const Fingerprint& first, const Fingerprint& second) {

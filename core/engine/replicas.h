@@ -19,6 +19,9 @@ namespace shardkeep {
 /// `part` is the shard or a row-major run of it. Its `bytes` are those that were looked at.
 Fingerprint fingerprint(const View& part, const Box& shard, bool in_full);
 
+/// The elements at which the windows of a large shard's sample start.
+Dims sample_starts(std::int64_t shard_bytes, std::int64_t element_bytes);
+
 /// From the fingerprints of two runs that follow each other.
 Fingerprint join(const Fingerprint& first, const Fingerprint& second);
 

@@ -1,255 +1,192 @@
 #include "engine/save.h"
 
 #include <algorithm>
-#include <future>
-#include <map>
 #include <set>
 
-#include "base/crc32.h"
-#include "engine/commit.h"
-#include "engine/directory.h"
+#include "engine/second_copy.h"
 #include "engine/store_scope.h"
 #include "engine/write_data.h"
 #include "format/dcp_index.h"
-#include "format/dcp_names.h"
 #include "format/manifest_json.h"
-#include "plan/balance.h"
 #include "plan/proof.h"
 
 namespace shardkeep {
 namespace {
 
-struct Introduction {
-  std::string directory;
-  std::string outline_digest;
-  /// How many files its host, and the rank itself, had best write at once.
-  int files_per_host = 1;
-  int files = 1;
-
-  static auto fields(auto& self) {
-    return std::tie(self.directory, self.outline_digest, self.files_per_host, self.files);
-  }
-};
-
-struct Roles {
-  bool is_leader = false;
-  bool sends_outline = false;
-
-  static auto fields(auto& self) { return std::tie(self.is_leader, self.sends_outline); }
-};
-
-struct Contribution {
-  std::string outline;
-  Holdings holdings;
-  // From leaders:
-  std::string highest_id;
+/// What a leader finds in the directory, and what rank 0 makes of all that.
+struct Predecessors {
+  std::string id;
   std::vector<std::string> stock_indexes;
+  int copies = 1;
 
-  static auto fields(auto& self) {
-    return std::tie(self.outline, self.holdings, self.highest_id, self.stock_indexes);
-  }
+  static auto fields(auto& self) { return std::tie(self.id, self.stock_indexes, self.copies); }
 };
 
-/// The manifest, and the warnings of the step that made it.
-struct Decision {
-  std::string manifest;
-  std::vector<std::string> warnings;
-
-  static auto fields(auto& self) { return std::tie(self.manifest, self.warnings); }
-};
-
-/// Rank 0's part: it plans the save and proves it whole.
-class Coordinator {
- public:
-  Coordinator(Clock& clock, const SaveOptions& options) : clock_(&clock), options_(&options) {}
-
-  std::vector<Roles> assign_roles(const std::vector<Introduction>& introductions) {
-    std::vector<std::string> directories;
-    directories.reserve(introductions.size());
-    for (const Introduction& one : introductions) directories.push_back(one.directory);
-    leaders_ = elect_leaders(directories);
-    std::map<int, int> ranks_on_host;
-    for (const int leader : leaders_) ++ranks_on_host[leader];
-
-    std::vector<Roles> roles;
-    std::map<std::string, int> outlines;
-    for (int rank = 0; rank < std::ssize(introductions); ++rank) {
-      const Introduction& one = introductions[rank];
-      const auto [entry, is_new] = outlines.try_emplace(one.outline_digest, outlines.size());
-      census_.outline_of.push_back(entry->second);
-      roles.push_back({leaders_[rank] == rank, is_new});
-      max_lanes_ = std::clamp(
-          std::min(one.files, one.files_per_host / ranks_on_host[leaders_[rank]]), 1, max_lanes_);
-    }
-    return roles;
-  }
-
-  Decision plan(std::vector<Contribution> contributions, Manifest& manifest) {
-    std::string highest_id;
-    std::set<std::string> replaces;
-    for (Contribution& one : contributions) {
-      if (!one.outline.empty()) census_.outlines.push_back(wire::decode<Outline>(one.outline));
-      census_.holdings.push_back(std::move(one.holdings));
-      highest_id = std::max(highest_id, one.highest_id);
-      replaces.insert(one.stock_indexes.begin(), one.stock_indexes.end());
-    }
-    Merged merged = merge_states(
-        census_, {options_->piece_bytes, options_->lenient, options_->is_deduplicated});
-    manifest = std::move(merged.manifest);
-    manifest.id = make_save_id(highest_id, clock_->unix_time(), clock_->random());
-    manifest.block_bytes = options_->block_bytes;
-    manifest.replaces.assign(replaces.begin(), replaces.end());
-    assign_dcp_names(manifest);
-    assign_writers(manifest, leaders_, {max_lanes_, options_->bytes_per_lane});
-
-    Decision decision{manifest.world_size > 1 ? encode_manifest(manifest) : "", {}};
-    if (!merged.differing.empty()) {
-      decision.warnings.push_back(
-          concat("ranks hold different values under ", short_list(merged.differing),
-                 "; each rank's is stored, and goes back to it at the same world size. Wrap such "
-                 "state in shardkeep.PerRank to say that this is meant"));
-    }
-    return decision;
-  }
-
-  /// Starts on .metadata, which needs only the plan, while the data is written.
-  void prepare_index(const std::shared_ptr<const Manifest>& manifest) {
-    index_ = std::async(std::launch::async, [this, manifest] {
-               placed_ = place_items(*manifest);
-               return encode_dcp_index(*manifest, placed_);
-             }).share();
-  }
-
-  [[nodiscard]] const std::string& dcp_index() const { return index_.get(); }
-
-  Decision approve(std::vector<WriteReport> reports, Manifest manifest) {
-    std::vector<WrittenFile> written;
-    std::vector<std::vector<Replica>> replicas;
-    for (WriteReport& report : reports) {
-      std::ranges::move(report.files, std::back_inserter(written));
-      replicas.push_back(std::move(report.replicas));
-    }
-    Decision decision;
-    if (const auto differing = find_differing(manifest, replicas); !differing.empty()) {
-      const std::string finding =
-          "replicas that should be equal differ in " + short_list(differing);
-      if (!options_->lenient) {
-        fail(finding, "; give each rank's its own key, or wrap it in shardkeep.PerRank");
-      }
-      decision.warnings.push_back(finding + "; each piece is stored from one of them only");
-    }
-    index_.get();
-    manifest.files = prove_whole(manifest, placed_, written);
-    decision.manifest = encode_manifest(manifest);
-    decode_manifest(decision.manifest);  // never commit what a load would refuse
-    return decision;
-  }
-
- private:
-  Clock* clock_;
-  const SaveOptions* options_;
-  Census census_;
-  std::vector<int> leaders_;
-  int max_lanes_ = limits::kFilesPerRank;
-  std::vector<std::vector<Item>> placed_;
-  std::shared_future<std::string> index_;  // last, so that its thread ends before the rest goes
-};
-
-std::string digest_of(const std::string& bytes) {
-  return concat(bytes.size(), "/", crc32(bytes_of(bytes)), "/", std::hash<std::string>{}(bytes));
-}
-
-Introduction introduce(Store& store, const std::string& outline, const SaveOptions& options,
-                       std::int64_t upload_bytes) {
-  if (store.identity().empty()) store.make_directory("");
-  Introduction introduction{store.identity(), digest_of(outline),
-                            std::min(options.threads, store.traits().files_per_host),
-                            limits::kFilesPerRank};
-  if (store.traits().is_remote) {  // uploads wait for the network, and not for a core
-    introduction.files_per_host = limits::kRanks;
-    introduction.files = static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
-                                                   upload_bytes / 3 / limits::kSmallestPartBytes));
-  }
-  return introduction;
-}
-
-SaveResult write_and_commit(Session& session, Store& store, const State& state, Stager* stager,
-                            const SaveOptions& options, std::string& id) {
-  const int rank = session.rank();
-  const std::int64_t upload_bytes =
-      store.traits().is_remote ? options.memory - (options.memory / 2) : 0;
-  // One wave is written while the next is staged.
-  const std::int64_t wave_bytes =
-      staging_bytes(options.memory - upload_bytes - (limits::kFilesPerRank * limits::kWriteBytes)) /
-      2;
-  Coordinator coordinator(session.clock(), options);
-  Commit publication;
-
-  session.enter("planning");
-  check_shards(state);
-  auto [outline, holdings] = describe(state);
-  holdings.fingerprints =
-      fingerprint_early(state, stager,
-                        {options.compare_in_full, session.size() == 1, wave_bytes,
-                         options.lenient && options.compare_in_full},
-                        session.poll());
-  Contribution contribution{wire::encode(outline), std::move(holdings), {}, {}};
-  const Roles roles = session.route(introduce(store, contribution.outline, options, upload_bytes),
-                                    [&](const auto& all) { return coordinator.assign_roles(all); });
-  if (!roles.sends_outline) contribution.outline.clear();
-  publication.is_leader = roles.is_leader;
-  if (roles.is_leader) {
-    store.make_directory("");
-    const Listing listing = list_checkpoint(store);
-    contribution.highest_id = listing.highest_id();
-    for (const auto& [name, fingerprint] : DcpIndexes::read(store, listing).stock) {
-      contribution.stock_indexes.push_back(fingerprint);
-    }
-    if (!contribution.stock_indexes.empty()) publication.stock_data = listing.stock_data;
-  }
-  const auto manifest = std::make_shared<Manifest>();
-  Decision plan = session.exchange(
-      contribution, [&](auto all) { return coordinator.plan(std::move(all), *manifest); });
-  if (rank == 0) {
-    coordinator.prepare_index(manifest);
-  } else {
-    *manifest = decode_manifest(plan.manifest);
-  }
-  id = manifest->id;
-
-  session.enter("writing data");
-  session.on_failure([&store, manifest, rank] { discard_data(store, *manifest, rank); });
-  const WriteReport report =
-      write_data(store, *manifest, state, stager, contribution.holdings.fingerprints,
-                 {rank, options.compare_in_full, wave_bytes, upload_bytes}, session.poll());
-  if (rank != 0) session.allow_commit();
-  Decision approval = session.exchange(
-      report, [&](auto all) { return coordinator.approve(std::move(all), *manifest); });
-
-  publication.manifest = {id, std::move(approval.manifest)};
-  publication.dcp_index = [&] {
-    return rank == 0 ? coordinator.dcp_index()
-                     : encode_dcp_index(*manifest, place_items(*manifest));
-  };
-  SaveResult result{manifest, std::move(plan.warnings)};
-  std::ranges::move(approval.warnings, std::back_inserter(result.warnings));
-  std::ranges::move(commit(session, store, publication), std::back_inserter(result.warnings));
-  return result;
+Lanes lanes_for(const Store& store, int threads, std::int64_t upload_bytes) {
+  const Store::Traits traits = store.traits();
+  if (!traits.is_remote) return {std::min(threads, traits.files_per_host), limits::kFilesPerRank};
+  // Uploads wait for the network, and not for a core.
+  return {limits::kRanks,
+          static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
+                                    upload_bytes / 3 / limits::kSmallestPartBytes))};
 }
 
 }  // namespace
 
-SaveResult save(Session& session, Store& store, const State& state, Stager* stager,
-                const SaveOptions& options) {
-  const StoreScope scope(session, store);
-  std::string id;
+Save::Save(Session& session, Store& store, const State& state, Stager* stager, SaveOptions options)
+    : session_(&session),
+      store_(&store),
+      state_(&state),
+      stager_(stager),
+      options_(std::move(options)) {
+  session.enter("planning");
+  check_shards(state);
+  // One wave is written while the next is staged.
+  const std::int64_t wave_bytes = staging_bytes(options_.memory - upload_bytes() -
+                                                (limits::kFilesPerRank * limits::kWriteBytes)) /
+                                  2;
+  const bool in_full = options_.compare_in_full;
+  auto [outline, holdings] = describe(state);
+  holdings.fingerprints = fingerprint_early(
+      state, stager, {in_full, session.size() == 1, wave_bytes, options_.lenient && in_full},
+      session.poll());
+  Plan plan = plan_save(session, outline, holdings,
+                        lanes_for(store, options_.threads, upload_bytes()), options_);
+  manifest_ = std::move(plan.manifest);
+  session.warn(plan.warnings);
+  agenda_ = {
+      *manifest_, state, stager, holdings.fingerprints, {session.rank(), in_full, wave_bytes}};
+}
+
+std::int64_t Save::upload_bytes() const {
+  return store_->traits().is_remote ? options_.memory / 2 : 0;
+}
+
+void Save::take_snapshot(bool overlaps) {
+  session_->enter("taking the snapshot");
+  snapshot_.emplace(agenda_, *manifest_, *state_, *stager_, overlaps, session_->poll());
+  state_ = nullptr;
+  stager_ = nullptr;
+}
+
+void Save::finish_snapshot() {
+  if (snapshot_) snapshot_->finish(session_->poll());
+}
+
+SaveResult Save::write_and_commit() {
+  const StoreScope scope(*session_, *store_);
   try {
-    return write_and_commit(session, store, state, stager, options, id);
+    open_directory();
+    write();
+    commit_.dcp_index = [&] {
+      return dcp_index_.valid() ? dcp_index_.get()
+                                : encode_dcp_index(*manifest_, place_items(*manifest_));
+    };
+    return {manifest_, commit(*session_, *store_, commit_)};
   } catch (const Error& error) {
     // A later save deletes the files of this one, finished or not.
-    if (error.cause() == Cause::NotFound && !id.empty()) require_no_successor(store, id);
+    const std::string& id = commit_.manifest.id;
+    if (error.cause() == Cause::NotFound && !id.empty()) require_no_successor(*store_, id);
     throw;
   }
+}
+
+void Save::open_directory() {
+  session_->enter("opening the directory");
+  if (store_->identity().empty()) store_->make_directory("");
+  commit_.is_leader = session_->route(store_->identity(), [](const auto& all) {
+    std::vector<int> leads = elect_leaders(all);
+    for (int rank = 0; rank < std::ssize(leads); ++rank) leads[rank] = leads[rank] == rank ? 1 : 0;
+    return leads;
+  }) == 1;
+  Predecessors own;
+  if (commit_.is_leader) {
+    store_->make_directory("");
+    const Listing listing = list_checkpoint(*store_);
+    own.id = listing.highest_id();
+    for (const auto& [name, fingerprint] : DcpIndexes::read(*store_, listing).stock) {
+      own.stock_indexes.push_back(fingerprint);
+    }
+    if (!own.stock_indexes.empty()) commit_.stock_data = listing.stock_data;
+  }
+  Predecessors all = session_->exchange(own, [&](const auto& found) {
+    std::string highest;
+    std::set<std::string> indexes;
+    for (const Predecessors& one : found) {
+      highest = std::max(highest, one.id);
+      indexes.insert(one.stock_indexes.begin(), one.stock_indexes.end());
+    }
+    Clock& clock = session_->clock();
+    return Predecessors{make_save_id(highest, clock.unix_time(), clock.random()),
+                        {indexes.begin(), indexes.end()},
+                        options_.copies};
+  });
+  commit_.manifest.id = manifest_->id = all.id;
+  manifest_->replaces = std::move(all.stock_indexes);
+  manifest_->copies = all.copies;
+  manifest_->label = options_.label;
+}
+
+void Save::write() {
+  const int rank = session_->rank();
+  if (rank == 0) {
+    dcp_index_ = std::async(std::launch::async, [this] {
+                   placed_ = place_items(*manifest_);
+                   return encode_dcp_index(*manifest_, placed_);
+                 }).share();
+  }
+  const auto discard_on_failure = [&](std::vector<int> files) {
+    std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
+    session_->on_failure(
+        [store = store_, id = manifest_->id, files] { discard_data(*store, id, files); });
+  };
+  session_->enter("writing data");
+  discard_on_failure({});
+  auto written = write_data(*session_, *store_, *manifest_, agenda_, stager_, upload_bytes());
+
+  const bool makes_copies = manifest_->copies > 1;
+  if (rank != 0 && !makes_copies) session_->allow_commit();
+  auto [text, warnings] =
+      session_->exchange(std::pair(std::move(written), agenda_.replicas), [&](auto all) {
+        std::vector<std::string> found;
+        std::string approved = approve(std::move(all), found);
+        return std::pair(std::move(approved), std::move(found));
+      });
+  commit_.manifest.text = std::move(text);
+  session_->warn(warnings);
+  if (!makes_copies) return;
+  if (!make_second_copies(*session_, *store_, decode_manifest(commit_.manifest.text), options_,
+                          discard_on_failure)) {
+    session_->warn(
+        {"there is no second copy, as all ranks see the same directory; copies=2 is "
+         "for directories that are private to each host"});
+  }
+  if (rank != 0) session_->allow_commit();
+  session_->barrier();
+}
+
+std::string Save::approve(
+    std::vector<std::pair<std::vector<WrittenFile>, std::vector<Replica>>> reports,
+    std::vector<std::string>& warnings) {
+  std::vector<WrittenFile> written;
+  std::vector<std::vector<Replica>> replicas;
+  for (auto& [files, some] : reports) {
+    std::ranges::move(files, std::back_inserter(written));
+    replicas.push_back(std::move(some));
+  }
+  if (const auto differing = find_differing(*manifest_, replicas); !differing.empty()) {
+    const std::string finding = "replicas that should be equal differ in " + short_list(differing);
+    if (!options_.lenient) {
+      fail(finding, "; give each rank's its own key, or wrap it in shardkeep.PerRank");
+    }
+    warnings.push_back(finding + "; each piece is stored from one of them only");
+  }
+  dcp_index_.get();
+  Manifest manifest = *manifest_;
+  manifest.files = prove_whole(manifest, placed_, written);
+  std::string text = encode_manifest(manifest);
+  decode_manifest(text);  // never commit what a load would refuse
+  return text;
 }
 
 }  // namespace shardkeep

@@ -1,43 +1,59 @@
 #pragma once
 
-#include <cstdint>
+#include <future>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "engine/staging.h"
-#include "group/session.h"
-#include "plan/merge.h"
-#include "store/store.h"
+#include "engine/commit.h"
+#include "engine/planning.h"
+#include "engine/snapshot.h"
+#include "format/data_file.h"
 
 namespace shardkeep {
-
-struct SaveOptions {
-  std::int64_t memory = limits::kDefaultMemory;
-  /// Compare large replicas byte for byte, not by a sample.
-  bool compare_in_full = false;
-  /// As stock DCP: replicas that differ do not fail the save. They get a warning.
-  bool lenient = false;
-  /// See MergeOptions.
-  bool is_deduplicated = false;
-
-  // Tests shrink these, to meet every boundary with little data. Rank 0's apply.
-  std::int64_t piece_bytes = limits::kPieceBytes;
-  std::int64_t block_bytes = limits::kBlockBytes;
-  std::int64_t bytes_per_lane = limits::kBytesPerExtraFile;
-  int threads = usable_threads();
-};
 
 struct SaveResult {
   /// As planned: it lacks the sizes and checksums of the files.
   std::shared_ptr<const Manifest> plan;
-  /// The same on all ranks.
-  std::vector<std::string> warnings;
+  /// Whether this rank looks after a directory: rank 0, and one rank of each private one.
+  bool is_keeper = false;
 };
 
-/// Collective, within a started session. When it returns, the checkpoint is whole and durable.
-/// `store` must outlive the session, which may use it to take back a failed save.
-SaveResult save(Session& session, Store& store, const State& state, Stager* stager,
-                const SaveOptions& options);
+/// One save, within a started session, to which its warnings go. All its arguments must outlive
+/// it, and `store` the session too, which may use it to take back a failed save.
+class Save {
+ public:
+  /// Collective. Plans the save, and touches no storage.
+  Save(Session& session, Store& store, const State& state, Stager* stager, SaveOptions options);
+
+  /// Optional. After both, neither the state nor the stager's thread is needed any more.
+  void take_snapshot(bool overlaps);
+  void finish_snapshot();
+
+  /// Collective. When it returns, the checkpoint is whole and durable.
+  SaveResult write_and_commit();
+
+ private:
+  void open_directory();
+  void write();
+  std::string approve(
+      std::vector<std::pair<std::vector<WrittenFile>, std::vector<Replica>>> reports,
+      std::vector<std::string>& warnings);
+  [[nodiscard]] std::int64_t upload_bytes() const;
+
+  Session* session_;
+  Store* store_;
+  const State* state_;
+  Stager* stager_;
+  SaveOptions options_;
+  std::shared_ptr<Manifest> manifest_;
+  Agenda agenda_;
+  std::optional<Snapshot> snapshot_;
+  Commit commit_;
+  // On rank 0, .metadata is built while the data is written.
+  std::vector<std::vector<Item>> placed_;
+  std::shared_future<std::string> dcp_index_;  // last, so that its thread ends before the rest goes
+};
 
 }  // namespace shardkeep

@@ -24,6 +24,16 @@ struct Portion {
   static Portion slice(int number, const LocalArray& array, int shard, const Box& box);
 };
 
+/// A box of a shard on a device, and where it goes in a snapshot.
+struct Extract {
+  int array = 0;
+  int shard = 0;
+  Box box;
+  std::int64_t offset = 0;
+  /// If so, the copy need only be started.
+  bool may_lag = false;
+};
+
 /// The adapter's side of that. It is called on the caller's thread.
 class Stager {
  public:
@@ -36,6 +46,15 @@ class Stager {
   /// Frees the oldest wave. For a load, it first copies it to the device. Not called after a
   /// failure.
   virtual void release(const std::vector<Portion*>& wave) = 0;
+
+  /// Of a sliceable shard in row-major order: `elements` from each start on, all back to back.
+  virtual std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) = 0;
+
+  /// Memory for a snapshot, on a page boundary. It must last until the save has ended.
+  virtual std::byte* reserve(std::int64_t bytes) = 0;
+
+  /// Packs boxes of sliceable arrays into that memory.
+  virtual void extract(const std::vector<Extract>& extracts) = 0;
 };
 
 /// How much of `budget` to stage in. Allocators of pinned memory round up to a power of two.

@@ -243,7 +243,7 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
       is_leader ? find_absent_files(store, found.manifest, notes.data_names[found.manifest.id])
                 : std::string(),
       [](auto all) { return all; });
-  found.availability = {std::move(leaders), std::move(absent)};
+  found.availability = {std::move(leaders), std::move(absent), found.manifest.copies};
   if (found.manifest.format == Format::StockDcp && found.availability.is_partial()) {
     require_same_files(session, store, found.manifest, is_leader);
   }

@@ -42,7 +42,7 @@ bool is_number(std::string_view text) { return consists_of(text, "0123456789"); 
 
 std::string make_save_id(const std::string& highest, std::chrono::microseconds unix_time,
                          std::uint64_t random) {
-  const std::int64_t floor = highest.empty() ? 0 : std::stoll(highest.substr(0, kTimeDigits)) + 1;
+  const std::int64_t floor = highest.empty() ? 0 : time_of_save(highest).count() + 1;
   const std::string time = std::to_string(std::max<std::int64_t>(floor, unix_time.count()));
   if (time.size() > kTimeDigits) fail("no save id is left above ", highest, "; use another path");
   return std::string(kTimeDigits - time.size(), '0') + time + "-" + to_hex(random, kRandomDigits);
@@ -50,6 +50,10 @@ std::string make_save_id(const std::string& highest, std::chrono::microseconds u
 
 std::string redraw_save_id(const std::string& id, std::uint64_t random) {
   return id.substr(0, kTimeDigits + 1) + to_hex(random, kRandomDigits);
+}
+
+std::chrono::microseconds time_of_save(const std::string& id) {
+  return std::chrono::microseconds(std::stoll(id.substr(0, kTimeDigits)));
 }
 
 bool is_save_id(std::string_view text) {

@@ -18,6 +18,7 @@ std::string make_save_id(const std::string& highest, std::chrono::microseconds u
                          std::uint64_t random);
 /// An id of the same time as `id`.
 std::string redraw_save_id(const std::string& id, std::uint64_t random);
+std::chrono::microseconds time_of_save(const std::string& id);
 bool is_save_id(std::string_view text);
 
 std::string manifest_name(const std::string& id);

@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <string>
 #include <tuple>
@@ -70,11 +71,20 @@ struct DataFile {
   std::string name = {};  // only if foreign
 };
 
+/// What a manager saved a checkpoint as.
+struct StepLabel {
+  std::int64_t step = 0;
+  std::optional<double> metric = {};  // finite
+};
+
 struct Manifest {
   Format format = Format::Own;
   std::string id;
   int world_size = 1;
   int lanes = 1;
+  /// Above one, hosts that have the same file may each have a copy of their own.
+  int copies = 1;
+  std::optional<StepLabel> label;
   std::int64_t block_bytes = limits::kBlockBytes;
   std::vector<Node> nodes;
   /// Set if keys collide once flattened, so that DCP cannot be told the nesting.

@@ -141,6 +141,14 @@ class ManifestReader {
     require(out_.block_bytes % 16 == 0, "block size");
     out_.flat_names = json.at("flat_names");
     out_.replaces = json.at("replaces");
+    if (json.contains("copies"))
+      out_.copies = number_in(json["copies"], 1, limits::kRanks, "copies");
+    if (json.contains("step")) {
+      constexpr auto kEnd = std::numeric_limits<std::int64_t>::max();
+      StepLabel& label = out_.label.emplace();
+      label.step = number_in<std::int64_t>(json["step"], 0, kEnd, "step");
+      if (json.contains("metric")) label.metric = json["metric"].get<double>();
+    }
     for (const Json& item : list_in(json, "groups")) out_.groups.push_back(group(item));
     for (const Json& item : list_in(json, "layouts")) out_.layouts.push_back(layout(item));
     for (const Json& item : list_in(json, "arrays")) out_.arrays.push_back(array(item));
@@ -306,6 +314,11 @@ std::string encode_manifest(const Manifest& manifest) {
             {"block_bytes", manifest.block_bytes},
             {"flat_names", manifest.flat_names},
             {"replaces", manifest.replaces}};
+  if (manifest.copies > 1) json["copies"] = manifest.copies;
+  if (const auto& label = manifest.label) {
+    json["step"] = label->step;
+    if (label->metric) json["metric"] = *label->metric;
+  }
   json["groups"] = encode_each(manifest.groups, encode_runs<int>);
   json["layouts"] = encode_each(manifest.layouts, encode_layout);
   json["arrays"] = encode_each(manifest.arrays, encode_array);

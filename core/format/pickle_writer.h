@@ -17,6 +17,10 @@ class PickleWriter {
   void boolean(bool value) { out_ += value ? '\x88' : '\x89'; }
   void integer(std::int64_t value);
   void string(std::string_view text);
+  /// Up to 255. Every Python 3 reads this opcode, whatever the protocol.
+  void short_bytes(std::string_view bytes) {
+    ((out_ += 'C') += static_cast<char>(bytes.size())) += bytes;
+  }
   void integers(const Dims& values);
   void global(std::string_view module, std::string_view name);
 

@@ -58,6 +58,9 @@ class Group {
   virtual Values get(const Keys& keys, const Poll& poll) = 0;
   virtual void erase(const Keys& keys, const Poll& poll) = 0;
 
+  /// Sets the key unless it has a value, in one step, and returns the value that it then has.
+  virtual std::string claim(const std::string& key, const std::string& value, const Poll& poll) = 0;
+
   /// Called by all ranks with the same never-used `name`.
   virtual std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds timeout,
                                         const Poll& poll) = 0;

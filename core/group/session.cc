@@ -241,21 +241,38 @@ void Session::fail_for_missing(std::vector<int> ranks) {
        " s; look there for a crash or a hang, or raise timeout=");
 }
 
-void Session::finish() {
-  barrier();
+void Session::warn(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) {
+    if (std::ranges::count(warnings_, warning) == 0) warnings_.push_back(warning);
+  }
+}
+
+void Session::count(std::int64_t bytes, Clock::Duration start) {
+  bytes_ += bytes;
+  busy_ += clock().now() - start;
+}
+
+Traffic Session::finish() {
+  const Traffic traffic = exchange(std::pair(busy_.count(), bytes_), [](const auto& all) {
+    Traffic total{0, static_cast<int>(std::ranges::max_element(all) - all.begin())};
+    for (const auto& [busy, bytes] : all) total.bytes += bytes;
+    return total;
+  });
   part();
   leave();
+  return traffic;
 }
 
 std::string Session::place_of_failure() const {
   return size_ == 1 || blame_all_ ? "" : concat("on rank ", rank_, ", while ", phase_, ": ");
 }
 
-std::string Session::abandon(const std::string& cause) {
+Error Session::abandon(const Error& error) {
+  const std::string cause = error.what();
   if (!abort_) {
     Abort failure{
         concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(), cause),
-        !commit_allowed_, missing_};
+        !commit_allowed_, missing_, error.cause()};
     if (!id_.empty()) succeeds([&] { announce(failure, cause); });
     abort_ = std::move(failure);
   }
@@ -272,7 +289,7 @@ std::string Session::abandon(const std::string& cause) {
   missing_.insert(missing_.end(), failure.missing.begin(), failure.missing.end());
   part();
   leave();
-  return failure.message;
+  return Error(failure.message, failure.cause);
 }
 
 void Session::announce(Abort& failure, const std::string& cause) {
@@ -317,8 +334,10 @@ void Session::run(const std::function<void()>& work) {
     start();
     work();
     finish();
+  } catch (const Error& error) {
+    throw abandon(error);
   } catch (const std::exception& error) {
-    throw Error(abandon(error.what()));
+    throw abandon(Error(error.what()));
   }
 }
 

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/clock.h"
@@ -29,7 +30,17 @@ struct SessionOptions {
   Clock* clock = &Clock::system();
 };
 
-/// Used from one thread: start(), the work, then finish(), or abandon() if any of them throws.
+/// What all ranks together have moved.
+struct Traffic {
+  std::int64_t bytes = 0;
+  /// The one that took longest over its own part.
+  int slowest_rank = 0;
+
+  static auto fields(auto& self) { return std::tie(self.bytes, self.slowest_rank); }
+};
+
+/// Used from one thread at a time: start(), the work, then finish(), or abandon() if any of them
+/// throws.
 class Session {
  public:
   Session(Group& group, Call call, SessionOptions options);
@@ -41,10 +52,11 @@ class Session {
   void start();
 
   /// Waits until all ranks have succeeded. Rank 0 returns last, as it may host the store.
-  void finish();
+  Traffic finish();
 
-  /// Tells the other ranks of a failure, and returns the message to raise for it.
-  std::string abandon(const std::string& cause);
+  /// Tells the other ranks of a failure, and returns the error to raise for it, which is the first
+  /// that any rank has told of.
+  Error abandon(const Error& error);
 
   /// Frees the group for its next call. finish(), abandon() and the destructor all do.
   void leave();
@@ -58,6 +70,18 @@ class Session {
 
   /// Names what this rank does from now on, for messages: "writing data".
   void enter(std::string phase) { phase_ = std::move(phase); }
+
+  /// For a call that goes on in the background.
+  void ignore_interrupts() {
+    options_.interrupt = [] {};
+  }
+
+  /// Warnings are collected, each once, for the caller to show when the call cannot be harmed.
+  void warn(const std::vector<std::string>& warnings);
+  std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
+
+  /// This rank has written or read so much, from `start` until now.
+  void count(std::int64_t bytes, Clock::Duration start);
 
   /// Throws once the deadline has passed, the caller interrupts, or another rank has failed.
   [[nodiscard]] const Poll& poll() const { return poll_; }
@@ -110,9 +134,10 @@ class Session {
     std::string message;
     bool rules_out_commit = false;
     std::vector<int> missing;
+    Cause cause = Cause::Other;
 
     static auto fields(auto& self) {
-      return std::tie(self.message, self.rules_out_commit, self.missing);
+      return std::tie(self.message, self.rules_out_commit, self.missing, self.cause);
     }
   };
 
@@ -166,6 +191,10 @@ class Session {
   std::vector<std::string> welcomed_;  // on rank 0, each rank's nonce
   Group::Keys spent_;                  // on rank 0, keys to erase once all have moved on
   std::unique_ptr<Link> link_;
+
+  std::vector<std::string> warnings_;
+  std::int64_t bytes_ = 0;
+  Clock::Duration busy_{0};
 
   std::function<std::string()> trouble_;
   std::function<void()> undo_;

@@ -81,6 +81,12 @@ class ThreadGroup final : public Group {
     for (const std::string& key : keys) shared_->entries.erase(key);
   }
 
+  std::string claim(const std::string& key, const std::string& value,
+                    const Poll& /*poll*/) override {
+    const std::scoped_lock lock(shared_->mutex);
+    return shared_->entries.try_emplace(key, value).first->second;
+  }
+
   std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds /*timeout*/,
                                 const Poll& /*poll*/) override {
     return std::make_unique<ThreadLink>(shared_, name, rank_);

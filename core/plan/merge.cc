@@ -255,6 +255,7 @@ class Merger {
   int add_value(const Claim& claim, int holders) {
     const auto& print = fingerprint(claim, ranks_of(claim).front());
     if (!print) fail("the size of ", name_of(claim), " was not given");
+    merged_.value_sources.emplace_back(ranks_of(claim).front(), node_of(claim).array);
     const Dims shape{print->bytes};
     return add_array(
         dtype_named("uint8"), true,

@@ -27,11 +27,16 @@ struct MergeOptions {
   bool is_deduplicated = false;
 };
 
+/// A rank, and the number of an array in its state.
+using ValueSource = std::pair<int, int>;
+
 struct Merged {
   /// Its tree, arrays, layouts and groups.
   Manifest manifest;
   /// The keys that are stored per rank although that was not declared.
   std::vector<std::string> differing;
+  /// For each value in turn, the one whose size it has.
+  std::vector<ValueSource> value_sources;
 };
 
 /// Equal boxes become one piece, whoever holds them and however often. Throws if the ranks

@@ -6,16 +6,24 @@ a whole checkpoint behind: the previous one or the new one.
 
 from shardkeep._errors import CheckpointError
 from shardkeep._install import install, uninstall
-from shardkeep._load import LoadReport, load
+from shardkeep._load import load
+from shardkeep._manager import Manager, Restored
 from shardkeep._markers import PerRank, Sharded
 from shardkeep._open import open
-from shardkeep._save import save
+from shardkeep._pending import PendingSave
+from shardkeep._report import LoadReport, SaveReport
+from shardkeep._save import async_save, save
 
 __all__ = [
     "CheckpointError",
     "LoadReport",
+    "Manager",
+    "PendingSave",
     "PerRank",
+    "Restored",
+    "SaveReport",
     "Sharded",
+    "async_save",
     "install",
     "load",
     "open",

@@ -3,6 +3,7 @@
 import numbers
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,11 +13,15 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._errors import CheckpointError, explain
 from shardkeep._paths import Location, PathLike, locate
+from shardkeep._pending import Lane, take_unseen_failure, wait_for_saves
 from shardkeep._ranks import resolve_group
+from shardkeep._report import Figures, write_line
 from shardkeep._secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
 
 _LONGEST_TIMEOUT = 1e8
+# These only look, and so neither wait for saves to other paths nor raise their failures.
+_LOOKING = ("open", "read", "list the steps in")
 
 
 @dataclass
@@ -25,7 +30,46 @@ class Call:
     location: Location
     store: _core.Store
     memory: int
+    channel: int
+    start: float
     warnings: list[str] = field(default_factory=list)
+    # If set, it is filled in and logged at the end.
+    figures: Figures | None = None
+    # If set, another thread ends the call. These are the warnings so far.
+    handed_over_with: list[str] | None = None
+
+    def take_warnings(self) -> list[str]:
+        taken, self.warnings = self.session.take_warnings() + self.warnings, []
+        return taken
+
+    def finish(self, stall: Callable[[], float] | None = None) -> None:
+        moved, slowest_rank = self.session.finish()
+        if (figures := self.figures) is None:
+            return
+        figures.path = os.fspath(self.location)
+        figures.bytes, figures.slowest_rank = moved, slowest_rank
+        figures.duration = time.perf_counter() - self.start
+        figures.stall = figures.duration if stall is None else stall()
+        write_line(figures, self.session.rank)
+
+
+@contextmanager
+def failing_together(session: _core.Session, instead: Exception | None = None) -> Iterator[None]:
+    """A failure of the body ends the session, and is raised on all ranks as CheckpointError."""
+    try:
+        yield
+    except BaseException as error:
+        is_damage = isinstance(error, _core.Error) and error.is_damage
+        try:
+            message, is_damage = session.abandon(explain(instead or error), is_damage)
+        finally:
+            session.leave()  # also after a second Ctrl-C
+        if not isinstance(error, Exception):
+            raise
+        failure = CheckpointError(message)
+        failure._is_damage = is_damage
+        is_ours = isinstance(error, (CheckpointError, _core.Error))
+        raise failure from (error.__cause__ if is_ours else error)
 
 
 @contextmanager
@@ -37,38 +81,39 @@ def collective(
     memory: int,
     storage_options: StorageOptions = None,
     find: Callable[[PathLike], Location] = locate,
+    lane: Lane | None = None,
 ) -> Iterator[Call]:
-    """Runs the body on all ranks of `group`. If it fails on one, all raise CheckpointError."""
+    """Runs the body on all ranks of `group`, after the saves that are pending."""
+    start = time.perf_counter()
     # A bad argument is raised only once the ranks have met, so that the others hear of it.
-    bad_argument = None
+    obstacle: Exception | None = None
     location = _unchecked_location(path)
     seconds = _core.DEFAULT_TIMEOUT
     try:
-        seconds = min(_positive("timeout", timeout, "seconds"), _LONGEST_TIMEOUT)
-        location = find(path)
+        seconds = min(check_positive("timeout", timeout, "seconds"), _LONGEST_TIMEOUT)
+        location = path if isinstance(path, Location) else find(path)
         store = open_store(location, storage_options)
-        memory = int(min(_positive("memory", memory, "bytes"), sys.maxsize))
+        memory = int(min(check_positive("memory", memory, "bytes"), sys.maxsize))
     except Exception as error:
-        bad_argument = error
+        obstacle = error
 
-    session = _core.Session(resolve_group(group), verb, location.typed, location.resolved, seconds)
-    try:
+    wait_for_saves(lane, only_to=location.resolved if verb in ("open", "read") else None)
+    if obstacle is None and verb not in _LOOKING and (failure := take_unseen_failure()):
+        obstacle = CheckpointError(f"an earlier save failed in the background: {explain(failure)}")
+    channel = lane.channel if lane else 0
+    session = _core.Session(
+        resolve_group(group, channel), verb, location.typed, location.resolved, seconds
+    )
+    with failing_together(session, obstacle):
         session.start()
-        if bad_argument is not None:
-            raise bad_argument
-        call = Call(session, location, store, memory)
+        if obstacle is not None:
+            raise obstacle
+        call = Call(session, location, store, memory, channel, start)
         yield call
-        session.finish()
-    except BaseException as error:
-        message = session.abandon(explain(bad_argument or error))
-        if not isinstance(error, Exception):
-            raise
-        is_ours = isinstance(error, (CheckpointError, _core.Error))
-        raise CheckpointError(message) from (error.__cause__ if is_ours else error)
-    finally:
-        session.leave()
+        if call.handed_over_with is None:
+            call.finish()
     # Only now, so that a filter which makes them errors cannot strand the other ranks.
-    for message in call.warnings:
+    for message in call.take_warnings() if call.handed_over_with is None else call.handed_over_with:
         warn(message)
 
 
@@ -87,7 +132,7 @@ def check_choice(name: str, value: object, *choices: object) -> None:
         raise CheckpointError(f"{name}= must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def _positive(name: str, value: object, unit: str) -> float:
+def check_positive(name: str, value: object, unit: str) -> float:
     if not isinstance(value, numbers.Real) or not float(value) > 0:
         raise CheckpointError(f"{name}= must be a positive number of {unit}, not {value!r}")
     return float(value)
@@ -95,6 +140,6 @@ def _positive(name: str, value: object, unit: str) -> float:
 
 def _unchecked_location(path: object) -> Location:
     is_path = isinstance(path, (str, bytes, os.PathLike))
-    text = str(path) if is_path else f"<{type(path).__name__}>"
+    text = os.fsdecode(path) if is_path else f"<{type(path).__name__}>"  # type: ignore[arg-type]
     shown = without_secrets(text).encode(errors="backslashreplace")
     return Location(shown, shown)

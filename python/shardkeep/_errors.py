@@ -8,6 +8,8 @@ class CheckpointError(Exception):
     """A save or load failed. Every rank of the group raises it, with the cause."""
 
     __module__ = "shardkeep"
+    # Whether the checkpoint is at fault, so that another might load.
+    _is_damage = False
 
 
 def explain(error: BaseException) -> str:

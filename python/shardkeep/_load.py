@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from shardkeep import _core
@@ -8,6 +8,7 @@ from shardkeep._call import Call, check_choice, collective
 from shardkeep._errors import CheckpointError
 from shardkeep._fill import Filler
 from shardkeep._paths import PathLike
+from shardkeep._report import LoadReport
 from shardkeep._state.decoder import Allow, Decoder
 from shardkeep._state.result import Result
 from shardkeep._state.tree import Rules, Tree
@@ -26,23 +27,6 @@ _PREFERENCES = {
     "shardkeep": _core.Prefer.OWN,
     "stock": _core.Prefer.STOCK,
 }
-
-
-@dataclass
-class LoadReport:
-    """Passed to `load` as `report=`, it receives the dotted names that went unmatched.
-
-    They are those of all ranks together, and so the same on each.
-
-    Attributes:
-        missing: What `into` has and the checkpoint lacks. It was left as it was.
-        unexpected: What the checkpoint has and no rank asked for.
-    """
-
-    __module__ = "shardkeep"
-
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
 
 
 def load(
@@ -79,7 +63,7 @@ def load(
         rename: Saved dotted names, or their beginnings up to a dot, with what they are to become.
             Or a function from each saved name to its new one.
         partial: Load the keys that `into` and the checkpoint share, and leave the others.
-        report: Receives the keys that went unmatched on either side.
+        report: Receives the load's figures, and the keys that went unmatched on either side.
         cast: Convert tensors to the dtypes and tensor classes of `into`.
         per_rank: For PerRank state at another world size: "skip" leaves it as it is, and "all"
             gives every rank a list of all ranks' values.
@@ -95,6 +79,7 @@ def load(
         check_choice("per_rank", per_rank, *_POLICIES)
         if report is not None and not isinstance(report, LoadReport):
             raise CheckpointError(f"report= must be a shardkeep.LoadReport, not {report!r}")
+        call.figures = report or LoadReport()
         decoder = Decoder(allow)
         checkpoint = open_checkpoint(call, prefer)
         if select is not None or rename is not None:
@@ -125,7 +110,7 @@ def load_tree(
     call: Call, checkpoint: _core.Checkpoint, tree: Tree, decoder: Decoder, options: LoadOptions
 ) -> Any:
     targets = adapt_tree(tree, for_load=True)
-    nodes, warnings, missing, unexpected = checkpoint.match(
+    nodes, missing, unexpected = checkpoint.match(
         call.session,
         tree.to_core(targets),
         options.partial,
@@ -135,7 +120,6 @@ def load_tree(
         options.is_strict,
         options.report is not None,
     )
-    call.warnings += warnings
     result = Result(nodes, tree, decoder)
     converted: dict[str, str] = {}
 

@@ -64,8 +64,7 @@ class Reader(Mapping[str, Any]):
             name: (kind, array) for name, kind, array in checkpoint.listed() if kind in _LEAVES
         }
         self._decoder = decoder
-        self._location = location
-        self._arguments = (location.resolved, "self", timeout, memory)
+        self._arguments = (location, "self", timeout, memory)
         self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[str]:
@@ -108,10 +107,7 @@ class Reader(Mapping[str, Any]):
     @contextmanager
     def _reading(self) -> Iterator[Call]:
         # The checkpoint reads through the store that it was opened with, and not through this one.
-        with (
-            self._lock,
-            collective("read", *self._arguments, find=lambda _: self._location) as call,
-        ):
+        with self._lock, collective("read", *self._arguments) as call:
             yield call
 
     def _fill(self, source: int, array: NumpyArray) -> None:

@@ -3,8 +3,8 @@
 import os
 import posixpath
 import re
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 from shardkeep._errors import CheckpointError
@@ -32,12 +32,25 @@ class Url:
     file_system: Any = None
 
 
-class Location(NamedTuple):
+@dataclass(frozen=True)
+class Location:
     """The first two are for messages and for the other ranks, and hold no secret."""
 
     typed: bytes
     resolved: bytes
     url: Url | None = None
+
+    def __fspath__(self) -> str:
+        return os.fsdecode(self.resolved)
+
+    def child(self, name: str) -> "Location":
+        url = self.url and replace(
+            self.url,
+            text=posixpath.join(self.url.text, name),
+            key=posixpath.join(self.url.key, name),
+        )
+        typed, resolved = (os.path.join(p, name.encode()) for p in (self.typed, self.resolved))
+        return Location(typed, resolved, url)
 
 
 def is_url(path: PathLike) -> bool:

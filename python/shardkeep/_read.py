@@ -13,7 +13,7 @@ def read_arrays(call: Call, checkpoint: _core.Checkpoint, reads: list[tuple[int,
     arrays = [array for _, array in reads]
     with collector_paused():
         described = [array.to_core() for array in arrays]
-    call.warnings += checkpoint.read(
+    checkpoint.read(
         call.session,
         [source for source, _ in reads],
         described,

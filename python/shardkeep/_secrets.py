@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 _HIDDEN = "***"
-_PASSWORD = re.compile(r"(:/+[^/:@\s]*:)(\S*)(?=@)")
+_PASSWORD = re.compile(r"(:/+[^/:@\s]*:)(?!\d+[/ ])(.*)(?=@)")
 _WEB_QUERY = re.compile(r"(https?:/+[^\s?]*\?)([^\s'\"]+)", re.IGNORECASE)
 _SIGNATURE = re.compile(r"([?&](?:sig|signature|x-(?:amz|goog)-[\w-]+)=)([^\s&]+)", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|string|header", re.IGNORECASE)
@@ -31,6 +31,8 @@ class Secrets:
         self._add_options(options, is_secret=False)
         for pattern in (_PASSWORD, _WEB_QUERY):
             self.add(*(found[2] for found in pattern.finditer(url)))
+        if password := _PASSWORD.search(url):  # a parser may cut it up, and quote a piece
+            self.add(*re.split(r"[/?#]", password[2]))
 
     def add(self, *values: object) -> None:
         texts = [value for value in values if isinstance(value, str) and len(value) >= _SHORTEST]

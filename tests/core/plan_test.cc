@@ -21,7 +21,7 @@ Outcome refusal_of(const std::function<Tensor(int rank)>& tensor_on, int version
   Outcome outcome = run_call(2, [&](Session& session) {
     RankState mine({tensor_on(session.rank())}, session.rank());
     mine.fill(session.rank() == 1 ? version_on_rank_1 : 2);
-    save(session, store, mine.state(), &mine, options);
+    Save(session, store, mine.state(), &mine, options).write_and_commit();
   });
   EXPECT_EQ(store.files(), files);
   return outcome;

@@ -68,13 +68,17 @@ TEST(RoundTrip, AnyLayoutOnAnyDirectoriesLoadsExactlyOnAnyOther) {
     options.piece_bytes = pick(16, 3000);
     options.block_bytes = std::int64_t{16} * pick(1, 20);
     options.memory = pick(0, 1) == 1 ? 1 : limits::kDefaultMemory;
+    options.copies = pick(1, 2);
+    const auto timing = static_cast<Timing>(pick(0, 2));
 
-    const auto saving = succeeded(save_model(pick_stores(directories, savers), saved, 1, options));
+    const auto saving =
+        succeeded(save_model(pick_stores(directories, savers), saved, 1, options, timing));
     if (!saving) return saving.message();
     const Manifest manifest = manifest_in(directories.front());
     std::int64_t stored_bytes = 0;
     manifest.for_each_piece([&](PieceId id) { stored_bytes += manifest.piece_bytes(id); });
     if (stored_bytes != declared_bytes) return "an element is stored twice";
+    if (options.copies == 2 && directories.size() > 1) directories.pop_back();
     const std::string loaded =
         load_model(pick_stores(directories, loaders), wanted, options.memory);
     return loaded == "version 1" ? "" : loaded;
@@ -90,6 +94,29 @@ TEST(RoundTrip, LargeTensorsCrossEveryBufferOfTheRealLimits) {
   ASSERT_TRUE(succeeded(save_model({&hosts[0], &hosts[1]}, model(2, 0), 1, {})));
   EXPECT_EQ(load_model({&hosts[1], &hosts[0], &hosts[0]}, model(3, 0)), "version 1");
   EXPECT_EQ(load_model({&hosts[1], &hosts[0]}, model(2, 1), 1), "version 1");
+}
+
+TEST(Snapshot, HoldsOnlyWhatTheRankWritesAndLargeReplicasAreStillCompared) {
+  for (const bool is_on_device : {false, true}) {
+    Model model{Tensor::replicated("a", {600, 1024}, 2), Tensor::replicated("b", {600, 1024}, 2)};
+    for (Tensor& tensor : model) tensor.is_on_device = tensor.is_sliceable = is_on_device;
+    MemoryStore store;
+    ASSERT_TRUE(succeeded(save_model({&store, &store}, model, 1, {}, Timing::Overlapped)));
+    EXPECT_EQ(load_model({&store, &store}, model), "version 1");
+    const auto save_versions = [&](int step) {
+      return run_call(2, [&](Session& session) {
+        RankState mine(model, session.rank());
+        mine.fill(1 + (step * session.rank()));
+        Save save(session, store, mine.state(), &mine, {});
+        save.take_snapshot(false);
+        EXPECT_EQ(mine.snapshot_bytes(), 600 * 1024 * 4);
+        EXPECT_EQ(mine.peak_staged_bytes(), 0);
+        save.write_and_commit();
+      });
+    };
+    EXPECT_TRUE(succeeded(save_versions(0)));
+    EXPECT_TRUE(all_say(save_versions(1), {"differ", "'a'"}));
+  }
 }
 
 TEST(Balance, HostsDifferByNoMoreThanOnePieceWhenAllIsReplicated) {
@@ -183,7 +210,7 @@ TEST(Staging, StaysWithinTheBudgetOrOneTensor) {
     RankState target(model, 0);
     source.fill(1);
     ASSERT_TRUE(succeeded(run_call(1, [&](Session& session) {
-      save(session, store, source.state(), &source, {.memory = budget});
+      Save(session, store, source.state(), &source, {.memory = budget}).write_and_commit();
       load_into(session, store, target, budget);
     })));
     EXPECT_TRUE(target.holds(1));

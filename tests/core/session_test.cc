@@ -40,6 +40,9 @@ class Recorder final : public Group {
   }
   Values get(const Keys& keys, const Poll& poll) override { return real_->get(keys, poll); }
   void erase(const Keys& keys, const Poll& poll) override { real_->erase(keys, poll); }
+  std::string claim(const std::string& key, const std::string& value, const Poll& poll) override {
+    return real_->claim(key, value, poll);
+  }
   std::unique_ptr<Link> connect(const std::string& name, Clock::Duration timeout,
                                 const Poll& poll) override {
     return real_->connect(name, timeout, poll);

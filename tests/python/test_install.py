@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as p
 
 import shardkeep
 from shardkeep import CheckpointError
-from support.tools import assert_same, flip_a_bit, installed, needs_torch, python, ramp
+from support.tools import assert_same, flip_a_bit, installed, python, ramp
 
 pytestmark = pytest.mark.every_torch
 
@@ -99,18 +99,6 @@ def test_a_background_save_runs_beside_a_foreground_one(ranks, tmp_path):
     assert ranks.run(2, work) == [["w"]] * 2
     assert is_ours(tmp_path / "a")
     assert_same(shardkeep.load(tmp_path / "a"), {"w": ramp(9)})
-
-
-@needs_torch("2.9")
-def test_an_async_save_that_escapes_says_so(path):
-    import shardkeep.dcp
-
-    with pytest.warns(UserWarning, match=r"stock DCP does this async_save.*install\(\)"):
-        shardkeep.dcp.async_save({"step": 1}, checkpoint_id=path, no_dist=True).result()
-    shardkeep.install(strict=True)
-    in_a_process = dcp.state_dict_saver.AsyncCheckpointerType.PROCESS
-    with pytest.raises(CheckpointError, match="its process"):
-        dcp.async_save({"step": 1}, checkpoint_id=path, async_checkpointer_type=in_a_process)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Copies between an accelerator and pinned host memory."""
 
 import collections
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from shardkeep import _core
+from shardkeep._adapters.snapshot import SnapshotMemory
 
 # A view on the device, and its buffer.
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]
@@ -41,8 +44,7 @@ class Arena:
         self._takes_far_end = not self._takes_far_end
         pairs = []
         for part in parts:
-            raw = self._memory[at : at + part.nbytes]
-            pairs.append((part, raw.view(part.dtype).view(part.shape)))
+            pairs.append((part, _buffer_for(part, self._memory, at)))
             at += staged_size(part)
         self._waves.append(pairs)
         if not self._for_load:
@@ -53,6 +55,62 @@ class Arena:
         pairs = self._waves.popleft()
         if self._for_load:
             _copy_all(pairs)
+
+
+def sample(shard: torch.Tensor, starts: Sequence[int], elements: int) -> bytes:
+    """The windows are gathered on the device, and come over in one copy."""
+    flat = shard.detach().reshape(-1)
+    windows = [flat[at : at + elements].resolve_conj().resolve_neg().contiguous() for at in starts]
+    return torch.cat([window.view(torch.uint8) for window in windows]).cpu().numpy().tobytes()
+
+
+def extract(parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
+    """Copies each part to its offset. Returns what finishes those that may lag."""
+    if any(part.is_cuda for part, _, _ in parts):
+        snapshot.pin(_pin_for_cuda)
+    memory = torch.from_numpy(snapshot.bytes)
+    now: _Pairs = []
+    late: dict[torch.device, _Pairs] = {}
+    for part, at, may_lag in parts:
+        can_lag = may_lag and (part.is_cpu or _stream_of(part.device) is not None)
+        pairs = late.setdefault(part.device, []) if can_lag else now
+        pairs.append((_buffer_for(part, memory, at), part))
+    _copy_all(now)
+    streams = [
+        _start_beside(device, pairs) for device, pairs in late.items() if device.type != "cpu"
+    ]
+
+    def finish() -> None:
+        for stream in streams:
+            stream.synchronize()
+        _copy_all(late.get(torch.device("cpu"), []))
+
+    return finish
+
+
+def _start_beside(device: torch.device, pairs: _Pairs) -> Any:
+    """On a stream of their own, after all that training has queued so far."""
+    backend = getattr(torch, device.type)
+    stream = backend.Stream(device)
+    stream.wait_stream(_stream_of(device))
+    with backend.stream(stream), torch.no_grad():
+        for target, source in pairs:
+            start_copy(target, source)
+    return stream
+
+
+def _pin_for_cuda(address: int, size: int) -> Callable[[], object]:
+    """In place, as torch's pinned allocator would round the size up to a power of two."""
+    runtime = torch.cuda.cudart()
+    if int(runtime.cudaHostRegister(address, size, 0)) == 0:
+        return lambda: runtime.cudaHostUnregister(address)
+    with contextlib.suppress(RuntimeError):  # copies work without, but the next launch would fail
+        torch.zeros(1, device="cuda").add_(1)
+    return lambda: None
+
+
+def _buffer_for(part: torch.Tensor, memory: torch.Tensor, at: int) -> torch.Tensor:
+    return memory[at : at + part.nbytes].view(part.dtype).view(part.shape)
 
 
 def _copy_all(pairs: _Pairs) -> None:

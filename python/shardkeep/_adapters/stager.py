@@ -1,10 +1,12 @@
 """Moves arrays between their device and the host, when the core asks."""
 
 import collections
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shardkeep import _core
-from shardkeep._adapters.base import Array, Place
+from shardkeep._adapters import snapshot
+from shardkeep._adapters.base import Array, Dims, Place
 
 if TYPE_CHECKING:
     from shardkeep._adapters.device import Arena
@@ -17,6 +19,8 @@ class Stager:
         self._arena: Arena | None = None
         # For each staged wave: the arrays that are staged whole, and whether it uses the arena.
         self._waves: collections.deque[tuple[list[Array], bool]] = collections.deque()
+        self._snapshot: snapshot.SnapshotMemory | None = None
+        self._finish_extracts: Callable[[], None] = lambda: None
 
     def stage(self, wave: "list[_core._Portion]", peak_bytes: int) -> list[list[Place]]:
         arrays = [self._arrays[number] for number, *_ in wave]
@@ -44,6 +48,37 @@ class Stager:
             if self._for_load:
                 array.upload()
             array.host = []
+
+    def sample(self, number: int, shard: int, starts: Dims, elements: int) -> bytes:
+        from shardkeep._adapters import device
+
+        array = self._arrays[number]
+        return device.sample(array.part(shard, array.boxes[shard]), starts, elements)
+
+    def reserve(self, size: int) -> int:
+        self._snapshot = snapshot.take_memory(size)
+        return self._snapshot.bytes.ctypes.data
+
+    def extract(self, extracts: "list[_core._Extract]") -> None:
+        from shardkeep._adapters import device
+
+        assert self._snapshot is not None
+        parts = [(self._arrays[n].part(shard, box), *rest) for n, shard, box, *rest in extracts]
+        self._finish_extracts = device.extract(parts, self._snapshot)
+
+    def finish_snapshot(self) -> None:
+        """Waits for the copies that lag, on any thread, and lets go of the state."""
+        finish, self._finish_extracts = self._finish_extracts, lambda: None
+        try:
+            finish()
+        finally:
+            self._arrays, self._arena = [], None
+
+    def close(self) -> None:
+        self.finish_snapshot()
+        if self._snapshot is not None:
+            snapshot.give_back(self._snapshot)
+            self._snapshot = None
 
     def _parts_of(self, portion: "_core._Portion") -> list[Any]:
         number, shard, offsets, sizes = portion

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 
 from shardkeep._adapters.base import Array, Dims
 from shardkeep._adapters.torch import TorchArray, dtype_name
@@ -160,3 +162,22 @@ def allocate_like(parameter: Any, dtype: torch.dtype) -> tuple[Any, Array] | Non
         parameter.shape,
     )
     return tensor, _TiledArray(tensor, for_load=True)
+
+
+def zeros_like(parameter: Any) -> Any:
+    sharded = allocate_like(parameter, parameter.dtype) if parameter.is_xla else None
+    return torch.zeros_like(parameter) if sharded is None else sharded[0]
+
+
+def watch_for_preemption() -> None:
+    try:
+        host = xr.get_master_ip()
+    except RuntimeError:  # it knows only a TPU's
+        host = os.environ.get("MASTER_ADDR", "localhost")
+    port = filter(None, [os.environ.get("XLA_COORDINATOR_PORT")])
+    _XLAC._ensure_xla_coordinator_initialized(xr.process_index(), xr.process_count(), host, *port)
+    _XLAC._activate_preemption_sync_manager()
+
+
+def reached_preemption(step: int) -> bool:
+    return bool(_XLAC._sync_point_reached(step))

@@ -98,15 +98,45 @@ def load_state_dict(
     )
 
 
-@as_both_errors()
-def async_save(*arguments: Any, **options: Any) -> Any:
-    """Stock DCP's own. After install(), its thread saves through shardkeep, but not its process."""
-    in_process = getattr(options.get("async_checkpointer_type"), "name", "") == "PROCESS"
-    if in_process or not routing.settings.is_installed:
-        writer = options.get("storage_writer", arguments[1] if len(arguments) > 1 else None)
-        places.require_fit_for_stock(writer, options.get("checkpoint_id"))
-    if in_process:
-        routing.leave_to_stock("async_save", "its process")
-    elif not routing.settings.is_installed:
-        routing.leave_to_stock("async_save", "the lack of shardkeep.install()")
-    return routing.STOCK_ASYNC_SAVE(*arguments, **options)
+def async_save(
+    state_dict: dict[str, Any],
+    *,
+    checkpoint_id: str | os.PathLike[str] | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: Any = None,
+    async_checkpointer_type: Any = None,
+    async_stager: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> Any:
+    """As torch.distributed.checkpoint.async_save, and with its results, but on any process group.
+
+    It never starts a process: the work is done off the GIL, whatever `async_checkpointer_type`.
+    """
+    request = Request(
+        state_dict,
+        storage_writer,
+        planner,
+        process_group,
+        no_dist,
+        checkpoint_id,
+        expands_stateful=True,
+    )
+    if result := saving.async_save(request, use_collectives, async_stager):
+        return result
+    with as_both_errors():
+        places.require_fit_for_stock(storage_writer, checkpoint_id)
+    # Early versions of torch lack the later options.
+    options: dict[str, Any] = {
+        "checkpoint_id": checkpoint_id,
+        "storage_writer": storage_writer,
+        "planner": planner,
+        "process_group": process_group,
+        "async_checkpointer_type": async_checkpointer_type,
+        "async_stager": async_stager,
+        "no_dist": no_dist or None,
+        "use_collectives": None if use_collectives else False,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    return routing.STOCK_ASYNC_SAVE(state_dict, **given)

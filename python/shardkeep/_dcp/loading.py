@@ -10,6 +10,7 @@ from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.load_hooks import run_load_planner, set_up_planner
 from shardkeep._errors import CheckpointError
 from shardkeep._load import LoadOptions, load_tree
+from shardkeep._report import LoadReport
 from shardkeep._state.decoder import Decoder
 from shardkeep._state.tree import Rules, Tree
 
@@ -45,6 +46,7 @@ def _load(request: routing.Request) -> Any:
     decoder = Decoder(() if is_strict else "all", _ALLOWING)
     is_partial = bool(getattr(request.planner, "allow_partial_load", False))
     with request.meeting("load", request.expand) as (call, state):
+        call.figures = LoadReport()
         is_export = type(request.storage) is routing.stock_class("HuggingFaceStorageReader")
         checkpoint = _open(call, wants_safetensors=is_export)
         if rules is None or is_partial:  # after a partial load, people ask it what was missing

@@ -16,7 +16,9 @@ def fsspec_class(name: str) -> Any:
 
 
 def _file_system_of(storage: Any) -> Any:
-    return getattr(getattr(storage, "fs", None), "fs", None)
+    files = getattr(getattr(storage, "fs", None), "fs", None)
+    # fsspec takes a URL in a Path for a local one.
+    return None if type(files).__name__ == "LocalFileSystem" else files
 
 
 def locate_as_stock(path: Any, storage: Any) -> Location:
@@ -31,7 +33,7 @@ def locate_as_stock(path: Any, storage: Any) -> Location:
         url = dataclasses.replace(url, through_fsspec=True, file_system=files)
     elif _fsspec_serves(url.scheme, only_if_configured=is_available(url.cloud)):
         url = dataclasses.replace(url, through_fsspec=True)
-    return location._replace(url=url)
+    return dataclasses.replace(location, url=url)
 
 
 def _fsspec_serves(scheme: str, *, only_if_configured: bool) -> bool:
@@ -51,9 +53,12 @@ def _fsspec_serves(scheme: str, *, only_if_configured: bool) -> bool:
 
 def point_at(storage: Any, checkpoint_id: Any) -> None:
     """As `reset`, which would make an fsspec writer or reader forget its credentials."""
-    old, new = (str(path).rpartition("://")[0] for path in (storage.path, checkpoint_id))
-    if _file_system_of(storage) is not None and old == new:
-        storage.path, checkpoint_id = checkpoint_id, None
+    files = _file_system_of(storage)
+    if files is not None and (url := locate(checkpoint_id).url) is not None:
+        old, new = (text.rpartition("://")[0] for text in (str(storage.path), url.text))
+        server_of = files._get_kwargs_from_urls
+        is_same = old == new and server_of(str(storage.path)) == server_of(url.text)
+        storage.path, checkpoint_id = url.text, None if is_same else url.text
     storage.reset(checkpoint_id)
 
 

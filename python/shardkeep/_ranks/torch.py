@@ -24,7 +24,7 @@ _groups: "weakref.WeakKeyDictionary[Any, tuple[int, dict[str, _core.Group]]]" = 
 )
 
 
-def group_of(process_group: Any) -> _core.Group:
+def group_of(process_group: Any, channel: int) -> _core.Group:
     world = dist.group.WORLD
     ranks = tuple(dist.get_process_group_ranks(process_group or world))
     if len(ranks) == 1:
@@ -32,9 +32,9 @@ def group_of(process_group: Any) -> _core.Group:
     process, groups = _groups.setdefault(world, (os.getpid(), {}))
     if process != os.getpid():
         raise CheckpointError('a forked process is not one of the ranks; pass group="self"')
-    # A background save has a process group of its own, of the same ranks as the calls beside it.
+    # Threads that make calls side by side each have a process group, maybe of the same ranks.
     name = "" if process_group in (None, world) else process_group.group_name
-    identity = hashlib.sha256(repr((name, ranks)).encode()).hexdigest()[:12]
+    identity = hashlib.sha256(repr((name, ranks, channel)).encode()).hexdigest()[:12]
     if identity not in groups:
         rank = ranks.index(dist.get_rank())
         store = dist.distributed_c10d._get_default_store()
@@ -75,6 +75,9 @@ class _Peers:
         return self._helper.submit(
             lambda: [self._store.delete_key(key) for key in keys], _STORE_IS_GONE
         )
+
+    def claim(self, key: str, value: bytes) -> Pending:
+        return self._helper.submit(lambda: self._store.compare_set(key, "", value), _STORE_IS_GONE)
 
     def _peek(self, key: str) -> bytes | None:
         # The store's one way to read without waiting. After check(), get() would wait if the key

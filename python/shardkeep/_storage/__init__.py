@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 from shardkeep import _core
 from shardkeep._errors import CheckpointError
 from shardkeep._paths import Location
-from shardkeep._storage import forks as forks  # it watches from the first import on
+from shardkeep._storage import (
+    obstore_threads as obstore_threads,
+)  # it watches from the first import on
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 

@@ -18,7 +18,9 @@ from shardkeep._secrets import Secrets
 
 _COMMON_OPTIONS = ("endpoint", "anonymous", "credential_provider", "client_options", "allow_http")
 _COMMON_ALIASES = {"endpoint_url": "endpoint", "anon": "anonymous", "skip_signature": "anonymous"}
-_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII)
+_ENDPOINT = re.compile(
+    r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?(/[\w./~%-]*)?", re.ASCII
+)
 
 
 def _is_true(value: object) -> bool:
@@ -27,6 +29,18 @@ def _is_true(value: object) -> bool:
 
 def _variable(*names: str) -> str:
     return next(filter(None, map(os.environ.get, names)), "")
+
+
+def _may_pass(error: Exception) -> bool:
+    kinds = "Transport|Connection|Timeout|CredentialRetrieval|ServiceRe"
+    return bool(getattr(error, "retryable", False) or re.search(kinds, type(error).__name__))
+
+
+def _cleaned(name: str, value: Any) -> Any:
+    """A token that was read from a file ends in a line break, which obstore would panic at."""
+    if isinstance(value, str) and not (value := value.strip()).isprintable():
+        raise CheckpointError(f"the {name} has a control character in it")
+    return value
 
 
 class Access(abc.ABC):
@@ -64,6 +78,8 @@ class Access(abc.ABC):
                 raise CheckpointError(
                     f"storage_options= has no '{key}' for this cloud; it takes {', '.join(known)}"
                 )
+            if value == "" and name != "session_token" and name in self.own_options:
+                raise CheckpointError(f"'{key}' in storage_options= is empty")
             if value is not None:
                 normal[name] = value
         return normal
@@ -75,7 +91,7 @@ class Access(abc.ABC):
         except CheckpointError:
             raise
         except Exception as error:
-            if re.search("Transport|Connection|Timeout", type(error).__name__):
+            if _may_pass(error):
                 raise
             reason = explain(error).partition("\n")[0]
             raise CheckpointError(f"the credentials cannot be had ({reason})") from None
@@ -107,7 +123,8 @@ class Access(abc.ABC):
 
     def _use_endpoint(self, ambient: str | None, *keys: str) -> None:
         self.endpoint = str(self.options.get("endpoint") or ambient or "").rstrip("/")
-        if self.endpoint and not _ENDPOINT.fullmatch(self.endpoint):
+        found = _ENDPOINT.fullmatch(self.endpoint)
+        if self.endpoint and not (found and int(found[2] or 0) < 1 << 16):
             raise CheckpointError(
                 f"the endpoint must look like https://host:port, and not like '{self.endpoint}'"
             )
@@ -118,13 +135,29 @@ class Access(abc.ABC):
         self._use(lambda: credential | {"expires_at": None})
 
     def _use(self, provider: Callable[[], Any]) -> None:
-        def provide() -> Any:
-            credential = provider()
+        def fetch() -> dict[str, Any]:
+            credential = {name: _cleaned(name, value) for name, value in provider().items()}
             self.secrets.add(*credential.values())
             return credential
 
-        first = [provide()]  # so that a failure shows now, and not as some request's
-        self.provider = lambda: first.pop() if first else provide()
+        last = fetch()  # so that a failure shows now, and not as some request's
+        unused = [last]
+
+        def provide() -> dict[str, Any]:
+            nonlocal last
+            if unused:
+                return unused.pop()
+            try:
+                last = fetch()
+            except Exception as error:
+                if not _may_pass(error):
+                    raise
+                # They are renewed minutes early, so the old ones may outlast the trouble.
+                if (end := last["expires_at"]) is None or end < datetime.now(timezone.utc):
+                    raise ConnectionError(explain(error)) from None
+            return last
+
+        self.provider = provide
 
     def _wants_anonymous(self, variable: str) -> bool:
         """The environment decides only if the options say nothing of who we are."""
@@ -264,17 +297,17 @@ class Google(Access):
         if emulator and "://" not in emulator:
             emulator = f"http://{emulator}"
         self._use_endpoint(emulator or _variable("GOOGLE_BASE_URL"), "base_url")
-        if self.options.get("credentials") == "anon":
-            self.options["anonymous"] = True
         given = self.options.get("credentials")
+        if given == "anon" or type(given).__name__ == "AnonymousCredentials":
+            self.options["anonymous"] = True
         if self._wants_anonymous("GOOGLE_SKIP_SIGNATURE"):
             self._use_fixed(token="-")  # obstore wants one for a write all the same
         elif self.provider is not None:
             pass
         elif "bearer_token" in self.options:
             self._use_fixed(token=self.options["bearer_token"])
-        elif given not in (None, "google_default"):
-            self._use_google(given)
+        elif given is not None:
+            self._use_google(None if given == "google_default" else given)
         elif token := _variable("GOOGLE_BEARER_TOKEN"):
             self.identity = "GOOGLE_BEARER_TOKEN"
             self._use_fixed(token=token)
@@ -301,7 +334,10 @@ class Google(Access):
             if not os.path.isfile(path := os.path.expanduser(source)):  # it may be a token
                 raise CheckpointError("the Google credentials that were given are not in a file")
             source, _ = google.auth.load_credentials_from_file(path, self._SCOPES)
-        self._use(GoogleCredentialProvider(source))
+        if source.valid and source.expiry is None:  # a bare token, which cannot be renewed
+            self._use_fixed(token=source.token)
+        else:
+            self._use(GoogleCredentialProvider(source))
 
 
 class Azure(Access):

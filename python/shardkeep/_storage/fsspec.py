@@ -39,6 +39,7 @@ class FsspecClient(Client):
         self._options = options
         self._is_flat = bool(_FLAT.search(url.text))
         self._turn = threading.Lock()
+        self._begun: set[str] = set()
         self.files: Any = None
 
     async def call(self, work: Callable[[], T]) -> T:
@@ -119,11 +120,14 @@ class FsspecClient(Client):
         return data, None
 
     async def put(self, name: str, contents: Payload, overwrites: bool) -> None:
-        if not overwrites:  # few can create on condition, and they fail in different ways
+        # Few can create on condition. And an attempt of ours may have left a part of the file.
+        if not overwrites and name not in self._begun:
             with suppress(FileNotFoundError):
                 await self.size(name)
                 raise FileExistsError("it exists")
+        self._begun.add(name)
         await self.call(lambda: self.files.pipe_file(self.key(name), contents.tobytes()))
+        self._begun.discard(name)
 
     def upload(self, name: str, part_bytes: int) -> Upload:
         return _Upload(self, self.key(name), part_bytes)

@@ -15,7 +15,7 @@ from shardkeep._core import Cause
 from shardkeep._errors import CheckpointError, explain
 from shardkeep._paths import Url
 from shardkeep._secrets import Secrets
-from shardkeep._storage import forks
+from shardkeep._storage import obstore_threads
 from shardkeep._storage.access import CLOUDS, Access
 from shardkeep._storage.client import (
     Client,
@@ -28,6 +28,7 @@ from shardkeep._storage.client import (
 )
 from shardkeep._storage.replies import Reply
 
+_FIRST_ANSWER_SECONDS = 5
 # The core repeats a request, and gives up on a slow one. Parts are repeated by obstore, until the
 # core ends the upload.
 _FOR_EVER = timedelta(days=365)
@@ -104,7 +105,7 @@ class ObstoreClient(Client):
             )
 
     def start(self, method: Any, *arguments: Any) -> Request:
-        forks.claim_obstore()
+        obstore_threads.claim()
         return super().start(method, *arguments)
 
     async def connect(self) -> str:
@@ -121,7 +122,10 @@ class ObstoreClient(Client):
         await in_thread(access.settle)
         connection = await in_thread(lambda: _Connection.of(origin, access))
         try:
-            await connection.requests.get_range_async(self.key(".metadata"), start=0, end=1)
+            probe = connection.requests.get_range_async(self.key(".metadata"), start=0, end=1)
+            await asyncio.wait_for(probe, _FIRST_ANSWER_SECONDS)
+        except asyncio.TimeoutError:
+            raise TimeoutError(f"{access.endpoint or 'the server'} does not answer") from None
         except Exception as error:
             reply = Reply.of(error)
             if reply.is_wrong_region:

@@ -80,6 +80,8 @@ class Reply:
             return Cause.ALREADY_EXISTS, self.text
         if self.status == 416:
             return Cause.STALE, "it was replaced by a shorter file while it was being read"
-        if verb == "list":
+        if type(self.error).__name__ == "InvalidPathError":
+            return Cause.OTHER, f"{self.text}; delete or rename that object"
+        if verb == "list" and (self.status or "list response" in self.text):
             return Cause.OTHER, f"{self.text}; check the bucket's name, and the endpoint"
         return Cause.OTHER, self.text

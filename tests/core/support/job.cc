@@ -132,6 +132,26 @@ void RankState::release(const std::vector<Portion*>& wave) {
   }
 }
 
+std::string RankState::sample(int array, int shard, const Dims& starts, std::int64_t elements) {
+  const View& view = views_[array][shard];
+  const std::int64_t size = view.dtype->size;
+  std::string sample;
+  for (const std::int64_t start : starts) {
+    sample.resize(sample.size() + (elements * size));
+    pack(view, {&view.box, view.dtype, start * size, (start + elements) * size},
+         mutable_bytes_of(sample).last(elements * size).data());
+  }
+  return sample;
+}
+
+void RankState::extract(const std::vector<Extract>& extracts) {
+  if (!snapshot_) fail("no memory was reserved");
+  for (const Extract& one : extracts) {
+    const View& source = views_[one.array][one.shard];
+    copy_box(source, View::packed(one.box, *source.dtype, snapshot_->data() + one.offset), one.box);
+  }
+}
+
 Outcome run_ranks(int ranks, const std::function<void(int)>& work) {
   Outcome outcome(ranks);
   std::vector<std::thread> threads;
@@ -156,11 +176,19 @@ SaveOptions tiny_cuts() {
 }
 
 Outcome save_model(const Stores& stores, const Model& model, int version,
-                   const SaveOptions& options) {
+                   const SaveOptions& options, Timing timing) {
   return run_call(static_cast<int>(stores.size()), [&](Session& session) {
     RankState mine(model, session.rank());
     mine.fill(version);
-    save(session, *stores[session.rank()], mine.state(), &mine, options);
+    SaveOptions own = options;
+    own.machine = concat(stores[session.rank()]);
+    Save save(session, *stores[session.rank()], mine.state(), &mine, own);
+    if (timing != Timing::Blocking) {
+      save.take_snapshot(timing == Timing::Overlapped);
+      save.finish_snapshot();
+      mine.fill(version + 1);
+    }
+    save.write_and_commit();
   });
 }
 
@@ -171,7 +199,7 @@ void load_into(Session& session, Store& store, RankState& target, std::int64_t m
   for (const auto& found : checkpoint.match(session, target.state(), {.partial = true}, verdict)) {
     if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
   }
-  checkpoint.read(session, destinations, &target, memory, verdict.warnings);
+  checkpoint.read(session, destinations, &target, memory);
 }
 
 std::string load_model(const Stores& stores, const Model& model, std::int64_t memory) {

@@ -41,6 +41,10 @@ class RankState final : public Stager {
 
   void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
   void release(const std::vector<Portion*>& wave) override;
+  std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) override;
+  std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
+  void extract(const std::vector<Extract>& extracts) override;
+  [[nodiscard]] std::int64_t snapshot_bytes() const { return snapshot_ ? snapshot_->size() : 0; }
 
  private:
   using Visit = std::function<void(std::byte* element, const std::string& expected)>;
@@ -52,6 +56,7 @@ class RankState final : public Stager {
   std::vector<std::vector<View>> views_;
   std::vector<std::vector<std::byte>> memory_;
   std::map<const Portion*, std::vector<std::vector<std::byte>>> staged_;
+  std::optional<Buffer> snapshot_;
   std::int64_t staged_bytes_ = 0;
   std::int64_t peak_staged_ = 0;
 };
@@ -69,8 +74,12 @@ Outcome run_call(int ranks, const std::function<void(Session&)>& work);
 /// Small pieces and blocks, and several files for each rank.
 SaveOptions tiny_cuts();
 
+/// With a snapshot, the state changes before it is written.
+enum class Timing : std::uint8_t { Blocking, Snapshot, Overlapped };
+
+/// Each Store stands for a machine.
 Outcome save_model(const Stores& stores, const Model& model, int version,
-                   const SaveOptions& options = tiny_cuts());
+                   const SaveOptions& options = tiny_cuts(), Timing timing = Timing::Blocking);
 
 void load_into(Session& session, Store& store, RankState& target,
                std::int64_t memory = limits::kDefaultMemory);

@@ -2,10 +2,13 @@
 
 import os
 import traceback
+from datetime import datetime, timezone
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from google.auth.exceptions import RefreshError
+from google.oauth2.credentials import Credentials
 
 import shardkeep
 from shardkeep import CheckpointError
@@ -142,6 +145,8 @@ def test_no_secret_is_shown_or_stored(gcs, gs_url, monkeypatch):
         ("az://b/c", azure | {"sas_token": "sv=1&sig=very%2Fsecret%2B123"}, "403"),
         (f"{gcs.url.replace('//', '//me:very-secret@')}/c", {}, "denied"),
         (f"{gcs.url}/c?ticket=very-secret", {}, "denied"),
+        ("ftp://me:very/secret@127.0.0.1:1/c", {}, "ValueError"),
+        ("nonsense://me:it is very secret@127.0.0.1:1/c", {}, "unknown"),
     ]:
         text = complaint(url, **options)
         assert cause in text
@@ -150,6 +155,29 @@ def test_no_secret_is_shown_or_stored(gcs, gs_url, monkeypatch):
 
 def tokens_sent(server):
     return {seen.headers.get("authorization") for seen in server.seen if seen.name}
+
+
+def test_tokens_as_people_hand_them_over(gcs, gs_url):
+    for options in ({"bearer_token": "abcd\n"}, {"credentials": Credentials("abcd")}):
+        assert works(gs_url, **options)
+    assert tokens_sent(gcs) == {"Bearer abcd"}
+    assert "control character" in complaint(gs_url, bearer_token="ab\ncd")
+    assert "is empty" in complaint(gs_url, bearer_token="")
+    assert "must look like" in complaint(gs_url, endpoint="http://127.0.0.1:99999")
+    assert "default credentials were not found" in complaint(gs_url, token="google_default")
+
+
+def test_a_token_service_that_is_briefly_down(gs_url):
+    class Flaky(Credentials):
+        def refresh(self, request):
+            calls.append(request)
+            if len(calls) % 3:
+                raise RefreshError("503", retryable=True)
+            self.token, self.expiry = "new", datetime.now(timezone.utc).replace(tzinfo=None)
+
+    calls = []
+    assert works(gs_url, credentials=Flaky(None))
+    assert len(calls) > 5
 
 
 def test_the_emulator_variable(gcs, gs_url, monkeypatch):

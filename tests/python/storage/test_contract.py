@@ -1,5 +1,7 @@
 """The core's one conformance suite, on every Store that takes a server."""
 
+from dataclasses import replace
+
 import pytest
 
 from shardkeep._paths import locate
@@ -31,7 +33,7 @@ def test_obstore_on_a_model_of_azure():
 
 def test_gcsfs_and_s3fs(url):
     location = locate(url)
-    location = location._replace(url=type(location.url)(url, location.url.scheme))
+    location = replace(location, url=replace(location.url, through_fsspec=True))
     options = gcsfs_options() if url.startswith("gs") else {}
     assert open_store(location, options).check_contract() == []
 

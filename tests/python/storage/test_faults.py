@@ -6,7 +6,9 @@ import signal
 import threading
 from collections import Counter
 
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
 from shardkeep import CheckpointError
@@ -231,3 +233,22 @@ def test_damage_and_overtaking_are_named(gcs, gs_url):
     blob.data = blob.data[:-1]
     with pytest.raises(CheckpointError, match="truncated"):
         load_version(gs_url)
+
+
+def test_a_file_system_that_keeps_half_of_a_write_that_was_cut(tmp_path):
+    class Cutting(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("cutting://")
+
+        def pipe_file(self, path, value):
+            if path in cut:
+                return super().pipe_file(path, value)
+            cut.add(path)
+            super().pipe_file(path, value[: len(value) // 2])
+            raise ConnectionResetError
+
+    cut = set()
+    fsspec.register_implementation("cutting", Cutting, clobber=True)
+    assert overwrite_and_load(f"cutting://{tmp_path}/ckpt", [1], timeout=60) == [1]
+    assert len(cut) == 3

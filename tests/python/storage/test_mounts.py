@@ -92,3 +92,14 @@ def test_between_a_url_and_a_mount(gcs, tmp_path):
         save_version(url, 3)
         assert load_version(implicit / "ckpt") == 3
         assert dict(shardkeep.open(url))["version"] == 3
+
+
+def test_a_manager_on_two_mounts(ranks, mounts):
+    def work(rank):
+        with shardkeep.Manager("run", keep=1) as manager:
+            assert manager.restore(missing_ok=True) is None
+            for step in range(3):
+                manager.save(step, {"a": ramp(9, start=step), "b": ramp(9)})
+        return shardkeep.Manager("run").restore().state["a"][0].item(), os.listdir("run")
+
+    assert ranks.run(2, work, mounts) == [(2, ["step-2"])] * 2

@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -10,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as stock
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
@@ -110,6 +112,7 @@ def test_the_stand_in_takes_a_url_in_every_way(url):
     options = options_for(url)
     ways = [
         ({"checkpoint_id": url}, {"checkpoint_id": Path(url)}),
+        ({"storage_writer": FsspecWriter(Path(url))}, {"checkpoint_id": url}),
         (
             {"storage_writer": stock.FileSystemWriter(url)},
             {"storage_reader": stock.FileSystemReader(url)},
@@ -146,8 +149,57 @@ def test_stock_is_never_handed_a_url_that_it_takes_for_a_folder(gs_url):
         pytest.raises(CheckpointError, match="local folder"),
     ):
         shardkeep.dcp.save(STATE, storage_writer=writer)
-    with pytest.raises(CheckpointError, match="local folder"):
-        shardkeep.dcp.async_save(STATE, storage_writer=stock.FileSystemWriter(gs_url))
+    with (
+        pytest.warns(UserWarning, match="stock DCP does"),
+        pytest.raises(CheckpointError, match="local folder"),
+    ):
+        shardkeep.dcp.async_save(STATE, storage_writer=writer)
+
+
+def test_a_writer_follows_a_checkpoint_id_to_another_server(tmp_path):
+    class ByHost(LocalFileSystem):
+        protocol = "byhost"
+
+        def __init__(self, host):
+            super().__init__()
+            self.host = host
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"host": url.split("/")[2]}
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + path.split("/", 3)[3] if "://" in path else path
+
+        def pipe_file(self, path, value):
+            hosts.add(self.host)
+            super().pipe_file(path, value)
+
+    hosts = set()
+    fsspec.register_implementation("byhost", ByHost, clobber=True)
+    writer = FsspecWriter(f"byhost://one{tmp_path}/a")
+    shardkeep.dcp.save(STATE, storage_writer=writer, checkpoint_id=f"byhost://two{tmp_path}/b")
+    assert hosts == {"two"}
+
+
+def test_a_manager_on_a_url(ranks, url):
+    def work(rank):
+        with shardkeep.Manager(url, keep=2) as manager:
+            for step in range(4):
+                manager.save(step, {"w": ramp(9, start=step)})
+        step, state = (manager := shardkeep.Manager(url)).restore()
+        return manager.steps(), step, state["w"][0].item()
+
+    assert ranks.run(2, work) == [([2, 3], 3, 3)] * 2
+    assert {name.split("/")[3] for name in files_of(url).find(url)} == {"step-2", "step-3"}
+
+
+def test_a_program_ends_cleanly_straight_after_its_last_request(gs_url):
+    code = "import sys, shardkeep; shardkeep.async_save(sys.argv[1], 7)"
+    with ThreadPoolExecutor(4) as pool:  # it takes busy cores to make obstore's threads late
+        list(pool.map(lambda n: python(code, f"{gs_url}/{n}"), range(12)))
+    assert [shardkeep.load(f"{gs_url}/{n}") for n in range(12)] == [7] * 12
 
 
 def test_a_missing_extra_gives_the_command_and_the_stand_in_goes_on_with_fsspec(s3_url):

@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import math
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -88,6 +89,16 @@ def installed():
         yield
     finally:
         shardkeep.uninstall()
+
+
+@contextlib.contextmanager
+def full_disk(is_full=True):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]) if is_full else limits)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def bytes_read():

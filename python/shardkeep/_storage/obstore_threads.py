@@ -1,7 +1,10 @@
-"""Once obstore has made a request, any call of it in a forked child hangs for good."""
+"""obstore's own threads make a forked child hang, and can abort the process as it exits."""
 
+import atexit
 import os
 import sys
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,10 +28,22 @@ def _in_child() -> None:
     _Watch.is_inherited = _Watch.has_run
 
 
+def _let_them_leave_python() -> None:
+    """One that has just woken us is still in Python, which would end it by a forced unwind."""
+    if not _Watch.has_run or _Watch.is_inherited:
+        return
+    for _ in range(200):
+        time.sleep(0.01)
+        ours = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy")}
+        if sys._current_frames().keys() <= ours:
+            return
+
+
 os.register_at_fork(before=_before, after_in_child=_in_child)
+atexit.register(_let_them_leave_python)
 
 
-def claim_obstore() -> None:
+def claim() -> None:
     if _Watch.is_inherited:
         raise CheckpointError(
             "this process was forked from one that had used obstore, which would hang here; start "

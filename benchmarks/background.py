@@ -1,0 +1,150 @@
+"""What a background save costs training, for shardkeep and for both modes of stock DCP."""
+
+import argparse
+import multiprocessing
+import shutil
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from memory import MIB, SLACK, status
+from speed import State
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import shardkeep
+import shardkeep.dcp
+
+Start = Callable[[Path, State], Any]
+OURS, STAND_IN, DEFAULT, PLAIN = "shardkeep", "shardkeep.dcp", "DCP, thread", "a plain copy"
+CONTENDERS: dict[str, Start] = {
+    OURS: shardkeep.async_save,
+    STAND_IN: lambda path, state: shardkeep.dcp.async_save(state, checkpoint_id=path),
+    DEFAULT: lambda path, state: dcp.async_save(state, checkpoint_id=path),
+    "DCP, process": lambda path, state: dcp.async_save(
+        state, checkpoint_id=path, async_checkpointer_type=AsyncCheckpointerType.PROCESS
+    ),
+}
+
+
+def large_state() -> State:
+    return {f"layer{n}": torch.randn(2000, 2000) for n in range(32)}
+
+
+def finish(pending: Future[Any], path: Path, state: State) -> None:
+    pending.result()
+    loaded = shardkeep.load(path)
+    if not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()):
+        raise SystemExit(f"wrong data in {path}")
+    shutil.rmtree(path)
+
+
+def show(times: dict[str, list[float]]) -> dict[str, float]:
+    """Returns the medians, from the second save on."""
+    for name, (_, *took) in times.items():
+        print(f"  {name:22}{statistics.median(took):7.4f} ({min(took):.4f} to {max(took):.4f})")
+    return {name: statistics.median(took[1:]) for name, took in times.items()}
+
+
+def judge(claim: str, ratio: float, most: float) -> None:
+    print(f"{claim}: {ratio:.3f}x; at most {most}x is {'met' if ratio <= most else 'MISSED'}")
+
+
+def stalls(root: Path, rounds: int) -> None:
+    print("The stall for 512 MB, in median seconds (least to most)")
+    state = large_state()
+    warm = {key: tensor.clone() for key, tensor in state.items()}
+    overlapped: Start = lambda path, state: shardkeep.async_save(path, state, overlap=True)  # noqa: E731
+    times = defaultdict(list)
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        for key, tensor in state.items():
+            warm[key].copy_(tensor)
+        times[PLAIN].append(time.perf_counter() - start)
+        for name, begin in (CONTENDERS | {"shardkeep, overlap": overlapped}).items():
+            time.sleep(0.3)  # torch's threads spin for a while after a copy
+            start = time.perf_counter()
+            pending = begin(root / "large", state)
+            times[name].append(time.perf_counter() - start)
+            finish(pending, root / "large", state)
+    median = show(times)
+    for name in (OURS, STAND_IN):
+        judge(f"{name} against {PLAIN}", median[name] / median[PLAIN], 1.1)
+
+
+def python_step() -> None:
+    total = 0
+    for number in range(5000):
+        total += number
+
+
+def seconds_per_step() -> float:
+    start = time.perf_counter()
+    for _ in range(2000):
+        python_step()
+    return (time.perf_counter() - start) / 2000
+
+
+def losses(root: Path, tensors: int, rounds: int) -> None:
+    print(f"{tensors} tensors of 16 KiB under a Python-bound loop: the seconds that it loses")
+    state = {f"layer{n}": torch.randn(64, 64) for n in range(tensors)}
+    lost, took = defaultdict(list), defaultdict(list)
+    for _ in range(rounds + 1):
+        for name, begin in CONTENDERS.items():
+            pace, steps, start = seconds_per_step(), 0, time.perf_counter()
+            pending = begin(root / "small", state)
+            while not pending.done():
+                python_step()
+                steps += 1
+            took[name].append(time.perf_counter() - start)
+            lost[name].append(took[name][-1] - steps * (pace + seconds_per_step()) / 2)
+            finish(pending, root / "small", state)
+    median = show(lost)
+    print("The seconds until the save is durable")
+    show(took)
+    for name in (OURS, STAND_IN):
+        judge(f"{name} against {DEFAULT}", median[name] / median[DEFAULT], 0.1)
+
+
+def footprint(root: Path) -> None:
+    state, budget = large_state(), 64 * MIB
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, resident = status("VmRSS"), []
+    for _ in range(30):
+        pending = shardkeep.async_save(root / "memory", state, memory=budget)
+        resident.append(status("VmRSS") - before)
+    extra = status("VmHWM") - before
+    finish(pending, root / "memory", state)
+    snapshot = sum(tensor.nbytes for tensor in state.values())
+    print(
+        f"Extra MiB in 30 saves of {snapshot / MIB:.0f} MiB: {extra / MIB:.0f} at the peak, "
+        f"{resident[1] / MIB:.0f} after the second, {resident[-1] / MIB:.0f} after the last; one "
+        f"snapshot plus the budget is {'met' if extra <= snapshot + budget + SLACK else 'MISSED'}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--directory", default="/dev/shm", help="where to save (default: tmpfs)")
+    parser.add_argument("--rounds", type=int, default=9, help="a third as many for 5,000 tensors")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
+        root = Path(directory)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            process.submit(footprint, root).result()
+        dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=0, world_size=1)
+        stalls(root, arguments.rounds)
+        losses(root, 500, arguments.rounds)
+        losses(root, 5000, max(arguments.rounds // 3, 1))
+
+
+if __name__ == "__main__":
+    main()

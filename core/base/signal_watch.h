@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace shardkeep {
+
+/// Notes some signals while it lives, and they no longer end the process. Handlers that they had
+/// before still run. In a forked child they are as they were. Any thread may use it.
+class SignalWatch {
+ public:
+  explicit SignalWatch(std::vector<int> signals);
+  SignalWatch(const SignalWatch&) = delete;
+  SignalWatch& operator=(const SignalWatch&) = delete;
+  ~SignalWatch();
+
+  /// Whether any came since the last call. If a handler has taken its place, it goes in front
+  /// again.
+  bool take();
+
+ private:
+  std::vector<int> signals_;
+  std::uint64_t seen_ = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,56 @@
+#include "foreign/xla_marker.h"
+
+#include <ctime>
+
+#include "foreign/pickle.h"
+#include "format/pickle_writer.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::size_t kTimeBytes = 10;
+
+}  // namespace
+
+XlaMarker XlaMarker::at(std::int64_t step, std::chrono::microseconds unix_time) {
+  const std::time_t seconds = unix_time / std::chrono::seconds(1);
+  const auto rest = static_cast<int>((unix_time % std::chrono::seconds(1)).count());
+  std::tm local{};
+  ::localtime_r(&seconds, &local);
+  const int year = local.tm_year + 1900;
+  XlaMarker marker{step, ""};
+  for (const int byte : {year / 256, year, local.tm_mon + 1, local.tm_mday, local.tm_hour,
+                         local.tm_min, local.tm_sec, rest / 65536, rest / 256, rest}) {
+    marker.time += static_cast<char>(byte);
+  }
+  return marker;
+}
+
+std::optional<XlaMarker> XlaMarker::decode(std::string_view bytes) {
+  std::optional<XlaMarker> marker;
+  succeeds([&] {
+    const Pickle pickle(bytes);
+    const std::string_view time = pickle.root().field("ts").argument(0).source;
+    if (time.size() < kTimeBytes) return;
+    marker = {pickle.root().field("step").integer(),
+              std::string(time.substr(time.size() - kTimeBytes))};
+  });
+  return marker;
+}
+
+std::string XlaMarker::encode() const {
+  PickleWriter out;
+  out.global("torch_xla.experimental.distributed_checkpoint.manager", "_CheckpointMetadata");
+  out.instance([&] {
+    out.dict([&] {
+      out.string("step");
+      out.integer(step);
+      out.string("ts");
+      out.global("datetime", "datetime");
+      out.call([&] { out.short_bytes(time); });
+    });
+  });
+  return out.finish();
+}
+
+}  // namespace shardkeep

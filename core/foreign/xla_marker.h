@@ -1,0 +1,26 @@
+// The file by which torch_xla's CheckpointManager knows a finished step.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace shardkeep {
+
+struct XlaMarker {
+  static constexpr const char* kName = ".manager_metadata";
+
+  std::int64_t step = 0;
+  /// Local time, as Python pickles a datetime. It sorts as text.
+  std::string time;
+
+  static XlaMarker at(std::int64_t step, std::chrono::microseconds unix_time);
+
+  /// Nothing if it is damaged.
+  static std::optional<XlaMarker> decode(std::string_view bytes);
+  [[nodiscard]] std::string encode() const;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,62 @@
+// Whether to save at a step, decided alike on all ranks although none waits for another.
+//
+// The first rank to reach a step decides for all, by claiming a key for it. A rank that has a
+// signal, and finds its step decided, claims the next step that no rank has reached.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/signal_watch.h"
+#include "group/session.h"
+
+namespace shardkeep {
+
+class Schedule {
+ public:
+  /// With neither interval, every step is due.
+  struct Rules {
+    std::int64_t every_steps = 0;
+    std::int64_t every_microseconds = 0;
+    std::vector<int> signals;
+
+    static auto fields(auto& self) {
+      return std::tie(self.every_steps, self.every_microseconds, self.signals);
+    }
+  };
+  enum class Decision : std::uint8_t { Skip, Save, SaveAndStop };
+
+  /// Collective. `group` is the session's, and must outlive this object.
+  Schedule(Session& session, Group& group, Rules rules);
+
+  /// Every rank calls it with the same steps. For the same step twice in a row, the answer stands.
+  Decision decide(std::int64_t step, const Poll& poll);
+
+  /// All ranks have begun to save the step that was last decided.
+  void note_save();
+
+  [[nodiscard]] bool is_alone() const { return group_->size() == 1; }
+
+  /// The signals are watched from the first decision on, or between these calls.
+  void watch();
+  void stop_watching() { watch_.reset(); }
+
+ private:
+  [[nodiscard]] std::string key(std::int64_t turn) const { return concat(name_, "/", turn); }
+  Decision claim(std::int64_t turn, Decision wish, const Poll& poll);
+
+  Group* group_;
+  Clock* clock_;
+  Rules rules_;
+  std::string name_;
+  std::optional<SignalWatch> watch_;
+  Clock::Duration last_save_;
+  std::optional<std::pair<std::int64_t, Decision>> last_;
+  std::int64_t turn_ = 0;
+  std::int64_t passed_by_all_ = 0;
+  std::int64_t erased_ = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,59 @@
+#include "plan/plan_cache.h"
+
+#include <map>
+
+#include "base/wire.h"
+
+namespace shardkeep {
+
+std::string premises_of(const std::vector<Holdings>& holdings) {
+  wire::Encoder premises;
+  std::map<Fingerprint, std::size_t> labels;
+  for (const Holdings& one : holdings) {
+    premises.put(one.cuts);
+    premises.put(one.opaque_bytes);
+    for (const auto& print : one.fingerprints) {
+      const bool is_shared = print && holdings.size() > 1;
+      premises.put(is_shared ? labels.try_emplace(*print, labels.size() + 1).first->second : 0);
+      premises.put(is_shared && print->bytes > limits::kSmallBytes);
+    }
+  }
+  return premises.take();
+}
+
+Dims value_sizes(const std::vector<ValueSource>& sources, const std::vector<Holdings>& holdings) {
+  Dims sizes;
+  for (const auto& [rank, array] : sources) {
+    sizes.push_back(holdings.at(rank).fingerprints.at(array).value_or(Fingerprint{}).bytes);
+  }
+  return sizes;
+}
+
+void resize_values(Manifest& manifest, const Dims& sizes) {
+  std::map<Layout, int> added;
+  std::size_t next = 0;
+  for (Array& array : manifest.arrays) {
+    if (!array.is_value) continue;
+    const Dims shape{sizes.at(next++)};
+    if (manifest.layouts[array.layout].shape == shape) continue;
+    const auto [entry, is_new] =
+        added.try_emplace({shape, {Box::whole(shape)}, manifest.layouts[array.layout].holders},
+                          manifest.layouts.size());
+    if (is_new) manifest.layouts.push_back(entry->first);
+    array.layout = entry->second;
+  }
+}
+
+PlanCache::Plans PlanCache::all() {
+  const std::scoped_lock lock(mutex_);
+  return plans_;
+}
+
+void PlanCache::use(const std::shared_ptr<const CachedPlan>& plan) {
+  const std::scoped_lock lock(mutex_);
+  std::erase(plans_, plan);
+  plans_.insert(plans_.begin(), plan);
+  if (plans_.size() > limits::kCachedPlans) plans_.pop_back();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// One directory within another Store, which must outlive it.
+class Subdirectory final : public Store {
+ public:
+  Subdirectory(Store& parent, std::string name) : parent_(&parent), name_(std::move(name)) {}
+
+  [[nodiscard]] std::string path_of(const std::string& name) const override {
+    return parent_->path_of(full(name));
+  }
+  [[nodiscard]] Traits traits() const override { return parent_->traits(); }
+  std::string identity() override {
+    const std::string parent = parent_->identity();
+    return parent.empty() ? "" : parent + "/" + name_;
+  }
+  std::optional<std::vector<std::string>> list(const std::string& directory) override {
+    return parent_->list(full(directory));
+  }
+  void make_directory(const std::string& directory) override {
+    parent_->make_directory(full(directory));
+  }
+  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
+    return parent_->create(full(name), plan);
+  }
+  std::unique_ptr<FileReader> open(const std::string& name) override {
+    return parent_->open(full(name));
+  }
+  void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
+    parent_->replace(full(name), full(scratch), contents);
+  }
+  void remove(const std::string& name) override { parent_->remove(full(name)); }
+  void remove_directory(const std::string& directory) override {
+    parent_->remove_directory(full(directory));
+  }
+
+ private:
+  [[nodiscard]] std::string full(const std::string& name) const {
+    return name.empty() ? name_ : name_ + "/" + name;
+  }
+
+  Store* parent_;
+  std::string name_;
+};
+
+}  // namespace shardkeep

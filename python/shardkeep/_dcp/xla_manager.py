@@ -1,0 +1,159 @@
+"""torch_xla's CheckpointManager and prime_optimizer, on shardkeep's engine."""
+
+import os
+from typing import Any, TypeVar
+
+import torch
+
+from shardkeep import _core
+from shardkeep._dcp import loading, places, routing
+from shardkeep._dcp.errors import as_both_errors
+from shardkeep._dcp.xla_planners import SPMDLoadPlanner
+from shardkeep._errors import CheckpointError
+from shardkeep._pending import Lane, raise_unseen_failure, wait_for_saves
+from shardkeep._run import Run, check_count
+from shardkeep._saving import SaveOptions
+from shardkeep._state.tree import Rules, Tree
+
+Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
+
+
+class _RefusalError(CheckpointError, AssertionError):
+    """Where torch_xla's manager asserts."""
+
+
+def _require(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise _RefusalError(complaint)
+
+
+class CheckpointManager:
+    """As torch_xla's, and each resumes from the other's directories. All ranks make it together.
+
+    `num_of_threads` has no effect, and `process_group` need not be a Gloo group.
+    """
+
+    __module__ = "shardkeep.xla"
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        save_interval: int,
+        max_to_keep: int | None = 0,
+        max_pending_async: int | None = 1,
+        num_of_threads: int | None = 1,
+        process_group: Any = None,
+        chkpt_on_preemption: bool = True,
+    ) -> None:
+        _require(save_interval > 0, "save_interval must be positive")
+        _require(
+            max_pending_async is None or max_pending_async > 0, "max_pending_async must be positive"
+        )
+        _require((max_to_keep or 0) >= 0, "max_to_keep must be non-negative")
+        self.base_path = os.path.join(path, "")
+        self.save_interval = save_interval
+        self.max_to_keep = max_to_keep
+        self.num_of_threads = num_of_threads
+        self.chkpt_on_preemption = chkpt_on_preemption
+        self.pg = process_group
+        self._max_pending = max_pending_async or 1
+        self._async_saves = 0
+        self._preemption: tuple[int, bool] | None = None
+        catalog = _core.Catalog(True, max_to_keep or 0, 0, 0, False)
+        self._run = Run(catalog, process_group)
+        with as_both_errors(), self._run.opening(path, lambda at: places.locate_as_stock(at, None)):
+            pass
+        if chkpt_on_preemption:
+            from shardkeep._adapters import xla
+
+            xla.watch_for_preemption()
+
+    def should_save(self, step: int) -> bool:
+        is_preempted = self.chkpt_on_preemption and self.reached_preemption(step)
+        return is_preempted or step % self.save_interval == 0
+
+    def save(self, step: int, state_dict: dict[str, Any], force: bool | None = False) -> bool:
+        return self._save(step, state_dict, force, is_async=False)
+
+    def save_async(self, step: int, state_dict: dict[str, Any], force: bool | None = False) -> bool:
+        return self._save(step, state_dict, force, is_async=True)
+
+    @as_both_errors()
+    def _save(
+        self, step: int, state: dict[str, Any], force: bool | None, *, is_async: bool
+    ) -> bool:
+        if not (self.should_save(step) or force):
+            return False
+        step = check_count("the step", step, 0)
+        lane = Lane()
+        if is_async and self._max_pending > 1:
+            lane = Lane(1 + self._async_saves % self._max_pending, self._max_pending - 1)
+            self._async_saves += 1
+        request = routing.Request(state, None, None, self.pg, False, expands_stateful=True)
+        options = SaveOptions(is_lenient=not routing.settings.is_strict)
+        expanded = request.expand()
+        with self._run.saving(step, lambda: Tree(expanded, Rules.XLA), options, lane) as saving:
+            if is_async:
+                saving.in_background()
+            else:
+                saving.run()
+        return True
+
+    def restore(self, step: int, state_dict: dict[str, Any]) -> None:
+        wait_for_saves()
+        steps = self.all_steps()
+        _require(
+            step in steps, f"Cannot restore from untracked step {step}. Valid steps are: {steps}"
+        )
+        path = self._run.location_of(int(step))
+        planner = SPMDLoadPlanner()
+        loading.load(
+            routing.Request(state_dict, None, planner, self.pg, False, path, expands_stateful=True)
+        )
+
+    def all_steps(self) -> list[int]:
+        return self._run.catalog.steps()
+
+    @as_both_errors()
+    def join(self) -> None:
+        """Unlike torch_xla's, it raises the failure of a save."""
+        wait_for_saves()
+        raise_unseen_failure()
+
+    def reached_preemption(self, step: int) -> bool:
+        _require(
+            self.chkpt_on_preemption, "Preemption detection not enabled; set chkpt_on_preemption"
+        )
+        # A loop may ask, and then call save, which asks again.
+        if self._preemption is None or self._preemption[0] != step:
+            from shardkeep._adapters import xla
+
+            self._preemption = step, xla.reached_preemption(step)
+        return self._preemption[1]
+
+
+def prime_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Gives a new optimizer its state, sharded as the parameters are, by a step on zero gradients.
+
+    Unlike torch_xla's, it leaves the weights and their gradients as they were.
+    """
+    from shardkeep._adapters import xla
+
+    groups = optimizer.param_groups
+    parameters = [p for group in groups for p in group["params"] if p.requires_grad]
+    gradients = [parameter.grad for parameter in parameters]
+    decays = [(group, group["weight_decay"]) for group in groups if "weight_decay" in group]
+    xla.settle(parameters)
+    try:
+        for group, _ in decays:
+            group["weight_decay"] = 0
+        for parameter in parameters:
+            parameter.grad = xla.zeros_like(parameter)
+        optimizer.step()
+    finally:
+        for group, decay in decays:
+            group["weight_decay"] = decay
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+    xla.settle(parameters)
+    return optimizer

@@ -1,0 +1,63 @@
+"""The figures of a save or load, and its line in the log."""
+
+import logging
+from dataclasses import dataclass, field
+
+log = logging.getLogger("shardkeep")
+
+
+@dataclass(kw_only=True)
+class Figures:
+    """What is known of every save and load.
+
+    Attributes:
+        path: Where it went or came from.
+        bytes: Of data files, written or read by all ranks together. A second copy does not count.
+        stall: Seconds for which it held up this rank's caller.
+        duration: Seconds from the call to its end, on this rank.
+        slowest_rank: The rank of the group that took longest over its own bytes.
+    """
+
+    path: str = ""
+    bytes: int = 0
+    stall: float = 0.0
+    duration: float = 0.0
+    slowest_rank: int = 0
+
+
+@dataclass
+class SaveReport(Figures):
+    """What a save returns: its `path`, `bytes`, `stall`, `duration` and `slowest_rank`."""
+
+    __module__ = "shardkeep"
+
+
+@dataclass
+class LoadReport(Figures):
+    """Passed to `load` as `report=`, it receives the figures of a SaveReport, and unmatched names.
+
+    Those are the dotted names of all ranks together, and so the same on each.
+
+    Attributes:
+        missing: What `into` has and the checkpoint lacks. It was left as it was.
+        unexpected: What the checkpoint has and no rank asked for.
+    """
+
+    __module__ = "shardkeep"
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+
+def write_line(figures: Figures, rank: int) -> None:
+    """A job logs it once, unless all ranks are asked for theirs."""
+    log.log(
+        logging.INFO if rank == 0 else logging.DEBUG,
+        "%s %s: %d bytes, stall %.3f s, duration %.3f s, slowest rank %d",
+        "saved" if isinstance(figures, SaveReport) else "loaded",
+        figures.path,
+        figures.bytes,
+        figures.stall,
+        figures.duration,
+        figures.slowest_rank,
+    )

@@ -1,0 +1,82 @@
+"""The steps under one root: what both managers share."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._call import Call, collective
+from shardkeep._errors import CheckpointError
+from shardkeep._paths import Location, PathLike, locate
+from shardkeep._pending import Lane
+from shardkeep._saving import SaveOptions, Saving
+from shardkeep._state.tree import Tree
+from shardkeep._storage import StorageOptions, open_store
+
+_LARGEST_COUNT = 10**18 - 1
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST_COUNT:
+            return operator.index(value)
+    except TypeError:
+        pass
+    shown = repr(value) if isinstance(value, (int, float, str)) else f"a {type(value).__name__}"
+    raise CheckpointError(f"{name} must be a whole number from {least} up, not {shown}")
+
+
+@dataclass
+class Run:
+    catalog: _core.Catalog
+    group: Any
+    timeout: float = _core.DEFAULT_TIMEOUT
+    memory: int = _core.DEFAULT_MEMORY
+    storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
+    root: Location = dataclasses.field(init=False)
+
+    @contextmanager
+    def opening(
+        self, root: PathLike, find: Callable[[PathLike], Location] = locate
+    ) -> Iterator[Call]:
+        """The body runs before the root is scanned. Later calls keep to where it was found."""
+        arguments = self.group, self.timeout, self.memory, self.storage_options
+        with collective("open a manager on", root, *arguments, find=find) as call:
+            self.root = call.location
+            yield call
+            self.catalog.scan(call.session, call.store)
+
+    def scan(self) -> None:
+        with self._call("list the steps in", self.root) as call:
+            self.catalog.scan(call.session, call.store)
+
+    def location_of(self, step: int) -> Location:
+        return self.root.child(self.catalog.name_of(step))
+
+    @contextmanager
+    def saving(
+        self,
+        step: int,
+        collect: Callable[[], Tree],
+        options: SaveOptions,
+        lane: Lane | None = None,
+        metric: Callable[[], float | None] = lambda: None,
+    ) -> Iterator[Saving]:
+        """The body runs the save, or starts it. Old steps are deleted as its last part."""
+        root = open_store(self.root, self.storage_options)
+
+        def settle(session: _core.Session, saved: _core.SaveResult) -> None:
+            self.catalog.settle(session, root, step, saved)
+
+        with self._call("save", self.location_of(step), lane) as call:
+            self.catalog.admit(step)
+            options = dataclasses.replace(options, label=(step, metric()), after_commit=settle)
+            call.session.enter("collecting the state")
+            yield Saving(call, collect(), options)
+
+    def _call(self, verb: str, location: Location, lane: Lane | None = None) -> Any:
+        arguments = self.group, self.timeout, self.memory, self.storage_options
+        return collective(verb, location, *arguments, lane=lane)

@@ -1,0 +1,191 @@
+"""One save of a tree, in the foreground or the background."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from shardkeep import _core, _pending
+from shardkeep._adapters import Array, Stager, adapt_tree
+from shardkeep._adapters.numpy import bytes_array
+from shardkeep._call import Call, check_choice, failing_together, warn
+from shardkeep._errors import CheckpointError, about
+from shardkeep._pending import PendingSave
+from shardkeep._report import SaveReport
+from shardkeep._state import allow_list, values
+from shardkeep._state.tree import Rules, Tree
+
+# Of a plain container, for torch_xla's own planner. It is not worth doubling a large one for that.
+_LARGEST_SECOND_COPY = 16 << 20
+_SHARDED_CLASSES = (".DTensor", ".ShardedTensor", "shardkeep.Sharded")
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    compare_in_full: bool = False
+    # As stock DCP, with warnings.
+    is_lenient: bool = False
+    is_deduplicated: bool = False
+    copies: int = 1
+    # A manager's step and metric, and its work once they are committed.
+    label: tuple[int, float | None] | None = None
+    after_commit: Callable[[_core.Session, _core.SaveResult], None] | None = None
+
+    @classmethod
+    def native(cls, compare: str, copies: int) -> "SaveOptions":
+        check_choice("compare", compare, "sample", "full")
+        check_choice("copies", copies, 1, 2)
+        return cls(compare_in_full=compare == "full", copies=int(copies))
+
+
+class Saving:
+    """It is planned as it is made, by all ranks together."""
+
+    def __init__(self, call: Call, tree: Tree, options: SaveOptions) -> None:
+        self.report = call.figures = SaveReport()
+        self._call = call
+        self._options = options
+        arrays = _arrays_of(call, tree, options)
+        self._held: tuple[Tree, dict[int, Array], _core.State] | None
+        self._held = tree, arrays, (state := tree.to_core(arrays))
+        self._stager = Stager(list(arrays.values()), for_load=False)
+        self._save = _core.Save(
+            call.session,
+            call.store,
+            state,
+            self._stager,
+            call.memory,
+            options.compare_in_full,
+            options.is_lenient,
+            options.is_deduplicated,
+            options.copies,
+            options.label,
+        )
+
+    def run(self) -> _core.SaveResult:
+        saved = self._save.write_and_commit()
+        if self._options.after_commit is not None:
+            self._options.after_commit(self._call.session, saved)
+        return saved
+
+    def in_background(
+        self,
+        *,
+        overlap: bool = False,
+        result_of: Callable[[_core.SaveResult], Any] | None = None,
+        errors: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> PendingSave[Any]:
+        """Takes the snapshot. It must be the last thing in the call, which it takes over."""
+        call, future = self._call, PendingSave[Any]()
+        self._save.take_snapshot(overlap)
+        versions = self._large_versions() if overlap else {}
+
+        def finish_snapshot() -> None:
+            with errors(), failing_together(call.session):
+                try:
+                    self._save.finish_snapshot()
+                finally:
+                    self._stager.finish_snapshot()
+                if versions:
+                    self._require_unchanged(versions)
+                self._held = None
+
+        def save() -> Any:
+            try:
+                with errors(), failing_together(call.session):
+                    saved = self.run()
+                    call.finish(lambda: stall + future._waited)
+            finally:
+                self._stager.close()
+            for message in call.take_warnings():
+                warn(message)
+            return self.report if result_of is None else result_of(saved)
+
+        call.session.ignore_interrupts()  # to check for them takes the GIL
+        warnings = call.take_warnings()
+        stall = time.perf_counter() - call.start
+        _pending.start(future, call.channel, call.location.resolved, finish_snapshot, save)
+        call.handed_over_with = warnings
+        return future
+
+    def _large_versions(self) -> dict[int, int]:
+        """torch counts the changes in place to a tensor. These are of the ones whose copy lags."""
+        assert self._held is not None
+        tree, arrays, _ = self._held
+        versions = {}
+        for number, array in arrays.items():
+            content = tree.nodes[number].content
+            with suppress(AttributeError, RuntimeError):
+                is_large = content.numel() * content.element_size() > _core.SMALL_BYTES
+                if is_large and (array.is_sliceable or not array.staged_bytes):
+                    versions[number] = content._version
+        return versions
+
+    def _require_unchanged(self, versions: dict[int, int]) -> None:
+        assert self._held is not None
+        now = self._large_versions()
+        if changed := [
+            number for number, version in versions.items() if now.get(number) != version
+        ]:
+            finding = (
+                f"'{self._held[0].name(changed[0])}' was changed before its snapshot was taken; "
+                "wait for the snapshot before the optimizer's step"
+            )
+            if not self._options.is_lenient:
+                raise CheckpointError(finding)
+            self._call.warnings.append(finding)
+
+
+def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:
+    arrays = adapt_tree(tree, for_load=False)
+    refused = tree.refused_in_keys | _add_values(tree, arrays)
+    for name, node in refused.items():
+        if name.endswith(_SHARDED_CLASSES):
+            finding = (
+                f"'{tree.name(node)}' is pickled with a {name.rpartition('.')[2]} inside, which "
+                "then cannot be loaded on another layout; hold that in a dict or a list, or in an "
+                "object with state_dict and load_state_dict methods"
+            )
+            if not options.is_lenient:
+                raise CheckpointError(finding)
+            call.warnings.append(finding)
+
+    if refused and tree.rules is Rules.NATIVE:  # only our own load takes allow=
+        _warn_of_refused(call, tree, refused)
+    return arrays
+
+
+def _warn_of_refused(call: Call, tree: Tree, refused: dict[str, int]) -> None:
+    safe = allow_list.torch_safe_globals()
+    listed = ", ".join(
+        f"{name} (in '{tree.name(node)}')" for name, node in refused.items() if name not in safe
+    )
+    if listed:
+        call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
+
+
+def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
+    """Returns the classes that a load refuses by default, each with a node that uses it."""
+    refused: dict[str, int] = {}
+    pickled_below: Counter[int] = Counter()
+    # DCP's own planner takes second copies for a sign of torch 2.3, and then misreads some states.
+    is_for_xla = tree.rules is Rules.XLA or (
+        tree.rules is Rules.NATIVE and "torch_xla" in sys.modules
+    )
+    for number, node in reversed(list(enumerate(tree.nodes))):
+        if node.kind is _core.Kind.VALUE:
+            try:
+                item, classes = values.encode(node.content)
+            except Exception as error:
+                raise about(tree.name(number), error) from error
+            arrays[number] = bytes_array(item)
+            pickled_below[number] = len(item)
+            refused.update(dict.fromkeys(classes, number))
+        elif is_for_xla and node.is_also_whole and pickled_below[number] <= _LARGEST_SECOND_COPY:
+            with suppress(CheckpointError):  # its own class may not pickle, and it is optional
+                arrays[number] = bytes_array(values.encode(node.plain_copy)[0])
+        pickled_below[node.parent] += pickled_below[number]
+    return refused
