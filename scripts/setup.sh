@@ -38,7 +38,9 @@ install_requirements() {
   for name in "${@:2}"; do
     cmp -s "requirements/$name.txt" "$environment/$name.installed" && continue
     step "Installing requirements/$name.txt"
-    "$environment/bin/python" -m pip install -q -r "requirements/$name.txt"
+    local alone=()
+    [[ $name != *-alone ]] || alone=(--no-deps)
+    "$environment/bin/python" -m pip install -q "${alone[@]}" -r "requirements/$name.txt"
     cp "requirements/$name.txt" "$environment/$name.installed"
   done
 }

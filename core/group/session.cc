@@ -199,19 +199,22 @@ Link& Session::link() {
 }
 
 void Session::check_deadline(const char* circumstance) const {
-  if (clock().now() >= deadline_) time_out(circumstance);
+  if (clock().now() >= deadline_) throw time_out(circumstance);
 }
 
-void Session::check_trouble() const {
+void Session::check_trouble() {
   const auto lead = std::min<Clock::Duration>(options_.timeout / 8, limits::kGrace);
   if (!trouble_ || clock().now() < deadline_ - lead) return;
-  if (const std::string trouble = trouble_(); !trouble.empty()) time_out(", " + trouble);
+  const std::string trouble = trouble_();
+  if (trouble.empty()) return;
+  give_notice(time_out(", " + trouble));  // at once, as giving up on a silent server takes a while
+  throw time_out(", " + trouble);
 }
 
-void Session::time_out(const std::string& circumstance) const {
-  throw Error(concat("timed out after ", std::chrono::duration<double>(options_.timeout).count(),
-                     " s", circumstance, "; raise timeout= if the work needs longer"),
-              Cause::TimedOut);
+Error Session::time_out(const std::string& circumstance) const {
+  return Error(concat("timed out after ", std::chrono::duration<double>(options_.timeout).count(),
+                      " s", circumstance, "; raise timeout= if the work needs longer"),
+               Cause::TimedOut);
 }
 
 void Session::check_abort() {
@@ -267,16 +270,24 @@ std::string Session::place_of_failure() const {
   return size_ == 1 || blame_all_ ? "" : concat("on rank ", rank_, ", while ", phase_, ": ");
 }
 
-Error Session::abandon(const Error& error) {
+void Session::allow_commit() {
+  if (abort_) throw Error(abort_->message);
+  commit_allowed_ = true;
+}
+
+void Session::give_notice(const Error& error) {
+  if (abort_) return;
   const std::string cause = error.what();
-  if (!abort_) {
-    Abort failure{
-        concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(), cause),
-        !commit_allowed_, missing_, error.cause()};
-    if (!id_.empty()) succeeds([&] { announce(failure, cause); });
-    abort_ = std::move(failure);
-  }
-  const Abort failure = *abort_;
+  Abort failure{
+      concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(), cause),
+      !commit_allowed_, missing_, error.cause()};
+  if (!id_.empty()) succeeds([&] { announce(failure, cause); });
+  abort_ = std::move(failure);
+}
+
+Error Session::abandon(const Error& error) {
+  give_notice(error);
+  const Abort failure = abort_.value_or(Abort{});
   if (undo_ && (!commit_allowed_ || failure.rules_out_commit)) {
     const PollScope scope(grace());
     succeeds(std::exchange(undo_, nullptr));

@@ -124,7 +124,7 @@ class Session {
   void on_failure(std::function<void()> undo) { undo_ = std::move(undo); }
 
   /// From here on, a failure on this rank no longer rules out the commit.
-  void allow_commit() { commit_allowed_ = true; }
+  void allow_commit();
 
  private:
   using Messages = std::vector<std::string>;
@@ -159,8 +159,9 @@ class Session {
   std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
                                    const Poll& poll);
   void check_deadline(const char* circumstance) const;
-  [[noreturn]] void time_out(const std::string& circumstance) const;
-  void check_trouble() const;
+  [[nodiscard]] Error time_out(const std::string& circumstance) const;
+  void check_trouble();
+  void give_notice(const Error& error);
   void check_abort();
   [[noreturn]] void fail_for_missing(std::vector<int> ranks);
   [[nodiscard]] std::string place_of_failure() const;

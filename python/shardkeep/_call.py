@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError, explain
+from shardkeep._errors import CheckpointError, explain, printable
 from shardkeep._paths import Location, PathLike, locate
 from shardkeep._pending import Lane, take_unseen_failure, wait_for_saves
 from shardkeep._ranks import resolve_group
@@ -39,7 +39,7 @@ class Call:
     handed_over_with: list[str] | None = None
 
     def take_warnings(self) -> list[str]:
-        taken, self.warnings = self.session.take_warnings() + self.warnings, []
+        taken, self.warnings = self.warnings + self.session.take_warnings(), []
         return taken
 
     def finish(self, stall: Callable[[], float] | None = None) -> None:
@@ -141,5 +141,5 @@ def check_positive(name: str, value: object, unit: str) -> float:
 def _unchecked_location(path: object) -> Location:
     is_path = isinstance(path, (str, bytes, os.PathLike))
     text = os.fsdecode(path) if is_path else f"<{type(path).__name__}>"  # type: ignore[arg-type]
-    shown = without_secrets(text).encode(errors="backslashreplace")
+    shown = printable(without_secrets(text)).encode()
     return Location(shown, shown)

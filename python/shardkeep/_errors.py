@@ -24,7 +24,7 @@ def explain(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
 def about(key: str, error: Exception) -> CheckpointError:

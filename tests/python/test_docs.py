@@ -25,6 +25,13 @@ def test_the_first_example(tmp_path, monkeypatch):
     assert run_examples("usage.md")["state"]["model"]["weight"].trace() == 3
 
 
+def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (run_examples("long-runs.md") for _ in range(2))
+    assert (first["manager"].steps(), second["restored"].step) == ([30, 40, 50], 50)
+    assert first["model"].weight.tolist() == second["model"].weight.tolist()
+
+
 def test_the_line_that_moves_a_job(path):
     import torch.distributed.checkpoint as dcp
 

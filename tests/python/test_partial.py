@@ -68,11 +68,9 @@ def test_the_report_has_both_sides_and_all_ranks(ranks, checkpoint):
         model = {"module.a.w": torch.zeros(2).half(), f"new{rank}": torch.full((1,), SENTINEL)}
         state = {"model": model} | ({"step": 0} if rank else {})
         shardkeep.load(checkpoint, state, partial=True, cast=True, report=(report := LoadReport()))
-        return report, [tensor.tolist() for tensor in model.values()]
+        return (report.missing, report.unexpected), [tensor.tolist() for tensor in model.values()]
 
-    report = LoadReport(
-        ["model.new0", "model.new1"], ["model.module.b.w", "optim.state.0", "optim.state.1"]
-    )
+    report = (["model.new0", "model.new1"], ["model.module.b.w", "optim.state.0", "optim.state.1"])
     assert ranks.run(2, work) == [(report, [[0, 1], [SENTINEL]])] * 2
 
 

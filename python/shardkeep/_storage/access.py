@@ -91,9 +91,9 @@ class Access(abc.ABC):
         except CheckpointError:
             raise
         except Exception as error:
-            if _may_pass(error):
-                raise
             reason = explain(error).partition("\n")[0]
+            if _may_pass(error):
+                raise ConnectionError(reason) from None
             raise CheckpointError(f"the credentials cannot be had ({reason})") from None
 
     @abc.abstractmethod

@@ -160,7 +160,7 @@ def test_a_stall_ends_at_the_deadline_and_is_named_on_all_ranks(ranks, gcs, gs_u
 def test_a_server_that_stays_busy_is_quoted_at_the_deadline(ranks, gcs, gs_url):
     ranks.run(2, lambda _: save_version(gs_url, 1))
     gcs.before = raising(FAULTS["503"], lambda r: r.path[-1].endswith("1.distcp"))
-    ranks.fail(2, lambda _: load_version(gs_url, timeout=1.5), "timed out", "1.distcp", "try later")
+    ranks.fail(2, lambda _: load_version(gs_url, timeout=1.5), "timed out", "1.distcp", "503")
 
 
 def test_a_part_that_stalls_is_sent_again(gcs, gs_url, stall):

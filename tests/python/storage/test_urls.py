@@ -326,7 +326,7 @@ def test_a_fork_counts_only_after_a_request_be_it_the_programs_own(gcs):
         def save_in_child():
             if os.fork() == 0:
                 try:
-                    print(shardkeep.save("gs://{BUCKET}/ckpt", 1, timeout=20), flush=True)
+                    print(shardkeep.save("gs://{BUCKET}/ckpt", 1, timeout=20).path, flush=True)
                 except shardkeep.CheckpointError as error:
                     print("forked" in str(error), flush=True)
                 os._exit(0)
@@ -336,4 +336,4 @@ def test_a_fork_counts_only_after_a_request_be_it_the_programs_own(gcs):
         obstore.store.GCSStore("{BUCKET}").list_with_delimiter()
         save_in_child()
     """
-    assert python(code).split() == ["None", "True"]
+    assert python(code).split() == [f"gs://{BUCKET}/ckpt", "True"]

@@ -61,11 +61,10 @@ def test_the_same_calls_have_the_same_results(ranks, tmp_path):
         torch.distributed.barrier()
         return results, sorted(os.listdir(root))
 
-    for mine, theirs in ranks.run(
-        2, lambda _: (run(ours, tmp_path / "a"), run(stock(), tmp_path / "b"))
-    ):
-        assert mine == theirs
-        assert mine[1] == ["1", "6"]
+    both = ranks.run(2, lambda _: (run(ours, tmp_path / "a"), run(stock(), tmp_path / "b")))
+    (first, theirs), (second, _) = both  # the original's other ranks never forget a step
+    assert first == second == theirs
+    assert first[1] == ["1", "6"]
 
 
 def test_each_resumes_from_the_others_directories_and_prunes_them(ranks, path):
@@ -169,9 +168,10 @@ def test_xlas_preemption_signal_makes_both_hosts_save_one_step(path, import_path
         for host in "01"
     ]
     try:
-        (output,) = {job.communicate(timeout=200)[0] for job in jobs}
+        output, other = (job.communicate(timeout=200)[0].splitlines()[-1] for job in jobs)
     finally:
         for job in jobs:
             job.kill()
+    assert output == other
     step = int(output.split()[0])
-    assert (output, shardkeep.load(path / str(step))) == (f"{step} [{step}]\n", {"step": step})
+    assert (output, shardkeep.load(path / str(step))) == (f"{step} [{step}]", {"step": step})
