@@ -24,6 +24,8 @@ import shardkeep.dcp
 
 Start = Callable[[Path, State], Any]
 OURS, STAND_IN, DEFAULT, PLAIN = "shardkeep", "shardkeep.dcp", "DCP, thread", "a plain copy"
+# DCP's thread can take minutes under the loop. What it has cost by then counts.
+LONGEST_LOOP = 10
 CONTENDERS: dict[str, Start] = {
     OURS: shardkeep.async_save,
     STAND_IN: lambda path, state: shardkeep.dcp.async_save(state, checkpoint_id=path),
@@ -79,35 +81,36 @@ def stalls(root: Path, rounds: int) -> None:
         judge(f"{name} against {PLAIN}", median[name] / median[PLAIN], 1.1)
 
 
-def python_step() -> None:
-    total = 0
-    for number in range(5000):
-        total += number
+def make_step() -> Callable[[], None]:
+    """Its operations are so small that the interpreter takes nearly all the time."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
+    def step() -> None:
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-def seconds_per_step() -> float:
-    start = time.perf_counter()
-    for _ in range(2000):
-        python_step()
-    return (time.perf_counter() - start) / 2000
+    return step
 
 
 def losses(root: Path, tensors: int, rounds: int) -> None:
-    print(f"{tensors} tensors of 16 KiB under a Python-bound loop: the seconds that it loses")
+    print(f"{tensors} tensors of 16 KiB under a Python-bound loop: seconds that it does not run")
     state = {f"layer{n}": torch.randn(64, 64) for n in range(tensors)}
-    lost, took = defaultdict(list), defaultdict(list)
+    lost, took, step = defaultdict(list), defaultdict(list), make_step()
     for _ in range(rounds + 1):
         for name, begin in CONTENDERS.items():
-            pace, steps, start = seconds_per_step(), 0, time.perf_counter()
+            start = time.perf_counter()
             pending = begin(root / "small", state)
-            while not pending.done():
-                python_step()
-                steps += 1
+            running = time.thread_time()
+            while not pending.done() and time.perf_counter() - start < LONGEST_LOOP:
+                step()
             took[name].append(time.perf_counter() - start)
-            lost[name].append(took[name][-1] - steps * (pace + seconds_per_step()) / 2)
+            # A count of steps would mostly measure how the machine's own pace varies.
+            lost[name].append(took[name][-1] - (time.thread_time() - running))
             finish(pending, root / "small", state)
     median = show(lost)
-    print("The seconds until the save is durable")
+    print(f"The seconds until the save is durable, or until the loop ends after {LONGEST_LOOP}")
     show(took)
     for name in (OURS, STAND_IN):
         judge(f"{name} against {DEFAULT}", median[name] / median[DEFAULT], 0.1)
@@ -134,7 +137,7 @@ def footprint(root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default="/dev/shm", help="where to save (default: tmpfs)")
-    parser.add_argument("--rounds", type=int, default=9, help="a third as many for 5,000 tensors")
+    parser.add_argument("--rounds", type=int, default=6, help="a third as many for 5,000 tensors")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         root = Path(directory)

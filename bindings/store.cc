@@ -112,7 +112,7 @@ class PythonBucket final : public Bucket {
 
 }  // namespace
 
-void bind_store(nb::module_& module) {
+void bind_store(const nb::module_& module) {
   nb::enum_<Cause>(module, "Cause")
       .value("OTHER", Cause::Other)
       .value("NOT_FOUND", Cause::NotFound)

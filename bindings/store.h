@@ -5,6 +5,6 @@
 namespace shardkeep::bindings {
 
 /// Store in _core.pyi, on a directory or on a Python client of an object store.
-void bind_store(nanobind::module_& module);
+void bind_store(const nanobind::module_& module);
 
 }  // namespace shardkeep::bindings

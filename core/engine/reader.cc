@@ -98,7 +98,7 @@ void Reader::fetch_from_any_copy(Fetch& request) {
                                      attempt);
       };
       const int next = request.attempt + 1;
-      if (next == limits::kSourcesTried || source(next) == kNone) throw error;
+      if (next == limits::kSourcesTried || source(next) == kNone) throw Error(error);
       session_->warn({concat("rank ", source(request.attempt), "'s copy of ", path_of(file),
                              " is damaged, so another host's was read; check that disk")});
       for (const Read::Span& span : read->spans) {

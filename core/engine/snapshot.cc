@@ -28,6 +28,21 @@ void copy_part(const View& source, const Box& piece, std::byte* target, std::int
   }
 }
 
+/// Makes the comparisons, and copies the arrays that a device hands over only whole.
+void stage_the_rest(Agenda& agenda, const Manifest& manifest, Stager& stager,
+                    const std::map<PieceId, std::byte*>& targets, const Poll& poll) {
+  const std::size_t threads = targets.empty() ? 0 : usable_threads();
+  const auto copy = [&](const Waves::Wave& wave, std::size_t thread, const auto& /*cancelled*/) {
+    for (std::size_t i = wave.begin + thread; i < wave.end; i += threads) {
+      for (const auto& [id, lane, shard] : agenda.duties[i].writes) {
+        copy_part(agenda.view(i, shard), manifest.box_of(id), targets.at(id), 0,
+                  manifest.piece_bytes(id));
+      }
+    }
+  };
+  agenda.run(&stager, threads, copy, poll);
+}
+
 }  // namespace
 
 Snapshot::Snapshot(Agenda& agenda, const Manifest& manifest, const State& state, Stager& stager,
@@ -70,17 +85,7 @@ Snapshot::Snapshot(Agenda& agenda, const Manifest& manifest, const State& state,
   run(now, poll);
 
   agenda.drop_idle();
-  if (!agenda.duties.empty()) {
-    const std::size_t threads = staged_whole.empty() ? 0 : usable_threads();
-    const auto copy_staged = [&](const Waves::Wave& wave, std::size_t thread, const auto&) {
-      for (std::size_t i = wave.begin + thread; i < wave.end; i += threads) {
-        for (const auto& [id, lane, shard] : agenda.duties[i].writes) {
-          copy_part(agenda.view(i, shard), manifest.box_of(id), staged_whole.at(id), 0, bytes);
-        }
-      }
-    };
-    agenda.run(&stager, threads, copy_staged, poll);
-  }
+  if (!agenda.duties.empty()) stage_the_rest(agenda, manifest, stager, staged_whole, poll);
   copied.replicas = std::move(agenda.replicas);
   agenda = std::move(copied);
 }
