@@ -35,7 +35,8 @@ Schedule::Decision decide(Schedule& self, std::int64_t step, double timeout) {
   const auto end = Clock::system().now() + std::chrono::duration<double>(timeout);
   return self.decide(step, [&] {
     check_signals();
-    if (Clock::system().now() > end) fail("the rendezvous store did not answer in ", timeout, " s");
+    if (Clock::system().now() < end) return;
+    throw Error(concat("the rendezvous store did not answer in ", timeout, " s"), Cause::TimedOut);
   });
 }
 
@@ -56,6 +57,7 @@ void bind_manager(const nb::module_& module) {
       .def("decide", decide)
       .def_prop_ro("is_alone", &Schedule::is_alone)
       .def("note_save", &Schedule::note_save)
+      .def("note_stop", &Schedule::note_stop)
       .def("watch", &Schedule::watch)
       .def("stop_watching", &Schedule::stop_watching);
   nb::class_<Catalog>(module, "Catalog")
@@ -66,7 +68,8 @@ void bind_manager(const nb::module_& module) {
                                 {last, every, best, is_higher_better, is_xla});
            })
       .def("scan", &Catalog::scan, NoGil())
-      .def("admit", &Catalog::admit)
+      .def("admit", &Catalog::admit, nb::arg(), nb::arg().none())
+      .def("require_no_rival", &Catalog::require_no_rival, NoGil())
       .def("settle", &Catalog::settle, NoGil())
       .def("note_restored", &Catalog::note_restored)
       .def("note_damaged", &Catalog::note_damaged)

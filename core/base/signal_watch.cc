@@ -67,7 +67,7 @@ SignalWatch::SignalWatch(std::vector<int> signals) : signals_(std::move(signals)
   const std::scoped_lock lock(slots_mutex);
   for (const int number : signals_) {
     ++slots.at(number).watches;
-    seen_ += slots[number].count;
+    seen_.push_back(slots[number].count);
     go_in_front(number);
   }
 }
@@ -82,14 +82,20 @@ SignalWatch::~SignalWatch() {
   }
 }
 
-bool SignalWatch::take() {
+int SignalWatch::take() {
   const std::scoped_lock lock(slots_mutex);
-  std::uint64_t count = 0;
-  for (const int number : signals_) {
-    go_in_front(number);
-    count += slots[number].count;
+  int found = 0;
+  for (std::size_t i = 0; i < signals_.size(); ++i) {
+    go_in_front(signals_[i]);
+    const std::uint64_t count = slots[signals_[i]].count;
+    if (std::exchange(seen_[i], count) != count) found = signals_[i];
   }
-  return std::exchange(seen_, count) != count;
+  return found;
+}
+
+bool SignalWatch::is_fatal(int number) {
+  struct sigaction current{};
+  return ::sigaction(number, nullptr, &current) == 0 && current.sa_handler == SIG_DFL;
 }
 
 }  // namespace shardkeep

@@ -14,13 +14,16 @@ class SignalWatch {
   SignalWatch& operator=(const SignalWatch&) = delete;
   ~SignalWatch();
 
-  /// Whether any came since the last call. If a handler has taken its place, it goes in front
+  /// One that came since the last call, or 0. If a handler has taken its place, it goes in front
   /// again.
-  bool take();
+  int take();
+
+  /// Whether the signal would end the process now.
+  static bool is_fatal(int number);
 
  private:
   std::vector<int> signals_;
-  std::uint64_t seen_ = 0;
+  std::vector<std::uint64_t> seen_;
 };
 
 }  // namespace shardkeep

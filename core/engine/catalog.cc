@@ -26,6 +26,18 @@ std::vector<Step> join_views(const std::vector<std::vector<Step>>& by_rank) {
   return steps;
 }
 
+[[noreturn]] void fail_for_rival(std::int64_t step) {
+  fail("another manager has saved step ", step, " under this root meanwhile; give each run a root ",
+       "of its own, or go on from there with restore()");
+}
+
+/// Something else may have been put there since it was last inspected.
+bool is_still_ours(Store& directory, StepStyle style, std::int64_t number) {
+  using enum Step::Kind;
+  const Step::Kind kind = inspect_step(directory, style, number).value_or(Step{}).kind;
+  return kind != Foreign && kind != Linked && kind != Misplaced;
+}
+
 }  // namespace
 
 void Catalog::scan(Session& session, Store& root) {
@@ -36,19 +48,37 @@ void Catalog::scan(Session& session, Store& root) {
   share(session, is_leader ? look(root, {}) : std::vector<Step>{});
 }
 
-void Catalog::admit(std::int64_t step) {
+std::optional<double> Catalog::admit(std::int64_t step, std::optional<double> metric) {
   const std::scoped_lock lock(mutex_);
-  for (const Step& other : steps_) {
-    if (other.number == step && other.kind == Step::Kind::Misplaced) {
+  if (const auto same = std::ranges::find(steps_, step, &Step::number); same != steps_.end()) {
+    if (same->kind == Step::Kind::Misplaced) {
       fail("the directory holds a copy of another step; move that away");
     }
+    if (same->kind == Step::Kind::Linked) {
+      fail("the step is a link to a checkpoint elsewhere; remove the link, or save a later step");
+    }
+    if (!metric && !abandoned_.contains(step)) metric = same->metric;
   }
   const auto newest = std::ranges::find_if(steps_.rbegin(), steps_.rend(), [&](const Step& other) {
     return other.is_listed() && !abandoned_.contains(other.number);
   });
-  if (style_ == StepStyle::Xla || newest == steps_.rend() || newest->number <= step) return;
+  if (style_ == StepStyle::Xla || newest == steps_.rend() || newest->number <= step) return metric;
   fail("step ", step, " is lower than step ", newest->number, ", which is there already; go on ",
        "from restore(), go back with restore(step=), or give a new run a root of its own");
+}
+
+void Catalog::require_no_rival(Session& session, Store& root, std::int64_t step) {
+  const StoreScope scope(session, root);
+  session.enter("finding the steps");
+  session.exchange(0, [&](const auto& /*arrivals*/) {
+    std::vector<Step> trusted = known();
+    std::erase_if(trusted, [](const Step& other) { return other.kind == Step::Kind::Unfinished; });
+    for (const Step& other : look(root, trusted)) {
+      if (is_rivals(other, trusted)) fail_for_rival(other.number);
+    }
+    return 0;
+  });
+  attempted_.insert(step);
 }
 
 void Catalog::settle(Session& session, Store& root, std::int64_t step, const SaveResult& saved) {
@@ -73,15 +103,11 @@ void Catalog::settle(Session& session, Store& root, std::int64_t step, const Sav
       share(session, saved.is_keeper ? look(root, trusted) : std::vector<Step>{});
   const Numbers expired = session.exchange(0, [&](const auto& /*arrivals*/) {
     for (const Step& other : steps) {
-      if (other.number <= step || !other.is_listed() ||
-          std::ranges::count(trusted, other.number, &Step::number) > 0) {
-        continue;
-      }
-      fail("another manager has saved step ", other.number, " under this root meanwhile, and may ",
-           "delete this one; give each run a root of its own");
+      if (other.number > step && is_rivals(other, trusted)) fail_for_rival(other.number);
     }
     return choose_expired(steps, step, retention_);
   });
+  attempted_.erase(step);
   if (!expired.empty()) remove(session, root, expired, saved.is_keeper);
 }
 
@@ -92,7 +118,7 @@ void Catalog::remove(Session& session, Store& root, Numbers expired, bool is_kee
     for (const std::int64_t step : is_keeper ? expired : Numbers{}) {
       try {
         Subdirectory directory(root, name_of(step));
-        stage(directory, style_);
+        if (is_still_ours(directory, style_, step)) stage(directory, style_);
       } catch (const Error& error) {
         own.emplace_back(step, error.what());
         session.poll()();
@@ -111,6 +137,11 @@ void Catalog::remove(Session& session, Store& root, Numbers expired, bool is_kee
     std::erase_if(steps_,
                   [&](const Step& one) { return std::ranges::count(expired, one.number) > 0; });
   }
+}
+
+bool Catalog::is_rivals(const Step& step, const std::vector<Step>& trusted) const {
+  return step.kind == Step::Kind::Managed && !attempted_.contains(step.number) &&
+         !std::ranges::binary_search(trusted, step.number, {}, &Step::number);
 }
 
 /// A step in `trusted` is taken to be as it was, if it is still there.

@@ -21,8 +21,11 @@ class Catalog {
   /// Looks at every step anew.
   void scan(Session& session, Store& root);
 
-  /// Throws unless `step` may be saved now.
-  void admit(std::int64_t step);
+  /// Throws unless `step` may be saved now. Returns its metric, which may be the one that it had.
+  std::optional<double> admit(std::int64_t step, std::optional<double> metric);
+
+  /// Comes before `step` is written. Throws if another manager has saved since this one looked.
+  void require_no_rival(Session& session, Store& root, std::int64_t step);
 
   /// Follows the commit of `step` in its session, and deletes what is no longer kept.
   void settle(Session& session, Store& root, std::int64_t step, const SaveResult& saved);
@@ -39,6 +42,7 @@ class Catalog {
 
  private:
   std::vector<Step> look(Store& root, const std::vector<Step>& trusted) const;
+  [[nodiscard]] bool is_rivals(const Step& step, const std::vector<Step>& trusted) const;
   std::vector<Step> share(Session& session, const std::vector<Step>& seen);
   void remove(Session& session, Store& root, std::vector<std::int64_t> expired, bool is_keeper);
   std::vector<Step> known();
@@ -48,6 +52,8 @@ class Catalog {
   std::mutex mutex_;
   std::vector<Step> steps_;
   std::set<std::int64_t> damaged_;
+  /// Its own saves that failed, and may have committed all the same.
+  std::set<std::int64_t> attempted_;
   /// Steps above the one that was restored, which do not stand in the way.
   std::set<std::int64_t> abandoned_;
 };

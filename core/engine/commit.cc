@@ -107,6 +107,10 @@ bool publish(Session& session, Store& store, const Commit& commit) {
 }  // namespace
 
 void remove_data_directory(Store& store, const std::string& id) {
+  if (store.is_link(data_directory(id))) {
+    store.remove(data_directory(id));
+    return;
+  }
   const Group::Keys names = store.list(data_directory(id)).value_or(Group::Keys{});
   for_each_request(store, names.size(), [&](std::size_t i) {
     if (const auto number = data_file_number(names[i])) store.remove(data_file_name(id, *number));

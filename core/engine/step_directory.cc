@@ -22,20 +22,7 @@ Step step_of_manifest(const StoredManifest& stored, std::int64_t number) {
   return step;
 }
 
-}  // namespace
-
-std::string step_name(StepStyle style, std::int64_t number) {
-  return concat(style == StepStyle::Own ? "step-" : "", number);
-}
-
-std::optional<std::int64_t> step_number(StepStyle style, const std::string& name) {
-  const std::string digits = name.substr(name.find('-') + 1);
-  if (!is_number(digits) || digits.size() > 18) return std::nullopt;
-  const std::int64_t number = std::stoll(digits);
-  return step_name(style, number) == name ? std::optional(number) : std::nullopt;
-}
-
-std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t number) {
+std::optional<Step> inspect_contents(Store& directory, StepStyle style, std::int64_t number) {
   Listing listing;
   try {
     listing = list_checkpoint(directory);
@@ -63,6 +50,25 @@ std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t
   if (!listing.highest_id().empty()) return Step{number, Step::Kind::Damaged};
   // torch_xla's manager takes one of its own without the marker for unfinished.
   return style == StepStyle::Own ? std::optional(Step{number, Step::Kind::Foreign}) : std::nullopt;
+}
+
+}  // namespace
+
+std::string step_name(StepStyle style, std::int64_t number) {
+  return concat(style == StepStyle::Own ? "step-" : "", number);
+}
+
+std::optional<std::int64_t> step_number(StepStyle style, const std::string& name) {
+  const std::string digits = name.substr(name.find('-') + 1);
+  if (!is_number(digits) || digits.size() > 18) return std::nullopt;
+  const std::int64_t number = std::stoll(digits);
+  return step_name(style, number) == name ? std::optional(number) : std::nullopt;
+}
+
+std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t number) {
+  std::optional<Step> step = inspect_contents(directory, style, number);
+  if (!step || step->kind == Step::Kind::Misplaced || !directory.is_link("")) return step;
+  return step->is_listed() ? std::optional(Step{number, Step::Kind::Linked}) : std::nullopt;
 }
 
 void retract_step(Store& directory, StepStyle style) {

@@ -21,6 +21,7 @@ Schedule::Schedule(Session& session, Group& group, Rules rules)
 }
 
 Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
+  if (must_stop_) return Decision::SaveAndStop;
   if (last_ && last_->first == step) return last_->second;
   watch();
   const bool is_timed = rules_.every_microseconds > 0;
@@ -29,27 +30,59 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
       (is_timed && (clock_->now() - last_save_).count() >= rules_.every_microseconds)) {
     decision = Decision::Save;
   }
-  const bool is_signalled = watch_ && watch_->take();
-  if (is_signalled) decision = Decision::SaveAndStop;
-
-  if (group_->size() > 1 && (is_timed || !rules_.signals.empty())) {
-    decision = claim(turn_, decision, poll);
-    for (std::int64_t turn = turn_ + 1; is_signalled && decision != Decision::SaveAndStop; ++turn) {
-      if (claim(turn, Decision::SaveAndStop, poll) == Decision::SaveAndStop) break;
-    }
-    ++turn_;
-    Group::Keys spent;  // a few at a time, so that no step is held up
-    while (group_->rank() == 0 && erased_ < passed_by_all_ && spent.size() < 2) {
-      spent.push_back(key(erased_++));
-    }
-    if (!spent.empty()) group_->erase(spent, poll);
+  if (const int number = watch_ ? watch_->take() : 0; number != 0) {
+    signal_ = number;
+    decision = Decision::SaveAndStop;
   }
-  last_ = {step, decision};
+  if (group_->size() > 1 && (is_timed || !rules_.signals.empty())) {
+    decision = agree(step, decision, poll);
+  }
+  must_stop_ = decision == Decision::SaveAndStop;
+  last_ = {step, must_stop_ ? Decision::Save : decision};
   return decision;
 }
 
-Schedule::Decision Schedule::claim(std::int64_t turn, Decision wish, const Poll& poll) {
-  return wire::decode<Decision>(group_->claim(key(turn), wire::encode(wish), poll));
+Schedule::Decision Schedule::agree(std::int64_t step, Decision wish, const Poll& poll) {
+  const Decision decision = claim(turn_++, step, wish, poll);
+  for (std::int64_t turn = turn_; wish == Decision::SaveAndStop && decision != wish; ++turn) {
+    if (claim(turn, std::nullopt, wish, poll) == wish) break;
+  }
+  Group::Keys spent;  // a few at a time, so that no step is held up
+  while (group_->rank() == 0 && erased_ < passed_by_all_ && spent.size() < 2) {
+    spent.push_back(key(erased_++));
+  }
+  if (!spent.empty()) group_->erase(spent, poll);
+  return decision;
+}
+
+Schedule::Decision Schedule::claim(std::int64_t turn, std::optional<std::int64_t> step,
+                                   Decision wish, const Poll& poll) {
+  auto claimed = std::pair(step, wish);
+  std::string stored;
+  try {
+    stored = group_->claim(key(turn), wire::encode(claimed), poll);
+  } catch (const Error& error) {
+    if (error.cause() == Cause::TimedOut) throw;
+    return wish;  // rank 0 may have ended its loop and taken the store along. A save would tell.
+  }
+  claimed = wire::decode<decltype(claimed)>(stored);
+  if (step && claimed.first && claimed.first != step) {
+    fail("another rank is at step ", *claimed.first,
+         " in its place; every rank must call save and ", "should_save with the same steps");
+  }
+  return claimed.second;
+}
+
+void Schedule::note_stop() {
+  must_stop_ = false;
+  has_stopped_ = true;
+}
+
+int Schedule::stop_watching() {
+  if (const int number = watch_ ? watch_->take() : 0; number != 0) signal_ = number;
+  watch_.reset();
+  const int number = std::exchange(signal_, 0);
+  return number != 0 && !has_stopped_ && SignalWatch::is_fatal(number) ? number : 0;
 }
 
 void Schedule::note_save() {

@@ -32,20 +32,26 @@ class Schedule {
   Schedule(Session& session, Group& group, Rules rules);
 
   /// Every rank calls it with the same steps. For the same step twice in a row, the answer stands.
+  /// SaveAndStop stands for all steps, until note_stop().
   Decision decide(std::int64_t step, const Poll& poll);
 
   /// All ranks have begun to save the step that was last decided.
   void note_save();
+  /// The step that answers a signal is durable.
+  void note_stop();
 
   [[nodiscard]] bool is_alone() const { return group_->size() == 1; }
 
   /// The signals are watched from the first decision on, or between these calls.
   void watch();
-  void stop_watching() { watch_.reset(); }
+  /// Returns a signal that no save has answered and that would have ended the process, or 0.
+  int stop_watching();
 
  private:
   [[nodiscard]] std::string key(std::int64_t turn) const { return concat(name_, "/", turn); }
-  Decision claim(std::int64_t turn, Decision wish, const Poll& poll);
+  Decision agree(std::int64_t step, Decision wish, const Poll& poll);
+  Decision claim(std::int64_t turn, std::optional<std::int64_t> step, Decision wish,
+                 const Poll& poll);
 
   Group* group_;
   Clock* clock_;
@@ -54,6 +60,9 @@ class Schedule {
   std::optional<SignalWatch> watch_;
   Clock::Duration last_save_;
   std::optional<std::pair<std::int64_t, Decision>> last_;
+  int signal_ = 0;  // the last that came to this rank
+  bool must_stop_ = false;
+  bool has_stopped_ = false;
   std::int64_t turn_ = 0;
   std::int64_t passed_by_all_ = 0;
   std::int64_t erased_ = 0;

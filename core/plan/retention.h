@@ -17,6 +17,7 @@ struct Step {
     Damaged,     // something was, but it cannot be loaded
     Foreign,     // a checkpoint that no manager wrote
     Managed,
+    Linked,     // a link to a checkpoint elsewhere
     Misplaced,  // a copy of another step
   };
 

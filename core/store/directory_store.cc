@@ -48,6 +48,8 @@ class DirectoryStore final : public Store {
     return list_at(root_);
   }
 
+  bool is_link(const std::string& name) override { return files_->is_link(path_of(name)); }
+
   void make_directory(const std::string& directory) override {
     if (directory.empty() && mount_.is_fuse()) {
       Path path = mount_.point;

@@ -88,6 +88,9 @@ class Store {
   /// An empty one need not. Throws Cause::NotADirectory if the root is a file.
   virtual std::optional<std::vector<std::string>> list(const std::string& directory) = 0;
 
+  /// Whether the name leads elsewhere, where nothing may be deleted through it.
+  virtual bool is_link(const std::string& /*name*/) { return false; }
+
   /// Durably creates a directory and its parents, unless they exist.
   virtual void make_directory(const std::string& directory) = 0;
 

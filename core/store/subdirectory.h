@@ -23,6 +23,7 @@ class Subdirectory final : public Store {
   std::optional<std::vector<std::string>> list(const std::string& directory) override {
     return parent_->list(full(directory));
   }
+  bool is_link(const std::string& name) override { return parent_->is_link(full(name)); }
   void make_directory(const std::string& directory) override {
     parent_->make_directory(full(directory));
   }

@@ -1,6 +1,7 @@
 """The checkpoints of a long run."""
 
 import math
+import operator
 import os
 import signal
 from collections.abc import Iterable
@@ -52,7 +53,7 @@ class Manager:
             every call of `save` saves.
         signals: After one of these on any rank, all ranks save one step and `should_stop` turns
             true. They are caught from the first `save`, or in a `with` block, until `close`.
-        overlap: As for `shardkeep.async_save`; call `wait_for_snapshot` before each optimizer step.
+        overlap: As for `shardkeep.async_save`.
 
     The other options are those of `shardkeep.save`.
     """
@@ -107,7 +108,7 @@ class Manager:
         return self._should_stop
 
     def should_save(self, step: int) -> bool:
-        """Whether `save(step)` will save, for a loop that has work to do first. All ranks agree."""
+        """Whether `save(step)` will save, for a loop with work to do first. All ranks call it."""
         return self._decide(check_count("the step", step, 0)) is not Decision.SKIP
 
     def save(
@@ -119,6 +120,7 @@ class Manager:
 
         Args:
             metric: For `keep_best` and `best_step`. Rank 0's counts, unless it is NaN or infinite.
+                A step that is saved again without one keeps the one that it had.
             force: Save although the step is not due.
 
         Returns:
@@ -142,8 +144,9 @@ class Manager:
             self._schedule.note_save()
             self._last = pending = saving.in_background(overlap=self._overlap and not is_last)
         if is_last:
-            self._should_stop = True
             pending.result()
+            self._schedule.note_stop()
+            self._should_stop = True
         return pending
 
     def wait_for_snapshot(self) -> None:
@@ -174,6 +177,8 @@ class Manager:
             missing_ok: Return None if there is no step at all, as at the start of a run.
         """
         self._require_open()
+        if "group" in options:
+            raise CheckpointError("restore takes no group=; give it to the Manager")
         run = self._run
         run.scan()
         steps = run.catalog.steps()
@@ -232,13 +237,12 @@ class Manager:
         return location.url.text if location.url else os.fspath(location)
 
     def close(self) -> None:
-        """Waits, frees the snapshot's memory, and leaves the signals as they were."""
-        self._is_closed = True
-        try:
-            self.wait()
-        finally:
-            self._schedule.stop_watching()
-            snapshot.free_unused()
+        """Waits, frees the snapshot's memory, and leaves the signals as they were.
+
+        A signal that came after the last step, and would have ended the process, ends it now.
+        """
+        if unanswered := self._close():
+            signal.raise_signal(unanswered)
 
     def __enter__(self) -> "Manager":
         self._require_open()
@@ -251,7 +255,19 @@ class Manager:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self.close()
+        if error is None:
+            self.close()
+        else:
+            self._close()
+
+    def _close(self) -> int:
+        self._is_closed = True
+        try:
+            self.wait()
+        finally:
+            unanswered = self._schedule.stop_watching()
+            snapshot.free_unused()
+        return unanswered
 
     @property
     def _root(self) -> str:
@@ -297,9 +313,9 @@ def _catalog(keep: Any, keep_every: Any, keep_best: Any, best: Any) -> _core.Cat
 
 def _signal_numbers(signals: Any) -> list[int]:
     with suppress(TypeError, ValueError):
-        numbers = {
-            int(number) for number in ([signals] if isinstance(signals, int) else signals or ())
-        }
+        numbers = set(
+            map(operator.index, [signals] if isinstance(signals, signal.Signals) else signals or ())
+        )
         if numbers <= signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             return sorted(numbers)
     raise CheckpointError(

@@ -127,6 +127,11 @@ def wait_for_saves(lane: Lane | None = None, *, only_to: bytes | None = None) ->
             concurrent.futures.Future.exception(entry.future)
 
 
+def wait_for_snapshots() -> None:
+    for entry in list(_Process.entries):
+        entry.future.wait_for_snapshot()
+
+
 def take_unseen_failure() -> BaseException | None:
     """The oldest that has not been raised or asked for."""
     with _Process.lock:

@@ -68,12 +68,13 @@ class Run:
         """The body runs the save, or starts it. Old steps are deleted as its last part."""
         root = open_store(self.root, self.storage_options)
 
-        def settle(session: _core.Session, saved: _core.SaveResult) -> None:
-            self.catalog.settle(session, root, step, saved)
-
         with self._call("save", self.location_of(step), lane) as call:
-            self.catalog.admit(step)
-            options = dataclasses.replace(options, label=(step, metric()), after_commit=settle)
+            options = dataclasses.replace(
+                options,
+                label=(step, self.catalog.admit(step, metric())),
+                before_writing=lambda session: self.catalog.require_no_rival(session, root, step),
+                after_commit=lambda session, saved: self.catalog.settle(session, root, step, saved),
+            )
             call.session.enter("collecting the state")
             yield Saving(call, collect(), options)
 

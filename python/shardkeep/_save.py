@@ -63,7 +63,8 @@ def async_save(
 
     Args:
         overlap: Return before tensors above 1 MiB are copied. Those must not change until the
-            result's `wait_for_snapshot` has returned, so call that before the optimizer's step.
+            result's `wait_for_snapshot` has returned, as it has before any step of a torch
+            optimizer.
 
     Raises:
         CheckpointError: If the state cannot be saved, or the save before failed unseen. Any

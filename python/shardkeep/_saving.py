@@ -10,6 +10,7 @@ from typing import Any
 
 from shardkeep import _core, _pending
 from shardkeep._adapters import Array, Stager, adapt_tree
+from shardkeep._adapters.lagging import LaggingTensors
 from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, failing_together, warn
 from shardkeep._errors import CheckpointError, about
@@ -30,8 +31,9 @@ class SaveOptions:
     is_lenient: bool = False
     is_deduplicated: bool = False
     copies: int = 1
-    # A manager's step and metric, and its work once they are committed.
+    # A manager's step and metric, and its work around the save.
     label: tuple[int, float | None] | None = None
+    before_writing: Callable[[_core.Session], None] | None = None
     after_commit: Callable[[_core.Session, _core.SaveResult], None] | None = None
 
     @classmethod
@@ -66,6 +68,8 @@ class Saving:
         )
 
     def run(self) -> _core.SaveResult:
+        if self._options.before_writing is not None:
+            self._options.before_writing(self._call.session)
         saved = self._save.write_and_commit()
         if self._options.after_commit is not None:
             self._options.after_commit(self._call.session, saved)
@@ -81,7 +85,8 @@ class Saving:
         """Takes the snapshot. It must be the last thing in the call, which it takes over."""
         call, future = self._call, PendingSave[Any]()
         self._save.take_snapshot(overlap)
-        versions = self._large_versions() if overlap else {}
+        assert self._held is not None
+        lagging = [LaggingTensors(*self._held[:2])] if overlap else []
 
         def finish_snapshot() -> None:
             with errors(), failing_together(call.session):
@@ -89,8 +94,8 @@ class Saving:
                     self._save.finish_snapshot()
                 finally:
                     self._stager.finish_snapshot()
-                if versions:
-                    self._require_unchanged(versions)
+                if lagging:
+                    self._require_unchanged(lagging.pop())
                 self._held = None
 
         def save() -> Any:
@@ -111,32 +116,13 @@ class Saving:
         call.handed_over_with = warnings
         return future
 
-    def _large_versions(self) -> dict[int, int]:
-        """torch counts the changes in place to a tensor. These are of the ones whose copy lags."""
-        assert self._held is not None
-        tree, arrays, _ = self._held
-        versions = {}
-        for number, array in arrays.items():
-            content = tree.nodes[number].content
-            with suppress(AttributeError, RuntimeError):
-                is_large = content.numel() * content.element_size() > _core.SMALL_BYTES
-                if is_large and (array.is_sliceable or not array.staged_bytes):
-                    versions[number] = content._version
-        return versions
-
-    def _require_unchanged(self, versions: dict[int, int]) -> None:
-        assert self._held is not None
-        now = self._large_versions()
-        if changed := [
-            number for number, version in versions.items() if now.get(number) != version
-        ]:
-            finding = (
-                f"'{self._held[0].name(changed[0])}' was changed before its snapshot was taken; "
-                "wait for the snapshot before the optimizer's step"
-            )
-            if not self._options.is_lenient:
-                raise CheckpointError(finding)
-            self._call.warnings.append(finding)
+    def _require_unchanged(self, lagging: LaggingTensors) -> None:
+        if (name := lagging.first_changed()) is None:
+            return
+        finding = f"'{name}' was changed before its snapshot was taken; wait for the snapshot first"
+        if not self._options.is_lenient:
+            raise CheckpointError(finding)
+        self._call.warnings.append(finding)
 
 
 def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:

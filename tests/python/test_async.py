@@ -90,15 +90,41 @@ def test_with_overlap_small_tensors_are_copied_at_once_and_large_ones_before_the
     assert_same(shardkeep.load(path), state_at(1) | {"statistics": ramp(9)})
 
 
-@pytest.mark.parametrize("name", ["tensor", "staged"])
-def test_a_step_that_does_not_wait_for_the_snapshot_fails_the_save(path, name):
+@pytest.mark.parametrize("name", ["tensor", "staged", "pieces"])
+def test_a_change_that_does_not_wait_for_the_snapshot_fails_the_save(path, name):
     shardkeep.save(path, 1)
     with held_back("finish_snapshot"):
-        pending = shardkeep.async_save(path, state := state_at(1), overlap=True)
+        state = state_at(1) | {"pieces": ramp(LARGE)}
+        pieces = shardkeep.Sharded((LARGE,), [((0,), state["pieces"])])
+        pending = shardkeep.async_save(path, state | {"pieces": pieces}, overlap=True)
         state[name] += 1
     with pytest.raises(CheckpointError, match=f"'{name}' was changed before its snapshot"):
         pending.result()
     assert shardkeep.load(path) == 1
+
+
+def test_an_optimizer_waits_for_the_snapshot_by_itself(ranks, path):
+    def work(rank):
+        weight = torch.nn.Parameter(distribute(ramp(LARGE), (2,), Shard(0)))
+        weight.grad = torch.ones_like(weight)
+        step = threading.Thread(target=torch.optim.SGD([weight], lr=1, foreach=True).step)
+        with held_back("finish_snapshot"):
+            shardkeep.async_save(path, {"w": weight}, overlap=True)
+            step.start()
+            step.join(0.3)
+        step.join()
+        assert_same(weight.full_tensor(), ramp(LARGE, start=-1))
+        assert_same(shardkeep.load(path)["w"], ramp(LARGE))
+
+    ranks.run(2, work)
+
+
+def test_a_tensor_whose_data_is_swapped_meanwhile_keeps_its_memory(path):
+    weight = torch.nn.Parameter(torch.ones(1 << 24))
+    with held_back("finish_snapshot"):
+        shardkeep.async_save(path, {"w": weight}, overlap=True)
+        weight.data = torch.empty(0)
+    assert shardkeep.load(path)["w"].sum() == 1 << 24
 
 
 def test_fifty_saves_beside_barriers_and_all_reduces(ranks, path):

@@ -234,17 +234,51 @@ def test_going_back_keeps_the_later_steps_until_they_are_saved_again(path):
             manager.save(3, state_at(3))
 
 
-def test_of_two_managers_on_one_root_the_one_behind_is_told_and_deletes_nothing(ranks, path):
+def test_of_two_managers_on_one_root_the_first_to_save_goes_on(ranks, path):
     def work(rank):
-        with Manager(path, keep=1) as ahead, Manager(path, keep=1) as behind:
-            ahead.save(10, state_at(10)).result()
-            with pytest.raises(CheckpointError, match="another manager has saved step 10"):
-                behind.save(3, state_at(3)).result()
-            with pytest.raises(CheckpointError, match="lower than step 10"):
-                behind.save(4, state_at(4))
-            return restore(path)
+        with Manager(path, keep=1) as first, Manager(path, keep=1) as second:
+            first.save(10, state_at(10)).result()
+            for step in (3, 10, 10, 20):
+                with pytest.raises(CheckpointError, match="another manager has saved step 10"):
+                    second.save(step, state_at(0)).result()
+            assert restore(path) == 10
+            first.save(11, state_at(11))
+            second.restore()
+            second.save(12, state_at(12))
+        return second.steps()
 
-    assert ranks.run(2, work) == [10, 10]
+    assert ranks.run(2, work) == [[12], [12]]
+
+
+def test_nothing_is_deleted_or_replaced_through_a_link(tmp_path, path):
+    save_steps(tmp_path / "old", [5])
+    before = files_in(tmp_path / "old")
+    path.mkdir()
+    (path / "step-5").symlink_to("../old/step-5")
+    assert restore(path) == 5
+    with pytest.raises(CheckpointError, match="remove the link"):
+        save_steps(path, [5])
+    assert save_steps(path, [6, 7], keep=1) == [5, 7]
+
+    (data,) = (path / "step-7").glob("data.*")
+    data.symlink_to(data.rename(tmp_path / "moved"))
+    assert save_steps(path, [8], keep=1) == [5, 8]
+    assert (files_in(tmp_path / "old"), names_in(tmp_path / "moved")) == (before, ["0.distcp"])
+
+
+def test_a_checkpoint_that_takes_a_steps_place_meanwhile_stays(path):
+    with Manager(path, keep=1) as manager:
+        manager.save(1, "the manager's")
+        shardkeep.save(manager.path(1), "precious")
+        manager.save(2, "next")
+    assert shardkeep.load(path / "step-1") == "precious"
+
+
+def test_a_step_that_is_saved_again_keeps_its_metric(path):
+    with Manager(path, keep=1, keep_best=1) as manager:
+        for step, metric in [(1, 0.5), (2, 0.1), (2, None), (3, 0.9)]:
+            manager.save(step, step, metric=metric)
+    assert manager.steps() == [2, 3]
 
 
 @pytest.mark.parametrize("step", [-1, 1.5, "3", None, True, 10**30, {"w": 1}])
@@ -264,7 +298,7 @@ def test_a_step_that_is_no_whole_number(path, step):
         ({"every_seconds": -1}, "every_seconds= must be"),
         ({"best": "low"}, "'min' or 'max'"),
         ({"signals": [signal.SIGKILL]}, "can be caught"),
-        ({"signals": "SIGTERM"}, "can be caught"),
+        ({"signals": "12"}, "can be caught"),
     ],
 )
 def test_options_that_cannot_work(path, options, complaint):
@@ -274,3 +308,16 @@ def test_options_that_cannot_work(path, options, complaint):
 
 def test_ranks_must_agree_on_the_schedule(ranks, path):
     ranks.fail(2, lambda rank: Manager(path, every=1 + rank), "differ in every=")
+
+
+def test_a_rank_that_asks_about_another_step_is_told(ranks, path):
+    def work(rank):
+        with Manager(path, every=3) as manager:
+            if rank == 0:
+                manager.should_save(0)
+            dist.barrier()
+            if rank == 1:
+                with pytest.raises(CheckpointError, match="another rank is at step 0"):
+                    manager.save(1, 1)
+
+    ranks.run(2, work)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from shardkeep import Manager
-from support.tools import python
+from shardkeep import CheckpointError, Manager
+from support.tools import full_disk, python
 
 HERE = Path(__file__).parent
 
@@ -85,6 +85,41 @@ def test_the_signal_is_caught_only_while_the_manager_is_in_use_and_not_in_a_chil
         print(is_caught())
     """
     assert python(code, path).splitlines() == ["False", "True False", "later", "True [2]", "False"]
+
+
+def test_a_signal_stands_until_a_step_is_durable(path):
+    with Manager(path, every=100, signals=signal.SIGUSR2) as manager:
+        os.kill(os.getpid(), signal.SIGUSR2)
+        assert manager.should_save(2)
+        with full_disk(), pytest.raises(CheckpointError, match="too large"):
+            manager.save(1, bytes(999))
+        assert not manager.should_stop
+        manager.save(3, 3)
+        assert (manager.should_stop, manager.steps(), manager.save(4, 4)) == (True, [3], None)
+
+
+def test_a_signal_after_the_last_step_ends_the_process_once_that_is_durable(path):
+    code = (
+        "import os, sys, shardkeep\n"
+        "with shardkeep.Manager(sys.argv[1]) as manager:\n"
+        "    manager.save(1, 7), os.kill(os.getpid(), 15)\n"
+    )
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -signal.SIGTERM
+    assert Manager(path).restore() == (1, 7)
+
+
+def test_a_late_rank_ends_its_loop_although_rank_0_has_gone(ranks, path):
+    def work(rank):
+        with Manager(path, every=10) as manager:
+            dist.barrier()
+            if rank == 0:
+                os._exit(0)
+            with pytest.raises(RuntimeError):
+                dist.barrier()
+            time.sleep(0.2)
+            return manager.save(1, 1), "done"
+
+    assert ranks.attempt(2, work)[1].value == (None, "done")
 
 
 def test_a_job_that_is_stopped_twenty_times_ends_with_the_weights_of_an_unbroken_one(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from shardkeep import _core
 from shardkeep._adapters.snapshot import SnapshotMemory
 
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 # A view on the device, and its buffer.
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -66,8 +67,9 @@ def sample(shard: torch.Tensor, starts: Sequence[int], elements: int) -> bytes:
 
 def extract(parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
     """Copies each part to its offset. Returns what finishes those that may lag."""
-    if any(part.is_cuda for part, _, _ in parts):
-        snapshot.pin(_pin_for_cuda)
+    for gpu in {part.device for part, _, _ in parts if part.is_cuda}:
+        with torch.cuda.device(gpu):  # or each rank would open the first GPU too
+            snapshot.pin(_pin_for_cuda)
     memory = torch.from_numpy(snapshot.bytes)
     now: _Pairs = []
     late: dict[torch.device, _Pairs] = {}
@@ -102,7 +104,7 @@ def _start_beside(device: torch.device, pairs: _Pairs) -> Any:
 def _pin_for_cuda(address: int, size: int) -> Callable[[], object]:
     """In place, as torch's pinned allocator would round the size up to a power of two."""
     runtime = torch.cuda.cudart()
-    if int(runtime.cudaHostRegister(address, size, 0)) == 0:
+    if int(runtime.cudaHostRegister(address, size, _FOR_ALL_DEVICES)) == 0:
         return lambda: runtime.cudaHostUnregister(address)
     with contextlib.suppress(RuntimeError):  # copies work without, but the next launch would fail
         torch.zeros(1, device="cuda").add_(1)
@@ -133,6 +135,8 @@ def allocate(size: int, *, is_pinned: bool) -> torch.Tensor:
 def start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
     """On the current stream, and so after all that training has queued there."""
     device = (source if target.is_cpu else target).device
+    if not source.is_cpu:  # torch might flip the signs on the host, before the data is there
+        source = source.resolve_conj().resolve_neg()
     target.copy_(source, non_blocking=_stream_of(device) is not None)
 
 

@@ -100,7 +100,8 @@ class CheckpointManager:
         return True
 
     def restore(self, step: int, state_dict: dict[str, Any]) -> None:
-        wait_for_saves()
+        with as_both_errors():
+            self._run.scan()
         steps = self.all_steps()
         _require(
             step in steps, f"Cannot restore from untracked step {step}. Valid steps are: {steps}"
