@@ -61,7 +61,7 @@ install_wheel() {
 # conda_create DIRECTORY PACKAGE...: fails if there is no conda of any kind.
 conda_create() {
   local conda
-  conda=$(type -P micromamba mamba conda | head -n 1 | grep .) || return 1
+  conda=$(type -P micromamba || type -P mamba || type -P conda) || return 1
   "$conda" create -qy -p "$1" --override-channels -c conda-forge "${@:2}" >/dev/null ||
     die "cannot install ${*:2} from conda-forge"
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
+from shardkeep._collector import collector_paused
 from shardkeep._dcp import places, routing
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.save_hooks import run_save_planner
@@ -95,7 +96,9 @@ def _save(request: routing.Request, use_collectives: bool, finish: _Finish) -> A
         )
 
         def describe(saved: _core.SaveResult) -> stock.Metadata:
-            metadata: stock.Metadata = pickle.loads(saved.dcp_index())  # made just now, not read
+            index = saved.dcp_index()
+            with collector_paused():
+                metadata: stock.Metadata = pickle.loads(index)  # made just now, and not read
             metadata.storage_meta = about
             return metadata
 
