@@ -123,6 +123,7 @@ void bind_seams(const nb::module_& module) {
       .def("route", route)
       .def("enter", &Session::enter)
       .def("ignore_interrupts", &Session::ignore_interrupts)
+      .def("warn", &Session::warn)
       .def("take_warnings", [](Session& self) { return to_texts(self.take_warnings()); })
       .def("finish",
            [](Session& self) {

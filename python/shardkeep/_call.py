@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
@@ -32,15 +32,14 @@ class Call:
     memory: int
     channel: int
     start: float
-    warnings: list[str] = field(default_factory=list)
     # If set, it is filled in and logged at the end.
     figures: Figures | None = None
     # If set, another thread ends the call. These are the warnings so far.
     handed_over_with: list[str] | None = None
 
-    def take_warnings(self) -> list[str]:
-        taken, self.warnings = self.warnings + self.session.take_warnings(), []
-        return taken
+    def warn(self, message: str) -> None:
+        """It is shown when the call has ended."""
+        self.session.warn([printable(message)])
 
     def finish(self, stall: Callable[[], float] | None = None) -> None:
         moved, slowest_rank = self.session.finish()
@@ -113,7 +112,8 @@ def collective(
         if call.handed_over_with is None:
             call.finish()
     # Only now, so that a filter which makes them errors cannot strand the other ranks.
-    for message in call.take_warnings() if call.handed_over_with is None else call.handed_over_with:
+    so_far = call.handed_over_with
+    for message in session.take_warnings() if so_far is None else so_far:
         warn(message)
 
 

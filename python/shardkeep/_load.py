@@ -140,7 +140,7 @@ def load_tree(
     Filler(call, checkpoint, result, decoder, convert).run(targets)
     if converted:
         more = f", and {len(converted) - 1} more" * (len(converted) > 1)
-        call.warnings.append(f"casting {next(iter(converted.values()))}{more}")
+        call.warn(f"casting {next(iter(converted.values()))}{more}")
     if options.report is not None:
         options.report.missing, options.report.unexpected = missing, unexpected
     call.session.enter("restoring the state")

@@ -105,12 +105,12 @@ class Saving:
                     call.finish(lambda: stall + future._waited)
             finally:
                 self._stager.close()
-            for message in call.take_warnings():
+            for message in call.session.take_warnings():
                 warn(message)
             return self.report if result_of is None else result_of(saved)
 
         call.session.ignore_interrupts()  # to check for them takes the GIL
-        warnings = call.take_warnings()
+        warnings = call.session.take_warnings()
         stall = time.perf_counter() - call.start
         _pending.start(future, call.channel, call.location.resolved, finish_snapshot, save)
         call.handed_over_with = warnings
@@ -122,7 +122,7 @@ class Saving:
         finding = f"'{name}' was changed before its snapshot was taken; wait for the snapshot first"
         if not self._options.is_lenient:
             raise CheckpointError(finding)
-        self._call.warnings.append(finding)
+        self._call.warn(finding)
 
 
 def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:
@@ -137,7 +137,7 @@ def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]
             )
             if not options.is_lenient:
                 raise CheckpointError(finding)
-            call.warnings.append(finding)
+            call.warn(finding)
 
     if refused and tree.rules is Rules.NATIVE:  # only our own load takes allow=
         _warn_of_refused(call, tree, refused)
@@ -150,7 +150,7 @@ def _warn_of_refused(call: Call, tree: Tree, refused: dict[str, int]) -> None:
         f"{name} (in '{tree.name(node)}')" for name, node in refused.items() if name not in safe
     )
     if listed:
-        call.warnings.append(f"a load will refuse {listed} unless it is given in allow=")
+        call.warn(f"a load will refuse {listed} unless it is given in allow=")
 
 
 def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:

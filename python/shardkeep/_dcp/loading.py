@@ -59,7 +59,7 @@ def _load(request: routing.Request) -> Any:
             load_tree(call, checkpoint, _tree_with_memory(state, rules), decoder, options)
         if decoder.trusted:
             names = ", ".join(decoder.trusted)
-            call.warnings.append(f"unpickled {names}, which can run code, as stock DCP does")
+            call.warn(f"unpickled {names}, which can run code, as stock DCP does")
     return state
 
 
@@ -72,7 +72,7 @@ def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:
         )
         if routing.settings.is_strict:
             raise CheckpointError(f"{finding}; choose one with shardkeep.load(prefer=)")
-        call.warnings.append(f"{finding}; loading stock's")
+        call.warn(f"{finding}; loading stock's")
     return checkpoint
 
 
