@@ -25,6 +25,8 @@ def stock():
 
 
 def manager_of(module, path, *arguments, **options):
+    if module is not ours:
+        os.makedirs(path, exist_ok=True)  # its ranks race to make it, and the loser fails
     return module.CheckpointManager(str(path), *arguments, chkpt_on_preemption=False, **options)
 
 
