@@ -23,7 +23,9 @@ def test_a_signal_to_any_one_rank_makes_all_save_one_step_and_stop(ranks, path, 
         previous = signal.signal(signal.SIGTERM, lambda *_: earlier.append(rank))
         with Manager(path, every=1000) as manager:
             for step in range(1, 1000):
-                time.sleep(0.002 * rank)  # the ranks drift apart, as nothing holds them together
+                time.sleep(0.002 * rank)  # the ranks drift apart
+                if step % 50 == 0:  # but none runs to the end before the signal comes
+                    dist.barrier()
                 if rank == signalled and step == 5:
                     os.kill(os.getpid(), signal.SIGTERM)
                 pending = manager.save(step, {"step": step})
