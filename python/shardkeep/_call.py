@@ -19,7 +19,7 @@ from shardkeep._report import Figures, write_line
 from shardkeep._secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
 
-_LONGEST_TIMEOUT = 1e8
+LONGEST_TIMEOUT = 1e8
 # These only look, and so neither wait for saves to other paths nor raise their failures.
 _LOOKING = ("open", "read", "list the steps in")
 
@@ -89,7 +89,7 @@ def collective(
     location = _unchecked_location(path)
     seconds = _core.DEFAULT_TIMEOUT
     try:
-        seconds = min(check_positive("timeout", timeout, "seconds"), _LONGEST_TIMEOUT)
+        seconds = min(check_positive("timeout", timeout, "seconds"), LONGEST_TIMEOUT)
         location = path if isinstance(path, Location) else find(path)
         store = open_store(location, storage_options)
         memory = int(min(check_positive("memory", memory, "bytes"), sys.maxsize))

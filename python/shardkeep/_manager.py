@@ -11,19 +11,19 @@ from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from shardkeep import _core
 from shardkeep._adapters import snapshot
-from shardkeep._call import check_choice, check_positive, warn
+from shardkeep._call import LONGEST_TIMEOUT, check_choice, check_positive, warn
 from shardkeep._core import Decision
 from shardkeep._errors import CheckpointError, explain
 from shardkeep._load import load
 from shardkeep._paths import PathLike
 from shardkeep._pending import (
     PendingSave,
+    log_unseen_failure,
     raise_unseen_failure,
-    take_unseen_failure,
     wait_for_saves,
 )
 from shardkeep._ranks import resolve_group
-from shardkeep._report import SaveReport, log
+from shardkeep._report import SaveReport
 from shardkeep._run import Run, check_count
 from shardkeep._saving import SaveOptions
 from shardkeep._state.tree import Rules, Tree
@@ -136,8 +136,7 @@ class Manager:
         is_last = decision is Decision.SAVE_AND_STOP
         if is_last:  # nothing may stand in the way of this one
             wait_for_saves()
-            if failure := take_unseen_failure():
-                log.error("a background save failed: %s", failure)
+            log_unseen_failure()
         with self._run.saving(
             step, lambda: Tree(state, Rules.NATIVE), self._options, metric=lambda: _metric(metric)
         ) as saving:
@@ -280,7 +279,7 @@ class Manager:
     def _decide(self, step: int) -> Decision:
         self._require_open()
         try:
-            return self._schedule.decide(step, min(self._run.timeout, 1e8))
+            return self._schedule.decide(step, min(self._run.timeout, LONGEST_TIMEOUT))
         except _core.Error as error:
             raise CheckpointError(
                 f"cannot agree whether to save step {step}: {explain(error)}"

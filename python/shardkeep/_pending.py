@@ -2,7 +2,6 @@
 
 import atexit
 import concurrent.futures
-import logging
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from shardkeep import _core
+from shardkeep._report import log
 
 T = TypeVar("T")
 
@@ -147,8 +147,14 @@ def raise_unseen_failure() -> None:
         raise failure
 
 
+def log_unseen_failure() -> bool:
+    """For where it must not be raised. Returns whether there was one."""
+    if failure := take_unseen_failure():
+        log.error("a background save failed: %s", failure)
+    return failure is not None
+
+
 def _finish_all() -> None:
     wait_for_saves()
-    while failure := take_unseen_failure():
-        logging.getLogger("shardkeep").error("a background save failed: %s", failure)
+    while log_unseen_failure():
         _core.fail_at_exit()

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,7 @@ class Run:
         self, root: PathLike, find: Callable[[PathLike], Location] = locate
     ) -> Iterator[Call]:
         """The body runs before the root is scanned. Later calls keep to where it was found."""
-        arguments = self.group, self.timeout, self.memory, self.storage_options
-        with collective("open a manager on", root, *arguments, find=find) as call:
+        with self._call("open a manager on", root, find=find) as call:
             self.root = call.location
             yield call
             self.catalog.scan(call.session, call.store)
@@ -68,7 +67,7 @@ class Run:
         """The body runs the save, or starts it. Old steps are deleted as its last part."""
         root = open_store(self.root, self.storage_options)
 
-        with self._call("save", self.location_of(step), lane) as call:
+        with self._call("save", self.location_of(step), lane=lane) as call:
             options = dataclasses.replace(
                 options,
                 label=(step, self.catalog.admit(step, metric())),
@@ -78,6 +77,6 @@ class Run:
             call.session.enter("collecting the state")
             yield Saving(call, collect(), options)
 
-    def _call(self, verb: str, location: Location, lane: Lane | None = None) -> Any:
+    def _call(self, verb: str, path: PathLike, **options: Any) -> AbstractContextManager[Call]:
         arguments = self.group, self.timeout, self.memory, self.storage_options
-        return collective(verb, location, *arguments, lane=lane)
+        return collective(verb, path, *arguments, **options)

@@ -25,11 +25,12 @@ def locate_as_stock(path: Any, storage: Any) -> Location:
     """Stock reaches a URL through fsspec. So do we, if that could mean another identity."""
     location = locate(path)
     url = location.url
-    if url is None or not (url.cloud or _file_system_of(storage) is not None):
+    files = _file_system_of(storage)
+    if url is None or (not url.cloud and files is None):
         return location
     from shardkeep._storage.obstore import is_available
 
-    if (files := _file_system_of(storage)) is not None:
+    if files is not None:
         url = dataclasses.replace(url, through_fsspec=True, file_system=files)
     elif _fsspec_serves(url.scheme, only_if_configured=is_available(url.cloud)):
         url = dataclasses.replace(url, through_fsspec=True)
