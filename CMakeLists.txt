@@ -7,6 +7,7 @@ endif()
 
 option(SHARDKEEP_PYTHON "Build the Python module" OFF)
 option(SHARDKEEP_TESTS "Build the C++ tests, which need GoogleTest, RapidCheck and zlib" OFF)
+option(SHARDKEEP_BENCHMARKS "Offer the target scale, which simulates thousands of ranks" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -52,4 +53,7 @@ endif()
 
 if(SHARDKEEP_TESTS)
   add_subdirectory(tests/core)
+endif()
+if(SHARDKEEP_BENCHMARKS)
+  add_subdirectory(benchmarks/scale)
 endif()

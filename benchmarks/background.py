@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from memory import MIB, SLACK, status
-from speed import State
+from harness import MIB, State
+from memory import SLACK, status
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep

@@ -10,18 +10,19 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from harness import MIB, parser_with_places
 
 import shardkeep
 from shardkeep import _core
 
-MIB = 1 << 20
 SLACK = 32 * MIB
 
 # Each makes the same numbers every time.
 STATES: dict[str, Callable[[], list[torch.Tensor]]] = {
     "41 tensors, 1 GB": lambda: [torch.randn(2560, 2560) for _ in range(41)],
-    "one tensor, 512 MiB": lambda: [torch.randn(8192, 16384)],
-    "the same, transposed": lambda: [torch.randn(8192, 16384).T],
+    "one tensor, 4.3 GB": lambda: [torch.arange(2**30 + 2**20, dtype=torch.int32).view(-1, 2**15)],
+    "512 MiB, transposed": lambda: [torch.randn(8192, 16384).T],
+    "5,000 tensors of 16 KiB": lambda: [torch.randn(64, 64) for _ in range(5000)],
     # A conjugate view is staged through the host just as a tensor on a device is.
     "41 staged tensors, 1 GB": lambda: [
         torch.randn(2560, 1280, dtype=torch.cfloat).conj() for _ in range(41)
@@ -70,11 +71,12 @@ def report(name: str, path: str, budget: int) -> bool:
 
 
 def main() -> int:
+    arguments = parser_with_places(__doc__).parse_args()
     print("Extra peak memory in MiB; the bound is memory= plus 32")
     within = True
     for name in STATES:
         for budget in (_core.DEFAULT_MEMORY, 64 * MIB):
-            with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
+            with tempfile.TemporaryDirectory(dir=arguments.disk) as path:
                 within &= report(name, path, budget)
     return 0 if within else 1
 

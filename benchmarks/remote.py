@@ -23,7 +23,7 @@ import fsspec
 import memory
 import torch
 import torch.distributed.checkpoint as dcp
-from speed import SIDE, TENSORS, State, Step, seconds
+from harness import SIDE, TENSORS, State, Step, seconds
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
 import shardkeep

@@ -1,108 +1,106 @@
-"""Times shardkeep and stock DCP side by side, in one process, on 1 GB."""
+"""Times shardkeep, its peers and fio side by side in one process, and draws the chart."""
 
-import argparse
+import logging
 import shutil
 import statistics
 import tempfile
-import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+import chart
+import fio
+import harness
 import torch
-import torch.distributed.checkpoint as dcp
+from chart import Times
+from contenders import OURS, Contender, all_contenders
+from harness import State, Target
 
-import shardkeep
-import shardkeep.dcp
 from shardkeep import _core
 
-State = dict[str, torch.Tensor]
-Step = Callable[[Path | str, State], object]
 
-TENSORS, SIDE = 41, 2560
-FOREIGN = "shardkeep on DCP's"  # stock DCP saves, and shardkeep loads
-# What is timed, and how many times as fast as stock DCP it should be.
-TARGETS = {("shardkeep", "save"): 1.5, ("shardkeep", "load"): 3.0, (FOREIGN, "load"): 2.5}
-
-
-def stock(threads: int) -> tuple[Step, Step]:
-    return (
-        lambda path, state: dcp.save(
-            state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads)
-        ),
-        lambda path, state: dcp.load(state, checkpoint_id=path),
-    )
+@dataclass
+class Work:
+    title: str
+    make_state: Callable[[], State]
+    is_on_disk: bool
+    # How many times as fast as whom, for a save and a load.
+    targets: dict[str, tuple[float, float]]
 
 
-CONTENDERS: dict[str, tuple[Step, Step]] = {
-    "shardkeep": (shardkeep.save, shardkeep.load),
-    "DCP, default": stock(1),
-    "DCP, 2 threads": stock(2),
-    "DCP, 4 threads": stock(4),
+WORKS = {
+    "tmpfs": Work("1.07 GB in 41 tensors, tmpfs", harness.large_state, False, {"peer": (1.5, 1.2)}),
+    "disk": Work("1.07 GB in 41 tensors, disk", harness.large_state, True, {"peer": (1, 1), "fio": (0.9, 0.9)}),
+    "small": Work("5,000 tensors of 16 KiB, disk", harness.small_state, True, {"peer": (1.5, 2), "DCP": (10, 10)}),
 }
-STOCK = [name for name in CONTENDERS if name != "shardkeep"]
-CONTENDERS[FOREIGN] = (
-    stock(1)[0],
-    lambda path, state: shardkeep.dcp.load(state, checkpoint_id=path),
-)
 
 
-def seconds(step: Step, path: Path | str, state: State) -> float:
-    start = time.perf_counter()
-    step(path, state)
-    return time.perf_counter() - start
+def run(contender: Contender, path: Path, source: State, target: State) -> tuple[float, float]:
+    save = harness.seconds(contender.save, path, source)
+    harness.make_cold(path)
+    harness.blank(target)
+    load = harness.seconds(contender.load, path, target)
+    harness.require_equal(target, source, contender.name)
+    return save, load
 
 
-def measure(root: Path, rounds: int) -> dict[tuple[str, str], list[float]]:
-    source = {f"layer{n}": torch.randn(SIDE, SIDE) for n in range(TENSORS)}
-    target = {name: torch.empty_like(tensor) for name, tensor in source.items()}
-    times = defaultdict(list)
-    names = list(CONTENDERS)
-    for turn in range(rounds + 1):  # the first warms up
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            save, load = CONTENDERS[name]
-            for tensor in target.values():
-                tensor.fill_(-7)
-            path = root / "checkpoint"
-            took = {"save": seconds(save, path, source), "load": seconds(load, path, target)}
-            if not all(torch.equal(target[key], source[key]) for key in source):
-                raise SystemExit(f"{name} loaded wrong data")
-            shutil.rmtree(path)
-            for verb in took if turn else ():
-                times[name, verb].append(took[verb])
+def measure(work: Work, contenders: list[Contender], root: Path, rounds: int) -> Times:
+    source = work.make_state()
+    target = {key: torch.zeros_like(tensor) for key, tensor in source.items()}
+    size, path = harness.size_of(source), root / "checkpoint"
+    modes = list(fio.MODES)[: None if work.is_on_disk else 1]
+    entrants: list[Contender | str] = [*contenders, *modes]
+    times: Times = defaultdict(list)
+    for entrant, counts in harness.in_turns(entrants, rounds):
+        harness.settle(size)
+        if isinstance(entrant, str):
+            name, took = entrant, fio.measure(entrant, path, size)
+        else:
+            name, took = entrant.name, run(entrant, path, source, target)
+        shutil.rmtree(path)
+        for verb, value in zip(("save", "load"), took, strict=True):
+            times[name, verb] += [value] * counts
     return times
 
 
+def report(work: Work, times: Times) -> None:
+    print(f"\n{work.title}\n\n| | Save | Load |\n|---|---|---|")
+    for name in dict.fromkeys(name for name, _ in times):
+        print(f"| {name} | {harness.spread(times[name, 'save'])} | {harness.spread(times[name, 'load'])} |")
+    print()
+    for position, verb in enumerate(("save", "load")):
+        medians = {n: statistics.median(v) for n, v in chart.best_settings(times, verb).items()}
+        peers = [name for name in medians if name not in (OURS, "fio")]
+        for whom, wanted in work.targets.items():
+            name = min(peers, key=medians.__getitem__) if whom == "peer" else whom
+            if name in medians:
+                print(Target(f"{verb} against {name}", medians[name] / medians[OURS], wanted[position]), flush=True)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default="/dev/shm", help="where to save (default: tmpfs)")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser = harness.parser_with_places(__doc__, rounds=7)
+    parser.add_argument("--work", choices=WORKS, action="append", help="only this; may be repeated")
+    parser.add_argument("--peer", action="append", help="only peers whose name starts so")
+    parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is")
-    with tempfile.TemporaryDirectory(dir=arguments.directory) as root:
-        times = measure(Path(root), arguments.rounds)
-
-    median = {key: statistics.median(values) for key, values in times.items()}
-    print(
-        f"{TENSORS * SIDE * SIDE * 4 / 1e9:.2f} GB in {TENSORS} tensors, in {arguments.directory}"
-    )
-    print(f"torch {torch.__version__}, CRC by {_core.CRC_KERNEL}; median seconds (least to most)")
-    for (name, verb), values in sorted(times.items(), key=lambda item: item[0][::-1]):
-        if (name, verb) == (FOREIGN, "save"):
-            continue
-        print(
-            f"  {verb} {name:18} {median[name, verb]:.3f} ({min(values):.3f} to {max(values):.3f})"
-        )
-    for (contender, verb), wanted in TARGETS.items():
-        ours, default = median[contender, verb], median["DCP, default", verb]
-        best = min(median[name, verb] for name in STOCK)
-        for peer, time_taken in (("as it comes", default), ("at its best", best)):
-            ratio = time_taken / ours
-            verdict = "met" if ratio >= wanted else "MISSED"
-            print(
-                f"{verb}, {contender}: {ratio:.2f}x DCP {peer}; the target, {wanted}x, is {verdict}"
-            )
+    logging.disable(logging.WARNING)
+    chosen = (OURS, *(arguments.peer or [""]))
+    contenders = [one for one in all_contenders() if one.name.startswith(chosen)]
+    if len(contenders) == 1:
+        parser.error("no peer has such a name; try safetensors, torch, DCP or Orbax")
+    print(f"torch {torch.__version__}, CRC by {_core.CRC_KERNEL}")
+    print(f"Median seconds of {arguments.rounds} rounds, with the range")
+    results = {}
+    for work in (WORKS[name] for name in arguments.work or WORKS):
+        place = arguments.disk if work.is_on_disk else arguments.tmpfs
+        with tempfile.TemporaryDirectory(dir=place) as root:
+            results[work.title] = measure(work, contenders, Path(root).resolve(), arguments.rounds)
+        report(work, results[work.title])
+    chart.draw(results, arguments.chart)
+    print(f"\nThe chart is in {arguments.chart}")
 
 
 if __name__ == "__main__":

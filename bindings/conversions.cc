@@ -12,6 +12,24 @@ void place(View& shard, std::uintptr_t address, Dims strides) {
   shard.strides = std::move(strides);
 }
 
+Key to_key(nb::handle key) {
+  if (nb::isinstance<nb::str>(key)) return Key::of(nb::cast<std::string>(key));
+  return std::make_from_tuple<Key>(nb::cast<std::tuple<Key::Kind, std::string, std::string>>(key));
+}
+
+nb::object from_key(const Key& key) {
+  if (key.kind == Key::Kind::Text) return to_text(key.text);
+  return nb::make_tuple(key.kind, to_text(key.text), key.pickle);
+}
+
+LocalArray to_packed_array(nb::handle item) {
+  auto [name, shape, address] = nb::cast<std::tuple<std::string, Dims, std::uintptr_t>>(item);
+  LocalArray array{&dtype_named(name), std::move(shape), {}, 0, "", false};
+  auto* data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  array.shards.push_back(View::packed(Box::whole(array.shape), *array.dtype, data));
+  return array;
+}
+
 }  // namespace
 
 nb::str to_text(const std::string& bytes) {
@@ -29,7 +47,12 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
   using Shard = std::tuple<Dims, Dims, std::uintptr_t, Dims, std::int64_t>;
   using Spec = std::tuple<std::string, Dims, std::vector<Shard>, std::int64_t, std::string, bool>;
   std::vector<LocalArray> converted;
+  converted.reserve(nb::len(arrays));
   for (const nb::handle item : arrays) {
+    if (nb::len(item) < std::tuple_size_v<Spec>) {
+      converted.push_back(to_packed_array(item));
+      continue;
+    }
     auto [dtype, shape, shards, staged_bytes, identity, is_sliceable] = nb::cast<Spec>(item);
     LocalArray array{&dtype_named(dtype), std::move(shape),    {},
                      staged_bytes,        std::move(identity), is_sliceable};
@@ -44,13 +67,13 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
 }
 
 State to_state(nb::handle nodes, nb::handle arrays) {
-  using KeySpec = std::tuple<Key::Kind, std::string, std::string>;
-  using Spec = std::tuple<int, KeySpec, NodeKind, std::string, int, Fit>;
+  using Spec = std::tuple<int, nb::handle, NodeKind, std::string, int, Fit>;
   State state{{}, to_arrays(arrays), {}};
+  state.nodes.reserve(nb::len(nodes));
   for (const nb::handle item : nodes) {
     auto [parent, key, kind, type, array, fit] = nb::cast<Spec>(item);
     state.nodes.push_back({parent,
-                           std::make_from_tuple<Key>(std::move(key)),
+                           to_key(key),
                            kind,
                            std::move(type),
                            array,
@@ -65,7 +88,7 @@ nb::list from_result(const std::vector<ResultNode>& result) {
   nb::list nodes;
   for (const auto& [node, target, in_place] : result) {
     nodes.append(nb::make_tuple(
-        node.parent, nb::make_tuple(node.key.kind, to_text(node.key.text), node.key.pickle),
+        node.parent, from_key(node.key),
         node.kind, to_text(node.type), node.array, target, in_place));
   }
   return nodes;

@@ -53,7 +53,6 @@ nb::tuple open_value(const nb::bytes& item) {
 
 void bind_state(nb::module_& module) {
   nb::enum_<Key::Kind>(module, "KeyKind")
-      .value("TEXT", Key::Kind::Text)
       .value("INTEGER", Key::Kind::Integer)
       .value("PICKLED", Key::Kind::Pickled);
   nb::enum_<NodeKind>(module, "Kind")

@@ -50,6 +50,8 @@ void append_as(std::string& out, Value value) {
 
 constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
+constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_div(a, b) * b; }
+
 /// Page-aligned, uninitialised memory.
 class Buffer {
  public:

@@ -66,6 +66,12 @@ std::uint32_t crc_portable(Bytes data, std::uint32_t crc) {
   return ~state;
 }
 
+template <auto kRun>
+std::uint32_t copy_then(MutableBytes target, const std::byte* source, std::uint32_t crc) {
+  std::memcpy(target.data(), source, target.size());
+  return kRun(target, crc);
+}
+
 #if defined(__x86_64__) || defined(__aarch64__)
 
 // Folding: a 16-byte lane times x^distance is congruent to that lane moved `distance` bits down
@@ -128,28 +134,40 @@ SHARDKEEP_CLMUL std::uint32_t crc_clmul(Bytes data, std::uint32_t crc) {
 // For processors that multiply several lanes at once but lack AVX-512, such as AMD's Zen 3.
 #define SHARDKEEP_DOUBLE_CLMUL __attribute__((target("avx2,vpclmulqdq")))
 
-SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(const std::byte* data) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data));
+template <bool kCopies>
+SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(std::size_t at, const std::byte* data, std::byte* copy) {
+  __m256i lanes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + at));
+  if constexpr (kCopies) {
+    asm("" : "+x"(lanes));  // loaded just once, as another thread may be changing the source
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(copy + at), lanes);
+  }
+  return lanes;
 }
 
-SHARDKEEP_DOUBLE_CLMUL __m256i fold_double(__m256i lanes, __m256i by, const std::byte* next) {
-  return _mm256_clmulepi64_epi128(lanes, by, 0x00) ^ _mm256_clmulepi64_epi128(lanes, by, 0x11) ^
-         two_lanes_at(next);
+SHARDKEEP_DOUBLE_CLMUL __m256i fold_double(__m256i lanes, __m256i by, __m256i next) {
+  return _mm256_clmulepi64_epi128(lanes, by, 0x00) ^ _mm256_clmulepi64_epi128(lanes, by, 0x11) ^ next;
 }
 
-SHARDKEEP_DOUBLE_CLMUL std::uint32_t crc_double_clmul(Bytes data, std::uint32_t crc) {
-  if (data.size() < 512) return crc_clmul(data, crc);
+/// For a multiple of 128 bytes. A copy comes at no cost, as it is the memory that is waited for.
+template <bool kCopies>
+SHARDKEEP_DOUBLE_CLMUL std::uint32_t fold_all(Bytes bytes, std::byte* copy, std::uint32_t crc) {
   constexpr Pair kBy128 = fold_factors(128);
   const __m256i by = _mm256_broadcastsi128_si256(load_as<Lane>(kBy128.data()));
-  __m256i a = two_lanes_at(data.data()) ^ _mm256_set_epi64x(0, 0, 0, ~crc);
-  __m256i b = two_lanes_at(&data[32]);
-  __m256i c = two_lanes_at(&data[64]);
-  __m256i d = two_lanes_at(&data[96]);
-  for (data = data.subspan(128); data.size() >= 128; data = data.subspan(128)) {
-    a = fold_double(a, by, data.data());
-    b = fold_double(b, by, &data[32]);
-    c = fold_double(c, by, &data[64]);
-    d = fold_double(d, by, &data[96]);
+  const std::byte* data = bytes.data();
+  __m256i a = two_lanes_at<kCopies>(0, data, copy) ^ _mm256_set_epi64x(0, 0, 0, ~crc);
+  __m256i b = two_lanes_at<kCopies>(32, data, copy);
+  __m256i c = two_lanes_at<kCopies>(64, data, copy);
+  __m256i d = two_lanes_at<kCopies>(96, data, copy);
+  for (std::size_t at = 128; at < bytes.size(); at += 128) {
+    if constexpr (kCopies) {
+      constexpr std::size_t kAhead = 2048;  // the processor's own prefetching stops at each page
+      __builtin_prefetch(data + at + kAhead);
+      __builtin_prefetch(data + at + kAhead + 64);
+    }
+    a = fold_double(a, by, two_lanes_at<kCopies>(at, data, copy));
+    b = fold_double(b, by, two_lanes_at<kCopies>(at + 32, data, copy));
+    c = fold_double(c, by, two_lanes_at<kCopies>(at + 64, data, copy));
+    d = fold_double(d, by, two_lanes_at<kCopies>(at + 96, data, copy));
   }
   std::array<std::byte, 128> last{};
   auto* out = reinterpret_cast<__m256i*>(last.data());
@@ -158,7 +176,20 @@ SHARDKEEP_DOUBLE_CLMUL std::uint32_t crc_double_clmul(Bytes data, std::uint32_t 
   _mm256_storeu_si256(out + 2, c);
   _mm256_storeu_si256(out + 3, d);
   _mm256_zeroupper();  // the narrow kernel runs legacy SSE instructions
-  return crc_clmul(data, crc_clmul(last, ~0U));
+  return crc_clmul(last, ~0U);
+}
+
+std::uint32_t crc_double_clmul(Bytes data, std::uint32_t crc) {
+  if (data.size() < 512) return crc_clmul(data, crc);
+  const std::size_t most = data.size() - (data.size() % 128);
+  return crc_clmul(data.subspan(most), fold_all<false>(data.first(most), nullptr, crc));
+}
+
+std::uint32_t copy_double_clmul(MutableBytes target, const std::byte* source, std::uint32_t crc) {
+  if (target.size() < 512) return copy_then<crc_clmul>(target, source, crc);
+  const std::size_t most = target.size() - (target.size() % 128);
+  crc = fold_all<true>({source, most}, target.data(), crc);
+  return copy_then<crc_clmul>(target.subspan(most), source + most, crc);
 }
 
 #define SHARDKEEP_WIDE_CLMUL __attribute__((target("avx512f,vpclmulqdq")))
@@ -201,17 +232,17 @@ std::vector<CrcKernel> detect_kernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("pclmul")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
-      kernels.push_back({"vpclmulqdq", crc_wide_clmul});
+      kernels.push_back({"vpclmulqdq", crc_wide_clmul, copy_double_clmul});
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
-      kernels.push_back({"vpclmulqdq-256", crc_double_clmul});
+      kernels.push_back({"vpclmulqdq-256", crc_double_clmul, copy_double_clmul});
     }
-    kernels.push_back({"pclmulqdq", crc_clmul});
+    kernels.push_back({"pclmulqdq", crc_clmul, copy_then<crc_clmul>});
   }
 #elif defined(__aarch64__)
-  if ((getauxval(AT_HWCAP) & HWCAP_PMULL) != 0) kernels.push_back({"pmull", crc_clmul});
+  if ((getauxval(AT_HWCAP) & HWCAP_PMULL) != 0) kernels.push_back({"pmull", crc_clmul, copy_then<crc_clmul>});
 #endif
-  kernels.push_back({"portable", crc_portable});
+  kernels.push_back({"portable", crc_portable, copy_then<crc_portable>});
   return kernels;
 }
 
@@ -223,6 +254,10 @@ const std::vector<CrcKernel>& crc_kernels() {
 }
 
 std::uint32_t crc32(Bytes data, std::uint32_t crc) { return crc_kernels().front().run(data, crc); }
+
+std::uint32_t copy_with_crc32(MutableBytes target, const std::byte* source, std::uint32_t crc) {
+  return crc_kernels().front().copy(target, source, crc);
+}
 
 std::uint32_t crc32_combine(std::uint32_t first, std::uint32_t second, std::int64_t second_length) {
   if (first == 0) return second;

@@ -15,12 +15,16 @@ namespace shardkeep {
 /// Continues `crc` (0 to start) over `data`.
 std::uint32_t crc32(Bytes data, std::uint32_t crc = 0);
 
+/// Fills `target` from `source`, and continues `crc` over what `target` then holds.
+std::uint32_t copy_with_crc32(MutableBytes target, const std::byte* source, std::uint32_t crc);
+
 /// The CRC of two byte strings joined, from the CRC of each.
 std::uint32_t crc32_combine(std::uint32_t first, std::uint32_t second, std::int64_t second_length);
 
 struct CrcKernel {
   std::string_view name;
   std::uint32_t (*run)(Bytes data, std::uint32_t crc);
+  std::uint32_t (*copy)(MutableBytes target, const std::byte* source, std::uint32_t crc);
 };
 
 /// The kernels that this processor can run. crc32() uses the first; the last is portable.

@@ -35,20 +35,31 @@ inline constexpr std::int64_t kBytesPerExtraFile = 16 * kMiB;
 
 // I/O. A buffer stays in the L2 cache from its copy through its checksum to the system call.
 inline constexpr std::int64_t kDefaultMemory = 512 * kMiB;
-inline constexpr std::int64_t kWriteBytes = 512 * kKiB;
+inline constexpr std::int64_t kWriteBytes = 256 * kKiB;
 inline constexpr std::int64_t kReadBytes = kMiB;
+inline constexpr std::int64_t kMemoryReadBytes = 256 * kKiB;
 inline constexpr std::int64_t kReadGapBytes = 16 * kKiB;  // read through, to save a request
-inline constexpr std::int64_t kDirectReadBytes = 128 * kKiB;
+inline constexpr std::int64_t kInPlaceReadBytes = 128 * kKiB;
 inline constexpr std::int64_t kItemWindowBytes = 4 * kKiB;  // holds either end of a stock item
 inline constexpr std::int64_t kFileSampleWindows = 8;       // to tell two foreign files apart
 inline constexpr std::int64_t kStagingAlignment = 64;
-inline constexpr std::int64_t kWritebackBytes = 16 * kMiB;
-inline constexpr std::int64_t kWritebackBacklog = 8;  // of kWritebackBytes each, per file
 inline constexpr std::int64_t kTransferBytes = 8 * kMiB;
 inline constexpr std::int64_t kUntrimmedBytes = 8 * kMiB;  // freed, but not yet given back
 inline constexpr std::int64_t kCopyBytes = 2 * kMiB;       // of a snapshot, by one thread at a time
 inline constexpr int kThreads = 16;
 inline constexpr int kFilesPerRank = 8;
+
+// Disks.
+inline constexpr int kDiskReads = 8;  // at once, at least
+inline constexpr std::int64_t kBulkFileBytes = 8 * kMiB;  // a smaller file may stay in the cache
+inline constexpr std::int64_t kHugePageBytes = 2 * kMiB;
+inline constexpr std::int64_t kDirectWriteBytes = 4 * kMiB;
+inline constexpr std::int64_t kWritebackBytes = 4 * kMiB;
+inline constexpr std::int64_t kWritebackBacklogBytes = 64 * kMiB;  // in the cache, for each file
+inline constexpr std::int64_t kReadBacklogBytes = 16 * kMiB;  // likewise, for each thread
+inline constexpr std::int64_t kStretchBytes = 32 * kMiB;  // of a file, written in one mode
+inline constexpr std::int64_t kTrialStageBytes = 64 * kMiB;
+inline constexpr std::int64_t kBytesBetweenTrials = 64 * kGiB;
 
 // Object stores, where a request costs as much time as a megabyte or so.
 inline constexpr int kRemoteRequests = 16;  // at once, for each rank
@@ -84,6 +95,16 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 inline constexpr std::chrono::milliseconds kShortestAbortCheckInterval{5};
 inline constexpr std::chrono::milliseconds kLongestAbortCheckInterval{200};
 inline constexpr std::chrono::seconds kGrace{2};  // to tell the other ranks, past the deadline
+// Each rank leaves the store so long, for every rank of the job, between two looks for a message.
+inline constexpr std::chrono::microseconds kStoreTimePerLook{20};
+inline constexpr int kSectionNodes = 32;  // of a state's tree, on average
+// Past this for all ranks together, they read the manifest themselves and spare rank 0's store.
+inline constexpr std::int64_t kBroadcastBytes = 64 * kMiB;
+inline constexpr std::size_t kListingPage = 1000;
+inline constexpr std::size_t kSampledFiles = 16;  // to tell that a directory is shared
+inline constexpr int kUnlistedFilesTried = 64;
+// All holders read what is replicated. Above this many, its small tensors go in few files.
+inline constexpr std::size_t kFewHolders = 16;
 inline constexpr int kSurveyAttempts = 5;
 inline constexpr int kSourcesTried = 3;  // hosts, for a block that is damaged
 inline constexpr std::size_t kCachedPlans = 4;

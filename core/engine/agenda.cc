@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "base/crc32.h"
@@ -11,32 +12,28 @@
 namespace shardkeep {
 namespace {
 
-int shard_with(const LocalArray& array, const Box& box) {
-  const auto found = std::ranges::find_if(
-      array.shards, [&](const View& shard) { return shard.box.contains(box); });
-  if (found == array.shards.end()) fail("the plan has this rank write what it does not hold");
-  return static_cast<int>(found - array.shards.begin());
-}
-
 Duty duty_for(const Manifest& manifest, int array, const LocalArray& source, int rank) {
   Duty duty;
-  const std::vector<Box>& pieces = manifest.layout_of(array).pieces;
-  for (PieceId id{array, 0}; id.piece < std::ssize(pieces); ++id.piece) {
-    const Stream stream = manifest.stream_of(id);
-    if (stream.rank == rank) {
-      duty.writes.push_back({id, stream.lane, shard_with(source, pieces[id.piece])});
-    }
-  }
   for (int shard = 0; shard < std::ssize(source.shards); ++shard) {
     const Box& box = source.shards[shard].box;
-    if (box.empty() || manifest.arrays[array].is_value) continue;
-    const auto first = std::ranges::lower_bound(pieces, box.offsets, {}, &Box::offsets);
-    const PieceId id{array, static_cast<int>(first - pieces.begin())};
-    if (manifest.holders_of(id).size() > 1 ||
-        std::ranges::count(source.shards, box, &View::box) > 1) {
+    const std::vector<int> pieces = manifest.layout_of(array).pieces.within(box);
+    if (pieces.empty()) continue;
+    const bool is_first = std::ranges::find(source.shards, box, &View::box) - source.shards.begin() == shard;
+    for (const int piece : pieces) {
+      const Stream stream = manifest.stream_of({array, piece});
+      if (stream.rank != rank || !is_first) continue;
+      if (!box.contains(manifest.box_of({array, piece}))) {
+        fail("the plan has this rank write what it does not hold");
+      }
+      duty.writes.push_back({{array, piece}, stream.lane, shard});
+    }
+    const PieceId id{array, pieces.front()};
+    if (!manifest.arrays[array].is_value && (manifest.holders_of(id).size() > 1 ||
+        std::ranges::count(source.shards, box, &View::box) > 1)) {
       duty.comparisons.push_back({id, shard, box});
     }
   }
+  std::ranges::sort(duty.writes, {}, &Duty::Write::id);
   return duty;
 }
 
@@ -56,7 +53,7 @@ void sample_on_device(Stager& stager, int number, const DType& dtype, Duty& duty
 }  // namespace
 
 Agenda::Agenda(const Manifest& manifest, const State& state, Stager* stager,
-               const std::vector<std::optional<Fingerprint>>& compared,
+               const Fingerprints& compared,
                const AgendaOptions& options)
     : options_(options) {
   const std::vector<int> sources = find_sources(state, manifest, options.rank);
@@ -96,10 +93,14 @@ void Agenda::drop_idle() {
 /// For an array that is too large to be staged whole.
 void Agenda::add_piecewise(const Manifest& manifest, int array, int number,
                            const LocalArray& source, const Duty& duty) {
-  const std::vector<Box>& pieces = manifest.layout_of(array).pieces;
-  for (int piece = 0; piece < std::ssize(pieces); ++piece) {
-    for (int shard = 0; shard < std::ssize(source.shards); ++shard) {
-      if (!source.shards[shard].box.contains(pieces[piece])) continue;
+  const Pieces& pieces = manifest.layout_of(array).pieces;
+  std::set<std::pair<int, int>> held;
+  for (int shard = 0; shard < std::ssize(source.shards); ++shard) {
+    for (const int piece : pieces.within(source.shards[shard].box)) held.emplace(piece, shard);
+  }
+  for (const auto& one : held) {
+    const int piece = one.first;
+    const int shard = one.second;
       Duty part = duty;
       std::erase_if(part.writes, [&](const Duty::Write& write) {
         return write.shard != shard || write.id.piece != piece;
@@ -107,7 +108,6 @@ void Agenda::add_piecewise(const Manifest& manifest, int array, int number,
       std::erase_if(part.comparisons,
                     [&](const Duty::Comparison& one) { return one.shard != shard; });
       add(Portion::slice(number, source, shard, pieces[piece]), std::move(part));
-    }
   }
 }
 

@@ -41,10 +41,10 @@ class Agenda {
   using Task = std::function<void(const Waves::Wave&, std::size_t, const std::atomic<bool>&)>;
 
   Agenda() = default;
-  /// `compared` is Holdings::fingerprints. It samples the replicas that would otherwise have to
+  /// `compared` is from fingerprint_early(). It samples the replicas that would otherwise have to
   /// leave their device only to be compared.
   Agenda(const Manifest& manifest, const State& state, Stager* stager,
-         const std::vector<std::optional<Fingerprint>>& compared, const AgendaOptions& options);
+         const Fingerprints& compared, const AgendaOptions& options);
 
   /// Leaves out a portion with nothing to do.
   void add(Portion portion, Duty duty);

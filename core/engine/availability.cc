@@ -1,6 +1,7 @@
 #include "engine/availability.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <unordered_set>
 
@@ -9,19 +10,99 @@
 
 namespace shardkeep {
 
-Availability::Availability(std::vector<int> leaders, std::vector<std::string> absent, int copies)
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// For each file, whether the listing of its directory has it.
+std::vector<bool> find_listed(Store& store, const Manifest& manifest, std::optional<Names> data_names) {
+  std::vector<bool> is_listed(manifest.files.size());
+  if (manifest.format == Format::Own) {
+    if (!data_names) data_names = store.list(data_directory(manifest.id));
+    for (const std::string& name : std::move(data_names).value_or(Names{})) {
+      const int number = data_file_number(name).value_or(kNone);
+      if (number != kNone && number < std::ssize(is_listed)) is_listed[number] = true;
+    }
+  } else if (manifest.format == Format::StockDcp) {
+    const Names names = store.list("").value_or(Names{});
+    const std::unordered_set<std::string_view> listed(names.begin(), names.end());
+    for (std::size_t file = 0; file < is_listed.size(); ++file) {
+      is_listed[file] = listed.contains(manifest.files[file].name);
+    }
+  }
+  return is_listed;
+}
+
+FileRanges find_absent_files(Store& store, const Manifest& manifest, std::optional<Names> data_names) {
+  const bool lists = manifest.format == Format::StockDcp || manifest.format == Format::Own;
+  const std::vector<bool> is_listed = find_listed(store, manifest, std::move(data_names));
+  FileRanges absent;
+  int misses = 0;
+  for (int file = 0; file < std::ssize(manifest.files); ++file) {
+    // A listing can be stale, but an open of a never-used name cannot. A private directory lacks
+    // nearly all files, so a listing that has been right so often is believed.
+    const bool is_believed = lists && misses >= limits::kUnlistedFilesTried;
+    if (is_listed[file] || (!is_believed && open_if_present(store, manifest.file_name(file)))) continue;
+    ++misses;
+    if (absent.empty() || absent.back().second != file) absent.emplace_back(file, file);
+    ++absent.back().second;
+  }
+  return absent;
+}
+
+bool has_sample_of_files(Store& store, const Manifest& manifest) {
+  std::atomic<bool> has_all = true;
+  for_each_request(store, limits::kSampledFiles, [&](std::size_t i) {
+    const auto file = static_cast<int>((manifest.files.size() - 1) * i / (limits::kSampledFiles - 1));
+    if (has_all && !open_if_present(store, manifest.file_name(file))) has_all = false;
+  });
+  return has_all;
+}
+
+}  // namespace
+
+Availability Availability::agree(Session& session, Store& store, const Manifest& manifest,
+                                 const Leadership& leadership, std::optional<Names> data_names) {
+  const bool is_leader = leadership.is_leader;
+  const auto look = [&] {
+    return is_leader ? find_absent_files(store, manifest, std::move(data_names)) : FileRanges{};
+  };
+  std::optional<FileRanges> absent;
+  // For each of many hosts to list the files of all would be quadratic. If rank 0 has them all, and
+  // every host a sample from end to end, then the directory is shared.
+  if (!leadership.is_united && manifest.format == Format::Own && manifest.copies == 1 &&
+      manifest.files.size() > limits::kListingPage) {
+    if (session.rank() == 0) absent = look();
+    const bool has_all = absent ? absent->empty() : !is_leader || has_sample_of_files(store, manifest);
+    if (session.exchange(static_cast<int>(has_all), [](const auto& all) { return std::ranges::min(all); }) == 1) {
+      return {};
+    }
+  }
+  using Table = std::pair<std::vector<int>, std::vector<FileRanges>>;
+  auto table = session.exchange(absent ? *absent : look(), [&](auto all) -> std::optional<Table> {
+    if (manifest.copies == 1 && std::ranges::all_of(all, &FileRanges::empty)) return std::nullopt;
+    return Table{leadership.leaders, std::move(all)};
+  });
+  if (!table) return {};
+  return {std::move(table->first), std::move(table->second), manifest.copies};
+}
+
+Availability::Availability(std::vector<int> leaders, std::vector<FileRanges> absent, int copies)
     : leaders_(std::move(leaders)),
       absent_(std::move(absent)),
-      is_partial_(std::ranges::any_of(absent_, [](const auto& bits) { return !bits.empty(); })),
+      is_partial_(!std::ranges::all_of(absent_, &FileRanges::empty)),
       has_spares_(copies > 1 && std::ranges::max(leaders_) > 0) {}
 
 bool Availability::has(int rank, int file) const {
-  const std::string& bits = absent_[leaders_[rank]];
-  return bits.empty() || (bits[file / 8] & (1 << (file % 8))) == 0;
+  if (!is_partial_) return true;
+  const FileRanges& absent = absent_[leaders_[rank]];
+  const auto range = std::ranges::upper_bound(absent, file, {}, &std::pair<int, int>::second);
+  return range == absent.end() || file < range->first;
 }
 
 int Availability::source(int file, int writer, int rank, int attempt) const {
   if (attempt == 0 && has(rank, file)) return rank;
+  if (leaders_.empty()) return kNone;
   std::vector<int> tried;
   if (has(rank, file)) tried.push_back(leaders_[rank]);
   // Starting from the writer spreads the serving as evenly as the writing was spread.
@@ -33,27 +114,6 @@ int Availability::source(int file, int writer, int rank, int attempt) const {
     tried.push_back(leaders_[other]);
   }
   return kNone;
-}
-
-std::string find_absent_files(Store& store, const Manifest& manifest,
-                              std::optional<std::vector<std::string>> data_names) {
-  const std::string directory = manifest.format == Format::Own ? data_directory(manifest.id) : "";
-  if (manifest.format == Format::StockDcp || (manifest.format == Format::Own && !data_names)) {
-    data_names = store.list(directory);
-  }
-  std::unordered_set<std::string> listed;
-  for (const std::string& name : data_names.value_or(std::vector<std::string>{})) {
-    listed.insert(directory.empty() ? name : concat(directory, "/", name));
-  }
-  std::string absent;
-  for (int file = 0; file < std::ssize(manifest.files); ++file) {
-    // A listing can be stale, but an open of a never-used name cannot.
-    const std::string name = manifest.file_name(file);
-    if (listed.contains(name) || open_if_present(store, name)) continue;
-    absent.resize(ceil_div(std::ssize(manifest.files), 8));
-    absent[file / 8] = static_cast<char>(absent[file / 8] | (1 << (file % 8)));
-  }
-  return absent;
 }
 
 std::string sample_file(Store& store, const std::string& name) {

@@ -3,19 +3,32 @@
 #include <string>
 #include <vector>
 
+#include "engine/directory.h"
 #include "format/manifest.h"
 #include "group/session.h"
 #include "store/store.h"
 
 namespace shardkeep {
 
+/// Numbers of files, as ascending ranges [first, second).
+using FileRanges = std::vector<std::pair<int, int>>;
+
 /// Which ranks can open which data files.
 class Availability {
  public:
+  /// All ranks can open all.
   Availability() = default;
-  /// `absent` has, for each leader, what find_absent_files() gave there.
-  Availability(std::vector<int> leaders, std::vector<std::string> absent, int copies = 1);
+  /// `absent` has, for each leader, the files that it cannot open.
+  Availability(std::vector<int> leaders, std::vector<FileRanges> absent, int copies);
 
+  /// Collective. `data_names` are those in the manifest's data directory, if this rank has listed
+  /// it already.
+  static Availability agree(Session& session, Store& store, const Manifest& manifest,
+                            const Leadership& leadership,
+                            std::optional<std::vector<std::string>> data_names = {});
+
+  /// Each rank's, if needs_peers().
+  [[nodiscard]] const std::vector<int>& leaders() const { return leaders_; }
   /// Whether some rank lacks some file. This and the next two are the same on all ranks.
   [[nodiscard]] bool is_partial() const { return is_partial_; }
   /// Whether another host may have a good copy of what is damaged on one.
@@ -30,15 +43,10 @@ class Availability {
 
  private:
   std::vector<int> leaders_;
-  std::vector<std::string> absent_;
+  std::vector<FileRanges> absent_;
   bool is_partial_ = false;
   bool has_spares_ = false;
 };
-
-/// A bit for each file that cannot be opened here; empty if there is none. `data_names` are those
-/// in the manifest's data directory, if it has been listed already.
-std::string find_absent_files(Store& store, const Manifest& manifest,
-                              std::optional<std::vector<std::string>> data_names);
 
 /// Tells foreign files of one name apart, by their size and a sample. Empty if there is no such
 /// file.

@@ -43,8 +43,7 @@ bool is_still_ours(Store& directory, StepStyle style, std::int64_t number) {
 void Catalog::scan(Session& session, Store& root) {
   const StoreScope scope(session, root);
   session.enter("finding the steps");
-  const bool is_leader =
-      session.exchange(root.identity(), elect_leaders)[session.rank()] == session.rank();
+  const bool is_leader = Leadership::elect(session, root).is_leader;
   share(session, is_leader ? look(root, {}) : std::vector<Step>{});
 }
 

@@ -102,7 +102,7 @@ std::string Checkpoint::present_to_planner(const Session& session, bool with_con
   for (Node& node : manifest_.nodes) {
     if (is_container(node.kind) && !with_containers) node.dcp_name.reset();
   }
-  return encode_dcp_index(manifest_, {}, limits::kTensorBytes);
+  return describe_for_dcp(manifest_);
 }
 
 void Checkpoint::select(const Selection& selection) {
@@ -119,7 +119,9 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
     match = match_state(manifest_, target, {session.rank(), session.size(), true}, options);
   }
   Findings joined;
-  const std::vector<int> doubtful = session.exchange(match.findings, [&](const auto& all) {
+  const auto gather = [&](const Pool& pool) {
+    std::vector<Findings> all;
+    for (const std::string& part : pool.parts) all.push_back(wire::decode<Findings>(part));
     for (const auto list : {&Findings::errors, &Findings::missing, &Findings::cast,
                             &Findings::from_lowest_rank, &Findings::by_number}) {
       join(all, list, joined);
@@ -129,8 +131,11 @@ std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
     joined.has_match = std::ranges::any_of(all, &Findings::has_match);
     std::vector<int> nodes = joined.passed_over;
     nodes.insert(nodes.end(), joined.not_chosen.begin(), joined.not_chosen.end());
-    return nodes;
-  });
+    return std::pair(nodes, nodes.empty() ? judge(manifest_, joined, options) : Verdict{});
+  };
+  std::vector<int> doubtful;
+  std::tie(doubtful, verdict) = session.exchange_pooled({wire::encode(match.findings)}, gather);
+  if (doubtful.empty()) return std::move(match.result);
   std::vector<int> asked;
   std::ranges::copy_if(doubtful, std::back_inserter(asked),
                        [&](int node) { return match.asked.at(node); });
@@ -249,7 +254,7 @@ std::vector<Want> Checkpoint::wants_of(std::span<const Portion> portions,
         if (locator_.at(id).form != Placement::Form::Elements) {
           fail(manifest_.array_names()[id.array], " is a tensor subclass, and not plain elements");
         }
-        wants.push_back({{id, &manifest_.box_of(id), &locator_.at(id)}, &view});
+        wants.push_back({locator_.source(id), &view});
       }
     }
   }

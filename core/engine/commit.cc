@@ -35,7 +35,7 @@ void restore_dcp_index(const Session& session, Store& store, StoredManifest winn
     // The scratch name sorts above the winner, whose clean-up therefore spares it.
     store.replace(kDcpIndexName,
                   scratch_name(make_save_id(winner.id, {}, session.clock().random())),
-                  bytes_of(encode_dcp_index(manifest, place_items(manifest))));
+                  bytes_of(build_dcp_index(manifest).pickle));
     auto next = find_successor(store, winner.id);
     if (!next) return;
     winner = std::move(*next);
@@ -80,14 +80,14 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
 
 /// Returns whether this rank wrote the manifest.
 bool publish(Session& session, Store& store, const Commit& commit) {
-  const StoredManifest& manifest = commit.manifest;
+  StoredManifest manifest = commit.manifest;
   if (session.rank() == 0) {
     require_no_successor(store, manifest.id);
     session.poll()();
     session.allow_commit();
     write_manifest(session, store, manifest);  // the commit
   }
-  session.barrier();
+  manifest.text = session.offer(std::move(manifest.text), commit.is_leader);
   // No cache can hold this name as missing, for nobody has ever asked for it. So if it is absent,
   // this directory is not the one that rank 0 sees.
   const bool is_private = session.rank() != 0 && commit.is_leader &&

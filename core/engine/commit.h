@@ -12,6 +12,7 @@
 namespace shardkeep {
 
 struct Commit {
+  /// Only rank 0 needs to have its text.
   StoredManifest manifest;
   /// Builds .metadata. Called only on a rank that writes it.
   std::function<std::string()> dcp_index;

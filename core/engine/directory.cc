@@ -1,6 +1,7 @@
 #include "engine/directory.h"
 
 #include <limits>
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/limits.h"
@@ -17,6 +18,20 @@ std::vector<int> elect_leaders(const std::vector<std::string>& identities) {
     leaders.push_back(identity.empty() ? rank : first_with.emplace(identity, rank).first->second);
   }
   return leaders;
+}
+
+Leadership Leadership::elect(Session& session, Store& store) {
+  std::vector<int> leaders;
+  Leadership own = session.route(store.identity(), [&](const auto& identities) {
+    leaders = elect_leaders(identities);
+    const bool is_united = std::ranges::max(leaders) == 0;
+    std::vector<Leadership> all;
+    all.reserve(leaders.size());
+    for (const int leader : leaders) all.push_back({leader == std::ssize(all), is_united});
+    return all;
+  });
+  own.leaders = std::move(leaders);
+  return own;
 }
 
 std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "format/file_names.h"
+#include "group/session.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -13,6 +14,18 @@ namespace shardkeep {
 /// For each rank, the lowest rank with its Store::identity(). Only these leaders list, commit and
 /// clean up, so the requests to a file system grow with the hosts and not with the ranks.
 std::vector<int> elect_leaders(const std::vector<std::string>& identities);
+
+struct Leadership {
+  bool is_leader = false;
+  /// Whether all ranks have one and the same.
+  bool is_united = false;
+  /// Only on rank 0: elect_leaders() of all ranks.
+  std::vector<int> leaders = {};
+
+  /// Collective.
+  static Leadership elect(Session& session, Store& store);
+  static auto fields(auto& self) { return std::tie(self.is_leader, self.is_united); }
+};
 
 inline Listing list_checkpoint(Store& store) { return Listing::of(store.list("")); }
 

@@ -13,19 +13,19 @@ using Parcel = std::vector<FileRange>;
 /// Parcels by peer.
 using Orders = std::vector<std::pair<int, std::vector<Parcel>>>;
 
-/// A remote store's client has a buffer of its own for each request.
+/// A remote store's client has a buffer of its own for each request, and so may a disk.
 std::int64_t bytes_per_thread(const Store& store, std::int64_t memory) {
-  return read_sizes(store, memory).request * (store.traits().is_remote ? 2 : 1);
+  const std::int64_t request = read_sizes(store, memory).request;
+  return request + (store.traits().is_remote ? request : limits::kHugePageBytes);
 }
 
 int reader_threads(const Store& store, std::int64_t memory) {
-  if (store.traits().is_remote) {
-    return static_cast<int>(std::clamp<std::int64_t>(memory / 2 / bytes_per_thread(store, memory),
-                                                     1, limits::kRemoteRequests));
-  }
-  // More than the cores: on a real disk, most of them wait.
-  return static_cast<int>(std::clamp<std::int64_t>(
-      memory / 4 / limits::kReadBytes, 1, std::clamp(2 * usable_threads(), 4, limits::kThreads)));
+  const Store::Traits traits = store.traits();
+  // More than the cores, as most of them wait.
+  int most = std::clamp(2 * usable_threads(), limits::kDiskReads, limits::kThreads);
+  if (traits.is_remote) most = limits::kRemoteRequests;
+  if (traits.is_memory) most = usable_threads();
+  return static_cast<int>(std::clamp<std::int64_t>(memory / 2 / bytes_per_thread(store, memory), 1, most));
 }
 
 std::int64_t parcel_limit(std::int64_t memory) {
@@ -197,6 +197,7 @@ class PeerExchange {
 }  // namespace
 
 ReadSizes read_sizes(const Store& store, std::int64_t memory) {
+  if (store.traits().is_memory) return {.request = limits::kMemoryReadBytes};
   if (!store.traits().is_remote) return {};
   const std::int64_t request = std::clamp(memory / 4 / limits::kRemoteRequests, limits::kReadBytes,
                                           limits::kRemoteReadBytes);

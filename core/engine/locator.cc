@@ -8,7 +8,7 @@ namespace shardkeep {
 void Locator::locate(Reader& reader, const std::set<PieceId>& pieces) {
   std::vector<PieceId> unknown;
   for (const PieceId id : pieces) {
-    if (placements_.contains(id)) continue;
+    if (located_.contains(id)) continue;
     if (is_lost(manifest_->file_of(id))) fail_for_lost_files();
     unknown.push_back(id);
   }
@@ -17,6 +17,10 @@ void Locator::locate(Reader& reader, const std::set<PieceId>& pieces) {
   } else {
     locate_foreign(reader, unknown);
   }
+}
+
+void Locator::add(PieceId id, Placement placement) {
+  located_.emplace_hint(located_.end(), id, Located{manifest_->box_of(id), std::move(placement)});
 }
 
 void Locator::locate_own(Reader& reader, const std::vector<PieceId>& pieces) {
@@ -39,7 +43,7 @@ void Locator::locate_own(Reader& reader, const std::vector<PieceId>& pieces) {
     }
   });
   for (const PieceId id : pieces) {
-    placements_.emplace(id, indexes_.at(manifest_->file_of(id)).find(*manifest_, id));
+    add(id, indexes_.at(manifest_->file_of(id)).find(*manifest_, id));
   }
 }
 
@@ -52,14 +56,14 @@ void Locator::locate_foreign(Reader& reader, const std::vector<PieceId>& pieces)
     if (listed(id).form == Placement::Form::Unopened) {
       unopened.push_back({id, item_windows(listed(id))});
     } else {
-      placements_.emplace(id, listed(id));
+      add(id, listed(id));
     }
   }
   reader.read_bundles(unopened, [&](std::size_t i, const std::vector<std::string>& windows) {
     const PieceId id = unopened[i].id;
     const DType& dtype = *manifest_->arrays[id.array].dtype;
     reader.about(id, [&] {
-      placements_.emplace(id, open_item(listed(id), windows, manifest_->box_of(id), dtype));
+      add(id, open_item(listed(id), windows, manifest_->box_of(id), dtype));
     });
   });
 }

@@ -19,9 +19,19 @@ class Locator {
   void locate(Reader& reader, const std::set<PieceId>& pieces);
 
   /// Of a piece that has been located. Its form is not Unopened.
-  [[nodiscard]] const Placement& at(PieceId id) const { return placements_.at(id); }
+  [[nodiscard]] const Placement& at(PieceId id) const { return located_.at(id).placement; }
+  [[nodiscard]] Source source(PieceId id) const {
+    const Located& located = located_.at(id);
+    return {id, &located.box, &located.placement};
+  }
 
  private:
+  struct Located {
+    Box box;
+    Placement placement;
+  };
+
+  void add(PieceId id, Placement placement);
   void locate_own(Reader& reader, const std::vector<PieceId>& pieces);
   void locate_foreign(Reader& reader, const std::vector<PieceId>& pieces);
   [[nodiscard]] bool is_lost(int file) const;
@@ -31,7 +41,7 @@ class Locator {
   const Manifest* manifest_;
   const Availability* availability_;
   std::map<int, FileIndex> indexes_;
-  std::map<PieceId, Placement> placements_;
+  std::map<PieceId, Located> located_;
 };
 
 }  // namespace shardkeep

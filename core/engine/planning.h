@@ -15,6 +15,8 @@ namespace shardkeep {
 struct Lanes {
   int per_host = 1;
   int per_rank = 1;
+
+  static auto fields(auto& self) { return std::tie(self.per_host, self.per_rank); }
 };
 
 struct Plan {
@@ -23,8 +25,12 @@ struct Plan {
   std::vector<std::string> warnings;
 };
 
-/// Collective. It takes one round if all ranks have the plan in their cache, and two otherwise.
-Plan plan_save(Session& session, const Outline& outline, const Holdings& holdings, Lanes lanes,
-               const SaveOptions& options);
+/// Collective, in two rounds. `description` is from describe().
+Plan plan_save(Session& session, Pool::Parts description, Lanes lanes, const SaveOptions& options);
+
+/// The same for a rank other than 0 that will not look at the plan. A simulation has thousands of
+/// them in one process, where they share one.
+void attend_planning(Session& session, Pool::Parts description, Lanes lanes,
+                     const SaveOptions& options);
 
 }  // namespace shardkeep

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/crc32.h"
 #include "base/error.h"
+#include "base/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -65,7 +67,7 @@ Fingerprint join(const Fingerprint& first, const Fingerprint& second) {
   return {first.bytes + second.bytes, crc32_combine(first.crc, second.crc, second.bytes)};
 }
 
-std::vector<std::optional<Fingerprint>> fingerprint_early(const State& state, Stager* stager,
+Fingerprints fingerprint_early(const State& state, Stager* stager,
                                                           const EarlyComparison& how,
                                                           const Poll& poll) {
   const std::vector<bool> is_value = find_values(state);
@@ -80,7 +82,7 @@ std::vector<std::optional<Fingerprint>> fingerprint_early(const State& state, St
       chosen.push_back(Portion::whole(number, array));
     }
   }
-  std::vector<std::optional<Fingerprint>> prints(state.arrays.size());
+  Fingerprints prints(state.arrays.size());
   Waves(chosen, stager, how.wave_bytes)
       .run(
           [&](const Waves::Wave& wave) {
@@ -95,6 +97,33 @@ std::vector<std::optional<Fingerprint>> fingerprint_early(const State& state, St
           },
           poll);
   return prints;
+}
+
+ReplicaDigests digest_replicas(const Manifest& manifest, const std::vector<Replica>& replicas) {
+  std::map<int, std::set<std::pair<PieceId, std::uint32_t>>> by_group;
+  for (const auto& [id, crc] : replicas) by_group[manifest.group_of(id)].emplace(id, crc);
+  ReplicaDigests digests;
+  for (const auto& [group, distinct] : by_group) {
+    const std::vector listed(distinct.begin(), distinct.end());
+    digests.emplace_back(group, std::hash<std::string>{}(wire::encode(listed)));
+    // Devices of one rank that differ divide the group, even if all ranks have the same.
+    const auto id_of = [](const auto& replica) { return replica.first; };
+    if (std::ranges::adjacent_find(listed, {}, id_of) != listed.end()) {
+      digests.emplace_back(group, ~digests.back().second);
+    }
+  }
+  return digests;
+}
+
+std::vector<int> find_divided_groups(ReplicaDigests digests) {
+  std::ranges::sort(digests);
+  std::set<int> groups;
+  for (std::size_t i = 1; i < digests.size(); ++i) {
+    if (digests[i].first == digests[i - 1].first && digests[i] != digests[i - 1]) {
+      groups.insert(digests[i].first);
+    }
+  }
+  return {groups.begin(), groups.end()};
 }
 
 std::vector<std::string> find_differing(const Manifest& manifest,

@@ -34,8 +34,7 @@ struct EarlyComparison {
   bool keeps_all = false;
 };
 
-/// For Holdings::fingerprints.
-std::vector<std::optional<Fingerprint>> fingerprint_early(const State& state, Stager* stager,
+Fingerprints fingerprint_early(const State& state, Stager* stager,
                                                           const EarlyComparison& how,
                                                           const Poll& poll);
 
@@ -46,6 +45,12 @@ struct Replica {
 
   static auto fields(auto& self) { return std::tie(self.id, self.crc); }
 };
+
+/// Groups of holders, each with a digest of all that a rank has in common with just that group.
+using ReplicaDigests = std::vector<std::pair<int, std::uint64_t>>;
+ReplicaDigests digest_replicas(const Manifest& manifest, const std::vector<Replica>& replicas);
+/// From the digests of all ranks: the groups in which they differ, in ascending order.
+std::vector<int> find_divided_groups(ReplicaDigests digests);
 
 /// From each rank's replicas: for each array in which some differ, "'w' (ranks 0, 2)".
 std::vector<std::string> find_differing(const Manifest& manifest,

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/audit.h"
 #include "engine/second_copy.h"
 #include "engine/store_scope.h"
 #include "engine/write_data.h"
-#include "format/dcp_index.h"
 #include "format/manifest_json.h"
-#include "plan/proof.h"
 
 namespace shardkeep {
 namespace {
@@ -22,13 +21,13 @@ struct Predecessors {
   static auto fields(auto& self) { return std::tie(self.id, self.stock_indexes, self.copies); }
 };
 
-Lanes lanes_for(const Store& store, int threads, std::int64_t upload_bytes) {
+Lanes lanes_for(const Store& store, int threads, std::int64_t store_bytes) {
   const Store::Traits traits = store.traits();
   if (!traits.is_remote) return {std::min(threads, traits.files_per_host), limits::kFilesPerRank};
   // Uploads wait for the network, and not for a core.
   return {limits::kRanks,
           static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
-                                    upload_bytes / 3 / limits::kSmallestPartBytes))};
+                                    store_bytes / 3 / limits::kSmallestPartBytes))};
 }
 
 }  // namespace
@@ -42,24 +41,26 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
   session.enter("planning");
   check_shards(state);
   // One wave is written while the next is staged.
-  const std::int64_t wave_bytes = staging_bytes(options_.memory - upload_bytes() -
+  const std::int64_t wave_bytes = staging_bytes(options_.memory - store_bytes() -
                                                 (limits::kFilesPerRank * limits::kWriteBytes)) /
                                   2;
   const bool in_full = options_.compare_in_full;
-  auto [outline, holdings] = describe(state);
-  holdings.fingerprints = fingerprint_early(
+  const Fingerprints prints = fingerprint_early(
       state, stager, {in_full, session.size() == 1, wave_bytes, options_.lenient && in_full},
       session.poll());
-  Plan plan = plan_save(session, outline, holdings,
-                        lanes_for(store, options_.threads, upload_bytes()), options_);
+  Plan plan = plan_save(session, describe(state, prints),
+                        lanes_for(store, options_.threads, store_bytes()), options_);
   manifest_ = std::move(plan.manifest);
   session.warn(plan.warnings);
   agenda_ = {
-      *manifest_, state, stager, holdings.fingerprints, {session.rank(), in_full, wave_bytes}};
+      *manifest_, state, stager, prints, {session.rank(), in_full, wave_bytes}};
 }
 
-std::int64_t Save::upload_bytes() const {
-  return store_->traits().is_remote ? options_.memory / 2 : 0;
+std::int64_t Save::store_bytes() const {
+  const Store::Traits traits = store_->traits();
+  if (traits.is_remote) return options_.memory / 2;
+  constexpr std::int64_t kMost = 2 * limits::kDirectWriteBytes * limits::kFilesPerRank;
+  return traits.is_memory ? 0 : std::min(options_.memory / 4, kMost);
 }
 
 void Save::take_snapshot(bool overlaps) {
@@ -79,8 +80,7 @@ SaveResult Save::write_and_commit() {
     open_directory();
     write();
     commit_.dcp_index = [&] {
-      return dcp_index_.valid() ? dcp_index_.get()
-                                : encode_dcp_index(*manifest_, place_items(*manifest_));
+      return dcp_index_.valid() ? dcp_index_.get().pickle : build_dcp_index(*manifest_).pickle;
     };
     return {manifest_, commit(*session_, *store_, commit_)};
   } catch (const Error& error) {
@@ -94,11 +94,8 @@ SaveResult Save::write_and_commit() {
 void Save::open_directory() {
   session_->enter("opening the directory");
   if (store_->identity().empty()) store_->make_directory("");
-  commit_.is_leader = session_->route(store_->identity(), [](const auto& all) {
-    std::vector<int> leads = elect_leaders(all);
-    for (int rank = 0; rank < std::ssize(leads); ++rank) leads[rank] = leads[rank] == rank ? 1 : 0;
-    return leads;
-  }) == 1;
+  commit_.is_leader = Leadership::elect(*session_, *store_).is_leader;
+
   Predecessors own;
   if (commit_.is_leader) {
     store_->make_directory("");
@@ -130,10 +127,7 @@ void Save::open_directory() {
 void Save::write() {
   const int rank = session_->rank();
   if (rank == 0) {
-    dcp_index_ = std::async(std::launch::async, [this] {
-                   placed_ = place_items(*manifest_);
-                   return encode_dcp_index(*manifest_, placed_);
-                 }).share();
+    dcp_index_ = std::async(std::launch::async, [this] { return build_dcp_index(*manifest_); });
   }
   const auto discard_on_failure = [&](std::vector<int> files) {
     std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
@@ -142,20 +136,15 @@ void Save::write() {
   };
   session_->enter("writing data");
   discard_on_failure({});
-  auto written = write_data(*session_, *store_, *manifest_, agenda_, stager_, upload_bytes());
+  auto written = write_data(*session_, *store_, *manifest_, agenda_, stager_, store_bytes());
 
   const bool makes_copies = manifest_->copies > 1;
   if (rank != 0 && !makes_copies) session_->allow_commit();
-  auto [text, warnings] =
-      session_->exchange(std::pair(std::move(written), agenda_.replicas), [&](auto all) {
-        std::vector<std::string> found;
-        std::string approved = approve(std::move(all), found);
-        return std::pair(std::move(approved), std::move(found));
-      });
-  commit_.manifest.text = std::move(text);
-  session_->warn(warnings);
+  commit_.manifest.text =
+      audit(*session_, *manifest_, {std::move(written), std::move(agenda_.replicas)}, options_.lenient,
+            [&]() -> const PlacedItems& { return dcp_index_.get().placed; });
   if (!makes_copies) return;
-  if (!make_second_copies(*session_, *store_, decode_manifest(commit_.manifest.text), options_,
+  if (!make_second_copies(*session_, *store_, decode_manifest(session_->offer(commit_.manifest.text, true)), options_,
                           discard_on_failure)) {
     session_->warn(
         {"there is no second copy, as all ranks see the same directory; copies=2 is "
@@ -163,30 +152,6 @@ void Save::write() {
   }
   if (rank != 0) session_->allow_commit();
   session_->barrier();
-}
-
-std::string Save::approve(
-    std::vector<std::pair<std::vector<WrittenFile>, std::vector<Replica>>> reports,
-    std::vector<std::string>& warnings) {
-  std::vector<WrittenFile> written;
-  std::vector<std::vector<Replica>> replicas;
-  for (auto& [files, some] : reports) {
-    std::ranges::move(files, std::back_inserter(written));
-    replicas.push_back(std::move(some));
-  }
-  if (const auto differing = find_differing(*manifest_, replicas); !differing.empty()) {
-    const std::string finding = "replicas that should be equal differ in " + short_list(differing);
-    if (!options_.lenient) {
-      fail(finding, "; give each rank's its own key, or wrap it in shardkeep.PerRank");
-    }
-    warnings.push_back(finding + "; each piece is stored from one of them only");
-  }
-  dcp_index_.get();
-  Manifest manifest = *manifest_;
-  manifest.files = prove_whole(manifest, placed_, written);
-  std::string text = encode_manifest(manifest);
-  decode_manifest(text);  // never commit what a load would refuse
-  return text;
 }
 
 }  // namespace shardkeep

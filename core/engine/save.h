@@ -9,7 +9,7 @@
 #include "engine/commit.h"
 #include "engine/planning.h"
 #include "engine/snapshot.h"
-#include "format/data_file.h"
+#include "format/dcp_index.h"
 
 namespace shardkeep {
 
@@ -37,10 +37,7 @@ class Save {
  private:
   void open_directory();
   void write();
-  std::string approve(
-      std::vector<std::pair<std::vector<WrittenFile>, std::vector<Replica>>> reports,
-      std::vector<std::string>& warnings);
-  [[nodiscard]] std::int64_t upload_bytes() const;
+  [[nodiscard]] std::int64_t store_bytes() const;
 
   Session* session_;
   Store* store_;
@@ -52,8 +49,7 @@ class Save {
   std::optional<Snapshot> snapshot_;
   Commit commit_;
   // On rank 0, .metadata is built while the data is written.
-  std::vector<std::vector<Item>> placed_;
-  std::shared_future<std::string> dcp_index_;  // last, so that its thread ends before the rest goes
+  std::shared_future<DcpIndex> dcp_index_;  // last, so that its thread ends before the rest goes
 };
 
 }  // namespace shardkeep

@@ -12,9 +12,10 @@ namespace {
 
 /// For each file, a rank that lacks it, or kNone. A host's files go to the next such host, on
 /// another machine if there is one, and there to the rank in the writer's position.
-std::vector<int> choose_receivers(const Manifest& manifest, const std::vector<int>& leaders,
+std::vector<int> choose_receivers(const Manifest& manifest,
                                   const std::vector<std::string>& machines,
                                   const Availability& availability) {
+  const std::vector<int>& leaders = availability.leaders();
   std::vector<Ranks> hosts;
   std::vector<std::pair<std::size_t, std::size_t>> seats;  // by rank: its host, and its place there
   for (int rank = 0; rank < std::ssize(leaders); ++rank) {
@@ -45,21 +46,12 @@ bool make_second_copies(Session& session, Store& store, const Manifest& manifest
                         const SaveOptions& options,
                         const std::function<void(const std::vector<int>&)>& before_writing) {
   session.enter("making the second copy");
-  const std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
-  const bool is_leader = leaders[session.rank()] == session.rank();
-  const auto [absent, receivers] = session.exchange(
-      std::pair(is_leader ? find_absent_files(store, manifest, {}) : "", options.machine),
-      [&](const auto& all) {
-        std::vector<std::string> bits;
-        std::vector<std::string> machines;
-        for (const auto& [lacked, machine] : all) {
-          bits.push_back(lacked);
-          machines.push_back(machine);
-        }
-        return std::pair(bits, choose_receivers(manifest, leaders, machines, {leaders, bits}));
-      });
-  const Availability availability(leaders, absent);
+  const Availability availability =
+      Availability::agree(session, store, manifest, Leadership::elect(session, store));
   if (!availability.is_partial()) return false;
+  const std::vector<int> receivers = session.exchange(options.machine, [&](const auto& machines) {
+    return choose_receivers(manifest, machines, availability);
+  });
 
   std::vector<int> mine;
   Fetch request;

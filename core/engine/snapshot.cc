@@ -11,7 +11,7 @@ namespace shardkeep {
 namespace {
 
 std::int64_t room_for(const Manifest& manifest, PieceId id) {
-  return ceil_div(manifest.piece_bytes(id), limits::kStagingAlignment) * limits::kStagingAlignment;
+  return round_up(manifest.piece_bytes(id), limits::kStagingAlignment);
 }
 
 /// Bytes [begin, end) of a piece as it is stored, at most.

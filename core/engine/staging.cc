@@ -20,7 +20,7 @@ Portion Portion::slice(int number, const LocalArray& array, int shard, const Box
   return {number,
           shard,
           {view},
-          ceil_div(view.bytes(), limits::kStagingAlignment) * limits::kStagingAlignment};
+          round_up(view.bytes(), limits::kStagingAlignment)};
 }
 
 std::int64_t staging_bytes(std::int64_t budget) {

@@ -32,8 +32,10 @@ struct Sighting {
 
 /// What a leader has read on the way, and keeps to itself.
 struct Notes {
-  std::string manifest_text;
-  std::map<std::string, std::optional<Names>> data_names;  // by id
+  /// That spares a round trip, but a large job can do without that listing.
+  bool lists_data_early = false;
+  std::string manifest_text = {};
+  std::map<std::string, std::optional<Names>> data_names = {};  // by id
 };
 
 /// A file that describes a foreign checkpoint.
@@ -52,8 +54,11 @@ struct Choice {
   std::string id;
   int sender = kNone;
   std::vector<Lead> leads;
+  bool is_everywhere = false;
 
-  static auto fields(auto& self) { return std::tie(self.id, self.sender, self.leads); }
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.sender, self.leads, self.is_everywhere);
+  }
 };
 
 Sighting sighting_of(Discovery discovery) {
@@ -66,7 +71,7 @@ Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
     StoredManifest newest;
     DcpIndexes indexes;
     const std::string likely = listing.manifest_ids.empty() ? "" : listing.manifest_ids.front();
-    for_each_request(store, store.traits().is_remote && !likely.empty() ? 3 : 2,
+    for_each_request(store, notes.lists_data_early && !likely.empty() ? 3 : 2,
                      [&](std::size_t request) {
                        if (request == 0)
                          newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
@@ -162,6 +167,9 @@ Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
     fail_damaged(manifest_name(published),
                  ", the record of the last save, is damaged or missing; restore it from a copy");
   }
+  choice.is_everywhere = std::ranges::all_of(sightings, [&](const Sighting& sighting) {
+    return !sighting.is_leader || sighting.newest == choice.id;
+  });
   choice.leads = gather_leads(sightings, !choice.id.empty());
   if (choice.id.empty() && choice.leads.empty()) {
     if (!instead.empty()) fail(instead);
@@ -170,10 +178,17 @@ Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
   return choice;
 }
 
-Manifest share_manifest(Session& session, const Choice& choice, std::string text) {
-  if (session.rank() != choice.sender) text.clear();
-  Manifest manifest = decode_manifest(
-      session.exchange(text, [&](auto all) { return std::move(all[choice.sender]); }));
+Manifest share_manifest(Session& session, Store& store, const Choice& choice, std::string text) {
+  const bool is_too_large = std::ssize(text) * session.size() > limits::kBroadcastBytes;
+  const bool sends = session.rank() == choice.sender && !(choice.is_everywhere && is_too_large);
+  std::string sent = session.exchange(sends ? text : "", [&](auto all) { return std::move(all[choice.sender]); });
+  if (!sent.empty()) text = std::move(sent);
+  if (text.empty()) {
+    auto stored = read_file(store, manifest_name(choice.id), limits::kManifestBytes);
+    if (!stored) fail_for_change(store.path_of(manifest_name(choice.id)));
+    text = std::move(*stored);
+  }
+  Manifest manifest = decode_manifest(text);
   if (manifest.id != choice.id) {
     fail_damaged(manifest_name(choice.id), " was renamed; its name must be ",
                  manifest_name(manifest.id));
@@ -212,11 +227,11 @@ Manifest read_leads(Session& session, Store& store, std::vector<Lead> leads) {
 Survey survey(Session& session, Store& store, Prefer prefer) {
   const StoreScope scope(session, store);
   session.enter("finding the checkpoint");
-  std::vector<int> leaders = session.exchange(store.identity(), elect_leaders);
-  const bool is_leader = leaders[session.rank()] == session.rank();
-  Notes notes;
+  const Leadership leadership = Leadership::elect(session, store);
+  const bool is_leader = leadership.is_leader;
+  Notes notes{.lists_data_early = store.traits().is_remote && (leadership.is_united || std::cmp_less_equal(session.size(), limits::kListingPage / limits::kFilesPerRank))};
   Sighting sighting = is_leader ? look(store, prefer, notes) : Sighting{};
-  if (std::ranges::max(leaders) > 0) {
+  if (!leadership.is_united) {
     sighting.samples.resize(sighting.foreign_files.size());
     for_each_request(store, sighting.samples.size(), [&](std::size_t i) {
       sighting.samples[i] = sample_file(store, sighting.foreign_files[i]);
@@ -226,7 +241,7 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
 
   Survey found;
   if (!choice.id.empty()) {
-    found.manifest = share_manifest(session, choice, std::move(notes.manifest_text));
+    found.manifest = share_manifest(session, store, choice, std::move(notes.manifest_text));
     std::erase_if(choice.leads, [&](const Lead& lead) {
       return std::ranges::count(found.manifest.replaces, lead.fingerprint) > 0;
     });
@@ -239,11 +254,8 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   if (choice.id.empty() || (found.has_rival && prefer == Prefer::Stock)) {
     found.manifest = read_leads(session, store, std::move(choice.leads));
   }
-  auto absent = session.exchange(
-      is_leader ? find_absent_files(store, found.manifest, notes.data_names[found.manifest.id])
-                : std::string(),
-      [](auto all) { return all; });
-  found.availability = {std::move(leaders), std::move(absent), found.manifest.copies};
+  found.availability = Availability::agree(session, store, found.manifest, leadership,
+                                           std::move(notes.data_names[found.manifest.id]));
   if (found.manifest.format == Format::StockDcp && found.availability.is_partial()) {
     require_same_files(session, store, found.manifest, is_leader);
   }

@@ -28,7 +28,7 @@ void write_lane(const Agenda& agenda, DataFileWriter& writer, int lane, const Wa
 }  // namespace
 
 std::vector<WrittenFile> write_data(Session& session, Store& store, const Manifest& manifest,
-                                    Agenda& agenda, Stager* stager, std::int64_t upload_bytes) {
+                                    Agenda& agenda, Stager* stager, std::int64_t store_bytes) {
   const Clock::Duration start = session.clock().now();
   const std::vector<int> files = files_of(manifest, session.rank());
   if (!files.empty()) store.make_directory(data_directory(manifest.id));
@@ -38,8 +38,8 @@ std::vector<WrittenFile> write_data(Session& session, Store& store, const Manife
                          const std::atomic<bool>& cancelled) {
     const int lane = manifest.files[files[i]].stream.lane;
     if (!writers[i]) {
-      FilePlan plan{0, std::max<std::int64_t>(upload_bytes / std::ssize(files), 1)};
-      if (store.traits().is_remote) plan.bytes = data_file_bytes(manifest, pieces_in(agenda, lane));
+      const FilePlan plan{data_file_bytes(manifest, pieces_in(agenda, lane)),
+                          std::max<std::int64_t>(store_bytes / std::ssize(files), 1)};
       writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i], plan);
     }
     write_lane(agenda, *writers[i], lane, wave, cancelled);

@@ -9,10 +9,10 @@
 
 namespace shardkeep {
 
-/// Runs the agenda, and writes this rank's data files durably, a thread for each. `upload_bytes`
-/// is the memory for all of them on their way to a remote store.
+/// Runs the agenda, and writes this rank's data files durably, a thread for each. `store_bytes`
+/// is the memory for all of them on their way through the store.
 std::vector<WrittenFile> write_data(Session& session, Store& store, const Manifest& manifest,
-                                    Agenda& agenda, Stager* stager, std::int64_t upload_bytes);
+                                    Agenda& agenda, Stager* stager, std::int64_t store_bytes);
 
 /// The numbers of the data files that `rank` writes.
 std::vector<int> files_of(const Manifest& manifest, int rank);

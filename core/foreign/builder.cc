@@ -16,7 +16,7 @@ int ManifestBuilder::use_file(const std::string& name, std::int64_t end) {
 }
 
 int ManifestBuilder::add_tensor(const std::string& name, const DType& dtype, const Dims& shape,
-                                Pieces pieces) {
+                                Placements pieces) {
   const auto fits = [&](const auto& piece) { return lies_within(piece.first, shape); };
   if (!is_valid_shape(shape) || !std::ranges::all_of(pieces, fits)) {
     fail_damaged("it is damaged: a part of ", in_quotes(name), " lies outside its shape ",
@@ -29,19 +29,21 @@ int ManifestBuilder::add_tensor(const std::string& name, const DType& dtype, con
 int ManifestBuilder::add_value(Placement placement) {
   const Dims shape{std::max<std::int64_t>(placement.extent.bytes, 1)};
   placement.form = Placement::Form::Pickled;
-  Pieces pieces;
+  Placements pieces;
   pieces.emplace(Box::whole(shape), std::move(placement));
   return add_array(dtype_named("uint8"), true, shape, std::move(pieces));
 }
 
 int ManifestBuilder::add_array(const DType& dtype, bool is_value, const Dims& shape,
-                               Pieces pieces) {
+                               Placements pieces) {
   Layout layout{shape, {}, std::vector<int>(pieces.size())};
   Array array{&dtype, is_value};
+  std::vector<Box> boxes;
   for (auto& [box, placement] : pieces) {
-    layout.pieces.push_back(box);
+    boxes.push_back(box);
     array.placements.push_back(std::move(placement));
   }
+  layout.pieces = Pieces::of(shape, std::move(boxes));
   const auto [entry, is_new] = layouts_.try_emplace(std::move(layout), layouts_.size());
   if (is_new) out_.layouts.push_back(entry->first);
   array.layout = entry->second;

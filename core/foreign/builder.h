@@ -22,7 +22,7 @@ struct Header {
 
 class ManifestBuilder {
  public:
-  using Pieces = std::map<Box, Placement>;
+  using Placements = std::map<Box, Placement>;
 
   explicit ManifestBuilder(Format format) { out_.format = format; }
 
@@ -30,7 +30,7 @@ class ManifestBuilder {
   int use_file(const std::string& name, std::int64_t end);
 
   /// These return the number of an array. The pieces need not cover the shape.
-  int add_tensor(const std::string& name, const DType& dtype, const Dims& shape, Pieces pieces);
+  int add_tensor(const std::string& name, const DType& dtype, const Dims& shape, Placements pieces);
   int add_value(Placement placement);
 
   /// A node for an array.
@@ -41,7 +41,7 @@ class ManifestBuilder {
   Manifest finish();
 
  private:
-  int add_array(const DType& dtype, bool is_value, const Dims& shape, Pieces pieces);
+  int add_array(const DType& dtype, bool is_value, const Dims& shape, Placements pieces);
 
   Manifest out_;
   TreeBuilder tree_;

@@ -49,7 +49,7 @@ auto parsing(auto work) {
 struct Tensor {
   const DType* dtype = nullptr;
   Dims shape;  // as far as the pieces reach, for no file has it
-  ManifestBuilder::Pieces pieces;
+  ManifestBuilder::Placements pieces;
   std::string first_file;
 };
 

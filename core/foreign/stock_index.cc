@@ -17,7 +17,7 @@ using Kind = PickleObject::Kind;
 struct Entry {
   const DType* dtype = nullptr;  // null for a value, whose one piece has no axes
   Dims shape;
-  ManifestBuilder::Pieces pieces;
+  ManifestBuilder::Placements pieces;
   std::vector<Key> path;
   std::int64_t elements = 0;  // in the pieces, once they are merged
 

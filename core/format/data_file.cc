@@ -6,7 +6,6 @@
 #include "base/crc32.h"
 #include "base/error.h"
 #include "format/file_names.h"
-#include "format/torch_item.h"
 
 namespace shardkeep {
 namespace {
@@ -15,27 +14,26 @@ constexpr std::string_view kIndexMagic = "SKIX";
 constexpr std::size_t kIndexHeaderBytes = 8;
 constexpr std::size_t kRecordBytes = 24;
 
-std::optional<TensorFrame> frame_of(const Manifest& manifest, PieceId id, std::int64_t offset) {
-  if (manifest.is_pickled(id)) return std::nullopt;
-  return TensorFrame(*manifest.arrays[id.array].dtype, manifest.box_of(id), offset);
+/// Null for a piece that is a whole zip already.
+const TensorFrame* frame_of(const Manifest& manifest, PieceId id, TensorFrames& frames) {
+  if (manifest.is_pickled(id)) return nullptr;
+  return &frames.of(*manifest.arrays[id.array].dtype, manifest.box_of(id).sizes);
 }
 
-Item place_item(const Manifest& manifest, PieceId id, std::int64_t offset) {
-  Item item{id, offset, manifest.piece_bytes(id)};
-  if (const auto frame = frame_of(manifest, id, offset)) {
-    item.bytes += std::ssize(frame->head()) + std::ssize(frame->tail(0));
-  }
-  return item;
+Item place_item(const Manifest& manifest, PieceId id, std::int64_t offset, TensorFrames& frames) {
+  const TensorFrame* frame = frame_of(manifest, id, frames);
+  return {id, offset, frame == nullptr ? manifest.piece_bytes(id) : frame->item_bytes(offset)};
 }
 
 }  // namespace
 
-std::vector<std::vector<Item>> place_items(const Manifest& manifest) {
-  std::vector<std::vector<Item>> files(manifest.files.size());
+PlacedItems place_items(const Manifest& manifest) {
+  PlacedItems files(manifest.files.size());
+  TensorFrames frames;
   manifest.for_each_piece([&](PieceId id) {
     std::vector<Item>& items = files[manifest.file_of(id)];
-    items.push_back(
-        place_item(manifest, id, items.empty() ? 0 : items.back().offset + items.back().bytes));
+    const std::int64_t end = items.empty() ? 0 : items.back().offset + items.back().bytes;
+    items.push_back(place_item(manifest, id, end, frames));
   });
   return files;
 }
@@ -43,8 +41,9 @@ std::vector<std::vector<Item>> place_items(const Manifest& manifest) {
 std::int64_t data_file_bytes(const Manifest& manifest, const std::vector<PieceId>& pieces) {
   std::int64_t items = 0;
   std::size_t index = kIndexHeaderBytes;
+  TensorFrames frames;
   for (const PieceId id : pieces) {
-    items += place_item(manifest, id, items).bytes;
+    items += place_item(manifest, id, items, frames).bytes;
     index += kRecordBytes +
              (sizeof(std::uint32_t) * ceil_div(manifest.piece_bytes(id), manifest.block_bytes));
   }
@@ -61,14 +60,18 @@ DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int numbe
 
 void DataFileWriter::add(PieceId id, const View& source, const std::atomic<bool>& cancelled) {
   const std::int64_t start = written_.size;
-  const auto frame = frame_of(*manifest_, id, start);
-  if (frame) add_bytes(frame->head());
+  const TensorFrame* frame = frame_of(*manifest_, id, frames_);
+  framing_.clear();
+  if (frame != nullptr) frame->append_head(framing_, start);
+  add_bytes(framing_);
   append_as<std::uint32_t>(records_, id.array);
   append_as<std::uint32_t>(records_, id.piece);
   append_as<std::uint64_t>(records_, written_.size);
   append_as<std::uint64_t>(records_, manifest_->piece_bytes(id));
   const std::uint32_t crc = add_elements(id, source.stored(), cancelled);
-  if (frame) add_bytes(frame->tail(crc));
+  framing_.clear();
+  if (frame != nullptr) frame->append_tail(framing_, start, crc);
+  add_bytes(framing_);
   written_.items.push_back({id, start, written_.size - start});
 }
 
@@ -76,20 +79,21 @@ std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
                                            const std::atomic<bool>& cancelled) {
   const std::int64_t total = manifest_->piece_bytes(id);
   const std::int64_t block_bytes = manifest_->block_bytes;
-  const Box& box = manifest_->opaque_bytes(id) > 0 ? source.box : manifest_->box_of(id);
+  const Box box = manifest_->opaque_bytes(id) > 0 ? source.box : manifest_->box_of(id);
+  const std::byte* packed = find_in_place({&box, source.dtype, 0, total}, source);
   std::uint32_t piece_crc = 0;
   std::uint32_t block_crc = 0;
   for (std::int64_t done = 0; done < total && !cancelled;) {
     // Elements are aligned in the file, so none straddles the end of the buffer.
     MutableBytes chunk = room(total - done);
-    pack(source, {&box, source.dtype, done, done + std::ssize(chunk)}, chunk.data());
+    if (packed == nullptr) pack(source, {&box, source.dtype, done, done + std::ssize(chunk)}, chunk.data());
     while (!chunk.empty()) {
       const std::int64_t block_start = done - (done % block_bytes);
       const std::int64_t block_end = std::min(block_start + block_bytes, total);
-      const std::int64_t length = std::min(std::ssize(chunk), block_end - done);
-      block_crc = crc32(chunk.first(length), block_crc);
-      chunk = chunk.subspan(length);
-      done += length;
+      const MutableBytes part = chunk.first(std::min(std::ssize(chunk), block_end - done));
+      block_crc = packed == nullptr ? crc32(part, block_crc) : copy_with_crc32(part, packed + done, block_crc);
+      chunk = chunk.subspan(part.size());
+      done += std::ssize(part);
       if (done == block_end) {
         append_as<std::uint32_t>(block_crcs_, block_crc);
         piece_crc = crc32_combine(piece_crc, std::exchange(block_crc, 0), block_end - block_start);
@@ -152,7 +156,7 @@ FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) : numbe
     const auto offset = load_as<std::int64_t>(&stored[8]);
     const auto bytes = load_as<std::int64_t>(&stored[16]);
     require(0 <= id.array && id.array < std::ssize(manifest.arrays));
-    require(0 <= id.piece && id.piece < std::ssize(manifest.layout_of(id.array).pieces));
+    require(0 <= id.piece && id.piece < manifest.layout_of(id.array).pieces.size());
     require(bytes == manifest.piece_bytes(id) && 0 <= offset &&
             offset <= file.index_offset - bytes);
     require(pieces_.empty() || (pieces_.back().id < id && pieces_.back().offset < offset));

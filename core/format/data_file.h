@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "format/manifest.h"
+#include "format/torch_item.h"
 #include "geometry/view.h"
 #include "store/store.h"
 
@@ -24,8 +25,10 @@ struct Item {
   static auto fields(auto& self) { return std::tie(self.id, self.offset, self.bytes); }
 };
 
+using PlacedItems = std::vector<std::vector<Item>>;
+
 /// For each file, where its items will lie. This lets DCP's index be built ahead of the data.
-std::vector<std::vector<Item>> place_items(const Manifest& manifest);
+PlacedItems place_items(const Manifest& manifest);
 
 /// The size of the file that holds these pieces in this order, before any padding.
 std::int64_t data_file_bytes(const Manifest& manifest, const std::vector<PieceId>& pieces);
@@ -37,10 +40,6 @@ struct WrittenFile {
   std::int64_t index_offset = 0;
   std::uint32_t index_crc = 0;
   std::vector<Item> items;
-
-  static auto fields(auto& self) {
-    return std::tie(self.number, self.size, self.index_offset, self.index_crc, self.items);
-  }
 };
 
 /// Elements are copied to a buffer, and checksummed and written from there. So the checksums
@@ -66,6 +65,8 @@ class DataFileWriter {
   Buffer buffer_{limits::kWriteBytes};
   std::int64_t buffered_ = 0;
   WrittenFile written_;
+  TensorFrames frames_;
+  std::string framing_;
   std::string records_;
   std::string block_crcs_;
 };

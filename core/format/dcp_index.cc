@@ -1,5 +1,7 @@
 #include "format/dcp_index.h"
 
+#include <unordered_map>
+
 #include "base/crc32.h"
 #include "base/error.h"
 #include "format/file_names.h"
@@ -13,16 +15,22 @@ constexpr std::string_view kMarker = "shardkeep ";
 constexpr std::size_t kMarkerOffset = 7;  // after the protocol, and the string's opcode and length
 constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metadata";
 
+/// With millions of pieces it is large, so all that repeats is written once and referred back to.
 class IndexWriter {
  public:
-  IndexWriter(const Manifest& manifest, const std::vector<std::vector<Item>>& files)
-      : manifest_(&manifest), places_(manifest.arrays.size()) {
-    for (int array = 0; array < std::ssize(manifest.arrays); ++array) {
-      places_[array].resize(manifest.layout_of(array).pieces.size());
-    }
+  IndexWriter(const Manifest& manifest, const PlacedItems& files)
+      : manifest_(&manifest), places_(manifest.arrays.size()), file_names_(files.size()),
+        chunks_(manifest.layouts.size()) {
+    std::size_t pieces = 0;
     for (int file = 0; file < std::ssize(files); ++file) {
-      for (const Item& item : files[file]) places_[item.id.array][item.id.piece] = {file, &item};
+      pieces += files[file].size();
+      for (const Item& item : files[file]) {
+        std::vector<Place>& places = places_[item.id.array];
+        places.resize(manifest.layout_of(item.id.array).pieces.size());
+        places[item.id.piece] = {file, &item};
+      }
     }
+    out_.reserve(pieces * kUsualBytesPerPiece);
     // Whole containers come last: stock's converter applies entries in order, and cannot enter
     // one that it has already set.
     for (const bool leaves : {true, false}) {
@@ -35,14 +43,8 @@ class IndexWriter {
     }
   }
 
-  std::string write(std::int64_t max_pieces) {
+  std::string write() {
     out_.comment(concat(kMarker, manifest_->id));
-    std::int64_t pieces = 0;
-    for (const Entry& entry : entries_) pieces += std::ssize(places_[entry.array]);
-    if (pieces > max_pieces) {
-      out_.global("this checkpoint has too many pieces for stock DCP; load it with shardkeep", "_");
-      return out_.finish();
-    }
     object(kMetadataModule, "Metadata", [&] {
       table("state_dict_metadata", &IndexWriter::describe);
       table("planner_data", &IndexWriter::path);
@@ -56,60 +58,92 @@ class IndexWriter {
   }
 
  private:
+  using Slot = PickleWriter::Slot;
+  static constexpr std::size_t kUsualBytesPerPiece = 72;
+
   struct Entry {
     int node;
     int array;
-    std::string name;
+    std::string_view name;
+    Slot slot = {};
   };
   struct Place {
     int file = 0;
     const Item* item = nullptr;
   };
+  struct Chunk {
+    Slot fields;
+    Slot offsets;
+  };
 
-  void word(const std::string& text) {
-    out_.once("'" + text, [&] { out_.string(text); });
+  // These two know a literal by its address.
+  void word(const char* literal) {
+    out_.once(literals_[literal], [&] { out_.string(literal); });
   }
-
-  void named(std::string_view module, const std::string& name) {
-    out_.once(name, [&] { out_.global(module, name); });
+  void named(std::string_view module, const char* literal) {
+    out_.once(literals_[literal], [&] { out_.global(module, literal); });
   }
-
-  void object(std::string_view module, const std::string& name,
-              const std::function<void()>& fields) {
+  void name(Entry& entry) {
+    out_.once(entry.slot, [&] { out_.string(entry.name); });
+  }
+  void object(std::string_view module, const char* name, auto fields) {
     named(module, name);
     out_.instance([&] { out_.dict(fields); });
   }
-
-  void size_field(const char* field, const Dims& dims) {
-    word(field);
+  void size(const Dims& dims) {
     named("torch", "Size");
     out_.call([&] { out_.integers(dims); });
   }
-
-  void table(const char* field, void (IndexWriter::*write_entry)(const Entry&)) {
+  void table(const char* field, void (IndexWriter::*write_entry)(Entry&)) {
     word(field);
     out_.dict([&] {
-      for (const Entry& entry : entries_) (this->*write_entry)(entry);
+      for (Entry& entry : entries_) (this->*write_entry)(entry);
     });
+  }
+
+  Chunk& chunk_of(PieceId id) {
+    std::vector<Chunk>& chunks = chunks_[manifest_->arrays[id.array].layout];
+    if (chunks.empty()) chunks.resize(manifest_->layout_of(id.array).pieces.size());
+    return chunks[id.piece];
+  }
+  void offsets(PieceId id) {
+    out_.once(chunk_of(id).offsets, [&] { size(manifest_->box_of(id).offsets); });
   }
 
   void properties(const DType& dtype) {
     named(kMetadataModule, "TensorProperties");
     out_.instance([&] {
-      out_.tuple([&] {
-        named("torch", torch_dtype_name(dtype));
-        named("torch.serialization", "_get_layout");
-        out_.call([&] { word("torch.strided"); });
-        out_.boolean(false);  // requires_grad
-        named(kMetadataModule, "_MEM_FORMAT_ENCODING");
-        out_.call([&] { out_.integer(0); });
-        out_.boolean(false);  // pin_memory
+      out_.once(properties_[&dtype], [&] {
+        out_.tuple([&] {
+          out_.global("torch", torch_dtype_name(dtype));
+          named("torch.serialization", "_get_layout");
+          out_.call([&] { word("torch.strided"); });
+          out_.boolean(false);  // requires_grad
+          named(kMetadataModule, "_MEM_FORMAT_ENCODING");
+          out_.call([&] { out_.integer(0); });
+          out_.boolean(false);  // pin_memory
+        });
       });
     });
   }
 
-  void describe(const Entry& entry) {
-    word(entry.name);
+  /// Each is an object of its own all the same, as a planner may change it.
+  void chunk(PieceId id) {
+    named(kMetadataModule, "ChunkStorageMetadata");
+    out_.instance([&] {
+      out_.once(chunk_of(id).fields, [&] {
+        out_.dict([&] {
+          word("offsets");
+          offsets(id);
+          word("sizes");
+          size(manifest_->box_of(id).sizes);
+        });
+      });
+    });
+  }
+
+  void describe(Entry& entry) {
+    name(entry);
     const Array& array = manifest_->arrays[entry.array];
     if (array.is_value) {
       object(kMetadataModule, "BytesStorageMetadata", [] {});
@@ -119,53 +153,50 @@ class IndexWriter {
     object(kMetadataModule, "TensorStorageMetadata", [&] {
       word("properties");
       properties(*array.dtype);
-      size_field("size", layout.shape);
+      word("size");
+      size(layout.shape);
       word("chunks");
       out_.list([&] {
-        for (const Box& box : layout.pieces) {
-          object(kMetadataModule, "ChunkStorageMetadata", [&] {
-            size_field("offsets", box.offsets);
-            size_field("sizes", box.sizes);
-          });
-        }
+        for (int piece = 0; piece < layout.pieces.size(); ++piece) chunk({entry.array, piece});
       });
     });
   }
 
-  void path(const Entry& entry) {
+  void path(Entry& entry) {
     const std::vector<Node>& nodes = manifest_->nodes;
     const std::vector<int> steps = path_to(nodes, entry.node);
-    word(entry.name);
+    name(entry);
     out_.tuple([&] {
-      if (manifest_->flat_names || steps.empty() || entry.name != dotted_name(nodes, entry.node)) {
-        word(entry.name);
+      if (manifest_->flat_names || steps.size() <= 1 || entry.name != dotted_name(nodes, entry.node)) {
+        name(entry);
         return;
       }
       for (const int step : steps) {
+        const std::string& key = nodes[step].key.text;
         // DCP's root is always a mapping.
         if (step == steps.front() || nodes[nodes[step].parent].kind == NodeKind::Mapping) {
-          word(nodes[step].key.text);
+          out_.once(keys_[key], [&] { out_.string(key); });
         } else {
-          out_.integer(std::stoll(nodes[step].key.text));
+          out_.integer(std::stoll(key));
         }
       }
     });
   }
 
-  void locate(const Entry& entry) {
+  void locate(Entry& entry) {
     for (const Place& place : places_[entry.array]) {
-      if (place.item == nullptr) continue;
       object(kMetadataModule, "MetadataIndex", [&] {
         word("fqn");
-        word(entry.name);
+        name(entry);
         if (manifest_->arrays[entry.array].is_value) return;
         word("index");
         out_.integer(place.item->id.piece);
-        size_field("offset", manifest_->box_of(place.item->id).offsets);
+        word("offset");
+        offsets(place.item->id);
       });
       object("torch.distributed.checkpoint.filesystem", "_StorageInfo", [&] {
         word("relative_path");
-        word(data_file_name(manifest_->id, place.file));
+        out_.once(file_names_[place.file], [&] { out_.string(data_file_name(manifest_->id, place.file)); });
         word("offset");
         out_.integer(place.item->offset);
         word("length");
@@ -178,14 +209,32 @@ class IndexWriter {
   std::vector<std::vector<Place>> places_;
   std::vector<Entry> entries_;
   PickleWriter out_;
+  std::unordered_map<const char*, Slot> literals_;
+  std::unordered_map<std::string_view, Slot> keys_;
+  std::unordered_map<const DType*, Slot> properties_;
+  std::vector<Slot> file_names_;
+  std::vector<std::vector<Chunk>> chunks_;  // by layout and piece
 };
 
 }  // namespace
 
-std::string encode_dcp_index(const Manifest& manifest, const std::vector<std::vector<Item>>& items,
-                             std::int64_t max_pieces) {
-  return IndexWriter(manifest, items).write(max_pieces);
+DcpIndex build_dcp_index(const Manifest& manifest, std::int64_t max_pieces) {
+  std::int64_t pieces = 0;
+  for (const Node& node : manifest.nodes) {
+    if (node.dcp_name) pieces += manifest.layout_of(node.array).pieces.size();
+  }
+  if (pieces > max_pieces) {
+    PickleWriter stub;
+    stub.comment(concat(kMarker, manifest.id));
+    stub.global("this checkpoint has too many pieces for stock DCP; load it with shardkeep", "_");
+    return {stub.finish(), {}};
+  }
+  DcpIndex index{"", place_items(manifest)};
+  index.pickle = IndexWriter(manifest, index.placed).write();
+  return index;
 }
+
+std::string describe_for_dcp(const Manifest& manifest) { return IndexWriter(manifest, {}).write(); }
 
 std::optional<std::string> dcp_index_owner(std::string_view head) {
   if (head.size() < kMarkerOffset) return std::nullopt;

@@ -12,10 +12,17 @@
 
 namespace shardkeep {
 
-/// `items` is place_items(manifest), or empty for an index that gives no places. Above
-/// `max_pieces` the result is a stub whose unpickling fails with an explanation.
-std::string encode_dcp_index(const Manifest& manifest, const std::vector<std::vector<Item>>& items,
-                             std::int64_t max_pieces = limits::kDcpIndexPieces);
+struct DcpIndex {
+  std::string pickle;
+  /// Where it says that the items lie. Empty for a stub.
+  PlacedItems placed;
+};
+
+/// Above `max_pieces` it is a stub, whose unpickling fails with an explanation.
+DcpIndex build_dcp_index(const Manifest& manifest, std::int64_t max_pieces = limits::kDcpIndexPieces);
+
+/// An index of any size that gives no places.
+std::string describe_for_dcp(const Manifest& manifest);
 
 /// How much of an index the next two functions need.
 inline constexpr std::int64_t kDcpIndexHeadBytes = 64;

@@ -1,6 +1,7 @@
 #include "format/file_names.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/bytes.h"
 #include "base/error.h"
@@ -30,10 +31,14 @@ bool is_stock_data(std::string_view name) {
 }
 
 std::optional<int> number_between(std::string_view name, const char* prefix, const char* suffix) {
-  const std::string digits(between(name, prefix, suffix));
-  if (!is_number(digits) || digits.size() > 9) return std::nullopt;
-  const int number = std::stoi(digits);
-  return std::to_string(number) == digits ? std::optional(number) : std::nullopt;
+  const std::string_view digits = between(name, prefix, suffix);
+  unsigned number = 0;
+  const char* const end = digits.data() + digits.size();
+  if (digits.empty() || digits.size() > 9 || (digits.size() > 1 && digits.front() == '0') ||
+      std::from_chars(digits.data(), end, number).ptr != end) {
+    return std::nullopt;
+  }
+  return static_cast<int>(number);
 }
 
 }  // namespace

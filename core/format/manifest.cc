@@ -7,15 +7,6 @@
 
 namespace shardkeep {
 
-Stream Manifest::stream_of(PieceId id) const {
-  const Array& array = arrays[id.array];
-  const Ranks& holders = holders_of(id);
-  const auto piece = static_cast<std::size_t>(id.piece);
-  const std::size_t turn = array.rotation[piece % array.rotation.size()] + piece;
-  return {holders[turn % holders.size()],
-          static_cast<int>((array.lane + (piece / holders.size())) % lanes)};
-}
-
 int Manifest::file_of(PieceId id) const {
   if (format != Format::Own) return arrays[id.array].placements[id.piece].extent.file;
   const Stream stream = stream_of(id);
@@ -52,7 +43,13 @@ std::vector<std::string> Manifest::array_names() const {
 std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) const {
   const std::vector<std::string> all = array_names();
   std::vector<std::string> names;
+  // Of millions of pieces, most are ruled out more cheaply by their writer.
+  std::vector<bool> is_writer(world_size);
+  for (const int file : numbers) {
+    if (format == Format::Own) is_writer[files[file].stream.rank] = true;
+  }
   for_each_piece([&](PieceId piece) {
+    if (format == Format::Own && !is_writer[stream_of(piece).rank]) return;
     if (numbers.contains(file_of(piece)) && (names.empty() || names.back() != all[piece.array])) {
       names.push_back(all[piece.array]);
     }

@@ -14,6 +14,7 @@
 #include "format/tree.h"
 #include "geometry/box.h"
 #include "geometry/dtype.h"
+#include "geometry/pieces.h"
 
 namespace shardkeep {
 
@@ -26,9 +27,13 @@ using Ranks = std::vector<int>;
 /// How a tensor is cut. Tensors that are cut and held alike share one.
 struct Layout {
   Dims shape;
-  std::vector<Box> pieces;   // in the order of their offsets; unless foreign, they tile the shape
+  Pieces pieces;  // unless foreign, they tile the shape
   std::vector<int> holders;  // for each piece, the group of ranks that held it
 
+  /// In one piece.
+  static Layout whole(const Dims& shape, int holders) {
+    return {shape, Pieces::of(shape, {Box::whole(shape)}), {holders}};
+  }
   auto operator<=>(const Layout&) const = default;
 };
 
@@ -99,10 +104,9 @@ struct Manifest {
   std::string stock_index;
 
   [[nodiscard]] const Layout& layout_of(int array) const { return layouts[arrays[array].layout]; }
-  [[nodiscard]] const Box& box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }
-  [[nodiscard]] const Ranks& holders_of(PieceId id) const {
-    return groups[layout_of(id.array).holders[id.piece]];
-  }
+  [[nodiscard]] Box box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }
+  [[nodiscard]] int group_of(PieceId id) const { return layout_of(id.array).holders[id.piece]; }
+  [[nodiscard]] const Ranks& holders_of(PieceId id) const { return groups[group_of(id)]; }
   [[nodiscard]] std::int64_t opaque_bytes(PieceId id) const {
     return arrays[id.array].opaque_bytes.empty() ? 0 : arrays[id.array].opaque_bytes[id.piece];
   }
@@ -112,9 +116,16 @@ struct Manifest {
   }
   [[nodiscard]] std::int64_t piece_bytes(PieceId id) const {
     if (opaque_bytes(id) > 0) return opaque_bytes(id);
-    return box_of(id).elements() * arrays[id.array].dtype->size;
+    return layout_of(id.array).pieces.elements(id.piece) * arrays[id.array].dtype->size;
   }
-  [[nodiscard]] Stream stream_of(PieceId id) const;
+  [[nodiscard]] Stream stream_of(PieceId id) const {
+    const Array& array = arrays[id.array];
+    const Ranks& holders = holders_of(id);
+    const auto count = static_cast<int>(holders.size());
+    if (count == 1) return {holders.front(), (array.lane + id.piece) % lanes};
+    const int turn = array.rotation[id.piece % static_cast<int>(array.rotation.size())] + id.piece;
+    return {holders[turn % count], (array.lane + (id.piece / count)) % lanes};
+  }
   /// Throws if the manifest lacks that file.
   [[nodiscard]] int file_of(PieceId id) const;
   [[nodiscard]] std::string file_name(int file) const;
@@ -129,7 +140,7 @@ struct Manifest {
 
   void for_each_piece(auto visit) const {
     for (int array = 0; array < std::ssize(arrays); ++array) {
-      for (int piece = 0; piece < std::ssize(layout_of(array).pieces); ++piece) {
+      for (int piece = 0; piece < layout_of(array).pieces.size(); ++piece) {
         visit(PieceId{array, piece});
       }
     }

@@ -1,13 +1,13 @@
 #include "format/manifest_json.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <nlohmann/json.hpp>
 
 #include "base/crc32.h"
 #include "base/error.h"
 #include "format/file_names.h"
-#include "geometry/grid.h"
 #include "geometry/tiling.h"
 
 namespace shardkeep {
@@ -71,18 +71,49 @@ Json encode_array(const Array& array) {
 
 Json encode_layout(const Layout& layout) {
   Json json{{"shape", layout.shape}, {"holders", encode_runs(layout.holders)}};
-  if (const auto cuts = find_grid(layout.shape, layout.pieces)) {
+  if (layout.pieces.is_grid()) {
     json["cuts"] = Json::array();
-    for (const Dims& starts : *cuts) json["cuts"].push_back(encode_runs(starts));
+    for (const Dims& starts : layout.pieces.cuts()) json["cuts"].push_back(encode_runs(starts));
   } else {
     json["boxes"] = Json::array();
-    for (const Box& box : layout.pieces) json["boxes"].push_back({box.offsets, box.sizes});
+    for (const Box& box : layout.pieces.boxes()) json["boxes"].push_back({box.offsets, box.sizes});
   }
   return json;
 }
 
-Json encode_file(const DataFile& file) {
-  return {file.stream.rank, file.stream.lane, file.size, file.index_offset, file.index_crc};
+/// Groups that are each the one before, shifted by the same number, become one entry.
+Json encode_groups(const std::vector<Ranks>& groups) {
+  Json json = Json::array();
+  for (std::size_t first = 0, end = 0; first < groups.size(); first = end) {
+    const int shift = first + 1 < groups.size() ? groups[first + 1][0] - groups[first][0] : 0;
+    const auto is_shifted = [&](int before, int rank) { return rank == before + shift; };
+    end = first + 1;
+    while (end < groups.size() && std::ranges::equal(groups[end - 1], groups[end], is_shifted)) {
+      ++end;
+    }
+    if (end - first < 3) {
+      end = first + 1;
+      json.push_back(encode_runs(groups[first]));
+    } else {
+      json.push_back({{"first", encode_runs(groups[first])}, {"shift", shift}, {"count", end - first}});
+    }
+  }
+  return json;
+}
+
+Json encode_files(const std::vector<DataFile>& files, int lanes) {
+  const auto column = [&](auto field) {
+    Dims numbers;
+    for (const DataFile& file : files) numbers.push_back(std::invoke(field, file));
+    return encode_runs(numbers);
+  };
+  const auto stream = [&](const DataFile& file) {
+    return (std::int64_t{file.stream.rank} * lanes) + file.stream.lane;
+  };
+  return {{"streams", column(stream)},
+          {"sizes", column(&DataFile::size)},
+          {"index_offsets", column(&DataFile::index_offset)},
+          {"index_crcs", column(&DataFile::index_crc)}};
 }
 
 Json encode_each(const auto& items, auto encode) {
@@ -149,10 +180,10 @@ class ManifestReader {
       label.step = number_in<std::int64_t>(json["step"], 0, kEnd, "step");
       if (json.contains("metric")) label.metric = json["metric"].get<double>();
     }
-    for (const Json& item : list_in(json, "groups")) out_.groups.push_back(group(item));
+    for (const Json& item : list_in(json, "groups")) add_groups(item);
     for (const Json& item : list_in(json, "layouts")) out_.layouts.push_back(layout(item));
     for (const Json& item : list_in(json, "arrays")) out_.arrays.push_back(array(item));
-    for (const Json& item : list_in(json, "files")) out_.files.push_back(file(item));
+    add_files(json.at("files"));
     for (const Json& item : list_in(json, "nodes")) out_.nodes.push_back(node(item));
     require(!out_.nodes.empty(), "tree");
     for (std::size_t i = 0; i < out_.nodes.size(); ++i) {
@@ -162,6 +193,8 @@ class ManifestReader {
   }
 
  private:
+  static constexpr std::int64_t kNumbersPerObject = 8;  // by the memory that one takes
+
   void spend(std::int64_t numbers) {
     require(numbers <= room_, "size");
     room_ -= numbers;
@@ -172,10 +205,10 @@ class ManifestReader {
     require(json.is_array(), what);
     std::vector<Number> numbers;
     for (const Json& item : json) {
-      const Json run = item.is_array() ? item : Json{item, 0, 1};
-      auto number = number_in<std::int64_t>(run.at(0), 0, end, what);
-      const auto step = number_in<std::int64_t>(run.at(1), -end, end, what);
-      const int count = number_in(run.at(2), 1, limits::kManifestNumbers, what);
+      const bool is_run = item.is_array();
+      auto number = number_in<std::int64_t>(is_run ? item.at(0) : item, 0, end, what);
+      const auto step = is_run ? number_in<std::int64_t>(item.at(1), -end, end, what) : 0;
+      const int count = is_run ? number_in(item.at(2), 1, limits::kManifestNumbers, what) : 1;
       spend(count);
       for (int i = 0; i < count; ++i, number += step) {
         require(0 <= number && number < end, what);
@@ -194,13 +227,23 @@ class ManifestReader {
     return numbers;
   }
 
-  Ranks group(const Json& json) {
-    Ranks ranks = runs<int>(json, out_.world_size, "group of ranks");
-    require(!ranks.empty() && is_ascending(ranks), "group of ranks");
-    return ranks;
+  void add_groups(const Json& json) {
+    constexpr const char* kWhat = "group of ranks";
+    const int world = out_.world_size;
+    const bool is_series = json.is_object();
+    Ranks ranks = runs<int>(is_series ? json.at("first") : json, world, kWhat);
+    require(!ranks.empty() && is_ascending(ranks), kWhat);
+    const int shift = is_series ? number_in(json.at("shift"), -world, world, kWhat) : 0;
+    const int count = is_series ? number_in(json.at("count"), 1, world + 1, kWhat) : 1;
+    spend(count * (std::ssize(ranks) + kNumbersPerObject));
+    for (int i = 0; i < count; ++i) {
+      require(0 <= ranks.front() && ranks.back() < world, kWhat);
+      out_.groups.push_back(ranks);
+      for (int& rank : ranks) rank += shift;
+    }
   }
 
-  std::vector<Box> grid(const Json& json, const Dims& shape, std::int64_t pieces) {
+  Pieces grid(const Json& json, const Dims& shape, std::int64_t pieces) {
     require(json.size() == shape.size(), "list of cuts");
     std::vector<Dims> cuts;
     std::int64_t cells = 1;
@@ -210,8 +253,7 @@ class ManifestReader {
       cells *= std::ssize(cuts.back());
     }
     require(cells == pieces, "list of cuts");
-    spend(2 * cells * std::ssize(shape));
-    return grid_cells(shape, cuts);
+    return Pieces::grid(shape, std::move(cuts));
   }
 
   Layout layout(const Json& json) {
@@ -223,14 +265,15 @@ class ManifestReader {
       layout.pieces = grid(list_in(json, "cuts"), layout.shape, std::ssize(layout.holders));
       return layout;
     }
+    std::vector<Box> boxes;
     for (const Json& box : list_in(json, "boxes")) {
-      layout.pieces.push_back({dims(box.at(0)), dims(box.at(1))});
-      require(lies_within(layout.pieces.back(), layout.shape), "box");
-      require(!layout.pieces.back().empty(), "box");
+      boxes.push_back({dims(box.at(0)), dims(box.at(1))});
+      require(lies_within(boxes.back(), layout.shape) && !boxes.back().empty(), "box");
     }
-    require(layout.pieces.size() == layout.holders.size() && is_ascending(layout.pieces) &&
-                !find_tiling_fault(Box::whole(layout.shape), layout.pieces),
+    require(boxes.size() == layout.holders.size() && is_ascending(boxes) &&
+                !find_tiling_fault(Box::whole(layout.shape), boxes),
             "list of boxes");
+    layout.pieces = Pieces::of(layout.shape, std::move(boxes));
     return layout;
   }
 
@@ -251,20 +294,30 @@ class ManifestReader {
             "value");
     if (json.contains("opaque")) {
       array.opaque_bytes = runs<std::int64_t>(json["opaque"], limits::kTensorBytes, "opaque size");
-      require(!array.is_value && array.opaque_bytes.size() == layout.pieces.size(), "opaque size");
+      require(!array.is_value && array.opaque_bytes.size() == layout.holders.size(), "opaque size");
     }
     return array;
   }
 
-  [[nodiscard]] DataFile file(const Json& json) const {
-    DataFile file;
-    file.stream = {number_in(json.at(0), 0, out_.world_size, "file"),
-                   number_in(json.at(1), 0, out_.lanes, "file")};
-    file.size = number_in<std::int64_t>(json.at(2), 0, limits::kTensorBytes, "file");
-    file.index_offset = number_in<std::int64_t>(json.at(3), 0, file.size + 1, "file");
-    file.index_crc = number_in<std::uint32_t>(json.at(4), 0, std::int64_t{1} << 32, "file");
-    require(out_.files.empty() || out_.files.back().stream < file.stream, "order of files");
-    return file;
+  void add_files(const Json& json) {
+    const auto column = [&](const char* name, std::int64_t end) {
+      return runs<std::int64_t>(json.at(name), end, "list of files");
+    };
+    const int lanes = out_.lanes;
+    const Dims streams = column("streams", std::int64_t{out_.world_size} * lanes);
+    const Dims sizes = column("sizes", limits::kTensorBytes);
+    const Dims offsets = column("index_offsets", limits::kTensorBytes);
+    const Dims crcs = column("index_crcs", std::int64_t{1} << 32);
+    const std::size_t count = streams.size();
+    require(is_ascending(streams) && sizes.size() == count && offsets.size() == count &&
+                crcs.size() == count && std::ranges::equal(offsets, sizes, std::less_equal{}),
+            "list of files");
+    spend(std::ssize(streams) * kNumbersPerObject);
+    out_.files.reserve(count);
+    for (std::size_t i = 0; i < count; ++i) {
+      const Stream stream{static_cast<int>(streams[i] / lanes), static_cast<int>(streams[i] % lanes)};
+      out_.files.push_back({stream, sizes[i], offsets[i], static_cast<std::uint32_t>(crcs[i])});
+    }
   }
 
   static Key key(const Json& json) {
@@ -305,7 +358,7 @@ class ManifestReader {
 
 }  // namespace
 
-std::string encode_manifest(const Manifest& manifest) {
+std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile>& files) {
   Json json{{"format", kFormatVersion},
             {"required_features", Json::array()},
             {"id", manifest.id},
@@ -319,10 +372,10 @@ std::string encode_manifest(const Manifest& manifest) {
     json["step"] = label->step;
     if (label->metric) json["metric"] = *label->metric;
   }
-  json["groups"] = encode_each(manifest.groups, encode_runs<int>);
+  json["groups"] = encode_groups(manifest.groups);
   json["layouts"] = encode_each(manifest.layouts, encode_layout);
   json["arrays"] = encode_each(manifest.arrays, encode_array);
-  json["files"] = encode_each(manifest.files, encode_file);
+  json["files"] = encode_files(files, manifest.lanes);
   json["nodes"] = encode_each(manifest.nodes,
                               [&](const Node& node) { return encode_node(node, manifest.nodes); });
   const std::string body = json.dump().substr(1) + "\n";  // the seal opens the object

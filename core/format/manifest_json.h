@@ -10,7 +10,11 @@ namespace shardkeep {
 
 inline constexpr int kFormatVersion = 1;
 
-std::string encode_manifest(const Manifest& manifest);
+/// `files` stand in for the manifest's own.
+std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile>& files);
+inline std::string encode_manifest(const Manifest& manifest) {
+  return encode_manifest(manifest, manifest.files);
+}
 
 /// Whether `text` matches its checksum. Every format version will keep this test.
 bool is_whole_manifest(std::string_view text);

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
 #include "geometry/box.h"
 
@@ -41,13 +41,15 @@ class PickleWriter {
     out_ += '0';
   }
 
-  /// Runs `write` the first time that `label` is used, and refers back to its object after that.
-  void once(const std::string& label, auto write) {
-    const auto [entry, is_new] = memo_.try_emplace(label, memo_.size());
-    const std::size_t slot = entry->second;
+  /// Where an object can be referred to, once it has been written.
+  using Slot = std::optional<std::uint32_t>;
+  /// Runs `write` the first time that `slot` is used, and refers back to its object after that.
+  void once(Slot& slot, auto write) {
+    const bool is_new = !slot;
     if (is_new) write();
-    memo_access(is_new, slot);
+    memo_access(is_new, slot ? *slot : slot.emplace(slots_++));
   }
+  void reserve(std::size_t bytes) { out_.reserve(bytes); }
 
   std::string finish() { return std::move(out_ += '.'); }
 
@@ -60,7 +62,7 @@ class PickleWriter {
   void memo_access(bool put, std::size_t slot);
 
   std::string out_ = "\x80\x02";
-  std::unordered_map<std::string, std::size_t> memo_;
+  std::uint32_t slots_ = 0;
 };
 
 }  // namespace shardkeep

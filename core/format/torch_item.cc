@@ -16,8 +16,8 @@ using U32 = std::uint32_t;
 
 constexpr std::string_view kPickleName = "a/data.pkl";
 constexpr std::string_view kElementsName = "a/data/0";
-constexpr std::size_t kLocalHeaderBytes = 30;
 constexpr std::int64_t kExtraHeaderBytes = 4;
+constexpr std::int64_t kElementsHeaderBytes = 30 + std::ssize(kElementsName) + kExtraHeaderBytes;
 constexpr U16 kZipVersion = 20;
 
 struct Entry {
@@ -59,15 +59,13 @@ void append_directory_record(std::string& out, const Entry& entry, std::int64_t 
   out += entry.name;
 }
 
-std::string end_directory(std::string directory, int entries, std::int64_t offset) {
-  const std::size_t bytes = directory.size();
-  append_as<U32>(directory += "PK\5\6", 0);
-  append_as<U16>(directory, entries);
-  append_as<U16>(directory, entries);
-  append_as<U32>(directory, bytes);
-  append_as<U32>(directory, offset);
-  append_as<U16>(directory, 0);
-  return directory;
+void append_end_of_directory(std::string& out, int entries, std::size_t bytes, std::int64_t offset) {
+  append_as<U32>(out += "PK\5\6", 0);
+  append_as<U16>(out, entries);
+  append_as<U16>(out, entries);
+  append_as<U32>(out, bytes);
+  append_as<U32>(out, offset);
+  append_as<U16>(out, 0);
 }
 
 void append_entry(std::string& out, std::string& directory, std::string_view name,
@@ -114,29 +112,40 @@ std::string torch_dtype_name(const DType& dtype) {
   return dtype.in_torch ? std::string(dtype.name) : "uint" + std::to_string(8 * dtype.size);
 }
 
-TensorFrame::TensorFrame(const DType& dtype, const Box& box, std::int64_t file_offset)
-    : element_bytes_(box.elements() * dtype.size) {
-  append_pickle_and_version(head_, directory_, tensor_pickle(dtype, box));
-  header_offset_ = std::ssize(head_);
+TensorFrame::TensorFrame(const DType& dtype, const Dims& sizes)
+    : element_bytes_(Box::whole(sizes).elements() * dtype.size) {
+  append_pickle_and_version(entries_, directory_, tensor_pickle(dtype, Box::whole(sizes)));
+  std::string tail;
+  append_tail(tail, 0, 0);
+  tail_bytes_ = std::ssize(tail);
+}
+
+std::int64_t TensorFrame::head_bytes(std::int64_t file_offset) const {
   const std::int64_t alignment = element_bytes_ >= limits::kAlignedPieceBytes
                                      ? limits::kAlignment
                                      : limits::kSmallPieceAlignment;
-  const std::int64_t unpadded = file_offset + header_offset_ + std::int64_t{kLocalHeaderBytes} +
-                                std::ssize(kElementsName) + kExtraHeaderBytes;
-  const std::int64_t padding = (ceil_div(unpadded, alignment) * alignment) - unpadded;
-  append_local_header(head_, {kElementsName, 0, 0, true}, kExtraHeaderBytes + padding);
-  append_as<U16>(head_ += "SK", padding);
-  head_.append(padding, '\0');
+  return round_up(file_offset + std::ssize(entries_) + kElementsHeaderBytes, alignment) - file_offset;
 }
 
-std::string TensorFrame::tail(std::uint32_t elements_crc) const {
+std::int64_t TensorFrame::item_bytes(std::int64_t file_offset) const {
+  return head_bytes(file_offset) + element_bytes_ + tail_bytes_;
+}
+
+void TensorFrame::append_head(std::string& out, std::int64_t file_offset) const {
+  const std::int64_t padding = head_bytes(file_offset) - std::ssize(entries_) - kElementsHeaderBytes;
+  append_local_header(out += entries_, {kElementsName, 0, 0, true}, kExtraHeaderBytes + padding);
+  append_as<U16>(out += "SK", padding);
+  out.append(padding, '\0');
+}
+
+void TensorFrame::append_tail(std::string& out, std::int64_t file_offset, std::uint32_t elements_crc) const {
   const Entry entry{kElementsName, elements_crc, element_bytes_, true};
-  std::string descriptor = "PK\7\10";
-  append_crc_and_sizes(descriptor, entry);
-  std::string directory = directory_;
-  append_directory_record(directory, entry, header_offset_);
-  const std::int64_t offset = std::ssize(head_) + element_bytes_ + std::ssize(descriptor);
-  return descriptor + end_directory(std::move(directory), 3, offset);
+  const std::int64_t start = std::ssize(out);
+  append_crc_and_sizes(out += "PK\7\10", entry);
+  const std::int64_t directory = std::ssize(out);
+  append_directory_record(out += directory_, entry, std::ssize(entries_));
+  append_end_of_directory(out, 3, out.size() - directory,
+                          head_bytes(file_offset) + element_bytes_ + directory - start);
 }
 
 std::string frame_value(std::string_view pickle,
@@ -150,7 +159,8 @@ std::string frame_value(std::string_view pickle,
   if (!std::in_range<U32>(item.size()) || !std::in_range<U16>(entries)) {
     fail("one object that is no dict, list or tuple holds more than 4 GiB or 65,000 tensors");
   }
-  item += end_directory(std::move(directory), entries, std::ssize(item));
+  const std::int64_t offset = std::ssize(item);
+  append_end_of_directory(item += directory, entries, directory.size(), offset);
   return item;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,18 +19,32 @@ std::string torch_dtype_name(const DType& dtype);
 /// The bytes before and after a tensor piece's elements.
 class TensorFrame {
  public:
-  /// `file_offset` is where the item starts. The head is padded so that the elements are aligned.
-  TensorFrame(const DType& dtype, const Box& box, std::int64_t file_offset);
+  TensorFrame(const DType& dtype, const Dims& sizes);
 
-  [[nodiscard]] const std::string& head() const { return head_; }
-  /// Its length does not depend on the CRC.
-  [[nodiscard]] std::string tail(std::uint32_t elements_crc) const;
+  // `file_offset` is where the item starts. The head is padded so that the elements are aligned.
+  [[nodiscard]] std::int64_t item_bytes(std::int64_t file_offset) const;
+  void append_head(std::string& out, std::int64_t file_offset) const;
+  void append_tail(std::string& out, std::int64_t file_offset, std::uint32_t elements_crc) const;
 
  private:
-  std::string head_;
+  [[nodiscard]] std::int64_t head_bytes(std::int64_t file_offset) const;
+
+  // The entries before the elements, and their records.
+  std::string entries_;
   std::string directory_;
-  std::int64_t header_offset_;
   std::int64_t element_bytes_;
+  std::int64_t tail_bytes_ = 0;
+};
+
+/// Pieces of one dtype and size share a frame.
+class TensorFrames {
+ public:
+  const TensorFrame& of(const DType& dtype, const Dims& sizes) {
+    return frames_[&dtype].try_emplace(sizes, dtype, sizes).first->second;
+  }
+
+ private:
+  std::map<const DType*, std::map<Dims, TensorFrame>> frames_;
 };
 
 /// The item of a value, from its pickle and the storages that it refers to, by key.

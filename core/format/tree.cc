@@ -50,11 +50,16 @@ std::string dotted_name(const std::vector<Node>& nodes, int node) {
   return name;
 }
 
-TreeIndex::TreeIndex(const std::vector<Node>& nodes) : children_(nodes.size()) {
+std::vector<std::vector<int>> list_children(const std::vector<Node>& nodes) {
+  std::vector<std::vector<int>> children(nodes.size());
+  for (int node = 1; node < std::ssize(nodes); ++node) children[nodes[node].parent].push_back(node);
+  return children;
+}
+
+TreeIndex::TreeIndex(const std::vector<Node>& nodes) : children_(list_children(nodes)) {
   by_key_.reserve(nodes.size());
   for (int node = 1; node < std::ssize(nodes); ++node) {
     const int parent = nodes[node].parent;
-    children_[parent].push_back(node);
     if (is_container(nodes[parent].kind)) {
       by_key_.emplace(child_identity(parent, nodes[node].key), node);
     }

@@ -82,6 +82,8 @@ std::string dotted_name(const std::vector<Node>& nodes, int node);
 /// Equal for one and the same place in a tree.
 std::string child_identity(int parent, const Key& key);
 
+std::vector<std::vector<int>> list_children(const std::vector<Node>& nodes);
+
 /// Finds the children in a tree.
 class TreeIndex {
  public:

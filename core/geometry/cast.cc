@@ -99,13 +99,54 @@ template <typename From, typename To>
 void transform(const Row& from, const Row& to, std::int64_t count, auto change) {
   const std::byte* source = from.data;
   std::byte* target = to.data;
-  const std::int64_t source_stride = from.stride;
-  const std::int64_t target_stride = to.stride;
-  for (std::int64_t i = 0; i < count; ++i) {
-    const auto bits = load_as<From>(source + (i * source_stride));
-    store_as(target + (i * target_stride), static_cast<To>(change(bits)));
+  const auto run = [=](auto source_stride, auto target_stride) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      const auto bits = load_as<From>(source + (i * source_stride));
+      store_as(target + (i * target_stride), static_cast<To>(change(bits)));
+    }
+  };
+  if (from.stride == sizeof(From) && to.stride == sizeof(To)) {  // so that the compiler vectorises it
+    run(std::integral_constant<int, sizeof(From)>(), std::integral_constant<int, sizeof(To)>());
+  } else {
+    run(from.stride, to.stride);
   }
 }
+
+// The casts of mixed-precision training. They give what convert() does, but have no branch.
+
+/// A mask in place of ?:, which compilers do not vectorise around floating-point arithmetic.
+std::uint32_t choose(bool condition, std::uint32_t yes, std::uint32_t no) {
+  const std::uint32_t mask = 0U - static_cast<std::uint32_t>(condition);
+  return (yes & mask) | (no & ~mask);
+}
+
+constexpr std::uint32_t kMagnitude32 = 0x7FFFFFFF;
+constexpr std::uint32_t kInfinity32 = 0x7F800000;
+constexpr std::uint32_t kInfinity16 = 0x7C00;
+constexpr std::uint32_t kBiasGap = (127U - 15U) << 23U;
+
+/// bfloat16 is the top half of float32.
+constexpr auto kFromBfloat16 = [](std::uint32_t bits) { return bits << 16U; };
+constexpr auto kToBfloat16 = [](std::uint32_t bits) {
+  const bool is_nan = (bits & kMagnitude32) > kInfinity32;
+  return choose(is_nan, bits | 0x400000U, bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
+};
+
+constexpr auto kFromFloat16 = [](std::uint32_t bits) {
+  const std::uint32_t magnitude = bits & 0x7FFFU;
+  const auto subnormal = std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+  const std::uint32_t finite = choose(magnitude < 0x400U, subnormal, (magnitude << 13U) + kBiasGap);
+  const std::uint32_t special = choose(magnitude == kInfinity16, kInfinity32, kInfinity32 | 0x400000U);
+  return ((bits ^ magnitude) << 16U) | choose(magnitude < kInfinity16, finite, special);
+};
+constexpr auto kToFloat16 = [](std::uint32_t bits) {
+  const std::uint32_t magnitude = bits & kMagnitude32;
+  // The last place of a half is worth as much as that of a subnormal float16, so adding one rounds.
+  const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
+  const std::uint32_t normal = (magnitude - kBiasGap + 0xFFFU + ((magnitude >> 13U) & 1U)) >> 13U;
+  const std::uint32_t number = choose(magnitude < kBiasGap + (1U << 23U), subnormal, choose(normal < kInfinity16, normal, kInfinity16));
+  return ((bits ^ magnitude) >> 16U) | choose(magnitude > kInfinity32, kInfinity16 | 0x200U, number);
+};
 
 void with_unsigned_of(std::int64_t size, auto use) {
   switch (size) {
@@ -123,15 +164,21 @@ bool can_cast(const DType& from, const DType& to) {
 }
 
 void cast_row(const Row& from, const Row& to, std::int64_t count) {
-  // bfloat16 is the top half of float32, which makes the two commonest casts cheap.
-  if (from.dtype->name == "float32" && to.dtype->name == "bfloat16") {
-    transform<std::uint32_t, std::uint16_t>(from, to, count, [](std::uint32_t bits) {
-      const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
-      return (is_nan ? bits | 0x400000U : bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
-    });
-  } else if (from.dtype->name == "bfloat16" && to.dtype->name == "float32") {
-    transform<std::uint16_t, std::uint32_t>(from, to, count,
-                                            [](std::uint32_t bits) { return bits << 16U; });
+  static const DType* const float32 = &dtype_named("float32");
+  static const DType* const float16 = &dtype_named("float16");
+  static const DType* const bfloat16 = &dtype_named("bfloat16");
+  if (from.dtype == float32 && to.dtype == bfloat16) {
+    transform<std::uint32_t, std::uint16_t>(from, to, count, kToBfloat16);
+  } else if (from.dtype == bfloat16 && to.dtype == float32) {
+    transform<std::uint16_t, std::uint32_t>(from, to, count, kFromBfloat16);
+  } else if (from.dtype == float32 && to.dtype == float16) {
+    transform<std::uint32_t, std::uint16_t>(from, to, count, kToFloat16);
+  } else if (from.dtype == float16 && to.dtype == float32) {
+    transform<std::uint16_t, std::uint32_t>(from, to, count, kFromFloat16);
+  } else if (from.dtype == bfloat16 && to.dtype == float16) {
+    transform<std::uint16_t, std::uint16_t>(from, to, count, [](auto bits) { return kToFloat16(kFromBfloat16(bits)); });
+  } else if (from.dtype == float16 && to.dtype == bfloat16) {
+    transform<std::uint16_t, std::uint16_t>(from, to, count, [](auto bits) { return kToBfloat16(kFromFloat16(bits)); });
   } else {
     with_unsigned_of(from.dtype->size, [&]<typename From>(From) {
       with_unsigned_of(to.dtype->size, [&]<typename To>(To) {

@@ -55,10 +55,34 @@ void copy_row(const Row& from, const Row& to, std::int64_t count) {
   }
 }
 
+/// Whether, on either side, the next row lies closer than the next element of a row.
+bool is_transposed(const Axis& rows, const Axis& columns) {
+  return std::abs(rows.from_stride) < std::abs(columns.from_stride) ||
+         std::abs(rows.to_stride) < std::abs(columns.to_stride);
+}
+
+/// A few columns at a time, whose cache lines and pages then serve all the rows.
+void copy_in_tiles(const Row& from, const Row& to, const Axis& rows, std::int64_t columns) {
+  constexpr std::int64_t kSide = 16;
+  for (std::int64_t first = 0; first < columns; first += kSide) {
+    Row source{from.data + (first * from.stride), from.stride, from.dtype};
+    Row target{to.data + (first * to.stride), to.stride, to.dtype};
+    for (std::int64_t row = 0; row < rows.size; ++row) {
+      copy_row(source, target, std::min(kSide, columns - first));
+      source.data += rows.from_stride;
+      target.data += rows.to_stride;
+    }
+  }
+}
+
 void copy_axes(const Row& from, const Row& to, std::span<const Axis> axes) {
   const Axis& axis = axes.front();
   if (axes.size() == 1) {
     copy_row(from, to, axis.size);
+    return;
+  }
+  if (axes.size() == 2 && is_transposed(axis, axes.back())) {
+    copy_in_tiles(from, to, axis, axes.back().size);
     return;
   }
   for (std::int64_t i = 0; i < axis.size; ++i) {

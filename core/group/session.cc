@@ -29,9 +29,17 @@ Session::Session(Group& group, Call call, SessionOptions options)
         check_trouble();
         if (clock().now() >= std::min(next_abort_check_, deadline_)) check_abort();
         check_deadline("");
-      }),
-      followers_(size_ - 1) {
-  std::iota(followers_.begin(), followers_.end(), 1);
+      }) {}
+
+std::vector<int> Session::followers() const {
+  std::vector<int> ranks(size_ - 1);
+  std::iota(ranks.begin(), ranks.end(), 1);
+  return ranks;
+}
+
+/// One store serves all ranks, so the more there are, the less often each may ask it.
+Clock::Duration Session::pause_between_looks() const {
+  return std::max(limits::kShortestSleep, limits::kStoreTimePerLook * (rank_ == 0 ? 1 : size_));
 }
 
 void Session::start() {
@@ -105,12 +113,12 @@ std::string Session::round(std::string message, Replies replies,
     if (replies == Replies::Common) {
       entries.emplace_back(key(reply_topic), decided.front());
     } else {
-      for (std::string& name : keys(reply_topic, followers_)) {
+      for (std::string& name : keys(reply_topic, followers())) {
         entries.emplace_back(std::move(name), std::move(decided.at(entries.size() + 1)));
       }
     }
     mailbox_.post(entries, store_poll_);
-    for (std::string& name : keys(topic, followers_)) spent_.push_back(std::move(name));
+    for (std::string& name : keys(topic, followers())) spent_.push_back(std::move(name));
     mailbox_.erase(std::exchange(spent_, {}), store_poll_);
     for (auto& entry : entries) spent_.push_back(std::move(entry.first));
   }
@@ -121,7 +129,7 @@ std::string Session::round(std::string message, Replies replies,
 Session::Messages Session::gather(std::string own) {
   Messages messages(size_);
   messages.front() = std::move(own);
-  std::vector<int> awaited = followers_;
+  std::vector<int> awaited = followers();
   try {
     wait_until([&] {
       if (!started_) missing_ = awaited;
@@ -160,7 +168,7 @@ std::string Session::await(const std::string& key) {
     succeeds([&] {
       if (id_.empty()) return;
       const Poll poll = grace();
-      missing = without_message(std::to_string(round_), followers_, poll);
+      missing = without_message(std::to_string(round_), followers(), poll);
       // Once rank 0 has replied it erases the messages, and their absence means nothing.
       if (mailbox_.peek({key}, poll).front()) missing.clear();
     });
@@ -174,8 +182,8 @@ void Session::wait_until(const std::function<bool()>& done, const Poll& poll) co
   while (!done()) {
     poll();
     // A fixed share of the wait so far: short waits stay short, and long ones spare the store.
-    clock().sleep(std::clamp<Clock::Duration>((clock().now() - start) / 16, limits::kShortestSleep,
-                                              limits::kPollInterval));
+    const auto share = std::min<Clock::Duration>((clock().now() - start) / 16, limits::kPollInterval);
+    clock().sleep(std::max(share, pause_between_looks()));
   }
 }
 
@@ -187,6 +195,18 @@ std::vector<int> Session::without_message(const std::string& topic, const std::v
     if (!messages[i]) absent.push_back(ranks[i]);
   }
   return absent;
+}
+
+std::string Session::offer(std::string text, bool is_wanted) {
+  const std::string name = key(concat(round_, "/offer"));
+  const bool is_posted = exchange(static_cast<int>(is_wanted && rank_ != 0), [&](const auto& all) {
+    const bool is_asked_for = std::ranges::max(all) > 0;
+    if (is_asked_for) mailbox_.post({{name, text}}, store_poll_);
+    return is_asked_for;
+  });
+  if (rank_ != 0) return is_wanted ? await(name) : "";
+  if (is_posted) spent_.push_back(name);
+  return text;
 }
 
 void Session::barrier() {
@@ -221,9 +241,9 @@ void Session::check_abort() {
   if (id_.empty()) return;
   const Clock::Duration now = clock().now();
   const Clock::Duration elapsed = now - (deadline_ - options_.timeout);
-  next_abort_check_ =
-      now + std::clamp<Clock::Duration>(elapsed / 4, limits::kShortestAbortCheckInterval,
-                                        limits::kLongestAbortCheckInterval);
+  const auto share = std::clamp<Clock::Duration>(elapsed / 4, limits::kShortestAbortCheckInterval,
+                                                 limits::kLongestAbortCheckInterval);
+  next_abort_check_ = now + std::max(share, 2 * pause_between_looks());
   if (const auto posted = mailbox_.peek({key("abort")}, store_poll_).front()) {
     abort_ = wire::decode<Abort>(*posted);
     throw Error(abort_->message);
@@ -327,9 +347,9 @@ void Session::part() {
     }
     std::ranges::sort(missing_);
     std::vector<int> awaited;
-    std::ranges::set_difference(followers_, missing_, std::back_inserter(awaited));
+    std::ranges::set_difference(followers(), missing_, std::back_inserter(awaited));
     wait_until([&] { return (awaited = without_message("bye", awaited, poll)).empty(); }, poll);
-    for (std::string& name : keys("bye", followers_)) spent_.push_back(std::move(name));
+    for (std::string& name : keys("bye", followers())) spent_.push_back(std::move(name));
     mailbox_.erase(std::exchange(spent_, {}), poll);
   });
   id_.clear();

@@ -15,6 +15,7 @@
 
 #include "base/clock.h"
 #include "base/limits.h"
+#include "base/pool.h"
 #include "base/wire.h"
 #include "group/call.h"
 #include "group/group.h"
@@ -115,6 +116,23 @@ class Session {
     }));
   }
 
+  /// Two rounds, in which a part that several ranks have travels once. `decide` gets the Pool.
+  template <typename Decide>
+  auto exchange_pooled(const Pool::Parts& parts, Decide decide) {
+    Pool pool;
+    Pool::Parts given;
+    for (const int i : route(Pool::digest(parts), [&](const auto& all) { return pool.ask(all); })) {
+      given.push_back(parts.at(i));
+    }
+    return exchange(given, [&](auto all) {
+      pool.take(std::move(all));
+      return decide(std::move(pool));
+    });
+  }
+
+  /// One round. Rank 0's `text` travels only to the ranks that want it; the others get none.
+  std::string offer(std::string text, bool is_wanted);
+
   void barrier();
 
   /// All ranks must make their first call of this together.
@@ -149,6 +167,8 @@ class Session {
     return messages;
   }
 
+  [[nodiscard]] std::vector<int> followers() const;
+  [[nodiscard]] Clock::Duration pause_between_looks() const;
   void join();
   void welcome(const std::vector<int>& ranks);
   std::string round(std::string message, Replies replies,
@@ -187,7 +207,6 @@ class Session {
   int round_ = 0;
   bool holds_group_ = false;
   bool started_ = false;
-  std::vector<int> followers_;
   std::vector<int> missing_;           // ranks that rank 0 need not wait for at the end
   std::vector<std::string> welcomed_;  // on rank 0, each rank's nonce
   Group::Keys spent_;                  // on rank 0, keys to erase once all have moved on

@@ -16,7 +16,8 @@ struct BalanceOptions {
 /// Gives every piece a writer and a file: sets the rotations, the lanes and the list of files.
 ///
 /// The largest piece goes first, each to the least loaded host and then rank that holds it. So
-/// when all is replicated, hosts differ by no more than one piece. `host_of` gives each rank the
+/// when all is replicated, hosts differ by no more than one piece, or in a large job by one
+/// file of small tensors. `host_of` gives each rank the
 /// number of a rank, the same for all on one host.
 void assign_writers(Manifest& manifest, const std::vector<int>& host_of,
                     const BalanceOptions& options);

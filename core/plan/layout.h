@@ -5,22 +5,30 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "format/manifest.h"
 
 namespace shardkeep {
 
-using HeldBoxes = std::map<Box, Ranks>;
-
-/// Throws, naming the key and the place, unless the boxes hold every element exactly once.
-void require_tiling(const std::string& name, const Dims& shape, const HeldBoxes& held,
-                    int world_size);
+/// A box, and a rank that holds it.
+using HeldBox = std::pair<const Box*, int>;
 
 /// The boxes that are tensor subclasses, with the sizes of their pickles.
 using OpaqueBoxes = std::map<Box, std::int64_t>;
 
-/// Opaque boxes stay whole. `group_of` numbers a set of ranks.
-Layout cut_into_pieces(const Dims& shape, const HeldBoxes& held, const OpaqueBoxes& opaque,
-                       std::int64_t max_elements, const std::function<int(Ranks)>& group_of);
+struct CutRequest {
+  /// For messages.
+  std::string name;
+  int world_size = 1;
+  Dims shape;
+  /// For all but the opaque boxes, which stay whole.
+  std::int64_t max_elements = 1;
+};
+
+/// `group_of` numbers a set of ranks. Throws, naming the key and the place, unless the distinct
+/// boxes hold every element exactly once.
+Layout cut_into_pieces(const CutRequest& request, std::vector<HeldBox> held,
+                       const OpaqueBoxes& opaque, const std::function<int(Ranks)>& group_of);
 
 }  // namespace shardkeep

@@ -11,13 +11,15 @@
 namespace shardkeep {
 namespace {
 
-/// Some ranks have this node of this outline at the place in the tree that is being merged.
+/// Some ranks have this node of this section at the place in the tree that is being merged.
 struct Claim {
-  int outline;
+  int section;
   int node;
   int group;
 };
 using Claims = std::vector<Claim>;
+/// Each Outline::Entry::tie of a tensor, with the group of ranks that have that.
+using Ties = std::vector<std::pair<int, int>>;
 
 template <typename T>
 int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
@@ -29,21 +31,17 @@ int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
 class Merger {
  public:
   Merger(const Census& census, const MergeOptions& options)
-      : census_(&census),
-        options_(options),
-        has_opaque_(std::ranges::any_of(
-            census.holdings, [](const Holdings& one) { return !one.opaque_bytes.empty(); })) {}
+      : census_(&census), options_(options), lone_groups_(census.cuts_of.size(), kNone) {}
 
   Merged run() {
-    out().world_size = static_cast<int>(census_->outline_of.size());
-    std::vector<Ranks> ranks(census_->outlines.size());
-    for (int rank = 0; rank < out().world_size; ++rank) {
-      ranks.at(census_->outline_of[rank]).push_back(rank);
-    }
+    out().world_size = static_cast<int>(census_->cuts_of.size());
     Claims roots;
-    for (int outline = 0; outline < std::ssize(ranks); ++outline) {
-      trees_.emplace_back(census_->outlines[outline].nodes);
-      roots.push_back({outline, 0, group_of(std::move(ranks[outline]))});
+    for (const Census::Section& section : census_->sections) {
+      roots.push_back({static_cast<int>(roots.size()), 0, group_of(section.ranks)});
+      children_.push_back(list_children(section.outline.nodes));
+      has_opaque_.push_back(std::ranges::any_of(section.distinct_contents, [&](int contents) {
+        return !census_->contents[contents].opaque_bytes.empty();
+      }));
     }
     merge(kNone, roots);
     if (options_.is_deduplicated) share_with_all();
@@ -52,23 +50,38 @@ class Merger {
 
  private:
   Manifest& out() { return merged_.manifest; }
+  [[nodiscard]] const Census::Section& section_of(const Claim& claim) const {
+    return census_->sections[claim.section];
+  }
   [[nodiscard]] const Node& node_of(const Claim& claim) const {
-    return census_->outlines[claim.outline].nodes[claim.node];
+    return section_of(claim).outline.nodes[claim.node];
   }
   [[nodiscard]] const Outline::Entry& entry_of(const Claim& claim) const {
-    return census_->outlines[claim.outline].arrays.at(node_of(claim).array);
+    return section_of(claim).outline.arrays.at(node_of(claim).array);
+  }
+  [[nodiscard]] const Contents& contents_of(const Claim& claim, int rank) const {
+    return census_->contents[section_of(claim).contents_of(rank)];
   }
   [[nodiscard]] const std::optional<Fingerprint>& fingerprint(const Claim& claim, int rank) const {
-    return census_->holdings[rank].fingerprints.at(node_of(claim).array);
+    return contents_of(claim, rank).fingerprints.at(node_of(claim).array);
   }
   [[nodiscard]] const std::vector<Box>& boxes(const Claim& claim, int rank) const {
-    return census_->holdings[rank].cuts.at(entry_of(claim).cut);
+    return census_->cuts[census_->cuts_of[rank]].at(entry_of(claim).cut);
   }
   [[nodiscard]] std::string name_of(const Claim& claim) const {
-    return in_quotes(dotted_name(census_->outlines[claim.outline].nodes, claim.node));
+    return in_quotes(dotted_name(section_of(claim).outline.nodes, claim.node));
   }
   const Ranks& ranks_of(const Claim& claim) { return out().groups[claim.group]; }
-  int group_of(Ranks ranks) { return intern(std::move(ranks), groups_, out().groups); }
+
+  int group_of(Ranks ranks) {
+    if (ranks.size() > 1) return intern(std::move(ranks), groups_, out().groups);
+    int& group = lone_groups_[ranks.front()];
+    if (group == kNone) {
+      group = static_cast<int>(out().groups.size());
+      out().groups.push_back(std::move(ranks));
+    }
+    return group;
+  }
 
   void share_with_all() {
     Ranks all(out().world_size);
@@ -84,11 +97,15 @@ class Merger {
     if (claims.size() == 1) return claims.front().group;
     std::vector<int> parts;
     for (const Claim& claim : claims) parts.push_back(claim.group);
+    std::ranges::sort(parts);
+    parts.erase(std::ranges::unique(parts).begin(), parts.end());
     const auto [entry, is_new] = unions_.try_emplace(std::move(parts), kNone);
     if (is_new) {
       Ranks all;
-      for (const Claim& claim : claims) std::ranges::copy(ranks_of(claim), std::back_inserter(all));
+      for (const int part : entry->first) {
+std::ranges::copy(out().groups[part], std::back_inserter(all));}
       std::ranges::sort(all);
+      all.erase(std::ranges::unique(all).begin(), all.end());
       entry->second = group_of(std::move(all));
     }
     return entry->second;
@@ -96,7 +113,10 @@ class Merger {
 
   /// Every list of claims is kept so that its first claim has the lowest rank.
   void order(Claims& claims) {
-    std::ranges::sort(claims, {}, [&](const Claim& claim) { return ranks_of(claim).front(); });
+    const auto place = [&](const Claim& claim) {
+      return std::pair(ranks_of(claim).front(), claim.section);
+    };
+    if (!std::ranges::is_sorted(claims, {}, place)) std::ranges::sort(claims, {}, place);
   }
 
   int add_node(int parent, const Claims& claims, NodeKind kind) {
@@ -130,7 +150,7 @@ class Merger {
     if (node_of(claim).kind != NodeKind::Tensor) return false;
     const Box whole = Box::whole(entry_of(claim).shape);
     return whole.empty() || std::ranges::all_of(ranks_of(claim), [&](int rank) {
-             return boxes(claim, rank) == std::vector{whole};
+             return boxes(claim, rank).size() == 1 && boxes(claim, rank).front() == whole;
            });
   }
 
@@ -167,8 +187,21 @@ class Merger {
     }
   }
 
+  /// A short cut that asks no single rank. It may say no although they are.
+  bool are_all_alike(const Claims& claims) {
+    const auto& first = fingerprint(claims.front(), ranks_of(claims.front()).front());
+    return std::ranges::all_of(claims, [&](const Claim& claim) {
+      const std::vector<int>& distinct = section_of(claim).distinct_contents;
+      return distinct.size() <= ranks_of(claim).size() &&
+             std::ranges::all_of(distinct, [&](int contents) {
+               return census_->contents[contents].fingerprints.at(node_of(claim).array) == first;
+             });
+    });
+  }
+
   std::vector<Claims> split_by_contents(const Claims& claims) {
     require_same_type(claims);
+    if (are_all_alike(claims)) return {claims};
     std::map<Fingerprint, std::size_t> known;
     std::vector<std::map<std::size_t, Ranks>> ranks(1);  // by version, then by claim
     for (std::size_t i = 0; i < claims.size(); ++i) {
@@ -192,7 +225,7 @@ class Merger {
     for (std::size_t version = 0; version < ranks.size(); ++version) {
       for (auto& [i, members] : ranks[version]) {
         versions[version].push_back(
-            {claims[i].outline, claims[i].node, group_of(std::move(members))});
+            {claims[i].section, claims[i].node, group_of(std::move(members))});
       }
     }
     return versions;
@@ -215,16 +248,17 @@ class Merger {
   bool add_children(int node, const Claims& claims) {
     std::vector<Claims> children;
     std::unordered_map<std::string, std::size_t> by_key;
+    const Claim& lowest = claims.front();
+    bool complete = true;
     for (const Claim& claim : claims) {
-      for (const int child : trees_[claim.outline].children(claim.node)) {
-        const Claim child_claim{claim.outline, child, claim.group};
+      for (const int child : children_[claim.section][claim.node]) {
+        const Claim child_claim{claim.section, child, claim.group};
         const auto [entry, is_new] =
             by_key.try_emplace(node_of(child_claim).key.identity(), children.size());
         (is_new ? children.emplace_back() : children[entry->second]).push_back(child_claim);
+        complete = complete && (!is_new || ranks_of(claim).front() == ranks_of(lowest).front());
       }
     }
-    const Claim& lowest = claims.front();
-    bool complete = children.size() == trees_[lowest.outline].children(lowest.node).size();
     for (Claims& child : children) complete = merge(node, std::move(child)) && complete;
     // Stock's converter lets the whole container override its keys, so a partial one would hide
     // the keys of other ranks.
@@ -238,9 +272,9 @@ class Merger {
   void add_each_rank(int node, const Claims& claims) {
     Claims versions;
     for (const Claim& claim : claims) {
-      const int content = trees_[claim.outline].children(claim.node).at(0);
+      const int content = children_[claim.section][claim.node].at(0);
       for (const int rank : Ranks(ranks_of(claim))) {
-        versions.push_back({claim.outline, content, group_of({rank})});
+        versions.push_back({claim.section, content, group_of({rank})});
       }
     }
     order(versions);
@@ -255,11 +289,10 @@ class Merger {
   int add_value(const Claim& claim, int holders) {
     const auto& print = fingerprint(claim, ranks_of(claim).front());
     if (!print) fail("the size of ", name_of(claim), " was not given");
-    merged_.value_sources.emplace_back(ranks_of(claim).front(), node_of(claim).array);
-    const Dims shape{print->bytes};
+    merged_.value_sources.emplace_back(section_of(claim).contents_of(ranks_of(claim).front()), node_of(claim).array);
     return add_array(
         dtype_named("uint8"), true,
-        intern(Layout{shape, {Box::whole(shape)}, {holders}}, layouts_, out().layouts));
+        intern(Layout::whole({print->bytes}, holders), layouts_, out().layouts));
   }
 
   int add_tensor(const Claims& claims) {
@@ -268,32 +301,42 @@ class Merger {
     const int layout = layout_for(claims, dtype, opaque);
     if (!opaque.empty()) {
       const int array = add_array(dtype, false, layout);
-      for (const Box& piece : out().layouts[layout].pieces) {
+      for (const Box& piece : out().layouts[layout].pieces.boxes()) {
         out().arrays[array].opaque_bytes.push_back(opaque.contains(piece) ? opaque.at(piece) : 0);
       }
       return array;
     }
-    // Tied only if it is so on every rank that has any of its elements.
-    std::vector<std::tuple<int, int, int>> ties;
-    for (const Claim& claim : claims) {
-      const auto holds_any = [&](int rank) { return !boxes(claim, rank).empty(); };
-      if (std::ranges::any_of(ranks_of(claim), holds_any)) {
-        ties.emplace_back(claim.outline, claim.group, entry_of(claim).tie);
-      }
-    }
+    Ties ties = find_ties(claims);
     if (ties.empty()) return add_array(dtype, false, layout);
     const auto [entry, is_new] = tied_.try_emplace(std::move(ties), kNone);
     if (is_new) entry->second = add_array(dtype, false, layout);
     return entry->second;
   }
 
+  /// Empty unless it is tied on every rank that has any of its elements.
+  Ties find_ties(const Claims& claims) {
+    std::map<int, Claims> by_tie;
+    for (const Claim& claim : claims) by_tie[entry_of(claim).tie].push_back(claim);
+    if (by_tie.rbegin()->first == 0) return {};
+    Ties ties;
+    for (const auto& [tie, some] : by_tie) {
+      if (tie != 0) ties.emplace_back(tie, holders_of(some));
+    }
+    for (const Claim& claim : by_tie[0]) {
+      const auto holds_any = [&](int rank) { return !boxes(claim, rank).empty(); };
+      if (std::ranges::any_of(ranks_of(claim), holds_any)) return {};
+    }
+    return ties;
+  }
+
   OpaqueBoxes find_opaque(const Claims& claims) {
     OpaqueBoxes opaque;
-    if (!has_opaque_) return opaque;
+    const auto may_have_any = [&](const Claim& claim) -> bool { return has_opaque_[claim.section]; };
+    if (std::ranges::none_of(claims, may_have_any)) return opaque;
     for (const Claim& claim : claims) {
       const int array = node_of(claim).array;
       for (const int rank : ranks_of(claim)) {
-        const auto& listed = census_->holdings[rank].opaque_bytes;
+        const auto& listed = contents_of(claim, rank).opaque_bytes;
         const auto found =
             std::ranges::lower_bound(listed, array, {}, [](const auto& one) { return one.first; });
         const bool is_listed = found != listed.end() && found->first == array;
@@ -311,38 +354,38 @@ class Merger {
 
   int layout_for(const Claims& claims, const DType& dtype, const OpaqueBoxes& opaque) {
     // Opaque boxes are cut in their own way, which no other tensor can reuse.
-    std::vector<int> recipe{opaque.empty() ? static_cast<int>(dtype.size)
-                                           : -static_cast<int>(out().nodes.size())};
+    Dims recipe{opaque.empty() ? dtype.size : -std::ssize(out().nodes)};
+    // A rank has one shape under each cut.
     for (const Claim& claim : claims) {
-      recipe.insert(recipe.end(), {claim.outline, claim.group, entry_of(claim).cut});
+      recipe.insert(recipe.end(), {claim.group, entry_of(claim).cut});
     }
     const auto [entry, is_new] = layout_by_recipe_.try_emplace(std::move(recipe), kNone);
     if (!is_new) return entry->second;
-
-    HeldBoxes held;
+    std::vector<HeldBox> held;
     for (const Claim& claim : claims) {
       for (const int rank : ranks_of(claim)) {
-        for (const Box& box : boxes(claim, rank)) held[box].push_back(rank);
+        for (const Box& box : boxes(claim, rank)) held.emplace_back(&box, rank);
       }
     }
-    const Dims& shape = entry_of(claims.front()).shape;
-    require_tiling(name_of(claims.front()), shape, held, out().world_size);
-    const Layout layout = cut_into_pieces(
-        shape, held, opaque, std::max<std::int64_t>(options_.piece_bytes / dtype.size, 1),
-        [&](Ranks ranks) { return group_of(std::move(ranks)); });
-    return entry->second = intern(layout, layouts_, out().layouts);
+    Layout layout = cut_into_pieces(
+        {name_of(claims.front()), out().world_size, entry_of(claims.front()).shape,
+         std::max<std::int64_t>(options_.piece_bytes / dtype.size, 1)},
+        std::move(held), opaque, [&](Ranks ranks) { return group_of(std::move(ranks)); });
+    return entry->second = intern(std::move(layout), layouts_, out().layouts);
   }
 
   const Census* census_;
   MergeOptions options_;
-  bool has_opaque_;
-  std::vector<TreeIndex> trees_;
+  std::vector<int> lone_groups_;  // by rank
+  // By section:
+  std::vector<bool> has_opaque_;
+  std::vector<std::vector<std::vector<int>>> children_;
   Merged merged_;
   std::map<Ranks, int> groups_;
   std::map<std::vector<int>, int> unions_;
   std::map<Layout, int> layouts_;
-  std::map<std::vector<int>, int> layout_by_recipe_;
-  std::map<std::vector<std::tuple<int, int, int>>, int> tied_;
+  std::map<Dims, int> layout_by_recipe_;
+  std::map<Ties, int> tied_;
 };
 
 }  // namespace

@@ -7,16 +7,9 @@
 
 #include "base/limits.h"
 #include "format/manifest.h"
-#include "plan/outline.h"
+#include "plan/census.h"
 
 namespace shardkeep {
-
-struct Census {
-  std::vector<Outline> outlines;
-  // For each rank:
-  std::vector<int> outline_of;
-  std::vector<Holdings> holdings;
-};
 
 struct MergeOptions {
   std::int64_t piece_bytes = limits::kPieceBytes;
@@ -27,7 +20,7 @@ struct MergeOptions {
   bool is_deduplicated = false;
 };
 
-/// A rank, and the number of an array in its state.
+/// The number of some Contents in the census, and of an array in those.
 using ValueSource = std::pair<int, int>;
 
 struct Merged {

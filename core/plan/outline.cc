@@ -4,6 +4,10 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/crc32.h"
+#include "base/limits.h"
+#include "base/wire.h"
+
 namespace shardkeep {
 namespace {
 
@@ -17,6 +21,119 @@ std::vector<Box> distinct_boxes(const LocalArray& array) {
   return boxes;
 }
 
+/// Outline::Entry::tie for each array.
+std::vector<int> find_ties(const State& state) {
+  std::vector<int> ties(state.arrays.size());
+  std::unordered_map<std::string, int> first_with(state.arrays.size());
+  int last = 0;
+  for (const Node& node : state.nodes) {
+    if (node.kind != NodeKind::Tensor) continue;
+    std::string identity = state.arrays[node.array].identity();
+    if (identity.empty()) continue;
+    const auto [first, is_new] =
+        first_with.try_emplace(std::move(identity += node.type), node.array);
+    if (is_new) continue;
+    if (ties[first->second] == 0) ties[first->second] = ++last;
+    ties[node.array] = ties[first->second];
+  }
+  return ties;
+}
+
+/// The nodes of each section. One starts at a node by its name alone, so that all ranks cut alike
+/// wherever their trees are alike. A few top-level subtrees are also kept apart from each other.
+std::vector<std::vector<int>> cut_into_sections(const std::vector<Node>& nodes) {
+  const auto is_subtree = [](const Node& node) { return node.parent == 0 && !is_leaf(node.kind); };
+  const bool has_few_subtrees = std::ranges::count_if(nodes, is_subtree) <= limits::kSectionNodes;
+  std::vector<std::vector<int>> sections{{0}};
+  std::vector<std::uint32_t> name_crcs(nodes.size());
+  std::vector<int> owners(nodes.size(), kNone);  // the section of a PerRank and all that is in it
+  if (nodes.front().kind == NodeKind::PerRank) owners.front() = 0;
+  bool follows_subtree = false;
+  for (int i = 1; i < std::ssize(nodes); ++i) {
+    const Node& node = nodes[i];
+    if (owners[i] = owners[node.parent]; owners[i] != kNone) {
+      sections[owners[i]].push_back(i);
+      continue;
+    }
+    name_crcs[i] = crc32(bytes_of(node.key.text), name_crcs[node.parent]);
+    const bool is_at_subtree = is_subtree(node) || (node.parent == 0 && follows_subtree);
+    if (node.parent == 0) follows_subtree = is_subtree(node);
+    if (name_crcs[i] % limits::kSectionNodes == 0 || (has_few_subtrees && is_at_subtree)) {
+      sections.emplace_back();
+    }
+    sections.back().push_back(i);
+    if (node.kind == NodeKind::PerRank) owners[i] = static_cast<int>(sections.size()) - 1;
+  }
+  return sections;
+}
+
+class Describer {
+ public:
+  Describer(const State& state, const Fingerprints& fingerprints)
+      : state_(&state), fingerprints_(&fingerprints), ties_(find_ties(state)) {}
+
+  Pool::Parts run() {
+    Pool::Parts parts(1);
+    for (const std::vector<int>& section : cut_into_sections(state_->nodes)) {
+      for (const int node : section) add(node);
+      parts.push_back(wire::encode(std::exchange(outline_, {})));
+      parts.push_back(wire::encode(std::exchange(contents_, {})));
+      containers_.clear();
+    }
+    parts.front() = wire::encode(cuts_);
+    return parts;
+  }
+
+ private:
+  /// Adds the node without its array, and first any container that leads to it and is missing.
+  int add_bare(int number) {
+    if (const auto known = containers_.find(number); known != containers_.end()) {
+      return known->second;
+    }
+    const Node& node = state_->nodes[number];
+    const int parent = node.parent == kNone ? kNone : add_bare(node.parent);
+    const auto added = static_cast<int>(outline_.nodes.size());
+    outline_.nodes.push_back({parent, node.key, node.kind, node.type, kNone, kNone, {}});
+    if (!is_leaf(node.kind)) containers_.emplace(number, added);
+    return added;
+  }
+
+  void add(int number) {
+    const int added = add_bare(number);
+    const Node& node = state_->nodes[number];
+    if (node.array == kNone) return;
+    outline_.nodes[added].array = static_cast<int>(outline_.arrays.size());
+    contents_.fingerprints.push_back(fingerprints_->at(node.array));
+    outline_.arrays.push_back(node.kind == NodeKind::Tensor ? entry_for(node.array)
+                                                            : Outline::Entry{});
+  }
+
+  Outline::Entry entry_for(int number) {
+    const LocalArray& array = state_->arrays[number];
+    const auto [cut, is_new] =
+        cut_numbers_.try_emplace({array.shape, distinct_boxes(array)}, cuts_.size());
+    const std::vector<Box>& boxes = cut->first.second;
+    if (is_new) cuts_.push_back(boxes);
+    if (std::ranges::any_of(array.shards, &View::opaque_bytes)) {
+      Dims& sizes = contents_.opaque_bytes.emplace_back(outline_.arrays.size(), Dims{}).second;
+      for (const Box& box : boxes) {
+        sizes.push_back(std::ranges::find(array.shards, box, &View::box)->opaque_bytes);
+      }
+    }
+    return {std::string(array.dtype->name), array.shape, cut->second, ties_[number]};
+  }
+
+  const State* state_;
+  const Fingerprints* fingerprints_;
+  std::vector<int> ties_;
+  Cuts cuts_;
+  std::map<std::pair<Dims, std::vector<Box>>, int> cut_numbers_;
+  // Of the section under way:
+  Outline outline_;
+  Contents contents_;
+  std::map<int, int> containers_;
+};
+
 }  // namespace
 
 std::vector<bool> find_values(const State& state) {
@@ -27,31 +144,8 @@ std::vector<bool> find_values(const State& state) {
   return is_value;
 }
 
-std::pair<Outline, Holdings> describe(const State& state) {
-  Outline outline{state.nodes, std::vector<Outline::Entry>(state.arrays.size())};
-  Holdings holdings;
-  holdings.fingerprints.resize(state.arrays.size());
-  std::map<std::pair<Dims, std::vector<Box>>, int> cuts;
-  std::unordered_map<std::string, int> ties;
-  for (const Node& node : state.nodes) {
-    if (node.kind != NodeKind::Tensor) continue;
-    const LocalArray& array = state.arrays[node.array];
-    const auto [cut, is_new] = cuts.try_emplace({array.shape, distinct_boxes(array)}, cuts.size());
-    if (is_new) holdings.cuts.push_back(cut->first.second);
-    if (std::ranges::any_of(array.shards, &View::opaque_bytes)) {
-      auto& sizes = holdings.opaque_bytes.emplace_back(node.array, Dims{}).second;
-      for (const Box& box : cut->first.second) {
-        sizes.push_back(std::ranges::find(array.shards, box, &View::box)->opaque_bytes);
-      }
-    }
-    const std::string identity = array.identity();
-    const int tie = identity.empty()
-                        ? node.array
-                        : ties.try_emplace(node.type + identity, node.array).first->second;
-    outline.arrays[node.array] = {std::string(array.dtype->name), array.shape, cut->second, tie};
-  }
-  std::ranges::sort(holdings.opaque_bytes);
-  return {std::move(outline), std::move(holdings)};
+Pool::Parts describe(const State& state, const Fingerprints& fingerprints) {
+  return Describer(state, fingerprints).run();
 }
 
 }  // namespace shardkeep

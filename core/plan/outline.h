@@ -1,5 +1,8 @@
-// A rank's state as it is told to rank 0, in two parts. The Outline is usually the same on many
-// ranks, and travels once for them all; the Holdings are the rank's own.
+// A rank's state as it is told to rank 0: in parts, of which most are the same on many ranks and
+// travel once for them all.
+//
+// The tree is cut into sections, so that a few keys or values of a rank's own do not make all the
+// rest its own too. Each section has an Outline and Contents. The rank's Cuts serve all sections.
 #pragma once
 
 #include <compare>
@@ -9,19 +12,22 @@
 #include <tuple>
 #include <vector>
 
+#include "base/pool.h"
 #include "plan/state.h"
 
 namespace shardkeep {
 
+/// A tree of its own, which repeats the containers that lead to its nodes.
 struct Outline {
   struct Entry {
     std::string dtype;  // empty for a value, as is its shape
     Dims shape;
-    int cut = 0;  // into Holdings::cuts
-    int tie = 0;  // equal for tied arrays
+    int cut = 0;  // into the Cuts
+    int tie = 0;  // above zero, and equal, for tied arrays
 
     static auto fields(auto& self) { return std::tie(self.dtype, self.shape, self.cut, self.tie); }
   };
+
   std::vector<Node> nodes;
   std::vector<Entry> arrays;
 
@@ -37,21 +43,22 @@ struct Fingerprint {
   static auto fields(auto& self) { return std::tie(self.bytes, self.crc); }
 };
 
-struct Holdings {
-  /// Each is the distinct boxes, none empty, that this rank holds of the tensors with that cut.
-  std::vector<std::vector<Box>> cuts;
-  /// For each array. Every value has one, and a tensor may if this rank holds it whole.
-  std::vector<std::optional<Fingerprint>> fingerprints;
-  /// For each array that has opaque shards, in ascending order: the size of each box of its cut.
-  std::vector<std::pair<int, std::vector<std::int64_t>>> opaque_bytes;
+/// For each array. Every value has one, and a tensor may if this rank holds it whole.
+using Fingerprints = std::vector<std::optional<Fingerprint>>;
 
-  static auto fields(auto& self) {
-    return std::tie(self.cuts, self.fingerprints, self.opaque_bytes);
-  }
+struct Contents {
+  Fingerprints fingerprints;
+  /// For each array that has opaque shards, in ascending order: the size of each box of its cut.
+  std::vector<std::pair<int, Dims>> opaque_bytes;
+
+  static auto fields(auto& self) { return std::tie(self.fingerprints, self.opaque_bytes); }
 };
 
-/// Leaves the fingerprints unset.
-std::pair<Outline, Holdings> describe(const State& state);
+/// Each is the distinct boxes, none empty, that a rank holds of the tensors with that cut.
+using Cuts = std::vector<std::vector<Box>>;
+
+/// The Cuts, and then each section's Outline and Contents, all encoded.
+Pool::Parts describe(const State& state, const Fingerprints& fingerprints);
 
 /// Whether each array of the state is a value.
 std::vector<bool> find_values(const State& state);

@@ -6,14 +6,20 @@
 
 namespace shardkeep {
 
-std::string premises_of(const std::vector<Holdings>& holdings) {
+std::string premises_of(const Census& census) {
   wire::Encoder premises;
+  premises.put(census.cuts);
+  premises.put(census.cuts_of);
+  for (const Census::Section& section : census.sections) {
+    premises.put(section.outline);
+    premises.put(section.ranks);
+    premises.put(section.contents);
+  }
   std::map<Fingerprint, std::size_t> labels;
-  for (const Holdings& one : holdings) {
-    premises.put(one.cuts);
+  for (const Contents& one : census.contents) {
     premises.put(one.opaque_bytes);
     for (const auto& print : one.fingerprints) {
-      const bool is_shared = print && holdings.size() > 1;
+      const bool is_shared = print && census.cuts_of.size() > 1;
       premises.put(is_shared ? labels.try_emplace(*print, labels.size() + 1).first->second : 0);
       premises.put(is_shared && print->bytes > limits::kSmallBytes);
     }
@@ -21,10 +27,10 @@ std::string premises_of(const std::vector<Holdings>& holdings) {
   return premises.take();
 }
 
-Dims value_sizes(const std::vector<ValueSource>& sources, const std::vector<Holdings>& holdings) {
+Dims value_sizes(const std::vector<ValueSource>& sources, const Census& census) {
   Dims sizes;
-  for (const auto& [rank, array] : sources) {
-    sizes.push_back(holdings.at(rank).fingerprints.at(array).value_or(Fingerprint{}).bytes);
+  for (const auto& [contents, array] : sources) {
+    sizes.push_back(census.contents.at(contents).fingerprints.at(array).value_or(Fingerprint{}).bytes);
   }
   return sizes;
 }
@@ -37,7 +43,7 @@ void resize_values(Manifest& manifest, const Dims& sizes) {
     const Dims shape{sizes.at(next++)};
     if (manifest.layouts[array.layout].shape == shape) continue;
     const auto [entry, is_new] =
-        added.try_emplace({shape, {Box::whole(shape)}, manifest.layouts[array.layout].holders},
+        added.try_emplace(Layout::whole(shape, manifest.layouts[array.layout].holders.front()),
                           manifest.layouts.size());
     if (is_new) manifest.layouts.push_back(entry->first);
     array.layout = entry->second;

@@ -15,18 +15,18 @@ struct CachedPlan {
   /// The same on all ranks that have this plan.
   std::uint64_t token = 0;
   Manifest manifest;
-  std::vector<std::string> warnings;
   // Only on rank 0:
+  std::vector<std::string> warnings;
   std::string premises;
   std::vector<ValueSource> value_sources;
 };
 
-/// All that a merge takes from the holdings, apart from the sizes of values. Of the fingerprints,
+/// All that a merge takes from the census, apart from the sizes of values. Of the fingerprints,
 /// that is which ones are equal.
-std::string premises_of(const std::vector<Holdings>& holdings);
+std::string premises_of(const Census& census);
 
-/// For each value of the manifest in turn, its size in these holdings.
-Dims value_sizes(const std::vector<ValueSource>& sources, const std::vector<Holdings>& holdings);
+/// For each value of the manifest in turn, its size in this census.
+Dims value_sizes(const std::vector<ValueSource>& sources, const Census& census);
 
 void resize_values(Manifest& manifest, const Dims& sizes);
 

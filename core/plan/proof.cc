@@ -1,50 +1,105 @@
 #include "plan/proof.h"
 
 #include <algorithm>
-#include <set>
 
+#include "base/crc32.h"
 #include "base/error.h"
-#include "geometry/tiling.h"
+#include "base/wire.h"
 
 namespace shardkeep {
 namespace {
 
-void require_written_pieces_to_tile(const Manifest& manifest,
-                                    const std::vector<WrittenFile>& written) {
-  std::vector<std::vector<int>> pieces(manifest.arrays.size());
-  for (const WrittenFile& file : written) {
-    for (const Item& item : file.items) pieces.at(item.id.array).push_back(item.id.piece);
+constexpr std::uint64_t kPrime = (std::uint64_t{1} << 61U) - 1;
+
+std::uint64_t plus(std::uint64_t a, std::uint64_t b) { return (a + b) % kPrime; }
+
+std::uint64_t times(std::uint64_t a, std::uint64_t b) {
+  __extension__ using Wide = unsigned __int128;
+  return static_cast<std::uint64_t>(Wide{a} * b % kPrime);
+}
+
+/// A piece weighs its array's weight times its number's, so the sum over all has a short form.
+class Weights {
+ public:
+  explicit Weights(const std::string& id) : seed_(std::hash<std::string>{}(id)) {}
+
+  [[nodiscard]] std::uint64_t of_array(std::uint64_t array) const { return draw(2 * array); }
+  [[nodiscard]] std::uint64_t of_piece(std::uint64_t piece) const { return draw((2 * piece) + 1); }
+
+ private:
+  /// SplitMix64.
+  [[nodiscard]] std::uint64_t draw(std::uint64_t position) const {
+    std::uint64_t bits = seed_ + (position * 0x9E3779B97F4A7C15U);
+    bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+    bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+    return (bits ^ (bits >> 31U)) % kPrime;
   }
-  std::set<std::pair<int, std::vector<int>>> proved;
-  for (int array = 0; array < std::ssize(pieces); ++array) {
-    std::ranges::sort(pieces[array]);
-    if (!proved.emplace(manifest.arrays[array].layout, pieces[array]).second) continue;
-    const Layout& layout = manifest.layout_of(array);
-    std::vector<Box> boxes;
-    for (const int piece : pieces[array]) boxes.push_back(layout.pieces.at(piece));
-    if (const auto fault = find_tiling_fault(Box::whole(layout.shape), boxes)) {
-      fail(box_text(fault->where), " of ", manifest.array_names()[array], " was ",
-           fault->kind == TilingFault::Kind::Gap ? "not written" : "written twice",
-           ", so nothing was committed; this is a bug in shardkeep");
-    }
-  }
+
+  std::uint64_t seed_;
+};
+
+std::uint32_t crc_of(const std::vector<Item>& items) { return crc32(bytes_of(wire::encode(items))); }
+
+[[noreturn]] void fail_for_bug(const std::string& finding) {
+  fail(finding, ", so nothing was committed; this is a bug in shardkeep, unless the ranks run ",
+       "different versions of it");
 }
 
 }  // namespace
 
-std::vector<DataFile> prove_whole(const Manifest& manifest,
-                                  const std::vector<std::vector<Item>>& placed,
-                                  const std::vector<WrittenFile>& written) {
-  require_written_pieces_to_tile(manifest, written);
-  std::vector<DataFile> files = manifest.files;
-  for (const WrittenFile& file : written) {
-    if (file.items != placed.at(file.number)) {
-      fail("data file ", file.number,
-           " is not laid out as planned; run one shardkeep version on "
-           "all ranks");
-    }
-    files[file.number] = {files[file.number].stream, file.size, file.index_offset, file.index_crc};
+Receipt Receipt::of(const Manifest& manifest, const WrittenFile& file) {
+  Receipt receipt{file.number, file.size, file.index_offset, file.index_crc, crc_of(file.items)};
+  const Weights weights(manifest.id);
+  for (const Item& item : file.items) {
+    receipt.tally =
+        plus(receipt.tally, times(weights.of_array(item.id.array), weights.of_piece(item.id.piece)));
   }
+  return receipt;
+}
+
+bool tallies_agree(const Manifest& manifest, const std::vector<Receipt>& receipts) {
+  const Weights weights(manifest.id);
+  std::vector<std::uint64_t> of_first_pieces{0};
+  std::uint64_t expected = 0;
+  for (int array = 0; array < std::ssize(manifest.arrays); ++array) {
+    const int pieces = manifest.layout_of(array).pieces.size();
+    while (std::ssize(of_first_pieces) <= pieces) {
+      const std::uint64_t next = weights.of_piece(of_first_pieces.size() - 1);
+      of_first_pieces.push_back(plus(of_first_pieces.back(), next));
+    }
+    expected = plus(expected, times(weights.of_array(array), of_first_pieces[pieces]));
+  }
+  std::uint64_t reported = 0;
+  for (const Receipt& receipt : receipts) reported = plus(reported, receipt.tally);
+  return reported == expected;
+}
+
+void fail_for_tally(const Manifest& manifest, const std::vector<PieceId>& written) {
+  std::vector<std::vector<int>> times_written(manifest.arrays.size());
+  for (int array = 0; array < std::ssize(manifest.arrays); ++array) {
+    times_written[array].resize(manifest.layout_of(array).pieces.size());
+  }
+  for (const PieceId id : written) ++times_written.at(id.array).at(id.piece);
+  manifest.for_each_piece([&](PieceId id) {
+    const int count = times_written[id.array][id.piece];
+    if (count == 1) return;
+    fail_for_bug(concat(box_text(manifest.box_of(id)), " of ", manifest.array_names()[id.array],
+                        count == 0 ? " was not written" : " was written twice"));
+  });
+  fail_for_bug("the ranks' tallies of what they wrote do not add up");
+}
+
+std::vector<DataFile> complete_files(const Manifest& manifest, const PlacedItems& placed,
+                                     const std::vector<Receipt>& receipts) {
+  std::vector<DataFile> files = manifest.files;
+  for (const Receipt& file : receipts) {
+    if (!placed.empty() && file.items_crc != crc_of(placed.at(file.number))) {
+      fail_for_bug(concat("data file ", file.number, " is not laid out as planned"));
+    }
+    files.at(file.number) = {files.at(file.number).stream, file.size, file.index_offset,
+                             file.index_crc};
+  }
+  if (std::ranges::count(files, 0, &DataFile::size) > 0) fail_for_bug("a data file was not written");
   return files;
 }
 

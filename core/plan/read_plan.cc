@@ -77,7 +77,7 @@ void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads)
   const int file = placement.extent.file;
   const FileRange range{file, placement.extent.offset + span.begin, span.end - span.begin};
   std::byte* in_place = nullptr;
-  if (span.targets.size() == 1 && range.bytes >= sizes.direct && span.source.is_packed()) {
+  if (span.targets.size() == 1 && range.bytes >= sizes.in_place && span.source.is_packed()) {
     in_place = find_in_place({span.source.box, placement.elements.dtype, span.begin, span.end},
                              *span.targets.front());
   }
@@ -107,9 +107,8 @@ bool Source::is_packed() const {
 
 std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box) {
   std::vector<PieceId> found;
-  const std::vector<Box>& pieces = manifest.layout_of(array).pieces;
-  for (int piece = 0; piece < std::ssize(pieces); ++piece) {
-    if (intersect(pieces[piece], box)) found.push_back({array, piece});
+  for (const int piece : manifest.layout_of(array).pieces.within(box)) {
+    found.push_back({array, piece});
   }
   return found;
 }
@@ -122,7 +121,7 @@ void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays)
   for (const int array : arrays) {
     const Layout& layout = manifest.layout_of(array);
     const auto [faults, is_new] = by_layout.try_emplace(manifest.arrays[array].layout);
-    if (is_new) faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces);
+    if (is_new && !layout.pieces.is_grid()) {faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes());}
     for (const auto& [kind, where] : faults->second) {
       if (names.empty()) names = manifest.array_names();
       lost.push_back(concat(box_text(where), " of ", names[array]));

@@ -55,7 +55,7 @@ struct ReadSizes {
   /// Ranges so close are read as one.
   std::int64_t gap = limits::kReadGapBytes;
   /// A range so large is worth a request of its own, if that spares it a copy.
-  std::int64_t direct = limits::kDirectReadBytes;
+  std::int64_t in_place = limits::kInPlaceReadBytes;
 };
 
 /// The pieces of an array that have elements in `box`.

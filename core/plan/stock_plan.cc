@@ -12,17 +12,16 @@ namespace shardkeep {
 
 std::vector<std::vector<std::pair<int, Dims>>> choose_shard_writers(
     const std::vector<State>& states) {
-  Census census;
-  census.outline_of.resize(states.size());
-  std::iota(census.outline_of.begin(), census.outline_of.end(), 0);
+  std::vector<Pool::Parts> descriptions;
   for (const State& state : states) {
     check_shards(state);
-    auto [outline, holdings] = describe(state);
-    census.outlines.push_back(std::move(outline));
-    census.holdings.push_back(std::move(holdings));
+    descriptions.push_back(describe(state, Fingerprints(state.arrays.size())));
   }
-  Manifest manifest = merge_states(census, {.piece_bytes = limits::kTensorBytes}).manifest;
-  assign_writers(manifest, /*host_of=*/census.outline_of, {});
+  Manifest manifest =
+      merge_states(Census::of(Pool::of(descriptions)), {.piece_bytes = limits::kTensorBytes}).manifest;
+  std::vector<int> hosts(states.size());
+  std::iota(hosts.begin(), hosts.end(), 0);
+  assign_writers(manifest, hosts, {});
 
   std::vector<std::vector<int>> sources;
   sources.reserve(states.size());

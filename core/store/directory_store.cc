@@ -26,7 +26,7 @@ class DirectoryStore final : public Store {
   }
 
   [[nodiscard]] Traits traits() const override {
-    if (mount_.kind != Mount::Kind::Gcsfuse) return {};
+    if (mount_.kind != Mount::Kind::Gcsfuse) return {.is_memory = mount_.is_memory()};
     return {.files_per_host = limits::kGcsfuseStreams,
             .why_invisible =
                 "; gcsfuse shows what was written to a gs:// URL only if it is mounted with "
@@ -60,10 +60,10 @@ class DirectoryStore final : public Store {
     make_directories(path_of(directory));
   }
 
-  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& /*plan*/) override {
+  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
     const Path path = root_ / name;
     try {
-      return start_file(path, Existing::Refuse);
+      return start_file(path, Existing::Refuse, plan);
     } catch (const Error& error) {
       // NFS may have sent the request twice. A twin host would write the very same bytes.
       if (error.cause() != Cause::AlreadyExists || mount_.kind != Mount::Kind::Nfs ||
@@ -71,7 +71,7 @@ class DirectoryStore final : public Store {
         throw;
       }
     }
-    return start_file(path, Existing::Keep);
+    return start_file(path, Existing::Keep, plan);
   }
 
   std::unique_ptr<FileReader> open(const std::string& name) override {
@@ -103,8 +103,8 @@ class DirectoryStore final : public Store {
  private:
   class Writer final : public FileWriter {
    public:
-    Writer(DirectoryStore& store, Path path, Existing existing)
-        : store_(&store), path_(std::move(path)), file_(store.files_->create(path_, existing)) {}
+    Writer(DirectoryStore& store, Path path, Existing existing, const FilePlan& plan)
+        : store_(&store), path_(std::move(path)), file_(store.files_->create(path_, existing, plan)) {}
 
     void append(Bytes data) override { file_->append(data); }
 
@@ -154,8 +154,8 @@ class DirectoryStore final : public Store {
 
   [[nodiscard]] bool is_local() const { return mount_.kind == Mount::Kind::Local; }
 
-  std::unique_ptr<FileWriter> start_file(const Path& path, Existing existing) {
-    return std::make_unique<Writer>(*this, path, existing);
+  std::unique_ptr<FileWriter> start_file(const Path& path, Existing existing, const FilePlan& plan = {}) {
+    return std::make_unique<Writer>(*this, path, existing, plan);
   }
 
   std::optional<Names> list_at(const Path& directory) {
@@ -278,7 +278,14 @@ class DirectoryStore final : public Store {
 }  // namespace
 
 std::unique_ptr<Store> make_directory_store(const std::string& root) {
-  return make_directory_store(root, posix_file_system(), Mount::of(root), Clock::system());
+  const char* const name = std::getenv("SHARDKEEP_IO");  // NOLINT(concurrency-mt-unsafe)
+  IoMode mode = io_mode_named(name == nullptr ? "" : name);
+  const Mount mount = Mount::of(root);
+  // A mount over the network lives on the kernel's read-ahead, unless the user knows better.
+  if (mount.is_memory() || mount.is_fuse() || (mount.kind == Mount::Kind::Nfs && mode == IoMode::Auto)) {
+    mode = IoMode::Plain;
+  }
+  return make_directory_store(root, posix_file_system(mode), mount, Clock::system());
 }
 
 std::unique_ptr<Store> make_directory_store(const std::string& root, FileSystem& files, Mount mount,

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
@@ -11,6 +12,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "store/descriptor.h"
+#include "store/posix_reader.h"
+#include "store/posix_writer.h"
 #include "base/limits.h"
 
 namespace shardkeep {
@@ -18,134 +22,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const char* way_out(int code) {
-  switch (code) {
-    case ENOSPC:
-    case EDQUOT: return "; free some space (an overwrite needs room for both checkpoints)";
-    case EACCES:
-    case EPERM:
-    case EROFS: return "; check the permissions, or choose another path";
-    default: return "";
-  }
-}
-
-[[noreturn]] void fail_to(const char* action, const fs::path& path, int code = errno) {
-  Cause cause = Cause::Other;
-  if (code == ENOTDIR) fail_for_file(path.string());
-  if (code == ENOENT) cause = Cause::NotFound;
-  if (code == ESTALE) cause = Cause::Stale;
-  if (code == EEXIST) cause = Cause::AlreadyExists;
-  if (code == ENOSYS || code == ENOTSUP || code == EXDEV) cause = Cause::Unsupported;
-  throw Error(concat("cannot ", action, " ", path.string(), ": ",
-                     std::generic_category().message(code), way_out(code)),
-              cause);
-}
-
-auto retry_interrupted(auto call) {
-  auto result = call();
-  while (result < 0 && errno == EINTR) result = call();
-  return result;
-}
-
-class Descriptor {
- public:
-  Descriptor(const fs::path& path, int flags)
-      : fd_(retry_interrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (valid()) ::close(fd_);
-  }
-
-  [[nodiscard]] bool valid() const { return fd_ >= 0; }
-  [[nodiscard]] int get() const { return fd_; }
-  int close() { return ::close(std::exchange(fd_, -1)); }
-
- private:
-  int fd_;
-};
-
-class PosixWriter final : public FileWriter {
- public:
-  PosixWriter(fs::path path, int flags)
-      : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | flags) {
-    if (!file_.valid()) fail_to("create", path_);
-  }
-
-  void append(Bytes data) override {
-    while (!data.empty()) {
-      const ssize_t count =
-          retry_interrupted([&] { return ::write(file_.get(), data.data(), data.size()); });
-      if (count <= 0) fail_to("write", path_, count == 0 ? EIO : errno);
-      data = data.subspan(count);
-      written_ += count;
-    }
-    if (written_ - started_ >= limits::kWritebackBytes) pace_writeback();
-  }
-
-  void close() override {
-    // Neither call is ever repeated: a second one can succeed although the data is lost.
-    if (::fsync(file_.get()) != 0) fail_to("sync", path_);
-    if (file_.close() != 0) fail_to("close", path_);
-  }
-
- private:
-  // Keeps the disk busy while more is copied, and the backlog short, so that the final fsync,
-  // which nothing can interrupt, is brief.
-  void pace_writeback() {
-    const std::int64_t settled = written_ - (limits::kWritebackBacklog * limits::kWritebackBytes);
-    sync_range(started_, written_ - started_, SYNC_FILE_RANGE_WRITE);
-    if (settled > 0) sync_range(0, settled, SYNC_FILE_RANGE_WAIT_BEFORE);
-    started_ = written_;
-  }
-
-  void sync_range(std::int64_t offset, std::int64_t length, unsigned flags) {
-    if (::sync_file_range(file_.get(), offset, length, flags) == 0) return;
-    // A write error is reported once, so fsync would not see this one. Other codes only say that
-    // the file system or sandbox lacks the call.
-    if (errno != ENOSYS && errno != EINVAL && errno != ESPIPE && errno != ENOTSUP &&
-        errno != EPERM) {
-      fail_to("write", path_);
-    }
-  }
-
-  fs::path path_;
-  Descriptor file_;
-  std::int64_t written_ = 0;
-  std::int64_t started_ = 0;
-};
-
-class PosixReader final : public FileReader {
- public:
-  // O_NONBLOCK: opening a stray FIFO would otherwise wait for ever.
-  explicit PosixReader(fs::path path)
-      : path_(std::move(path)), file_(path_, O_RDONLY | O_NONBLOCK) {
-    struct stat status{};
-    if (!file_.valid() || ::fstat(file_.get(), &status) != 0) fail_to("open", path_);
-    size_ = status.st_size;
-  }
-
-  [[nodiscard]] std::int64_t size() const override { return size_; }
-
-  void read(std::int64_t offset, MutableBytes out) override {
-    while (!out.empty()) {
-      const ssize_t count =
-          retry_interrupted([&] { return ::pread(file_.get(), out.data(), out.size(), offset); });
-      if (count < 0) fail_to("read", path_);
-      if (count == 0) fail_truncated(path_.string(), offset);
-      out = out.subspan(count);
-      offset += count;
-    }
-  }
-
- private:
-  fs::path path_;
-  Descriptor file_;
-  std::int64_t size_ = 0;
-};
-
 class PosixFileSystem final : public FileSystem {
  public:
+  explicit PosixFileSystem(IoMode mode) : mode_(mode) {}
+
   std::string identity(const Path& path) override {
     struct stat status{};
     return ::stat(path.c_str(), &status) == 0 ? concat(status.st_dev, "/", status.st_ino) : "";
@@ -186,13 +66,13 @@ class PosixFileSystem final : public FileSystem {
     }
   }
 
-  std::unique_ptr<FileWriter> create(const Path& path, Existing existing) override {
-    return std::make_unique<PosixWriter>(path, (existing == Existing::Refuse ? O_EXCL : 0) |
-                                                   (existing == Existing::Truncate ? O_TRUNC : 0));
+  std::unique_ptr<FileWriter> create(const Path& path, Existing existing, const FilePlan& plan) override {
+    const int flags = (existing == Existing::Refuse ? O_EXCL : 0) | (existing == Existing::Truncate ? O_TRUNC : 0);
+    return make_posix_writer(path, flags, plan, mode_);
   }
 
   std::unique_ptr<FileReader> open(const Path& path) override {
-    return std::make_unique<PosixReader>(path);
+    return make_posix_reader(path, mode_);
   }
 
   void rename(const Path& from, const Path& to) override {
@@ -208,13 +88,17 @@ class PosixFileSystem final : public FileSystem {
       fail_to("delete", path);
     }
   }
+
+ private:
+  IoMode mode_;
 };
 
 }  // namespace
 
-FileSystem& posix_file_system() {
-  static PosixFileSystem files;
-  return files;
+FileSystem& posix_file_system(IoMode mode) {
+  using enum IoMode;
+  static std::array by_mode{PosixFileSystem(Auto), PosixFileSystem(Direct), PosixFileSystem(Buffered), PosixFileSystem(Plain)};
+  return by_mode.at(static_cast<std::size_t>(mode));
 }
 
 }  // namespace shardkeep

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "store/io_mode.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -33,7 +34,7 @@ class FileSystem {
   virtual void sync_directory(const Path& path) = 0;
 
   /// Closing the file syncs its data, but not its name.
-  virtual std::unique_ptr<FileWriter> create(const Path& path, Existing existing) = 0;
+  virtual std::unique_ptr<FileWriter> create(const Path& path, Existing existing, const FilePlan& plan) = 0;
   virtual std::unique_ptr<FileReader> open(const Path& path) = 0;
   virtual void rename(const Path& from, const Path& to) = 0;
 
@@ -42,6 +43,6 @@ class FileSystem {
   virtual void remove_directory(const Path& path) = 0;
 };
 
-FileSystem& posix_file_system();
+FileSystem& posix_file_system(IoMode mode);
 
 }  // namespace shardkeep

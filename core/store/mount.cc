@@ -52,7 +52,7 @@ Mount Mount::of(const std::filesystem::path& path, std::string_view table) {
     const bool holds_path = std::ranges::mismatch(point, path).in1 == point.end();
     // Of two mounts on one point, the later hides the earlier.
     if (holds_path && point.native().size() >= found.point.native().size()) {
-      found = {kind_of(dash[1], dash[2]), point, fields[2] + fields[3]};
+      found = {kind_of(dash[1], dash[2]), point, fields[2] + fields[3], dash[1]};
     }
   }
   return found;

@@ -16,7 +16,10 @@ struct Mount {
   std::filesystem::path point = "/";
   /// The device, and the directory of it that is mounted.
   std::string source = {};
+  /// Such as "ext4" or "fuse.gcsfuse".
+  std::string type = {};
 
+  [[nodiscard]] bool is_memory() const { return type == "tmpfs" || type == "ramfs"; }
   [[nodiscard]] bool is_fuse() const { return kind != Kind::Local && kind != Kind::Nfs; }
 
   /// The mount of the absolute `path`, by the text of /proc/self/mountinfo.

@@ -13,10 +13,10 @@
 
 namespace shardkeep {
 
-/// What a remote store needs to know of a file beforehand.
+/// What a store needs to know of a file beforehand.
 struct FilePlan {
   std::int64_t bytes = 0;
-  /// What its buffers may take. With none given, the file is held whole.
+  /// What its buffers may take. With none given, a remote store holds the file whole.
   std::int64_t memory = 0;
 };
 
@@ -64,6 +64,8 @@ class Store {
   struct Traits {
     /// Whether requests are slow to start, and had best be few, large and many at once.
     bool is_remote = false;
+    /// Whether requests wait for nothing but the processor.
+    bool is_memory = false;
     /// How many files the ranks of one host should write at a time.
     int files_per_host = limits::kRanks;
     /// To end a message about something missing, if the storage may be hiding it.

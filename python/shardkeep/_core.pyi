@@ -30,7 +30,6 @@ class Cause(enum.Enum):
     UNREACHABLE = 9
 
 class KeyKind(enum.Enum):
-    TEXT = 0
     INTEGER = 1
     PICKLED = 2
 
@@ -68,8 +67,8 @@ class Prefer(enum.Enum):
 _Dims: TypeAlias = Sequence[int]
 # offsets, sizes
 _Box: TypeAlias = tuple[_Dims, _Dims]
-# kind, text, pickle in hexadecimal
-_Key: TypeAlias = tuple[KeyKind, str, str]
+# text; or kind, text, pickle in hexadecimal
+_Key: TypeAlias = str | tuple[KeyKind, str, str]
 # parent, key, kind, type, array, fit
 _Node: TypeAlias = tuple[int, _Key, Kind, str, int, Fit]
 # parent, key, kind, type, stored array, target node, in place
@@ -77,7 +76,10 @@ _ResultNode: TypeAlias = tuple[int, _Key, Kind, str, int, int, bool]
 # offsets, sizes, address, strides in bytes, size of the pickle if it is opaque
 _Shard: TypeAlias = tuple[_Dims, _Dims, int, _Dims, int]
 # dtype, shape, shards, staged bytes, device identity, whether it can be staged in slices
-_Array: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool]
+_AnyArray: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool]
+# dtype, shape, address: all of a tensor in host memory, in row-major order
+_PackedArray: TypeAlias = tuple[str, _Dims, int]
+_Array: TypeAlias = _AnyArray | _PackedArray
 # array, and the shard, offsets and sizes of a slice of it; or shard -1 for all of it
 _Portion: TypeAlias = tuple[int, int, _Dims, _Dims]
 # shard, piece, the piece's box, the box in common, whether the piece is opaque

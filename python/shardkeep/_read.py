@@ -20,8 +20,8 @@ def read_arrays(call: Call, checkpoint: _core.Checkpoint, reads: list[tuple[int,
         Stager(arrays, for_load=True),
         call.memory,
     )
-    for array in arrays:
-        array.mark_changed()
+    for kind in set(map(type, arrays)):
+        kind.mark_changed([array for array in arrays if type(array) is kind])
 
 
 def read_items(
@@ -39,6 +39,6 @@ def find_opaque(
 ) -> "list[list[_core._Overlap]]":
     """For each read: nothing if it needs only plain elements, and otherwise all its overlaps."""
     if not checkpoint.may_have_opaque_pieces:
-        return [[] for _ in reads]
+        return [[]] * len(reads)
     wanted = [(source, array.boxes) for source, array in reads]
     return checkpoint.find_opaque(call.session, wanted, call.memory)

@@ -65,9 +65,9 @@ class Run:
         metric: Callable[[], float | None] = lambda: None,
     ) -> Iterator[Saving]:
         """The body runs the save, or starts it. Old steps are deleted as its last part."""
-        root = open_store(self.root, self.storage_options)
 
         with self._call("save", self.location_of(step), lane=lane) as call:
+            root = open_store(self.root, self.storage_options)
             options = dataclasses.replace(
                 options,
                 label=(step, self.catalog.admit(step, metric())),

@@ -161,7 +161,9 @@ def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
     is_for_xla = tree.rules is Rules.XLA or (
         tree.rules is Rules.NATIVE and "torch_xla" in sys.modules
     )
-    for number, node in reversed(list(enumerate(tree.nodes))):
+    others = [number for number in range(len(tree.nodes)) if number not in arrays]
+    for number in reversed(others):
+        node = tree.nodes[number]
         if node.kind is _core.Kind.VALUE:
             try:
                 item, classes = values.encode(node.content)

@@ -139,7 +139,10 @@ TEST_F(Damage, AManifestThatIsWholeButWrongIsRefused) {
       {R"("world_size":2)", R"("world_size":1)"},
       {R"("block_bytes":32)", R"("block_bytes":0)"},
       {R"("id":")", R"("id":"../)"},
-      {R"("files":[)", R"("files":[[],)"},
+      {R"("streams":[)", R"("streams":[[],)"},
+      {R"("sizes":[)", R"("sizes":[1,)"},
+      {R"("index_crcs":[)", R"("index_crcs":[[0,0,60000000],)"},
+      {R"("groups":[)", R"("groups":[{"first":[1],"shift":1,"count":2},)"},
       {R"("nodes":[)", R"("nodes":{)"},
   };
   for (const auto& [from, to] : edits) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "geometry/grid.h"
+#include "geometry/pieces.h"
 #include "geometry/tiling.h"
 #include "geometry/view.h"
 #include "support/properties.h"
@@ -125,11 +125,35 @@ TEST(Box, NumbersThatWouldOverflowAreRefused) {
   EXPECT_FALSE(lies_within({{0}, {1}}, {1, 1}));
 }
 
-TEST(Grid, IsFoundOnlyWherePiecesFormOne) {
+TEST(Pieces, FormAGridOnlyWhereTheyTileTheShapeAsOne) {
   const std::vector<Dims> cuts{{0, 3}, {0, 1, 4}};
-  EXPECT_EQ(find_grid({5, 6}, grid_cells({5, 6}, cuts)), cuts);
-  EXPECT_EQ(find_grid({2, 2}, {{{0, 0}, {1, 2}}, {{1, 0}, {1, 1}}, {{1, 1}, {1, 1}}}),
-            std::nullopt);
+  const std::vector<Box> cells = Pieces::grid({5, 6}, cuts).boxes();
+  EXPECT_EQ(cells.at(4), (Box{{3, 1}, {2, 3}}));
+  EXPECT_EQ(Pieces::of({5, 6}, cells).cuts(), cuts);
+  EXPECT_FALSE(Pieces::of({6, 6}, cells).is_grid());
+  EXPECT_FALSE(Pieces::of({5, 6}, {cells.begin(), cells.end() - 1}).is_grid());
+  EXPECT_FALSE(Pieces::of({2, 2}, {{{0, 0}, {1, 2}}, {{1, 0}, {1, 1}}, {{1, 1}, {1, 1}}}).is_grid());
+  EXPECT_FALSE(Pieces::of({4}, {{{0}, {3}}, {{2}, {2}}}).is_grid());
+}
+
+TEST(Pieces, AreFoundAsByLookingAtEach) {
+  check_property(2000, []() -> std::string {
+    const Dims shape = pick_shape();
+    std::vector<Box> boxes = pick_tiling(shape);
+    std::erase_if(boxes, [](const Box& box) { return box.empty(); });
+    std::ranges::sort(boxes);
+    const Pieces pieces = Pieces::of(shape, boxes);
+    if (pieces.boxes() != boxes) return "they changed";
+    for (const Box& wanted : pick_tiling(shape)) {
+      std::vector<int> expected;
+      for (int i = 0; i < pieces.size(); ++i) {
+        if (pieces.elements(i) != boxes[i].elements()) return "wrong size";
+        if (intersect(boxes[i], wanted)) expected.push_back(i);
+      }
+      if (pieces.within(wanted) != expected) return box_text(wanted);
+    }
+    return "";
+  });
 }
 
 }  // namespace

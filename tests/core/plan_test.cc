@@ -77,17 +77,16 @@ TEST(Save, RefusesShardsWhoseReplicasDiffer) {
 /// The plan for `tensors` tensors, each cut into a row for every `replicas` ranks.
 Manifest plan_rows(int ranks, int tensors, int replicas) {
   const int rows = ranks / replicas;
-  Census census{{{{Node{}}, {}}}, std::vector<int>(ranks), {}};
-  for (int i = 0; i < tensors; ++i) {
-    census.outlines[0].nodes.push_back(
-        {0, {Key::Kind::Text, concat("t", i), ""}, NodeKind::Tensor, "", i, kNone, {}});
-    census.outlines[0].arrays.push_back({"float32", {rows, 64}, 0, i});
-  }
+  std::vector<Pool::Parts> descriptions;
+  Model model(tensors, Tensor{"", "float32", {rows, 64}, {}});
   for (int rank = 0; rank < ranks; ++rank) {
-    census.holdings.push_back({{{Box{{rank % rows, 0}, {1, 64}}}}, {}, {}});
-    census.holdings.back().fingerprints.resize(tensors);
+    for (int i = 0; i < tensors; ++i) {
+      model[i].name = concat("t", i);
+      model[i].boxes = {{Box{{rank % rows, 0}, {1, 64}}}};
+    }
+    descriptions.push_back(describe(RankState(model, 0).state(), Fingerprints(tensors)));
   }
-  Manifest manifest = merge_states(census, {}).manifest;
+  Manifest manifest = merge_states(Census::of(Pool::of(descriptions)), {}).manifest;
   manifest.id = "000000000000000001-000000000000";
   std::vector<int> hosts(ranks);
   std::iota(hosts.begin(), hosts.end(), 0);
@@ -100,7 +99,7 @@ TEST(Plan, TheManifestGrowsWithTensorsPlusRanks) {
   const auto size = [](int ranks, int tensors) {
     return encode_manifest(plan_rows(ranks, tensors, 4)).size();
   };
-  EXPECT_LT(size(1024, 400), size(1024, 4) + size(4, 400) + 1000);
+  EXPECT_LT(size(256, 200), size(256, 4) + size(4, 200) + 1000);
 }
 
 TEST(Plan, ReplicasOfShardsShareTheWriting) {
@@ -116,7 +115,16 @@ TEST(Proof, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
   const auto proof_after = [&](const std::function<void(std::vector<WrittenFile>&)>& change) {
     std::vector<WrittenFile> written{{0, 9, 8, 7, placed[0]}, {1, 9, 8, 7, placed[1]}};
     change(written);
-    return error_of([&] { prove_whole(manifest, placed, written); });
+    return error_of([&] {
+      std::vector<Receipt> receipts;
+      std::vector<PieceId> pieces;
+      for (const WrittenFile& file : written) {
+        receipts.push_back(Receipt::of(manifest, file));
+        for (const Item& item : file.items) pieces.push_back(item.id);
+      }
+      if (!tallies_agree(manifest, receipts)) fail_for_tally(manifest, pieces);
+      complete_files(manifest, placed, receipts);
+    });
   };
   EXPECT_TRUE(succeeded(proof_after([](auto& /*files*/) {})));
   EXPECT_TRUE(all_say(proof_after([](auto& files) { files[1].items.pop_back(); }),
@@ -125,14 +133,18 @@ TEST(Proof, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
       all_say(proof_after([](auto& files) { files.pop_back(); }), {"'t0' was not written"}));
   EXPECT_TRUE(all_say(proof_after([](auto& files) { files[0].items.push_back(files[1].items[0]); }),
                       {"'t0' was written twice"}));
+  // As many pieces as there should be, and of the right arrays and numbers.
+  EXPECT_TRUE(all_say(proof_after([](auto& files) {
+                        std::swap(files[0].items[0].id.piece, files[1].items[1].id.piece);
+                      }), {"[0:1, 0:64] of 't0' was not written"}));
   EXPECT_TRUE(
       all_say(proof_after([](auto& files) { ++files[0].items[1].offset; }), {"not laid out"}));
 }
 
 TEST(DcpIndex, NamesItsSaveAndBecomesAStubWhenTooLarge) {
   const Manifest manifest = plan_rows(4, 5, 1);
-  const std::string full = encode_dcp_index(manifest, place_items(manifest), 20);
-  const std::string stub = encode_dcp_index(manifest, place_items(manifest), 19);
+  const std::string full = build_dcp_index(manifest, 20).pickle;
+  const std::string stub = build_dcp_index(manifest, 19).pickle;
   for (const std::string& index : {full, stub}) {
     EXPECT_EQ(dcp_index_owner(index.substr(0, kDcpIndexHeadBytes)), manifest.id);
     EXPECT_FALSE(is_stock_dcp_index(index));

@@ -155,7 +155,7 @@ TEST(Balance, AColumnThatEachHostHoldsTwiceIsStoredOnceAndBothHostsWrite) {
   const Model model{{"weight", "float32", {2, 2}, {devices, devices}, true}};
   std::deque<MemoryStore> hosts(2);
   ASSERT_TRUE(succeeded(save_model({&hosts[0], &hosts[1]}, model, 1, {})));
-  EXPECT_EQ(manifest_in(hosts[0]).layouts.at(0).pieces, (std::vector{left, right}));
+  EXPECT_EQ(manifest_in(hosts[0]).layouts.at(0).pieces.boxes(), (std::vector{left, right}));
   for (MemoryStore& host : hosts) {
     EXPECT_EQ(host.files("data.").size(), 1);
     EXPECT_EQ(host.files(".metadata").size(), 1);

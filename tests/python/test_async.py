@@ -190,7 +190,7 @@ def test_repeated_saves_of_many_tensors_take_fixed_rounds_and_less_traffic(ranks
 
     by_save = list(zip(*ranks.run(4, work), strict=True))
     messages, traffic = ([sum(rank[i] for rank in save) for save in by_save] for i in (0, 1))
-    assert messages[0] == messages[3] > messages[1] == messages[2]
+    assert len(set(messages)) == 1
     assert max(traffic[1:3]) < 0.65 * traffic[0]
 
 

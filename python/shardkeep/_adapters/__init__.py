@@ -1,7 +1,9 @@
 """From frameworks' tensors to boxes of memory. A framework is imported only if it is in use."""
 
+import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from shardkeep._state.tree import Tree
 
 if TYPE_CHECKING:
     from shardkeep._adapters.fresh import Moment
+    from shardkeep._adapters.layouts import KnownBoxes
 
 __all__ = ["Array", "Stager", "adapt_tree", "allocate"]
 
@@ -24,11 +27,8 @@ __all__ = ["Array", "Stager", "adapt_tree", "allocate"]
 @collector_paused()
 def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
     """An Array for each tensor in the tree, by node."""
-    tensors = {
-        number: node.content
-        for number, node in enumerate(tree.nodes)
-        if node.kind is _core.Kind.TENSOR
-    }
+    kind = _core.Kind.TENSOR
+    tensors = {number: node.content for number, node in enumerate(tree.nodes) if node.kind is kind}
     on_xla = {}
     if "torch_xla" in sys.modules:
         from shardkeep._adapters import xla
@@ -39,33 +39,34 @@ def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
             xla.settle(list(on_xla.values()))
 
     arrays = {}
+    adapter_for = functools.cache(functools.partial(_adapter_for, for_load=for_load, known={}))
     for number, tensor in tensors.items():
         try:
             if number in on_xla:
-                arrays[number] = xla.adapt(on_xla[number], for_load=for_load)
+                array = xla.adapt(on_xla[number], for_load=for_load)
             else:
-                arrays[number] = _adapt(tensor, for_load=for_load)
+                array = adapter_for(type(tensor))(tensor)
             if for_load:
-                arrays[number].require_distinct_elements()
+                array.require_distinct_elements()
+            arrays[number] = array
         except Exception as error:
             cause = None if isinstance(error, CheckpointError) else error
             raise about(tree.name(number), error) from cause
     return arrays
 
 
-def _adapt(tensor: Any, *, for_load: bool) -> Array:
-    if isinstance(tensor, Sharded):
-        return _adapt_sharded(tensor, for_load=for_load)
-    if isinstance(tensor, np.ndarray):
-        pieces: list[tuple[Dims, Any]] = [((0,) * tensor.ndim, tensor)]
-        return numpy_adapter.adapt_pieces(tensor.dtype, tensor.shape, pieces, for_load=for_load)
-    if isinstance(tensor, getattr(sys.modules.get("jax"), "Array", ())):
+def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable[[Any], Array]:
+    if issubclass(kind, Sharded):
+        return functools.partial(_adapt_sharded, for_load=for_load)
+    if issubclass(kind, np.ndarray):
+        return functools.partial(numpy_adapter.adapt, for_load=for_load)
+    if kind.__module__.startswith("jax"):
         raise CheckpointError(
             "JAX arrays are not supported; pass np.asarray(x), or the shards in shardkeep.Sharded"
         )
     from shardkeep._adapters import torch as torch_adapter
 
-    return torch_adapter.adapt(tensor, for_load=for_load)
+    return lambda tensor: torch_adapter.adapt(tensor, for_load=for_load, known=known)
 
 
 def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:

@@ -24,17 +24,18 @@ class Array:
 
     framework: ClassVar[str]
 
+    staged_bytes = 0
+    device_identity = ""
+    # If so, it is staged in slices of any size, which `part` gives.
+    is_sliceable = False
+    # Whether its shards are tensor subclasses. For a save, `opaque_bytes` has their sizes.
+    is_subclass = False
+    opaque_bytes: Sequence[int] = ()
+
     def __init__(self, dtype: str, shape: Dims, boxes: list[Box]) -> None:
         self.dtype = dtype
         self.shape = shape
         self.boxes = boxes
-        self.staged_bytes = 0
-        self.device_identity = ""
-        # If so, it is staged in slices of any size, which `part` gives.
-        self.is_sliceable = False
-        # Whether its shards are tensor subclasses. For a save, `opaque_bytes` has their sizes.
-        self.is_subclass = False
-        self.opaque_bytes: list[int] = []
         # For each box, a host tensor that starts with its elements. Empty while on a device.
         self.host: list[Any] = []
 
@@ -59,8 +60,9 @@ class Array:
         """A torch view of the elements that a shard has in `box`."""
         raise CheckpointError("it was saved as a tensor subclass; load it into a torch tensor")
 
-    def mark_changed(self) -> None:
-        """Tells the framework that a load wrote to the tensor behind its back."""
+    @classmethod
+    def mark_changed(cls, arrays: list[Any]) -> None:
+        """Tells the framework that a load wrote to these arrays behind its back."""
 
     def places(self) -> list[Place]:
         return [self.place_of(tensor) for tensor in self.host]

@@ -2,14 +2,16 @@
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from shardkeep._adapters.base import Dims, Pieces
+from shardkeep._adapters.base import Box, Dims, Pieces
 from shardkeep._errors import CheckpointError
 
 _CHECKPOINTABLE_FIELDS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+# This rank's box for each way that the DTensors of one state are cut, as torch is slow to tell.
+KnownBoxes: TypeAlias = dict[Any, Box | None]
 
 
 class Layout(NamedTuple):
@@ -18,10 +20,11 @@ class Layout(NamedTuple):
     pieces: Pieces
 
 
-def layout_of(tensor: Any, *, for_load: bool) -> Layout:
+def layout_of(tensor: Any, *, for_load: bool, known: KnownBoxes | None = None) -> Layout:
     if type(tensor) is not torch.Tensor:
         if is_dtensor(tensor) and not _has_protocol(tensor._local_tensor):
-            return Layout(tensor.dtype, tensor.shape, _dtensor_pieces(tensor))
+            pieces = _dtensor_pieces(tensor, {} if known is None else known)
+            return Layout(tensor.dtype, tensor.shape, pieces)
         if _is_sharded_tensor(tensor):
             return Layout(tensor.dtype, tensor.size(), _sharded_tensor_pieces(tensor))
         if _has_protocol(tensor):
@@ -69,18 +72,28 @@ def _require_boxes(mesh: Any, placements: tuple[Any, ...]) -> None:
             )
 
 
-def _dtensor_pieces(tensor: Any) -> Pieces:
+def _local_box(shape: Dims, mesh: Any, placements: tuple[Any, ...]) -> Box | None:
     from torch.distributed._tensor._utils import compute_local_shape_and_global_offset
 
-    mesh, placements = tensor.device_mesh, tensor.placements
     _require_boxes(mesh, placements)
     if mesh.get_coordinate() is None:
+        return None
+    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return offsets, sizes
+
+
+def _dtensor_pieces(tensor: Any, known: KnownBoxes) -> Pieces:
+    shape, mesh, placements = tensor.shape, tensor.device_mesh, tuple(tensor.placements)
+    key = shape, id(mesh), tuple(map(type, placements)), placements
+    if key not in known:
+        known[key] = _local_box(shape, mesh, placements)
+    if (box := known[key]) is None:
         return []
+    offsets, sizes = box
     with torch.no_grad():
         local = tensor.to_local()
     if hasattr(local, "trigger_wait"):  # the result of a collective that may still be running
         local = local.wait()
-    sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     if 0 in sizes and not local.numel():
         return []
     if tuple(local.shape) != tuple(sizes):

@@ -33,6 +33,10 @@ def adapt_pieces(
     return NumpyArray(name, shape, pieces)
 
 
+def adapt(array: NDArray[Any], *, for_load: bool) -> NumpyArray:
+    return adapt_pieces(array.dtype, array.shape, [((0,) * array.ndim, array)], for_load=for_load)
+
+
 def allocate(dtype: str, shape: Dims) -> tuple[Any, Array]:
     array = np.empty(shape, numpy_dtype(dtype))
     return array, NumpyArray(dtype, shape, [([0] * len(shape), array)])

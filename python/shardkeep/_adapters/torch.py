@@ -8,8 +8,10 @@ import torch
 from shardkeep import _core
 from shardkeep._adapters import device
 from shardkeep._adapters.base import Array, Box, Dims, Pieces, Place
-from shardkeep._adapters.layouts import layout_of, narrow, relative
+from shardkeep._adapters.layouts import KnownBoxes, layout_of, narrow, relative
 from shardkeep._errors import CheckpointError
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 class TorchArray(Array):
@@ -61,11 +63,47 @@ class TorchArray(Array):
         with torch.no_grad():
             return narrow(tensor, relative(box[0], self.boxes[shard][0]), box[1])
 
-    def mark_changed(self) -> None:
+    @classmethod
+    def mark_changed(cls, arrays: list["TorchArray"]) -> None:
         # So that a backward pass through the old values fails, as it does after copy_().
-        for tensor in self.host:
-            if not tensor.is_inference():
+        changed = [t for array in arrays for t in array.host if not t.is_inference()]
+        try:
+            torch.autograd.graph.increment_version(changed)
+        except (RuntimeError, TypeError):  # torch 2.4 takes one at a time
+            for tensor in changed:
                 torch.autograd.graph.increment_version(tensor)
+
+
+class PackedArray(TorchArray):
+    """All of an ordinary, contiguous tensor in host memory. A state may have many thousands, so it
+    asks torch as little as it can."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype = dtype_name(tensor.dtype)
+        self.shape = tensor.shape
+        self.host = self.tensors = [tensor]
+
+    @staticmethod
+    def suits(tensor: torch.Tensor) -> bool:
+        """For a Tensor or a Parameter, and no subclass."""
+        return (
+            tensor.is_cpu
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
+            and tensor.is_contiguous()
+            and not hasattr(tensor, "global_shape")
+            and tensor.untyped_storage().nbytes() - tensor.nbytes >= tensor.storage_offset() * tensor.itemsize
+        )
+
+    @functools.cached_property
+    def boxes(self) -> list[Box]:  # type: ignore[override]
+        return [((0,) * len(self.shape), tuple(self.shape))]
+
+    def to_core(self) -> "_core._Array":
+        return self.dtype, self.shape, self.tensors[0].data_ptr()
+
+    def require_distinct_elements(self) -> None:
+        pass
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -115,5 +153,7 @@ def adapt_pieces(dtype: torch.dtype, shape: Dims, pieces: Pieces, *, for_load: b
     return array
 
 
-def adapt(tensor: Any, *, for_load: bool) -> Array:
-    return adapt_pieces(*layout_of(tensor, for_load=for_load), for_load=for_load)
+def adapt(tensor: Any, *, for_load: bool, known: KnownBoxes | None = None) -> Array:
+    if type(tensor) in _ORDINARY and PackedArray.suits(tensor):
+        return PackedArray(tensor)
+    return adapt_pieces(*layout_of(tensor, for_load=for_load, known=known), for_load=for_load)

@@ -28,7 +28,7 @@ class _Node(Protocol):
 def encode_key(key: Any) -> tuple["_core._Key", list[str]]:
     """Also returns the classes in it that a load refuses by default."""
     if type(key) is str and (key.isascii() or printable(key) == key):
-        return (KeyKind.TEXT, key, ""), []
+        return key, []
     if type(key) is int and abs(key) < 2**63:
         return (KeyKind.INTEGER, str(key), ""), []
     pickle, refused = values.encode_key(key)
@@ -36,10 +36,12 @@ def encode_key(key: Any) -> tuple["_core._Key", list[str]]:
 
 
 def decode_key(key: "_core._Key", decoder: Decoder) -> Any:
+    if isinstance(key, str):
+        return key
     kind, text, pickle = key
     if kind is KeyKind.PICKLED:
         return decoder.unpickle(bytes.fromhex(pickle))
-    return int(text) if kind is KeyKind.INTEGER else text
+    return int(text)
 
 
 def type_name(node: _Node) -> str:

@@ -1,8 +1,9 @@
 """Turns the tree that the core has matched into the objects that a load returns."""
 
 import copy
+from collections import defaultdict
 from collections.abc import MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
@@ -27,7 +28,6 @@ class ResultNode:
     in_place: bool
     # For a leaf that is not filled in place, what was read.
     content: Any = None
-    children: list["ResultNode"] = field(default_factory=list)
 
     @property
     def is_kept(self) -> bool:
@@ -40,17 +40,16 @@ class Result:
     def __init__(self, nodes: list["_core._ResultNode"], tree: Tree, decoder: Decoder) -> None:
         self._tree = tree
         self._decoder = decoder
-        self._nodes: list[ResultNode] = []
+        self._nodes = [ResultNode(number, *node) for number, node in enumerate(nodes)]
+        self._children: defaultdict[int, list[ResultNode]] = defaultdict(list)
         self._updated: set[int] = set()
-        for number, (parent, key, *rest) in enumerate(nodes):
-            node = ResultNode(number, parent, key[1], *rest)  # type: ignore[arg-type]
-            self._nodes.append(node)
-            if parent == NONE:
+        targets = tree.nodes
+        for node in self._nodes[1:]:
+            self._children[node.parent].append(node)
+            if node.target != NONE and targets[node.target].encoded_key == node.key:
+                node.key = targets[node.target].key
                 continue
-            self._nodes[parent].children.append(node)
-            if node.target != NONE and tree.nodes[node.target].encoded_key == key:
-                node.key = tree.nodes[node.target].key
-                continue
+            key, node.key = node.key, node.key if isinstance(node.key, str) else node.key[1]
             try:
                 node.key = containers.decode_key(key, decoder)
             except Exception as error:
@@ -64,8 +63,9 @@ class Result:
         return [node for node in self._nodes if node.kind is kind and node.array != NONE]
 
     def optimizers(self) -> list[tuple[ResultNode, Any]]:
-        targets = ((n, self._tree.nodes[n.target]) for n in self._nodes if n.target != NONE)
-        return [(n, t.stateful) for n, t in targets if self._tree.is_optimizer(t) and not n.is_kept]
+        tree = self._tree
+        found = {n: t.stateful for n, t in enumerate(tree.nodes) if t.restore and tree.is_optimizer(t)}
+        return [(n, found[n.target]) for n in self._nodes if n.target in found and not n.is_kept]
 
     def preview(self, node: ResultNode) -> Any:
         """As it will be built, with nodes in place of tensors. The values must have been read."""
@@ -73,16 +73,26 @@ class Result:
             return None if node.target == NONE else self._tree.nodes[node.target].content
         if node.kind in (Kind.TENSOR, Kind.VALUE):
             return node if node.kind is Kind.TENSOR else node.content
-        items = {child.key: self.preview(child) for child in node.children}
+        items = {child.key: self.preview(child) for child in self._children[node.number]}
         return containers.remake(dict if node.kind is Kind.MAPPING else list, node.kind, items)
 
     def build(self, *, cast: bool) -> Any:
         """Updates containers and Stateful objects. All leaves must have been read."""
         return self._build(self._nodes[0], cast)
 
+    def _build_children(self, node: ResultNode, cast: bool) -> dict[Any, Any]:
+        items = {}
+        targets, tensor = self._tree.nodes, Kind.TENSOR
+        for child in self._children.get(node.number, ()):
+            if child.kind is tensor and child.in_place and targets[child.target].restore is None:
+                items[child.key] = targets[child.target].content  # by far the commonest
+            else:
+                items[child.key] = self._build(child, cast)
+        return items
+
     def _build(self, node: ResultNode, cast: bool) -> Any:
         target = None if node.target == NONE else self._tree.nodes[node.target]
-        items = {child.key: self._build(child, cast) for child in node.children}
+        items = self._build_children(node, cast)
         if target is not None and node.in_place:
             built = target.content
             if node.kind not in (Kind.TENSOR, Kind.VALUE):

@@ -1,6 +1,7 @@
 """Flattens a state into nodes."""
 
 import enum
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 NONE = -1
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_NO_KEY = containers.encode_key("")[0]
+_USUAL_TENSORS = ("torch.Tensor", "torch.nn.Parameter", "torch.distributed.tensor.DTensor")
 
 
 class Rules(enum.Enum):
@@ -66,9 +67,10 @@ class Tree:
             Sharded,
             *_loaded_types("torch.Tensor", "jax.Array"),
         )
+        self._usual_tensor_types = frozenset(_loaded_types(*_USUAL_TENSORS))
         self._module_types = _loaded_types("torch.nn.Module")
         self._optimizer_types = _loaded_types("torch.optim.Optimizer")
-        self._add(state, NONE, "", _NO_KEY, depth=0, grows=False)
+        self._add(state, NONE, "", "", depth=0, grows=False)
 
     @classmethod
     def empty(cls) -> "Tree":
@@ -103,20 +105,16 @@ class Tree:
     @collector_paused()
     def to_core(self, arrays: Mapping[int, "Array"]) -> _core.State:
         """`arrays` has the data of nodes, by their number."""
-        positions = {number: position for position, number in enumerate(arrays)}
-        nodes = [
-            (
-                node.parent,
-                node.encoded_key,
-                node.kind,
-                arrays[number].framework
-                if node.kind is Kind.TENSOR
-                else containers.type_name(node),
-                positions.get(number, NONE),
-                node.fit,
-            )
-            for number, node in enumerate(self.nodes)
-        ]
+        nodes: list[Any] = [None] * len(self.nodes)
+        tensor = Kind.TENSOR
+        for position, (number, array) in enumerate(arrays.items()):
+            node = self.nodes[number]
+            type_name = array.framework if node.kind is tensor else containers.type_name(node)
+            nodes[number] = node.parent, node.encoded_key, node.kind, type_name, position, node.fit
+        for number, node in enumerate(self.nodes):
+            if nodes[number] is None:
+                type_name = containers.type_name(node)
+                nodes[number] = node.parent, node.encoded_key, node.kind, type_name, NONE, node.fit
         return _core.State(nodes, [array.to_core() for array in arrays.values()])
 
     def _add(
@@ -151,7 +149,7 @@ class Tree:
             elif grows:
                 node.fit = Fit.GROWS
         elif node.kind is Kind.PER_RANK:
-            self._add(node.content.value, number, "", _NO_KEY, depth + 1, grows)
+            self._add(node.content.value, number, "", "", depth + 1, grows)
         else:
             self._add_children(node, number, depth, grows)
         return node
@@ -163,15 +161,7 @@ class Tree:
         )
         # A module would reject keys that it lacks, but only after its tensors are filled.
         grows = grows and not is_module
-        children = []
-        items = node.content.items() if node.kind is Kind.MAPPING else enumerate(node.content)
-        for key, child in items:
-            try:
-                encoded_key, refused = containers.encode_key(key)
-            except Exception as error:
-                raise about(f"{self.name(number)}.{key}", error) from error
-            self.refused_in_keys.update(dict.fromkeys(refused, number))
-            children.append(self._add(child, number, key, encoded_key, depth + 1, grows))
+        children = self._add_items(node, number, depth + 1, grows)
 
         node.is_plain = all(child.is_plain for child in children)
         is_data = node.is_plain and all(
@@ -197,6 +187,35 @@ class Tree:
             next(child for child in children if child.key == "state").fit = Fit.REPLACED
             node.fit = Fit.GROWS
 
+    def _add_items(self, node: Node, number: int, depth: int, grows: bool) -> list[Node]:
+        children = []
+        usual_types = self._usual_tensor_types if depth < _core.MAX_NESTING else ()
+        is_lent, kind, fit = node.is_lent, Kind.TENSOR, Fit.GROWS if grows else Fit.EXACT
+        items = node.content.items() if node.kind is Kind.MAPPING else enumerate(node.content)
+        for key, thing in items:
+            is_text = type(key) is str and key.isascii()
+            encoded_key = key if is_text else self._encode_key(key, number)
+            # A state has thousands of these, for which _add() would come to the same.
+            if (
+                type(thing) in usual_types
+                and not _is_quantized(thing.dtype)
+                and not (is_lent and _is_empty_placeholder(thing))
+            ):
+                child = Node(number, key, encoded_key, kind, thing, None, None, is_lent, fit)
+                self.nodes.append(child)
+            else:
+                child = self._add(thing, number, key, encoded_key, depth, grows)
+            children.append(child)
+        return children
+
+    def _encode_key(self, key: Any, parent: int) -> "_core._Key":
+        try:
+            encoded, refused = containers.encode_key(key)
+        except Exception as error:
+            raise about(f"{self.name(parent)}.{key}", error) from error
+        self.refused_in_keys.update(dict.fromkeys(refused, parent))
+        return encoded
+
     def _accessors_of(self, thing: Any) -> generators.Accessors | None:
         """None unless it is Stateful."""
         if (
@@ -212,8 +231,7 @@ class Tree:
 
     def _is_tensor(self, thing: Any) -> bool:
         if isinstance(thing, self._tensor_types):
-            # Its elements mean nothing without its scales, so torch's quantized one is a value.
-            return not str(getattr(thing, "dtype", "")).startswith(("torch.qint", "torch.quint"))
+            return isinstance(thing, Sharded) or not _is_quantized(getattr(thing, "dtype", None))
         if self.rules is Rules.NATIVE and is_raw_array(thing):
             return True
         return type(thing) not in _SCALARS and hasattr(type(thing), "__create_write_items__")
@@ -260,9 +278,16 @@ class _TooDeepError(Exception):
     pass
 
 
+@functools.cache
+def _is_quantized(dtype: Any) -> bool:
+    """Its elements mean nothing without its scales, so such a tensor is a value."""
+    return str(dtype).startswith(("torch.qint", "torch.quint"))
+
+
 def _is_empty_placeholder(tensor: Any) -> bool:
     return (
         type(tensor).__name__ in ("Tensor", "ndarray")
+        and not getattr(tensor, "is_nested", False)
         and 0 in tensor.shape
         and not hasattr(tensor, "global_shape")
     )

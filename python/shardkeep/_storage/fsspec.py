@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import hashlib
 import os
 import re
 import threading
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 # These have no directories, and asking for one may create the bucket.
 _FLAT = re.compile(r"(^|::)(s3a?|gs|gcs|az|abfss?|oss|cos|obs|hf)://", re.IGNORECASE)
+_ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "STORAGE_EMULATOR_HOST")
 _TRANSIENT_NUMBERS = (errno.EBUSY, errno.EAGAIN, errno.EREMOTEIO, errno.EHOSTUNREACH)
 # The libraries behind fsspec share no base class for these.
 _BROKEN_CONNECTION = re.compile("Connect|Timeout|Payload|gaierror")
@@ -63,7 +65,11 @@ class FsspecClient(Client):
         self.root = root.rstrip("/") or root
         with suppress(FileNotFoundError):
             await self.size("")
-        return str(os.getpid())  # as with memory://, another process may see other files
+        if not self._is_flat or self._url.file_system is not None:
+            return str(os.getpid())  # as with memory://, another process may see other files
+        # A host's processes see one bucket, unless they are told of different servers.
+        settings = self.files.storage_options, [os.environ.get(name) for name in _ENDPOINTS]
+        return hashlib.sha256(repr(settings).encode()).hexdigest()
 
     def _open(self) -> tuple[Any, str]:
         try:

@@ -84,12 +84,12 @@ void FaultyMount::make_directory(const Path& path) {
   }
 }
 
-std::unique_ptr<FileWriter> FaultyMount::create(const Path& path, Existing existing) {
+std::unique_ptr<FileWriter> FaultyMount::create(const Path& path, Existing existing, const FilePlan& plan) {
   const std::scoped_lock lock(mutex_);
   misses_.erase(path);
   if (!rules_.is_bucket) {
-    real_->create(path, existing);
-    if (rules_.repeats_requests) real_->create(path, existing);
+    real_->create(path, existing, plan);
+    if (rules_.repeats_requests) real_->create(path, existing, plan);
   } else if (!is_directory(path.parent_path())) {
     throw Error("No such directory", Cause::NotFound);
   } else if (fs::exists(path)) {

@@ -1,0 +1,104 @@
+#include "job.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/bytes.h"
+#include "base/error.h"
+
+namespace shardkeep::scale {
+namespace {
+
+constexpr std::int64_t kHidden = 16384;
+constexpr int kReplicatedTensors = 8;
+
+struct Weight {
+  const char* name;
+  std::int64_t rows;
+  std::int64_t columns;  // none for a norm
+  int parallel_axis;
+};
+
+constexpr std::array<Weight, 9> kLayer{{{"attention.wq", kHidden, kHidden, 0},
+                                        {"attention.wk", 1024, kHidden, 0},
+                                        {"attention.wv", 1024, kHidden, 0},
+                                        {"attention.wo", kHidden, kHidden, 1},
+                                        {"feed_forward.w1", 53248, kHidden, 0},
+                                        {"feed_forward.w2", kHidden, 53248, 1},
+                                        {"feed_forward.w3", 53248, kHidden, 0},
+                                        {"attention_norm", kHidden, 0, kNone},
+                                        {"ffn_norm", kHidden, 0, kNone}}};
+
+/// As torch.chunk does, which leaves the last ones empty.
+void take_chunk(Box& box, std::size_t axis, int chunk, int chunks) {
+  const std::int64_t size = ceil_div(box.sizes[axis], chunks);
+  const std::int64_t start = std::min(size * chunk, box.sizes[axis]);
+  box.offsets[axis] += start;
+  box.sizes[axis] = std::min(size, box.sizes[axis] - start);
+}
+
+std::byte* zeros() {
+  constexpr std::size_t kBytes = 64 * limits::kGiB;
+  static void* const memory = ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) fail("cannot reserve addresses for the simulated tensors");
+  return static_cast<std::byte*>(memory);
+}
+
+class StateBuilder {
+ public:
+  int add_mapping(int parent, const std::string& key) { return add_node(parent, key, NodeKind::Mapping, kNone); }
+
+  void add_leaf(int parent, const std::string& key, NodeKind kind, const Dims& shape, const Box& box) {
+    const DType& dtype = dtype_named(kind == NodeKind::Value ? "uint8" : "bfloat16");
+    const View view = View::packed(box, dtype, zeros() + used_);
+    used_ += round_up(view.bytes(), limits::kStagingAlignment);
+    add_node(parent, key, kind, static_cast<int>(state.arrays.size()));
+    state.arrays.push_back({&dtype, shape, {view}, 0, "", false});
+  }
+
+  State state;
+
+ private:
+  int add_node(int parent, const std::string& key, NodeKind kind, int array) {
+    state.nodes.push_back({parent, Key::of(key), kind, kind == NodeKind::Tensor ? "torch" : "", array, kNone, {}});
+    state.fits.push_back(Fit::Exact);
+    return static_cast<int>(state.nodes.size()) - 1;
+  }
+
+  std::int64_t used_ = 0;
+};
+
+}  // namespace
+
+State Job::state_of(int rank) const {
+  const int shards = ranks / stages / replicas / tensor_parallel;
+  const int weights = tensors - kReplicatedTensors;
+  const auto layers = static_cast<int>(ceil_div(weights, std::ssize(kLayer)));
+  StateBuilder out;
+  const int root = out.add_mapping(kNone, "");
+  const int model = out.add_mapping(root, "model");
+  for (int i = 0; i < weights; ++i) {
+    const auto layer = static_cast<int>(i / kLayer.size());
+    if (layer * stages / layers != rank / (ranks / stages)) continue;
+    const Weight& weight = kLayer.at(i % kLayer.size());
+    Dims shape{weight.rows};
+    if (weight.columns > 0) shape.push_back((weight.columns / narrowing) + (8 * (layer % widths)));
+    Box box = Box::whole(shape);
+    if (weight.parallel_axis != kNone) take_chunk(box, weight.parallel_axis, rank % tensor_parallel, tensor_parallel);
+    take_chunk(box, 0, rank / tensor_parallel % shards, shards);
+    out.add_leaf(model, "layers." + std::to_string(layer) + "." + weight.name + ".weight", NodeKind::Tensor, shape, box);
+  }
+  const int counters = out.add_mapping(root, "counters");
+  for (int i = 0; i < kReplicatedTensors; ++i) {
+    out.add_leaf(counters, std::to_string(i), NodeKind::Tensor, {}, {});
+  }
+  if (has_own_key) {
+    const Dims shape{700 + (rank % 3)};
+    out.add_leaf(out.add_mapping(root, "loader"), "dp_rank_" + std::to_string(rank), NodeKind::Value, shape, Box::whole(shape));
+  }
+  return std::move(out.state);
+}
+
+}  // namespace shardkeep::scale

@@ -1,0 +1,33 @@
+// The state of each rank of a large training job. Its memory is never touched.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/state.h"
+
+namespace shardkeep::scale {
+
+/// A mesh of pipeline stages, replicas, FSDP shards and tensor-parallel ranks, the last innermost.
+/// The model has the layers of a 405B Llama, as many as give the tensors.
+struct Job {
+  std::string name;
+  int ranks = 1;
+  int tensors = 1000;
+  int stages = 1;
+  int replicas = 1;
+  int tensor_parallel = 1;
+  /// Layers come in this many widths, each with shapes of its own.
+  int widths = 1;
+  /// Whether each rank also has a value under a key of its own, as torchtitan's loader does.
+  bool has_own_key = false;
+  /// Divides the rows' length, for a job whose data is really written.
+  int narrowing = 1;
+
+  [[nodiscard]] State state_of(int rank) const;
+  [[nodiscard]] std::string machine_of(int rank) const { return std::to_string(rank / kRanksPerHost); }
+
+  static constexpr int kRanksPerHost = 8;
+};
+
+}  // namespace shardkeep::scale

@@ -1,0 +1,102 @@
+#include "loading.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "engine/checkpoint.h"
+#include "format/data_file.h"
+#include "format/file_names.h"
+#include "format/manifest_json.h"
+#include "group/thread_group.h"
+#include "plan/merge.h"
+#include "support/faulty_store.h"
+#include "support/memory_store.h"
+
+namespace shardkeep::scale {
+namespace {
+
+/// For each file that has data of the state, all its pieces.
+std::map<int, std::vector<PieceId>> files_needed(const State& state, int rank, const Manifest& manifest) {
+  std::map<int, std::vector<PieceId>> files;
+  const std::vector<int> sources = find_sources(state, manifest, rank);
+  for (int array = 0; array < std::ssize(sources); ++array) {
+    if (sources[array] == kNone) continue;
+    for (const PieceId id : pieces_within(manifest, array, state.arrays[sources[array]].shards[0].box)) {
+      files[manifest.file_of(id)];
+    }
+  }
+  manifest.for_each_piece([&](PieceId id) {
+    if (const auto file = files.find(manifest.file_of(id)); file != files.end()) file->second.push_back(id);
+  });
+  return files;
+}
+
+/// The other files are empty.
+void write_checkpoint(test::MemoryStore& store, Manifest& manifest, const std::map<int, std::vector<PieceId>>& files) {
+  store.make_directory(data_directory(manifest.id));
+  std::vector<std::byte> zeros(limits::kPieceBytes);
+  const std::atomic<bool> never = false;
+  for (int number = 0; number < std::ssize(manifest.files); ++number) {
+    if (!files.contains(number)) {
+      store.put(manifest.file_name(number), "");
+      continue;
+    }
+    DataFileWriter writer(store, manifest, number, {});
+    for (const PieceId id : files.at(number)) {
+      writer.add(id, View::packed(manifest.box_of(id), *manifest.arrays[id.array].dtype, zeros.data()), never);
+    }
+    const WrittenFile file = writer.finish();
+    manifest.files[number] = {manifest.files[number].stream, file.size, file.index_offset, file.index_crc};
+  }
+  store.put(manifest_name(manifest.id), encode_manifest(manifest));
+}
+
+double time_to_first_read(Store& real, const State& state, const Manifest& manifest) {
+  std::once_flag once;
+  std::optional<Clock::Duration> end;
+  const auto stop_at_data = [&](const test::Operation& operation) {
+    if (operation.verb != "read" || !operation.name.starts_with("data.")) return;
+    const DataFile& file = manifest.files[std::stoi(operation.name.substr(operation.name.find('/') + 1))];
+    if (operation.bytes == file.size - file.index_offset) return;
+    std::call_once(once, [&] { end = Clock::system().now(); });
+    fail("this is the first read of data");
+  };
+  test::FaultyStore store(real, {.before = stop_at_data});
+  const auto alone = make_thread_groups(1);
+  Session session(*alone.front(), {"load", "ckpt", "ckpt"}, {});
+  const Clock::Duration start = Clock::system().now();
+  try {
+    session.run([&] { load(session, store, state); });
+  } catch (const Error&) {
+    if (!end) throw;
+  }
+  if (!end) fail("the load read no data");
+  return std::chrono::duration<double>(*end - start).count();
+}
+
+}  // namespace
+
+void load(Session& session, Store& store, const State& state) {
+  Checkpoint checkpoint(store, survey(session, store));
+  Verdict verdict;
+  Destinations destinations;
+  for (const ResultNode& found : checkpoint.match(session, state, {.partial = true}, verdict)) {
+    if (found.node.kind != NodeKind::Tensor) continue;
+    destinations.arrays.push_back(state.arrays[state.nodes[found.target].array]);
+    destinations.sources.push_back(found.node.array);
+  }
+  checkpoint.read(session, destinations, nullptr, limits::kDefaultMemory);
+}
+
+double time_load_plan(const Job& job, int rank, Manifest manifest) {
+  const State state = job.state_of(rank);
+  test::MemoryStore store;
+  write_checkpoint(store, manifest, files_needed(state, rank, manifest));
+  std::vector<double> times(5);
+  for (double& time : times) time = time_to_first_read(store, state, manifest);
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+}  // namespace shardkeep::scale

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "format/manifest.h"
+#include "group/session.h"
+#include "job.h"
+#include "store/store.h"
+
+namespace shardkeep::scale {
+
+/// A whole load of the keys that `state` has.
+void load(Session& session, Store& store, const State& state);
+
+/// Writes the files that `rank` needs into memory, and loads its state from there. Returns the
+/// median seconds up to its first read of data: the listings, the manifest, the match, the files'
+/// indexes and the plan of reads.
+double time_load_plan(const Job& job, int rank, Manifest manifest);
+
+}  // namespace shardkeep::scale

@@ -1,0 +1,55 @@
+#include "requests.h"
+
+#include <deque>
+
+#include "engine/save.h"
+#include "group/thread_group.h"
+#include "loading.h"
+#include "meter.h"
+#include "support/faulty_store.h"
+#include "support/memory_store.h"
+
+namespace shardkeep::scale {
+namespace {
+
+Requests count(const Job& job, Store& shared, const std::function<void(Session&, Store&, const State&)>& work) {
+  std::atomic<std::int64_t> all = 0;
+  std::atomic<std::int64_t> listings = 0;
+  const auto note = [&](const test::Operation& operation) {
+    if (operation.verb != "list") {
+      all += operation.verb == "append" ? 0 : 1;
+      return;
+    }
+    const std::size_t names = shared.list(operation.name).value_or(Group::Keys{}).size();
+    const auto pages = static_cast<std::int64_t>(1 + (names / limits::kListingPage));
+    all += pages;
+    listings += pages;
+  };
+  std::deque<test::FaultyStore> hosts;
+  for (int rank = 0; rank < job.ranks; rank += Job::kRanksPerHost) {
+    hosts.emplace_back(shared, test::FaultyStore::Faults{.before = note});
+  }
+  const auto groups = make_thread_groups(job.ranks);
+  int rounds = 0;
+  on_each_rank(job.ranks, [&](int rank) {
+    MeteredGroup group(*groups[rank]);
+    Session session(group, {"use", "ckpt", "ckpt"}, {});
+    session.run([&] { work(session, hosts[rank / Job::kRanksPerHost], job.state_of(rank)); });
+    if (rank == 1) rounds = group.messages_sent - 2;
+  });
+  return {all, listings, rounds};
+}
+
+}  // namespace
+
+std::pair<Requests, Requests> count_requests(const Job& job) {
+  test::MemoryStore store;
+  const auto save = [&](Session& session, Store& host, const State& state) {
+    Save(session, host, state, nullptr, {.machine = job.machine_of(session.rank())}).write_and_commit();
+  };
+  count(job, store, save);
+  const Requests saving = count(job, store, save);
+  return {saving, count(job, store, load)};
+}
+
+}  // namespace shardkeep::scale

@@ -1,0 +1,119 @@
+#include "geometry/pieces.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace shardkeep {
+
+void Pieces::for_each_axis(int piece, auto visit) const {
+  for (std::size_t axis = edges_.size(); axis-- > 0;) {
+    const Dims& edges = edges_[axis];
+    const auto cells = static_cast<int>(edges.size()) - 1;
+    visit(axis, edges[piece % cells], edges[(piece % cells) + 1]);
+    piece /= cells;
+  }
+}
+
+Pieces Pieces::of(const Dims& shape, std::vector<Box> boxes) {
+  std::vector<Dims> cuts(shape.size());
+  std::size_t cells = 1;
+  bool is_grid = !boxes.empty();
+  // In a grid, every so many boxes from the first on start the cells of one axis.
+  for (std::size_t axis = shape.size(); is_grid && axis-- > 0; cells *= cuts[axis].size()) {
+    std::int64_t end = 0;
+    for (std::size_t i = 0; i < boxes.size() && boxes[i].offsets[axis] == end; i += cells) {
+      cuts[axis].push_back(end);
+      end = boxes[i].end(axis);
+    }
+    is_grid = end == shape[axis];
+  }
+  Pieces pieces;
+  if (is_grid && cells == boxes.size()) {
+    pieces = grid(shape, std::move(cuts));
+    for (int i = 0; i < pieces.size_; ++i) {
+      pieces.for_each_axis(i, [&](std::size_t axis, std::int64_t start, std::int64_t end) {
+        is_grid = is_grid && boxes[i].offsets[axis] == start && boxes[i].end(axis) == end;
+      });
+    }
+    if (is_grid) return pieces;
+    pieces.edges_.clear();
+  }
+  for (const Box& box : boxes) {
+    if (box.axes() > 0) pieces.most_rows_ = std::max(pieces.most_rows_, box.sizes.front());
+  }
+  pieces.size_ = static_cast<int>(boxes.size());
+  pieces.boxes_ = std::move(boxes);
+  return pieces;
+}
+
+Pieces Pieces::grid(const Dims& shape, std::vector<Dims> cuts) {
+  Pieces pieces;
+  pieces.size_ = 1;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    pieces.size_ *= static_cast<int>(cuts[axis].size());
+    cuts[axis].push_back(shape[axis]);
+  }
+  pieces.edges_ = std::move(cuts);
+  return pieces;
+}
+
+Box Pieces::operator[](int piece) const {
+  if (!is_grid()) return boxes_[piece];
+  Box box{Dims(edges_.size()), Dims(edges_.size())};
+  for_each_axis(piece, [&](std::size_t axis, std::int64_t start, std::int64_t end) {
+    box.offsets[axis] = start;
+    box.sizes[axis] = end - start;
+  });
+  return box;
+}
+
+std::int64_t Pieces::elements(int piece) const {
+  if (!is_grid()) return boxes_[piece].elements();
+  std::int64_t count = 1;
+  for_each_axis(piece, [&](std::size_t /*axis*/, auto start, auto end) { count *= end - start; });
+  return count;
+}
+
+std::vector<Box> Pieces::boxes() const {
+  std::vector<Box> all;
+  all.reserve(size_);
+  for (int piece = 0; piece < size_; ++piece) all.push_back((*this)[piece]);
+  return all;
+}
+
+std::vector<int> Pieces::within(const Box& box) const {
+  std::vector<int> found;
+  if (box.empty()) return found;
+  if (!is_grid()) {
+    const auto row_of = [](const Box& one) { return one.axes() == 0 ? 0 : one.offsets.front(); };
+    auto piece = std::ranges::lower_bound(boxes_, row_of(box) - most_rows_, {}, row_of);
+    for (; piece != boxes_.end() && (box.axes() == 0 || row_of(*piece) < box.end(0)); ++piece) {
+      if (intersect(*piece, box)) found.push_back(static_cast<int>(piece - boxes_.begin()));
+    }
+    return found;
+  }
+  found.push_back(0);
+  for (std::size_t axis = 0; axis < edges_.size(); ++axis) {
+    const Dims& edges = edges_[axis];
+    const auto cells = static_cast<int>(edges.size()) - 1;
+    if (cells == 1) continue;
+    const auto first = std::ranges::upper_bound(edges, box.offsets[axis]) - edges.begin() - 1;
+    const auto count = std::ranges::lower_bound(edges, box.end(axis)) - edges.begin() - first;
+    std::vector<int> finer(found.size() * count);
+    auto out = finer.begin();
+    for (const int outer : found) {
+      std::iota(out, out + count, (outer * cells) + static_cast<int>(first));
+      out += count;
+    }
+    found = std::move(finer);
+  }
+  return found;
+}
+
+std::vector<Dims> Pieces::cuts() const {
+  std::vector<Dims> cuts = edges_;
+  for (Dims& starts : cuts) starts.pop_back();
+  return cuts;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,111 @@
+#include "store/posix_reader.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <optional>
+
+#include "store/descriptor.h"
+
+namespace shardkeep {
+namespace {
+
+class PosixReader final : public FileReader {
+ public:
+  // O_NONBLOCK: opening a stray FIFO would otherwise wait for ever.
+  PosixReader(const std::filesystem::path& path, IoMode mode)
+      : file_(path, O_RDONLY | O_NONBLOCK), mode_(mode) {
+    struct stat status{};
+    if (!file_.valid() || ::fstat(file_.get(), &status) != 0) fail_to("open", path);
+    size_ = status.st_size;
+    if (size_ < limits::kBulkFileBytes) mode_ = IoMode::Plain;
+    if (mode_ == IoMode::Plain) return;
+    trial_ = &IoTrial::of_reads(status.st_dev);
+    // Several threads ask for just what is wanted, which is better than the kernel's guess.
+    ::posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);
+  }
+  PosixReader(const PosixReader&) = delete;
+  PosixReader& operator=(const PosixReader&) = delete;
+  ~PosixReader() override { drop_down_to(0); }
+
+  [[nodiscard]] std::int64_t size() const override { return size_; }
+
+  void read(std::int64_t offset, MutableBytes out) override {
+    const std::int64_t bytes = std::ssize(out);
+    if (mode_ == IoMode::Plain || bytes < limits::kBlockBytes || is_cached(offset + (bytes / 2))) {
+      read_buffered(offset, out);
+      return;
+    }
+    IoTrial::Turn turn = trial_->next(mode_, bytes);
+    if (turn.is_direct && !file_.set_direct(true)) turn = {};
+    const auto start = std::chrono::steady_clock::now();
+    if (turn.is_direct) {
+      read_direct(offset, out);
+    } else {
+      read_buffered(offset, out);
+      brought_in_.emplace_back(offset, bytes);
+      cached_bytes_ += bytes;
+      drop_down_to(limits::kReadBacklogBytes);
+    }
+    trial_->record(turn, bytes, std::chrono::steady_clock::now() - start);
+  }
+
+ private:
+  /// Linux says yes for a file that this user may not write to, which is then read as usual.
+  [[nodiscard]] bool is_cached(std::int64_t offset) const {
+    const std::int64_t page = ::sysconf(_SC_PAGESIZE);
+    void* view = ::mmap(nullptr, page, PROT_NONE, MAP_SHARED, file_.get(), offset - (offset % page));
+    if (view == MAP_FAILED) return false;
+    unsigned char state = 0;
+    ::mincore(view, page, &state);
+    ::munmap(view, page);
+    return (state & 1U) != 0;
+  }
+
+  void read_buffered(std::int64_t offset, MutableBytes out) {
+    file_.set_direct(false);
+    file_.read(offset, out, std::ssize(out));
+  }
+
+  /// Tensors are not aligned as a device needs it, so this goes through a buffer.
+  void read_direct(std::int64_t offset, MutableBytes out) {
+    const MutableBytes buffer = (buffer_ ? *buffer_ : buffer_.emplace(limits::kHugePageBytes)).bytes();
+    while (!out.empty()) {
+      const std::int64_t lead = offset % limits::kAlignment;
+      const std::int64_t length = std::min(std::ssize(out), std::ssize(buffer) - lead);
+      file_.read(offset - lead, buffer.first(round_up(lead + length, limits::kAlignment)), lead + length);
+      std::memcpy(out.data(), buffer.data() + lead, length);
+      out = out.subspan(length);
+      offset += length;
+    }
+  }
+
+  /// Some is kept for a while, as other ranks on this host may want the same bytes.
+  void drop_down_to(std::int64_t kept_bytes) {
+    for (; cached_bytes_ > kept_bytes; brought_in_.pop_front()) {
+      const auto [offset, bytes] = brought_in_.front();
+      file_.drop_cached(offset, bytes);
+      cached_bytes_ -= bytes;
+    }
+  }
+
+  Descriptor file_;
+  IoMode mode_;
+  std::int64_t size_ = 0;
+  IoTrial* trial_ = nullptr;
+  std::optional<DirectBuffer> buffer_;
+  std::deque<Range> brought_in_;
+  std::int64_t cached_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<FileReader> make_posix_reader(const std::filesystem::path& path, IoMode mode) {
+  return std::make_unique<PosixReader>(path, mode);
+}
+
+}  // namespace shardkeep
