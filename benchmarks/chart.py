@@ -31,10 +31,16 @@ def draw(results: dict[str, Times], path: Path) -> None:
         for row, verb in zip(panels, _VERBS, strict=True):
             for panel, (work, times) in zip(row, results.items(), strict=True):
                 _draw_bars(panel, best_settings(times, verb))
-                panel.set_title(f"{verb.capitalize()}: {work}", loc="left", fontsize=9, weight="bold")
+                panel.set_title(
+                    f"{verb.capitalize()}: {work}", loc="left", fontsize=9, weight="bold"
+                )
         panels[0][0].invert_yaxis()
-        figure.supxlabel("Median seconds and range, each at its best setting. Shorter is faster.", fontsize=9)
-        figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+        figure.supxlabel(
+            "Median seconds and range, each at its best setting. Shorter is faster.", fontsize=9
+        )
+        figure.savefig(
+            path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None
+        )
 
 
 def _draw_bars(panel: Any, times: dict[str, list[float]]) -> None:

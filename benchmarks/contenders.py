@@ -48,7 +48,9 @@ def file_in(path: Path | str) -> Path:
 def stock_dcp(name: str, threads: int) -> Contender:
     return peer(
         name,
-        lambda path, state: dcp.save(state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads)),
+        lambda path, state: dcp.save(
+            state, storage_writer=dcp.FileSystemWriter(path, thread_count=threads)
+        ),
         lambda path, state: dcp.load(state, checkpoint_id=path),
     )
 
@@ -71,7 +73,9 @@ def safetensors_file() -> Contender:
 
 def torch_checkpointing() -> Contender:
     storage = LocalFileSystemStorageConfig(use_direct_io=False)  # its default fails on ext4
-    manager = CheckpointManager.Config(save=SyncCheckpointSaverConfig(), storage_config=storage).build()
+    manager = CheckpointManager.Config(
+        save=SyncCheckpointSaverConfig(), storage_config=storage
+    ).build()
     return peer(
         "torch-checkpointing",
         lambda path, state: manager.save(str(path), {"model": state}),

@@ -27,7 +27,9 @@ def load_an_eighth(title: str, source: State, path: Path) -> None:
     for how, wanted in (("keys", by_keys), ("rows", by_rows)):
         target = {key: torch.full_like(part, harness.SENTINEL) for key, part in wanted.items()}
         into = {
-            key: shardkeep.Sharded(source[key].shape, [((3 * len(part) * (how == "rows"), 0), part)])
+            key: shardkeep.Sharded(
+                source[key].shape, [((3 * len(part) * (how == "rows"), 0), part)]
+            )
             for key, part in target.items()
         }
         harness.make_cold(path)
@@ -53,7 +55,14 @@ def grow(title: str, less: State, more: State, root: Path, rounds: int) -> None:
         times["load", source is more] += [load] * counts
     for verb in ("save", "load"):
         short, long = (statistics.median(times[verb, is_more]) for is_more in (False, True))
-        print(Target(f"{title}, {verb} in {short:.3f} and {long:.3f} s", long / short, 11, is_ceiling=True))
+        print(
+            Target(
+                f"{title}, {verb} in {short:.3f} and {long:.3f} s",
+                long / short,
+                11,
+                is_ceiling=True,
+            )
+        )
 
 
 def main() -> None:

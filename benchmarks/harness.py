@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -83,12 +84,17 @@ def settle(size: int) -> None:
     host, which can triple the time of a save to tmpfs.
     """
     os.sync()
-    descriptor = os.memfd_create("settle")
-    os.posix_fallocate(descriptor, 0, size + size // 4)
-    zeros = bytes(MIB)
-    for _ in range(0, size + size // 4, MIB):
+    threads = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(threads) as pool:
+        descriptors = list(pool.map(_fill_memory, [size * 9 // 8 // threads] * threads))
+        list(pool.map(os.close, descriptors))
+
+
+def _fill_memory(size: int) -> int:
+    descriptor, zeros = os.memfd_create("settle"), bytes(MIB)
+    for _ in range(0, size, MIB):
         os.write(descriptor, zeros)
-    os.close(descriptor)
+    return descriptor
 
 
 def in_turns(items: Sequence[T], rounds: int) -> Iterator[tuple[T, bool]]:

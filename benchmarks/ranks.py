@@ -66,7 +66,9 @@ def sharded_state(count: int, side: int, mesh_shape: tuple[int, ...], *placement
             local = local.chunk(mesh.size(axis), placement.dim)[mesh.get_local_rank(axis)]
     shape, strides = torch.Size((side, side)), (side, 1)
     return {
-        f"layer{n}": DTensor.from_local((local + n).contiguous(), mesh, placements, shape=shape, stride=strides)
+        f"layer{n}": DTensor.from_local(
+            (local + n).contiguous(), mesh, placements, shape=shape, stride=strides
+        )
         for n in range(count)
     }
 
@@ -116,7 +118,9 @@ def main() -> None:
     large = partial(sharded_state, harness.TENSORS, harness.SIDE)
     rows, columns = (4, partial(large, (4,), Shard(0))), (3, partial(large, (3,), Shard(1)))
     for place in (arguments.tmpfs, arguments.disk):
-        ratio = compare("1.07 GB, 4 ranks' rows to 3 ranks' columns", place, arguments.rounds, rows, columns)
+        ratio = compare(
+            "1.07 GB, 4 ranks' rows to 3 ranks' columns", place, arguments.rounds, rows, columns
+        )
         print(Target("load against DCP", ratio, 4))
     many = partial(sharded_state, 200, 512)
     compare(

@@ -32,8 +32,18 @@ class Work:
 
 WORKS = {
     "tmpfs": Work("1.07 GB in 41 tensors, tmpfs", harness.large_state, False, {"peer": (1.5, 1.2)}),
-    "disk": Work("1.07 GB in 41 tensors, disk", harness.large_state, True, {"peer": (1, 1), "fio": (0.9, 0.9)}),
-    "small": Work("5,000 tensors of 16 KiB, disk", harness.small_state, True, {"peer": (1.5, 2), "DCP": (10, 10)}),
+    "disk": Work(
+        "1.07 GB in 41 tensors, disk",
+        harness.large_state,
+        True,
+        {"peer": (1, 1), "fio": (0.9, 0.9)},
+    ),
+    "small": Work(
+        "5,000 tensors of 16 KiB, disk",
+        harness.small_state,
+        True,
+        {"peer": (1.5, 2), "DCP": (10, 10)},
+    ),
 }
 
 
@@ -68,7 +78,8 @@ def measure(work: Work, contenders: list[Contender], root: Path, rounds: int) ->
 def report(work: Work, times: Times) -> None:
     print(f"\n{work.title}\n\n| | Save | Load |\n|---|---|---|")
     for name in dict.fromkeys(name for name, _ in times):
-        print(f"| {name} | {harness.spread(times[name, 'save'])} | {harness.spread(times[name, 'load'])} |")
+        save, load = (harness.spread(times[name, verb]) for verb in ("save", "load"))
+        print(f"| {name} | {save} | {load} |")
     print()
     for position, verb in enumerate(("save", "load")):
         medians = {n: statistics.median(v) for n, v in chart.best_settings(times, verb).items()}
@@ -76,11 +87,16 @@ def report(work: Work, times: Times) -> None:
         for whom, wanted in work.targets.items():
             name = min(peers, key=medians.__getitem__) if whom == "peer" else whom
             if name in medians:
-                print(Target(f"{verb} against {name}", medians[name] / medians[OURS], wanted[position]), flush=True)
+                print(
+                    Target(
+                        f"{verb} against {name}", medians[name] / medians[OURS], wanted[position]
+                    ),
+                    flush=True,
+                )
 
 
 def main() -> None:
-    parser = harness.parser_with_places(__doc__, rounds=7)
+    parser = harness.parser_with_places(__doc__, rounds=5)
     parser.add_argument("--work", choices=WORKS, action="append", help="only this; may be repeated")
     parser.add_argument("--peer", action="append", help="only peers whose name starts so")
     parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))

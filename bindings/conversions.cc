@@ -72,13 +72,7 @@ State to_state(nb::handle nodes, nb::handle arrays) {
   state.nodes.reserve(nb::len(nodes));
   for (const nb::handle item : nodes) {
     auto [parent, key, kind, type, array, fit] = nb::cast<Spec>(item);
-    state.nodes.push_back({parent,
-                           to_key(key),
-                           kind,
-                           std::move(type),
-                           array,
-                           kNone,
-                           {}});
+    state.nodes.push_back({parent, to_key(key), kind, std::move(type), array, kNone, {}});
     state.fits.push_back(fit);
   }
   return state;
@@ -87,9 +81,8 @@ State to_state(nb::handle nodes, nb::handle arrays) {
 nb::list from_result(const std::vector<ResultNode>& result) {
   nb::list nodes;
   for (const auto& [node, target, in_place] : result) {
-    nodes.append(nb::make_tuple(
-        node.parent, from_key(node.key),
-        node.kind, to_text(node.type), node.array, target, in_place));
+    nodes.append(nb::make_tuple(node.parent, from_key(node.key), node.kind, to_text(node.type),
+                                node.array, target, in_place));
   }
   return nodes;
 }

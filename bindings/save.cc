@@ -82,9 +82,8 @@ void bind_manager(const nb::module_& module) {
 
 void bind_save(nb::module_& module) {
   nb::class_<SaveResult>(module, "SaveResult").def("dcp_index", [](const SaveResult& self) {
-    return to_bytes(without_gil([&] {
-      return build_dcp_index(*self.plan, limits::kTensorBytes).pickle;
-    }));
+    return to_bytes(
+        without_gil([&] { return build_dcp_index(*self.plan, limits::kTensorBytes).pickle; }));
   });
   using nb::arg;
   nb::class_<StagedSave>(module, "Save")

@@ -41,16 +41,20 @@ void take_chunk(Box& box, std::size_t axis, int chunk, int chunks) {
 
 std::byte* zeros() {
   constexpr std::size_t kBytes = 64 * limits::kGiB;
-  static void* const memory = ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static void* const memory = ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) fail("cannot reserve addresses for the simulated tensors");
   return static_cast<std::byte*>(memory);
 }
 
 class StateBuilder {
  public:
-  int add_mapping(int parent, const std::string& key) { return add_node(parent, key, NodeKind::Mapping, kNone); }
+  int add_mapping(int parent, const std::string& key) {
+    return add_node(parent, key, NodeKind::Mapping, kNone);
+  }
 
-  void add_leaf(int parent, const std::string& key, NodeKind kind, const Dims& shape, const Box& box) {
+  void add_leaf(int parent, const std::string& key, NodeKind kind, const Dims& shape,
+                const Box& box) {
     const DType& dtype = dtype_named(kind == NodeKind::Value ? "uint8" : "bfloat16");
     const View view = View::packed(box, dtype, zeros() + used_);
     used_ += round_up(view.bytes(), limits::kStagingAlignment);
@@ -62,7 +66,8 @@ class StateBuilder {
 
  private:
   int add_node(int parent, const std::string& key, NodeKind kind, int array) {
-    state.nodes.push_back({parent, Key::of(key), kind, kind == NodeKind::Tensor ? "torch" : "", array, kNone, {}});
+    state.nodes.push_back(
+        {parent, Key::of(key), kind, kind == NodeKind::Tensor ? "torch" : "", array, kNone, {}});
     state.fits.push_back(Fit::Exact);
     return static_cast<int>(state.nodes.size()) - 1;
   }
@@ -86,9 +91,11 @@ State Job::state_of(int rank) const {
     Dims shape{weight.rows};
     if (weight.columns > 0) shape.push_back((weight.columns / narrowing) + (8 * (layer % widths)));
     Box box = Box::whole(shape);
-    if (weight.parallel_axis != kNone) take_chunk(box, weight.parallel_axis, rank % tensor_parallel, tensor_parallel);
+    if (weight.parallel_axis != kNone)
+      take_chunk(box, weight.parallel_axis, rank % tensor_parallel, tensor_parallel);
     take_chunk(box, 0, rank / tensor_parallel % shards, shards);
-    out.add_leaf(model, "layers." + std::to_string(layer) + "." + weight.name + ".weight", NodeKind::Tensor, shape, box);
+    out.add_leaf(model, "layers." + std::to_string(layer) + "." + weight.name + ".weight",
+                 NodeKind::Tensor, shape, box);
   }
   const int counters = out.add_mapping(root, "counters");
   for (int i = 0; i < kReplicatedTensors; ++i) {
@@ -96,7 +103,8 @@ State Job::state_of(int rank) const {
   }
   if (has_own_key) {
     const Dims shape{700 + (rank % 3)};
-    out.add_leaf(out.add_mapping(root, "loader"), "dp_rank_" + std::to_string(rank), NodeKind::Value, shape, Box::whole(shape));
+    out.add_leaf(out.add_mapping(root, "loader"), "dp_rank_" + std::to_string(rank),
+                 NodeKind::Value, shape, Box::whole(shape));
   }
   return std::move(out.state);
 }

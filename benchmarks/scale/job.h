@@ -25,7 +25,9 @@ struct Job {
   int narrowing = 1;
 
   [[nodiscard]] State state_of(int rank) const;
-  [[nodiscard]] std::string machine_of(int rank) const { return std::to_string(rank / kRanksPerHost); }
+  [[nodiscard]] std::string machine_of(int rank) const {
+    return std::to_string(rank / kRanksPerHost);
+  }
 
   static constexpr int kRanksPerHost = 8;
 };

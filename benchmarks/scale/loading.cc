@@ -17,23 +17,27 @@ namespace shardkeep::scale {
 namespace {
 
 /// For each file that has data of the state, all its pieces.
-std::map<int, std::vector<PieceId>> files_needed(const State& state, int rank, const Manifest& manifest) {
+std::map<int, std::vector<PieceId>> files_needed(const State& state, int rank,
+                                                 const Manifest& manifest) {
   std::map<int, std::vector<PieceId>> files;
   const std::vector<int> sources = find_sources(state, manifest, rank);
   for (int array = 0; array < std::ssize(sources); ++array) {
     if (sources[array] == kNone) continue;
-    for (const PieceId id : pieces_within(manifest, array, state.arrays[sources[array]].shards[0].box)) {
+    for (const PieceId id :
+         pieces_within(manifest, array, state.arrays[sources[array]].shards[0].box)) {
       files[manifest.file_of(id)];
     }
   }
   manifest.for_each_piece([&](PieceId id) {
-    if (const auto file = files.find(manifest.file_of(id)); file != files.end()) file->second.push_back(id);
+    if (const auto file = files.find(manifest.file_of(id)); file != files.end())
+      file->second.push_back(id);
   });
   return files;
 }
 
 /// The other files are empty.
-void write_checkpoint(test::MemoryStore& store, Manifest& manifest, const std::map<int, std::vector<PieceId>>& files) {
+void write_checkpoint(test::MemoryStore& store, Manifest& manifest,
+                      const std::map<int, std::vector<PieceId>>& files) {
   store.make_directory(data_directory(manifest.id));
   std::vector<std::byte> zeros(limits::kPieceBytes);
   const std::atomic<bool> never = false;
@@ -44,10 +48,13 @@ void write_checkpoint(test::MemoryStore& store, Manifest& manifest, const std::m
     }
     DataFileWriter writer(store, manifest, number, {});
     for (const PieceId id : files.at(number)) {
-      writer.add(id, View::packed(manifest.box_of(id), *manifest.arrays[id.array].dtype, zeros.data()), never);
+      writer.add(id,
+                 View::packed(manifest.box_of(id), *manifest.arrays[id.array].dtype, zeros.data()),
+                 never);
     }
     const WrittenFile file = writer.finish();
-    manifest.files[number] = {manifest.files[number].stream, file.size, file.index_offset, file.index_crc};
+    manifest.files[number] = {manifest.files[number].stream, file.size, file.index_offset,
+                              file.index_crc};
   }
   store.put(manifest_name(manifest.id), encode_manifest(manifest));
 }
@@ -57,7 +64,8 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
   std::optional<Clock::Duration> end;
   const auto stop_at_data = [&](const test::Operation& operation) {
     if (operation.verb != "read" || !operation.name.starts_with("data.")) return;
-    const DataFile& file = manifest.files[std::stoi(operation.name.substr(operation.name.find('/') + 1))];
+    const DataFile& file =
+        manifest.files[std::stoi(operation.name.substr(operation.name.find('/') + 1))];
     if (operation.bytes == file.size - file.index_offset) return;
     std::call_once(once, [&] { end = Clock::system().now(); });
     fail("this is the first read of data");

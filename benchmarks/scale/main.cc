@@ -51,7 +51,10 @@ void run(int ranks, const std::string& only) {
   for (const Job& job : {
            Job{"FSDP", ranks},
            Job{.name = "HSDP, 32 replicas", .ranks = ranks, .replicas = 32},
-           Job{.name = "FSDP + 8 tensor x 16 pipeline", .ranks = ranks, .stages = 16, .tensor_parallel = 8},
+           Job{.name = "FSDP + 8 tensor x 16 pipeline",
+               .ranks = ranks,
+               .stages = 16,
+               .tensor_parallel = 8},
            Job{.name = "FSDP, with 5 widths of layers", .ranks = ranks, .widths = 5},
            Job{.name = "FSDP, with a key for each rank", .ranks = ranks, .has_own_key = true},
        }) {
@@ -70,7 +73,8 @@ void run(int ranks, const std::string& only) {
 
 int main(int count, char** values) try {
   const std::span arguments(values, count);
-  const int ranks = count > 1 ? std::atoi(arguments[1]) : 16384;  // NOLINT(bugprone-unchecked-string-to-number-conversion)
+  const int ranks = count > 1 ? std::atoi(arguments[1])
+                              : 16384;  // NOLINT(bugprone-unchecked-string-to-number-conversion)
   if (ranks < 2048 || ranks % 128 != 0) {
     shardkeep::fail("usage: scale [RANKS [LAYOUT]], with a multiple of 128 from 2048 up");
   }

@@ -16,7 +16,7 @@ thread_local std::int64_t peak_heap_bytes = 0;
 
 }  // namespace
 
-void* operator new(std::size_t size) {
+[[gnu::noinline]] void* operator new(std::size_t size) {
   void* memory = std::malloc(size);
   if (memory == nullptr) throw std::bad_alloc();
   heap_bytes += static_cast<std::int64_t>(::malloc_usable_size(memory));
@@ -24,7 +24,7 @@ void* operator new(std::size_t size) {
   return memory;
 }
 
-void operator delete(void* memory) noexcept {
+[[gnu::noinline]] void operator delete(void* memory) noexcept {
   heap_bytes -= static_cast<std::int64_t>(::malloc_usable_size(memory));
   std::free(memory);
 }

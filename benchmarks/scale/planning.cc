@@ -30,7 +30,8 @@ Fingerprints fingerprints_of(const State& state) {
 }
 
 /// What the rank would report after writing its agenda.
-Evidence evidence_of(const State& state, int rank, const Manifest& plan, const PlacedItems& placed) {
+Evidence evidence_of(const State& state, int rank, const Manifest& plan,
+                     const PlacedItems& placed) {
   Agenda agenda(plan, state, nullptr, fingerprints_of(state), {rank});
   std::map<int, WrittenFile> files;
   for (const Duty& duty : agenda.duties) {
@@ -56,7 +57,12 @@ Evidence evidence_of(const State& state, int rank, const Manifest& plan, const P
 class Simulation {
  public:
   explicit Simulation(const Job& job)
-      : job_(&job), groups_(make_thread_groups(job.ranks)), descriptions_(job.ranks), evidence_(job.ranks), started_(job.ranks), done_(job.ranks) {}
+      : job_(&job),
+        groups_(make_thread_groups(job.ranks)),
+        descriptions_(job.ranks),
+        evidence_(job.ranks),
+        started_(job.ranks),
+        done_(job.ranks) {}
 
   PlanningCost run() {
     for_each_state([&](int rank, const State& state) {
@@ -95,7 +101,8 @@ class Simulation {
 
     std::string text;
     const Cost proof = cost_of([&] {
-      text = audit(session, *plan_, evidence_[rank], false, [&]() -> const PlacedItems& { return dcp_index_.placed; });
+      text = audit(session, *plan_, evidence_[rank], false,
+                   [&]() -> const PlacedItems& { return dcp_index_.placed; });
     });
     session.finish();
     if (rank != 0) return;
@@ -112,7 +119,8 @@ class Simulation {
     });
     cost_.dcp_index = cost_of([&] { dcp_index_ = build_dcp_index(*plan_); });
     cost_.dcp_index_bytes = std::ssize(dcp_index_.pickle);
-    for (const Array& array : plan_->arrays) cost_.pieces += plan_->layouts[array.layout].pieces.size();
+    for (const Array& array : plan_->arrays)
+      cost_.pieces += plan_->layouts[array.layout].pieces.size();
   }
 
   const Job* job_;

@@ -12,7 +12,8 @@
 namespace shardkeep::scale {
 namespace {
 
-Requests count(const Job& job, Store& shared, const std::function<void(Session&, Store&, const State&)>& work) {
+Requests count(const Job& job, Store& shared,
+               const std::function<void(Session&, Store&, const State&)>& work) {
   std::atomic<std::int64_t> all = 0;
   std::atomic<std::int64_t> listings = 0;
   const auto note = [&](const test::Operation& operation) {
@@ -45,7 +46,8 @@ Requests count(const Job& job, Store& shared, const std::function<void(Session&,
 std::pair<Requests, Requests> count_requests(const Job& job) {
   test::MemoryStore store;
   const auto save = [&](Session& session, Store& host, const State& state) {
-    Save(session, host, state, nullptr, {.machine = job.machine_of(session.rank())}).write_and_commit();
+    Save(session, host, state, nullptr, {.machine = job.machine_of(session.rank())})
+        .write_and_commit();
   };
   count(job, store, save);
   const Requests saving = count(job, store, save);

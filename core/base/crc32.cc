@@ -135,7 +135,8 @@ SHARDKEEP_CLMUL std::uint32_t crc_clmul(Bytes data, std::uint32_t crc) {
 #define SHARDKEEP_DOUBLE_CLMUL __attribute__((target("avx2,vpclmulqdq")))
 
 template <bool kCopies>
-SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(std::size_t at, const std::byte* data, std::byte* copy) {
+SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(std::size_t at, const std::byte* data,
+                                            std::byte* copy) {
   __m256i lanes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + at));
   if constexpr (kCopies) {
     asm("" : "+x"(lanes));  // loaded just once, as another thread may be changing the source
@@ -145,7 +146,8 @@ SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(std::size_t at, const std::byte* dat
 }
 
 SHARDKEEP_DOUBLE_CLMUL __m256i fold_double(__m256i lanes, __m256i by, __m256i next) {
-  return _mm256_clmulepi64_epi128(lanes, by, 0x00) ^ _mm256_clmulepi64_epi128(lanes, by, 0x11) ^ next;
+  return _mm256_clmulepi64_epi128(lanes, by, 0x00) ^ _mm256_clmulepi64_epi128(lanes, by, 0x11) ^
+         next;
 }
 
 /// For a multiple of 128 bytes. A copy comes at no cost, as it is the memory that is waited for.
@@ -240,7 +242,8 @@ std::vector<CrcKernel> detect_kernels() {
     kernels.push_back({"pclmulqdq", crc_clmul, copy_then<crc_clmul>});
   }
 #elif defined(__aarch64__)
-  if ((getauxval(AT_HWCAP) & HWCAP_PMULL) != 0) kernels.push_back({"pmull", crc_clmul, copy_then<crc_clmul>});
+  if ((getauxval(AT_HWCAP) & HWCAP_PMULL) != 0)
+    kernels.push_back({"pmull", crc_clmul, copy_then<crc_clmul>});
 #endif
   kernels.push_back({"portable", crc_portable, copy_then<crc_portable>});
   return kernels;

@@ -21,7 +21,7 @@ inline constexpr int kRanks = 1 << 22;
 inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 56;
 inline constexpr std::int64_t kValueBytes = 2 * kGiB;  // keeps its zip clear of zip64
 inline constexpr std::int64_t kManifestBytes = kGiB;
-inline constexpr std::int64_t kManifestNumbers = 1 << 26;  // after expanding run-length lists
+inline constexpr std::int64_t kManifestNumbers = 1 << 27;  // after expanding run-length lists
 inline constexpr std::int64_t kDcpIndexPieces = 4'000'000;
 
 // How data is cut. Small pieces spread evenly over ranks and threads, and small blocks keep a
@@ -37,7 +37,7 @@ inline constexpr std::int64_t kBytesPerExtraFile = 16 * kMiB;
 inline constexpr std::int64_t kDefaultMemory = 512 * kMiB;
 inline constexpr std::int64_t kWriteBytes = 256 * kKiB;
 inline constexpr std::int64_t kReadBytes = kMiB;
-inline constexpr std::int64_t kMemoryReadBytes = 256 * kKiB;
+inline constexpr std::int64_t kMemoryReadBytes = 512 * kKiB;
 inline constexpr std::int64_t kReadGapBytes = 16 * kKiB;  // read through, to save a request
 inline constexpr std::int64_t kInPlaceReadBytes = 128 * kKiB;
 inline constexpr std::int64_t kItemWindowBytes = 4 * kKiB;  // holds either end of a stock item
@@ -50,14 +50,14 @@ inline constexpr int kThreads = 16;
 inline constexpr int kFilesPerRank = 8;
 
 // Disks.
-inline constexpr int kDiskReads = 8;  // at once, at least
+inline constexpr int kDiskReads = 8;                      // at once, at least
 inline constexpr std::int64_t kBulkFileBytes = 8 * kMiB;  // a smaller file may stay in the cache
 inline constexpr std::int64_t kHugePageBytes = 2 * kMiB;
 inline constexpr std::int64_t kDirectWriteBytes = 4 * kMiB;
 inline constexpr std::int64_t kWritebackBytes = 4 * kMiB;
 inline constexpr std::int64_t kWritebackBacklogBytes = 64 * kMiB;  // in the cache, for each file
-inline constexpr std::int64_t kReadBacklogBytes = 16 * kMiB;  // likewise, for each thread
-inline constexpr std::int64_t kStretchBytes = 32 * kMiB;  // of a file, written in one mode
+inline constexpr std::int64_t kReadBacklogBytes = 16 * kMiB;       // likewise, for each thread
+inline constexpr std::int64_t kStretchBytes = 32 * kMiB;           // of a file, written in one mode
 inline constexpr std::int64_t kTrialStageBytes = 64 * kMiB;
 inline constexpr std::int64_t kBytesBetweenTrials = 64 * kGiB;
 

@@ -18,7 +18,8 @@ Duty duty_for(const Manifest& manifest, int array, const LocalArray& source, int
     const Box& box = source.shards[shard].box;
     const std::vector<int> pieces = manifest.layout_of(array).pieces.within(box);
     if (pieces.empty()) continue;
-    const bool is_first = std::ranges::find(source.shards, box, &View::box) - source.shards.begin() == shard;
+    const bool is_first =
+        std::ranges::find(source.shards, box, &View::box) - source.shards.begin() == shard;
     for (const int piece : pieces) {
       const Stream stream = manifest.stream_of({array, piece});
       if (stream.rank != rank || !is_first) continue;
@@ -28,8 +29,9 @@ Duty duty_for(const Manifest& manifest, int array, const LocalArray& source, int
       duty.writes.push_back({{array, piece}, stream.lane, shard});
     }
     const PieceId id{array, pieces.front()};
-    if (!manifest.arrays[array].is_value && (manifest.holders_of(id).size() > 1 ||
-        std::ranges::count(source.shards, box, &View::box) > 1)) {
+    if (!manifest.arrays[array].is_value &&
+        (manifest.holders_of(id).size() > 1 ||
+         std::ranges::count(source.shards, box, &View::box) > 1)) {
       duty.comparisons.push_back({id, shard, box});
     }
   }
@@ -53,8 +55,7 @@ void sample_on_device(Stager& stager, int number, const DType& dtype, Duty& duty
 }  // namespace
 
 Agenda::Agenda(const Manifest& manifest, const State& state, Stager* stager,
-               const Fingerprints& compared,
-               const AgendaOptions& options)
+               const Fingerprints& compared, const AgendaOptions& options)
     : options_(options) {
   const std::vector<int> sources = find_sources(state, manifest, options.rank);
   for (int array = 0; array < std::ssize(sources); ++array) {
@@ -101,13 +102,13 @@ void Agenda::add_piecewise(const Manifest& manifest, int array, int number,
   for (const auto& one : held) {
     const int piece = one.first;
     const int shard = one.second;
-      Duty part = duty;
-      std::erase_if(part.writes, [&](const Duty::Write& write) {
-        return write.shard != shard || write.id.piece != piece;
-      });
-      std::erase_if(part.comparisons,
-                    [&](const Duty::Comparison& one) { return one.shard != shard; });
-      add(Portion::slice(number, source, shard, pieces[piece]), std::move(part));
+    Duty part = duty;
+    std::erase_if(part.writes, [&](const Duty::Write& write) {
+      return write.shard != shard || write.id.piece != piece;
+    });
+    std::erase_if(part.comparisons,
+                  [&](const Duty::Comparison& one) { return one.shard != shard; });
+    add(Portion::slice(number, source, shard, pieces[piece]), std::move(part));
   }
 }
 

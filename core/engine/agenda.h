@@ -43,8 +43,8 @@ class Agenda {
   Agenda() = default;
   /// `compared` is from fingerprint_early(). It samples the replicas that would otherwise have to
   /// leave their device only to be compared.
-  Agenda(const Manifest& manifest, const State& state, Stager* stager,
-         const Fingerprints& compared, const AgendaOptions& options);
+  Agenda(const Manifest& manifest, const State& state, Stager* stager, const Fingerprints& compared,
+         const AgendaOptions& options);
 
   /// Leaves out a portion with nothing to do.
   void add(Portion portion, Duty duty);

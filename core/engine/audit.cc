@@ -30,9 +30,10 @@ void explain(Session& session, const Manifest& manifest, const Evidence& evidenc
     if (!doubts.about_pieces) break;
     for (const Item& item : file.items) details.first.push_back(item.id);
   }
-  std::ranges::copy_if(evidence.replicas, std::back_inserter(details.second), [&](const Replica& one) {
-    return std::ranges::binary_search(doubts.groups, manifest.group_of(one.id));
-  });
+  std::ranges::copy_if(
+      evidence.replicas, std::back_inserter(details.second), [&](const Replica& one) {
+        return std::ranges::binary_search(doubts.groups, manifest.group_of(one.id));
+      });
   session.warn(session.exchange(details, [&](auto all) -> std::vector<std::string> {
     std::vector<PieceId> written;
     std::vector<std::vector<Replica>> replicas;
@@ -51,8 +52,8 @@ void explain(Session& session, const Manifest& manifest, const Evidence& evidenc
 
 }  // namespace
 
-std::string audit(Session& session, const Manifest& manifest, const Evidence& evidence, bool lenient,
-                  const std::function<const PlacedItems&()>& placed) {
+std::string audit(Session& session, const Manifest& manifest, const Evidence& evidence,
+                  bool lenient, const std::function<const PlacedItems&()>& placed) {
   Summary own{{}, digest_replicas(manifest, evidence.replicas)};
   for (const WrittenFile& file : evidence.written) {
     own.receipts.push_back(Receipt::of(manifest, file));

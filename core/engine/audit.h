@@ -21,7 +21,7 @@ struct Evidence {
 /// second only to name a fault. With `lenient`, replicas that differ get a warning.
 ///
 /// On rank 0 it calls `placed` (see complete_files), and returns the manifest's text.
-std::string audit(Session& session, const Manifest& manifest, const Evidence& evidence, bool lenient,
-                  const std::function<const PlacedItems&()>& placed);
+std::string audit(Session& session, const Manifest& manifest, const Evidence& evidence,
+                  bool lenient, const std::function<const PlacedItems&()>& placed);
 
 }  // namespace shardkeep

@@ -15,7 +15,8 @@ namespace {
 using Names = std::vector<std::string>;
 
 /// For each file, whether the listing of its directory has it.
-std::vector<bool> find_listed(Store& store, const Manifest& manifest, std::optional<Names> data_names) {
+std::vector<bool> find_listed(Store& store, const Manifest& manifest,
+                              std::optional<Names> data_names) {
   std::vector<bool> is_listed(manifest.files.size());
   if (manifest.format == Format::Own) {
     if (!data_names) data_names = store.list(data_directory(manifest.id));
@@ -33,7 +34,8 @@ std::vector<bool> find_listed(Store& store, const Manifest& manifest, std::optio
   return is_listed;
 }
 
-FileRanges find_absent_files(Store& store, const Manifest& manifest, std::optional<Names> data_names) {
+FileRanges find_absent_files(Store& store, const Manifest& manifest,
+                             std::optional<Names> data_names) {
   const bool lists = manifest.format == Format::StockDcp || manifest.format == Format::Own;
   const std::vector<bool> is_listed = find_listed(store, manifest, std::move(data_names));
   FileRanges absent;
@@ -42,7 +44,8 @@ FileRanges find_absent_files(Store& store, const Manifest& manifest, std::option
     // A listing can be stale, but an open of a never-used name cannot. A private directory lacks
     // nearly all files, so a listing that has been right so often is believed.
     const bool is_believed = lists && misses >= limits::kUnlistedFilesTried;
-    if (is_listed[file] || (!is_believed && open_if_present(store, manifest.file_name(file)))) continue;
+    if (is_listed[file] || (!is_believed && open_if_present(store, manifest.file_name(file))))
+      continue;
     ++misses;
     if (absent.empty() || absent.back().second != file) absent.emplace_back(file, file);
     ++absent.back().second;
@@ -53,7 +56,8 @@ FileRanges find_absent_files(Store& store, const Manifest& manifest, std::option
 bool has_sample_of_files(Store& store, const Manifest& manifest) {
   std::atomic<bool> has_all = true;
   for_each_request(store, limits::kSampledFiles, [&](std::size_t i) {
-    const auto file = static_cast<int>((manifest.files.size() - 1) * i / (limits::kSampledFiles - 1));
+    const auto file =
+        static_cast<int>((manifest.files.size() - 1) * i / (limits::kSampledFiles - 1));
     if (has_all && !open_if_present(store, manifest.file_name(file))) has_all = false;
   });
   return has_all;
@@ -73,8 +77,10 @@ Availability Availability::agree(Session& session, Store& store, const Manifest&
   if (!leadership.is_united && manifest.format == Format::Own && manifest.copies == 1 &&
       manifest.files.size() > limits::kListingPage) {
     if (session.rank() == 0) absent = look();
-    const bool has_all = absent ? absent->empty() : !is_leader || has_sample_of_files(store, manifest);
-    if (session.exchange(static_cast<int>(has_all), [](const auto& all) { return std::ranges::min(all); }) == 1) {
+    const bool has_all =
+        absent ? absent->empty() : !is_leader || has_sample_of_files(store, manifest);
+    if (session.exchange(static_cast<int>(has_all),
+                         [](const auto& all) { return std::ranges::min(all); }) == 1) {
       return {};
     }
   }

@@ -1,7 +1,7 @@
 #include "engine/directory.h"
 
-#include <limits>
 #include <algorithm>
+#include <limits>
 #include <unordered_map>
 
 #include "base/limits.h"

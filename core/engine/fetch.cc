@@ -25,7 +25,8 @@ int reader_threads(const Store& store, std::int64_t memory) {
   int most = std::clamp(2 * usable_threads(), limits::kDiskReads, limits::kThreads);
   if (traits.is_remote) most = limits::kRemoteRequests;
   if (traits.is_memory) most = usable_threads();
-  return static_cast<int>(std::clamp<std::int64_t>(memory / 2 / bytes_per_thread(store, memory), 1, most));
+  return static_cast<int>(
+      std::clamp<std::int64_t>(memory / 2 / bytes_per_thread(store, memory), 1, most));
 }
 
 std::int64_t parcel_limit(std::int64_t memory) {

@@ -62,9 +62,8 @@ void Locator::locate_foreign(Reader& reader, const std::vector<PieceId>& pieces)
   reader.read_bundles(unopened, [&](std::size_t i, const std::vector<std::string>& windows) {
     const PieceId id = unopened[i].id;
     const DType& dtype = *manifest_->arrays[id.array].dtype;
-    reader.about(id, [&] {
-      add(id, open_item(listed(id), windows, manifest_->box_of(id), dtype));
-    });
+    reader.about(id,
+                 [&] { add(id, open_item(listed(id), windows, manifest_->box_of(id), dtype)); });
   });
 }
 

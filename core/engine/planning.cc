@@ -47,7 +47,8 @@ class Planner {
     census_ = Census::of(pool);
     limit_lanes();
     wire::Encoder premises;
-    premises.put(Dims{max_lanes_, options.piece_bytes, options.block_bytes, options.bytes_per_lane});
+    premises.put(
+        Dims{max_lanes_, options.piece_bytes, options.block_bytes, options.bytes_per_lane});
     premises.put(std::pair(options.lenient, options.is_deduplicated));
     premises.put(hosts_);
     premises_ = premises.take() + premises_of(census_);
@@ -112,8 +113,10 @@ Answer ask(Session& session, Pool::Parts parts, Lanes lanes, const SaveOptions& 
     Planner planner(std::move(pool), options);
     if (auto answer = planner.reuse(cached)) return std::move(*answer);
     planner.plan(fresh);
-    return Answer{session.clock().random(), {},
-                  session.size() > 1 ? encode_manifest(fresh.manifest) : "", fresh.warnings};
+    return Answer{session.clock().random(),
+                  {},
+                  session.size() > 1 ? encode_manifest(fresh.manifest) : "",
+                  fresh.warnings};
   });
 }
 

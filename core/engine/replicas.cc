@@ -67,9 +67,8 @@ Fingerprint join(const Fingerprint& first, const Fingerprint& second) {
   return {first.bytes + second.bytes, crc32_combine(first.crc, second.crc, second.bytes)};
 }
 
-Fingerprints fingerprint_early(const State& state, Stager* stager,
-                                                          const EarlyComparison& how,
-                                                          const Poll& poll) {
+Fingerprints fingerprint_early(const State& state, Stager* stager, const EarlyComparison& how,
+                               const Poll& poll) {
   const std::vector<bool> is_value = find_values(state);
   std::vector<Portion> chosen;
   for (int number = 0; number < std::ssize(state.arrays); ++number) {

@@ -34,9 +34,8 @@ struct EarlyComparison {
   bool keeps_all = false;
 };
 
-Fingerprints fingerprint_early(const State& state, Stager* stager,
-                                                          const EarlyComparison& how,
-                                                          const Poll& poll);
+Fingerprints fingerprint_early(const State& state, Stager* stager, const EarlyComparison& how,
+                               const Poll& poll);
 
 /// One replica of a shard, which is known by its first piece.
 struct Replica {

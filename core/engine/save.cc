@@ -25,9 +25,8 @@ Lanes lanes_for(const Store& store, int threads, std::int64_t store_bytes) {
   const Store::Traits traits = store.traits();
   if (!traits.is_remote) return {std::min(threads, traits.files_per_host), limits::kFilesPerRank};
   // Uploads wait for the network, and not for a core.
-  return {limits::kRanks,
-          static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
-                                    store_bytes / 3 / limits::kSmallestPartBytes))};
+  return {limits::kRanks, static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
+                                                    store_bytes / 3 / limits::kSmallestPartBytes))};
 }
 
 }  // namespace
@@ -52,8 +51,7 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
                         lanes_for(store, options_.threads, store_bytes()), options_);
   manifest_ = std::move(plan.manifest);
   session.warn(plan.warnings);
-  agenda_ = {
-      *manifest_, state, stager, prints, {session.rank(), in_full, wave_bytes}};
+  agenda_ = {*manifest_, state, stager, prints, {session.rank(), in_full, wave_bytes}};
 }
 
 std::int64_t Save::store_bytes() const {
@@ -141,10 +139,11 @@ void Save::write() {
   const bool makes_copies = manifest_->copies > 1;
   if (rank != 0 && !makes_copies) session_->allow_commit();
   commit_.manifest.text =
-      audit(*session_, *manifest_, {std::move(written), std::move(agenda_.replicas)}, options_.lenient,
-            [&]() -> const PlacedItems& { return dcp_index_.get().placed; });
+      audit(*session_, *manifest_, {std::move(written), std::move(agenda_.replicas)},
+            options_.lenient, [&]() -> const PlacedItems& { return dcp_index_.get().placed; });
   if (!makes_copies) return;
-  if (!make_second_copies(*session_, *store_, decode_manifest(session_->offer(commit_.manifest.text, true)), options_,
+  if (!make_second_copies(*session_, *store_,
+                          decode_manifest(session_->offer(commit_.manifest.text, true)), options_,
                           discard_on_failure)) {
     session_->warn(
         {"there is no second copy, as all ranks see the same directory; copies=2 is "

@@ -17,10 +17,7 @@ Portion Portion::whole(int number, const LocalArray& array) {
 
 Portion Portion::slice(int number, const LocalArray& array, int shard, const Box& box) {
   const View view{box, array.dtype, nullptr, {}};
-  return {number,
-          shard,
-          {view},
-          round_up(view.bytes(), limits::kStagingAlignment)};
+  return {number, shard, {view}, round_up(view.bytes(), limits::kStagingAlignment)};
 }
 
 std::int64_t staging_bytes(std::int64_t budget) {

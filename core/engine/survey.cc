@@ -181,7 +181,8 @@ Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
 Manifest share_manifest(Session& session, Store& store, const Choice& choice, std::string text) {
   const bool is_too_large = std::ssize(text) * session.size() > limits::kBroadcastBytes;
   const bool sends = session.rank() == choice.sender && !(choice.is_everywhere && is_too_large);
-  std::string sent = session.exchange(sends ? text : "", [&](auto all) { return std::move(all[choice.sender]); });
+  std::string sent =
+      session.exchange(sends ? text : "", [&](auto all) { return std::move(all[choice.sender]); });
   if (!sent.empty()) text = std::move(sent);
   if (text.empty()) {
     auto stored = read_file(store, manifest_name(choice.id), limits::kManifestBytes);
@@ -229,7 +230,10 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   session.enter("finding the checkpoint");
   const Leadership leadership = Leadership::elect(session, store);
   const bool is_leader = leadership.is_leader;
-  Notes notes{.lists_data_early = store.traits().is_remote && (leadership.is_united || std::cmp_less_equal(session.size(), limits::kListingPage / limits::kFilesPerRank))};
+  Notes notes{.lists_data_early = store.traits().is_remote &&
+                                  (leadership.is_united ||
+                                   std::cmp_less_equal(session.size(), limits::kListingPage /
+                                                                           limits::kFilesPerRank))};
   Sighting sighting = is_leader ? look(store, prefer, notes) : Sighting{};
   if (!leadership.is_united) {
     sighting.samples.resize(sighting.foreign_files.size());

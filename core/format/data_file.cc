@@ -86,12 +86,14 @@ std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
   for (std::int64_t done = 0; done < total && !cancelled;) {
     // Elements are aligned in the file, so none straddles the end of the buffer.
     MutableBytes chunk = room(total - done);
-    if (packed == nullptr) pack(source, {&box, source.dtype, done, done + std::ssize(chunk)}, chunk.data());
+    if (packed == nullptr)
+      pack(source, {&box, source.dtype, done, done + std::ssize(chunk)}, chunk.data());
     while (!chunk.empty()) {
       const std::int64_t block_start = done - (done % block_bytes);
       const std::int64_t block_end = std::min(block_start + block_bytes, total);
       const MutableBytes part = chunk.first(std::min(std::ssize(chunk), block_end - done));
-      block_crc = packed == nullptr ? crc32(part, block_crc) : copy_with_crc32(part, packed + done, block_crc);
+      block_crc = packed == nullptr ? crc32(part, block_crc)
+                                    : copy_with_crc32(part, packed + done, block_crc);
       chunk = chunk.subspan(part.size());
       done += std::ssize(part);
       if (done == block_end) {

@@ -19,7 +19,9 @@ constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metad
 class IndexWriter {
  public:
   IndexWriter(const Manifest& manifest, const PlacedItems& files)
-      : manifest_(&manifest), places_(manifest.arrays.size()), file_names_(files.size()),
+      : manifest_(&manifest),
+        places_(manifest.arrays.size()),
+        file_names_(files.size()),
         chunks_(manifest.layouts.size()) {
     std::size_t pieces = 0;
     for (int file = 0; file < std::ssize(files); ++file) {
@@ -167,7 +169,8 @@ class IndexWriter {
     const std::vector<int> steps = path_to(nodes, entry.node);
     name(entry);
     out_.tuple([&] {
-      if (manifest_->flat_names || steps.size() <= 1 || entry.name != dotted_name(nodes, entry.node)) {
+      if (manifest_->flat_names || steps.size() <= 1 ||
+          entry.name != dotted_name(nodes, entry.node)) {
         name(entry);
         return;
       }
@@ -196,7 +199,8 @@ class IndexWriter {
       });
       object("torch.distributed.checkpoint.filesystem", "_StorageInfo", [&] {
         word("relative_path");
-        out_.once(file_names_[place.file], [&] { out_.string(data_file_name(manifest_->id, place.file)); });
+        out_.once(file_names_[place.file],
+                  [&] { out_.string(data_file_name(manifest_->id, place.file)); });
         word("offset");
         out_.integer(place.item->offset);
         word("length");

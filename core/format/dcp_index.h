@@ -19,7 +19,8 @@ struct DcpIndex {
 };
 
 /// Above `max_pieces` it is a stub, whose unpickling fails with an explanation.
-DcpIndex build_dcp_index(const Manifest& manifest, std::int64_t max_pieces = limits::kDcpIndexPieces);
+DcpIndex build_dcp_index(const Manifest& manifest,
+                         std::int64_t max_pieces = limits::kDcpIndexPieces);
 
 /// An index of any size that gives no places.
 std::string describe_for_dcp(const Manifest& manifest);

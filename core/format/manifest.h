@@ -27,7 +27,7 @@ using Ranks = std::vector<int>;
 /// How a tensor is cut. Tensors that are cut and held alike share one.
 struct Layout {
   Dims shape;
-  Pieces pieces;  // unless foreign, they tile the shape
+  Pieces pieces;             // unless foreign, they tile the shape
   std::vector<int> holders;  // for each piece, the group of ranks that held it
 
   /// In one piece.

@@ -59,7 +59,8 @@ void append_directory_record(std::string& out, const Entry& entry, std::int64_t 
   out += entry.name;
 }
 
-void append_end_of_directory(std::string& out, int entries, std::size_t bytes, std::int64_t offset) {
+void append_end_of_directory(std::string& out, int entries, std::size_t bytes,
+                             std::int64_t offset) {
   append_as<U32>(out += "PK\5\6", 0);
   append_as<U16>(out, entries);
   append_as<U16>(out, entries);
@@ -124,7 +125,8 @@ std::int64_t TensorFrame::head_bytes(std::int64_t file_offset) const {
   const std::int64_t alignment = element_bytes_ >= limits::kAlignedPieceBytes
                                      ? limits::kAlignment
                                      : limits::kSmallPieceAlignment;
-  return round_up(file_offset + std::ssize(entries_) + kElementsHeaderBytes, alignment) - file_offset;
+  return round_up(file_offset + std::ssize(entries_) + kElementsHeaderBytes, alignment) -
+         file_offset;
 }
 
 std::int64_t TensorFrame::item_bytes(std::int64_t file_offset) const {
@@ -132,13 +134,15 @@ std::int64_t TensorFrame::item_bytes(std::int64_t file_offset) const {
 }
 
 void TensorFrame::append_head(std::string& out, std::int64_t file_offset) const {
-  const std::int64_t padding = head_bytes(file_offset) - std::ssize(entries_) - kElementsHeaderBytes;
+  const std::int64_t padding =
+      head_bytes(file_offset) - std::ssize(entries_) - kElementsHeaderBytes;
   append_local_header(out += entries_, {kElementsName, 0, 0, true}, kExtraHeaderBytes + padding);
   append_as<U16>(out += "SK", padding);
   out.append(padding, '\0');
 }
 
-void TensorFrame::append_tail(std::string& out, std::int64_t file_offset, std::uint32_t elements_crc) const {
+void TensorFrame::append_tail(std::string& out, std::int64_t file_offset,
+                              std::uint32_t elements_crc) const {
   const Entry entry{kElementsName, elements_crc, element_bytes_, true};
   const std::int64_t start = std::ssize(out);
   append_crc_and_sizes(out += "PK\7\10", entry);

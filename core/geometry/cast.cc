@@ -105,7 +105,8 @@ void transform(const Row& from, const Row& to, std::int64_t count, auto change) 
       store_as(target + (i * target_stride), static_cast<To>(change(bits)));
     }
   };
-  if (from.stride == sizeof(From) && to.stride == sizeof(To)) {  // so that the compiler vectorises it
+  if (from.stride == sizeof(From) &&
+      to.stride == sizeof(To)) {  // so that the compiler vectorises it
     run(std::integral_constant<int, sizeof(From)>(), std::integral_constant<int, sizeof(To)>());
   } else {
     run(from.stride, to.stride);
@@ -134,18 +135,24 @@ constexpr auto kToBfloat16 = [](std::uint32_t bits) {
 
 constexpr auto kFromFloat16 = [](std::uint32_t bits) {
   const std::uint32_t magnitude = bits & 0x7FFFU;
-  const auto subnormal = std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+  const auto subnormal =
+      std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
   const std::uint32_t finite = choose(magnitude < 0x400U, subnormal, (magnitude << 13U) + kBiasGap);
-  const std::uint32_t special = choose(magnitude == kInfinity16, kInfinity32, kInfinity32 | 0x400000U);
+  const std::uint32_t special =
+      choose(magnitude == kInfinity16, kInfinity32, kInfinity32 | 0x400000U);
   return ((bits ^ magnitude) << 16U) | choose(magnitude < kInfinity16, finite, special);
 };
 constexpr auto kToFloat16 = [](std::uint32_t bits) {
   const std::uint32_t magnitude = bits & kMagnitude32;
   // The last place of a half is worth as much as that of a subnormal float16, so adding one rounds.
-  const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
+  const std::uint32_t subnormal =
+      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+      std::bit_cast<std::uint32_t>(0.5F);
   const std::uint32_t normal = (magnitude - kBiasGap + 0xFFFU + ((magnitude >> 13U) & 1U)) >> 13U;
-  const std::uint32_t number = choose(magnitude < kBiasGap + (1U << 23U), subnormal, choose(normal < kInfinity16, normal, kInfinity16));
-  return ((bits ^ magnitude) >> 16U) | choose(magnitude > kInfinity32, kInfinity16 | 0x200U, number);
+  const std::uint32_t number = choose(magnitude < kBiasGap + (1U << 23U), subnormal,
+                                      choose(normal < kInfinity16, normal, kInfinity16));
+  return ((bits ^ magnitude) >> 16U) |
+         choose(magnitude > kInfinity32, kInfinity16 | 0x200U, number);
 };
 
 void with_unsigned_of(std::int64_t size, auto use) {
@@ -176,9 +183,11 @@ void cast_row(const Row& from, const Row& to, std::int64_t count) {
   } else if (from.dtype == float16 && to.dtype == float32) {
     transform<std::uint16_t, std::uint32_t>(from, to, count, kFromFloat16);
   } else if (from.dtype == bfloat16 && to.dtype == float16) {
-    transform<std::uint16_t, std::uint16_t>(from, to, count, [](auto bits) { return kToFloat16(kFromBfloat16(bits)); });
+    transform<std::uint16_t, std::uint16_t>(
+        from, to, count, [](auto bits) { return kToFloat16(kFromBfloat16(bits)); });
   } else if (from.dtype == float16 && to.dtype == bfloat16) {
-    transform<std::uint16_t, std::uint16_t>(from, to, count, [](auto bits) { return kToBfloat16(kFromFloat16(bits)); });
+    transform<std::uint16_t, std::uint16_t>(
+        from, to, count, [](auto bits) { return kToBfloat16(kFromFloat16(bits)); });
   } else {
     with_unsigned_of(from.dtype->size, [&]<typename From>(From) {
       with_unsigned_of(to.dtype->size, [&]<typename To>(To) {

@@ -169,6 +169,10 @@ void pack(const View& source, const PackedRange& range, std::byte* out) {
 }
 
 void unpack(const std::byte* in, const PackedRange& range, const View& target) {
+  if (std::byte* out = target.box == *range.box ? find_in_place(range, target) : nullptr) {
+    std::memcpy(out, in, range.end - range.begin);
+    return;
+  }
   // A View does not tell sources from targets; these are only read.
   for_each_packed_view(range, const_cast<std::byte*>(in), [&](const View& part) {
     if (const auto common = intersect(part.box, target.box)) copy_box(part, target, *common);
@@ -187,6 +191,7 @@ std::byte* find_in_place(const PackedRange& range, const View& view) {
   const Box& box = *range.box;
   const std::int64_t size = range.dtype->size;
   if (!is_row_major(box, view.strides, size)) return nullptr;
+  if (view.box == box) return view.data + range.begin;
   std::byte* start = nullptr;
   bool contained = true;
   for_each_box_in_range(box, range.begin / size, range.end / size,

@@ -182,7 +182,8 @@ void Session::wait_until(const std::function<bool()>& done, const Poll& poll) co
   while (!done()) {
     poll();
     // A fixed share of the wait so far: short waits stay short, and long ones spare the store.
-    const auto share = std::min<Clock::Duration>((clock().now() - start) / 16, limits::kPollInterval);
+    const auto share =
+        std::min<Clock::Duration>((clock().now() - start) / 16, limits::kPollInterval);
     clock().sleep(std::max(share, pause_between_looks()));
   }
 }

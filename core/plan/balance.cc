@@ -110,7 +110,8 @@ class Balancer {
       });
       return static_cast<int>(found - holders.begin());
     };
-    if (holders.size() <= limits::kFewHolders || choice.bytes > limits::kSmallBytes) return idlest();
+    if (holders.size() <= limits::kFewHolders || choice.bytes > limits::kSmallBytes)
+      return idlest();
     Bundle& bundle = bundles_[&holders];
     if (bundle.bytes == 0 || bundle.bytes >= limits::kBytesPerExtraFile) bundle = {idlest(), 0};
     bundle.bytes += choice.bytes;
@@ -129,7 +130,8 @@ class Balancer {
     Dims load(manifest_->world_size * lanes);
     for (const auto& [negated_bytes, array] : largest_first) {
       const auto first = load.begin() + (manifest_->stream_of({array, 0}).rank * lanes);
-      manifest_->arrays[array].lane = static_cast<int>(std::min_element(first, first + lanes) - first);
+      manifest_->arrays[array].lane =
+          static_cast<int>(std::min_element(first, first + lanes) - first);
       const int pieces = manifest_->layout_of(array).pieces.size();
       for (PieceId id{array, 0}; id.piece < pieces; ++id.piece) {
         const Stream stream = manifest_->stream_of(id);

@@ -103,7 +103,8 @@ class Merger {
     if (is_new) {
       Ranks all;
       for (const int part : entry->first) {
-std::ranges::copy(out().groups[part], std::back_inserter(all));}
+        std::ranges::copy(out().groups[part], std::back_inserter(all));
+      }
       std::ranges::sort(all);
       all.erase(std::ranges::unique(all).begin(), all.end());
       entry->second = group_of(std::move(all));
@@ -289,10 +290,10 @@ std::ranges::copy(out().groups[part], std::back_inserter(all));}
   int add_value(const Claim& claim, int holders) {
     const auto& print = fingerprint(claim, ranks_of(claim).front());
     if (!print) fail("the size of ", name_of(claim), " was not given");
-    merged_.value_sources.emplace_back(section_of(claim).contents_of(ranks_of(claim).front()), node_of(claim).array);
-    return add_array(
-        dtype_named("uint8"), true,
-        intern(Layout::whole({print->bytes}, holders), layouts_, out().layouts));
+    merged_.value_sources.emplace_back(section_of(claim).contents_of(ranks_of(claim).front()),
+                                       node_of(claim).array);
+    return add_array(dtype_named("uint8"), true,
+                     intern(Layout::whole({print->bytes}, holders), layouts_, out().layouts));
   }
 
   int add_tensor(const Claims& claims) {
@@ -331,7 +332,9 @@ std::ranges::copy(out().groups[part], std::back_inserter(all));}
 
   OpaqueBoxes find_opaque(const Claims& claims) {
     OpaqueBoxes opaque;
-    const auto may_have_any = [&](const Claim& claim) -> bool { return has_opaque_[claim.section]; };
+    const auto may_have_any = [&](const Claim& claim) -> bool {
+      return has_opaque_[claim.section];
+    };
     if (std::ranges::none_of(claims, may_have_any)) return opaque;
     for (const Claim& claim : claims) {
       const int array = node_of(claim).array;

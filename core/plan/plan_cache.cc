@@ -30,7 +30,8 @@ std::string premises_of(const Census& census) {
 Dims value_sizes(const std::vector<ValueSource>& sources, const Census& census) {
   Dims sizes;
   for (const auto& [contents, array] : sources) {
-    sizes.push_back(census.contents.at(contents).fingerprints.at(array).value_or(Fingerprint{}).bytes);
+    sizes.push_back(
+        census.contents.at(contents).fingerprints.at(array).value_or(Fingerprint{}).bytes);
   }
   return sizes;
 }

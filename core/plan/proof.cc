@@ -38,7 +38,9 @@ class Weights {
   std::uint64_t seed_;
 };
 
-std::uint32_t crc_of(const std::vector<Item>& items) { return crc32(bytes_of(wire::encode(items))); }
+std::uint32_t crc_of(const std::vector<Item>& items) {
+  return crc32(bytes_of(wire::encode(items)));
+}
 
 [[noreturn]] void fail_for_bug(const std::string& finding) {
   fail(finding, ", so nothing was committed; this is a bug in shardkeep, unless the ranks run ",
@@ -51,8 +53,8 @@ Receipt Receipt::of(const Manifest& manifest, const WrittenFile& file) {
   Receipt receipt{file.number, file.size, file.index_offset, file.index_crc, crc_of(file.items)};
   const Weights weights(manifest.id);
   for (const Item& item : file.items) {
-    receipt.tally =
-        plus(receipt.tally, times(weights.of_array(item.id.array), weights.of_piece(item.id.piece)));
+    receipt.tally = plus(receipt.tally,
+                         times(weights.of_array(item.id.array), weights.of_piece(item.id.piece)));
   }
   return receipt;
 }
@@ -99,7 +101,8 @@ std::vector<DataFile> complete_files(const Manifest& manifest, const PlacedItems
     files.at(file.number) = {files.at(file.number).stream, file.size, file.index_offset,
                              file.index_crc};
   }
-  if (std::ranges::count(files, 0, &DataFile::size) > 0) fail_for_bug("a data file was not written");
+  if (std::ranges::count(files, 0, &DataFile::size) > 0)
+    fail_for_bug("a data file was not written");
   return files;
 }
 

@@ -121,7 +121,9 @@ void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays)
   for (const int array : arrays) {
     const Layout& layout = manifest.layout_of(array);
     const auto [faults, is_new] = by_layout.try_emplace(manifest.arrays[array].layout);
-    if (is_new && !layout.pieces.is_grid()) {faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes());}
+    if (is_new && !layout.pieces.is_grid()) {
+      faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes());
+    }
     for (const auto& [kind, where] : faults->second) {
       if (names.empty()) names = manifest.array_names();
       lost.push_back(concat(box_text(where), " of ", names[array]));

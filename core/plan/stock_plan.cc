@@ -18,7 +18,8 @@ std::vector<std::vector<std::pair<int, Dims>>> choose_shard_writers(
     descriptions.push_back(describe(state, Fingerprints(state.arrays.size())));
   }
   Manifest manifest =
-      merge_states(Census::of(Pool::of(descriptions)), {.piece_bytes = limits::kTensorBytes}).manifest;
+      merge_states(Census::of(Pool::of(descriptions)), {.piece_bytes = limits::kTensorBytes})
+          .manifest;
   std::vector<int> hosts(states.size());
   std::iota(hosts.begin(), hosts.end(), 0);
   assign_writers(manifest, hosts, {});

@@ -104,7 +104,9 @@ class DirectoryStore final : public Store {
   class Writer final : public FileWriter {
    public:
     Writer(DirectoryStore& store, Path path, Existing existing, const FilePlan& plan)
-        : store_(&store), path_(std::move(path)), file_(store.files_->create(path_, existing, plan)) {}
+        : store_(&store),
+          path_(std::move(path)),
+          file_(store.files_->create(path_, existing, plan)) {}
 
     void append(Bytes data) override { file_->append(data); }
 
@@ -154,7 +156,8 @@ class DirectoryStore final : public Store {
 
   [[nodiscard]] bool is_local() const { return mount_.kind == Mount::Kind::Local; }
 
-  std::unique_ptr<FileWriter> start_file(const Path& path, Existing existing, const FilePlan& plan = {}) {
+  std::unique_ptr<FileWriter> start_file(const Path& path, Existing existing,
+                                         const FilePlan& plan = {}) {
     return std::make_unique<Writer>(*this, path, existing, plan);
   }
 
@@ -282,7 +285,8 @@ std::unique_ptr<Store> make_directory_store(const std::string& root) {
   IoMode mode = io_mode_named(name == nullptr ? "" : name);
   const Mount mount = Mount::of(root);
   // A mount over the network lives on the kernel's read-ahead, unless the user knows better.
-  if (mount.is_memory() || mount.is_fuse() || (mount.kind == Mount::Kind::Nfs && mode == IoMode::Auto)) {
+  if (mount.is_memory() || mount.is_fuse() ||
+      (mount.kind == Mount::Kind::Nfs && mode == IoMode::Auto)) {
     mode = IoMode::Plain;
   }
   return make_directory_store(root, posix_file_system(mode), mount, Clock::system());

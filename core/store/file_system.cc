@@ -12,10 +12,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "store/descriptor.h"
 #include "store/posix_reader.h"
 #include "store/posix_writer.h"
-#include "base/limits.h"
 
 namespace shardkeep {
 namespace {
@@ -66,8 +66,10 @@ class PosixFileSystem final : public FileSystem {
     }
   }
 
-  std::unique_ptr<FileWriter> create(const Path& path, Existing existing, const FilePlan& plan) override {
-    const int flags = (existing == Existing::Refuse ? O_EXCL : 0) | (existing == Existing::Truncate ? O_TRUNC : 0);
+  std::unique_ptr<FileWriter> create(const Path& path, Existing existing,
+                                     const FilePlan& plan) override {
+    const int flags = (existing == Existing::Refuse ? O_EXCL : 0) |
+                      (existing == Existing::Truncate ? O_TRUNC : 0);
     return make_posix_writer(path, flags, plan, mode_);
   }
 
@@ -97,7 +99,8 @@ class PosixFileSystem final : public FileSystem {
 
 FileSystem& posix_file_system(IoMode mode) {
   using enum IoMode;
-  static std::array by_mode{PosixFileSystem(Auto), PosixFileSystem(Direct), PosixFileSystem(Buffered), PosixFileSystem(Plain)};
+  static std::array by_mode{PosixFileSystem(Auto), PosixFileSystem(Direct),
+                            PosixFileSystem(Buffered), PosixFileSystem(Plain)};
   return by_mode.at(static_cast<std::size_t>(mode));
 }
 

@@ -34,7 +34,8 @@ class FileSystem {
   virtual void sync_directory(const Path& path) = 0;
 
   /// Closing the file syncs its data, but not its name.
-  virtual std::unique_ptr<FileWriter> create(const Path& path, Existing existing, const FilePlan& plan) = 0;
+  virtual std::unique_ptr<FileWriter> create(const Path& path, Existing existing,
+                                             const FilePlan& plan) = 0;
   virtual std::unique_ptr<FileReader> open(const Path& path) = 0;
   virtual void rename(const Path& from, const Path& to) = 0;
 

@@ -58,7 +58,8 @@ class PosixReader final : public FileReader {
   /// Linux says yes for a file that this user may not write to, which is then read as usual.
   [[nodiscard]] bool is_cached(std::int64_t offset) const {
     const std::int64_t page = ::sysconf(_SC_PAGESIZE);
-    void* view = ::mmap(nullptr, page, PROT_NONE, MAP_SHARED, file_.get(), offset - (offset % page));
+    void* view =
+        ::mmap(nullptr, page, PROT_NONE, MAP_SHARED, file_.get(), offset - (offset % page));
     if (view == MAP_FAILED) return false;
     unsigned char state = 0;
     ::mincore(view, page, &state);
@@ -73,11 +74,13 @@ class PosixReader final : public FileReader {
 
   /// Tensors are not aligned as a device needs it, so this goes through a buffer.
   void read_direct(std::int64_t offset, MutableBytes out) {
-    const MutableBytes buffer = (buffer_ ? *buffer_ : buffer_.emplace(limits::kHugePageBytes)).bytes();
+    const MutableBytes buffer =
+        (buffer_ ? *buffer_ : buffer_.emplace(limits::kHugePageBytes)).bytes();
     while (!out.empty()) {
       const std::int64_t lead = offset % limits::kAlignment;
       const std::int64_t length = std::min(std::ssize(out), std::ssize(buffer) - lead);
-      file_.read(offset - lead, buffer.first(round_up(lead + length, limits::kAlignment)), lead + length);
+      file_.read(offset - lead, buffer.first(round_up(lead + length, limits::kAlignment)),
+                 lead + length);
       std::memcpy(out.data(), buffer.data() + lead, length);
       out = out.subspan(length);
       offset += length;

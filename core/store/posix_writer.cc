@@ -104,7 +104,8 @@ class PosixWriter final : public FileWriter {
     IoTrial::Turn turn = trial_->next(mode_, limits::kStretchBytes);
     if (turn_.is_direct && !turn.is_direct) queue_->drain();
     if (!turn_.is_direct && turn.is_direct && !file_.set_direct(true)) turn = {};
-    if (turn.is_direct && !queue_) queue_.emplace(file_, std::bit_floor<std::uint64_t>(queue_bytes_));
+    if (turn.is_direct && !queue_)
+      queue_.emplace(file_, std::bit_floor<std::uint64_t>(queue_bytes_));
     turn_ = turn;
     started_ = written_;
     stretch_start_ = std::chrono::steady_clock::now();

@@ -61,12 +61,12 @@ class Filler:
             for leaf in leaves
         ]
         found = find_opaque(call, checkpoint, wanted)
-        for leaf, (_, array), overlaps in zip(leaves, wanted, found, strict=True):
-            if overlaps or array.is_subclass:
+        for leaf, read, overlaps in zip(leaves, wanted, found, strict=True):
+            if overlaps or read[1].is_subclass:
                 with self._naming(leaf):
-                    self._plan_subclass(leaf, array, overlaps)
+                    self._plan_subclass(leaf, read[1], overlaps)
             else:
-                self._reads.append((leaf.array, array))
+                self._reads.append(read)
         del wanted
 
         read_items(call, checkpoint, self._checks)

@@ -27,7 +27,8 @@ TEST(Crc32, EveryKernelAgreesWithZlibAtEveryLengthAndAlignment) {
       const auto seed = static_cast<std::uint32_t>(size * 2654435761U);
       ASSERT_EQ(kernel.run(data, seed), zlib_crc(data, seed)) << kernel.name << " " << size;
       std::string copy(size + 2, '.');
-      ASSERT_EQ(kernel.copy(mutable_bytes_of(copy).subspan(1, size), data.data(), seed), zlib_crc(data, seed));
+      ASSERT_EQ(kernel.copy(mutable_bytes_of(copy).subspan(1, size), data.data(), seed),
+                zlib_crc(data, seed));
       ASSERT_EQ(copy, "." + std::string(text_of(data)) + ".") << kernel.name << " " << size;
     }
   }

@@ -132,7 +132,8 @@ TEST(Pieces, FormAGridOnlyWhereTheyTileTheShapeAsOne) {
   EXPECT_EQ(Pieces::of({5, 6}, cells).cuts(), cuts);
   EXPECT_FALSE(Pieces::of({6, 6}, cells).is_grid());
   EXPECT_FALSE(Pieces::of({5, 6}, {cells.begin(), cells.end() - 1}).is_grid());
-  EXPECT_FALSE(Pieces::of({2, 2}, {{{0, 0}, {1, 2}}, {{1, 0}, {1, 1}}, {{1, 1}, {1, 1}}}).is_grid());
+  EXPECT_FALSE(
+      Pieces::of({2, 2}, {{{0, 0}, {1, 2}}, {{1, 0}, {1, 1}}, {{1, 1}, {1, 1}}}).is_grid());
   EXPECT_FALSE(Pieces::of({4}, {{{0}, {3}}, {{2}, {2}}}).is_grid());
 }
 

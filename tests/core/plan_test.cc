@@ -136,7 +136,8 @@ TEST(Proof, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
   // As many pieces as there should be, and of the right arrays and numbers.
   EXPECT_TRUE(all_say(proof_after([](auto& files) {
                         std::swap(files[0].items[0].id.piece, files[1].items[1].id.piece);
-                      }), {"[0:1, 0:64] of 't0' was not written"}));
+                      }),
+                      {"[0:1, 0:64] of 't0' was not written"}));
   EXPECT_TRUE(
       all_say(proof_after([](auto& files) { ++files[0].items[1].offset; }), {"not laid out"}));
 }

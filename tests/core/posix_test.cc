@@ -18,7 +18,8 @@ using limits::kMiB;
 /// No two aligned words are alike, so a block in the wrong place shows.
 std::string ramp(std::int64_t bytes) {
   std::string text(round_up(bytes, 512), '\0');
-  for (std::size_t at = 0; at < text.size(); at += 512) store_as(&text[at + (at / 512 % 500)], at + 1);
+  for (std::size_t at = 0; at < text.size(); at += 512)
+    store_as(&text[at + (at / 512 % 500)], at + 1);
   text.resize(bytes);
   return text;
 }
@@ -124,7 +125,8 @@ TEST(IoTrial, ChoosesTheFasterModeUnlessItIsToldAndLooksAgainLater) {
   EXPECT_TRUE(trial.next(IoMode::Direct, kMiB).is_direct);
   trial.next(IoMode::Auto, limits::kBytesBetweenTrials);
   EXPECT_TRUE(chooses_direct(trial, 1.05, 1));
-  EXPECT_TRUE(all_say(error_of([] { io_mode_named("fast"); }), {"SHARDKEEP_IO", "'fast'", "direct"}));
+  EXPECT_TRUE(
+      all_say(error_of([] { io_mode_named("fast"); }), {"SHARDKEEP_IO", "'fast'", "direct"}));
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
-// What keeps a large job from being quadratic. Bytes and requests are counted, and nothing is timed.
+// What keeps a large job from being quadratic. Bytes and requests are counted, and nothing is
+// timed.
+#include <algorithm>
 #include <deque>
 #include <map>
 
@@ -15,10 +17,12 @@ namespace {
 class Hosts {
  public:
   void add(Store& directory, int ranks) {
-    views_.emplace_back(directory, FaultyStore::Faults{.before = [this](const Operation& operation) {
+    views_.emplace_back(directory,
+                        FaultyStore::Faults{.before = [this](const Operation& operation) {
                           const std::scoped_lock lock(mutex_);
                           if (operation.name.starts_with("data.")) ++on_data[operation.verb];
-                          if (operation.name.starts_with("manifest.")) ++on_manifest[operation.verb];
+                          if (operation.name.starts_with("manifest."))
+                            ++on_manifest[operation.verb];
                         }});
     stores.insert(stores.end(), ranks, &views_.back());
   }
@@ -34,10 +38,9 @@ class Hosts {
 
 constexpr int kRanks = 128;
 
-/// With tiny_cuts(), each of kRanks on a host of its own writes 8 files: more than a listing's page.
-Model many_files() {
-  return {Tensor::sharded("w", {kRanks * 8, 64}, kRanks)};
-}
+/// With tiny_cuts(), each of kRanks on a host of its own writes 8 files: more than a listing's
+/// page.
+Model many_files() { return {Tensor::sharded("w", {kRanks * 8, 64}, kRanks)}; }
 
 TEST(Description, IsMostlySharedAlthoughEachRankHasAKeyOfItsOwn) {
   std::vector<Pool::Parts> descriptions;
@@ -56,7 +59,8 @@ TEST(Sections, JoinIntoEachRanksTreeInItsOrder) {
   const auto model_of = [](int rank) {
     Model model;
     for (int i = 0; i < 300; ++i) {
-      if (i % 50 != 49 || i / 50 % 3 == rank) model.push_back(Tensor::replicated(concat("t", i), {2}, 3));
+      if (i % 50 != 49 || i / 50 % 3 == rank)
+        model.push_back(Tensor::replicated(concat("t", i), {2}, 3));
     }
     return model;
   };
@@ -68,10 +72,12 @@ TEST(Sections, JoinIntoEachRanksTreeInItsOrder) {
   const Manifest manifest = decode_manifest(store.contents(store.files("manifest.").at(0)));
   ASSERT_EQ(manifest.nodes.size(), 301);
   const Model first = model_of(0);
-  for (std::size_t i = 0; i < first.size(); ++i) EXPECT_EQ(manifest.nodes[i + 1].key.text, first[i].name);
+  for (std::size_t i = 0; i < first.size(); ++i)
+    EXPECT_EQ(manifest.nodes[i + 1].key.text, first[i].name);
   for (const Node& node : manifest.nodes) {
     const int number = node.parent == kNone ? 0 : std::stoi(node.key.text.substr(1));
-    EXPECT_EQ(manifest.groups[node.holders], (number % 50 == 49 ? Ranks{number / 50 % 3} : Ranks{0, 1, 2}));
+    EXPECT_EQ(manifest.groups[node.holders],
+              (number % 50 == 49 ? Ranks{number / 50 % 3} : Ranks{0, 1, 2}));
   }
 }
 
@@ -86,7 +92,8 @@ TEST(ManyHosts, DoNotEachListASharedDirectoryOfManyFiles) {
   EXPECT_EQ(hosts.on_data["list"], 1);
 
   shared.remove(shared.files("data.").at(5));
-  EXPECT_TRUE(all_say({load_model(hosts.stores, many_files())}, {"no rank can find", "'w' is lost"}));
+  EXPECT_TRUE(
+      all_say({load_model(hosts.stores, many_files())}, {"no rank can find", "'w' is lost"}));
 }
 
 TEST(ManyHosts, DoNotEachLookForEveryFileInTheirPrivateDirectories) {

@@ -66,7 +66,13 @@ class TorchArray(Array):
     @classmethod
     def mark_changed(cls, arrays: list["TorchArray"]) -> None:
         # So that a backward pass through the old values fails, as it does after copy_().
-        changed = [t for array in arrays for t in array.host if not t.is_inference()]
+        changed = [
+            t
+            for array in arrays
+            if not array.staged_bytes
+            for t in array.tensors
+            if not t.is_inference()
+        ]
         try:
             torch.autograd.graph.increment_version(changed)
         except (RuntimeError, TypeError):  # torch 2.4 takes one at a time
@@ -81,7 +87,7 @@ class PackedArray(TorchArray):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.dtype = dtype_name(tensor.dtype)
         self.shape = tensor.shape
-        self.host = self.tensors = [tensor]
+        self._tensor = tensor
 
     @staticmethod
     def suits(tensor: torch.Tensor) -> bool:
@@ -92,15 +98,24 @@ class PackedArray(TorchArray):
             and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
             and tensor.is_contiguous()
             and not hasattr(tensor, "global_shape")
-            and tensor.untyped_storage().nbytes() - tensor.nbytes >= tensor.storage_offset() * tensor.itemsize
+            and tensor.untyped_storage().nbytes() - tensor.nbytes
+            >= tensor.storage_offset() * tensor.itemsize
         )
+
+    @property
+    def tensors(self) -> list[Any]:  # type: ignore[override]
+        return [self._tensor]
+
+    @functools.cached_property
+    def host(self) -> list[Any]:  # type: ignore[override]
+        return [self._tensor]
 
     @functools.cached_property
     def boxes(self) -> list[Box]:  # type: ignore[override]
         return [((0,) * len(self.shape), tuple(self.shape))]
 
     def to_core(self) -> "_core._Array":
-        return self.dtype, self.shape, self.tensors[0].data_ptr()
+        return self.dtype, self.shape, self._tensor.data_ptr()
 
     def require_distinct_elements(self) -> None:
         pass

@@ -64,7 +64,9 @@ class Result:
 
     def optimizers(self) -> list[tuple[ResultNode, Any]]:
         tree = self._tree
-        found = {n: t.stateful for n, t in enumerate(tree.nodes) if t.restore and tree.is_optimizer(t)}
+        found = {
+            n: t.stateful for n, t in enumerate(tree.nodes) if t.restore and tree.is_optimizer(t)
+        }
         return [(n, found[n.target]) for n in self._nodes if n.target in found and not n.is_kept]
 
     def preview(self, node: ResultNode) -> Any:

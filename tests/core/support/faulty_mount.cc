@@ -84,7 +84,8 @@ void FaultyMount::make_directory(const Path& path) {
   }
 }
 
-std::unique_ptr<FileWriter> FaultyMount::create(const Path& path, Existing existing, const FilePlan& plan) {
+std::unique_ptr<FileWriter> FaultyMount::create(const Path& path, Existing existing,
+                                                const FilePlan& plan) {
   const std::scoped_lock lock(mutex_);
   misses_.erase(path);
   if (!rules_.is_bucket) {

@@ -76,7 +76,8 @@ class FaultyMount final : public FileSystem {
   std::optional<std::vector<std::string>> list(const Path& path) override;
   void make_directory(const Path& path) override;
   void sync_directory(const Path& /*path*/) override {}
-  std::unique_ptr<FileWriter> create(const Path& path, Existing existing, const FilePlan& plan) override;
+  std::unique_ptr<FileWriter> create(const Path& path, Existing existing,
+                                     const FilePlan& plan) override;
   std::unique_ptr<FileReader> open(const Path& path) override;
   void rename(const Path& from, const Path& to) override;
   void remove(const Path& path) override;
