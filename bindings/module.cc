@@ -14,6 +14,7 @@
 #include "python_group.h"
 #include "save.h"
 #include "store.h"
+#include "tools.h"
 
 namespace shardkeep::bindings {
 namespace {
@@ -158,6 +159,7 @@ NB_MODULE(_core, module) {
   bindings::bind_store(module);
   bindings::bind_save(module);
   bindings::bind_load(module);
+  bindings::bind_tools(module);
   module.def("fail_at_exit", bindings::fail_at_exit);
   module.attr("SMALL_BYTES") = limits::kSmallBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;

@@ -21,6 +21,7 @@ enum class Cause : std::uint8_t {
   Unsupported,  // by this file system
   Transient,
   Unreachable,
+  Unfinished,  // a save has begun there, but none has committed
 };
 
 /// Every failure that the core reports. The message names the cause and the way out.

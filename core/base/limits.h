@@ -87,6 +87,16 @@ inline constexpr std::int64_t kSmallBytes = kMiB;
 inline constexpr std::int64_t kSampleWindows = 64;
 inline constexpr std::int64_t kSampleWindowBytes = kKiB;
 
+// The command's tools.
+inline constexpr std::int64_t kToolMemory = 128 * kMiB;
+inline constexpr std::int64_t kCheckedAtOnce = 20'000;  // pieces, and MiB of data
+inline constexpr std::int64_t kHuggingFaceShardBytes = 5'000'000'000;
+// Of an entry that is shown alone, and of one in a list.
+inline constexpr std::size_t kShownValueBytes = 64 * kKiB;
+inline constexpr std::size_t kListedValueBytes = 120;
+inline constexpr std::int64_t kShownElements = 64;
+inline constexpr std::int64_t kListedElements = 4;
+
 // Control messages and waits.
 inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store hangs up at 8 MiB
 inline constexpr std::chrono::seconds kDefaultTimeout{1800};
@@ -105,6 +115,7 @@ inline constexpr std::size_t kSampledFiles = 16;  // to tell that a directory is
 inline constexpr int kUnlistedFilesTried = 64;
 // All holders read what is replicated. Above this many, its small tensors go in few files.
 inline constexpr std::size_t kFewHolders = 16;
+inline constexpr std::size_t kSampledPieces = 4;  // to tell that two ranks read the same
 inline constexpr int kSurveyAttempts = 5;
 inline constexpr int kSourcesTried = 3;  // hosts, for a block that is damaged
 inline constexpr std::size_t kCachedPlans = 4;

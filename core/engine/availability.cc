@@ -34,6 +34,18 @@ std::vector<bool> find_listed(Store& store, const Manifest& manifest,
   return is_listed;
 }
 
+bool has_sample_of_files(Store& store, const Manifest& manifest) {
+  std::atomic<bool> has_all = true;
+  for_each_request(store, limits::kSampledFiles, [&](std::size_t i) {
+    const auto file =
+        static_cast<int>((manifest.files.size() - 1) * i / (limits::kSampledFiles - 1));
+    if (has_all && !open_if_present(store, manifest.file_name(file))) has_all = false;
+  });
+  return has_all;
+}
+
+}  // namespace
+
 FileRanges find_absent_files(Store& store, const Manifest& manifest,
                              std::optional<Names> data_names) {
   const bool lists = manifest.format == Format::StockDcp || manifest.format == Format::Own;
@@ -52,18 +64,6 @@ FileRanges find_absent_files(Store& store, const Manifest& manifest,
   }
   return absent;
 }
-
-bool has_sample_of_files(Store& store, const Manifest& manifest) {
-  std::atomic<bool> has_all = true;
-  for_each_request(store, limits::kSampledFiles, [&](std::size_t i) {
-    const auto file =
-        static_cast<int>((manifest.files.size() - 1) * i / (limits::kSampledFiles - 1));
-    if (has_all && !open_if_present(store, manifest.file_name(file))) has_all = false;
-  });
-  return has_all;
-}
-
-}  // namespace
 
 Availability Availability::agree(Session& session, Store& store, const Manifest& manifest,
                                  const Leadership& leadership, std::optional<Names> data_names) {

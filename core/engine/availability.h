@@ -48,6 +48,10 @@ class Availability {
   bool has_spares_ = false;
 };
 
+/// `data_names` as for Availability::agree.
+FileRanges find_absent_files(Store& store, const Manifest& manifest,
+                             std::optional<std::vector<std::string>> data_names);
+
 /// Tells foreign files of one name apart, by their size and a sample. Empty if there is no such
 /// file.
 std::string sample_file(Store& store, const std::string& name);

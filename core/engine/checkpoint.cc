@@ -179,12 +179,12 @@ std::vector<std::vector<Overlap>> Checkpoint::find_opaque(Session& session,
 void Checkpoint::read(Session& session, const Destinations& destinations, Stager* stager,
                       std::int64_t memory) {
   with_reader(session, memory, [&](Reader& reader) {
-    locate(reader, destinations);
+    const std::set<PieceId> pieces = locate(reader, destinations);
     const std::int64_t wave_bytes = staging_bytes(memory - fetch_buffer_bytes(*store_, memory));
     std::vector<Portion> portions = cut_into_portions(
         destinations.arrays, order_reads(manifest_, destinations, session), wave_bytes);
     Waves waves(portions, stager, wave_bytes);
-    session.barrier();
+    reader.find_company(pieces);
     const std::size_t turns = reader.agree_on_turns(waves.all().size());
     for (std::size_t turn = 0; turn < turns; ++turn) {
       const Waves::Wave wave = turn < waves.all().size() ? waves.all()[turn] : Waves::Wave{};
@@ -219,7 +219,7 @@ void Checkpoint::with_reader(Session& session, std::int64_t memory,
                              const std::function<void(Reader&)>& work) {
   const StoreScope scope(session, *store_);
   session.enter("reading data");
-  Reader reader(session, *store_, manifest_, availability_, memory);
+  Reader reader(session, *store_, manifest_, availability_, memory, tallies_);
   try {
     work(reader);
   } catch (const Error& error) {
@@ -232,7 +232,7 @@ void Checkpoint::with_reader(Session& session, std::int64_t memory,
   }
 }
 
-void Checkpoint::locate(Reader& reader, const Destinations& destinations) {
+std::set<PieceId> Checkpoint::locate(Reader& reader, const Destinations& destinations) {
   std::set<PieceId> pieces;
   for (std::size_t i = 0; i < destinations.arrays.size(); ++i) {
     const int source = destinations.sources.at(i);
@@ -243,6 +243,7 @@ void Checkpoint::locate(Reader& reader, const Destinations& destinations) {
   }
   require_whole_arrays(manifest_, {destinations.sources.begin(), destinations.sources.end()});
   locator_.locate(reader, pieces);
+  return pieces;
 }
 
 std::vector<Want> Checkpoint::wants_of(std::span<const Portion> portions,

@@ -44,6 +44,10 @@ class Checkpoint {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
   [[nodiscard]] bool has_rival() const { return has_rival_; }
+  /// Whether any rank has it.
+  [[nodiscard]] bool has_file(int file) const { return !locator_.is_lost(file); }
+  /// Of a piece that has been read, or that find_opaque() has looked at.
+  [[nodiscard]] const Placement& placement(PieceId id) const { return locator_.at(id); }
 
   /// The .metadata for a DCP planner on this rank, whose own versions then have the names. It may
   /// lack the places. Only torch_xla's planners can be shown plain containers whole.
@@ -77,7 +81,7 @@ class Checkpoint {
 
  private:
   void with_reader(Session& session, std::int64_t memory, const std::function<void(Reader&)>& work);
-  void locate(Reader& reader, const Destinations& destinations);
+  std::set<PieceId> locate(Reader& reader, const Destinations& destinations);
   [[nodiscard]] std::vector<Want> wants_of(std::span<const Portion> portions,
                                            const std::vector<int>& sources) const;
   [[nodiscard]] std::string assemble_item(PieceId id, std::vector<std::string> parts) const;
@@ -87,6 +91,7 @@ class Checkpoint {
   Availability availability_;
   bool has_rival_;
   Locator locator_;
+  Reader::Tallies tallies_;
 };
 
 }  // namespace shardkeep

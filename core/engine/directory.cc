@@ -57,4 +57,13 @@ DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
   return indexes;
 }
 
+Predecessors Predecessors::in(Store& store) {
+  const Listing listing = list_checkpoint(store);
+  Predecessors found{listing.highest_id(), {}, {}};
+  for (const auto& [name, fingerprint] : DcpIndexes::read(store, listing).stock)
+    found.stock_indexes.push_back(fingerprint);
+  if (!found.stock_indexes.empty()) found.stock_data = listing.stock_data;
+  return found;
+}
+
 }  // namespace shardkeep

@@ -53,4 +53,15 @@ struct DcpIndexes {
   static DcpIndexes read(Store& store, const Listing& listing);
 };
 
+/// What a save finds in its directory.
+struct Predecessors {
+  std::string highest_id;
+  /// The fingerprints of stock DCP's indexes, and the data files that go when those are replaced.
+  std::vector<std::string> stock_indexes;
+  std::vector<std::string> stock_data;
+
+  static Predecessors in(Store& store);
+  static auto fields(auto& self) { return std::tie(self.highest_id, self.stock_indexes); }
+};
+
 }  // namespace shardkeep

@@ -57,7 +57,8 @@ void perform(const Fetch& request, const Read& read, const std::function<void()>
 /// One thread's way to the files. It keeps the last one open, as ranges come in file order.
 class RangeReader {
  public:
-  RangeReader(Store& store, const Manifest& manifest) : store_(&store), manifest_(&manifest) {}
+  RangeReader(Store& store, const Manifest& manifest, bool has_company)
+      : store_(&store), manifest_(&manifest), has_company_(has_company) {}
 
   void read(const FileRange& range, std::byte* out) {
     try {
@@ -73,11 +74,13 @@ class RangeReader {
     open_number_ = kNone;
     file_ = store_->open(manifest_->file_name(number));
     require_size(*file_, *manifest_, number);
+    if (has_company_) file_->expect_company();
     open_number_ = number;
   }
 
   Store* store_;
   const Manifest* manifest_;
+  bool has_company_;
   std::unique_ptr<FileReader> file_;
   int open_number_ = kNone;
 };
@@ -101,7 +104,7 @@ std::optional<Orders> place_orders(Session& session, const Orders& orders) {
 class PeerExchange {
  public:
   PeerExchange(Session& session, Store& store, const Manifest& manifest, const Fetch& request)
-      : session_(&session), reader_(store, manifest), request_(&request) {}
+      : session_(&session), reader_(store, manifest, request.has_company), request_(&request) {}
 
   void want(int server, const Read& read, std::int64_t limit) {
     auto& parcels = wanted_[server];
@@ -229,7 +232,9 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
   std::vector<std::shared_ptr<Buffer>> buffers(threads);
   std::vector<RangeReader> readers;
   readers.reserve(threads);
-  for (int thread = 0; thread < threads; ++thread) readers.emplace_back(store, manifest);
+  for (int thread = 0; thread < threads; ++thread) {
+    readers.emplace_back(store, manifest, request.has_company);
+  }
   Workers workers(threads, local.size(), [&](const Workers::Context& context) {
     const Read& read = *local[context.task];
     std::byte* out = read.in_place;

@@ -22,6 +22,8 @@ struct Fetch {
   std::function<void(const Read&, const Error&)> tolerate = {};
   /// See Availability::source.
   int attempt = 0;
+  /// See FileReader::expect_company.
+  bool has_company = false;
 };
 
 /// The requests that suit this store and a budget of `memory`.

@@ -24,6 +24,7 @@ class Locator {
     const Located& located = located_.at(id);
     return {id, &located.box, &located.placement};
   }
+  [[nodiscard]] bool is_lost(int file) const;
 
  private:
   struct Located {
@@ -34,7 +35,6 @@ class Locator {
   void add(PieceId id, Placement placement);
   void locate_own(Reader& reader, const std::vector<PieceId>& pieces);
   void locate_foreign(Reader& reader, const std::vector<PieceId>& pieces);
-  [[nodiscard]] bool is_lost(int file) const;
   [[noreturn]] void fail_for_lost_files() const;
 
   Store* store_;

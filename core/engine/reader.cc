@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <deque>
 #include <set>
+#include <unordered_map>
 
 #include "base/crc32.h"
 #include "foreign/stock_item.h"
 #include "foreign/zstd.h"
+#include "store/mount.h"
 
 namespace shardkeep {
 namespace {
@@ -53,14 +55,38 @@ void decompress_and_scatter(const Read::Span& span, Bytes data, const DType& dty
 }  // namespace
 
 Reader::Reader(Session& session, Store& store, const Manifest& manifest,
-               const Availability& availability, std::int64_t memory)
+               const Availability& availability, std::int64_t memory, Tallies& tallies)
     : session_(&session),
       store_(&store),
       manifest_(&manifest),
       availability_(&availability),
-      memory_(memory) {}
+      memory_(memory),
+      tallies_(&tallies) {}
 
 std::string Reader::path_of(int file) const { return store_->path_of(manifest_->file_name(file)); }
+
+void Reader::find_company(const std::set<PieceId>& pieces) {
+  if (session_->size() == 1) return;
+  // Two sets that have much in common are likely to share one of their lowest hashes.
+  const std::uint32_t machine = crc32(bytes_of(machine_identity()));
+  std::set<std::uint64_t> lowest;
+  for (const PieceId id : pieces) {
+    lowest.insert(std::hash<std::string>{}(wire::encode(std::pair(machine, id))));
+    if (lowest.size() > limits::kSampledPieces) lowest.erase(std::prev(lowest.end()));
+  }
+  has_company_ = session_->route(std::vector(lowest.begin(), lowest.end()), [](const auto& all) {
+    std::unordered_map<std::uint64_t, int> readers;
+    for (const auto& hashes : all) {
+      for (const std::uint64_t hash : hashes) ++readers[hash];
+    }
+    std::vector<int> has_company(all.size());
+    std::ranges::transform(all, has_company.begin(), [&](const auto& hashes) {
+      return std::ranges::any_of(hashes, [&](std::uint64_t hash) { return readers[hash] > 1; }) ? 1
+                                                                                                : 0;
+    });
+    return has_company;
+  }) == 1;
+}
 
 std::size_t Reader::agree_on_turns(std::size_t needed) {
   if (!availability_->needs_peers()) return needed;
@@ -72,6 +98,7 @@ void Reader::fill(const std::vector<Want>& wants) {
   const Clock::Duration start = session_->clock().now();
   Fetch request{plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_)),
                 [this](const Read& read, Bytes bytes) { deliver(read, bytes); }};
+  request.has_company = has_company_;
   std::int64_t bytes = 0;
   for (const Read& read : request.reads) bytes += read.range.bytes;
   if (availability_->has_spares()) {
@@ -114,7 +141,7 @@ void Reader::fetch_from_any_copy(Fetch& request) {
       return;
     request.reads = std::move(again);
     failures.clear();
-    tallies_.clear();
+    tallies_->clear();
   }
 }
 
@@ -205,12 +232,12 @@ void Reader::verify(const Read::Span& span, Bytes data) {
 bool Reader::tally(const Extent& extent, std::int64_t block, std::uint32_t crc) {
   const std::int64_t block_bytes = manifest_->block_bytes;
   std::unique_lock lock(mutex_);
-  const auto entry = tallies_.try_emplace({extent.file, extent.offset, extent.bytes}).first;
+  const auto entry = tallies_->try_emplace({extent.file, extent.offset, extent.bytes}).first;
   Tally& tally = entry->second;
   tally.blocks.resize(ceil_div(extent.bytes, block_bytes));
   if (!std::exchange(tally.blocks[block], crc)) ++tally.seen;
   if (tally.seen < tally.blocks.size()) return true;
-  const auto complete = tallies_.extract(entry);
+  const auto complete = tallies_->extract(entry);
   lock.unlock();
   std::uint32_t whole = 0;
   std::int64_t rest = extent.bytes;

@@ -28,8 +28,20 @@ class Reader {
   /// Gets a bundle's position in the list, and the bytes of its extents.
   using Take = std::function<void(std::size_t, std::vector<std::string>)>;
 
+  /// The checksums of an extent's blocks that have been read so far.
+  struct Tally {
+    std::vector<std::optional<std::uint32_t>> blocks;
+    std::size_t seen = 0;
+  };
+  /// By extent. They outlast a call, so that an extent that takes several is checked all the same.
+  using Tallies = std::map<std::tuple<int, std::int64_t, std::int64_t>, Tally>;
+
   Reader(Session& session, Store& store, const Manifest& manifest, const Availability& availability,
-         std::int64_t memory);
+         std::int64_t memory, Tallies& tallies);
+
+  /// A collective barrier, at which the ranks learn if another on their machine reads some of the
+  /// same pieces. Those then share one read from the disk, through the page cache.
+  void find_company(const std::set<PieceId>& pieces);
 
   /// How often to call fill(), given this rank's need. One that is done must go on serving peers.
   std::size_t agree_on_turns(std::size_t needed);
@@ -52,12 +64,6 @@ class Reader {
   }
 
  private:
-  /// The checksums of an extent's blocks that have been read so far.
-  struct Tally {
-    std::vector<std::optional<std::uint32_t>> blocks;
-    std::size_t seen = 0;
-  };
-
   [[nodiscard]] std::string path_of(int file) const;
   void read_wave(std::span<const Bundle> bundles, std::vector<std::vector<std::string>>& out);
   void fetch_from_any_copy(Fetch& request);
@@ -71,7 +77,8 @@ class Reader {
   const Availability* availability_;
   std::int64_t memory_;
   std::mutex mutex_;
-  std::map<std::tuple<int, std::int64_t, std::int64_t>, Tally> tallies_;  // by extent
+  Tallies* tallies_;
+  bool has_company_ = false;
 };
 
 }  // namespace shardkeep

@@ -12,8 +12,8 @@
 namespace shardkeep {
 namespace {
 
-/// What a leader finds in the directory, and what rank 0 makes of all that.
-struct Predecessors {
+/// What rank 0 makes of all that the leaders find.
+struct Succession {
   std::string id;
   std::vector<std::string> stock_indexes;
   int copies = 1;
@@ -97,24 +97,20 @@ void Save::open_directory() {
   Predecessors own;
   if (commit_.is_leader) {
     store_->make_directory("");
-    const Listing listing = list_checkpoint(*store_);
-    own.id = listing.highest_id();
-    for (const auto& [name, fingerprint] : DcpIndexes::read(*store_, listing).stock) {
-      own.stock_indexes.push_back(fingerprint);
-    }
-    if (!own.stock_indexes.empty()) commit_.stock_data = listing.stock_data;
+    own = Predecessors::in(*store_);
+    commit_.stock_data = own.stock_data;
   }
-  Predecessors all = session_->exchange(own, [&](const auto& found) {
+  Succession all = session_->exchange(own, [&](const auto& found) {
     std::string highest;
     std::set<std::string> indexes;
     for (const Predecessors& one : found) {
-      highest = std::max(highest, one.id);
+      highest = std::max(highest, one.highest_id);
       indexes.insert(one.stock_indexes.begin(), one.stock_indexes.end());
     }
     Clock& clock = session_->clock();
-    return Predecessors{make_save_id(highest, clock.unix_time(), clock.random()),
-                        {indexes.begin(), indexes.end()},
-                        options_.copies};
+    return Succession{make_save_id(highest, clock.unix_time(), clock.random()),
+                      {indexes.begin(), indexes.end()},
+                      options_.copies};
   });
   commit_.manifest.id = manifest_->id = all.id;
   manifest_->replaces = std::move(all.stock_indexes);

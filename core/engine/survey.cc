@@ -23,10 +23,11 @@ struct Sighting {
   Names foreign_files;  // other than those indexes
   std::string instead;  // for the message, if there is no checkpoint
   Names samples = {};   // of the foreign files, if there are other leaders to compare with
+  bool is_unfinished = false;
 
   static auto fields(auto& self) {
     return std::tie(self.is_leader, self.newest, self.published, self.stock_indexes,
-                    self.foreign_files, self.instead, self.samples);
+                    self.foreign_files, self.instead, self.samples, self.is_unfinished);
   }
 };
 
@@ -62,7 +63,14 @@ struct Choice {
 };
 
 Sighting sighting_of(Discovery discovery) {
-  return {true, "", "", {}, std::move(discovery.files), std::move(discovery.instead)};
+  return {true,
+          "",
+          "",
+          {},
+          std::move(discovery.files),
+          std::move(discovery.instead),
+          {},
+          discovery.is_unfinished};
 }
 
 Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
@@ -172,7 +180,8 @@ Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
   });
   choice.leads = gather_leads(sightings, !choice.id.empty());
   if (choice.id.empty() && choice.leads.empty()) {
-    if (!instead.empty()) fail(instead);
+    const bool is_unfinished = std::ranges::any_of(sightings, &Sighting::is_unfinished);
+    if (!instead.empty()) throw Error(instead, is_unfinished ? Cause::Unfinished : Cause::Other);
     fail("there is no such directory or file; check the path", store.traits().why_invisible);
   }
   return choice;

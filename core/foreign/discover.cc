@@ -126,11 +126,12 @@ Discovery discover_at_file(Store& store) {
 Discovery discover_in_directory(Store& store, const Listing& listing) {
   if (!listing.exists) return {};
   if (!listing.highest_id().empty())
-    return {{}, "it holds only parts of a save that never finished"};
+    return {{}, "it holds only parts of a save that never finished", true};
   if (!listing.stock_data.empty()) {
     return {{},
             "it has data files of stock DCP but no .metadata, so that save never finished; or "
-            "each host saved to its own directory, and rank 0's is not among those that load"};
+            "each host saved to its own directory, and rank 0's is not among those that load",
+            true};
   }
   // As for transformers, safetensors come before an older copy of the same weights.
   if (const auto sets = safetensors_sets(store, listing.others); !sets.empty()) {

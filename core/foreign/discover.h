@@ -14,6 +14,7 @@ namespace shardkeep {
 struct Discovery {
   std::vector<std::string> files;
   std::string instead;
+  bool is_unfinished = false;
 };
 
 /// For a store whose root is a file.

@@ -83,6 +83,7 @@ class Pickle {
   [[nodiscard]] int protocol() const { return protocol_; }
   /// How many of the bytes it took.
   [[nodiscard]] std::size_t length() const { return length_; }
+  [[nodiscard]] const std::deque<PickleObject>& objects() const { return objects_; }
   /// The ids of all Persistent objects.
   [[nodiscard]] const std::vector<PickleObject*>& persistent_ids() const { return persistent_ids_; }
 

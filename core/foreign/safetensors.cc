@@ -160,6 +160,11 @@ Manifest read_safetensors(const std::vector<Header>& headers) {
   return merger.finish();
 }
 
+std::string_view safetensors_code(const DType& dtype) {
+  const auto* known = std::ranges::find(kDTypeNames, dtype.name, &Names::second);
+  return known == kDTypeNames.end() ? "" : known->first;
+}
+
 std::vector<std::string> files_in_json_index(std::string_view text) {
   return parsing([&] {
     const Json json = Json::parse(text);

@@ -16,6 +16,9 @@ std::string read_safetensors_header(FileReader& file);
 /// Files may hold different tensors, or, as DCP writes them, different shards of the same ones.
 Manifest read_safetensors(const std::vector<Header>& headers);
 
+/// As a header spells the dtype. Empty if it cannot.
+std::string_view safetensors_code(const DType& dtype);
+
 /// The files that an index such as model.safetensors.index.json names.
 std::vector<std::string> files_in_json_index(std::string_view text);
 

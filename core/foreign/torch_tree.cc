@@ -99,6 +99,11 @@ class TreeReader {
     const bool leads_back = seen != is_open_.end() && seen->second;
     if (!is_container || leads_back || depth + 1 >= limits::kNesting) return false;
     if (holds_tensor(object, depth)) return true;
+    if (object.kind == Kind::List) {  // such as an optimizer's groups
+      const auto is_dict = [](const PickleObject* item) { return item->kind == Kind::Dict; };
+      return seen == is_open_.end() && object.items.size() <= limits::kPlainKeys &&
+             std::ranges::any_of(object.items, is_dict);
+    }
     if (!is_plain_mapping(object)) return false;
     // Only so that its keys can be chosen one by one.
     const auto is_simple = [](const PickleObject* key) {

@@ -230,7 +230,10 @@ DcpIndex build_dcp_index(const Manifest& manifest, std::int64_t max_pieces) {
   if (pieces > max_pieces) {
     PickleWriter stub;
     stub.comment(concat(kMarker, manifest.id));
-    stub.global("this checkpoint has too many pieces for stock DCP; load it with shardkeep", "_");
+    stub.global(
+        "this checkpoint has too many pieces for stock DCP; load it with shardkeep, or build the "
+        "full index with `shardkeep repair`",
+        "_");
     return {stub.finish(), {}};
   }
   DcpIndex index{"", place_items(manifest)};

@@ -35,6 +35,8 @@ class PickleWriter {
   /// An instance of the class that was pushed last, given a state as by __setstate__.
   void instance(auto state) { enclose(")\x81", state, "b"); }
 
+  /// The object of a whole pickle that begins with its protocol. It takes over the slots.
+  void splice(std::string_view pickle) { out_ += pickle.substr(2, pickle.size() - 3); }
   /// Leaves the stack as it was.
   void comment(std::string_view text) {
     string(text);

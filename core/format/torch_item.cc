@@ -5,7 +5,6 @@
 #include "base/crc32.h"
 #include "base/error.h"
 #include "base/limits.h"
-#include "format/pickle_writer.h"
 #include "geometry/view.h"
 
 namespace shardkeep {
@@ -82,15 +81,22 @@ void append_pickle_and_version(std::string& out, std::string& directory, std::st
   append_entry(out, directory, "a/version", "3\n");
 }
 
-/// Version 3 of torch's rebuild function is the one that takes every dtype.
-std::string tensor_pickle(const DType& dtype, const Box& box) {
-  PickleWriter pickle;
+}  // namespace
+
+std::string torch_dtype_name(const DType& dtype) {
+  return dtype.in_torch ? std::string(dtype.name) : "uint" + std::to_string(8 * dtype.size);
+}
+
+// Version 3 of torch's rebuild function is the one that takes every dtype.
+void pickle_tensor(PickleWriter& pickle, const DType& dtype, const Dims& shape,
+                   const std::string& key) {
+  const Box box = Box::whole(shape);
   pickle.global("torch._utils", "_rebuild_tensor_v3");
   pickle.call([&] {
     pickle.persistent_id([&] {
       pickle.string("storage");
       pickle.global("torch.storage", "UntypedStorage");
-      pickle.string("0");
+      pickle.string(key);
       pickle.string("cpu");
       pickle.integer(box.elements() * dtype.size);
     });
@@ -104,18 +110,13 @@ std::string tensor_pickle(const DType& dtype, const Box& box) {
     pickle.call([] {});
     pickle.global("torch", torch_dtype_name(dtype));
   });
-  return pickle.finish();
-}
-
-}  // namespace
-
-std::string torch_dtype_name(const DType& dtype) {
-  return dtype.in_torch ? std::string(dtype.name) : "uint" + std::to_string(8 * dtype.size);
 }
 
 TensorFrame::TensorFrame(const DType& dtype, const Dims& sizes)
     : element_bytes_(Box::whole(sizes).elements() * dtype.size) {
-  append_pickle_and_version(entries_, directory_, tensor_pickle(dtype, Box::whole(sizes)));
+  PickleWriter pickle;
+  pickle_tensor(pickle, dtype, sizes, "0");
+  append_pickle_and_version(entries_, directory_, pickle.finish());
   std::string tail;
   append_tail(tail, 0, 0);
   tail_bytes_ = std::ssize(tail);

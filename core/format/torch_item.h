@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "format/pickle_writer.h"
 #include "geometry/box.h"
 #include "geometry/dtype.h"
 
@@ -15,6 +16,10 @@ namespace shardkeep {
 
 /// The dtype that stock readers see: unsigned integers where torch has no such type.
 std::string torch_dtype_name(const DType& dtype);
+
+/// A row-major tensor that is all of the zip's entry data/<key>.
+void pickle_tensor(PickleWriter& pickle, const DType& dtype, const Dims& shape,
+                   const std::string& key);
 
 /// The bytes before and after a tensor piece's elements.
 class TensorFrame {

@@ -26,8 +26,12 @@ class DirectoryStore final : public Store {
   }
 
   [[nodiscard]] Traits traits() const override {
-    if (mount_.kind != Mount::Kind::Gcsfuse) return {.is_memory = mount_.is_memory()};
-    return {.files_per_host = limits::kGcsfuseStreams,
+    if (mount_.kind != Mount::Kind::Gcsfuse) {
+      return {.is_memory = mount_.is_memory(),
+              .can_rename = mount_.kind != Mount::Kind::Mountpoint};
+    }
+    return {.can_rename = true,
+            .files_per_host = limits::kGcsfuseStreams,
             .why_invisible =
                 "; gcsfuse shows what was written to a gs:// URL only if it is mounted with "
                 "--implicit-dirs"};
@@ -92,6 +96,11 @@ class DirectoryStore final : public Store {
     file->append(contents);
     file->close();
     require_kept(*this, name, std::ssize(contents));
+  }
+
+  void rename(const std::string& from, const std::string& to) override {
+    files_->rename(root_ / from, root_ / to);
+    files_->sync_directory((root_ / to).parent_path());
   }
 
   void remove(const std::string& name) override { unlink(root_ / name, &FileSystem::remove); }

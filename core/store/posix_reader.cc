@@ -34,6 +34,10 @@ class PosixReader final : public FileReader {
 
   [[nodiscard]] std::int64_t size() const override { return size_; }
 
+  void expect_company() override {
+    if (mode_ == IoMode::Auto) mode_ = IoMode::Plain;
+  }
+
   void read(std::int64_t offset, MutableBytes out) override {
     const std::int64_t bytes = std::ssize(out);
     if (mode_ == IoMode::Plain || bytes < limits::kBlockBytes || is_cached(offset + (bytes / 2))) {

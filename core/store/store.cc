@@ -7,6 +7,10 @@
 
 namespace shardkeep {
 
+void Store::rename(const std::string& from, const std::string& /*to*/) {
+  throw Error("this storage cannot rename " + path_of(from), Cause::Unsupported);
+}
+
 std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& name) {
   try {
     return store.open(name);

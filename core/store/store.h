@@ -51,6 +51,8 @@ class FileReader {
   /// Announces many small reads, so that a remote store can make them all at once.
   // NOLINTNEXTLINE(performance-unnecessary-value-param)
   virtual void expect(std::vector<Range> /*ranges*/) {}
+  /// Announces that other processes of this machine read the same bytes.
+  virtual void expect_company() {}
 };
 
 /// One checkpoint directory as one rank sees it. Names are relative to it, and "" is the
@@ -66,6 +68,7 @@ class Store {
     bool is_remote = false;
     /// Whether requests wait for nothing but the processor.
     bool is_memory = false;
+    bool can_rename = false;
     /// How many files the ranks of one host should write at a time.
     int files_per_host = limits::kRanks;
     /// To end a message about something missing, if the storage may be hiding it.
@@ -105,6 +108,9 @@ class Store {
 
   /// Durably gives a file new contents in one step. The unused name `scratch` may serve for that.
   virtual void replace(const std::string& name, const std::string& scratch, Bytes contents) = 0;
+
+  /// Durably, and over any file of that name. Only if the traits allow it.
+  virtual void rename(const std::string& from, const std::string& to);
 
   /// Does nothing if there is no such file.
   virtual void remove(const std::string& name) = 0;

@@ -36,6 +36,9 @@ class Subdirectory final : public Store {
   void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
     parent_->replace(full(name), full(scratch), contents);
   }
+  void rename(const std::string& from, const std::string& to) override {
+    parent_->rename(full(from), full(to));
+  }
   void remove(const std::string& name) override { parent_->remove(full(name)); }
   void remove_directory(const std::string& directory) override {
     parent_->remove_directory(full(directory));

@@ -4,6 +4,7 @@ A save that returns can be loaded, bit for bit, on any layout. A save that does 
 a whole checkpoint behind: the previous one or the new one.
 """
 
+from shardkeep._convert import ConvertReport, convert
 from shardkeep._errors import CheckpointError
 from shardkeep._install import install, uninstall
 from shardkeep._load import load
@@ -16,6 +17,7 @@ from shardkeep._save import async_save, save
 
 __all__ = [
     "CheckpointError",
+    "ConvertReport",
     "LoadReport",
     "Manager",
     "PendingSave",
@@ -24,6 +26,7 @@ __all__ = [
     "SaveReport",
     "Sharded",
     "async_save",
+    "convert",
     "install",
     "load",
     "open",

@@ -1,5 +1,6 @@
 """What every save and load shares: its arguments, and raising a failure on all ranks."""
 
+import enum
 import numbers
 import os
 import sys
@@ -20,8 +21,16 @@ from shardkeep._secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
 
 LONGEST_TIMEOUT = 1e8
-# These only look, and so neither wait for saves to other paths nor raise their failures.
-_LOOKING = ("open", "read", "list the steps in")
+
+
+class Access(enum.Enum):
+    """How a call stands to the saves that are pending."""
+
+    # It waits for them all, and raises a failure that nobody has seen.
+    USES = enum.auto()
+    # These raise none. The first waits for all, and the second only for those to its own path.
+    LISTS = enum.auto()
+    LOOKS = enum.auto()
 
 
 @dataclass
@@ -81,6 +90,7 @@ def collective(
     storage_options: StorageOptions = None,
     find: Callable[[PathLike], Location] = locate,
     lane: Lane | None = None,
+    access: Access = Access.USES,
 ) -> Iterator[Call]:
     """Runs the body on all ranks of `group`, after the saves that are pending."""
     start = time.perf_counter()
@@ -96,8 +106,8 @@ def collective(
     except Exception as error:
         obstacle = error
 
-    wait_for_saves(lane, only_to=location.resolved if verb in ("open", "read") else None)
-    if obstacle is None and verb not in _LOOKING and (failure := take_unseen_failure()):
+    wait_for_saves(lane, only_to=location.resolved if access is Access.LOOKS else None)
+    if obstacle is None and access is Access.USES and (failure := take_unseen_failure()):
         obstacle = CheckpointError(f"an earlier save failed in the background: {explain(failure)}")
     channel = lane.channel if lane else 0
     session = _core.Session(

@@ -11,6 +11,7 @@ from shardkeep._storage.client import Client
 
 DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
+TOOL_MEMORY: int
 MAX_NESTING: int
 SMALL_BYTES: int
 STAGING_ALIGNMENT: int
@@ -64,6 +65,15 @@ class Prefer(enum.Enum):
     STOCK = 2
     SAFETENSORS = 3
 
+class Target(enum.Enum):
+    HUGGING_FACE = 0
+    SAFETENSORS = 1
+    TORCH = 2
+    SHARDKEEP = 3
+
+_Report: TypeAlias = dict[str, Any]
+# exclusions, prefix, renames, dtype
+_Choice: TypeAlias = tuple[list[str], str, list[tuple[str, str]], str | None]
 _Dims: TypeAlias = Sequence[int]
 # offsets, sizes
 _Box: TypeAlias = tuple[_Dims, _Dims]
@@ -248,6 +258,51 @@ class Checkpoint:
     def listed(self) -> list[tuple[str, Kind, int]]: ...
     def present_to_planner(self, session: Session, with_containers: bool, /) -> bytes: ...
 
+# The tools behind the command, within one session. Their results are what --json prints.
+class Tools:
+    def __init__(self, session: Session, memory: int, prefer: Prefer, /) -> None: ...
+    # The bytes done, and in all. Any thread may ask.
+    @property
+    def progress(self) -> tuple[int, int]: ...
+    def inspect(
+        self, parts: list[Store], pattern: str | None, values: bool, statistics: bool, /
+    ) -> _Report: ...
+    def list_run(self, root: Store, /) -> list[_Report]: ...
+    def verify(self, parts: list[Store], requires_finite: bool, /) -> _Report: ...
+    def diff(
+        self,
+        a: list[Store],
+        b: list[Store],
+        absolute: float,
+        relative: float,
+        ignores_dtype: bool,
+        prefix_a: str,
+        prefix_b: str,
+        /,
+    ) -> _Report: ...
+    def convert(
+        self,
+        parts: list[Store],
+        destination: tuple[Store, Store, bytes],
+        target: Target,
+        choice: _Choice,
+        max_shard_bytes: int | None,
+        companions: Store | None,
+        overwrites: bool,
+        /,
+    ) -> _Report: ...
+    def gc(self, parts: list[Store], deletes: bool, least_seconds: float, /) -> list[_Report]: ...
+    def repair(self, parts: list[Store], backups: list[Store], only_shows: bool, /) -> _Report: ...
+    def doctor(
+        self,
+        store: Store,
+        local_path: bytes | None,
+        checkpoint_bytes: int | None,
+        trial_bytes: int,
+        /,
+    ) -> list[_Report]: ...
+
+def enclosing_checkpoint(path: bytes, /) -> bytes: ...
 def fail_at_exit() -> None: ...
 def dtype_size(name: str, /) -> int: ...
 def storage_dtype(class_name: str, /) -> str: ...

@@ -91,8 +91,12 @@ def load(
 
 
 def open_checkpoint(call: Call, prefer: Preference) -> _core.Checkpoint:
+    return _core.Checkpoint(call.session, call.store, core_preference(prefer))
+
+
+def core_preference(prefer: Preference) -> _core.Prefer:
     check_choice("prefer", prefer, *_PREFERENCES)
-    return _core.Checkpoint(call.session, call.store, _PREFERENCES[prefer])
+    return _PREFERENCES[prefer]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardkeep import _core
 from shardkeep._adapters.numpy import NumpyArray
-from shardkeep._call import Call, collective
+from shardkeep._call import Access, Call, collective
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._load import Preference, open_checkpoint
 from shardkeep._paths import Location, PathLike
@@ -43,7 +43,9 @@ def open(
     A tensor has `shape` and `dtype`, and indexing it reads just that part into a NumPy array. Any
     other entry is returned as its value. The options are those of `load`, and apply to each read.
     """
-    with collective("open", path, "self", timeout, memory, storage_options) as call:
+    with collective(
+        "open", path, "self", timeout, memory, storage_options, access=Access.LOOKS
+    ) as call:
         checkpoint = open_checkpoint(call, prefer)
         return Reader(checkpoint, call.location, Decoder(allow), timeout, memory)
 
@@ -107,7 +109,7 @@ class Reader(Mapping[str, Any]):
     @contextmanager
     def _reading(self) -> Iterator[Call]:
         # The checkpoint reads through the store that it was opened with, and not through this one.
-        with self._lock, collective("read", *self._arguments) as call:
+        with self._lock, collective("read", *self._arguments, access=Access.LOOKS) as call:
             yield call
 
     def _fill(self, source: int, array: NumpyArray) -> None:

@@ -43,6 +43,15 @@ class Location:
     def __fspath__(self) -> str:
         return os.fsdecode(self.resolved)
 
+    def parent(self) -> "Location":
+        url = self.url and replace(
+            self.url,
+            text=posixpath.dirname(self.url.text.rstrip("/")),
+            key=posixpath.dirname(self.url.key),
+        )
+        resolved = os.path.dirname(self.resolved)
+        return Location(os.path.dirname(self.typed) or resolved, resolved, url)
+
     def child(self, name: str) -> "Location":
         url = self.url and replace(
             self.url,

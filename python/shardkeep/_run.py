@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._call import Call, collective
+from shardkeep._call import Access, Call, collective
 from shardkeep._errors import CheckpointError
 from shardkeep._paths import Location, PathLike, locate
 from shardkeep._pending import Lane
@@ -49,7 +49,7 @@ class Run:
             self.catalog.scan(call.session, call.store)
 
     def scan(self) -> None:
-        with self._call("list the steps in", self.root) as call:
+        with self._call("list the steps in", self.root, access=Access.LISTS) as call:
             self.catalog.scan(call.session, call.store)
 
     def location_of(self, step: int) -> Location:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.checkpoint import FileSystemReader
 
+from support.command import report
 from support.ranks import free_port
 
 
@@ -59,3 +60,9 @@ def test_stock_fails_the_same_job(hosts, second_host, import_path):
     ]
     assert (hosts[second_host] / "ckpt/__1_0.distcp").stat().st_size == 0
     assert not (hosts[1] / "ckpt/.metadata").exists()
+
+    found = report("verify", *(hosts[host] / "ckpt" for host in (0, second_host)), status=1)
+    assert [(one["kind"], one["key"]) for one in found["problems"]] == [("missing", "layer.weight")]
+    assert all(word in " ".join(found["advice"]) for word in ("SPMDSavePlanner", "__1_0.distcp"))
+    if second_host:
+        assert "rank 0" in report("verify", hosts[1] / "ckpt", status=1)["advice"][0]

@@ -1,0 +1,101 @@
+#include "tools.h"
+
+#include "reports.h"
+#include "tools/keys.h"
+
+namespace shardkeep::bindings {
+namespace {
+
+using Choice = std::tuple<std::vector<std::string>, std::string, decltype(ExportChoice::renames),
+                          std::optional<std::string>>;
+
+class Tools {
+ public:
+  Tools(Session& session, std::int64_t memory, Prefer prefer)
+      : context_{&session, &progress_, memory, prefer} {}
+
+  [[nodiscard]] std::pair<std::int64_t, std::int64_t> progress() const {
+    return {progress_.done, progress_.total};
+  }
+
+  nb::object run(auto tool, const auto&... arguments) {
+    return report(without_gil([&] { return tool(context_, arguments...); }));
+  }
+  nb::object run_on(auto tool, Store& store, const auto&... arguments) {
+    return report(without_gil([&] { return tool(context_, store, arguments...); }));
+  }
+
+ private:
+  Progress progress_;
+  ToolContext context_;
+};
+
+nb::object run_convert(Tools& self, const Stores& parts,
+                       const std::tuple<Store*, Store*, nb::bytes>& where, Target target,
+                       const Choice& choice, std::optional<std::int64_t> max_shard_bytes,
+                       Store* companions, bool overwrites) {
+  const auto& [excluded, prefix, renames, dtype] = choice;
+  return self.run(
+      convert, parts,
+      Destination{std::get<0>(where), std::get<1>(where), from_bytes(std::get<2>(where))},
+      ConvertOptions{target,
+                     {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr},
+                     max_shard_bytes,
+                     companions,
+                     overwrites});
+}
+
+nb::object run_doctor(Tools& self, Store& store, const std::optional<nb::bytes>& path,
+                      std::optional<std::int64_t> checkpoint_bytes, std::int64_t trial_bytes) {
+  return self.run_on(diagnose, store,
+                     DoctorOptions{path ? std::optional(from_bytes(*path)) : std::nullopt,
+                                   checkpoint_bytes, trial_bytes});
+}
+
+}  // namespace
+
+void bind_tools(nb::module_& module) {
+  nb::enum_<Target>(module, "Target")
+      .value("HUGGING_FACE", Target::HuggingFace)
+      .value("SAFETENSORS", Target::Safetensors)
+      .value("TORCH", Target::Torch)
+      .value("SHARDKEEP", Target::Shardkeep);
+
+  using nb::arg;
+  nb::class_<Tools>(module, "Tools")
+      .def(nb::init<Session&, std::int64_t, Prefer>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("progress", &Tools::progress)
+      .def(
+          "inspect",
+          [](Tools& self, const Stores& parts, const std::optional<std::string>& pattern,
+             bool values, bool statistics) {
+            return self.run(inspect, parts, InspectOptions{pattern, values, statistics});
+          },
+          arg(), arg().none(), arg(), arg())
+      .def("list_run", [](Tools& self, Store& root) { return self.run_on(list_run, root); })
+      .def("verify", [](Tools& self, const Stores& parts,
+                        bool requires_finite) { return self.run(verify, parts, requires_finite); })
+      .def("diff",
+           [](Tools& self, const Stores& a, const Stores& b, double absolute, double relative,
+              bool ignores_dtype, const std::string& prefix_a, const std::string& prefix_b) {
+             return self.run(
+                 diff, a, b,
+                 DiffOptions{{absolute, relative}, ignores_dtype, {prefix_a, prefix_b}});
+           })
+      .def("convert", run_convert, arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg())
+      .def("gc",
+           [](Tools& self, const Stores& parts, bool deletes, double least_seconds) {
+             const std::chrono::duration<double> age(least_seconds);
+             return self.run(collect_garbage, parts,
+                             GcOptions{deletes, std::chrono::duration_cast<Clock::Duration>(age)});
+           })
+      .def("repair", [](Tools& self, const Stores& parts, const Stores& backups,
+                        bool only_shows) { return self.run(repair, parts, backups, only_shows); })
+      .def("doctor", run_doctor, arg(), arg().none(), arg().none(), arg());
+  module.def("enclosing_checkpoint", [](const nb::bytes& path) {
+    return to_bytes(enclosing_checkpoint(from_bytes(path)));
+  });
+  module.attr("TOOL_MEMORY") = limits::kToolMemory;
+}
+
+}  // namespace shardkeep::bindings

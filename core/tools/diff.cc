@@ -1,0 +1,255 @@
+#include "tools/diff.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/crc32.h"
+#include "geometry/cast.h"
+#include "tools/keys.h"
+#include "tools/opened.h"
+#include "tools/value_text.h"
+
+namespace shardkeep {
+namespace {
+
+using Difference = Comparison::Difference;
+using Kind = Difference::Kind;
+
+class Side {
+ public:
+  Side(const ToolContext& context, const Stores& parts, const std::string& prefix,
+       const char* option) try
+      : opened(context, parts) {
+    const std::string start = prefix.empty() || prefix.ends_with('.') ? prefix : prefix + ".";
+    std::vector<std::string> all;
+    for (const Leaf& leaf : list_leaves(opened.manifest())) {
+      all.push_back(leaf.name);
+      if (!leaf.name.starts_with(start)) continue;
+      names.push_back(leaf.name.substr(start.size()));
+      arrays.emplace(names.back(), leaf.array);
+      names_by_array_.emplace(leaf.array, names.back());
+    }
+    if (names.empty() && !start.empty()) fail_for_key(option, prefix, all);
+  } catch (const Error& error) {
+    throw Error(concat(parts.front()->path_of(""), ": ", error.what()), error.cause());
+  }
+
+  /// Null for a value.
+  [[nodiscard]] const DType* dtype(int array) const {
+    const Array& stored = opened.manifest().arrays[array];
+    return stored.is_value ? nullptr : stored.dtype;
+  }
+  [[nodiscard]] const Layout& layout(int array) const { return opened.manifest().layout_of(array); }
+  [[nodiscard]] std::string summary(int array) const {
+    return dtype(array) == nullptr
+               ? "a value"
+               : concat(dtype(array)->name, " ", shape_text(layout(array).shape));
+  }
+
+  /// A name of the same array that `other` has, if there is one.
+  [[nodiscard]] const std::string* twin_in(const Side& other, int array) const {
+    const auto [first, end] = names_by_array_.equal_range(array);
+    const auto found = std::find_if(
+        first, end, [&](const auto& one) { return other.arrays.contains(one.second); });
+    return found == end ? nullptr : &found->second;
+  }
+
+  Opened opened;
+  std::vector<std::string> names;
+  std::map<std::string, int> arrays;
+
+ private:
+  std::multimap<int, std::string> names_by_array_;
+};
+
+struct Pair {
+  std::string name;
+  int a;
+  int b;
+};
+
+/// Enough of an item to show it and to tell it from another.
+struct ItemText {
+  std::string shown;
+  std::pair<std::size_t, std::uint32_t> digest;
+
+  static ItemText of(const std::string& item) {
+    // Only references that repeat can make the text so much longer. Then the bytes decide.
+    const std::size_t limit = (16 * item.size()) + limits::kShownValueBytes;
+    const std::string text = value_text(item, limit);
+    const std::string& telling = text.size() >= limit ? item : text;
+    return {value_text(item, limits::kListedValueBytes),
+            {std::hash<std::string>{}(telling), crc32(bytes_of(telling))}};
+  }
+};
+
+class Differ {
+ public:
+  Differ(const ToolContext& context, const Stores& a, const Stores& b, DiffOptions options)
+      : context_(&context),
+        options_(std::move(options)),
+        a_(context, a, options_.prefixes[0], "--prefix-a"),
+        b_(context, b, options_.prefixes[1], "--prefix-b") {}
+
+  Comparison run() {
+    for (const std::string& name : a_.names) {
+      if (b_.arrays.contains(name)) pair_up({name, a_.arrays.at(name), b_.arrays.at(name)});
+    }
+    list_unshared(a_, b_, Kind::OnlyInA);
+    list_unshared(b_, a_, Kind::OnlyInB);
+    if (out_.shared == 0 && !out_.differences.empty()) {
+      out_.notes.emplace_back(
+          "no key is in both; if one has them in a subtree, name that with --prefix-a or "
+          "--prefix-b");
+    }
+    set_opaque_aside();
+    compare_items();
+    compare_elements();
+    return std::move(out_);
+  }
+
+ private:
+  void pair_up(const Pair& pair) {
+    ++out_.shared;
+    const DType* a = a_.dtype(pair.a);
+    const DType* b = b_.dtype(pair.b);
+    if (a == nullptr && b == nullptr) {
+      items_.push_back(pair);
+    } else if (a == nullptr || b == nullptr || a_.layout(pair.a).shape != b_.layout(pair.b).shape) {
+      report(pair, Kind::Shape);
+    } else {
+      const bool is_comparable = a == b || can_cast(*a, *b);
+      if (a != b && (!options_.ignores_dtype || !is_comparable)) report(pair, Kind::DType);
+      if (is_comparable) tensors_.push_back(pair);
+    }
+  }
+
+  Difference& report(const Pair& pair, Kind kind) {
+    return out_.differences.emplace_back(pair.name, kind, a_.summary(pair.a), b_.summary(pair.b));
+  }
+
+  void list_unshared(const Side& side, const Side& other, Kind kind) {
+    for (const std::string& name : side.names) {
+      if (other.arrays.contains(name)) continue;
+      const int array = side.arrays.at(name);
+      if (const std::string* twin =
+              side.twin_in(other, array)) {  // an export keeps one of a tied pair
+        out_.notes.push_back(concat(in_quotes(name), " is only in ",
+                                    kind == Kind::OnlyInA ? "A" : "B", ", where it is tied to ",
+                                    in_quotes(*twin)));
+        continue;
+      }
+      Difference& found = out_.differences.emplace_back(name, kind);
+      (kind == Kind::OnlyInA ? found.a : found.b) = side.summary(array);
+    }
+  }
+
+  /// Tensor subclasses can be compared only as pickles, piece by piece.
+  void set_opaque_aside() {
+    const auto opaque_in = [&](Side& side, int Pair::* array) {
+      std::vector<int> arrays(tensors_.size());
+      std::ranges::transform(tensors_, arrays.begin(), array);
+      return side.opened.find_opaque(arrays);
+    };
+    const std::vector<bool> in_a = opaque_in(a_, &Pair::a);
+    const std::vector<bool> in_b = opaque_in(b_, &Pair::b);
+    const std::vector<Pair> all = std::exchange(tensors_, {});
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (!in_a[i] && !in_b[i]) {
+        tensors_.push_back(all[i]);
+      } else if (in_a[i] && in_b[i] && is_all_pickled(a_, all[i].a) &&
+                 is_all_pickled(b_, all[i].b) &&
+                 a_.layout(all[i].a).pieces == b_.layout(all[i].b).pieces) {
+        items_.push_back(all[i]);
+      } else {
+        report(all[i], Kind::Unknown);
+      }
+    }
+  }
+
+  static bool is_all_pickled(Side& side, int array) {
+    for (PieceId id{array, 0}; id.piece < side.layout(array).pieces.size(); ++id.piece) {
+      if (side.opened.checkpoint().placement(id).form != Placement::Form::Pickled) return false;
+    }
+    return true;
+  }
+
+  std::vector<ItemText> item_texts(Side& side, int Pair::* array) {
+    std::vector<PieceId> pieces;
+    for (const Pair& pair : items_) {
+      for (PieceId id{pair.*array, 0}; id.piece < side.layout(id.array).pieces.size(); ++id.piece)
+        pieces.push_back(id);
+    }
+    std::vector<ItemText> texts;
+    side.opened.read_items(pieces, [&](std::size_t /*position*/, const std::string& item) {
+      texts.push_back(ItemText::of(item));
+    });
+    return texts;
+  }
+
+  void compare_items() {
+    const std::vector<ItemText> a = item_texts(a_, &Pair::a);
+    const std::vector<ItemText> b = item_texts(b_, &Pair::b);
+    std::size_t end = 0;
+    for (const Pair& pair : items_) {
+      std::size_t i = std::exchange(end, end + a_.layout(pair.a).pieces.size());
+      while (i < end && a[i].digest == b[i].digest) ++i;
+      if (i < end) out_.differences.push_back({pair.name, Kind::Value, a[i].shown, b[i].shown});
+    }
+  }
+
+  void compare_elements() {
+    std::vector<Opened::Request> requests;
+    std::int64_t widest = 1;
+    for (const Pair& pair : tensors_) {
+      requests.push_back({pair.a});
+      widest = std::max(
+          widest, b_.dtype(pair.b)->size > a_.dtype(pair.a)->size ? b_.dtype(pair.b)->size : 1);
+      context_->progress->total += a_.opened.bytes_of(pair.a);
+    }
+    std::vector<Discrepancy> found(tensors_.size());
+    const Buffer first(a_.opened.wave_bytes());
+    const Buffer second(a_.opened.wave_bytes());
+    for (Opened::Wave& wave : a_.opened.plan_waves(requests, widest)) {
+      Opened::Wave same;
+      for (const Slab& slab : wave) {
+        const int array = tensors_[slab.request].b;
+        same.push_back(
+            {slab.request, array, View::packed(slab.view.box, *b_.dtype(array), nullptr)});
+      }
+      a_.opened.read(wave, first);
+      b_.opened.read(same, second);
+      for (std::size_t i = 0; i < wave.size(); ++i) {
+        found[wave[i].request].add(wave[i].view, same[i].view, options_.tolerance);
+        context_->progress->done += wave[i].view.bytes();
+      }
+    }
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      if (found[i].largest > out_.largest) {
+        out_.largest = found[i].largest;
+        out_.largest_in = tensors_[i].name;
+      }
+      if (found[i].elements == 0) continue;
+      Difference& difference = report(tensors_[i], Kind::Elements);
+      difference.discrepancy = found[i];
+      difference.elements = Box::whole(a_.layout(tensors_[i].a).shape).elements();
+    }
+  }
+
+  const ToolContext* context_;
+  DiffOptions options_;
+  Side a_;
+  Side b_;
+  std::vector<Pair> tensors_;
+  std::vector<Pair> items_;
+  Comparison out_;
+};
+
+}  // namespace
+
+Comparison diff(const ToolContext& context, const Stores& a, const Stores& b,
+                const DiffOptions& options) {
+  return Differ(context, a, b, options).run();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,321 @@
+#include "tools/doctor.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <iomanip>
+#include <map>
+#include <set>
+
+#include "engine/checkpoint.h"
+#include "engine/save.h"
+#include "engine/step_directory.h"
+#include "engine/store_scope.h"
+#include "store/subdirectory.h"
+
+namespace shardkeep {
+namespace {
+
+namespace fs = std::filesystem;
+using Level = Finding::Level;
+using Names = std::vector<std::string>;
+
+std::string size_text(double bytes) {
+  constexpr std::array kUnits{"B", "kB", "MB", "GB", "TB", "PB"};
+  std::size_t unit = 0;
+  for (; bytes >= 999.5 && unit + 1 < kUnits.size(); ++unit) bytes /= 1000;
+  return concat(std::setprecision(3), bytes, " ", kUnits.at(unit));
+}
+
+std::string host_name() {
+  const std::string machine = machine_identity();
+  return machine.substr(0, machine.find('/'));
+}
+
+Finding judge_space(fs::path path, const Mount& mount, std::optional<std::int64_t> needed) {
+  if (mount.kind == Mount::Kind::Gcsfuse || mount.kind == Mount::Kind::Mountpoint)
+    return {Level::Fine, "space", "a bucket has no limit"};
+  std::error_code error;
+  while (!fs::exists(path, error) && path.has_relative_path()) path = path.parent_path();
+  const fs::space_info space = fs::space(path, error);
+  if (error)
+    return {Level::Warning, "space", "it cannot be told: " + error.message(), "look with df"};
+  const auto free = static_cast<double>(space.available);
+  const std::string text =
+      concat(size_text(free), " free of ", size_text(static_cast<double>(space.capacity)));
+  const char* remedy =
+      "free some space or choose another place; a save needs room beside the checkpoints that are "
+      "kept";
+  if (needed && free < 2 * static_cast<double>(*needed)) {
+    return {Level::Problem, "space",
+            concat(text, ", and an overwrite holds two checkpoints of ",
+                   size_text(static_cast<double>(*needed))),
+            remedy};
+  }
+  if (needed)
+    return {Level::Fine, "space",
+            concat(text, ", which holds ", space.available / *needed, " checkpoints")};
+  if (space.available < space.capacity / 20) return {Level::Warning, "space", text, remedy};
+  return {Level::Fine, "space", text + "; pass --size to compare that with a checkpoint"};
+}
+
+bool may_exist(Store& store) {
+  bool exists = true;
+  succeeds([&] { exists = store.list("").has_value(); });
+  return exists;
+}
+
+class Doctor {
+ public:
+  Doctor(const ToolContext& context, Store& store, DoctorOptions options)
+      : session_(context.session),
+        memory_(context.memory),
+        store_(&store),
+        options_(std::move(options)),
+        existed_(may_exist(store)),
+        trial_(store, session_->exchange(0, [&](const auto& /*arrivals*/) {
+          return ".shardkeep-doctor-" + to_hex(session_->clock().random(), 16);
+        })) {}
+
+  std::vector<Finding> run() {
+    std::vector<Finding> own{{Level::Fine, "storage", "a bucket or another URL"}};
+    if (options_.local_path) {
+      const Mount mount = Mount::of(*options_.local_path);
+      own = {judge_mount(mount),
+             judge_space(*options_.local_path, mount, options_.checkpoint_bytes)};
+    }
+    own.push_back(try_access());
+    share(own);
+    const bool has_access = std::ranges::none_of(findings_, [](const Finding& one) {
+      return one.topic == "access" && one.level == Level::Problem;
+    });
+    try {
+      if (has_access && session_->size() > 1) find_sharing();
+      if (has_access) try_round_trip();
+      session_->barrier();
+    } catch (...) {
+      clean_up();
+      throw;
+    }
+    clean_up();
+    return std::move(findings_);
+  }
+
+ private:
+  [[nodiscard]] std::string marker() const { return "rank-" + std::to_string(session_->rank()); }
+
+  Finding try_access() {
+    const char* step = "list";
+    try {
+      store_->list("");
+      step = "write";
+      trial_.make_directory("");
+      write_file(trial_, marker(), bytes_of("first"));
+      step = "replace a file";
+      trial_.replace(marker(), marker() + ".new", bytes_of("second"));
+      step = "read back";
+      if (read_file(trial_, marker(), limits::kBlockBytes) != "second")
+        fail("a file does not hold what was written");
+      step = "delete";
+      write_file(trial_, marker() + ".old", bytes_of("third"));
+      trial_.remove(marker() + ".old");
+      return {Level::Fine, "access", "files can be listed, written, replaced, read and deleted"};
+    } catch (const Error& error) {
+      session_->poll()();
+      return {Level::Problem, "access", concat("cannot ", step, " here: ", error.what()),
+              "give the job's user the right to list, read, write and delete here, or choose "
+              "another path"};
+    }
+  }
+
+  /// What only some ranks find names their hosts.
+  void share(const std::vector<Finding>& own) {
+    findings_ = session_->exchange(std::pair(host_name(), own), [](const auto& all) {
+      std::vector<Finding> joined;
+      std::map<Finding, std::pair<std::size_t, std::set<std::string>>> finders;
+      for (std::size_t topic = 0; topic < 3; ++topic) {
+        for (const auto& [host, findings] : all) {
+          if (topic >= findings.size()) continue;
+          // One finding for each topic and level: free space differs by the second.
+          const Finding& one = findings[topic];
+          auto& [count, hosts] = finders[{one.level, one.topic, "", one.remedy}];
+          if (count++ == 0) joined.push_back(one);
+          hosts.insert(host);
+        }
+      }
+      for (Finding& one : joined) {
+        const auto& [count, hosts] = finders[{one.level, one.topic, "", one.remedy}];
+        if (count < all.size())
+          one.text += concat(" (", count, " of the ranks, on ",
+                             short_list({hosts.begin(), hosts.end()}), ")");
+      }
+      return joined;
+    });
+  }
+
+  /// A rank sees the markers of those that share its directory.
+  void find_sharing() {
+    int lowest = session_->rank();
+    for (const std::string& name : trial_.list("").value_or(Names{})) {
+      const std::string number = name.substr(name.find('-') + 1);
+      if (is_number(number) && number.size() < 9) lowest = std::min(lowest, std::stoi(number));
+    }
+    findings_.push_back(
+        session_->exchange(std::pair(lowest, host_name()), [](const auto& all) -> Finding {
+          std::map<int, std::pair<Ranks, std::set<std::string>>> groups;
+          for (int rank = 0; rank < std::ssize(all); ++rank) {
+            groups[all[rank].first].first.push_back(rank);
+            groups[all[rank].first].second.insert(all[rank].second);
+          }
+          Names texts;
+          for (const auto& [first, group] : groups) {
+            texts.push_back(concat("[", name_ranks(group.first), " on ",
+                                   short_list({group.second.begin(), group.second.end()}), "]"));
+          }
+          if (groups.size() == 1)
+            return {Level::Fine, "sharing", "all see one directory: " + texts.front()};
+          return {Level::Warning, "sharing",
+                  concat("the ranks see ", groups.size(),
+                         " different directories: ", short_list(texts)),
+                  "shardkeep saves and loads there, but a lost host takes its part along: pass "
+                  "copies=2, or use a shared place. Stock DCP needs a shared one"};
+        }));
+  }
+
+  void try_round_trip() {
+    try {
+      time_round_trip();
+    } catch (const Error& error) {
+      if (session_->size() > 1) throw;  // only the end of the session frees the others
+      session_->poll()();
+      findings_.push_back(
+          {Level::Problem, "speed", concat("a trial checkpoint failed: ", error.what()),
+           "look at the free space, quotas and limits on file size, or choose another path"});
+    }
+  }
+
+  /// Each rank loads what the next one saved, which between private directories tries the network.
+  void time_round_trip() {
+    const std::int64_t bytes = options_.trial_bytes;
+    const Buffer buffer(bytes);
+    const auto word_at = [](int rank, std::int64_t at) {
+      return (static_cast<std::uint64_t>(at) + rank + 1) * 0x9E3779B97F4A7C15U;
+    };
+    const auto part_of = [&](int rank) {
+      const DType& dtype = dtype_named("uint8");
+      return LocalArray{&dtype,
+                        {session_->size() * bytes},
+                        {View::packed({{rank * bytes}, {bytes}}, dtype, buffer.data())},
+                        0,
+                        "",
+                        false};
+    };
+    for (std::int64_t at = 0; at + 8 <= bytes; at += 8)
+      store_as(buffer.data() + at, word_at(session_->rank(), at));
+    const State state{{{}, {0, Key::of("trial"), NodeKind::Tensor, "", 0, kNone, {}}},
+                      {part_of(session_->rank())},
+                      {}};
+    const int next = (session_->rank() + 1) % session_->size();
+    const double saving = timed(
+        [&] { Save(*session_, trial_, state, nullptr, {.memory = memory_}).write_and_commit(); });
+    std::memset(buffer.data(), 0, bytes);
+    const double loading = timed([&] {
+      Checkpoint(trial_, survey(*session_, trial_))
+          .read(*session_, {{part_of(next)}, {0}}, nullptr, memory_);
+    });
+    for (std::int64_t at = 0; at + 8 <= bytes; at += 8) {
+      if (load_as<std::uint64_t>(buffer.data() + at) != word_at(next, at))
+        fail_damaged("the trial checkpoint came back changed");
+    }
+    const auto total = static_cast<double>(bytes * session_->size());
+    Finding found{Level::Fine, "speed",
+                  concat(size_text(total), " saved at ", size_text(total / saving),
+                         "/s, and loaded at ", size_text(total / loading), "/s")};
+    if (options_.checkpoint_bytes) {
+      const double seconds = static_cast<double>(*options_.checkpoint_bytes) * saving / total;
+      found.text += concat("; at that rate a checkpoint takes ", std::fixed, std::setprecision(1),
+                           seconds, " s");
+      if (2 * seconds > static_cast<double>(limits::kDefaultTimeout.count())) {
+        found.level = Level::Warning;
+        found.remedy =
+            "raise timeout=, and save in the background; more hosts may also be faster than this "
+            "trial";
+      }
+    }
+    findings_.push_back(std::move(found));
+  }
+
+  /// By the slowest rank.
+  double timed(const std::function<void()>& work) {
+    session_->barrier();
+    const Clock::Duration start = session_->clock().now();
+    work();
+    const auto own = (session_->clock().now() - start).count();
+    return static_cast<double>(
+               session_->exchange(own, [](const auto& all) { return std::ranges::max(all); })) /
+           1e6;
+  }
+
+  void clean_up() {
+    session_->on_failure(nullptr);  // this does its work, and its store will be gone
+    Clock& clock = session_->clock();
+    const PollScope scope([&clock, end = clock.now() + limits::kFirstAttempt] {
+      if (clock.now() >= end) fail("the storage does not answer");
+    });
+    for (const char* suffix : {"", ".new", ".old"})
+      succeeds([&] { trial_.remove(marker() + suffix); });
+    succeeds([&] {
+      retract_step(trial_, StepStyle::Own);
+      remove_step_data(trial_, StepStyle::Own);
+    });
+    if (!existed_) succeeds([&] { store_->remove_directory(""); });
+  }
+
+  Session* session_;
+  std::int64_t memory_;
+  Store* store_;
+  DoctorOptions options_;
+  bool existed_;  // before the ranks meet to name the next, and so before any makes it
+  Subdirectory trial_;
+  std::vector<Finding> findings_;
+};
+
+}  // namespace
+
+Finding judge_mount(const Mount& mount) {
+  const std::string text =
+      concat(mount.type.empty() ? "a file system" : mount.type, " at ", mount.point.string());
+  const auto finding = [&](Level level, const char* more, const char* remedy) {
+    return Finding{level, "storage", text + more, remedy};
+  };
+  if (mount.is_memory()) {
+    return finding(Level::Warning, ", which takes the job's memory and is gone after a reboot",
+                   "save to a disk or a bucket");
+  }
+  if (mount.type == "overlay") {
+    return finding(Level::Warning, ", which is gone with its container",
+                   "save to a mounted volume or a bucket");
+  }
+  switch (mount.kind) {
+    case Mount::Kind::Gcsfuse:
+      return finding(Level::Warning, ", whose caches can make stock DCP miss or mix checkpoints",
+                     "load with shardkeep, and leave --kernel-list-cache-ttl-secs off; the gs:// "
+                     "URL needs no mount");
+    case Mount::Kind::Mountpoint:
+      return finding(Level::Warning, " (Mountpoint for S3), which cannot rename",
+                     "mount with --allow-overwrite and --allow-delete, or pass the s3:// URL");
+    case Mount::Kind::OtherFuse:
+      return finding(Level::Warning, ", a kind of mount whose caches and syncs are unknown",
+                     "pass the storage's own URL, if it has one");
+    case Mount::Kind::Nfs: return finding(Level::Fine, ", over the network", "");
+    case Mount::Kind::Local: break;
+  }
+  return finding(Level::Fine, "", "");
+}
+
+std::vector<Finding> diagnose(const ToolContext& context, Store& store,
+                              const DoctorOptions& options) {
+  const StoreScope scope(*context.session, store);
+  return Doctor(context, store, options).run();
+}
+
+}  // namespace shardkeep

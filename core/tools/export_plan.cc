@@ -1,0 +1,158 @@
+#include "tools/export_plan.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+#include "plan/selection.h"
+#include "tools/keys.h"
+
+namespace shardkeep {
+namespace {
+
+std::string without_final_dot(std::string name) {
+  if (name.ends_with('.')) name.pop_back();
+  return name;
+}
+
+/// Drops the nodes that are left out, and all below them.
+std::vector<Node> pruned(const std::vector<Node>& nodes) {
+  std::vector<Node> kept;
+  std::vector<int> numbers(nodes.size(), kNone);
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    const Node& node = nodes[i];
+    if (i > 0 && (node.is_left_out || numbers[node.parent] == kNone)) continue;
+    numbers[i] = static_cast<int>(kept.size());
+    kept.push_back(node);
+    if (i > 0) kept.back().parent = numbers[node.parent];
+  }
+  return kept;
+}
+
+void exclude(std::vector<Node>& nodes, const std::vector<std::string>& patterns) {
+  const std::vector<std::string> names = entry_names(nodes);
+  for (const std::string& pattern : patterns) {
+    bool has_matched = false;
+    for (int i = 1; i < std::ssize(nodes); ++i) {
+      if (!matches(pattern, dotted_name(nodes, i))) continue;
+      has_matched = nodes[i].is_left_out = true;
+    }
+    if (!has_matched) fail_for_key("the exclusion", pattern, names);
+  }
+  nodes = pruned(nodes);
+}
+
+void require_subtree(const char* option, const std::string& subtree,
+                     const std::vector<Node>& nodes) {
+  const std::vector<std::string> names = entry_names(nodes);
+  const auto is_within = [&](const std::string& name) {
+    return name == subtree || name.starts_with(subtree + ".");
+  };
+  if (!subtree.empty() && std::ranges::none_of(names, is_within))
+    fail_for_key(option, subtree, names);
+}
+
+void take_subtree(std::vector<Node>& nodes, const std::string& prefix) {
+  require_subtree("the prefix", prefix, nodes);
+  if (std::ranges::count(entry_names(nodes), prefix) > 0) {
+    fail("the prefix ", in_quotes(prefix),
+         " is a single entry, which would be left without a name; pass the subtree that holds it");
+  }
+  nodes = pruned(apply_selection(nodes, {{{prefix}}, {{prefix, ""}}}));
+}
+
+void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
+  for (auto& [from, to] : renames) {
+    from = without_final_dot(from);
+    to = without_final_dot(to);
+    require_subtree("the rename of", from, nodes);
+  }
+  const bool was_flat = std::ranges::all_of(
+      nodes, [](const Node& node) { return node.parent == kNone || is_leaf(node.kind); });
+  nodes = apply_selection(nodes, {{}, renames});
+  if (!was_flat) return;
+  // A model's state dict stays one.
+  std::vector<Node> flat{nodes.front()};
+  for (int i = 1; i < std::ssize(nodes); ++i) {
+    if (!is_leaf(nodes[i].kind)) continue;
+    Node& leaf = flat.emplace_back(nodes[i]);
+    if (std::exchange(leaf.parent, 0) != 0) leaf.key = Key::of(dotted_name(nodes, i));
+  }
+  nodes = std::move(flat);
+}
+
+/// Puts the lowest rank's version in the place of each node that has several, and returns their
+/// names.
+std::vector<std::string> settle_versions(std::vector<Node>& nodes) {
+  std::vector<Node> settled;
+  std::vector<std::string> names;
+  const auto children = list_children(nodes);
+  const std::function<void(int, int)> add = [&](int number, int parent) {
+    const Key key = nodes[number].key;
+    if (has_versions(nodes[number].kind) && children[number].size() > 1)
+      names.push_back(in_quotes(dotted_name(nodes, number)));
+    while (has_versions(nodes[number].kind)) number = children[number].front();
+    const Node& node = nodes[number];
+    const auto added = static_cast<int>(settled.size());
+    settled.push_back(
+        {parent, key, node.kind, node.type, is_leaf(node.kind) ? node.array : kNone, kNone, {}});
+    for (const int child : children[number]) add(child, added);
+  };
+  add(0, kNone);
+  nodes = std::move(settled);
+  return names;
+}
+
+}  // namespace
+
+ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) {
+  ExportPlan plan{manifest.nodes, {}, {}};
+  if (!choice.excluded.empty()) exclude(plan.nodes, choice.excluded);
+  if (const std::string prefix = without_final_dot(choice.prefix); !prefix.empty())
+    take_subtree(plan.nodes, prefix);
+  if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
+  if (const auto names = settle_versions(plan.nodes); !names.empty()) {
+    plan.warnings.push_back(concat("each rank saved its own ", short_list(names),
+                                   ", and only the lowest rank's is taken"));
+  }
+  for (const Array& array : manifest.arrays) {
+    const bool is_cast = choice.dtype != nullptr && array.dtype->kind == DType::Kind::Float;
+    plan.dtypes.push_back(is_cast ? choice.dtype : array.dtype);
+  }
+  return plan;
+}
+
+std::vector<int> ExportPlan::arrays_of(NodeKind kind) const {
+  std::set<int> arrays;
+  for (const Node& node : nodes) {
+    if (node.kind == kind) arrays.insert(node.array);
+  }
+  return {arrays.begin(), arrays.end()};
+}
+
+std::string ExportPlan::name_of(int array) const {
+  const auto node = std::ranges::find(nodes, array, &Node::array);
+  return in_quotes(dotted_name(nodes, static_cast<int>(node - nodes.begin())));
+}
+
+const DType& float_dtype_named(std::string name) {
+  const std::string typed = name;
+  for (char& letter : name)
+    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
+  const std::map<std::string, std::string> aliases{
+      {"bf16", "bfloat16"}, {"fp16", "float16"},  {"f16", "float16"},   {"half", "float16"},
+      {"fp32", "float32"},  {"f32", "float32"},   {"float", "float32"}, {"fp64", "float64"},
+      {"f64", "float64"},   {"double", "float64"}};
+  const DType* dtype = find_dtype(aliases.contains(name) ? aliases.at(name) : name);
+  if (dtype == nullptr || dtype->kind != DType::Kind::Float) {
+    fail(in_quotes(typed),
+         " is no floating-point dtype; pass one such as bfloat16, float16 or float32");
+  }
+  return *dtype;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,182 @@
+#include "tools/gc.h"
+
+#include <algorithm>
+#include <deque>
+#include <set>
+
+#include "engine/commit.h"
+#include "engine/step_directory.h"
+#include "engine/store_scope.h"
+#include "format/manifest_json.h"
+#include "store/subdirectory.h"
+#include "tools/joined_store.h"
+#include "tools/output.h"
+#include "tools/verify.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// Collects in one directory.
+class Collector {
+ public:
+  Collector(const ToolContext& context, Stores parts, const GcOptions& options,
+            std::vector<Leftover>& out)
+      : options_(options),
+        now_(context.session->clock().unix_time()),
+        joined_(std::move(parts)),
+        out_(&out),
+        listing_(list_checkpoint(joined_)),
+        published_(DcpIndexes::read(joined_, listing_).owner),
+        newest_(find_newest_manifest(joined_, listing_).value_or(StoredManifest{})) {
+    if (newest_.id.empty()) return;
+    const Manifest manifest = decode_manifest(newest_.text);
+    is_whole_ = files_present(joined_, manifest).size() == manifest.files.size();
+  }
+
+  /// Returns whether it has deleted anything.
+  bool run() {
+    std::set<std::string> ids(listing_.data_ids.begin(), listing_.data_ids.end());
+    ids.insert(listing_.manifest_ids.begin(), listing_.manifest_ids.end());
+    ids.erase(newest_.id);
+    for (const std::string& id : ids) collect_save(id);
+    for (Store* part : joined_.parts()) {
+      const Listing listing = list_checkpoint(*part);
+      for (const std::string& id : listing.scratch_ids) collect_file(*part, scratch_name(id), id);
+      collect_unpublished(*part, "", listing.others);
+      if (newest_.id.empty()) continue;
+      const std::string directory = data_directory(newest_.id);
+      collect_unpublished(*part, directory + "/", part->list(directory).value_or(Names{}));
+    }
+    if (!listing_.stock_data.empty() && listing_.dcp_indexes.empty()) {
+      out_->push_back({joined_.path_of("__*.distcp"),
+                       bytes_of_all(joined_, "", listing_.stock_data),
+                       "data of stock DCP without an index",
+                       "shardkeep did not write it, and the index may be on another host"});
+    }
+    return has_deleted_;
+  }
+
+ private:
+  static std::int64_t bytes_of_all(Store& store, const std::string& prefix, const Names& names) {
+    std::atomic<std::int64_t> bytes = 0;
+    for_each_request(store, names.size(), [&](std::size_t i) {
+      if (const auto file = open_if_present(store, prefix + names[i])) bytes += file->size();
+    });
+    return bytes;
+  }
+
+  [[nodiscard]] std::string why_in_flight(const std::string& id) const {
+    const Clock::Duration age = now_ - time_of_save(id);
+    if (options_.least_age.count() == 0 || age >= options_.least_age) return "";
+    return concat(
+        "it began ",
+        std::max<std::int64_t>(std::chrono::duration_cast<std::chrono::minutes>(age).count(), 0),
+        " minutes ago, and may be in flight; if no job is saving here, pass --older-than 0");
+  }
+
+  std::string why_spared(const std::string& id) {
+    if (id == published_) {
+      return ".metadata names it, so it was committed; run `shardkeep repair`";
+    }
+    if (id < newest_.id) {
+      if (published_ > newest_.id || !is_whole_) {
+        return "the save that replaced it is not whole here; if each host has a directory of its "
+               "own, pass them all";
+      }
+      return why_in_flight(newest_.id).empty() ? "" : why_in_flight(id);
+    }
+    if (read_file(joined_, manifest_name(id), limits::kManifestBytes)
+            .value_or("")
+            .ends_with("}\n")) {
+      return "its manifest was written to the end, so it may be a damaged checkpoint; run "
+             "`shardkeep verify`";
+    }
+    // The commit comes first in rank 0's directory, and a crash can keep it from the others.
+    const Names files = joined_.list(data_directory(id)).value_or(Names{});
+    if (!is_whole_ || (!files.empty() && std::ranges::count(files, "0.distcp") == 0)) {
+      return "rank 0 may have committed it in a directory of its own; pass all hosts' directories";
+    }
+    return why_in_flight(id);
+  }
+
+  void collect_save(const std::string& id) {
+    const std::string reason = why_spared(id);
+    const std::string directory = data_directory(id);
+    const char* what =
+        id < newest_.id ? "a save that a later one has replaced" : "a save that never finished";
+    if (id == published_) what = "a save whose manifest is damaged, missing or replaced";
+    for (Store* part : joined_.parts()) {
+      const auto files = part->list(directory);
+      const std::int64_t manifest_bytes = bytes_of_all(*part, "", {manifest_name(id)});
+      if (!files && !open_if_present(*part, manifest_name(id))) continue;
+      out_->push_back(
+          {part->path_of(files ? directory : manifest_name(id)),
+           manifest_bytes + bytes_of_all(*part, directory + "/", files.value_or(Names{})), what,
+           reason});
+    }
+    if (!reason.empty() || !options_.deletes) return;
+    // It may have committed since the listing.
+    if (id > newest_.id && find_successor(joined_, newest_.id)) {
+      fail("a save has just finished in ", joined_.path_of(""), "; run this again");
+    }
+    for (Store* part : joined_.parts()) part->remove(manifest_name(id));
+    for (Store* part : joined_.parts()) remove_data_directory(*part, id);
+    has_deleted_ = true;
+  }
+
+  void collect_unpublished(Store& part, const std::string& prefix, const Names& names) {
+    for (const std::string& name : names) {
+      if (const auto id = unpublished_id(name)) collect_file(part, prefix + name, *id);
+    }
+  }
+
+  void collect_file(Store& part, const std::string& name, const std::string& id) {
+    const std::string reason = why_in_flight(id);
+    out_->push_back({part.path_of(name), bytes_of_all(part, "", {name}),
+                     "a file that never got its name", reason});
+    if (!reason.empty() || !options_.deletes) return;
+    part.remove(name);
+    has_deleted_ = true;
+  }
+
+  GcOptions options_;
+  Clock::Duration now_;
+  JoinedStore joined_;
+  std::vector<Leftover>* out_;
+  Listing listing_;
+  std::string published_;
+  StoredManifest newest_;
+  bool is_whole_ = true;
+  bool has_deleted_ = false;
+};
+
+}  // namespace
+
+std::vector<Leftover> collect_garbage(const ToolContext& context, const Stores& parts,
+                                      const GcOptions& options) {
+  JoinedStore root(parts);
+  const StoreScope scope(*context.session, root);
+  const Listing listing = list_checkpoint(root);
+  if (!listing.exists)
+    fail("there is no such directory; check the path", root.traits().why_invisible);
+  std::vector<Leftover> leftovers;
+  Collector(context, parts, options, leftovers).run();
+  for (const std::string& name : listing.others) {
+    if (!step_number(StepStyle::Own, name) && !step_number(StepStyle::Xla, name)) continue;
+    std::deque<Subdirectory> directories;
+    Stores step;
+    for (Store* part : parts) {
+      Subdirectory& directory = directories.emplace_back(*part, name);
+      bool exists = false;
+      succeeds([&] { exists = directory.list("").has_value(); });
+      if (exists && !directory.is_link("")) step.push_back(&directory);
+    }
+    if (step.empty() || !Collector(context, step, options, leftovers).run()) continue;
+    for (Store* directory : step) directory->remove_directory("");
+  }
+  return leftovers;
+}
+
+}  // namespace shardkeep

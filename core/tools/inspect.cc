@@ -1,0 +1,221 @@
+#include "tools/inspect.h"
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <map>
+
+#include "engine/step_directory.h"
+#include "engine/store_scope.h"
+#include "format/manifest_json.h"
+#include "store/subdirectory.h"
+#include "tools/keys.h"
+#include "tools/opened.h"
+#include "tools/value_text.h"
+
+namespace shardkeep {
+namespace {
+
+using Entry = Inspection::Entry;
+
+int writer_of(const Manifest& manifest, int file) {
+  if (manifest.format == Format::Own) return manifest.files[file].stream.rank;
+  const std::string& name = manifest.files[file].name;
+  int rank = kNone;
+  if (manifest.format == Format::StockDcp && name.starts_with("__")) {
+    std::from_chars(name.data() + 2, name.data() + name.size(), rank);
+  }
+  return rank;
+}
+
+std::string shown_name(const Store& store, const Manifest& manifest, int file) {
+  const std::string name = manifest.file_name(file);
+  return name.empty() || name.starts_with("../")
+             ? std::filesystem::path(store.path_of(name)).filename().string()
+             : name;
+}
+
+std::vector<Inspection::Writer> list_writers(const Store& store, const Manifest& manifest) {
+  std::map<std::pair<int, std::string>, Inspection::Writer> writers;
+  for (int file = 0; file < std::ssize(manifest.files); ++file) {
+    const int rank = writer_of(manifest, file);
+    const std::string name = rank == kNone ? shown_name(store, manifest, file) : "";
+    Inspection::Writer& writer = writers.try_emplace({rank, name}, rank, name).first->second;
+    ++writer.files;
+    writer.bytes += manifest.files[file].size;
+  }
+  std::vector<Inspection::Writer> all;
+  all.reserve(writers.size());
+  for (auto& [key, writer] : writers) all.push_back(std::move(writer));
+  return all;
+}
+
+class Inspector {
+ public:
+  Inspector(const ToolContext& context, const Stores& parts)
+      : context_(&context), opened_(context, parts) {}
+
+  Inspection run(const InspectOptions& options) {
+    const Manifest& manifest = opened_.manifest();
+    choose(options.pattern);
+    if (leaves_.size() == 1 && entries_.front().dtype != nullptr) list_shards();
+    if (options.with_values) read_values();
+    for (std::size_t i = 0; i < leaves_.size() && options.with_statistics; ++i) {
+      if (has_numbers(i)) context_->progress->total += entries_[i].bytes;
+    }
+    for (std::size_t i = 0; i < leaves_.size(); ++i) {
+      if (options.with_values && entries_[i].dtype != nullptr)
+        attempt(i, &Inspector::read_first_elements);
+      if (options.with_statistics && has_numbers(i)) attempt(i, &Inspector::read_statistics);
+    }
+    int absent = 0;
+    for (int file = 0; file < std::ssize(manifest.files); ++file)
+      absent += opened_.checkpoint().has_file(file) ? 0 : 1;
+    return {manifest.format,
+            manifest.id,
+            manifest.world_size,
+            manifest.copies,
+            manifest.label,
+            std::move(entries_),
+            list_writers(opened_.store(), manifest),
+            absent};
+  }
+
+ private:
+  void choose(const std::optional<std::string>& pattern) {
+    const Manifest& manifest = opened_.manifest();
+    std::vector<std::string> names;
+    std::map<int, std::string> first_names;
+    for (const Leaf& leaf : list_leaves(manifest)) {
+      names.push_back(leaf.name);
+      const auto [first, is_first] = first_names.try_emplace(leaf.array, leaf.name);
+      if (pattern && !matches(*pattern, leaf.name)) continue;
+      leaves_.push_back(leaf);
+      Entry& entry = entries_.emplace_back(leaf.name);
+      for (const int node : path_to(manifest.nodes, leaf.node))
+        entry.path.push_back(manifest.nodes[node].key.text);
+      entry.bytes = opened_.bytes_of(leaf.array);
+      entry.pieces = manifest.layout_of(leaf.array).pieces.size();
+      if (!is_first) entry.tied_to = first->second;
+      if (manifest.arrays[leaf.array].is_value) continue;
+      entry.dtype = manifest.arrays[leaf.array].dtype;
+      entry.shape = manifest.layout_of(leaf.array).shape;
+    }
+    if (pattern && leaves_.empty()) fail_for_key("", *pattern, names);
+  }
+
+  void list_shards() {
+    const Manifest& manifest = opened_.manifest();
+    for (PieceId id{leaves_.front().array, 0}; id.piece < entries_.front().pieces; ++id.piece) {
+      const int file = manifest.file_of(id);
+      entries_.front().shards.push_back(
+          {manifest.box_of(id), writer_of(manifest, file),
+           manifest.format == Format::Own ? manifest.holders_of(id).size() : 0,
+           shown_name(opened_.store(), manifest, file)});
+    }
+  }
+
+  [[nodiscard]] bool has_numbers(std::size_t i) const {
+    return entries_[i].dtype != nullptr && is_numeric(*entries_[i].dtype);
+  }
+
+  /// What is wrong with one entry does not hide the others.
+  void attempt(std::size_t i, void (Inspector::*work)(std::size_t)) {
+    try {
+      (this->*work)(i);
+    } catch (const Error& error) {
+      context_->session->poll()();
+      entries_[i].remark = error.what();
+    }
+  }
+
+  void read_values() {
+    for (std::size_t i = 0; i < leaves_.size(); ++i) {
+      if (entries_[i].dtype == nullptr) attempt(i, &Inspector::read_value);
+    }
+  }
+
+  void read_value(std::size_t i) {
+    opened_.read_items(
+        {{leaves_[i].array, 0}}, [&](std::size_t /*position*/, const std::string& item) {
+          entries_[i].value = value_text(
+              item, leaves_.size() == 1 ? limits::kShownValueBytes : limits::kListedValueBytes);
+        });
+  }
+
+  void read_first_elements(std::size_t i) {
+    const Box whole = Box::whole(entries_[i].shape);
+    const std::int64_t count = std::min(
+        whole.elements(), leaves_.size() == 1 ? limits::kShownElements : limits::kListedElements);
+    if (count == 0) return;
+    Opened::Wave wave;
+    for_each_box_in_range(whole, 0, count, [&](const Box& box, std::int64_t /*first*/) {
+      wave.push_back({i, leaves_[i].array, View::packed(box, *entries_[i].dtype, nullptr)});
+    });
+    const Buffer buffer(limits::kReadBytes);
+    opened_.read(wave, buffer);
+    for (const Slab& slab : wave) {
+      std::ranges::move(first_elements(slab.view, count),
+                        std::back_inserter(entries_[i].first_elements));
+    }
+  }
+
+  void read_statistics(std::size_t i) {
+    Statistics statistics;
+    opened_.stream({{leaves_[i].array}}, [&](const Slab& slab) { statistics.add(slab.view); });
+    entries_[i].statistics = statistics;
+  }
+
+  const ToolContext* context_;
+  Opened opened_;
+  std::vector<Leaf> leaves_;
+  std::vector<Entry> entries_;
+};
+
+std::optional<RunStep> look_at_step(Store& root, const std::string& name) {
+  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
+    const auto number = step_number(style, name);
+    Subdirectory directory(root, name);
+    const auto step = number ? inspect_step(directory, style, *number) : std::nullopt;
+    if (!step) continue;
+    RunStep found{*step, name};
+    const Listing listing = list_checkpoint(directory);
+    found.id = listing.highest_id();
+    if (const auto stored = find_newest_manifest(directory, listing)) {
+      found.id = stored->id;
+      succeeds([&] {
+        for (const DataFile& file : decode_manifest(stored->text).files) found.bytes += file.size;
+      });
+    }
+    return found;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Inspection inspect(const ToolContext& context, const Stores& parts, const InspectOptions& options) {
+  return Inspector(context, parts).run(options);
+}
+
+std::vector<RunStep> list_run(const ToolContext& context, Store& root) {
+  const StoreScope scope(*context.session, root);
+  Listing listing;
+  try {
+    listing = list_checkpoint(root);
+  } catch (const Error& error) {
+    if (error.cause() != Cause::NotADirectory) throw;
+  }
+  if (!listing.manifest_ids.empty() || !listing.dcp_indexes.empty()) return {};
+  std::vector<std::optional<RunStep>> found(listing.others.size());
+  for_each_request(root, found.size(),
+                   [&](std::size_t i) { found[i] = look_at_step(root, listing.others[i]); });
+  std::vector<RunStep> steps;
+  for (std::optional<RunStep>& one : found) {
+    if (one) steps.push_back(std::move(*one));
+  }
+  std::ranges::sort(steps, {}, [](const RunStep& one) { return one.step.number; });
+  return steps;
+}
+
+}  // namespace shardkeep

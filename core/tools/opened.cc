@@ -1,0 +1,96 @@
+#include "tools/opened.h"
+
+#include <algorithm>
+#include <array>
+
+namespace shardkeep {
+
+Opened::Opened(const ToolContext& context, Stores parts)
+    : context_(context),
+      store_(std::move(parts)),
+      checkpoint_(store_, survey(*context.session, store_, context.prefer)) {}
+
+std::int64_t Opened::bytes_of(int array) const {
+  return Box::whole(manifest().layout_of(array).shape).elements() *
+         manifest().arrays[array].dtype->size;
+}
+
+std::vector<bool> Opened::find_opaque(const std::vector<int>& arrays) {
+  std::vector<bool> is_opaque(arrays.size());
+  if (!checkpoint_.may_have_opaque_pieces()) return is_opaque;
+  Destinations wholes{{}, arrays};
+  for (const int array : arrays) {
+    const DType* dtype = manifest().arrays[array].dtype;
+    const Dims& shape = manifest().layout_of(array).shape;
+    wholes.arrays.push_back(
+        {dtype, shape, {{Box::whole(shape), dtype, nullptr, {}}}, 0, "", false});
+  }
+  const auto found = checkpoint_.find_opaque(*context_.session, wholes, context_.memory / 2);
+  for (std::size_t i = 0; i < found.size(); ++i) is_opaque[i] = !found[i].empty();
+  return is_opaque;
+}
+
+void Opened::read_items(const std::vector<PieceId>& pieces,
+                        const std::function<void(std::size_t, std::string)>& take) {
+  checkpoint_.read_items(*context_.session, pieces, context_.memory / 2, take);
+}
+
+std::int64_t Opened::wave_bytes() const {
+  return std::clamp(context_.memory / 8, limits::kReadBytes, limits::kPieceBytes);
+}
+
+std::vector<Opened::Wave> Opened::plan_waves(const std::vector<Request>& requests,
+                                             std::int64_t least_element_bytes) const {
+  std::vector<Wave> waves;
+  std::int64_t room = 0;
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    const auto [array, wanted] = requests[i];
+    const DType& dtype = wanted == nullptr ? *manifest().arrays[array].dtype : *wanted;
+    const std::int64_t size = std::max(dtype.size, least_element_bytes);
+    // Halves of a wave leave less of it unused.
+    for (const Box& box :
+         split(Box::whole(manifest().layout_of(array).shape), wave_bytes() / 2 / size)) {
+      const std::int64_t bytes = round_up(box.elements() * size, limits::kStagingAlignment);
+      if (waves.empty() || bytes > room) {
+        waves.emplace_back();
+        room = wave_bytes();
+      }
+      room -= bytes;
+      waves.back().push_back({i, array, View::packed(box, dtype, nullptr)});
+    }
+  }
+  return waves;
+}
+
+void Opened::read(Wave& wave, const Buffer& buffer) {
+  Destinations destinations;
+  std::int64_t used = 0;
+  for (Slab& slab : wave) {
+    slab.view.data = buffer.data() + used;
+    used += round_up(slab.view.bytes(), limits::kStagingAlignment);
+    destinations.sources.push_back(slab.array);
+    destinations.arrays.push_back(
+        {slab.view.dtype, manifest().layout_of(slab.array).shape, {slab.view}, 0, "", false});
+  }
+  checkpoint_.read(*context_.session, destinations, nullptr, context_.memory / 2);
+}
+
+void Opened::stream(const std::vector<Request>& requests,
+                    const std::function<void(const Slab&)>& take) {
+  std::vector<Wave> waves = plan_waves(requests);
+  const std::array buffers{Buffer(wave_bytes()), Buffer(wave_bytes())};
+  std::optional<Workers> taker;
+  for (std::size_t i = 0; i < waves.size(); ++i) {
+    read(waves[i], buffers.at(i % 2));
+    if (taker) taker->wait(context_.session->poll());
+    taker.emplace(1, 1, [&, i](const Workers::Context& /*worker*/) {
+      for (const Slab& slab : waves[i]) {
+        take(slab);
+        context_.progress->done += slab.view.bytes();
+      }
+    });
+  }
+  if (taker) taker->wait(context_.session->poll());
+}
+
+}  // namespace shardkeep

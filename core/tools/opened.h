@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint.h"
+#include "tools/joined_store.h"
+
+namespace shardkeep {
+
+/// A row-major run of a stored tensor, in the dtype that it is wanted in.
+struct Slab {
+  /// The position of its Request.
+  std::size_t request = 0;
+  int array = 0;
+  View view;
+
+  [[nodiscard]] Bytes bytes() const { return {view.data, static_cast<std::size_t>(view.bytes())}; }
+};
+
+/// A checkpoint that a tool reads.
+class Opened {
+ public:
+  struct Request {
+    int array = 0;
+    /// Null for the stored one.
+    const DType* dtype = nullptr;
+  };
+  using Wave = std::vector<Slab>;
+
+  Opened(const ToolContext& context, Stores parts);
+
+  [[nodiscard]] const Manifest& manifest() const { return checkpoint_.manifest(); }
+  Checkpoint& checkpoint() { return checkpoint_; }
+  JoinedStore& store() { return store_; }
+
+  [[nodiscard]] std::int64_t bytes_of(int array) const;
+  /// Whether each has a piece that is a tensor subclass, and so no plain elements.
+  std::vector<bool> find_opaque(const std::vector<int>& arrays);
+  /// Values and opaque pieces, in order, each as torch.load takes it.
+  void read_items(const std::vector<PieceId>& pieces,
+                  const std::function<void(std::size_t, std::string)>& take);
+
+  /// Cuts whole tensors into slabs, and those into waves of at most wave_bytes() for elements of at
+  /// least `least_element_bytes`. The slabs have no memory yet.
+  [[nodiscard]] std::vector<Wave> plan_waves(const std::vector<Request>& requests,
+                                             std::int64_t least_element_bytes = 1) const;
+  [[nodiscard]] std::int64_t wave_bytes() const;
+  /// Gives the slabs places in `buffer`, which has wave_bytes(), and fills them.
+  void read(Wave& wave, const Buffer& buffer);
+  /// Hands over all slabs in order, on another thread, while the next ones are read.
+  void stream(const std::vector<Request>& requests, const std::function<void(const Slab&)>& take);
+
+ private:
+  ToolContext context_;
+  JoinedStore store_;
+  Checkpoint checkpoint_;
+};
+
+}  // namespace shardkeep

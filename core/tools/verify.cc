@@ -1,0 +1,250 @@
+#include "tools/verify.h"
+
+#include <algorithm>
+#include <map>
+
+#include "engine/store_scope.h"
+#include "format/dcp_index.h"
+#include "format/manifest_json.h"
+#include "geometry/tiling.h"
+#include "tools/check_files.h"
+#include "tools/keys.h"
+#include "tools/numbers.h"
+#include "tools/opened.h"
+#include "tools/stock_traces.h"
+
+namespace shardkeep {
+namespace {
+
+using Problem = Verification::Problem;
+using Kind = Problem::Kind;
+
+class Verifier {
+ public:
+  Verifier(const ToolContext& context, Opened& opened)
+      : context_(&context),
+        opened_(&opened),
+        manifest_(&opened.manifest()),
+        pieces_(pieces_by_file(*manifest_)) {
+    const std::vector<Leaf> leaves = list_leaves(*manifest_);
+    for (const Leaf& leaf : leaves) names_.emplace(leaf.array, leaf.name);
+    for (int node = 0; node < std::ssize(manifest_->nodes); ++node) {  // torch_xla's second copies
+      const int array = manifest_->nodes[node].array;
+      if (array != kNone && !names_.contains(array))
+        names_.emplace(array, dotted_name(manifest_->nodes, node));
+    }
+    out_ = {.format = manifest_->format,
+            .keys = static_cast<int>(leaves.size()),
+            .files = static_cast<int>(manifest_->files.size()),
+            .problems = {},
+            .advice = {},
+            .unverifiable = {}};
+  }
+
+  Verification run(bool requires_finite) {
+    const bool is_own = manifest_->format == Format::Own;
+    check_tiling();
+    check_data(is_own ? opened_->store().parts() : Stores{&opened_->store()});
+    if (is_own) check_records();
+    if (manifest_->format == Format::StockDcp) diagnose_stock(opened_->store(), *manifest_, out_);
+    if (requires_finite) check_numbers();
+    list_unverifiable();
+    return std::move(out_);
+  }
+
+ private:
+  void report(Kind kind, const std::string& what, int array, const Box& where,
+              const std::string& file) {
+    if (array == kNone) {
+      out_.problems.push_back({kind, what, {}, {}, file});
+      return;
+    }
+    if (kind != Kind::NotFinite) unsound_.insert(array);
+    const auto [first, end] = names_.equal_range(array);
+    const bool has_axes = !manifest_->arrays[array].is_value && where.axes() > 0;
+    std::for_each(first, end, [&](const auto& name) {
+      out_.problems.push_back(
+          {kind, what, name.second, has_axes ? std::optional(where) : std::nullopt, file});
+    });
+  }
+
+  void advise(const std::string& advice) {
+    if (std::ranges::count(out_.advice, advice) == 0) out_.advice.push_back(advice);
+  }
+
+  void check_tiling() {
+    for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
+      const Layout& layout = manifest_->layout_of(array);
+      if (layout.pieces.is_grid()) continue;
+      for (const auto& [kind, where] :
+           find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes())) {
+        const bool is_gap = kind == TilingFault::Kind::Gap;
+        report(is_gap ? Kind::Gap : Kind::Overlap,
+               is_gap ? "no file has these elements" : "these elements are stored twice", array,
+               where, "");
+      }
+    }
+  }
+
+  void check_data(const Stores& parts) {
+    std::vector<std::vector<int>> present;
+    std::vector<int> copies(manifest_->files.size());
+    for (Store* part : parts) {
+      for (const int file : present.emplace_back(files_present(*part, *manifest_))) {
+        ++copies[file];
+        context_->progress->total += manifest_->files[file].size;
+      }
+    }
+    std::vector<int> good_copies = copies;
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      const FileCheck check = check_files(*context_, *parts[i], *manifest_, pieces_, present[i]);
+      out_.checked_bytes += check.checked_bytes;
+      out_.unchecked_bytes += check.unchecked_bytes;
+      std::set<int> damaged;
+      for (const Flaw& flaw : check.flaws) {
+        report(Kind::Damaged, flaw.what, flaw.array, flaw.where,
+               parts[i]->path_of(manifest_->file_name(flaw.file)));
+        if (damaged.insert(flaw.file).second) --good_copies[flaw.file];
+      }
+    }
+    for (int file = 0; file < std::ssize(copies); ++file)
+      account_for(file, copies[file], good_copies[file]);
+    context_->progress->done = context_->progress->total.load();
+  }
+
+  void account_for(int file, int copies, int good_copies) {
+    const bool is_own = manifest_->format == Format::Own;
+    if (copies == 0) {
+      const std::string what =
+          is_own ? concat("the file, which rank ", manifest_->files[file].stream.rank,
+                          " wrote, is missing")
+                 : "the file is missing";
+      for (const PieceId id : pieces_[file])
+        report(Kind::Missing, what, id.array, manifest_->box_of(id), manifest_->file_name(file));
+      advise("If each host saved to a directory of its own, pass all those directories.");
+    } else if (good_copies == 0) {
+      advise(is_own ? "With a backup of this checkpoint, `shardkeep repair PATH --from BACKUP` "
+                      "restores the damaged files. Other keys still load."
+                    : "Restore the damaged files from a copy. Other keys still load.");
+    } else if (good_copies < copies) {
+      advise(
+          "Another of these directories has a good copy: run `shardkeep repair` with the same "
+          "paths.");
+    }
+  }
+
+  void check_records() {
+    const std::string name = manifest_name(manifest_->id);
+    const std::string index = build_dcp_index(*manifest_).pickle;
+    const auto check = [&](Store& part, const std::string& file, const char* role, auto is_right) {
+      const auto text = read_file(part, file, limits::kTensorBytes);
+      if (text && is_right(*text)) return;
+      report(text ? Kind::Damaged : Kind::Missing,
+             concat(role, text ? " is damaged, or is that of another save" : " is missing"), kNone,
+             {}, part.path_of(file));
+      advise(
+          "`shardkeep repair` with the same paths rewrites the manifest and .metadata. No data is "
+          "lost by those.");
+    };
+    for (Store* part : opened_->store().parts()) {
+      check(*part, name, "this copy of the manifest", is_whole_manifest);
+      if (opened_->checkpoint().has_rival()) continue;
+      check(*part, kDcpIndexName, "the index for stock DCP", [&](const std::string& text) {
+        return text == index || text == build_dcp_index(*manifest_, limits::kTensorBytes).pickle;
+      });
+    }
+  }
+
+  void check_numbers() {
+    std::vector<int> arrays;
+    for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
+      const DType& dtype = *manifest_->arrays[array].dtype;
+      const bool is_whole_number =
+          dtype.kind != DType::Kind::Float && dtype.kind != DType::Kind::Raw;
+      if (!is_whole_number && !unsound_.contains(array)) arrays.push_back(array);
+    }
+    const std::vector<bool> is_opaque = opened_->find_opaque(arrays);
+    std::vector<Opened::Request> requests;
+    std::vector<std::string> skipped;
+    for (std::size_t i = 0; i < arrays.size(); ++i) {
+      if (is_opaque[i] || !is_numeric(*manifest_->arrays[arrays[i]].dtype)) {
+        skipped.push_back(in_quotes(names_.lower_bound(arrays[i])->second));
+        continue;
+      }
+      requests.push_back({arrays[i]});
+      context_->progress->total += opened_->bytes_of(arrays[i]);
+    }
+    std::vector<Statistics> found(requests.size());
+    opened_->stream(requests, [&](const Slab& slab) { found[slab.request].add(slab.view); });
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      const Statistics& one = found[i];
+      if (one.nans + one.infinities == 0) continue;
+      report(Kind::NotFinite,
+             concat(one.nans, " NaN and ", one.infinities, " Inf, of which this is the first"),
+             requests[i].array, {one.first_not_finite, Dims(one.first_not_finite.size(), 1)}, "");
+    }
+    if (!skipped.empty())
+      out_.unverifiable.push_back("Tensor subclasses and packed dtypes are not searched for NaN: " +
+                                  short_list(skipped) + ".");
+  }
+
+  void list_unverifiable() {
+    std::vector<std::string>& notes = out_.unverifiable;
+    const Format format = manifest_->format;
+    if (format == Format::Safetensors) {
+      notes.emplace_back("safetensors has no checksums, so a changed byte of data goes unnoticed.");
+      if (manifest_->files.front().name.starts_with("shard-")) {
+        notes.emplace_back(
+            "Shards record no whole shapes, so a tensor whose end is lost just looks shorter.");
+      }
+    } else if (out_.unchecked_bytes > 0) {
+      notes.push_back(concat(out_.unchecked_bytes, " bytes were saved without a checksum."));
+    }
+    if (format == Format::StockDcp) {
+      notes.emplace_back(
+          "Stock DCP's index has no checksum, and nothing ties a data file to one save: a file of "
+          "an earlier save with the same shapes goes unnoticed.");
+    }
+  }
+
+  const ToolContext* context_;
+  Opened* opened_;
+  const Manifest* manifest_;
+  std::vector<std::vector<PieceId>> pieces_;
+  std::multimap<int, std::string> names_;  // by array
+  std::set<int> unsound_;
+  Verification out_;
+};
+
+}  // namespace
+
+std::vector<int> files_present(Store& store, const Manifest& manifest) {
+  std::vector<int> files;
+  const FileRanges absent = find_absent_files(store, manifest, {});
+  auto range = absent.begin();
+  for (int file = 0; file < std::ssize(manifest.files); ++file) {
+    if (range != absent.end() && file == range->second) ++range;
+    if (range == absent.end() || file < range->first) files.push_back(file);
+  }
+  return files;
+}
+
+Verification verify(const ToolContext& context, const Stores& parts, bool requires_finite) {
+  const StoreScope scope(*context.session, *parts.front());
+  std::optional<Opened> opened;
+  try {
+    opened.emplace(context, parts);
+  } catch (const Error& error) {
+    const bool is_damaged = error.cause() == Cause::Damaged;
+    if (!is_damaged && error.cause() != Cause::NotFound && error.cause() != Cause::Unfinished)
+      throw;
+    Verification failed;
+    failed.problems.push_back({is_damaged ? Kind::Damaged : Kind::Missing, error.what()});
+    JoinedStore all(parts);
+    succeeds([&] { diagnose_unindexed_stock(all, failed); });
+    return failed;
+  }
+  return Verifier(context, *opened).run(requires_finite);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "store/store.h"
+
+namespace shardkeep {
+
+/// Writes an uncompressed zip of any size front to back, with every entry aligned as torch.save
+/// does.
+class ZipWriter {
+ public:
+  struct Entry {
+    std::string name;
+    std::int64_t bytes = 0;
+  };
+
+  explicit ZipWriter(std::vector<Entry> entries);
+
+  [[nodiscard]] std::int64_t size() const;
+  /// The entries' contents, back to back and in any portions. After the last it ends the zip.
+  void append(FileWriter& file, Bytes data);
+
+ private:
+  [[nodiscard]] std::string header(std::size_t entry, std::int64_t offset) const;
+  [[nodiscard]] std::string descriptor(std::size_t entry) const;
+  [[nodiscard]] std::string directory() const;
+
+  std::vector<Entry> entries_;
+  std::vector<std::int64_t> offsets_;  // of each header, and of the directory
+  std::vector<std::uint32_t> crcs_;
+  std::size_t current_ = 0;
+  std::int64_t left_ = -1;  // of the current entry, once its header is written
+};
+
+}  // namespace shardkeep

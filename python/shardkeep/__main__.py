@@ -1,0 +1,5 @@
+import sys
+
+from shardkeep._command import main
+
+sys.exit(main())

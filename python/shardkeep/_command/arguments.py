@@ -1,0 +1,304 @@
+"""The verbs' arguments, and their help."""
+
+import argparse
+import math
+import re
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._convert import TARGETS
+from shardkeep._errors import CheckpointError
+from shardkeep._tools import parse_size
+
+_ABOUT = """\
+Opens, checks, compares and converts checkpoints: shardkeep's, stock DCP's, torch.save files,
+safetensors files and Hugging Face folders. A path may be a gs://, s3://, az:// or fsspec URL."""
+
+_EXIT_CODES = """\
+exit codes:
+  0    all is well
+  1    a finding: damage, a difference, a file that stays lost, or an unfit place
+  2    it could not be done: wrong arguments, no such checkpoint, no access
+  130  interrupted (143 by SIGTERM, and 141 if the output's pipe was closed)"""
+
+_PARTS = "a checkpoint; several paths are the hosts' private directories of one"
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size("it", text)
+    except CheckpointError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def _duration(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d{1,7}\.?\d*)\s*([a-z]*)\s*", text.lower(), re.ASCII)
+    if not found or found[2] not in _SECONDS:
+        raise argparse.ArgumentTypeError(f"it must be a time such as 90s, 30m or 2h, not {text!r}")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if math.isfinite(float(text)) and float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"it must be a number from 0 up, such as 1e-5, not {text!r}")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    if "=" not in text:  # not shown, as it may be a secret
+        raise argparse.ArgumentTypeError("it must be two parts with = between them")
+    first, _, second = text.partition("=")
+    return first, second
+
+
+def _key(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _verb(verbs: Any, name: str, about: str, examples: str) -> Any:
+    listed = textwrap.indent(textwrap.dedent(examples).strip(), "  ")
+    parser = verbs.add_parser(
+        name,
+        help=about,
+        description=f"{about[0].upper()}{about[1:]}.",
+        epilog=f"examples:\n{listed}\n\n{_EXIT_CODES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or every beginning of a flag would be promised too
+    )
+    add = parser.add_argument_group("for every verb").add_argument
+    add("--json", action="store_true", help="print the result as JSON")
+    add(
+        "--memory",
+        type=_size,
+        default=_core.TOOL_MEMORY,
+        metavar="SIZE",
+        help="for buffers (128MiB)",
+    )
+    add("--timeout", type=_duration, metavar="TIME", help="give up after so long")
+    add("--prefer", choices=("shardkeep", "stock"), help="where both saved to one directory")
+    add(
+        "--storage-option",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for a URL",
+    )
+    return parser.add_argument
+
+
+def _add_inspect(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "inspect",
+        "list a checkpoint's keys and shards, or a run's steps",
+        """
+        shardkeep inspect ckpt
+        shardkeep inspect ckpt 'model.layers.0.*' --stats
+        shardkeep inspect ckpt model.lm_head.weight    # one tensor: a picture of its shards
+        shardkeep inspect gs://bucket/run              # a Manager's root
+        """,
+    )
+    add("path", metavar="PATH")
+    add("key", metavar="KEY-GLOB", type=_key, nargs="?", help="a dotted name, a subtree or a glob")
+    add("--values", action="store_true", help="show values, and the first elements of tensors")
+    add("--stats", action="store_true", help="read the tensors for their min, max, mean and std")
+
+
+def _add_verify(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "verify",
+        "check every checksum, and that every tensor is whole",
+        """
+        shardkeep verify ckpt
+        shardkeep verify host0/ckpt host1/ckpt --finite
+        """,
+    )
+    add("paths", metavar="PATH", nargs="+", help=_PARTS)
+    add("--finite", action="store_true", help="also look for NaN and Inf")
+
+
+def _add_diff(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "diff",
+        "compare two checkpoints, of any layouts and formats",
+        """
+        shardkeep diff run/step-100 run/step-200
+        shardkeep diff ckpt exported --prefix-a model --ignore-dtype --rtol 0.004
+        """,
+    )
+    add("a", metavar="A")
+    add("b", metavar="B")
+    add("--atol", type=_tolerance, default=0.0, help="elements may differ by ATOL + RTOL * |B|")
+    add("--rtol", type=_tolerance, default=0.0, help="with neither, they must have the same bits")
+    add("--ignore-dtype", action="store_true", help="compare only the numbers")
+    for side in "ab":
+        add(
+            f"--prefix-{side}",
+            type=_key,
+            default="",
+            metavar="KEY",
+            help=f"take this subtree of {side.upper()}",
+        )
+
+
+def _add_convert(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "convert",
+        "write a checkpoint in another format",
+        """
+        shardkeep convert ckpt out --to hf --prefix model --dtype bf16 --config-from base-model
+        shardkeep convert ckpt model.pt --to torch --exclude optimizer
+        shardkeep convert host0/ckpt host1/ckpt ckpt --to shardkeep
+        """,
+    )
+    add("sources", metavar="SRC", nargs="+", help=_PARTS)
+    add("destination", metavar="DST", help="a file for torch and safetensors, or else a directory")
+    add("--to", choices=TARGETS, required=True)
+    add(
+        "--prefix",
+        type=_key,
+        default="",
+        metavar="KEY",
+        help="take this subtree, and strip its name",
+    )
+    add(
+        "--rename",
+        type=lambda text: _pair(_key(text)),
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="then rename a key or a subtree",
+    )
+    add(
+        "--exclude",
+        type=_key,
+        action="append",
+        default=[],
+        metavar="KEY-GLOB",
+        help="leave saved keys out",
+    )
+    add("--dtype", type=_key, help="for all floating-point tensors: bf16, fp16, fp32, ...")
+    add(
+        "--max-shard-size",
+        type=_size,
+        metavar="SIZE",
+        help="for hf (5GB); makes safetensors a directory",
+    )
+    add("--config-from", metavar="FOLDER", help="for hf: copy its config and tokenizer files")
+    add("--force", action="store_true", help="replace what is at DST")
+
+
+def _add_gc(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "gc",
+        "find the leftovers of dead saves, and delete them on request",
+        """
+        shardkeep gc run
+        shardkeep gc run --delete --older-than 2h
+        """,
+    )
+    add("paths", metavar="PATH", nargs="+", help="a checkpoint or a Manager's root, on each host")
+    add("--delete", action="store_true", help="without it, they are only shown")
+    add(
+        "--older-than",
+        type=_duration,
+        default=86400,
+        metavar="TIME",
+        help="spare saves that began since (1d)",
+    )
+
+
+def _add_repair(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "repair",
+        "rebuild .metadata, and restore damaged files from a second copy",
+        """
+        shardkeep repair ckpt
+        shardkeep repair host0/ckpt host1/ckpt      # saved with copies=2
+        shardkeep repair ckpt --from gs://bucket/backup
+        """,
+    )
+    add("paths", metavar="PATH", nargs="+", help=_PARTS)
+    add(
+        "--from",
+        dest="backups",
+        action="append",
+        default=[],
+        metavar="BACKUP",
+        help="a copy, which is only read",
+    )
+    add("--dry-run", action="store_true", help="only show what would be written")
+
+
+def _add_doctor(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "doctor",
+        "tell whether a place is fit for a long run's checkpoints",
+        """
+        shardkeep doctor /mnt/ckpt --size 80GB
+        torchrun --nnodes 4 ... -m shardkeep doctor /mnt/ckpt    # also: which hosts share it
+        """,
+    )
+    add("path", metavar="PATH")
+    add("--size", type=_size, help="of one checkpoint, to judge the space and the time")
+    add(
+        "--trial-size",
+        type=_size,
+        default=64 << 20,
+        metavar="SIZE",
+        help="what each rank saves and loads (64MiB)",
+    )
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # it takes as long to import as all the rest
+
+        print("shardkeep", version("shardkeep"))
+        parser.exit()
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "shardkeep",
+        description=_ABOUT,
+        epilog=f"`shardkeep VERB --help` has each one's options and examples.\n\n{_EXIT_CODES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB")
+    for add in (
+        _add_inspect,
+        _add_verify,
+        _add_diff,
+        _add_convert,
+        _add_gc,
+        _add_repair,
+        _add_doctor,
+    ):
+        add(verbs)
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    if not given:
+        parser.exit(2, parser.format_help())
+    if given[0] not in verbs.choices:
+        parser.parse_args(given)
+        parser.error("a verb comes first")
+    # So that an option may stand between two paths.
+    options: argparse.Namespace = verbs.choices[given[0]].parse_intermixed_args(given[1:])
+    options.verb = given[0]
+    return options

@@ -1,0 +1,77 @@
+"""Runs one of the core's tools, on paths as people type them."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._call import LONGEST_TIMEOUT, Access, collective
+from shardkeep._errors import CheckpointError
+from shardkeep._load import Preference, core_preference
+from shardkeep._paths import Location, PathLike, locate
+from shardkeep._pending import wait_for_saves
+from shardkeep._storage import StorageOptions, open_store
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(name: str, size: object) -> int:
+    """As transformers reads it: a GB has 1,000 MB, and a GiB 1,024 MiB."""
+    if isinstance(size, (int, float)) and not isinstance(size, bool) and 1 <= size < 2**62:
+        return int(size)
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        unit = (
+            (1024 if found[3] else 1000) ** (1 + "kmgtp".index(found[2].lower())) if found[2] else 1
+        )
+        if 1 <= (count := int(Decimal(found[1]) * unit)) < 2**62:
+            return count
+    raise CheckpointError(f"{name} must be a size such as 500MB or 2GiB, not {size!r}")
+
+
+def locate_checkpoint(path: PathLike) -> Location:
+    """One of a checkpoint's own files stands for all of it."""
+    location = locate(path)
+    whole = _core.enclosing_checkpoint(location.resolved)
+    for _ in range(location.resolved.count(b"/") - whole.count(b"/")):
+        location = location.parent()
+    return location
+
+
+@dataclass
+class Toolbox:
+    memory: int = _core.TOOL_MEMORY
+    timeout: float = LONGEST_TIMEOUT
+    prefer: Preference = None
+    storage_options: StorageOptions = field(default=None, repr=False)
+    # Is around the work, and may ask for the bytes done and in all.
+    watch: Callable[[Callable[[], tuple[int, int]]], AbstractContextManager[Any]] = nullcontext
+    # A session that fails uses them once more, to take back what it wrote.
+    _stores: list[_core.Store] = field(default_factory=list)
+
+    @contextmanager
+    def working(
+        self,
+        verb: str,
+        path: PathLike,
+        find: Callable[[PathLike], Location] = locate_checkpoint,
+        group: Any = "self",
+    ) -> Iterator[_core.Tools]:
+        """A failure of the body says "cannot `verb` `path`"."""
+        arguments = group, self.timeout, self.memory, self.storage_options, find
+        with collective(verb, path, *arguments, access=Access.LOOKS) as call:
+            tools = _core.Tools(call.session, call.memory, core_preference(self.prefer))
+            with self.watch(lambda: tools.progress):
+                yield tools
+
+    def store(self, location: Location) -> _core.Store:
+        wait_for_saves(None, only_to=location.resolved)
+        self._stores.append(open_store(location, self.storage_options))
+        return self._stores[-1]
+
+    def parts(self, paths: Sequence[PathLike]) -> list[_core.Store]:
+        """A shell's glob may well name one checkpoint twice."""
+        distinct = {place.resolved: place for place in map(locate_checkpoint, paths)}
+        return [self.store(place) for place in distinct.values()]

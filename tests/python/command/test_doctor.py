@@ -1,0 +1,61 @@
+import json
+import subprocess
+import sys
+
+from support.command import report, run
+from support.ranks import free_port
+from support.tools import full_disk
+
+QUICK = ("--trial-size", "1MB")
+
+
+def by_topic(found):
+    return {finding["topic"]: finding for finding in found["findings"]}
+
+
+def test_a_fit_place_is_left_as_it_was(path):
+    found = by_topic(report("doctor", path, *QUICK))
+    assert list(found) == ["storage", "space", "access", "speed"]
+    assert "1 MB saved at" in found["speed"]["text"]
+    assert not path.exists()
+    path.mkdir()
+    assert "FIT" in run("doctor", path, *QUICK).out
+    assert list(path.iterdir()) == []
+
+
+def test_each_finding_has_its_remedy(path):
+    space = by_topic(report("doctor", path, *QUICK, "--size", "900TB", status=1))["space"]
+    assert (space["level"], "free some space" in space["remedy"]) == ("problem", True)
+    path.write_text("a file")
+    access = by_topic(report("doctor", path / "below", status=1))["access"]
+    assert ("runs through a file" in access["text"], bool(access["remedy"])) == (True, True)
+    storage = by_topic(report("doctor", f"/dev/shm/{path.parent.name}-doctor", *QUICK))["storage"]
+    assert (storage["level"], "reboot" in storage["text"]) == ("warning", True)
+
+
+def test_a_round_trip_that_fails_is_a_finding(path):
+    with full_disk():
+        speed = by_topic(report("doctor", path, *QUICK, status=1))["speed"]
+    assert ("too large" in speed["text"], bool(speed["remedy"])) == (True, True)
+    assert not path.exists()
+
+
+def test_under_torchrun_it_tells_which_ranks_share_the_directory(hosts, tmp_path):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=3",
+        f"--master-port={free_port()}",
+    ]
+    script = 'cd host$((RANK / 2)) && exec "$0" -m shardkeep doctor ckpt --json --trial-size 1MB'
+    command = [*launcher, "--no-python", "sh", "-c", script, sys.executable]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    found = by_topic(json.loads(done.stdout))
+    assert all(
+        part in found["sharing"]["text"] for part in ("2 different", "[ranks 0, 1 on", "[rank 2 on")
+    )
+    assert "copies=2" in found["sharing"]["remedy"]
+    assert "3 MB saved" in found["speed"]["text"]
+    assert not list(tmp_path.glob("host*/*"))

@@ -1,0 +1,71 @@
+"""The command on buckets and their mounts."""
+
+import json
+import os
+
+import pytest
+import torch
+
+import shardkeep
+from support.command import refused, report
+from support.tools import assert_same, ramp
+
+pytestmark = pytest.mark.storage
+
+
+def state():
+    return {"model": {"w": ramp(3001, 1999), "b": ramp(3)}, "step": 3}
+
+
+def use_every_verb(root, local):
+    own = f"{root}/own"
+    shardkeep.save(own, state())
+    assert report("inspect", f"{own}/.metadata", "step", "--values")["entries"][0]["value"] == "3"
+    for target in ("hf", "safetensors", "torch", "shardkeep"):
+        out = f"{root}/{target}"
+        arguments = ("convert", own, out, "--to", target, "--prefix", "model")
+        report(*arguments, *("--max-shard-size", "1MB") * (target == "hf"))
+        refused(*arguments, saying=["there already"])
+        report(*arguments, "--force")
+        report("verify", out, "--finite")
+        report("diff", own, out, "--prefix-a", "model")
+    report("convert", own, f"{root}/copy", "--to", "shardkeep")
+    report("convert", f"{root}/copy", local, "--to", "torch")
+    assert_same(torch.load(local), state())
+    assert report("gc", own)["leftovers"] == report("repair", own)["written"] == []
+    report("doctor", f"{root}/fresh", "--trial-size", "1MB")
+    refused("inspect", f"{root}/fresh", saying=["no such"])
+
+
+def test_every_verb_on_a_url(url, path):
+    use_every_verb(url, path)
+
+
+def test_every_verb_on_a_mount(mounts, path):
+    use_every_verb(mounts[0] / "run", path)
+    storage = report("doctor", mounts[1], "--trial-size", "1MB")["findings"][0]
+    assert ("gcsfuse" in storage["text"], "gs://" in storage["remedy"]) == (True, True)
+
+
+def test_every_verb_through_fsspec(cloud, path):
+    use_every_verb(f"memory://{path.parent.name}", path)
+
+
+def test_a_bucket_is_repaired_from_a_disk_and_a_disk_from_a_bucket(url, path):
+    import fsspec
+
+    shardkeep.save(path, state())
+    options = json.loads(os.environ["FSSPEC_GCS"]) if url.startswith("gs") else {}
+    files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+    for file in [file for file in path.rglob("*") if file.is_file()]:
+        files.pipe_file(f"{root}/{file.relative_to(path)}", file.read_bytes())
+    data = next(path.glob("data.*/0.distcp"))
+    files.pipe_file(f"{root}/{data.relative_to(path)}", b"short")
+    files.pipe_file(f"{root}/data.{1:018}-{0:012}/0.distcp", b"dead")
+    report("verify", url, status=1)
+    report("repair", url, "--from", path)
+    assert [one["bytes"] for one in report("gc", url, "--delete")["leftovers"]] == [4]
+    assert report("gc", url)["leftovers"] == []
+    data.unlink()
+    report("repair", path, "--from", url)
+    assert_same(shardkeep.load(path), state())
