@@ -45,13 +45,13 @@ def draw(results: dict[str, Times], path: Path) -> None:
 
 def _draw_bars(panel: Any, times: dict[str, list[float]]) -> None:
     medians = {name: statistics.median(values) for name, values in times.items()}
-    end = 1.3 * max(medians.values())
+    end = 1.15 * max(map(max, times.values()))
     for name, values in times.items():
         color = {OURS: "#1f6feb", "fio": "#d8dee4"}.get(name, "#8c959f")
         label = "fio (the limit)" if name == "fio" else name
         panel.barh(label, medians[name], color=color)
         panel.plot([min(values), max(values)], [label] * 2, color="#24292f", linewidth=0.8)
-        panel.text(end * 1.02, label, f"{medians[name]:.2f}", va="center")
+        panel.text(max(values) + end / 50, label, f"{medians[name]:.2f}", va="center")
     panel.set_xlim(0, end)
     panel.set_xticks([])
     panel.tick_params(left=False)

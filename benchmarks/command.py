@@ -42,7 +42,7 @@ os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 def run(code: str, *arguments: Path | str) -> tuple[float, float, float]:
     """The seconds of the work and of the whole process, and the peak in MB."""
     start = time.perf_counter()
-    command = [sys.executable, "-W", "ignore", "-c", code + _REPORT, *map(os.fspath, arguments)]
+    command = [sys.executable, "-W", "ignore", "-c", code + _REPORT, *map(str, arguments)]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     work, peak = printed.splitlines()[-1].split()
     return float(work), time.perf_counter() - start, int(peak) * 1024 / 1e6
@@ -54,7 +54,7 @@ def measure_conversion(root: Path, state: State, rounds: int) -> None:
         "shardkeep convert": lambda: run(OURS, "convert", source, out, "--to", "torch"),
         "dcp_to_torch_save": lambda: run(STOCK, source, out),
     }
-    results = defaultdict(list)
+    results: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
     for name, counts in harness.in_turns(list(commands), rounds):
         harness.settle(harness.size_of(state))
         harness.make_cold(source)
@@ -75,7 +75,7 @@ def measure_conversion(root: Path, state: State, rounds: int) -> None:
 
 
 def measure_verification(root: Path, size: int, rounds: int) -> None:
-    times = defaultdict(list)
+    times: dict[str, list[float]] = defaultdict(list)
     saved = ["shardkeep's", "stock DCP's"]
     for name, counts in harness.in_turns([*saved, *fio.MODES], rounds):
         if name in saved:

@@ -43,7 +43,7 @@ def load_an_eighth(title: str, source: State, path: Path) -> None:
 
 
 def grow(title: str, less: State, more: State, root: Path, rounds: int) -> None:
-    times = defaultdict(list)
+    times: dict[tuple[str, bool], list[float]] = defaultdict(list)
     for source, counts in harness.in_turns([less, more], rounds):
         target = {key: torch.full_like(tensor, harness.SENTINEL) for key, tensor in source.items()}
         harness.settle(harness.size_of(source))

@@ -81,7 +81,8 @@ def slowest(step: Step, path: Path, state: State) -> float:
 
 
 def save(root: Path, rounds: int, make_state: Callable[[], State]) -> Times:
-    state, times = make_state(), defaultdict(list)
+    state = make_state()
+    times: Times = defaultdict(list)
     for name, counts in harness.in_turns(list(CONTENDERS), rounds):
         if dist.get_rank() == 0:
             shutil.rmtree(root / name, ignore_errors=True)
@@ -91,7 +92,8 @@ def save(root: Path, rounds: int, make_state: Callable[[], State]) -> Times:
 
 
 def load(root: Path, rounds: int, make_state: Callable[[], State]) -> Times:
-    state, times = make_state(), defaultdict(list)
+    state = make_state()
+    times: Times = defaultdict(list)
     shards: State = {key: tensor.to_local() for key, tensor in state.items()}  # type: ignore[attr-defined]
     expected = {key: shard.clone() for key, shard in shards.items()}
     for name, counts in harness.in_turns(list(CONTENDERS), rounds):

@@ -23,7 +23,7 @@ import fsspec
 import memory
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import SIDE, TENSORS, State, Step, seconds
+from harness import MIB, SIDE, TENSORS, State, Step, seconds
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
 import shardkeep
@@ -139,7 +139,7 @@ def main() -> None:
         compare(Path(root), large, DIRECT, arguments.rounds, {"save": 1.5, "load": 2})
         print("Extra peak memory in MiB")
         for name in ("41 tensors, 1 GB", "41 staged tensors, 1 GB"):
-            for budget in (512 * memory.MIB, 64 * memory.MIB):
+            for budget in (512 * MIB, 64 * MIB):
                 memory.report(name, "s3://bkt/memory", budget)
         print(f"2,000 tensors of 16 KiB, with {DELAY * 1000:.0f} ms added to each request")
         small = {f"layer{n}": torch.randn(64, 64) for n in range(2000)}

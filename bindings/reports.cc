@@ -8,6 +8,7 @@ namespace shardkeep::bindings {
 namespace {
 
 /// Anything that can be a value in a record.
+// NOLINTBEGIN(misc-explicit-constructor): to convert is all that it is for
 struct Field {
   Field(nb::object made) : object(std::move(made)) {}
   Field(const std::string& text) : object(to_text(text)) {}
@@ -27,11 +28,12 @@ struct Field {
 
   nb::object object;
 };
+// NOLINTEND(misc-explicit-constructor)
 
 nb::object record(std::initializer_list<std::pair<const char*, Field>> fields) {
   const nb::dict made;
   for (const auto& [name, field] : fields) made[name] = field.object;
-  return made;
+  return nb::borrow(made);
 }
 
 nb::object each(const auto& items, auto describe) {
@@ -83,7 +85,7 @@ nb::object describe_entry(const Inspection::Entry& entry) {
                  {"path", entry.path},
                  {"dtype", only_if(is_tensor, is_tensor ? std::string(entry.dtype->name) : "")},
                  {"shape", only_if(is_tensor, entry.shape)},
-                 {"bytes", entry.bytes},
+                 {"bytes", only_if(is_tensor, entry.bytes)},
                  {"pieces", entry.pieces},
                  {"tied_to", unless_empty(entry.tied_to)},
                  {"value", entry.value},
@@ -98,7 +100,8 @@ nb::object describe_entry(const Inspection::Entry& entry) {
 nb::object report(const Inspection& found) {
   const bool is_own = found.format == Format::Own;
   const StepLabel label = found.label.value_or(StepLabel{});
-  return record({{"format", format_name(found.format)},
+  return record({{"ok", !found.is_damaged},
+                 {"format", format_name(found.format)},
                  {"saved_at", time_of(found.id)},
                  {"ranks", only_if(is_own, found.world_size)},
                  {"copies", found.copies},

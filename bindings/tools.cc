@@ -77,17 +77,20 @@ void bind_tools(nb::module_& module) {
                         bool requires_finite) { return self.run(verify, parts, requires_finite); })
       .def("diff",
            [](Tools& self, const Stores& a, const Stores& b, double absolute, double relative,
-              bool ignores_dtype, const std::string& prefix_a, const std::string& prefix_b) {
+              bool ignores_dtype, const std::string& prefix_a, const std::string& prefix_b,
+              const std::vector<std::string>& excluded) {
              return self.run(
                  diff, a, b,
-                 DiffOptions{{absolute, relative}, ignores_dtype, {prefix_a, prefix_b}});
+                 DiffOptions{{absolute, relative}, ignores_dtype, {prefix_a, prefix_b}, excluded});
            })
       .def("convert", run_convert, arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg())
       .def("gc",
-           [](Tools& self, const Stores& parts, bool deletes, double least_seconds) {
+           [](Tools& self, const Stores& parts, bool deletes, double least_seconds,
+              bool has_all_hosts) {
              const std::chrono::duration<double> age(least_seconds);
              return self.run(collect_garbage, parts,
-                             GcOptions{deletes, std::chrono::duration_cast<Clock::Duration>(age)});
+                             GcOptions{deletes, std::chrono::duration_cast<Clock::Duration>(age),
+                                       has_all_hosts});
            })
       .def("repair", [](Tools& self, const Stores& parts, const Stores& backups,
                         bool only_shows) { return self.run(repair, parts, backups, only_shows); })

@@ -1,4 +1,5 @@
 // Runs the real planning, manifest and control code for simulated ranks.
+#include <charconv>
 #include <iomanip>
 #include <iostream>
 #include <span>
@@ -45,7 +46,7 @@ void print_requests(int ranks) {
 
 void run(int ranks, const std::string& only) {
   std::cout << ranks << " ranks and 1,000 tensors, with no cached plan\n\n"
-            << "| Layout | Pieces | Plan and proof, s | Their memory, MB | Received, MB "
+            << "| Layout | Pieces | Plan and proof, CPU s | Their memory, MB | Received, MB "
                "| Manifest, MB | A rank's load plan, ms | .metadata, s | Its size, MB |\n"
             << "|---|---|---|---|---|---|---|---|---|\n";
   for (const Job& job : {
@@ -73,8 +74,9 @@ void run(int ranks, const std::string& only) {
 
 int main(int count, char** values) try {
   const std::span arguments(values, count);
-  const int ranks = count > 1 ? std::atoi(arguments[1])
-                              : 16384;  // NOLINT(bugprone-unchecked-string-to-number-conversion)
+  const std::string_view given = count > 1 ? arguments[1] : "16384";
+  int ranks = 0;
+  std::from_chars(given.begin(), given.end(), ranks);
   if (ranks < 2048 || ranks % 128 != 0) {
     shardkeep::fail("usage: scale [RANKS [LAYOUT]], with a multiple of 128 from 2048 up");
   }

@@ -137,6 +137,7 @@ SHARDKEEP_CLMUL std::uint32_t crc_clmul(Bytes data, std::uint32_t crc) {
 template <bool kCopies>
 SHARDKEEP_DOUBLE_CLMUL __m256i two_lanes_at(std::size_t at, const std::byte* data,
                                             std::byte* copy) {
+  // NOLINTNEXTLINE(misc-const-correctness): the asm writes it
   __m256i lanes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + at));
   if constexpr (kCopies) {
     asm("" : "+x"(lanes));  // loaded just once, as another thread may be changing the source

@@ -59,7 +59,7 @@ std::string audit(Session& session, const Manifest& manifest, const Evidence& ev
     own.receipts.push_back(Receipt::of(manifest, file));
   }
   std::string text;
-  const Doubts doubts = session.exchange(own, [&](std::vector<Summary> all) {
+  const Doubts doubts = session.exchange(own, [&](const std::vector<Summary>& all) {
     std::vector<Receipt> receipts;
     ReplicaDigests digests;
     for (const Summary& one : all) {

@@ -79,6 +79,11 @@ class Checkpoint {
   void read_items(Session& session, const std::vector<PieceId>& pieces, std::int64_t memory,
                   const std::function<void(std::size_t, std::string)>& take);
 
+  /// See Reader::complete_tallies.
+  void finish_checks(Session& session) {
+    with_reader(session, limits::kReadBytes, [](Reader& reader) { reader.complete_tallies(); });
+  }
+
  private:
   void with_reader(Session& session, std::int64_t memory, const std::function<void(Reader&)>& work);
   std::set<PieceId> locate(Reader& reader, const Destinations& destinations);

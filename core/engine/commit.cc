@@ -87,11 +87,12 @@ bool publish(Session& session, Store& store, const Commit& commit) {
     session.allow_commit();
     write_manifest(session, store, manifest);  // the commit
   }
-  manifest.text = session.offer(std::move(manifest.text), commit.is_leader);
+  session.barrier();
   // No cache can hold this name as missing, for nobody has ever asked for it. So if it is absent,
   // this directory is not the one that rank 0 sees.
   const bool is_private = session.rank() != 0 && commit.is_leader &&
                           !open_if_present(store, manifest_name(manifest.id));
+  manifest.text = session.offer(std::move(manifest.text), is_private);
   if (is_private) write_manifest(session, store, manifest);
   if (session.rank() != 0 && !is_private) return false;
   // Hosts that share a directory, but not rank 0's, may both get here.

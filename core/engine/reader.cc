@@ -67,11 +67,13 @@ std::string Reader::path_of(int file) const { return store_->path_of(manifest_->
 
 void Reader::find_company(const std::set<PieceId>& pieces) {
   if (session_->size() == 1) return;
-  // Two sets that have much in common are likely to share one of their lowest hashes.
+  // Two sets that have many bytes in common are likely to share one of their lowest draws.
   const std::uint32_t machine = crc32(bytes_of(machine_identity()));
   std::set<std::uint64_t> lowest;
   for (const PieceId id : pieces) {
-    lowest.insert(std::hash<std::string>{}(wire::encode(std::pair(machine, id))));
+    if (manifest_->piece_bytes(id) < limits::kAlignment) continue;  // such as each optimizer step
+    const std::uint64_t draw = std::hash<std::string>{}(wire::encode(std::pair(machine, id)));
+    lowest.insert(draw / static_cast<std::uint64_t>(manifest_->piece_bytes(id)));
     if (lowest.size() > limits::kSampledPieces) lowest.erase(std::prev(lowest.end()));
   }
   has_company_ = session_->route(std::vector(lowest.begin(), lowest.end()), [](const auto& all) {
@@ -228,12 +230,32 @@ void Reader::verify(const Read::Span& span, Bytes data) {
   }
 }
 
+void Reader::complete_tallies() {
+  const std::int64_t block_bytes = manifest_->block_bytes;
+  while (!tallies_->empty()) {
+    const Tally open = tallies_->begin()->second;
+    const Extent& extent = open.extent;
+    const auto file = store_->open(manifest_->file_name(extent.file));
+    for (std::int64_t block = 0; block < std::ssize(open.blocks); ++block) {
+      if (open.blocks[block]) continue;
+      session_->poll()();
+      const std::int64_t at = block * block_bytes;
+      const std::string bytes =
+          read_range(*file, extent.offset + at, std::min(block_bytes, extent.bytes - at));
+      if (tally(extent, block, crc32(bytes_of(bytes)))) continue;
+      fail_damaged(path_of(extent.file), " is damaged: the zip entry at byte ", extent.offset,
+                   " fails its checksum; `shardkeep verify` names its keys");
+    }
+  }
+}
+
 /// False if this block is the last of its extent to be read, and the extent fails its checksum.
 bool Reader::tally(const Extent& extent, std::int64_t block, std::uint32_t crc) {
   const std::int64_t block_bytes = manifest_->block_bytes;
   std::unique_lock lock(mutex_);
   const auto entry = tallies_->try_emplace({extent.file, extent.offset, extent.bytes}).first;
   Tally& tally = entry->second;
+  tally.extent = extent;
   tally.blocks.resize(ceil_div(extent.bytes, block_bytes));
   if (!std::exchange(tally.blocks[block], crc)) ++tally.seen;
   if (tally.seen < tally.blocks.size()) return true;

@@ -32,6 +32,7 @@ class Reader {
   struct Tally {
     std::vector<std::optional<std::uint32_t>> blocks;
     std::size_t seen = 0;
+    Extent extent;
   };
   /// By extent. They outlast a call, so that an extent that takes several is checked all the same.
   using Tallies = std::map<std::tuple<int, std::int64_t, std::int64_t>, Tally>;
@@ -50,6 +51,10 @@ class Reader {
 
   /// Reads as many at a time as the memory allows. `take` runs on the caller's thread, in order.
   void read_bundles(const std::vector<Bundle>& bundles, const Take& take);
+
+  /// Reads the rest of each extent that has one checksum and was read in part. For a rank that has
+  /// all files.
+  void complete_tallies();
 
   /// Runs `work`, which concerns a piece, and names the file and the key in any error from it.
   // NOLINTNEXTLINE(modernize-use-nodiscard): some work has no result

@@ -150,6 +150,13 @@ Discovery discover_all_safetensors(const Listing& listing) {
           listing.exists ? "the directory holds no safetensors file" : ""};
 }
 
+std::size_t size_of_set(const std::string& name) {
+  const auto numbered = Numbered::of(name);
+  if (!numbered) return 1;
+  // DCP's writer numbers the files of each rank, and does not tell how many ranks there are.
+  return std::max<std::size_t>(numbered->count, name.starts_with("shard-") ? 2 : 1);
+}
+
 TypedHeader read_header(Store& store, const std::string& name) {
   return about_file(name, [&]() -> TypedHeader {
     const auto file = open_if_present(store, name);

@@ -26,6 +26,9 @@ Discovery discover_in_directory(Store& store, const Listing& listing);
 /// As DCP's Hugging Face reader has it: all safetensors files in the directory.
 Discovery discover_all_safetensors(const Listing& listing);
 
+/// The size of the set that a file is one of, as its name tells; otherwise 1.
+std::size_t size_of_set(const std::string& name);
+
 /// A Header, and the format that it is of.
 using TypedHeader = std::pair<Format, Header>;
 

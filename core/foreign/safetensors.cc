@@ -64,6 +64,10 @@ class FileMerger {
                             : Json::object();
     const std::int64_t data_start = kHeaderOffset + std::ssize(header.bytes);
     const int file = builder_.use_file(header.file, header.file_size);
+    for (const auto& [name, stored] : metadata.items()) {
+      if (stored.is_string() && name != "format" && json.contains(stored.get<std::string>()))
+        aliases_.emplace(name, stored);
+    }
     std::multimap<Dims, std::string> in_file_order;
     for (const auto& [name, entry] : json.items()) {
       in_file_order.emplace(entry.at("data_offsets").get<Dims>(), name);
@@ -100,7 +104,10 @@ class FileMerger {
       node.key = Key::of(name);
       builder_.tree().add(std::move(node));
     }
-    return builder_.finish();
+    Manifest manifest = builder_.finish();
+    std::ranges::copy_if(aliases_, std::back_inserter(manifest.aliases),
+                         [&](const auto& alias) { return !tensors_.contains(alias.first); });
+    return manifest;
   }
 
  private:
@@ -137,6 +144,7 @@ class FileMerger {
 
   ManifestBuilder builder_{Format::Safetensors};
   std::vector<std::string> names_;
+  std::map<std::string, std::string> aliases_;
   std::map<std::string, Tensor> tensors_;
 };
 
@@ -163,6 +171,12 @@ Manifest read_safetensors(const std::vector<Header>& headers) {
 std::string_view safetensors_code(const DType& dtype) {
   const auto* known = std::ranges::find(kDTypeNames, dtype.name, &Names::second);
   return known == kDTypeNames.end() ? "" : known->first;
+}
+
+std::map<std::string, std::string> weight_map_in(std::string_view index) {
+  return parsing([&] {
+    return Json::parse(index).at("weight_map").get<std::map<std::string, std::string>>();
+  });
 }
 
 std::vector<std::string> files_in_json_index(std::string_view text) {

@@ -1,6 +1,7 @@
 // Reads safetensors files, and the JSON index of a Hugging Face folder.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,5 +22,8 @@ std::string_view safetensors_code(const DType& dtype);
 
 /// The files that an index such as model.safetensors.index.json names.
 std::vector<std::string> files_in_json_index(std::string_view text);
+
+/// For each key, its file.
+std::map<std::string, std::string> weight_map_in(std::string_view index);
 
 }  // namespace shardkeep

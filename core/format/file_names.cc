@@ -33,9 +33,8 @@ bool is_stock_data(std::string_view name) {
 std::optional<int> number_between(std::string_view name, const char* prefix, const char* suffix) {
   const std::string_view digits = between(name, prefix, suffix);
   unsigned number = 0;
-  const char* const end = digits.data() + digits.size();
   if (digits.empty() || digits.size() > 9 || (digits.size() > 1 && digits.front() == '0') ||
-      std::from_chars(digits.data(), end, number).ptr != end) {
+      std::from_chars(digits.begin(), digits.end(), number).ptr != digits.end()) {
     return std::nullopt;
   }
   return static_cast<int>(number);

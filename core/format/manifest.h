@@ -102,6 +102,8 @@ struct Manifest {
   std::vector<std::string> replaces;
   /// The .metadata that a stock checkpoint was read from, for planners that ask for it.
   std::string stock_index;
+  /// Names that a safetensors file has left out, each with the stored one that it is tied to.
+  std::vector<std::pair<std::string, std::string>> aliases;
 
   [[nodiscard]] const Layout& layout_of(int array) const { return layouts[arrays[array].layout]; }
   [[nodiscard]] Box box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }

@@ -228,6 +228,8 @@ class ManifestReader {
       // A level of the state can take two nodes: its versions, and one version.
       require(!is_leaf(parent_kind) && depths[node.parent] <= 2 * limits::kNesting, "parent");
       if (is_container(parent_kind)) node.key = key(keys[i]);
+      require(parent_kind == NodeKind::Mapping || has_versions(parent_kind) || node.key.is_index(),
+              "key");
       depths[i] = depths[node.parent] + 1;
       has_child[node.parent] = true;
     }

@@ -31,14 +31,14 @@ IoTrial::Turn IoTrial::next(IoMode mode, std::int64_t bytes) {
   if (mode != IoMode::Auto) return {mode == IoMode::Direct, false};
   const std::scoped_lock lock(mutex_);
   if (moved_ >= limits::kBytesBetweenTrials) {
-    moved_ = 0;
+    moved_ = recorded_in_stage_ = 0;
+    stage_ = 0;
     scores_ = {};
   }
   // All threads change over together, in an order that cancels a steady drift.
   constexpr std::array kIsDirect{true, false, false, true};
-  const auto stage = static_cast<std::size_t>(moved_ / limits::kTrialStageBytes);
   moved_ += bytes;
-  if (stage < kIsDirect.size()) return {kIsDirect.at(stage), true};
+  if (stage_ < kIsDirect.size()) return {kIsDirect.at(stage_), true, stage_};
   // Direct I/O leaves more of the processor and the cache to training, so it wins a near tie.
   constexpr double kClearLead = 1.15;
   const auto& [buffered, direct] = scores_;
@@ -51,6 +51,11 @@ void IoTrial::record(Turn turn, std::int64_t bytes, std::chrono::duration<double
   Score& score = turn.is_direct ? scores_.back() : scores_.front();
   score.bytes += static_cast<double>(bytes);
   score.seconds += time.count();
+  if (turn.stage != stage_) return;
+  recorded_in_stage_ += bytes;
+  if (recorded_in_stage_ < limits::kTrialStageBytes) return;
+  recorded_in_stage_ = 0;
+  ++stage_;
 }
 
 IoTrial& IoTrial::of_reads(std::uint64_t device) { return trial_of(device, false); }

@@ -29,6 +29,7 @@ class IoTrial {
     bool is_direct = false;
     /// If so, its time up to the device is to be recorded.
     bool is_timed = false;
+    std::size_t stage = 0;
   };
 
   /// How to move the next `bytes`.
@@ -47,6 +48,8 @@ class IoTrial {
 
   std::mutex mutex_;
   std::int64_t moved_ = 0;
+  std::size_t stage_ = 0;
+  std::int64_t recorded_in_stage_ = 0;
   std::array<Score, 2> scores_;  // buffered, and direct
 };
 

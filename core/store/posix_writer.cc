@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <future>
-#include <optional>
+#include <utility>
 
 #include "base/stream_copy.h"
 #include "store/descriptor.h"
@@ -92,6 +92,7 @@ class PosixWriter final : public FileWriter {
   }
 
   void close() override {
+    if (turn_.is_timed) record_stretch();
     if (turn_.is_direct) queue_->drain();
     // Neither call is ever repeated: a second one can succeed although the data is lost.
     if (::fsync(file_.get()) != 0) fail_to("sync", file_.path());
@@ -105,21 +106,21 @@ class PosixWriter final : public FileWriter {
     if (turn_.is_direct && !turn.is_direct) queue_->drain();
     if (!turn_.is_direct && turn.is_direct && !file_.set_direct(true)) turn = {};
     if (turn.is_direct && !queue_)
-      queue_.emplace(file_, std::bit_floor<std::uint64_t>(queue_bytes_));
+      queue_ = std::make_unique<DirectQueue>(file_, std::bit_floor<std::uint64_t>(queue_bytes_));
     turn_ = turn;
     started_ = written_;
     stretch_start_ = std::chrono::steady_clock::now();
   }
 
   void record_stretch() {
+    const std::int64_t bytes = ((written_ - 1) % limits::kStretchBytes) + 1;
     if (turn_.is_direct) {
       queue_->drain();
     } else {
-      sync_range(written_ - limits::kStretchBytes, limits::kStretchBytes,
-                 SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+      sync_range(written_ - bytes, bytes, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
       file_.drop_cached(0, written_);
     }
-    trial_->record(std::exchange(turn_, {}), limits::kStretchBytes,
+    trial_->record(std::exchange(turn_, {}), bytes,
                    std::chrono::steady_clock::now() - stretch_start_);
   }
 
@@ -152,7 +153,7 @@ class PosixWriter final : public FileWriter {
   std::chrono::steady_clock::time_point stretch_start_;
   std::int64_t written_ = 0;
   std::int64_t started_ = 0;  // on its way to the disk
-  std::optional<DirectQueue> queue_;
+  std::unique_ptr<DirectQueue> queue_;
 };
 
 }  // namespace

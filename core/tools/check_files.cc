@@ -74,7 +74,7 @@ class Checker {
 
  private:
   /// Returns the failure, if it is the checkpoint's.
-  std::string attempt(const std::function<void()>& work) {
+  static std::string attempt(const std::function<void()>& work) {
     try {
       work();
       return "";
@@ -150,7 +150,12 @@ class Checker {
       reader_.read_bundles(
           {{id, {placement.extent}}}, [&](std::size_t /*position*/, const auto& parts) {
             const std::string item = placement.is_compressed ? decompress_zstd(parts[0]) : parts[0];
-            has_checksums = Zip::begins(item);
+            // A planner may store any bytes, but what ends as a zip must be one.
+            constexpr std::size_t kEndRecordBytes = 22;
+            has_checksums = Zip::begins(item) ||
+                            (item.size() > kEndRecordBytes &&
+                             item.substr(item.size() - kEndRecordBytes).starts_with("PK\5\6"));
+            if (has_checksums && !Zip::begins(item)) fail_damaged("no zip begins there");
             if (has_checksums) verify_zip(item);
           });
     });
@@ -178,6 +183,7 @@ class Checker {
 
   void read_all() {
     std::vector<Want> wants;
+    wants.reserve(stretches_.size());
     // The plan has no use for the piece, so that carries the stretch's position.
     for (const Stretch& one : stretches_) {
       wants.push_back(

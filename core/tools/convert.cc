@@ -1,10 +1,12 @@
 #include "tools/convert.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 #include "engine/store_scope.h"
 #include "tools/exporters.h"
+#include "tools/keys.h"
 
 namespace shardkeep {
 namespace {
@@ -14,6 +16,21 @@ namespace {
                   " is there already; choose another path, or pass --force (in Python, force=True) "
                   "to replace it",
               Cause::AlreadyExists);
+}
+
+std::string real_path(const std::string& path) {
+  std::error_code error;
+  const auto real = path.starts_with('/') ? std::filesystem::canonical(path, error) : "";
+  return real.empty() ? path : real.string();
+}
+
+void warn_of_overflow(const Export& job) {
+  std::vector<std::string> names;
+  for (const int array : job.source->overflowed_arrays()) names.push_back(job.plan->name_of(array));
+  if (names.empty()) return;
+  job.result->warnings.push_back(
+      concat("there is Inf or NaN in ", short_list(names),
+             " after the cast; if the source has none, choose a wider dtype"));
 }
 
 void require_plain_tensors(const Export& job) {
@@ -46,14 +63,18 @@ void export_file(const Export& job, const Destination& destination) {
 
 void export_checkpoint(const Export& job, Store& directory, bool is_gathered) {
   const Listing listing = list_destination(directory);
-  const auto is_weights = [](const std::string& name) {
-    return name.ends_with(".safetensors") || name.starts_with("pytorch_model");
-  };
-  const bool is_taken = !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
-                        std::ranges::any_of(listing.others, is_weights);
-  for (Store* part : job.source->store().parts()) {
+  const auto would_be_hidden = std::ranges::find_if(listing.others, [](const std::string& name) {
+    return name.ends_with(".safetensors") || name.starts_with("pytorch_model") ||
+           is_step_name(name);
+  });
+  const bool is_taken = !listing.highest_id().empty() || !listing.dcp_indexes.empty();
+  for (const Store* part : job.source->store().parts()) {
     if (part->path_of("") == directory.path_of(""))
       fail("the destination is one of the sources; choose another path");
+  }
+  if (would_be_hidden != listing.others.end()) {
+    fail(directory.path_of(*would_be_hidden),
+         " is another checkpoint, which this one would hide; choose another path");
   }
   if (is_taken && !job.options->overwrites)
     fail_for_existing("a checkpoint in " + directory.path_of(""));
@@ -76,14 +97,16 @@ Output Export::replacing(Store& store, std::vector<std::string> existing) const 
   std::set<std::string> sources;
   const Manifest& manifest = source->manifest();
   for (int file = 0; file < std::ssize(manifest.files); ++file)
-    sources.insert(source->store().path_of(manifest.file_name(file)));
+    sources.insert(real_path(source->store().path_of(manifest.file_name(file))));
   for (const std::string& name : existing) {
-    if (sources.contains(store.path_of(name)) || Listing::of(std::vector{name}).others.empty()) {
+    if (sources.contains(real_path(store.path_of(name))) ||
+        Listing::of(std::vector{name}).others.empty()) {
       fail(store.path_of(name),
            " is a file of a checkpoint that is being read; choose another path");
     }
   }
-  if (!existing.empty() && !options->overwrites) fail_for_existing(store.path_of(existing.front()));
+  if (!existing.empty() && !options->overwrites)
+    fail_for_existing(concat(short_list(existing), " in ", store.path_of("")));
   return {store, std::move(existing), context->memory / 4, context->session->clock()};
 }
 
@@ -113,6 +136,7 @@ Conversion convert(const ToolContext& context, const Stores& parts, const Destin
   } else {
     export_file(job, destination);
   }
+  warn_of_overflow(job);
   return result;
 }
 

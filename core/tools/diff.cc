@@ -18,18 +18,24 @@ using Kind = Difference::Kind;
 class Side {
  public:
   Side(const ToolContext& context, const Stores& parts, const std::string& prefix,
-       const char* option) try
+       const char* option, const std::vector<std::string>& excluded) try
       : opened(context, parts) {
     const std::string start = prefix.empty() || prefix.ends_with('.') ? prefix : prefix + ".";
     std::vector<std::string> all;
+    bool has_prefix = start.empty();
     for (const Leaf& leaf : list_leaves(opened.manifest())) {
       all.push_back(leaf.name);
       if (!leaf.name.starts_with(start)) continue;
-      names.push_back(leaf.name.substr(start.size()));
+      has_prefix = true;
+      std::string name = leaf.name.substr(start.size());
+      if (std::ranges::any_of(excluded,
+                              [&](const std::string& glob) { return matches(glob, name); }))
+        continue;
+      names.push_back(std::move(name));
       arrays.emplace(names.back(), leaf.array);
       names_by_array_.emplace(leaf.array, names.back());
     }
-    if (names.empty() && !start.empty()) fail_for_key(option, prefix, all);
+    if (!has_prefix) fail_for_key(option, prefix, all);
   } catch (const Error& error) {
     throw Error(concat(parts.front()->path_of(""), ": ", error.what()), error.cause());
   }
@@ -52,6 +58,19 @@ class Side {
     const auto found = std::find_if(
         first, end, [&](const auto& one) { return other.arrays.contains(one.second); });
     return found == end ? nullptr : &found->second;
+  }
+
+  [[nodiscard]] bool has_value_around(const std::string& name) const {
+    for (std::size_t dot = name.find('.'); dot != std::string::npos;
+         dot = name.find('.', dot + 1)) {
+      const auto around = arrays.find(name.substr(0, dot));
+      if (around != arrays.end() && dtype(around->second) == nullptr) return true;
+    }
+    return false;
+  }
+  [[nodiscard]] bool has_keys_within(const std::string& name) const {
+    const auto next = arrays.lower_bound(name + ".");
+    return next != arrays.end() && next->first.starts_with(name + ".");
   }
 
   Opened opened;
@@ -88,8 +107,8 @@ class Differ {
   Differ(const ToolContext& context, const Stores& a, const Stores& b, DiffOptions options)
       : context_(&context),
         options_(std::move(options)),
-        a_(context, a, options_.prefixes[0], "--prefix-a"),
-        b_(context, b, options_.prefixes[1], "--prefix-b") {}
+        a_(context, a, options_.prefixes[0], "--prefix-a", options_.excluded),
+        b_(context, b, options_.prefixes[1], "--prefix-b", options_.excluded) {}
 
   Comparison run() {
     for (const std::string& name : a_.names) {
@@ -105,6 +124,8 @@ class Differ {
     set_opaque_aside();
     compare_items();
     compare_elements();
+    a_.opened.finish_checks();
+    b_.opened.finish_checks();
     return std::move(out_);
   }
 
@@ -115,7 +136,9 @@ class Differ {
     const DType* b = b_.dtype(pair.b);
     if (a == nullptr && b == nullptr) {
       items_.push_back(pair);
-    } else if (a == nullptr || b == nullptr || a_.layout(pair.a).shape != b_.layout(pair.b).shape) {
+    } else if (a == nullptr || b == nullptr) {
+      report(pair, Kind::Unknown);  // a NumPy array is a value in all formats but ours
+    } else if (a_.layout(pair.a).shape != b_.layout(pair.b).shape) {
       report(pair, Kind::Shape);
     } else {
       const bool is_comparable = a == b || can_cast(*a, *b);
@@ -139,8 +162,12 @@ class Differ {
                                     in_quotes(*twin)));
         continue;
       }
-      Difference& found = out_.differences.emplace_back(name, kind);
+      // Formats differ in which containers they pickle whole.
+      if (other.has_value_around(name)) continue;
+      const bool is_split = side.dtype(array) == nullptr && other.has_keys_within(name);
+      Difference& found = out_.differences.emplace_back(name, is_split ? Kind::Unknown : kind);
       (kind == Kind::OnlyInA ? found.a : found.b) = side.summary(array);
+      if (is_split) (kind == Kind::OnlyInA ? found.b : found.a) = "keys of its own";
     }
   }
 

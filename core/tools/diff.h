@@ -14,6 +14,8 @@ struct DiffOptions {
   bool ignores_dtype = false;
   /// For each side, the subtree to take without its name. Empty for all.
   std::array<std::string, 2> prefixes = {};
+  /// Names or globs, as they are after that.
+  std::vector<std::string> excluded = {};
 };
 
 struct Comparison {

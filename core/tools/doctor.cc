@@ -121,6 +121,8 @@ class Doctor {
       return {Level::Fine, "access", "files can be listed, written, replaced, read and deleted"};
     } catch (const Error& error) {
       session_->poll()();
+      if (error.cause() == Cause::NotADirectory)
+        return {Level::Problem, "access", error.what(), "pass a directory"};
       return {Level::Problem, "access", concat("cannot ", step, " here: ", error.what()),
               "give the job's user the right to list, read, write and delete here, or choose "
               "another path"};
@@ -315,6 +317,8 @@ Finding judge_mount(const Mount& mount) {
 std::vector<Finding> diagnose(const ToolContext& context, Store& store,
                               const DoctorOptions& options) {
   const StoreScope scope(*context.session, store);
+  if (options.trial_bytes > limits::kDoctorsTrialBytes)
+    fail("each rank holds its trial in memory; pass a --trial-size of 8GiB at most");
   return Doctor(context, store, options).run();
 }
 

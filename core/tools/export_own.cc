@@ -32,8 +32,9 @@ class SourceStager final : public Stager {
 
   void release(const std::vector<Portion*>& wave) override {
     buffers_.pop_front();
-    for (const Portion* portion : wave)
-      job_->context->progress->done += portion->views.front().bytes();
+    Progress& progress = *job_->context->progress;
+    for (const Portion* portion : wave) progress.done += portion->views.front().bytes();
+    if (progress.done >= progress.total) job_->source->finish_checks();  // before the commit
   }
 
   // One rank in the foreground has no replica to compare, and takes no snapshot.

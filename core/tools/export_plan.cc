@@ -43,6 +43,8 @@ void exclude(std::vector<Node>& nodes, const std::vector<std::string>& patterns)
     if (!has_matched) fail_for_key("the exclusion", pattern, names);
   }
   nodes = pruned(nodes);
+  if (std::ranges::all_of(nodes, is_container, &Node::kind))
+    fail("the exclusions leave nothing to write");
 }
 
 void require_subtree(const char* option, const std::string& subtree,
@@ -110,6 +112,13 @@ std::vector<std::string> settle_versions(std::vector<Node>& nodes) {
 
 ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) {
   ExportPlan plan{manifest.nodes, {}, {}};
+  for (const auto& [alias, stored] : manifest.aliases) {
+    const auto original = std::ranges::find(manifest.nodes, stored, &Node::dcp_name);
+    if (original == manifest.nodes.end()) continue;
+    Node twin = *original;
+    twin.key = Key::of(alias);
+    plan.nodes.push_back(std::move(twin));
+  }
   if (!choice.excluded.empty()) exclude(plan.nodes, choice.excluded);
   if (const std::string prefix = without_final_dot(choice.prefix); !prefix.empty())
     take_subtree(plan.nodes, prefix);

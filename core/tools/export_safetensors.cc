@@ -49,7 +49,10 @@ std::vector<Tensor> list_tensors(const Export& job) {
            "; leave them out, or choose a format with nesting");
     tensors.push_back({std::move(name), nodes[i].array});
   }
-  if (tensors.empty()) fail("there is no tensor to write");
+  if (tensors.empty())
+    fail(
+        "there is no tensor to write; if a whole module was pickled, load it with torch, and save "
+        "its state_dict()");
   if (!values.empty())
     job.result->warnings.push_back("safetensors holds only tensors, so it lacks " +
                                    short_list(values));
@@ -59,9 +62,9 @@ std::vector<Tensor> list_tensors(const Export& job) {
 /// transformers stores a tied weight once, and not under the name of the output layer.
 Aliases drop_tied(std::vector<Tensor>& tensors) {
   const auto is_head = [](const std::string& name) {
-    return std::ranges::any_of(
-        Names{"lm_head", "decoder.weight", "decoder.bias", "output", "proj_out", "embed_out"},
-        [&](const std::string& part) { return name.find(part) != std::string::npos; });
+    return std::ranges::any_of(std::array{".lm_head.weight", ".output.weight", ".embed_out.weight",
+                                          ".proj_out.weight", ".decoder.weight"},
+                               [&](const char* end) { return ("." + name).ends_with(end); });
   };
   std::map<int, std::string> kept;
   for (const Tensor& tensor : tensors) {
@@ -72,7 +75,7 @@ Aliases drop_tied(std::vector<Tensor>& tensors) {
   // Which other ties a model makes again cannot be told, and a second copy does no harm.
   std::erase_if(tensors, [&](const Tensor& tensor) {
     const std::string& name = kept[tensor.array];
-    return name != tensor.name && is_head(tensor.name) && aliases.emplace(tensor.name, name).second;
+    return !is_head(name) && is_head(tensor.name) && aliases.emplace(tensor.name, name).second;
   });
   return aliases;
 }
@@ -80,8 +83,9 @@ Aliases drop_tied(std::vector<Tensor>& tensors) {
 void write_file(const Export& job, Output& output, const std::string& name,
                 std::vector<Tensor> tensors, const Aliases& aliases) {
   // The widest first, so that every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater{},
-                           [&](const Tensor& one) { return job.plan->dtypes[one.array]->size; });
+  std::ranges::sort(tensors, {}, [&](const Tensor& one) {
+    return std::tuple(-job.plan->dtypes[one.array]->size, one.array, std::string_view(one.name));
+  });
   Json header;
   std::set<std::string> names;
   std::vector<Opened::Request> requests;
@@ -146,11 +150,12 @@ std::string shard_name(std::size_t number, std::size_t count) {
 
 /// Whether from_pretrained might take it for the model's weights.
 bool is_weights(const std::string& name) {
-  const bool is_shard = (name.starts_with("model-") || name.starts_with("shard-")) &&
-                        name.ends_with(".safetensors") && name.find("-of-") != std::string::npos;
-  return is_shard || name == "model.safetensors" || name == kIndexName ||
-         (name.starts_with("pytorch_model") &&
-          (name.ends_with(".bin") || name.ends_with(".bin.index.json")));
+  const auto is_shard = [&](const char* start, const char* end) {
+    return name.starts_with(start) && name.ends_with(end) && name.find("-of-") != std::string::npos;
+  };
+  return is_shard("model-", ".safetensors") || is_shard("shard-", ".safetensors") ||
+         is_shard("pytorch_model-", ".bin") || name == "model.safetensors" || name == kIndexName ||
+         name == "pytorch_model.bin" || name == "pytorch_model.bin.index.json";
 }
 
 /// The config, the tokenizer and the model's code, by name.
@@ -173,8 +178,13 @@ std::map<std::string, std::string> read_companions(const Export& job) {
                              has_suffix)) {
       continue;
     }
-    if (auto text = read_file(*folder, name, limits::kValueBytes))
+    auto text = read_file(*folder, name, limits::kCompanionBytes + 1);
+    if (text && std::ssize(*text) > limits::kCompanionBytes) {
+      job.result->warnings.push_back(
+          name + " is too large for a config or a tokenizer, and is not copied");
+    } else if (text) {
       files.emplace(name, std::move(*text));
+    }
   }
   if (is_given && files.empty()) {
     fail(folder->path_of(""),
@@ -184,17 +194,34 @@ std::map<std::string, std::string> read_companions(const Export& job) {
   return is_given || files.contains(kConfigName) ? files : std::map<std::string, std::string>{};
 }
 
+/// Where each value of this field starts. A config is edited as text: Python writes Infinity, which
+/// is no JSON.
+std::vector<std::size_t> values_of(const std::string& field, const std::string& config) {
+  std::vector<std::size_t> starts;
+  const std::string quoted = '"' + field + '"';
+  for (std::size_t at = config.find(quoted); at != std::string::npos;
+       at = config.find(quoted, at + 1)) {
+    const std::size_t start = config.find_first_not_of(": \t\r\n", at + quoted.size());
+    if (start != std::string::npos) starts.push_back(start);
+  }
+  return starts;
+}
+
 /// Makes the config name the new dtype. Returns whether it lets the model tie its embeddings.
 bool adapt_config(std::string& text, const DType* dtype) {
-  auto config = nlohmann::ordered_json::parse(text, nullptr, false);
-  if (!config.is_object()) fail(kConfigName, " is not a JSON object; correct it");
-  if (dtype != nullptr) {
-    for (const char* field : {"dtype", "torch_dtype"}) {
-      if (config.contains(field)) config[field] = dtype->name;
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);  // transformers would refuse a BOM
+  for (const char* field : {"dtype", "torch_dtype"}) {
+    std::vector<std::size_t> starts =
+        dtype == nullptr ? std::vector<std::size_t>{} : values_of(field, text);
+    std::ranges::reverse(starts);
+    for (const std::size_t start : starts) {
+      const std::size_t end = text.find('"', start + 1);
+      if (text[start] == '"' && end != std::string::npos)
+        text.replace(start + 1, end - start - 1, dtype->name);
     }
-    text = dump(config, 2) + "\n";
   }
-  return !config.contains("tie_word_embeddings") || config["tie_word_embeddings"] != false;
+  return std::ranges::none_of(values_of("tie_word_embeddings", text),
+                              [&](std::size_t start) { return text[start] == 'f'; });
 }
 
 /// The index comes first, so that no old set looks whole while it goes.
@@ -211,8 +238,9 @@ Names files_to_replace(Store& directory, const Listing& listing,
       companions.erase(name);
     if (is_weights(name) || companions.contains(name)) existing.push_back(name);
   }
-  std::ranges::stable_partition(
-      existing, [](const std::string& name) { return name.ends_with(".index.json"); });
+  std::ranges::sort(existing, {}, [](const std::string& name) {
+    return std::pair(!name.ends_with(".index.json"), name);
+  });
   return existing;
 }
 

@@ -9,7 +9,9 @@
 #include "engine/store_scope.h"
 #include "format/manifest_json.h"
 #include "store/subdirectory.h"
+#include "tools/check_files.h"
 #include "tools/joined_store.h"
+#include "tools/keys.h"
 #include "tools/output.h"
 #include "tools/verify.h"
 
@@ -23,7 +25,8 @@ class Collector {
  public:
   Collector(const ToolContext& context, Stores parts, const GcOptions& options,
             std::vector<Leftover>& out)
-      : options_(options),
+      : context_(&context),
+        options_(options),
         now_(context.session->clock().unix_time()),
         joined_(std::move(parts)),
         out_(&out),
@@ -31,12 +34,20 @@ class Collector {
         published_(DcpIndexes::read(joined_, listing_).owner),
         newest_(find_newest_manifest(joined_, listing_).value_or(StoredManifest{})) {
     if (newest_.id.empty()) return;
-    const Manifest manifest = decode_manifest(newest_.text);
-    is_whole_ = files_present(joined_, manifest).size() == manifest.files.size();
+    manifest_ = decode_manifest(newest_.text);
+    present_ = files_present(joined_, manifest_);
   }
 
+  /// Whether its checkpoint shows that these are the directories of all hosts, with rank 0's.
+  [[nodiscard]] bool shows_all_hosts() const {
+    return !present_.empty() && present_.size() == manifest_.files.size() &&
+           manifest_.copies == 1 && manifest_.files.front().stream.rank == 0;
+  }
+  [[nodiscard]] const Stores& parts() const { return joined_.parts(); }
+
   /// Returns whether it has deleted anything.
-  bool run() {
+  bool run(bool has_all_hosts) {
+    options_.has_all_hosts |= has_all_hosts;
     std::set<std::string> ids(listing_.data_ids.begin(), listing_.data_ids.end());
     ids.insert(listing_.manifest_ids.begin(), listing_.manifest_ids.end());
     ids.erase(newest_.id);
@@ -76,12 +87,24 @@ class Collector {
         " minutes ago, and may be in flight; if no job is saving here, pass --older-than 0");
   }
 
+  /// It reads all the data, as the save before may be the only good one.
+  bool is_newest_sound() {
+    if (!is_newest_sound_) {
+      is_newest_sound_ =
+          present_.size() == manifest_.files.size() &&
+          check_files(*context_, joined_, manifest_, pieces_by_file(manifest_), present_)
+              .flaws.empty();
+    }
+    return *is_newest_sound_;
+  }
+
   std::string why_spared(const std::string& id) {
     if (id == published_) {
       return ".metadata names it, so it was committed; run `shardkeep repair`";
     }
     if (id < newest_.id) {
-      if (published_ > newest_.id || !is_whole_) {
+      const bool is_loadable = std::ranges::count(listing_.manifest_ids, id) > 0;
+      if (is_loadable && (published_ > newest_.id || !is_newest_sound())) {
         return "the save that replaced it is not whole here; if each host has a directory of its "
                "own, pass them all";
       }
@@ -94,9 +117,9 @@ class Collector {
              "`shardkeep verify`";
     }
     // The commit comes first in rank 0's directory, and a crash can keep it from the others.
-    const Names files = joined_.list(data_directory(id)).value_or(Names{});
-    if (!is_whole_ || (!files.empty() && std::ranges::count(files, "0.distcp") == 0)) {
-      return "rank 0 may have committed it in a directory of its own; pass all hosts' directories";
+    if (!options_.has_all_hosts) {
+      return "rank 0 may have committed it on another host; if the directory is shared, or these "
+             "are all hosts', pass --all-hosts";
     }
     return why_in_flight(id);
   }
@@ -108,7 +131,9 @@ class Collector {
         id < newest_.id ? "a save that a later one has replaced" : "a save that never finished";
     if (id == published_) what = "a save whose manifest is damaged, missing or replaced";
     for (Store* part : joined_.parts()) {
-      const auto files = part->list(directory);
+      auto files = part->list(directory);
+      if (files)
+        std::erase_if(*files, [](const std::string& name) { return !data_file_number(name); });
       const std::int64_t manifest_bytes = bytes_of_all(*part, "", {manifest_name(id)});
       if (!files && !open_if_present(*part, manifest_name(id))) continue;
       out_->push_back(
@@ -141,6 +166,7 @@ class Collector {
     has_deleted_ = true;
   }
 
+  const ToolContext* context_;
   GcOptions options_;
   Clock::Duration now_;
   JoinedStore joined_;
@@ -148,7 +174,9 @@ class Collector {
   Listing listing_;
   std::string published_;
   StoredManifest newest_;
-  bool is_whole_ = true;
+  Manifest manifest_;
+  std::vector<int> present_;
+  std::optional<bool> is_newest_sound_;
   bool has_deleted_ = false;
 };
 
@@ -162,10 +190,11 @@ std::vector<Leftover> collect_garbage(const ToolContext& context, const Stores& 
   if (!listing.exists)
     fail("there is no such directory; check the path", root.traits().why_invisible);
   std::vector<Leftover> leftovers;
-  Collector(context, parts, options, leftovers).run();
+  std::deque<Subdirectory> directories;
+  std::deque<Collector> collectors;
+  collectors.emplace_back(context, parts, options, leftovers);
   for (const std::string& name : listing.others) {
-    if (!step_number(StepStyle::Own, name) && !step_number(StepStyle::Xla, name)) continue;
-    std::deque<Subdirectory> directories;
+    if (!is_step_name(name)) continue;
     Stores step;
     for (Store* part : parts) {
       Subdirectory& directory = directories.emplace_back(*part, name);
@@ -173,8 +202,17 @@ std::vector<Leftover> collect_garbage(const ToolContext& context, const Stores& 
       succeeds([&] { exists = directory.list("").has_value(); });
       if (exists && !directory.is_link("")) step.push_back(&directory);
     }
-    if (step.empty() || !Collector(context, step, options, leftovers).run()) continue;
-    for (Store* directory : step) directory->remove_directory("");
+    if (!step.empty()) collectors.emplace_back(context, step, options, leftovers);
+  }
+  const bool has_all_hosts = std::ranges::any_of(collectors, &Collector::shows_all_hosts);
+  for (Collector& collector : collectors) {
+    if (!collector.run(has_all_hosts) || &collector == &collectors.front()) continue;
+    for (Store* step : collector.parts()) step->remove_directory("");
+  }
+  if (leftovers.empty() && collectors.size() == 1 && listing.highest_id().empty() &&
+      listing.dcp_indexes.empty() && !listing.others.empty()) {
+    fail("it holds neither saves nor a manager's steps, only ", short_list(listing.others),
+         "; pass the very path that was saved to");
   }
   return leftovers;
 }

@@ -11,6 +11,8 @@ struct GcOptions {
   bool deletes = false;
   /// What began since may still be in flight.
   Clock::Duration least_age{0};
+  /// The user's word that no other host has a directory of its own.
+  bool has_all_hosts = false;
 };
 
 struct Leftover {

@@ -53,22 +53,18 @@ std::vector<Inspection::Writer> list_writers(const Store& store, const Manifest&
 class Inspector {
  public:
   Inspector(const ToolContext& context, const Stores& parts)
-      : context_(&context), opened_(context, parts) {}
+      : context_(&context), opened_(context, parts, /*may_be_partial=*/true) {}
 
   Inspection run(const InspectOptions& options) {
     const Manifest& manifest = opened_.manifest();
     choose(options.pattern);
     if (leaves_.size() == 1 && entries_.front().dtype != nullptr) list_shards();
-    if (options.with_values) read_values();
-    for (std::size_t i = 0; i < leaves_.size() && options.with_statistics; ++i) {
-      if (has_numbers(i)) context_->progress->total += entries_[i].bytes;
+    if (options.with_values) read_all(&Inspector::is_value, &Inspector::read_values);
+    for (std::size_t i = 0; i < leaves_.size() && options.with_values; ++i) {
+      if (entries_[i].dtype != nullptr) attempt(i, [&] { read_first_elements(i); });
     }
-    for (std::size_t i = 0; i < leaves_.size(); ++i) {
-      if (options.with_values && entries_[i].dtype != nullptr)
-        attempt(i, &Inspector::read_first_elements);
-      if (options.with_statistics && has_numbers(i)) attempt(i, &Inspector::read_statistics);
-    }
-    int absent = 0;
+    if (options.with_statistics) read_all(&Inspector::has_numbers, &Inspector::read_statistics);
+    int absent = opened_.files_beside();
     for (int file = 0; file < std::ssize(manifest.files); ++file)
       absent += opened_.checkpoint().has_file(file) ? 0 : 1;
     return {manifest.format,
@@ -78,7 +74,8 @@ class Inspector {
             manifest.label,
             std::move(entries_),
             list_writers(opened_.store(), manifest),
-            absent};
+            absent,
+            is_damaged_};
   }
 
  private:
@@ -119,28 +116,39 @@ class Inspector {
     return entries_[i].dtype != nullptr && is_numeric(*entries_[i].dtype);
   }
 
+  [[nodiscard]] bool is_value(std::size_t i) const { return entries_[i].dtype == nullptr; }
+
   /// What is wrong with one entry does not hide the others.
-  void attempt(std::size_t i, void (Inspector::*work)(std::size_t)) {
+  void attempt(std::size_t i, const std::function<void()>& work) {
     try {
-      (this->*work)(i);
+      work();
     } catch (const Error& error) {
       context_->session->poll()();
       entries_[i].remark = error.what();
+      is_damaged_ |= error.cause() == Cause::Damaged;
     }
   }
 
-  void read_values() {
+  /// All at once is fastest, and a failure is then narrowed down.
+  void read_all(bool (Inspector::*applies)(std::size_t) const,
+                void (Inspector::*read)(const std::vector<std::size_t>&)) {
+    std::vector<std::size_t> chosen;
     for (std::size_t i = 0; i < leaves_.size(); ++i) {
-      if (entries_[i].dtype == nullptr) attempt(i, &Inspector::read_value);
+      if ((this->*applies)(i)) chosen.push_back(i);
     }
+    if (succeeds([&] { (this->*read)(chosen); })) return;
+    for (const std::size_t i : chosen) attempt(i, [&] { (this->*read)({i}); });
   }
 
-  void read_value(std::size_t i) {
-    opened_.read_items(
-        {{leaves_[i].array, 0}}, [&](std::size_t /*position*/, const std::string& item) {
-          entries_[i].value = value_text(
-              item, leaves_.size() == 1 ? limits::kShownValueBytes : limits::kListedValueBytes);
-        });
+  void read_values(const std::vector<std::size_t>& values) {
+    std::vector<PieceId> pieces;
+    pieces.reserve(values.size());
+    for (const std::size_t i : values) pieces.push_back({leaves_[i].array, 0});
+    const std::size_t limit =
+        leaves_.size() == 1 ? limits::kShownValueBytes : limits::kListedValueBytes;
+    opened_.read_items(pieces, [&](std::size_t position, const std::string& item) {
+      entries_[values[position]].value = value_text(item, limit);
+    });
   }
 
   void read_first_elements(std::size_t i) {
@@ -160,16 +168,22 @@ class Inspector {
     }
   }
 
-  void read_statistics(std::size_t i) {
-    Statistics statistics;
-    opened_.stream({{leaves_[i].array}}, [&](const Slab& slab) { statistics.add(slab.view); });
-    entries_[i].statistics = statistics;
+  void read_statistics(const std::vector<std::size_t>& tensors) {
+    std::vector<Opened::Request> requests;
+    for (const std::size_t i : tensors) {
+      requests.push_back({leaves_[i].array});
+      context_->progress->total += entries_[i].bytes;
+    }
+    std::vector<Statistics> found(tensors.size());
+    opened_.stream(requests, [&](const Slab& slab) { found[slab.request].add(slab.view); });
+    for (std::size_t i = 0; i < found.size(); ++i) entries_[tensors[i]].statistics = found[i];
   }
 
   const ToolContext* context_;
   Opened opened_;
   std::vector<Leaf> leaves_;
   std::vector<Entry> entries_;
+  bool is_damaged_ = false;
 };
 
 std::optional<RunStep> look_at_step(Store& root, const std::string& name) {

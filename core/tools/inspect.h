@@ -60,6 +60,8 @@ struct Inspection {
   std::vector<Entry> entries;
   std::vector<Writer> writers;
   int absent_files = 0;
+  /// In what was read for values or statistics.
+  bool is_damaged = false;
 };
 
 /// It reads no data unless values or statistics are asked for.

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "engine/step_directory.h"
 #include "format/file_names.h"
 
 namespace shardkeep {
@@ -83,6 +84,10 @@ void fail_for_key(const std::string& option, const std::string& pattern,
   }
   fail(option, option.empty() ? "" : " ", in_quotes(pattern), " matches no key; ",
        hint.empty() ? "the top-level keys are " + short_list(top) : hint + "?");
+}
+
+bool is_step_name(const std::string& name) {
+  return step_number(StepStyle::Own, name) || step_number(StepStyle::Xla, name);
 }
 
 std::string enclosing_checkpoint(const std::string& path) {

@@ -24,6 +24,9 @@ bool matches(const std::string& pattern, const std::string& name);
 [[noreturn]] void fail_for_key(const std::string& option, const std::string& pattern,
                                const std::vector<std::string>& names);
 
+/// Whether a manager of either style would call a step so.
+bool is_step_name(const std::string& name);
+
 /// The checkpoint that `path` is one of the files of, by its name; or else `path`.
 std::string enclosing_checkpoint(const std::string& path);
 

@@ -16,7 +16,7 @@ constexpr std::int64_t kBatch = 2048;  // elements, which stay in the first cach
 /// For a complex dtype that of its two parts, and otherwise itself.
 const DType& part_of(const DType& dtype) {
   if (dtype.name == "bcomplex32") return dtype_named("bfloat16");
-  if (!dtype.name.starts_with("complex")) return dtype;
+  if (!dtype.name.starts_with("complex")) return dtype_named(dtype.name);
   return dtype_named("float" + std::to_string(4 * dtype.size));
 }
 

@@ -3,12 +3,35 @@
 #include <algorithm>
 #include <array>
 
+#include "foreign/discover.h"
+#include "tools/numbers.h"
+
 namespace shardkeep {
 
-Opened::Opened(const ToolContext& context, Stores parts)
+Opened::Opened(const ToolContext& context, Stores parts, bool may_be_partial)
     : context_(context),
       store_(std::move(parts)),
-      checkpoint_(store_, survey(*context.session, store_, context.prefer)) {}
+      checkpoint_(store_, survey(*context.session, store_, context.prefer)) {
+  if (files_beside() > 0 && !may_be_partial)
+    fail("this file is one of a set, and has only a part of the checkpoint; pass its folder");
+  if (manifest().format != Format::Own && store_.parts().size() > 1) require_all_parts_used();
+}
+
+int Opened::files_beside() const {
+  if (manifest().files.size() != 1 || !manifest().file_name(0).empty()) return 0;
+  const std::string path = store_.path_of("");
+  return static_cast<int>(size_of_set(path.substr(path.rfind('/') + 1))) - 1;
+}
+
+void Opened::require_all_parts_used() {
+  for (Store* part : store_.parts()) {
+    const Listing listing = list_checkpoint(*part);
+    if (listing.others.empty() || !listing.stock_data.empty() ||
+        find_absent_files(*part, manifest(), {}) != FileRanges{{0, std::ssize(manifest().files)}})
+      continue;
+    fail(part->path_of(""), " has no file of this checkpoint; pass one checkpoint at a time");
+  }
+}
 
 std::int64_t Opened::bytes_of(int array) const {
   return Box::whole(manifest().layout_of(array).shape).elements() *
@@ -73,6 +96,14 @@ void Opened::read(Wave& wave, const Buffer& buffer) {
         {slab.view.dtype, manifest().layout_of(slab.array).shape, {slab.view}, 0, "", false});
   }
   checkpoint_.read(*context_.session, destinations, nullptr, context_.memory / 2);
+  for (const Slab& slab : wave) {
+    if (slab.view.dtype->format.exponent_bits >=
+        manifest().arrays[slab.array].dtype->format.exponent_bits)
+      continue;
+    Statistics found;
+    found.add(slab.view);
+    if (found.nans + found.infinities > 0) overflowed_.insert(slab.array);
+  }
 }
 
 void Opened::stream(const std::vector<Request>& requests,
@@ -91,6 +122,7 @@ void Opened::stream(const std::vector<Request>& requests,
     });
   }
   if (taker) taker->wait(context_.session->poll());
+  finish_checks();
 }
 
 }  // namespace shardkeep

@@ -29,7 +29,8 @@ class Opened {
   };
   using Wave = std::vector<Slab>;
 
-  Opened(const ToolContext& context, Stores parts);
+  /// One file of a numbered set is refused, unless it `may_be_partial`.
+  Opened(const ToolContext& context, Stores parts, bool may_be_partial = false);
 
   [[nodiscard]] const Manifest& manifest() const { return checkpoint_.manifest(); }
   Checkpoint& checkpoint() { return checkpoint_; }
@@ -51,11 +52,21 @@ class Opened {
   void read(Wave& wave, const Buffer& buffer);
   /// Hands over all slabs in order, on another thread, while the next ones are read.
   void stream(const std::vector<Request>& requests, const std::function<void(const Slab&)>& take);
+  /// After the last read: a checksum may cover more than was asked for. stream() calls it.
+  void finish_checks() { checkpoint_.finish_checks(*context_.session); }
+
+  /// How many other files belong to the one that was given.
+  [[nodiscard]] int files_beside() const;
+  /// Those that have Inf or NaN after a cast to a narrower range.
+  [[nodiscard]] const std::set<int>& overflowed_arrays() const { return overflowed_; }
 
  private:
+  void require_all_parts_used();
+
   ToolContext context_;
   JoinedStore store_;
   Checkpoint checkpoint_;
+  std::set<int> overflowed_;
 };
 
 }  // namespace shardkeep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "engine/commit.h"
 #include "engine/store_scope.h"
@@ -14,6 +15,18 @@
 
 namespace shardkeep {
 namespace {
+
+/// Whether .metadata is that of the newest manifest but for a few bytes, and not another save's.
+bool has_garbled_id(Store& store, const Listing& listing) {
+  const auto newest = find_newest_manifest(store, listing);
+  if (!newest) return false;
+  const std::string expected = build_dcp_index(decode_manifest(newest->text)).pickle;
+  const std::string found = read_file(store, kDcpIndexName, std::ssize(expected) + 1).value_or("");
+  constexpr int kFew = 4;
+  return found.size() == expected.size() &&
+         std::inner_product(found.begin(), found.end(), expected.begin(), 0, std::plus{},
+                            std::not_equal_to{}) <= kFew;
+}
 
 /// The last save that the parts know of, which a backup may have the manifest of.
 StoredManifest find_manifest(const ToolContext& context, const Stores& parts, const Stores& all) {
@@ -32,10 +45,9 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
     if (error.cause() != Cause::Damaged && error.cause() != Cause::Unfinished) throw;
     const Listing listing = list_checkpoint(joined);
     id = DcpIndexes::read(joined, listing).owner;
-    const bool has_left_a_trace =
-        std::ranges::count(listing.data_ids, id) + std::ranges::count(listing.manifest_ids, id) > 0;
-    if (!has_left_a_trace)
+    if (id.empty() || has_garbled_id(joined, listing)) {
       id = listing.manifest_ids.empty() ? listing.highest_id() : listing.manifest_ids.front();
+    }
     if (id.empty()) throw;
   }
   for (Store* store : all) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "engine/store_scope.h"
+#include "foreign/safetensors.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
 #include "geometry/tiling.h"
@@ -44,9 +45,11 @@ class Verifier {
   Verification run(bool requires_finite) {
     const bool is_own = manifest_->format == Format::Own;
     check_tiling();
-    check_data(is_own ? opened_->store().parts() : Stores{&opened_->store()});
+    check_data(opened_->store().parts());
     if (is_own) check_records();
     if (manifest_->format == Format::StockDcp) diagnose_stock(opened_->store(), *manifest_, out_);
+    if (manifest_->format == Format::Safetensors || manifest_->format == Format::TorchSave)
+      check_json_index();
     if (requires_finite) check_numbers();
     list_unverifiable();
     return std::move(out_);
@@ -130,6 +133,36 @@ class Verifier {
       advise(
           "Another of these directories has a good copy: run `shardkeep repair` with the same "
           "paths.");
+    } else if (copies < manifest_->copies && opened_->store().parts().size() > 1) {
+      advise(
+          "Some files have only one of their two copies here. If these are all hosts, `shardkeep "
+          "repair` makes the other.");
+    }
+  }
+
+  /// A Hugging Face index may promise keys that no file has.
+  void check_json_index() {
+    Store& store = opened_->store();
+    const std::string first = manifest_->file_name(0);
+    if (first.empty()) return;
+    const bool is_given = first.starts_with("../");
+    std::set<std::string> stored;
+    for (const auto& [array, name] : names_) stored.insert(name);
+    for (const std::string& index :
+         is_given ? std::vector<std::string>{""} : list_checkpoint(store).others) {
+      if (!is_given && !index.ends_with(".index.json")) continue;
+      std::map<std::string, std::string> files;
+      succeeds([&] {
+        files = weight_map_in(read_file(store, index, limits::kManifestBytes).value_or(""));
+      });
+      if (!is_given &&
+          std::ranges::none_of(files, [&](const auto& one) { return one.second == first; }))
+        continue;
+      for (const auto& [key, file] : files) {
+        if (!stored.contains(key))
+          out_.problems.push_back(
+              {Kind::Missing, "the index names this key, but no file has it", key, {}, file});
+      }
     }
   }
 
@@ -183,6 +216,10 @@ class Verifier {
              concat(one.nans, " NaN and ", one.infinities, " Inf, of which this is the first"),
              requests[i].array, {one.first_not_finite, Dims(one.first_not_finite.size(), 1)}, "");
     }
+    if (std::ranges::any_of(manifest_->arrays, &Array::is_value)) {
+      out_.unverifiable.emplace_back(
+          "Pickled values, and any tensors inside them, are not searched for NaN.");
+    }
     if (!skipped.empty())
       out_.unverifiable.push_back("Tensor subclasses and packed dtypes are not searched for NaN: " +
                                   short_list(skipped) + ".");
@@ -200,6 +237,7 @@ class Verifier {
     } else if (out_.unchecked_bytes > 0) {
       notes.push_back(concat(out_.unchecked_bytes, " bytes were saved without a checksum."));
     }
+    if (format == Format::TorchSave) notes.emplace_back("A zip's own headers have no checksum.");
     if (format == Format::StockDcp) {
       notes.emplace_back(
           "Stock DCP's index has no checksum, and nothing ties a data file to one save: a file of "

@@ -105,6 +105,8 @@ class Request:
             is_file = self.to in ("safetensors", "torch") and size is None
             if is_file and os.fsencode(destination).endswith(b"/"):
                 raise CheckpointError(f"{self.to} is one file; add its name to the destination")
+            if os.path.exists(place) and not os.path.isfile(place) and not os.path.isdir(place):
+                raise CheckpointError("the destination is a device or a pipe; pass a file's path")
             done = tools.convert(
                 box.parts(sources),
                 (

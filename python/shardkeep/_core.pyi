@@ -278,6 +278,7 @@ class Tools:
         ignores_dtype: bool,
         prefix_a: str,
         prefix_b: str,
+        excluded: list[str],
         /,
     ) -> _Report: ...
     def convert(
@@ -291,7 +292,9 @@ class Tools:
         overwrites: bool,
         /,
     ) -> _Report: ...
-    def gc(self, parts: list[Store], deletes: bool, least_seconds: float, /) -> list[_Report]: ...
+    def gc(
+        self, parts: list[Store], deletes: bool, least_seconds: float, has_all_hosts: bool, /
+    ) -> list[_Report]: ...
     def repair(self, parts: list[Store], backups: list[Store], only_shows: bool, /) -> _Report: ...
     def doctor(
         self,

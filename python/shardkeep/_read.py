@@ -20,7 +20,7 @@ def read_arrays(call: Call, checkpoint: _core.Checkpoint, reads: list[tuple[int,
         Stager(arrays, for_load=True),
         call.memory,
     )
-    for kind in set(map(type, arrays)):
+    for kind in {type(array) for array in arrays}:
         kind.mark_changed([array for array in arrays if type(array) is kind])
 
 

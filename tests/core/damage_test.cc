@@ -137,6 +137,7 @@ TEST_F(Damage, AManifestThatIsWholeButWrongIsRefused) {
       {R"("parent":[-1,0])", R"("parent":[-1,1])"},
       {R"("parent":[-1,0])", R"("parent":[-1,-1])"},
       {R"("parent":[-1,0])", R"("parent":[-1])"},
+      {R"("mapping")", R"("list")"},
       {R"("tensor")", R"("value")"},
       {R"("tensor")", R"("per_rank")"},
       {R"("rotation_length":[1])", R"("rotation_length":[2])"},

@@ -116,6 +116,13 @@ bool chooses_direct(IoTrial& trial, double direct, double buffered) {
   return turn.is_direct;
 }
 
+TEST(IoTrial, KeepsThreadsThatStartTogetherInOneMode) {
+  IoTrial trial;
+  for (int lane = 0; lane < limits::kFilesPerRank; ++lane) {
+    EXPECT_TRUE(trial.next(IoMode::Auto, limits::kStretchBytes).is_direct);
+  }
+}
+
 TEST(IoTrial, ChoosesTheFasterModeUnlessItIsToldAndLooksAgainLater) {
   IoTrial trial;
   EXPECT_TRUE(chooses_direct(trial, 1, 3));

@@ -39,7 +39,9 @@ def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
             xla.settle(list(on_xla.values()))
 
     arrays = {}
-    adapter_for = functools.cache(functools.partial(_adapter_for, for_load=for_load, known={}))
+    adapter_for: Callable[[type], Callable[[Any], Array]] = functools.cache(
+        functools.partial(_adapter_for, for_load=for_load, known={})
+    )
     for number, tensor in tensors.items():
         try:
             if number in on_xla:
@@ -60,7 +62,7 @@ def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable
         return functools.partial(_adapt_sharded, for_load=for_load)
     if issubclass(kind, np.ndarray):
         return functools.partial(numpy_adapter.adapt, for_load=for_load)
-    if kind.__module__.startswith("jax"):
+    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         raise CheckpointError(
             "JAX arrays are not supported; pass np.asarray(x), or the shards in shardkeep.Sharded"
         )

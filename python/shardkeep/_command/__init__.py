@@ -70,7 +70,8 @@ def _in_flags(message: str) -> str:
         ('prefer="stock"', "--prefer stock"),
         ('storage_options={"anonymous": True}', "--storage-option anonymous=true"),
         ("storage_options=", "--storage-option"),
-        ("raise timeout=", "raise --timeout"),
+        ("timeout=", "--timeout"),
+        ("select=", "--exclude"),
         (" (in Python, force=True)", ""),
     ):
         message = message.replace(keyword, flag)

@@ -141,6 +141,14 @@ def _add_diff(verbs: Any) -> None:
     add("--atol", type=_tolerance, default=0.0, help="elements may differ by ATOL + RTOL * |B|")
     add("--rtol", type=_tolerance, default=0.0, help="with neither, they must have the same bits")
     add("--ignore-dtype", action="store_true", help="compare only the numbers")
+    add(
+        "--exclude",
+        type=_key,
+        action="append",
+        default=[],
+        metavar="KEY-GLOB",
+        help="skip these keys",
+    )
     for side in "ab":
         add(
             f"--prefix-{side}",
@@ -211,6 +219,7 @@ def _add_gc(verbs: Any) -> None:
     )
     add("paths", metavar="PATH", nargs="+", help="a checkpoint or a Manager's root, on each host")
     add("--delete", action="store_true", help="without it, they are only shown")
+    add("--all-hosts", action="store_true", help="no other host has a directory of its own")
     add(
         "--older-than",
         type=_duration,

@@ -34,7 +34,7 @@ def draw(entry: dict[str, Any], screen: Screen) -> None:
             if all(low <= at.get(axis, 0) < end for axis, (low, end) in enumerate(shard["range"])):
                 number = files[shard["file"]] if shard["rank"] is None else shard["rank"]
                 label = f"file {number}" if shard["rank"] is None else f"rank {number}"
-                return Styled(label, f"black on {_COLORS[number % len(_COLORS)]}")
+                return Styled(label, f"#000000 on {_COLORS[number % len(_COLORS)]}")
         return Styled("MISSING", "bold red")
 
     def label(span: tuple[int, int] | None) -> str:

@@ -60,7 +60,12 @@ def diff(options: Namespace, screen: Screen) -> Report:
         sides = box.parts([options.a]), box.parts([options.b])
         tolerance = options.atol, options.rtol
         return tools.diff(
-            *sides, *tolerance, options.ignore_dtype, options.prefix_a, options.prefix_b
+            *sides,
+            *tolerance,
+            options.ignore_dtype,
+            options.prefix_a,
+            options.prefix_b,
+            options.exclude,
         )
 
 
@@ -81,7 +86,9 @@ def convert(options: Namespace, screen: Screen) -> Report:
 def gc(options: Namespace, screen: Screen) -> Report:
     box = _toolbox(options, screen)
     with box.working("clean up", options.paths[0]) as tools:
-        leftovers = tools.gc(box.parts(options.paths), options.delete, options.older_than)
+        leftovers = tools.gc(
+            box.parts(options.paths), options.delete, options.older_than, options.all_hosts
+        )
     return {"deleted": options.delete, "leftovers": leftovers}
 
 

@@ -57,12 +57,8 @@ def show_inspect(report: Report, screen: Screen) -> None:
     entries = report["entries"]
     screen.say(Styled(report["path"], "bold"), ": ", _summary(report))
     if report["absent_files"]:
-        screen.say(
-            Styled(
-                f"{_count(report['absent_files'], 'data file')} not here: on other hosts, or lost",
-                "yellow",
-            )
-        )
+        absent = _count(report["absent_files"], "data file")
+        screen.say(Styled(f"{absent} not counted here: elsewhere, or lost", "yellow"))
     screen.say()
     headings = [
         "Key",

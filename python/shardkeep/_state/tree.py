@@ -193,8 +193,9 @@ class Tree:
         is_lent, kind, fit = node.is_lent, Kind.TENSOR, Fit.GROWS if grows else Fit.EXACT
         items = node.content.items() if node.kind is Kind.MAPPING else enumerate(node.content)
         for key, thing in items:
-            is_text = type(key) is str and key.isascii()
-            encoded_key = key if is_text else self._encode_key(key, number)
+            encoded_key = (
+                key if type(key) is str and key.isascii() else self._encode_key(key, number)
+            )
             # A state has thousands of these, for which _add() would come to the same.
             if (
                 type(thing) in usual_types

@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -124,6 +125,11 @@ def test_pipeline_stages_with_a_tied_weight_go_to_two_files(ranks, path, tmp_pat
     }
     assert_same(read_with_stock(out, "hf"), expected)
     report("diff", path, out, "--prefix-a", "model")
+    shardkeep.convert(out, tmp_path / "back", to="torch")
+    assert_same(torch.load(tmp_path / "back"), expected | {"lm_head.weight": ramp(10, 4)})
+    shard = out / done["files"][0]
+    refused("convert", shard, tmp_path / "half", "--to", "hf", saying=["pass its folder"])
+    assert report("inspect", shard)["absent_files"] == 1
 
     (out / "config.json").write_text('{"tie_word_embeddings": false}')
     report("convert", path, out, "--to", "hf", "--prefix", "model", "--force")
@@ -135,7 +141,7 @@ def test_pipeline_stages_with_a_tied_weight_go_to_two_files(ranks, path, tmp_pat
 def test_a_folder_gets_its_config_and_keeps_no_stale_shard(saved, tmp_path):
     base, out = tmp_path / "base", tmp_path / "out"
     base.mkdir()
-    (base / "config.json").write_bytes(b'\xef\xbb\xbf{"z": 1,\r\n"dtype": "float32"}')
+    (base / "config.json").write_bytes(b'\xef\xbb\xbf{"z": Infinity,\r\n"dtype": "float32"}')
     for name in (
         "tokenizer.json",
         "merges.txt",
@@ -146,7 +152,12 @@ def test_a_folder_gets_its_config_and_keeps_no_stale_shard(saved, tmp_path):
         (base / name).write_text("theirs")
     common = ("convert", saved / "dcp", out, "--to", "hf", "--prefix", "model")
     assert "config.json" in run(*common, "--max-shard-size", "20").err
-    for name in ("pytorch_model.bin", "notes.txt", "adapter_model.safetensors"):
+    for name in (
+        "pytorch_model.bin",
+        "pytorch_model_1.bin",
+        "notes.txt",
+        "adapter_model.safetensors",
+    ):
         (out / name).write_text("old")
     report(*common, "--force", "--config-from", base, "--dtype", "bf16")
     assert sorted(files_in(out)) == [
@@ -156,10 +167,11 @@ def test_a_folder_gets_its_config_and_keeps_no_stale_shard(saved, tmp_path):
         "model.safetensors",
         "model.safetensors.index.json",
         "notes.txt",
+        "pytorch_model_1.bin",
         "tokenizer.json",
     ]
     assert list(json.loads((out / "config.json").read_text()).items()) == [
-        ("z", 1),
+        ("z", np.inf),
         ("dtype", "bfloat16"),
     ]
     refused(*common, "--force", "--config-from", "org/model", saying=["org/model", "config.json"])
@@ -220,7 +232,39 @@ def test_a_source_is_never_the_destination(saved, tmp_path):
     refused(
         "convert", saved / "dcp", saved / "torch", "--to", "hf", "--force", saying=["is a file"]
     )
+    refused("convert", saved / "dcp", saved / "hf", "--to", "shardkeep", "--force", saying=["hide"])
+    (tmp_path / "link").symlink_to(saved / "torch")
+    refused(
+        "convert",
+        tmp_path / "link",
+        saved / "torch",
+        "--to",
+        "torch",
+        "--force",
+        saying=["being read"],
+    )
+    os.mkfifo(tmp_path / "pipe")
+    refused(
+        "convert", saved / "dcp", tmp_path / "pipe", "--to", "torch", "--force", saying=["a pipe"]
+    )
     assert files_in(saved) == before
+
+
+def test_shared_layers_keep_all_their_names_and_an_overflow_is_told(path, tmp_path):
+    shared = ramp(2, start=100_000)
+    shardkeep.save(path, {f"layer.{n}.output.dense.weight": shared for n in (0, 1)})
+    done = report("convert", path, tmp_path / "out", "--to", "hf", "--dtype", "fp16")
+    assert len(read_with_stock(tmp_path / "out", "hf")) == 2
+    assert "Inf or NaN in 'layer.0" in done["warnings"][-1]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_damage_is_not_passed_on_from_a_storage_that_is_used_in_part(tmp_path, path, target):
+    flat = ramp(1_000_000)
+    torch.save({"a": flat[:400_000], "b": flat[600_000:]}, tmp_path / "views")
+    flip_element(tmp_path / "views", flat, 25_000)
+    refused("convert", tmp_path / "views", path, "--to", target, saying=["checksum"])
+    assert not files_in(path)
 
 
 def test_private_directories_are_gathered_with_each_ranks_state(private, ranks, path, tmp_path):
@@ -317,7 +361,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_whole(gigabyte, tmp_path, 
     assert run("inspect", out).status == 2
     if number == signal.SIGKILL:
         place = out if out.exists() else tmp_path
-        assert report("gc", place, "--delete", "--older-than", "0")["leftovers"]
+        assert report("gc", place, "--delete", "--older-than", "0", "--all-hosts")["leftovers"]
     else:
         assert (job.returncode, complaint) == (128 + number, "shardkeep: interrupted\n")
     assert not files_in(tmp_path)

@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -94,6 +96,15 @@ def test_values_differ_by_what_they_hold(tmp_path):
 
     assert differences(tmp_path, state(1), state(1)) == []
     assert [one["key"] for one in differences(tmp_path, state(1), state(2))] == list(state(1))
+
+
+def test_what_only_one_side_has_pickled_whole_is_not_called_missing(tmp_path):
+    state = {"milestones": collections.Counter([3, 5]), "w": ramp(2)}
+    shardkeep.save(tmp_path / "a", state)
+    torch.save(state, tmp_path / "b")
+    (one,) = report("diff", tmp_path / "a", tmp_path / "b", status=1)["differences"]
+    assert (one["key"], one["kind"]) == ("milestones", "not_comparable")
+    report("diff", tmp_path / "a", tmp_path / "b", "--exclude", "milestones")
 
 
 def test_a_tied_name_that_one_side_lacks_is_only_a_note(tmp_path):

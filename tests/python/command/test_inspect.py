@@ -10,8 +10,10 @@ from support.command import flip_element, refused, report, run
 from support.tools import bytes_read, ramp
 
 
-def entries_of(*arguments):
-    return {entry["key"]: entry for entry in report("inspect", *arguments)["entries"]}
+def entries_of(*arguments, status=0):
+    return {
+        entry["key"]: entry for entry in report("inspect", *arguments, status=status)["entries"]
+    }
 
 
 def test_every_format_lists_its_tensors_without_reading_them(saved, kind):
@@ -122,7 +124,7 @@ def test_values_are_shown_without_running_them(tmp_path, monkeypatch):
 
 def test_damage_in_one_tensor_does_not_hide_the_others(saved):
     flip_element(next(saved.glob("shardkeep/data.*/0.distcp")), ramp(400, 300, start=1000), 5)
-    entries = entries_of(saved / "shardkeep", "--stats")
+    entries = entries_of(saved / "shardkeep", "--stats", status=1)
     assert "checksum" in entries["model.grid"]["remark"]
     assert entries["model.rows"]["statistics"]["max"] == 14
 

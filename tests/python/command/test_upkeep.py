@@ -79,6 +79,31 @@ def test_gc_never_takes_a_checkpoint_for_garbage(saved, private):
     assert "damaged" in next(iter(fates(own, *everything).values()))
 
 
+def test_gc_needs_a_sign_that_it_sees_all_hosts(private, path):
+    parts = private(copies=2)
+    for name in (*parts[1].glob("manifest.*"), parts[1] / ".metadata"):
+        name.unlink()
+    dead = dead_save(path, 30, "1.distcp")
+    for place in (parts[1], path):
+        assert "--all-hosts" in next(iter(fates(place, "--delete", "--older-than", "0").values()))
+    assert fates(path, "--delete", "--all-hosts") == {str(dead): None}
+    assert not dead.exists()
+    refused("gc", path.parent, saying=["very path"])
+
+
+def test_repair_never_goes_back_to_an_earlier_save(path, tmp_path):
+    shardkeep.save(path, {"w": WEIGHT})
+    whole = files_in(path)
+    flip(path / ".metadata", 22)  # in the id
+    report("repair", path)
+    assert files_in(path) == whole
+    shardkeep.save(tmp_path / "later", {"w": WEIGHT + 1})
+    shutil.copy(tmp_path / "later/.metadata", path)
+    refused("repair", path, saying=["no good copy of manifest"])
+    report("repair", path, "--from", tmp_path / "later")
+    assert_same(shardkeep.load(path), {"w": WEIGHT + 1})
+
+
 def test_two_checkpoints_are_not_taken_for_an_old_and_a_new_one(path):
     for step in (1, 2):
         shardkeep.save(path / f"step-{step}", {"w": WEIGHT})
@@ -99,6 +124,9 @@ def test_gc_removes_a_replaced_save_only_while_its_successor_is_whole(path, tmp_
     file.rename(tmp_path / "aside")
     assert "not whole" in next(iter(fates(path, "--delete", "--older-than", "0").values()))
     (tmp_path / "aside").rename(file)
+    flip(file, 9000)
+    assert "not whole" in next(iter(fates(path, "--delete", "--older-than", "0").values()))
+    flip(file, 9000)
     fates(path, "--delete", "--older-than", "0")
     assert files_in(path) == new
 

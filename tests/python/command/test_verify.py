@@ -25,7 +25,7 @@ def test_a_sound_checkpoint_passes_and_is_told_what_could_not_be_checked(saved, 
     has_checksums = kind != "safetensors"
     assert found["checked_bytes" if has_checksums else "unchecked_bytes"] >= 480_000
     assert found["unchecked_bytes" if has_checksums else "checked_bytes"] == 0
-    assert bool(found["unverifiable"]) == (kind in ("dcp", "safetensors"))
+    assert bool(report("verify", saved / kind)["unverifiable"]) == (kind != "shardkeep")
 
 
 def test_each_damaged_range_is_named_and_not_just_the_first(saved):
@@ -103,6 +103,24 @@ def test_two_checkpoints_do_not_pass_as_one(saved):
     refused("verify", other, saved / "shardkeep", saying=["different checkpoints"])
     dcp.save({"w": ramp(2)}, checkpoint_id=saved / "other dcp")
     refused("verify", saved / "other dcp", saved / "dcp", saying=["different checkpoints"])
+
+
+def test_every_path_and_every_promise_of_a_foreign_checkpoint_is_checked(saved, path):
+    copy = shutil.copytree(saved / "dcp", saved / "copy")
+    flip_element(copy / "__1_0.distcp", GRID, 150 + 300 * 20)
+    assert run("verify", saved / "dcp", copy).status != 0
+    path.mkdir()
+    (path / "model.safetensors").write_text("junk")
+    refused("verify", saved / "dcp", path, saying=["no file of this checkpoint"])
+
+    dcp.save({"step": 1}, checkpoint_id=saved / "value")
+    flip(saved / "value/__0_0.distcp", 0)
+    assert problems_of(saved / "value") == [("damaged", "step", None)]
+
+    report("convert", saved / "torch", saved / "hf", "--to", "hf", "--prefix", "model")
+    index = saved / "hf/model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"rows"', '"promised"'))
+    assert problems_of(saved / "hf") == problems_of(index) == [("missing", "promised", None)]
 
 
 def test_nan_and_inf_are_found_on_request(path):
