@@ -53,6 +53,8 @@ endif()
 
 if(SHARDKEEP_TESTS)
   add_subdirectory(tests/core)
+  add_subdirectory(tests/simulation)
+  add_subdirectory(tests/fuzz)
 endif()
 if(SHARDKEEP_BENCHMARKS)
   add_subdirectory(benchmarks/scale)
