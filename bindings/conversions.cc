@@ -45,7 +45,8 @@ nb::list to_texts(const std::vector<std::string>& messages) {
 
 std::vector<LocalArray> to_arrays(nb::handle arrays) {
   using Shard = std::tuple<Dims, Dims, std::uintptr_t, Dims, std::int64_t>;
-  using Spec = std::tuple<std::string, Dims, std::vector<Shard>, std::int64_t, std::string, bool>;
+  using Spec =
+      std::tuple<std::string, Dims, std::vector<Shard>, std::int64_t, std::string, bool, bool>;
   std::vector<LocalArray> converted;
   converted.reserve(nb::len(arrays));
   for (const nb::handle item : arrays) {
@@ -53,9 +54,10 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
       converted.push_back(to_packed_array(item));
       continue;
     }
-    auto [dtype, shape, shards, staged_bytes, identity, is_sliceable] = nb::cast<Spec>(item);
-    LocalArray array{&dtype_named(dtype), std::move(shape),    {},
-                     staged_bytes,        std::move(identity), is_sliceable};
+    auto [dtype, shape, shards, staged_bytes, identity, is_sliceable, has_equal_replicas] =
+        nb::cast<Spec>(item);
+    LocalArray array{&dtype_named(dtype), std::move(shape),  {}, staged_bytes, std::move(identity),
+                     is_sliceable,        has_equal_replicas};
     for (auto& [offsets, sizes, address, strides, opaque_bytes] : shards) {
       View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}, opaque_bytes};
       if (staged_bytes == 0) place(shard, address, std::move(strides));

@@ -162,6 +162,7 @@ NB_MODULE(_core, module) {
   bindings::bind_tools(module);
   module.def("fail_at_exit", bindings::fail_at_exit);
   module.attr("SMALL_BYTES") = limits::kSmallBytes;
+  module.attr("PIECE_BYTES") = limits::kPieceBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("MAX_NESTING") = limits::kNesting;

@@ -56,6 +56,7 @@ void bind_manager(const nb::module_& module) {
           nb::keep_alive<1, 3>())
       .def("decide", decide)
       .def_prop_ro("is_alone", &Schedule::is_alone)
+      .def("note_preemption", &Schedule::note_preemption)
       .def("note_save", &Schedule::note_save)
       .def("note_stop", &Schedule::note_stop)
       .def("watch", &Schedule::watch)

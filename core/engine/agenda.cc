@@ -63,6 +63,7 @@ Agenda::Agenda(const Manifest& manifest, const State& state, Stager* stager,
     if (source == kNone) continue;
     const LocalArray& local = state.arrays[source];
     Duty duty = duty_for(manifest, array, local, options.rank);
+    if (local.has_equal_replicas && !options.compare_in_full) duty.comparisons.clear();
     if (const auto& known = compared[source]; known && duty.comparisons.size() == 1) {
       replicas.push_back({duty.comparisons.front().id, known->crc});
       duty.comparisons.clear();
@@ -71,7 +72,7 @@ Agenda::Agenda(const Manifest& manifest, const State& state, Stager* stager,
     if (is_sliceable && !options.compare_in_full) {
       sample_on_device(*stager, source, *local.dtype, duty, replicas);
     }
-    if (is_sliceable && local.staged_bytes > options.wave_bytes) {
+    if (is_sliceable && (local.staged_bytes > options.wave_bytes || local.shards.size() > 1)) {
       add_piecewise(manifest, array, source, local, duty);
     } else {
       add(Portion::whole(source, local), std::move(duty));
@@ -91,7 +92,7 @@ void Agenda::drop_idle() {
   for (std::size_t i = 0; i < all.size(); ++i) add(std::move(all[i]), std::move(their_duties[i]));
 }
 
-/// For an array that is too large to be staged whole.
+/// For an array that is too large to be staged whole, or has shards that may not be needed.
 void Agenda::add_piecewise(const Manifest& manifest, int array, int number,
                            const LocalArray& source, const Duty& duty) {
   const Pieces& pieces = manifest.layout_of(array).pieces;

@@ -75,6 +75,7 @@ Fingerprints fingerprint_early(const State& state, Stager* stager, const EarlyCo
     const LocalArray& array = state.arrays[number];
     const View* whole = find_whole(array.shards, array.shape);
     if (whole == nullptr || (how.is_alone && !is_value[number])) continue;
+    if (array.has_equal_replicas && !how.in_full) continue;
     // A large tensor is not worth a trip from its device of its own.
     if (array.staged_bytes == 0 || whole->stored().bytes() <= limits::kSmallBytes ||
         how.keeps_all) {

@@ -12,10 +12,10 @@ namespace shardkeep {
 namespace {
 
 using Json = nlohmann::json;
-using Names = std::pair<std::string_view, std::string_view>;
+using NamePair = std::pair<std::string_view, std::string_view>;
 
 constexpr std::int64_t kHeaderOffset = 8;
-constexpr auto kDTypeNames = std::to_array<Names>({
+constexpr auto kDTypeNames = std::to_array<NamePair>({
     {"F32", "float32"},
     {"BF16", "bfloat16"},
     {"F16", "float16"},
@@ -113,7 +113,7 @@ class FileMerger {
  private:
   static std::pair<const DType*, Box> describe(const std::string& name, const Json& entry) {
     const auto& code = entry.at("dtype").get_ref<const std::string&>();
-    const auto* known = std::ranges::find(kDTypeNames, code, &Names::first);
+    const auto* known = std::ranges::find(kDTypeNames, code, &NamePair::first);
     if (known == kDTypeNames.end()) {
       fail(in_quotes(name), " has the dtype ", code, ", which this shardkeep does not know");
     }
@@ -169,7 +169,7 @@ Manifest read_safetensors(const std::vector<Header>& headers) {
 }
 
 std::string_view safetensors_code(const DType& dtype) {
-  const auto* known = std::ranges::find(kDTypeNames, dtype.name, &Names::second);
+  const auto* known = std::ranges::find(kDTypeNames, dtype.name, &NamePair::second);
   return known == kDTypeNames.end() ? "" : known->first;
 }
 

@@ -9,9 +9,9 @@ namespace shardkeep {
 namespace {
 
 using Kind = PickleObject::Kind;
-using Names = std::pair<std::string_view, std::string_view>;
+using NamePair = std::pair<std::string_view, std::string_view>;
 
-constexpr auto kStorageDTypes = std::to_array<Names>({
+constexpr auto kStorageDTypes = std::to_array<NamePair>({
     {"FloatStorage", "float32"},
     {"DoubleStorage", "float64"},
     {"HalfStorage", "float16"},
@@ -29,7 +29,7 @@ constexpr auto kStorageDTypes = std::to_array<Names>({
 /// Wrappers nest no deeper than a parameter around a subclass around a tensor from a device.
 constexpr int kWrappers = 4;
 
-void require(bool holds) {
+void require_fit(bool holds) {
   if (!holds) fail_damaged("its pickle is damaged: a tensor does not fit its storage");
 }
 
@@ -39,23 +39,23 @@ bool is_set(const PickleObject& flags, std::string_view name) {
 }
 
 TorchTensor plain_tensor(const PickleObject& arguments, bool names_dtype) {
-  require(arguments.item(0).kind == Kind::Persistent);
+  require_fit(arguments.item(0).kind == Kind::Persistent);
   const TorchStorage storage = TorchStorage::of(*arguments.item(0).arguments);
   const DType& dtype = names_dtype ? torch_dtype(arguments.item(6)) : *storage.dtype;
   TorchTensor tensor{arguments.item(2).integers(), {&dtype}, storage};
   const Dims strides = arguments.item(3).integers();
-  require(is_valid_shape(tensor.shape) && strides.size() == tensor.shape.size());
+  require_fit(is_valid_shape(tensor.shape) && strides.size() == tensor.shape.size());
   tensor.elements.strides.resize(strides.size());
   if (Box::whole(tensor.shape).empty()) return tensor;
 
   const std::int64_t first = arguments.item(1).integer();
-  require(0 <= first && first < storage.bytes / dtype.size);
+  require_fit(0 <= first && first < storage.bytes / dtype.size);
   tensor.elements.start = first * dtype.size;
   std::int64_t room = (storage.bytes / dtype.size) - first - 1;
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
     const std::int64_t steps = tensor.shape[axis] - 1;
     if (steps == 0) continue;  // its stride may be anything
-    require(0 <= strides[axis] && strides[axis] <= room / steps);
+    require_fit(0 <= strides[axis] && strides[axis] <= room / steps);
     room -= strides[axis] * steps;
     tensor.elements.strides[axis] = strides[axis] * dtype.size;
   }
@@ -76,7 +76,7 @@ std::optional<TorchTensor> rebuilt_by(const PickleObject& function, const Pickle
   }
   if (is("_rebuild_wrapper_subclass") && find_dtype(arguments.item(1).text) != nullptr) {
     TorchTensor tensor{arguments.item(2).integers(), {&torch_dtype(arguments.item(1))}, {}};
-    require(is_valid_shape(tensor.shape));
+    require_fit(is_valid_shape(tensor.shape));
     return tensor;
   }
   if (function.is_global("torch._tensor", "_rebuild_from_type_v2")) {
@@ -92,7 +92,7 @@ std::optional<TorchTensor> rebuilt_by(const PickleObject& function, const Pickle
 }  // namespace
 
 const DType& storage_dtype(std::string_view class_name) {
-  const auto* known = std::ranges::find(kStorageDTypes, class_name, &Names::first);
+  const auto* known = std::ranges::find(kStorageDTypes, class_name, &NamePair::first);
   // Every other class of storage counts in bytes.
   return dtype_named(known == kStorageDTypes.end() ? "uint8" : known->second);
 }
@@ -100,7 +100,7 @@ const DType& storage_dtype(std::string_view class_name) {
 TorchStorage TorchStorage::of(const PickleObject& persistent_id) {
   const DType& dtype = storage_dtype(persistent_id.item(1).text);
   const std::int64_t count = persistent_id.item(4).integer();
-  require(0 <= count && count <= limits::kTensorBytes / dtype.size);
+  require_fit(0 <= count && count <= limits::kTensorBytes / dtype.size);
   return {persistent_id.item(2).string(), &dtype, count * dtype.size};
 }
 

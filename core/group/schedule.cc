@@ -34,6 +34,7 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
     signal_ = number;
     decision = Decision::SaveAndStop;
   }
+  if (std::exchange(is_preempted_, false)) decision = Decision::SaveAndStop;
   if (group_->size() > 1 && (is_timed || !rules_.signals.empty())) {
     decision = agree(step, decision, poll);
   }

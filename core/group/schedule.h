@@ -35,6 +35,8 @@ class Schedule {
   /// SaveAndStop stands for all steps, until note_stop().
   Decision decide(std::int64_t step, const Poll& poll);
 
+  /// As a signal does, for one that a framework has caught.
+  void note_preemption() { is_preempted_ = true; }
   /// All ranks have begun to save the step that was last decided.
   void note_save();
   /// The step that answers a signal is durable.
@@ -61,6 +63,7 @@ class Schedule {
   Clock::Duration last_save_;
   std::optional<std::pair<std::int64_t, Decision>> last_;
   int signal_ = 0;  // the last that came to this rank
+  bool is_preempted_ = false;
   bool must_stop_ = false;
   bool has_stopped_ = false;
   std::int64_t turn_ = 0;

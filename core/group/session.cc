@@ -361,11 +361,11 @@ void Session::leave() {
   if (std::exchange(holds_group_, false)) group_->history().in_call = false;
 }
 
-void Session::run(const std::function<void()>& work) {
+Traffic Session::run(const std::function<void()>& work) {
   try {
     start();
     work();
-    finish();
+    return finish();
   } catch (const Error& error) {
     throw abandon(error);
   } catch (const std::exception& error) {

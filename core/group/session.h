@@ -63,7 +63,7 @@ class Session {
   void leave();
 
   /// The whole life of a session around `work`. Every failure comes out as an Error.
-  void run(const std::function<void()>& work);
+  Traffic run(const std::function<void()>& work);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }

@@ -12,6 +12,9 @@
 namespace shardkeep {
 namespace {
 
+/// The rest of such a type names the algorithm.
+bool is_random_key(const std::string& type) { return type.starts_with("jax["); }
+
 class Matcher {
  public:
   Matcher(const Manifest& manifest, const State& target, const Loader& loader,
@@ -316,7 +319,10 @@ class Matcher {
     const int array = saved_node(saved).array;
     const LocalArray& local = target_->arrays[node.array];
     const DType& dtype = *manifest_->arrays[array].dtype;
-    if (local.shape != manifest_->layout_of(array).shape) {
+    const std::string& saved_type = saved_node(saved).type;
+    if (is_random_key(node.type) && is_random_key(saved_type) && node.type != saved_type) {
+      complain("a key of " + saved_type, "of " + node.type, "; make it with the same impl=");
+    } else if (local.shape != manifest_->layout_of(array).shape) {
       complain("of shape " + shape_text(manifest_->layout_of(array).shape),
                "of shape " + shape_text(local.shape), way_around(target));
     } else if (local.dtype != &dtype && !options_.cast) {
@@ -324,7 +330,13 @@ class Matcher {
         out_.findings.cast.push_back(
             concat(saved_name(saved), " from ", dtype.name, " to ", local.dtype->name));
       } else {
-        complain(dtype.name, local.dtype->name, "; pass cast=True to convert it");
+        const bool may_be_narrowed = node.type == "jax" && dtype.size >= 8 &&
+                                     dtype.kind == local.dtype->kind &&
+                                     dtype.size == 2 * local.dtype->size;
+        complain(dtype.name, local.dtype->name,
+                 may_be_narrowed ? "; JAX narrows it while its 64-bit mode is off, so set "
+                                   "jax_enable_x64, or pass cast=True to convert it"
+                                 : "; pass cast=True to convert it");
       }
     }
     if (local.dtype != &dtype && !can_cast(dtype, *local.dtype)) {

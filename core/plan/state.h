@@ -23,6 +23,8 @@ struct LocalArray {
   std::string device_identity;
   /// Whether a Stager can stage any box of a shard by itself.
   bool is_sliceable = false;
+  /// Whether its framework vouches for that. They are then compared only if all are, in full.
+  bool has_equal_replicas = false;
 
   [[nodiscard]] bool holds_elements() const;
   /// Equal for tied arrays, and empty for one that cannot be told to be tied.

@@ -13,7 +13,6 @@ namespace shardkeep {
 namespace {
 
 using Difference = Comparison::Difference;
-using Kind = Difference::Kind;
 
 class Side {
  public:
@@ -114,8 +113,8 @@ class Differ {
     for (const std::string& name : a_.names) {
       if (b_.arrays.contains(name)) pair_up({name, a_.arrays.at(name), b_.arrays.at(name)});
     }
-    list_unshared(a_, b_, Kind::OnlyInA);
-    list_unshared(b_, a_, Kind::OnlyInB);
+    list_unshared(a_, b_, Difference::Kind::OnlyInA);
+    list_unshared(b_, a_, Difference::Kind::OnlyInB);
     if (out_.shared == 0 && !out_.differences.empty()) {
       out_.notes.emplace_back(
           "no key is in both; if one has them in a subtree, name that with --prefix-a or "
@@ -137,12 +136,13 @@ class Differ {
     if (a == nullptr && b == nullptr) {
       items_.push_back(pair);
     } else if (a == nullptr || b == nullptr) {
-      report(pair, Kind::Unknown);  // a NumPy array is a value in all formats but ours
+      report(pair, Difference::Kind::Unknown);  // a NumPy array is a value in all formats but ours
     } else if (a_.layout(pair.a).shape != b_.layout(pair.b).shape) {
-      report(pair, Kind::Shape);
+      report(pair, Difference::Kind::Shape);
     } else {
       const bool is_comparable = a == b || can_cast(*a, *b);
-      if (a != b && (!options_.ignores_dtype || !is_comparable)) report(pair, Kind::DType);
+      if (a != b && (!options_.ignores_dtype || !is_comparable))
+        report(pair, Difference::Kind::DType);
       if (is_comparable) tensors_.push_back(pair);
     }
   }
@@ -158,16 +158,17 @@ class Differ {
       if (const std::string* twin =
               side.twin_in(other, array)) {  // an export keeps one of a tied pair
         out_.notes.push_back(concat(in_quotes(name), " is only in ",
-                                    kind == Kind::OnlyInA ? "A" : "B", ", where it is tied to ",
-                                    in_quotes(*twin)));
+                                    kind == Difference::Kind::OnlyInA ? "A" : "B",
+                                    ", where it is tied to ", in_quotes(*twin)));
         continue;
       }
       // Formats differ in which containers they pickle whole.
       if (other.has_value_around(name)) continue;
       const bool is_split = side.dtype(array) == nullptr && other.has_keys_within(name);
-      Difference& found = out_.differences.emplace_back(name, is_split ? Kind::Unknown : kind);
-      (kind == Kind::OnlyInA ? found.a : found.b) = side.summary(array);
-      if (is_split) (kind == Kind::OnlyInA ? found.b : found.a) = "keys of its own";
+      Difference& found =
+          out_.differences.emplace_back(name, is_split ? Difference::Kind::Unknown : kind);
+      (kind == Difference::Kind::OnlyInA ? found.a : found.b) = side.summary(array);
+      if (is_split) (kind == Difference::Kind::OnlyInA ? found.b : found.a) = "keys of its own";
     }
   }
 
@@ -189,7 +190,7 @@ class Differ {
                  a_.layout(all[i].a).pieces == b_.layout(all[i].b).pieces) {
         items_.push_back(all[i]);
       } else {
-        report(all[i], Kind::Unknown);
+        report(all[i], Difference::Kind::Unknown);
       }
     }
   }
@@ -221,7 +222,8 @@ class Differ {
     for (const Pair& pair : items_) {
       std::size_t i = std::exchange(end, end + a_.layout(pair.a).pieces.size());
       while (i < end && a[i].digest == b[i].digest) ++i;
-      if (i < end) out_.differences.push_back({pair.name, Kind::Value, a[i].shown, b[i].shown});
+      if (i < end)
+        out_.differences.push_back({pair.name, Difference::Kind::Value, a[i].shown, b[i].shown});
     }
   }
 
@@ -257,7 +259,7 @@ class Differ {
         out_.largest_in = tensors_[i].name;
       }
       if (found[i].elements == 0) continue;
-      Difference& difference = report(tensors_[i], Kind::Elements);
+      Difference& difference = report(tensors_[i], Difference::Kind::Elements);
       difference.discrepancy = found[i];
       difference.elements = Box::whole(a_.layout(tensors_[i].a).shape).elements();
     }

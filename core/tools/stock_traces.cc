@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-using Kind = Verification::Problem::Kind;
+using ProblemKind = Verification::Problem::Kind;
 
 constexpr const char* kDroppedShards =
     "torch_xla's SPMDSavePlanner drops a shard that one host holds on several devices, and reports "
@@ -51,11 +51,13 @@ std::pair<std::vector<std::string>, std::vector<std::string>> unused_files(
 
 void diagnose_stock(Store& store, const Manifest& manifest, Verification& out) {
   for (std::string& key : keys_without_data(manifest)) {
-    out.problems.push_back(
-        {Kind::Missing, "the save was given this key, but stored nothing of it", std::move(key)});
+    out.problems.push_back({ProblemKind::Missing,
+                            "the save was given this key, but stored nothing of it",
+                            std::move(key)});
   }
   const bool has_lost_shards = std::ranges::any_of(out.problems, [](const auto& problem) {
-    return problem.kind == Kind::Gap || (problem.kind == Kind::Missing && problem.file.empty());
+    return problem.kind == ProblemKind::Gap ||
+           (problem.kind == ProblemKind::Missing && problem.file.empty());
   });
   const auto [empty, stale] = unused_files(store, manifest.files);
   if (has_lost_shards) {

@@ -18,7 +18,7 @@ namespace shardkeep {
 namespace {
 
 using Problem = Verification::Problem;
-using Kind = Problem::Kind;
+using ProblemKind = Problem::Kind;
 
 class Verifier {
  public:
@@ -56,13 +56,13 @@ class Verifier {
   }
 
  private:
-  void report(Kind kind, const std::string& what, int array, const Box& where,
+  void report(ProblemKind kind, const std::string& what, int array, const Box& where,
               const std::string& file) {
     if (array == kNone) {
       out_.problems.push_back({kind, what, {}, {}, file});
       return;
     }
-    if (kind != Kind::NotFinite) unsound_.insert(array);
+    if (kind != ProblemKind::NotFinite) unsound_.insert(array);
     const auto [first, end] = names_.equal_range(array);
     const bool has_axes = !manifest_->arrays[array].is_value && where.axes() > 0;
     std::for_each(first, end, [&](const auto& name) {
@@ -82,7 +82,7 @@ class Verifier {
       for (const auto& [kind, where] :
            find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes())) {
         const bool is_gap = kind == TilingFault::Kind::Gap;
-        report(is_gap ? Kind::Gap : Kind::Overlap,
+        report(is_gap ? ProblemKind::Gap : ProblemKind::Overlap,
                is_gap ? "no file has these elements" : "these elements are stored twice", array,
                where, "");
       }
@@ -105,7 +105,7 @@ class Verifier {
       out_.unchecked_bytes += check.unchecked_bytes;
       std::set<int> damaged;
       for (const Flaw& flaw : check.flaws) {
-        report(Kind::Damaged, flaw.what, flaw.array, flaw.where,
+        report(ProblemKind::Damaged, flaw.what, flaw.array, flaw.where,
                parts[i]->path_of(manifest_->file_name(flaw.file)));
         if (damaged.insert(flaw.file).second) --good_copies[flaw.file];
       }
@@ -123,7 +123,8 @@ class Verifier {
                           " wrote, is missing")
                  : "the file is missing";
       for (const PieceId id : pieces_[file])
-        report(Kind::Missing, what, id.array, manifest_->box_of(id), manifest_->file_name(file));
+        report(ProblemKind::Missing, what, id.array, manifest_->box_of(id),
+               manifest_->file_name(file));
       advise("If each host saved to a directory of its own, pass all those directories.");
     } else if (good_copies == 0) {
       advise(is_own ? "With a backup of this checkpoint, `shardkeep repair PATH --from BACKUP` "
@@ -160,8 +161,11 @@ class Verifier {
         continue;
       for (const auto& [key, file] : files) {
         if (!stored.contains(key))
-          out_.problems.push_back(
-              {Kind::Missing, "the index names this key, but no file has it", key, {}, file});
+          out_.problems.push_back({ProblemKind::Missing,
+                                   "the index names this key, but no file has it",
+                                   key,
+                                   {},
+                                   file});
       }
     }
   }
@@ -172,7 +176,7 @@ class Verifier {
     const auto check = [&](Store& part, const std::string& file, const char* role, auto is_right) {
       const auto text = read_file(part, file, limits::kTensorBytes);
       if (text && is_right(*text)) return;
-      report(text ? Kind::Damaged : Kind::Missing,
+      report(text ? ProblemKind::Damaged : ProblemKind::Missing,
              concat(role, text ? " is damaged, or is that of another save" : " is missing"), kNone,
              {}, part.path_of(file));
       advise(
@@ -212,7 +216,7 @@ class Verifier {
     for (std::size_t i = 0; i < found.size(); ++i) {
       const Statistics& one = found[i];
       if (one.nans + one.infinities == 0) continue;
-      report(Kind::NotFinite,
+      report(ProblemKind::NotFinite,
              concat(one.nans, " NaN and ", one.infinities, " Inf, of which this is the first"),
              requests[i].array, {one.first_not_finite, Dims(one.first_not_finite.size(), 1)}, "");
     }
@@ -277,7 +281,8 @@ Verification verify(const ToolContext& context, const Stores& parts, bool requir
     if (!is_damaged && error.cause() != Cause::NotFound && error.cause() != Cause::Unfinished)
       throw;
     Verification failed;
-    failed.problems.push_back({is_damaged ? Kind::Damaged : Kind::Missing, error.what()});
+    failed.problems.push_back(
+        {is_damaged ? ProblemKind::Damaged : ProblemKind::Missing, error.what()});
     JoinedStore all(parts);
     succeeds([&] { diagnose_unindexed_stock(all, failed); });
     return failed;

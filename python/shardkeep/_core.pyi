@@ -14,6 +14,7 @@ DEFAULT_TIMEOUT: float
 TOOL_MEMORY: int
 MAX_NESTING: int
 SMALL_BYTES: int
+PIECE_BYTES: int
 STAGING_ALIGNMENT: int
 PATHS_DIFFER: str
 CRC_KERNEL: str
@@ -85,8 +86,9 @@ _Node: TypeAlias = tuple[int, _Key, Kind, str, int, Fit]
 _ResultNode: TypeAlias = tuple[int, _Key, Kind, str, int, int, bool]
 # offsets, sizes, address, strides in bytes, size of the pickle if it is opaque
 _Shard: TypeAlias = tuple[_Dims, _Dims, int, _Dims, int]
-# dtype, shape, shards, staged bytes, device identity, whether it can be staged in slices
-_AnyArray: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool]
+# dtype, shape, shards, staged bytes, device identity, whether it can be staged in slices, and
+# whether its replicas are known to be equal
+_AnyArray: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool, bool]
 # dtype, shape, address: all of a tensor in host memory, in row-major order
 _PackedArray: TypeAlias = tuple[str, _Dims, int]
 _Array: TypeAlias = _AnyArray | _PackedArray
@@ -192,6 +194,7 @@ class Schedule:
     @property
     def is_alone(self) -> bool: ...
     def decide(self, step: int, timeout: float, /) -> Decision: ...
+    def note_preemption(self) -> None: ...
     def note_save(self) -> None: ...
     def watch(self) -> None: ...
     def note_stop(self) -> None: ...

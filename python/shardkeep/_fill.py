@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shardkeep import _core
-from shardkeep._adapters import Array, allocate
+from shardkeep._adapters import Array, allocate, as_saved
 from shardkeep._call import Call
 from shardkeep._core import Kind
-from shardkeep._errors import CheckpointError, naming
+from shardkeep._errors import CheckpointError, about, naming
 from shardkeep._markers import Sharded
 from shardkeep._read import find_opaque, read_arrays, read_items
 from shardkeep._state import optimizer
@@ -73,8 +73,17 @@ class Filler:
         read_arrays(call, checkpoint, self._reads)
         read_items(call, checkpoint, self._fills)
         for leaf in tensors:
-            if not leaf.in_place:
-                leaf.content = fresh[leaf.array].content
+            if leaf.in_place and not targets[leaf.target].is_replaced:
+                continue
+            try:
+                if leaf.in_place:
+                    leaf.content, leaf.in_place = targets[leaf.target].replacement(), False
+                elif leaf is fresh[leaf.array]:
+                    leaf.content = as_saved(leaf.type, leaf.content)
+                else:
+                    leaf.content = fresh[leaf.array].content
+            except Exception as error:
+                raise about(self._result.name(leaf), error) from error
 
     def _naming(self, node: ResultNode) -> Any:
         return naming(functools.partial(self._result.name, node))

@@ -22,7 +22,7 @@ from shardkeep._pending import (
     raise_unseen_failure,
     wait_for_saves,
 )
-from shardkeep._ranks import resolve_group
+from shardkeep._ranks import preemption_notice, resolve_group
 from shardkeep._report import SaveReport
 from shardkeep._run import Run, check_count
 from shardkeep._saving import SaveOptions
@@ -99,8 +99,9 @@ class Manager:
                 resolve_group(group),
                 0 if every is None else check_count("every=", every, 1),
                 math.ceil(min(seconds, 1e12) * 1e6),
-                _signal_numbers(signals),
+                numbers := _signal_numbers(signals),
             )
+            self._has_notice = preemption_notice() if signal.SIGTERM in numbers else None
 
     @property
     def should_stop(self) -> bool:
@@ -278,6 +279,8 @@ class Manager:
 
     def _decide(self, step: int) -> Decision:
         self._require_open()
+        if self._has_notice is not None and self._has_notice(step):
+            self._schedule.note_preemption()
         try:
             return self._schedule.decide(step, min(self._run.timeout, LONGEST_TIMEOUT))
         except _core.Error as error:

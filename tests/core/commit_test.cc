@@ -11,7 +11,7 @@
 namespace shardkeep::test {
 namespace {
 
-Model model_on(int ranks) {
+Model rows_and_bias(int ranks) {
   return {Tensor::sharded("rows", {9, 8}, ranks), Tensor::replicated("bias", {100}, ranks)};
 }
 
@@ -39,7 +39,7 @@ struct Breakdown {
 std::string overwrite_with(const Breakdown& breakdown, int fatal) {
   std::deque<MemoryStore> disks(2);
   const Stores real{&disks[0], &disks[breakdown.is_private ? 1 : 0]};
-  EXPECT_TRUE(succeeded(save_model(real, model_on(2), 1)));
+  EXPECT_TRUE(succeeded(save_model(real, rows_and_bias(2), 1)));
 
   std::atomic<int> count = 0;
   const auto trip = [&](const Operation& /*operation*/) {
@@ -55,13 +55,13 @@ std::string overwrite_with(const Breakdown& breakdown, int fatal) {
   }
   FaultyStore first(*real[0], faults);
   FaultyStore second(*real[1], faults);
-  const Outcome outcome = save_model({&first, &second}, model_on(2), 2);
+  const Outcome outcome = save_model({&first, &second}, rows_and_bias(2), 2);
   if (count <= fatal) return "done";
   if (breakdown.is_crash) {
     for (MemoryStore& disk : disks) disk.cut_power(breakdown.loss);
   }
 
-  const std::string loaded = load_model({real[1], real[0], real[0]}, model_on(3));
+  const std::string loaded = load_model({real[1], real[0], real[0]}, rows_and_bias(3));
   if (succeeded(outcome)) {
     EXPECT_EQ(loaded, "version 2") << "at operation " << fatal;
   } else {
@@ -70,8 +70,8 @@ std::string overwrite_with(const Breakdown& breakdown, int fatal) {
   if (!breakdown.is_private) {  // what stock readers are pointed to must be there too
     EXPECT_FALSE(disks[0].files(data_directory(indexed_save(disks[0]))).empty());
   }
-  EXPECT_TRUE(succeeded(save_model(real, model_on(2), 3)));
-  EXPECT_EQ(load_model(real, model_on(2)), "version 3");
+  EXPECT_TRUE(succeeded(save_model(real, rows_and_bias(2), 3)));
+  EXPECT_EQ(load_model(real, rows_and_bias(2)), "version 3");
   expect_only_one_checkpoint(disks[0]);
   return loaded;
 }
@@ -105,29 +105,29 @@ TEST(Overwrite, OneFailureOrLostReplyAtAnyOperationLeavesTheOldCheckpointOrTheNe
 
 TEST(Overwrite, ASaveThatReturnedSurvivesAPowerCut) {
   MemoryStore store;
-  ASSERT_TRUE(succeeded(save_model({&store, &store}, model_on(2), 1)));
+  ASSERT_TRUE(succeeded(save_model({&store, &store}, rows_and_bias(2), 1)));
   store.cut_power(MemoryStore::Loss::Vanish);
-  EXPECT_EQ(load_model({&store}, model_on(1)), "version 1");
+  EXPECT_EQ(load_model({&store}, rows_and_bias(1)), "version 1");
 }
 
 TEST(Overwrite, ASaveThatFailsBeforeItsCommitTakesItsDataBack) {
   MemoryStore store;
-  ASSERT_TRUE(succeeded(save_model({&store, &store}, model_on(2), 1)));
+  ASSERT_TRUE(succeeded(save_model({&store, &store}, rows_and_bias(2), 1)));
   const auto before = store.files();
   FaultyStore shortening(store, {.shortens_data = true});
   EXPECT_TRUE(
-      all_say(save_model({&store, &shortening}, model_on(2), 2), {"rank 1", "storage kept"}));
+      all_say(save_model({&store, &shortening}, rows_and_bias(2), 2), {"rank 1", "storage kept"}));
   EXPECT_EQ(store.files(), before);
 }
 
 TEST(Overwrite, DeletesOnlyWhatShardkeepWrote) {
   MemoryStore store;
-  ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 1)));
+  ASSERT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), 1)));
   const std::string old = indexed_save(store);
   const std::vector<std::string> others{"notes.txt", "__0_0.distcp", manifest_name(old) + ".bak",
                                         data_directory(old) + "/mine.distcp", "data.csv/0.distcp"};
   for (const std::string& name : others) store.put(name, "precious");
-  ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 2)));
+  ASSERT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), 2)));
   for (const std::string& name : others) EXPECT_EQ(store.contents(name), "precious");
   EXPECT_EQ(store.files(data_directory(old)).size(), 1);
 }
@@ -135,9 +135,9 @@ TEST(Overwrite, DeletesOnlyWhatShardkeepWrote) {
 TEST(Overwrite, WinsOverACheckpointFromAHostWhoseClockRanAhead) {
   MemoryStore store;
   store.put(data_file_name(make_save_id("", std::chrono::years(300), 1), 0), "left over");
-  ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 1)));
-  ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 2)));
-  EXPECT_EQ(load_model({&store}, model_on(1)), "version 2");
+  ASSERT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), 1)));
+  ASSERT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), 2)));
+  EXPECT_EQ(load_model({&store}, rows_and_bias(1)), "version 2");
   expect_only_one_checkpoint(store);
 }
 
@@ -145,7 +145,7 @@ TEST(Overwrite, WinsOverACheckpointFromAHostWhoseClockRanAhead) {
 FaultyStore overtaken_at(int moment, std::atomic<int>& count, MemoryStore& store, int version) {
   const auto overtake = [=, &count, &store](const Operation& /*operation*/) {
     if (count++ != moment) return;
-    EXPECT_TRUE(succeeded(save_model({&store}, model_on(1), version)));
+    EXPECT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), version)));
   };
   return {store, {.before = overtake}};
 }
@@ -154,11 +154,11 @@ TEST(TwoJobs, OneThatRunsAtAnyPointOfTheOtherLeavesOneWholeCheckpoint) {
   std::map<std::string, int> results;
   for (int moment = 0; !results.contains("done"); ++moment) {
     MemoryStore store;
-    ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 1)));
+    ASSERT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), 1)));
     std::atomic<int> count = 0;
     FaultyStore overtaken = overtaken_at(moment, count, store, 3);
-    const Outcome outcome = save_model({&overtaken, &overtaken}, model_on(2), 2);
-    const std::string loaded = load_model({&store}, model_on(1));
+    const Outcome outcome = save_model({&overtaken, &overtaken}, rows_and_bias(2), 2);
+    const std::string loaded = load_model({&store}, rows_and_bias(1));
     if (!succeeded(outcome)) {
       EXPECT_TRUE(all_say(outcome, {"another job saved to this path"})) << moment;
       EXPECT_EQ(loaded, "version 3");
@@ -175,9 +175,10 @@ TEST(TwoJobs, OneThatRunsAtAnyPointOfTheOtherLeavesOneWholeCheckpoint) {
 TEST(TwoJobs, RacingFreelyLeaveTheCheckpointOfOneThatSucceeded) {
   for (int race = 0; race < 100; ++race) {
     MemoryStore store;
-    auto rival = std::async([&] { return save_model({&store, &store}, model_on(2), 2); });
-    const std::vector<Outcome> outcomes{save_model({&store, &store}, model_on(2), 1), rival.get()};
-    const std::string loaded = load_model({&store}, model_on(1));
+    auto rival = std::async([&] { return save_model({&store, &store}, rows_and_bias(2), 2); });
+    const std::vector<Outcome> outcomes{save_model({&store, &store}, rows_and_bias(2), 1),
+                                        rival.get()};
+    const std::string loaded = load_model({&store}, rows_and_bias(1));
     ASSERT_TRUE(loaded == "version 1" || loaded == "version 2") << loaded;
     EXPECT_TRUE(succeeded(outcomes[loaded == "version 1" ? 0 : 1]));
     EXPECT_EQ(manifest_name(indexed_save(store)), store.files("manifest.").back());
@@ -188,10 +189,10 @@ TEST(Reader, OvertakenAtAnyPointGetsOneCheckpointOrIsToldWhy) {
   std::map<std::string, int> results;
   for (int moment = 0; !results.contains("done"); ++moment) {
     MemoryStore store;
-    ASSERT_TRUE(succeeded(save_model({&store}, model_on(1), 1)));
+    ASSERT_TRUE(succeeded(save_model({&store}, rows_and_bias(1), 1)));
     std::atomic<int> count = 0;
     FaultyStore reader = overtaken_at(moment, count, store, 2);
-    const std::string loaded = load_model({&reader}, model_on(1));
+    const std::string loaded = load_model({&reader}, rows_and_bias(1));
     const bool is_told = all_say({loaded}, {"a newer save replaced the checkpoint"});
     const std::string result = is_told ? "told" : loaded;
     ++results[count <= moment ? "done" : result];
@@ -210,12 +211,12 @@ TEST(StaleView, BothRanksLoadEachNewCheckpointStraightAfterItsSave) {
     Stores mounts{&fresh, &fresh};
     mounts[stale_rank] = &stale;
     // A job looks for a checkpoint to resume from, and so has its absence cached.
-    EXPECT_TRUE(all_say({load_model(mounts, model_on(2))}, {"no such directory"}));
+    EXPECT_TRUE(all_say({load_model(mounts, rows_and_bias(2))}, {"no such directory"}));
     EXPECT_EQ(open_if_present(stale, kDcpIndexName), nullptr);
     for (int version = 1; version <= 3; ++version) {
-      ASSERT_TRUE(succeeded(save_model(mounts, model_on(2), version)));
+      ASSERT_TRUE(succeeded(save_model(mounts, rows_and_bias(2), version)));
       ASSERT_EQ(open_if_present(stale, kDcpIndexName), nullptr);
-      EXPECT_EQ(load_model(mounts, model_on(2)), concat("version ", version));
+      EXPECT_EQ(load_model(mounts, rows_and_bias(2)), concat("version ", version));
     }
   }
 }
@@ -230,7 +231,7 @@ TEST(SharedDirectory, IsCommittedToByOneHostAndListedByEach) {
   FaultyStore first(bucket, counting);
   FaultyStore second(bucket, counting);
   const Stores ranks{&first, &first, &first, &first, &second, &second, &second, &second};
-  ASSERT_TRUE(succeeded(save_model(ranks, model_on(8), 1)));
+  ASSERT_TRUE(succeeded(save_model(ranks, rows_and_bias(8), 1)));
   EXPECT_EQ(counts["replace"], 1);
   EXPECT_EQ(counts["list"], 6);  // each host before and after, and rank 0 around the commit
 }

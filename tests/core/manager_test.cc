@@ -13,7 +13,7 @@ namespace {
 
 using Numbers = std::vector<std::int64_t>;
 
-Model model_on(std::size_t ranks) {
+Model rows_on(std::size_t ranks) {
   return {Tensor::sharded("rows", {9, 8}, static_cast<int>(ranks))};
 }
 
@@ -24,7 +24,7 @@ Outcome save_step(const Stores& roots, int step, StepStyle style) {
   return run_call(static_cast<int>(roots.size()), [&](Session& session) {
     Catalog catalog(style, {.last = 1});
     catalog.scan(session, *roots[session.rank()]);
-    RankState mine(model_on(roots.size()), session.rank());
+    RankState mine(rows_on(roots.size()), session.rank());
     mine.fill(step);
     const SaveOptions options{.copies = 2, .label = StepLabel{step}};
     const SaveResult saved =
@@ -46,7 +46,7 @@ Numbers loadable_steps(const Stores& roots, StepStyle style) {
     Stores stores;
     for (Store* root : roots)
       stores.push_back(&directories.emplace_back(*root, step_name(style, step)));
-    EXPECT_EQ(load_model(stores, model_on(roots.size())), concat("version ", step));
+    EXPECT_EQ(load_model(stores, rows_on(roots.size())), concat("version ", step));
   }
   return steps;
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardkeep import _core
 from shardkeep._adapters import numpy as numpy_adapter
-from shardkeep._adapters.base import Array, Dims
+from shardkeep._adapters.base import Array, Dims, key_type
 from shardkeep._adapters.stager import Stager
 from shardkeep._collector import collector_paused
 from shardkeep._errors import CheckpointError, about
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from shardkeep._adapters.fresh import Moment
     from shardkeep._adapters.layouts import KnownBoxes
 
-__all__ = ["Array", "Stager", "adapt_tree", "allocate"]
+__all__ = ["Array", "Stager", "adapt_tree", "allocate", "as_saved"]
 
 
 @collector_paused()
@@ -63,9 +63,9 @@ def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable
     if issubclass(kind, np.ndarray):
         return functools.partial(numpy_adapter.adapt, for_load=for_load)
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
-        raise CheckpointError(
-            "JAX arrays are not supported; pass np.asarray(x), or the shards in shardkeep.Sharded"
-        )
+        from shardkeep._adapters import jax
+
+        return functools.partial(jax.adapt, for_load=for_load)
     from shardkeep._adapters import torch as torch_adapter
 
     return lambda tensor: torch_adapter.adapt(tensor, for_load=for_load, known=known)
@@ -105,7 +105,7 @@ def _is_torch(thing: Any, kind: str) -> bool:
 def allocate(
     framework: str, dtype: str, shape: Dims, moment: "Moment | None", *, is_plain: bool
 ) -> tuple[Any, Array]:
-    """A new tensor of the framework that it was saved from, or of NumPy if that is absent."""
+    """A new tensor: torch's if it was saved from torch and that is there, and else NumPy's."""
     if framework == "torch":
         try:
             from shardkeep._adapters import fresh
@@ -119,3 +119,11 @@ def allocate(
             if allocated := quantized or fresh.allocate(dtype, shape, moment):
                 return allocated
     return numpy_adapter.allocate(dtype, shape)
+
+
+def as_saved(framework: str, tensor: Any) -> Any:
+    """A filled tensor from `allocate`. A JAX key's data becomes a key again, if JAX is in use."""
+    algorithm = framework.partition("[")[2].removesuffix("]")
+    if framework != key_type(algorithm) or (jax := sys.modules.get("jax")) is None:
+        return tensor
+    return jax.random.wrap_key_data(tensor, impl=algorithm)

@@ -1,9 +1,10 @@
 """What the core needs to know of any framework's tensor."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from shardkeep import _core
+from shardkeep._adapters.snapshot import SnapshotMemory
 from shardkeep._errors import CheckpointError
 
 Dims: TypeAlias = Sequence[int]
@@ -15,6 +16,26 @@ Place: TypeAlias = tuple[int, Dims]
 Pieces: TypeAlias = list[tuple[Dims, Any]]
 
 
+def key_type(algorithm: str) -> str:
+    """What the manifest has in place of a framework, for JAX's typed random keys."""
+    return f"jax[{algorithm}]"
+
+
+class Mover(Protocol):
+    """Copies slices of one framework's arrays, as `Array.part` gives them, for a whole call."""
+
+    def stage(self, parts: list[Any], peak_bytes: int) -> list[Any]:
+        """A host tensor for each part. For a save it holds the part's values."""
+
+    def release(self) -> None:
+        """Of the oldest that were staged together. For a load, it first copies them back."""
+
+    def sample(self, shard: Any, starts: Sequence[int], elements: int) -> bytes: ...
+
+    def extract(self, parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
+        """Copies each part to its offset. Returns what finishes those that may lag."""
+
+
 class Array:
     """The boxes that this process holds of one tensor, and where their bytes are.
 
@@ -22,12 +43,16 @@ class Array:
     then copied through host tensors that `fetch` or `blank` make when the core asks.
     """
 
-    framework: ClassVar[str]
+    framework: str
 
     staged_bytes = 0
     device_identity = ""
     # If so, it is staged in slices of any size, which `part` gives.
     is_sliceable = False
+    # If so, its replicas stay on their devices, unless they are to be compared in full.
+    has_equal_replicas = False
+    # If so, a load cannot change the tensor, and returns `replacement` in its place.
+    is_replaced = False
     # Whether its shards are tensor subclasses. For a save, `opaque_bytes` has their sizes.
     is_subclass = False
     opaque_bytes: Sequence[int] = ()
@@ -57,8 +82,15 @@ class Array:
         raise NotImplementedError
 
     def part(self, shard: int, box: Box) -> Any:
-        """A torch view of the elements that a shard has in `box`."""
+        """The elements that a shard has in `box`. For torch, a view of them."""
         raise CheckpointError("it was saved as a tensor subclass; load it into a torch tensor")
+
+    @staticmethod
+    def new_mover(*, for_load: bool) -> Mover:
+        raise NotImplementedError
+
+    def replacement(self) -> Any:
+        raise NotImplementedError
 
     @classmethod
     def mark_changed(cls, arrays: list[Any]) -> None:
@@ -74,8 +106,8 @@ class Array:
             (*box, *place, size)
             for box, place, size in zip(self.boxes, places, opaque, strict=True)
         ]
-        identity = self.device_identity
-        return self.dtype, self.shape, shards, self.staged_bytes, identity, self.is_sliceable
+        on_device = self.device_identity, self.is_sliceable, self.has_equal_replicas
+        return self.dtype, self.shape, shards, self.staged_bytes, *on_device
 
     def require_distinct_elements(self) -> None:
         for (_, sizes), (_, strides) in zip(self.boxes, self.places(), strict=False):

@@ -24,7 +24,7 @@ def _aligned(size: int) -> int:
 
 
 class Arena:
-    """One buffer for a whole call, as pinning is slow and torch rounds each request up.
+    """Torch's Mover. It has one buffer, as pinning is slow and torch rounds each request up.
 
     The core stages two waves at most, which fit together. So each takes one end of it.
     """
@@ -36,7 +36,6 @@ class Arena:
         self._takes_far_end = False
 
     def stage(self, parts: list[torch.Tensor], peak_bytes: int) -> list[torch.Tensor]:
-        """A buffer for each part. For a save it holds the part's values."""
         if len(self._memory) < peak_bytes:
             del self._memory  # first, so that both are never held
             size = _aligned(peak_bytes)
@@ -57,37 +56,36 @@ class Arena:
         if self._for_load:
             _copy_all(pairs)
 
+    def sample(self, shard: torch.Tensor, starts: Sequence[int], elements: int) -> bytes:
+        """The windows are gathered on the device, and come over in one copy."""
+        flat = shard.detach().reshape(-1)
+        windows = [
+            flat[at : at + elements].resolve_conj().resolve_neg().contiguous() for at in starts
+        ]
+        return torch.cat([window.view(torch.uint8) for window in windows]).cpu().numpy().tobytes()
 
-def sample(shard: torch.Tensor, starts: Sequence[int], elements: int) -> bytes:
-    """The windows are gathered on the device, and come over in one copy."""
-    flat = shard.detach().reshape(-1)
-    windows = [flat[at : at + elements].resolve_conj().resolve_neg().contiguous() for at in starts]
-    return torch.cat([window.view(torch.uint8) for window in windows]).cpu().numpy().tobytes()
+    def extract(self, parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
+        for gpu in {part.device for part, _, _ in parts if part.is_cuda}:
+            with torch.cuda.device(gpu):  # or each rank would open the first GPU too
+                snapshot.pin(_pin_for_cuda)
+        memory = torch.from_numpy(snapshot.bytes)
+        now: _Pairs = []
+        late: dict[torch.device, _Pairs] = {}
+        for part, at, may_lag in parts:
+            can_lag = may_lag and (part.is_cpu or _stream_of(part.device) is not None)
+            pairs = late.setdefault(part.device, []) if can_lag else now
+            pairs.append((_buffer_for(part, memory, at), part))
+        _copy_all(now)
+        streams = [
+            _start_beside(device, pairs) for device, pairs in late.items() if device.type != "cpu"
+        ]
 
+        def finish() -> None:
+            for stream in streams:
+                stream.synchronize()
+            _copy_all(late.get(torch.device("cpu"), []))
 
-def extract(parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
-    """Copies each part to its offset. Returns what finishes those that may lag."""
-    for gpu in {part.device for part, _, _ in parts if part.is_cuda}:
-        with torch.cuda.device(gpu):  # or each rank would open the first GPU too
-            snapshot.pin(_pin_for_cuda)
-    memory = torch.from_numpy(snapshot.bytes)
-    now: _Pairs = []
-    late: dict[torch.device, _Pairs] = {}
-    for part, at, may_lag in parts:
-        can_lag = may_lag and (part.is_cpu or _stream_of(part.device) is not None)
-        pairs = late.setdefault(part.device, []) if can_lag else now
-        pairs.append((_buffer_for(part, memory, at), part))
-    _copy_all(now)
-    streams = [
-        _start_beside(device, pairs) for device, pairs in late.items() if device.type != "cpu"
-    ]
-
-    def finish() -> None:
-        for stream in streams:
-            stream.synchronize()
-        _copy_all(late.get(torch.device("cpu"), []))
-
-    return finish
+        return finish
 
 
 def _start_beside(device: torch.device, pairs: _Pairs) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from shardkeep import _core
 from shardkeep._adapters import device
-from shardkeep._adapters.base import Array, Box, Dims, Pieces, Place
+from shardkeep._adapters.base import Array, Box, Dims, Mover, Pieces, Place
 from shardkeep._adapters.layouts import KnownBoxes, layout_of, narrow, relative
 from shardkeep._errors import CheckpointError
 
@@ -62,6 +62,10 @@ class TorchArray(Array):
         tensor = self.tensors[shard]
         with torch.no_grad():
             return narrow(tensor, relative(box[0], self.boxes[shard][0]), box[1])
+
+    @staticmethod
+    def new_mover(*, for_load: bool) -> Mover:
+        return device.Arena(for_load=for_load)
 
     @classmethod
     def mark_changed(cls, arrays: list["TorchArray"]) -> None:

@@ -259,11 +259,11 @@ def _as_state(items_by_name: dict[str, list[WriteItem]]) -> _core.State:
         nodes.append((0, encode_key(name)[0], Kind.TENSOR, "", len(arrays), Fit.EXACT))
         parts = [item.tensor_data for item in items if item.tensor_data is not None]
         if not parts or not parts[0].size.numel():
-            arrays.append(("uint8", (), [((), (), 0, (), 0)], 1, "", False))
+            arrays.append(("uint8", (), [((), (), 0, (), 0)], 1, "", False, False))
             continue
         shards = [(tuple(p.chunk.offsets), tuple(p.chunk.sizes), 0, (), 0) for p in parts]
         dtype = dtype_name(parts[0].properties.dtype)
-        arrays.append((dtype, tuple(parts[0].size), shards, 1, "", False))
+        arrays.append((dtype, tuple(parts[0].size), shards, 1, "", False, False))
     return _core.State(nodes, arrays)
 
 

@@ -1,6 +1,7 @@
 """The ranks that take part in a call."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _core
@@ -14,7 +15,7 @@ def resolve_group(group: Any, channel: int = 0) -> _core.Group:
     # A program that never imported it has no process group.
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
-        if group is None or isinstance(group, dist.ProcessGroup):
+        if isinstance(group, dist.ProcessGroup) or (group is None and dist.get_world_size() > 1):
             from shardkeep._ranks.torch import group_of
 
             return group_of(group, channel)
@@ -22,4 +23,25 @@ def resolve_group(group: Any, channel: int = 0) -> _core.Group:
             raise CheckpointError("this rank is not in group=; only its members may make the call")
     if group is not None:
         raise CheckpointError(f'group= must be a torch process group or "self", not {group!r}')
+    if _is_jax_distributed():
+        from shardkeep._ranks import jax
+
+        return jax.group_of(channel)
     return _core.Group.alone()
+
+
+def preemption_notice() -> Callable[[int], bool]:
+    """Tells at each step whether a framework that catches SIGTERM itself has done so."""
+    if not _is_jax_distributed():
+        return lambda step: False
+    from shardkeep._ranks.jax import PreemptionNotice
+
+    return PreemptionNotice().has_come_by
+
+
+def _is_jax_distributed() -> bool:
+    distributed = sys.modules.get("jax.distributed")
+    # One that is too old to tell would have every process save alone.
+    if distributed is not None and not hasattr(distributed, "is_initialized"):
+        return bool(sys.modules["jax"].process_count() > 1)
+    return distributed is not None and bool(distributed.is_initialized())

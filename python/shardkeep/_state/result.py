@@ -80,27 +80,31 @@ class Result:
 
     def build(self, *, cast: bool) -> Any:
         """Updates containers and Stateful objects. All leaves must have been read."""
-        return self._build(self._nodes[0], cast)
+        return self._build(self._nodes[0], cast, self._tree.is_abstract)
 
-    def _build_children(self, node: ResultNode, cast: bool) -> dict[Any, Any]:
+    def _build_children(self, node: ResultNode, cast: bool, copies: bool) -> dict[Any, Any]:
         items = {}
         targets, tensor = self._tree.nodes, Kind.TENSOR
         for child in self._children.get(node.number, ()):
             if child.kind is tensor and child.in_place and targets[child.target].restore is None:
                 items[child.key] = targets[child.target].content  # by far the commonest
             else:
-                items[child.key] = self._build(child, cast)
+                items[child.key] = self._build(child, cast, copies)
         return items
 
-    def _build(self, node: ResultNode, cast: bool) -> Any:
+    def _build(self, node: ResultNode, cast: bool, copies: bool) -> Any:
+        """With `copies`, the given containers stay as they are."""
         target = None if node.target == NONE else self._tree.nodes[node.target]
-        items = self._build_children(node, cast)
-        if target is not None and node.in_place:
+        record = target.record if target and node.in_place and not node.is_kept else None
+        items = self._build_children(node, cast, copies or record is not None)
+        if record is not None:
+            built = record.remake([items.get(key, old) for key, old in record.fields.items()])
+        elif target is not None and node.in_place:
             built = target.content
             if node.kind not in (Kind.TENSOR, Kind.VALUE):
                 # What a state_dict() lends may be the object's live state, and a container that
                 # stands in two places may have two different things to become.
-                is_shared = target.is_lent or id(built) in self._updated
+                is_shared = copies or target.is_lent or id(built) in self._updated
                 self._updated.add(id(built))
                 built = _update(built, node.kind, items, target.fit, in_a_copy=is_shared)
         elif node.kind is Kind.PER_RANK:

@@ -13,7 +13,7 @@ from shardkeep._collector import collector_paused
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import PerRank, Sharded
-from shardkeep._state import containers, generators, optimizer
+from shardkeep._state import containers, generators, optimizer, records
 from shardkeep._state.raw_arrays import is_raw_array
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Node:
     # Whether it is the state of a Stateful object, or lies within one.
     is_lent: bool = False
     fit: Fit = Fit.EXACT
+    record: records.Record | None = None
     # Whether no tensor or PerRank lies in it. If so, `plain_copy` is `content` with any Stateful
     # objects replaced by their state.
     is_plain: bool = False
@@ -65,8 +66,11 @@ class Tree:
         self.rules = rules
         self._tensor_types: tuple[type, ...] = (
             Sharded,
-            *_loaded_types("torch.Tensor", "jax.Array"),
+            *_loaded_types("torch.Tensor", "jax.Array", "jax.ShapeDtypeStruct"),
         )
+        self._abstract_types = _loaded_types("jax.ShapeDtypeStruct")
+        # Whether it only describes arrays. A load then leaves it as it is, for use again.
+        self.is_abstract = False
         self._usual_tensor_types = frozenset(_loaded_types(*_USUAL_TENSORS))
         self._module_types = _loaded_types("torch.nn.Module")
         self._optimizer_types = _loaded_types("torch.optim.Optimizer")
@@ -129,7 +133,8 @@ class Tree:
                 node.stateful, node.content, node.restore = thing, accessors.get(), accessors.set
                 grows = is_lent = True
             node.is_lent = is_lent
-            node.kind = self._kind_of(node.content, depth)
+            node.record = self._record_of(node.content, depth)
+            node.kind = Kind.MAPPING if node.record else self._kind_of(node.content, depth)
         except _TooDeepError:
             name = self.name(number)[:80]
             raise CheckpointError(
@@ -148,6 +153,10 @@ class Tree:
                 node.fit = Fit.FOLLOWS
             elif grows:
                 node.fit = Fit.GROWS
+            if isinstance(thing, self._abstract_types):
+                self.is_abstract = True
+                if node.content.weak_type:  # so jax.eval_shape describes a Python number
+                    node.fit = Fit.GROWS
         elif node.kind is Kind.PER_RANK:
             self._add(node.content.value, number, "", "", depth + 1, grows)
         else:
@@ -164,8 +173,12 @@ class Tree:
         children = self._add_items(node, number, depth + 1, grows)
 
         node.is_plain = all(child.is_plain for child in children)
-        is_data = node.is_plain and all(
-            child.stateful is None and child.plain_copy is child.content for child in children
+        is_data = (
+            node.is_plain
+            and not node.record
+            and all(
+                child.stateful is None and child.plain_copy is child.content for child in children
+            )
         )
         if is_data:
             node.plain_copy = node.content
@@ -180,7 +193,7 @@ class Tree:
         is_request = depth == 0 and children and node.stateful is None
         if is_data and not is_request and not is_module and self.rules is not Rules.DCP:
             node.fit = Fit.FOLLOWS if depth > 0 or self.rules is Rules.NATIVE else Fit.EXACT
-        elif grows:
+        elif grows and not node.record:
             node.fit = Fit.GROWS
         # A parameter that had no state when it was saved gets none.
         if self.is_optimizer(node) and optimizer.has_usual_form(node.content):
@@ -191,7 +204,8 @@ class Tree:
         children = []
         usual_types = self._usual_tensor_types if depth < _core.MAX_NESTING else ()
         is_lent, kind, fit = node.is_lent, Kind.TENSOR, Fit.GROWS if grows else Fit.EXACT
-        items = node.content.items() if node.kind is Kind.MAPPING else enumerate(node.content)
+        content = node.record.fields if node.record else node.content
+        items = content.items() if node.kind is Kind.MAPPING else enumerate(content)
         for key, thing in items:
             encoded_key = (
                 key if type(key) is str and key.isascii() else self._encode_key(key, number)
@@ -237,9 +251,18 @@ class Tree:
             return True
         return type(thing) not in _SCALARS and hasattr(type(thing), "__create_write_items__")
 
-    def _kind_of(self, thing: Any, depth: int) -> Kind:
+    def _record_of(self, thing: Any, depth: int) -> records.Record | None:
         if depth >= _core.MAX_NESTING:
             raise _TooDeepError
+        if self.rules is not Rules.NATIVE or type(thing) in _SCALARS or self._is_tensor(thing):
+            return None
+        if records.is_named_tuple(thing) and self._must_enter(
+            tuple(thing), depth, for_mappings=False
+        ):
+            return records.of_named_tuple(thing)
+        return records.of_pytree(thing)
+
+    def _kind_of(self, thing: Any, depth: int) -> Kind:
         if self._is_tensor(thing):
             return Kind.TENSOR
         if isinstance(thing, PerRank):
@@ -256,6 +279,8 @@ class Tree:
         """Whether `thing` holds what cannot be part of a value. To DCP, a mapping in a list is."""
         if depth >= _core.MAX_NESTING:
             raise _TooDeepError
+        if self.rules is Rules.NATIVE and records.of_pytree(thing):
+            return True
         if isinstance(thing, Mapping):
             if for_mappings:
                 return True

@@ -61,7 +61,8 @@ def test_renames_exclusions_and_a_dtype_for_the_floats(saved, target, path):
         "exclude": ["*.empty", "optimizer"],
         "dtype": torch.float16,
     }
-    shardkeep.convert(saved / "dcp", path, to=target, prefix="model.", **options)
+    with pytest.warns(UserWarning, match="Inf or NaN in 'a.b' after the cast"):  # above 65,504
+        shardkeep.convert(saved / "dcp", path, to=target, prefix="model.", **options)
     model = sample_state()["model"]
     expected = {
         "a.b": model["grid"].half(),

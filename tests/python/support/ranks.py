@@ -32,13 +32,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _run_job(work, rank, size, port, directory):
-    import torch.distributed as dist
-
-    os.chdir(directory)
-    limit = timedelta(seconds=PATIENCE)
-    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, limit)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+def outcome_of(work, rank):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -47,6 +41,16 @@ def _run_job(work, rank, size, port, directory):
             outcome = Outcome(None, str(error), type(error).__name__, traceback.format_exc())
     outcome.warnings = [str(w.message) for w in caught if "shardkeep" in str(w.message)]
     return outcome
+
+
+def _run_job(work, rank, size, port, directory):
+    import torch.distributed as dist
+
+    os.chdir(directory)
+    limit = timedelta(seconds=PATIENCE)
+    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, limit)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+    return outcome_of(work, rank)
 
 
 def _serve(pipe, rank, prepare):
@@ -68,7 +72,8 @@ def _serve(pipe, rank, prepare):
 
 
 class Ranks:
-    def __init__(self, prepare=None):
+    def __init__(self, prepare=None, serve=_serve):
+        self._serve = serve
         self._prepare = prepare
         self._workers = {}
 
@@ -127,7 +132,7 @@ class Ranks:
         new = [rank for rank in range(size) if rank not in self._workers]
         for rank in new:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self._prepare))
+            process = context.Process(target=self._serve, args=(theirs, rank, self._prepare))
             process.start()
             theirs.close()
             self._workers[rank] = process, ours

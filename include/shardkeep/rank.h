@@ -1,0 +1,54 @@
+// Who takes part in a call.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkeep/error.h"
+
+namespace shardkeep {
+
+/// How ranks in different processes reach each other: a small store that all of them see, such as
+/// Redis, etcd or a job's own rendezvous. Keys are short text, and values are up to 3 MiB of any
+/// bytes. What a method did is visible to all ranks once it returns.
+///
+/// No method may wait for another rank. Each throws a std::exception if it fails, and should do so
+/// within seconds, since a call's timeout cannot interrupt it. Two jobs that run at the same time
+/// must not see each other's keys. Those of an earlier run do no harm.
+class SHARDKEEP_API KeyValueStore {
+ public:
+  virtual ~KeyValueStore() = default;
+
+  /// Replaces any value that the key has.
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  virtual std::optional<std::string> get(const std::string& key) = 0;
+  /// The key may be absent.
+  virtual void erase(const std::string& key) = 0;
+};
+
+/// One member of a group that saves and loads together. Copies of it are the same member, which
+/// makes one call at a time. Keep it for the whole job, as it counts its calls.
+class SHARDKEEP_API Rank {
+ public:
+  /// A group of one.
+  Rank();
+  /// Number `index`, from 0, of `count` ranks that all have the same store.
+  Rank(int index, int count, std::shared_ptr<KeyValueStore> store);
+
+  /// A whole group within this process. Each is for a thread of its own.
+  static std::vector<Rank> for_threads(int count);
+
+  [[nodiscard]] int index() const;
+  [[nodiscard]] int count() const;
+
+ private:
+  struct Member;
+  friend class Collective;
+  explicit Rank(std::shared_ptr<Member> member);
+
+  std::shared_ptr<Member> member_;
+};
+
+}  // namespace shardkeep

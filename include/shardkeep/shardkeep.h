@@ -1,0 +1,55 @@
+// Saving and loading sharded tensors. All ranks of a group make each call together, with the same
+// path: a directory that they share, or one that each host has for itself. A call blocks, and uses
+// its arguments only until it returns. It throws CheckpointError on all ranks, or on none.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "shardkeep/error.h"
+#include "shardkeep/rank.h"
+#include "shardkeep/tensor.h"
+
+namespace shardkeep {
+
+struct Options {
+  /// For the whole call.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  /// Bytes for buffers.
+  std::int64_t memory = std::int64_t{512} << 20;
+  /// Whether a load may convert to the dtypes that it is given.
+  bool cast = false;
+};
+
+struct Report {
+  /// Written or read by all ranks together.
+  std::int64_t bytes = 0;
+  /// What was doubtful but did no harm. The library itself prints nothing.
+  std::vector<std::string> warnings = {};
+};
+
+/// Replaces any checkpoint at `path` in one step. When it returns, the new one is whole and
+/// durable. If it throws, or the process dies, `path` holds the old one or the new one.
+///
+/// The shards of all ranks must cover each tensor, and two of them are either the same box or
+/// apart. Ranks may name different tensors. No element may change during the call.
+SHARDKEEP_API Report save(const std::filesystem::path& path, const Tensors& tensors,
+                          const Rank& rank = {}, const Options& options = {});
+
+/// Fills the shards, which may be any boxes of any of the saved tensors, and checks every byte that
+/// has a checksum. `path` may also be a checkpoint of stock DCP, torch.save or safetensors.
+///
+/// A wrong name, shape or dtype, or a missing file, is found before any memory changes. After any
+/// other failure the shards' contents are undefined.
+SHARDKEEP_API Report load(const std::filesystem::path& path, const Tensors& into,
+                          const Rank& rank = {}, const Options& options = {});
+
+/// The saved tensors, with their dtypes and shapes and no shards. Python's other values are left
+/// out.
+SHARDKEEP_API Tensors list(const std::filesystem::path& path, const Rank& rank = {},
+                           const Options& options = {});
+
+}  // namespace shardkeep

@@ -1,0 +1,70 @@
+#include "describe.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace shardkeep {
+namespace {
+
+/// The manifest's JSON could not hold any other name.
+bool is_utf8(const std::string& name) {
+  try {
+    return !nlohmann::json(name).dump().empty();
+  } catch (const nlohmann::json::type_error&) {
+    return false;
+  }
+}
+
+View view_of(const Shard& shard, const Tensor& tensor, const DType& dtype, bool for_load) {
+  const Box box{shard.offsets, shard.sizes};
+  if (!lies_within(box, tensor.shape)) {
+    fail("its shard of shape ", shape_text(box.sizes), " at ", shape_text(box.offsets),
+         " does not fit its shape ", shape_text(tensor.shape),
+         "; give an offset and a size for each axis");
+  }
+  if (shard.data == nullptr && !box.empty()) fail("a shard's data is null");
+  View view = View::packed(box, dtype, static_cast<std::byte*>(shard.data));
+  if (shard.strides.empty()) return view;
+  if (shard.strides.size() != box.axes()) fail("a shard needs a stride for each axis, or none");
+  for (std::size_t axis = 0; for_load && !box.empty() && axis < box.axes(); ++axis) {
+    if (box.sizes[axis] > 1 && std::abs(shard.strides[axis]) < dtype.size) {
+      fail("a shard's elements overlap; its strides count bytes");
+    }
+  }
+  view.strides = shard.strides;
+  return view;
+}
+
+LocalArray array_of(const Tensor& tensor, bool for_load) {
+  const DType* dtype = find_dtype(tensor.dtype);
+  if (dtype == nullptr) {
+    fail(in_quotes(tensor.dtype), " is no dtype; name it as NumPy does, such as float32");
+  }
+  if (!is_valid_shape(tensor.shape)) fail("its shape ", shape_text(tensor.shape), " is impossible");
+  LocalArray array{dtype, tensor.shape, {}, 0, ""};
+  for (const Shard& shard : tensor.shards) {
+    array.shards.push_back(view_of(shard, tensor, *dtype, for_load));
+  }
+  return array;
+}
+
+}  // namespace
+
+State state_of(const Tensors& tensors, bool for_load) {
+  State state{{Node{}}, {}, {}};
+  for (const auto& [name, tensor] : tensors) {
+    try {
+      if (!is_utf8(name)) fail("its name is not UTF-8");
+      state.arrays.push_back(array_of(tensor, for_load));
+    } catch (const Error& error) {
+      fail(in_quotes(name), ": ", error.what());
+    }
+    const int array = static_cast<int>(state.arrays.size()) - 1;
+    state.nodes.push_back({0, Key::of(name), NodeKind::Tensor, "c++", array, kNone, {}});
+  }
+  state.fits.resize(state.nodes.size(), Fit::Exact);
+  return state;
+}
+
+}  // namespace shardkeep

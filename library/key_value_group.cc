@@ -1,0 +1,119 @@
+#include "key_value_group.h"
+
+#include <cstring>
+#include <map>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "group/mailbox.h"
+
+namespace shardkeep {
+namespace {
+
+class MailLink final : public Link {
+ public:
+  MailLink(Group& group, std::string name)
+      : mailbox_(group), name_(std::move(name)), rank_(group.rank()) {}
+
+  void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
+                const Poll& poll) override {
+    const std::string outgoing = send ? next_key(rank_, send->peer) : "";
+    if (send) {
+      mailbox_.post({{outgoing, std::string(text_of(send->buffer->slice(0, send->bytes)))}}, poll);
+    }
+    if (receive) {
+      const std::string incoming = next_key(receive->peer, rank_);
+      const std::string bytes = await(incoming, poll);
+      if (std::ssize(bytes) != receive->bytes) fail("the store has changed the key ", incoming);
+      std::memcpy(receive->buffer->data(), bytes.data(), bytes.size());
+      mailbox_.erase({incoming}, poll);
+      mailbox_.post({{incoming + "/taken", ""}}, poll);
+    }
+    if (send) {  // or the store would come to hold whole files
+      await(outgoing + "/taken", poll);
+      mailbox_.erase({outgoing + "/taken"}, poll);
+    }
+  }
+
+ private:
+  std::string next_key(int from, int to) {
+    return concat(name_, "/", from, "/", to, "/", counts_[{from, to}]++);
+  }
+
+  std::string await(const std::string& key, const Poll& poll) {
+    for (Clock::Duration pause = limits::kShortestSleep;; poll()) {
+      if (auto message = std::move(mailbox_.peek({key}, poll).front())) return std::move(*message);
+      Clock::system().sleep(pause);
+      pause = std::min<Clock::Duration>(2 * pause, limits::kShortestAbortCheckInterval);
+    }
+  }
+
+  Mailbox mailbox_;
+  std::string name_;
+  int rank_;
+  std::map<std::pair<int, int>, std::int64_t> counts_;
+};
+
+class KeyValueGroup final : public Group {
+ public:
+  KeyValueGroup(int rank, int size, std::shared_ptr<KeyValueStore> store)
+      : rank_(rank), size_(size), store_(std::move(store)) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  void set(const Entries& entries, const Poll& /*poll*/) override {
+    use_store([&] {
+      for (const auto& [key, value] : entries) store_->set(kPrefix + key, value);
+    });
+  }
+
+  Values get(const Keys& keys, const Poll& /*poll*/) override {
+    Values values;
+    use_store([&] {
+      for (const std::string& key : keys) values.push_back(store_->get(kPrefix + key));
+    });
+    return values;
+  }
+
+  void erase(const Keys& keys, const Poll& /*poll*/) override {
+    use_store([&] {
+      for (const std::string& key : keys) store_->erase(kPrefix + key);
+    });
+  }
+
+  /// Only a manager's schedule claims keys, and the library has no manager.
+  std::string claim(const std::string& /*key*/, const std::string& /*value*/,
+                    const Poll& /*poll*/) override {
+    throw Error("a KeyValueStore cannot claim a key", Cause::Unsupported);
+  }
+
+  std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds /*timeout*/,
+                                const Poll& /*poll*/) override {
+    return std::make_unique<MailLink>(*this, name);
+  }
+
+ private:
+  static constexpr const char* kPrefix = "shardkeep/";
+
+  static void use_store(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const std::exception& error) {
+      fail("the KeyValueStore failed (", error.what(), ")");
+    }
+  }
+
+  int rank_;
+  int size_;
+  std::shared_ptr<KeyValueStore> store_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> make_key_value_group(int rank, int size,
+                                            std::shared_ptr<KeyValueStore> store) {
+  return std::make_unique<KeyValueGroup>(rank, size, std::move(store));
+}
+
+}  // namespace shardkeep

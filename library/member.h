@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+
+#include "group/group.h"
+#include "plan/plan_cache.h"
+#include "shardkeep/rank.h"
+
+namespace shardkeep {
+
+struct Rank::Member {
+  explicit Member(std::unique_ptr<Group> own) : group(std::move(own)) {}
+
+  std::unique_ptr<Group> group;
+  std::shared_ptr<PlanCache> plans = std::make_shared<PlanCache>();
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,121 @@
+#include "shardkeep/shardkeep.h"
+
+#include "describe.h"
+#include "engine/checkpoint.h"
+#include "engine/save.h"
+#include "member.h"
+#include "store/directory_store.h"
+
+namespace shardkeep {
+namespace {
+
+void require_elements(Session& session, Checkpoint& checkpoint, const Destinations& destinations,
+                      std::int64_t memory) {
+  if (!checkpoint.may_have_opaque_pieces()) return;
+  for (const auto& overlaps : checkpoint.find_opaque(session, destinations, memory)) {
+    if (overlaps.empty()) continue;
+    fail(checkpoint.manifest().array_names()[overlaps.front().id.array],
+         " was saved as a subclass of torch.Tensor, which only Python can load");
+  }
+}
+
+}  // namespace
+
+/// One public call. Bad arguments are found once the ranks have met, so that all hear of them.
+class Collective {
+ public:
+  using Work = std::function<void(Session&, Store&)>;
+
+  static std::shared_ptr<PlanCache> plans_of(const Rank& rank) { return rank.member_->plans; }
+
+  static Report run(const char* verb, const std::filesystem::path& path, const Rank& rank,
+                    const Options& options, const Work& work) {
+    std::error_code ignored;  // the Store names what is wrong with the place
+    const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
+    std::string root = std::filesystem::weakly_canonical(absolute, ignored);
+    if (root.empty()) root = absolute;
+    while (root.size() > 1 && root.back() == '/') root.pop_back();
+
+    const bool has_timeout = options.timeout.count() > 0;
+    SessionOptions limit;
+    if (has_timeout) {
+      limit.timeout = std::min<std::chrono::milliseconds>(options.timeout, std::chrono::years(3));
+    }
+    std::unique_ptr<Store> store;  // outlives the session, which may take back a failed save
+    Session session(*rank.member_->group, {verb, path, root}, limit);
+    try {
+      const Traffic traffic = session.run([&] {
+        if (!has_timeout) fail("the timeout must be positive");
+        if (options.memory <= 0) fail("the memory must be a positive number of bytes");
+        require_local(path);
+        store = make_directory_store(root);
+        work(session, *store);
+      });
+      return {traffic.bytes, session.take_warnings()};
+    } catch (const Error& error) {
+      throw CheckpointError(error.what());
+    }
+  }
+
+ private:
+  static void require_local(const std::string& path) {
+    if (path.empty()) fail("the path is empty");
+    if (path.find('\0') != std::string::npos) fail("the path has a null character");
+    if (path.front() == '~') fail("only a shell expands ~; spell the directory out");
+    if (const auto end = path.find("://"); end != std::string::npos && path.find('/') > end) {
+      fail("only the Python package reaches URLs; mount the bucket, and pass that directory");
+    }
+  }
+};
+
+Report save(const std::filesystem::path& path, const Tensors& tensors, const Rank& rank,
+            const Options& options) {
+  return Collective::run("save", path, rank, options, [&](Session& session, Store& store) {
+    const State state = state_of(tensors, false);
+    Save(session, store, state, nullptr,
+         {.memory = options.memory, .plans = Collective::plans_of(rank)})
+        .write_and_commit();
+  });
+}
+
+Report load(const std::filesystem::path& path, const Tensors& into, const Rank& rank,
+            const Options& options) {
+  return Collective::run("load", path, rank, options, [&](Session& session, Store& store) {
+    const State target = state_of(into, true);
+    Checkpoint checkpoint(store, survey(session, store, Prefer::Neither));
+    Verdict verdict;
+    const std::vector<ResultNode> matched =
+        checkpoint.match(session, target, {.partial = true, .cast = options.cast}, verdict);
+    if (!verdict.missing.empty()) {
+      fail("the checkpoint lacks ", short_list(verdict.missing), "; list() gives the saved names");
+    }
+    session.warn(verdict.warnings);
+
+    Destinations destinations;
+    for (const ResultNode& one : matched) {
+      if (one.node.kind != NodeKind::Tensor || !one.in_place) continue;
+      destinations.arrays.push_back(target.arrays[target.nodes[one.target].array]);
+      destinations.sources.push_back(one.node.array);
+    }
+    require_elements(session, checkpoint, destinations, options.memory);
+    checkpoint.read(session, destinations, nullptr, options.memory);
+  });
+}
+
+Tensors list(const std::filesystem::path& path, const Rank& rank, const Options& options) {
+  Tensors tensors;
+  Collective::run("list", path, rank, options, [&](Session& session, Store& store) {
+    const Checkpoint checkpoint(store, survey(session, store, Prefer::Neither));
+    const Manifest& manifest = checkpoint.manifest();
+    for (int number = 0; number < std::ssize(manifest.nodes); ++number) {
+      const Node& node = manifest.nodes[number];
+      if (node.kind != NodeKind::Tensor) continue;
+      tensors.try_emplace(dotted_name(manifest.nodes, number),
+                          Tensor{std::string(manifest.arrays[node.array].dtype->name),
+                                 manifest.layout_of(node.array).shape});
+    }
+  });
+  return tensors;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,50 @@
+"""Containers with fixed fields: named tuples, and classes that are registered as JAX pytrees.
+
+They are saved as mappings of their fields. A load makes a new one like the one that it was given.
+"""
+
+import collections
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shardkeep._errors import CheckpointError
+
+_BUILT_IN = frozenset(
+    {dict, list, tuple, type(None), collections.OrderedDict, collections.defaultdict}
+)
+
+
+class Record(NamedTuple):
+    fields: dict[Any, Any]
+    # From new values for the fields, in their order.
+    remake: Callable[[list[Any]], Any]
+
+
+def is_named_tuple(thing: Any) -> bool:
+    return isinstance(thing, tuple) and hasattr(thing, "_fields") and hasattr(thing, "_make")
+
+
+def of_named_tuple(thing: Any) -> Record:
+    return Record(dict(zip(thing._fields, thing, strict=True)), thing._make)
+
+
+def of_pytree(thing: Any) -> Record | None:
+    """None unless JAX is in use and would look into it."""
+    trees = sys.modules.get("jax.tree_util")
+    if trees is None or type(thing) in _BUILT_IN:
+        return None
+    if is_named_tuple(thing):
+        return of_named_tuple(thing)
+    children, structure = trees.tree_flatten_with_path(thing, lambda child: child is not thing)
+    if children and not children[0][0]:
+        return None
+    fields = {_key_of(path[0]): child for path, child in children}
+    if len(fields) < len(children):
+        raise CheckpointError(f"two children of a {type(thing).__name__} have the same key")
+    return Record(fields, structure.unflatten)
+
+
+def _key_of(entry: Any) -> Any:
+    names = [name for name in ("key", "name", "idx") if hasattr(entry, name)]
+    return getattr(entry, names[0]) if names else str(entry)

@@ -1,0 +1,143 @@
+"""Any pytree comes back with the structure of the target."""
+
+import dataclasses
+import functools
+
+import flax.core
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from jax_job import ramp
+
+import shardkeep
+from shardkeep import CheckpointError
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["w", "more"], meta_fields=["act"])
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    w: object
+    more: object
+    act: object = jnp.tanh
+
+
+@jax.tree_util.register_pytree_node_class
+class Pair:
+    def __init__(self, *halves):
+        self.halves = halves
+
+    def tree_flatten(self):
+        return self.halves, None
+
+    @classmethod
+    def tree_unflatten(cls, _, halves):
+        return cls(*halves)
+
+
+class Net(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)])
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+
+def params(seed):
+    return {"w": jnp.asarray(ramp(2, 3, start=seed)), "b": jnp.full(3, seed, jnp.bfloat16)}
+
+
+def stepped(optimizer, seed):
+    return optimizer.update(params(seed), optimizer.init(params(seed)), params(seed))[1]
+
+
+ADAM = optax.adam(0.1)
+TREES = {
+    "dataclass": lambda seed: [Layer(params(seed), (Layer(jnp.ones(2) * seed, None), seed))],
+    "class without keys": lambda seed: Pair(params(seed), Pair(jnp.ones(2) * seed, "text")),
+    "frozen dict": lambda seed: flax.core.freeze({"params": params(seed)}),
+    "adamw": functools.partial(stepped, optax.chain(optax.clip(9.0), optax.adamw(0.1))),
+    "stateless": functools.partial(stepped, optax.sgd(0.1)),
+    "masked": functools.partial(stepped, optax.masked(ADAM, {"w": True, "b": False})),
+    "injected": functools.partial(stepped, optax.inject_hyperparams(optax.adam)(0.1)),
+    "multi-step": functools.partial(stepped, optax.MultiSteps(ADAM, 2)),
+    "train state": lambda seed: TrainState.create(apply_fn=print, params=params(seed), tx=ADAM),
+    "nnx state": lambda seed: nnx.state(Net(seed)),
+    "nnx module": lambda seed: {"model": Net(seed)},
+    "nnx optimizer": lambda seed: nnx.state(nnx.Optimizer(Net(seed), ADAM, wrt=nnx.Param)),
+}
+
+
+def contents(tree):
+    def content(leaf):
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return leaf.dtype, np.asarray(jax.random.key_data(leaf) if is_key else leaf).tolist()
+
+    return jax.tree.structure(tree), list(map(content, jax.tree.leaves(tree)))
+
+
+def described(tree):
+    def describe(leaf):
+        return jax.eval_shape(lambda: leaf) if not isinstance(leaf, str) else leaf
+
+    return jax.tree.map(describe, tree)
+
+
+@pytest.mark.parametrize("as_target", [lambda tree: tree, described], ids=["arrays", "shapes"])
+@pytest.mark.parametrize("make", TREES.values(), ids=TREES)
+def test_round_trip(path, make, as_target):
+    shardkeep.save(path, make(5))
+    assert contents(shardkeep.load(path, as_target(make(0)))) == contents(make(5))
+
+
+def test_leaves_have_the_names_that_jax_gives_them_and_load_with_no_class(path):
+    shardkeep.save(path, jax.device_get({"opt": stepped(ADAM, 1), "layer": Layer(ramp(2), 3)}))
+    with shardkeep.open(path) as opened:
+        assert {"opt.0.count", "opt.0.mu.w", "layer.w"} <= set(opened.keys())
+    loaded = shardkeep.load(path)
+    assert (loaded["opt"][0].count, loaded["layer"]["more"]) == (1, 3)
+    restored = shardkeep.load(path, {"opt": stepped(ADAM, 0)})["opt"]
+    assert contents(restored) == contents(stepped(ADAM, 1))
+
+
+def test_a_dict_of_arrays_is_updated_but_a_description_and_a_record_stay_as_they_are(path):
+    shardkeep.save(path, {"params": params(5), "layer": Layer(params(5), 0)})
+    state = {"params": params(0), "layer": (layer := Layer(params(0), 0))}
+    abstract = described(state)
+    assert shardkeep.load(path, state) is state
+    assert contents(state) == contents(shardkeep.load(path, abstract))
+    assert state["params"]["b"][0] == state["layer"].w["b"][0] == 5
+    assert layer.w["b"][0] == 0
+    assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(abstract))
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (lambda: stepped(optax.sgd(0.1, momentum=0.9), 0), r"lacks 'opt.0.trace.b'"),
+        (lambda: stepped(optax.sgd(0.1), 0), r"no rank asks for: 'opt.0.count'"),
+        (lambda: ADAM.init({**params(0), "w": jnp.ones(7)}), r"'opt.0.mu.w' is of shape \(2, 3\)"),
+        (lambda: jnp.ones(2), "'opt' is a tuple in the checkpoint but a tensor here"),
+    ],
+)
+def test_a_tree_that_does_not_match_is_refused_by_path(path, target, message):
+    shardkeep.save(path, {"opt": stepped(ADAM, 1)})
+    with pytest.raises(CheckpointError, match=message):
+        shardkeep.load(path, {"opt": target()})
+
+
+def test_a_partial_load_keeps_the_targets_other_fields(path):
+    shardkeep.save(path, Pair(params(5)))
+    loaded = shardkeep.load(path, Pair(params(0), params(1)), partial=True)
+    assert contents(loaded) == contents(Pair(params(5), params(1)))
+
+
+def test_a_pytree_that_contains_itself_is_an_error(path):
+    pair = Pair()
+    pair.halves = ([pair, jnp.ones(1)],)
+    with pytest.raises(CheckpointError, match="contains itself"):
+        shardkeep.save(path, pair)
