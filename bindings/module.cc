@@ -161,7 +161,6 @@ NB_MODULE(_core, module) {
   bindings::bind_load(module);
   bindings::bind_tools(module);
   module.def("fail_at_exit", bindings::fail_at_exit);
-  module.attr("SMALL_BYTES") = limits::kSmallBytes;
   module.attr("PIECE_BYTES") = limits::kPieceBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());

@@ -92,7 +92,8 @@ void bind_save(nb::module_& module) {
            arg().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def(
           "take_snapshot",
-          [](StagedSave& self, bool overlaps) { self.save.take_snapshot(overlaps); }, NoGil())
+          [](StagedSave& self, bool overlaps) { return self.save.take_snapshot(overlaps); },
+          NoGil())
       .def(
           "finish_snapshot", [](StagedSave& self) { self.save.finish_snapshot(); }, NoGil())
       .def(

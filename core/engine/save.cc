@@ -61,11 +61,12 @@ std::int64_t Save::store_bytes() const {
   return traits.is_memory ? 0 : std::min(options_.memory / 4, kMost);
 }
 
-void Save::take_snapshot(bool overlaps) {
+std::vector<int> Save::take_snapshot(bool overlaps) {
   session_->enter("taking the snapshot");
   snapshot_.emplace(agenda_, *manifest_, *state_, *stager_, overlaps, session_->poll());
   state_ = nullptr;
   stager_ = nullptr;
+  return snapshot_->lagging();
 }
 
 void Save::finish_snapshot() {

@@ -28,7 +28,8 @@ class Save {
   Save(Session& session, Store& store, const State& state, Stager* stager, SaveOptions options);
 
   /// Optional. After both, neither the state nor the stager's thread is needed any more.
-  void take_snapshot(bool overlaps);
+  /// The first returns the state's arrays that are needed until the second.
+  std::vector<int> take_snapshot(bool overlaps);
   void finish_snapshot();
 
   /// Collective. When it returns, the checkpoint is whole and durable.

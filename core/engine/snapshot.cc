@@ -65,8 +65,10 @@ Snapshot::Snapshot(Agenda& agenda, const Manifest& manifest, const State& state,
       const Box& piece = manifest.box_of(id);
       // A forward pass changes small tensors too, such as running statistics.
       const bool may_lag =
-          overlaps && !manifest.arrays[id.array].is_value &&
+          overlaps && (array.staged_bytes == 0 || array.is_sliceable) &&
+          !manifest.arrays[id.array].is_value &&
           Box::whole(array.shape).elements() * array.dtype->size > limits::kSmallBytes;
+      if (may_lag) lagging_.insert(number);
       if (array.staged_bytes == 0) {
         (may_lag ? late_ : now).push_back({array.shards[shard], piece, target});
       } else if (array.is_sliceable) {

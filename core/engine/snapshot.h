@@ -1,6 +1,7 @@
 // A copy of just what this rank will write, so that training can go on during the save.
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "engine/agenda.h"
@@ -17,6 +18,9 @@ class Snapshot {
   /// Copies the host arrays that were left. Those on a device are the stager's to wait for.
   void finish(const Poll& poll);
 
+  /// The arrays that were left.
+  [[nodiscard]] std::vector<int> lagging() const { return {lagging_.begin(), lagging_.end()}; }
+
  private:
   struct Copy {
     View source;
@@ -27,6 +31,7 @@ class Snapshot {
   static void run(const std::vector<Copy>& copies, const Poll& poll);
 
   std::vector<Copy> late_;
+  std::set<int> lagging_;
 };
 
 }  // namespace shardkeep

@@ -147,11 +147,11 @@ class Differ {
     }
   }
 
-  Difference& report(const Pair& pair, Kind kind) {
+  Difference& report(const Pair& pair, Difference::Kind kind) {
     return out_.differences.emplace_back(pair.name, kind, a_.summary(pair.a), b_.summary(pair.b));
   }
 
-  void list_unshared(const Side& side, const Side& other, Kind kind) {
+  void list_unshared(const Side& side, const Side& other, Difference::Kind kind) {
     for (const std::string& name : side.names) {
       if (other.arrays.contains(name)) continue;
       const int array = side.arrays.at(name);

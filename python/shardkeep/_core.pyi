@@ -13,7 +13,6 @@ DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
 TOOL_MEMORY: int
 MAX_NESTING: int
-SMALL_BYTES: int
 PIECE_BYTES: int
 STAGING_ALIGNMENT: int
 PATHS_DIFFER: str
@@ -183,7 +182,8 @@ class Save:
         step_and_metric: tuple[int, float | None] | None,
         /,
     ) -> None: ...
-    def take_snapshot(self, overlaps: bool, /) -> None: ...
+    # Returns the arrays that may not have been copied yet.
+    def take_snapshot(self, overlaps: bool, /) -> list[int]: ...
     def finish_snapshot(self) -> None: ...
     def write_and_commit(self) -> SaveResult: ...
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from shardkeep import _core
-from shardkeep._adapters import adapt_tree
+from shardkeep._adapters import adapt_tree, state_of
 from shardkeep._call import Call, check_choice, collective
 from shardkeep._errors import CheckpointError
 from shardkeep._fill import Filler
@@ -116,7 +116,7 @@ def load_tree(
     targets = adapt_tree(tree, for_load=True)
     nodes, missing, unexpected = checkpoint.match(
         call.session,
-        tree.to_core(targets),
+        state_of(tree, targets),
         options.partial,
         options.cast,
         _POLICIES[options.per_rank],

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core, _pending
-from shardkeep._adapters import Array, Stager, adapt_tree
-from shardkeep._adapters.lagging import LaggingTensors
+from shardkeep._adapters import Array, Stager, adapt_tree, state_of
 from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, failing_together, warn
 from shardkeep._errors import CheckpointError, about
+from shardkeep._lagging import LaggingTensors
 from shardkeep._pending import PendingSave
 from shardkeep._report import SaveReport
 from shardkeep._state import allow_list, values
@@ -52,7 +52,7 @@ class Saving:
         self._options = options
         arrays = _arrays_of(call, tree, options)
         self._held: tuple[Tree, dict[int, Array], _core.State] | None
-        self._held = tree, arrays, (state := tree.to_core(arrays))
+        self._held = tree, arrays, (state := state_of(tree, arrays))
         self._stager = Stager(list(arrays.values()), for_load=False)
         self._save = _core.Save(
             call.session,
@@ -84,9 +84,9 @@ class Saving:
     ) -> PendingSave[Any]:
         """Takes the snapshot. It must be the last thing in the call, which it takes over."""
         call, future = self._call, PendingSave[Any]()
-        self._save.take_snapshot(overlap)
+        late = self._save.take_snapshot(overlap)
         assert self._held is not None
-        lagging = [LaggingTensors(*self._held[:2])] if overlap else []
+        lagging = [LaggingTensors(*self._held[:2], late)] if overlap else []
 
         def finish_snapshot() -> None:
             with errors(), failing_together(call.session):

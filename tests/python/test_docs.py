@@ -1,23 +1,16 @@
 """The code in the manual runs."""
 
+import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import shardkeep
 from shardkeep import Sharded
+from support.docs import ROOT, run_examples, snippets
 from support.tools import flip_a_bit, ramp
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def run_examples(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    return names
 
 
 def test_the_first_example(tmp_path, monkeypatch):
@@ -30,6 +23,46 @@ def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
     first, second = (run_examples("long-runs.md") for _ in range(2))
     assert (first["manager"].steps(), second["restored"].step) == ([30, 40, 50], 50)
     assert first["model"].weight.tolist() == second["model"].weight.tolist()
+
+
+def test_the_fragments_for_an_exact_resume_and_a_partial_load(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(2, 2), "head": torch.nn.Linear(2, 1)})
+    optimizer = torch.optim.Adam(model.parameters())
+    names = {"shardkeep": shardkeep, "torch": torch, "random": random, "np": np, "loader": 3}
+    names |= {"model": model, "optimizer": optimizer, "encoder": torch.nn.Linear(2, 2).double()}
+    names["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    resume, partial = snippets("docs/usage.md", "py")
+    exec(
+        resume.replace("shardkeep.load", "shardkeep.save").replace('"step": 0', '"step": 9'), names
+    )
+    exec(resume + partial, names)
+    assert names["state"]["step"] == 9
+    assert names["encoder"].weight.tolist() == model["body"].weight.tolist()
+    assert capsys.readouterr().out == "[] []\n"
+
+
+def test_the_readmes_fragments(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(2, 2)
+    names = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "step": 500}
+    try:
+        exec("".join(snippets("README.md")).replace("gs://bucket/", ""), names)
+    finally:
+        shardkeep.uninstall()
+    assert (names["state"]["step"], names["manager"].steps()) == (500, [500])
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, file, anchor)
 
 
 def test_the_line_that_moves_a_job(path):

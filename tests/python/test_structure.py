@@ -94,7 +94,8 @@ def test_container_classes(path):
     shardkeep.save(
         path, {"m": Moments(1, ramp(2)), "d": by_kind, "p": types.MappingProxyType({"a": 1})}
     )
-    assert typed(shardkeep.load(path)["m"]) == typed((1, ramp(2)))
+    alike = shardkeep.load(path)["m"]
+    assert (alike._fields, typed(tuple(alike))) == (Moments._fields, typed((1, ramp(2))))
     assert shardkeep.load(path)["d"]["other"] == []
     for allow in ([Moments], [f"{__name__}.Moments"], "all"):
         assert typed(shardkeep.load(path, allow=allow)["m"]) == typed(Moments(1, ramp(2)))

@@ -15,13 +15,14 @@ from shardkeep._adapters.stager import Stager
 from shardkeep._collector import collector_paused
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import Sharded
-from shardkeep._state.tree import Tree
+from shardkeep._state import containers
+from shardkeep._state.tree import NONE, Tree
 
 if TYPE_CHECKING:
     from shardkeep._adapters.fresh import Moment
     from shardkeep._adapters.layouts import KnownBoxes
 
-__all__ = ["Array", "Stager", "adapt_tree", "allocate", "as_saved"]
+__all__ = ["Array", "Stager", "adapt_tree", "allocate", "as_saved", "state_of"]
 
 
 @collector_paused()
@@ -55,6 +56,22 @@ def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
             cause = None if isinstance(error, CheckpointError) else error
             raise about(tree.name(number), error) from cause
     return arrays
+
+
+@collector_paused()
+def state_of(tree: Tree, arrays: dict[int, Array]) -> _core.State:
+    """`arrays` has the data of nodes, by their number."""
+    nodes: list[Any] = [None] * len(tree.nodes)
+    tensor = _core.Kind.TENSOR
+    for position, (number, array) in enumerate(arrays.items()):
+        node = tree.nodes[number]
+        type_name = array.framework if node.kind is tensor else containers.type_name(node)
+        nodes[number] = node.parent, node.encoded_key, node.kind, type_name, position, node.fit
+    for number, node in enumerate(tree.nodes):
+        if nodes[number] is None:
+            type_name = containers.type_name(node)
+            nodes[number] = node.parent, node.encoded_key, node.kind, type_name, NONE, node.fit
+    return _core.State(nodes, [array.to_core() for array in arrays.values()])
 
 
 def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable[[Any], Array]:

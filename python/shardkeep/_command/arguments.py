@@ -281,7 +281,8 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The command's own, and each verb's."""
     parser = argparse.ArgumentParser(
         "shardkeep",
         description=_ABOUT,
@@ -301,13 +302,18 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         _add_doctor,
     ):
         add(verbs)
+    return parser, verbs.choices
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser, verbs = make_parsers()
     given = list(sys.argv[1:] if arguments is None else arguments)
     if not given:
         parser.exit(2, parser.format_help())
-    if given[0] not in verbs.choices:
+    if given[0] not in verbs:
         parser.parse_args(given)
         parser.error("a verb comes first")
     # So that an option may stand between two paths.
-    options: argparse.Namespace = verbs.choices[given[0]].parse_intermixed_args(given[1:])
+    options: argparse.Namespace = verbs[given[0]].parse_intermixed_args(given[1:])
     options.verb = given[0]
     return options

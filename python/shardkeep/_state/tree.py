@@ -6,7 +6,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _core
 from shardkeep._collector import collector_paused
@@ -15,9 +15,6 @@ from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import PerRank, Sharded
 from shardkeep._state import containers, generators, optimizer, records
 from shardkeep._state.raw_arrays import is_raw_array
-
-if TYPE_CHECKING:
-    from shardkeep._adapters.base import Array
 
 NONE = -1
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -105,21 +102,6 @@ class Tree:
 
     def name(self, number: int) -> str:
         return containers.dotted_name(self.nodes, number)
-
-    @collector_paused()
-    def to_core(self, arrays: Mapping[int, "Array"]) -> _core.State:
-        """`arrays` has the data of nodes, by their number."""
-        nodes: list[Any] = [None] * len(self.nodes)
-        tensor = Kind.TENSOR
-        for position, (number, array) in enumerate(arrays.items()):
-            node = self.nodes[number]
-            type_name = array.framework if node.kind is tensor else containers.type_name(node)
-            nodes[number] = node.parent, node.encoded_key, node.kind, type_name, position, node.fit
-        for number, node in enumerate(self.nodes):
-            if nodes[number] is None:
-                type_name = containers.type_name(node)
-                nodes[number] = node.parent, node.encoded_key, node.kind, type_name, NONE, node.fit
-        return _core.State(nodes, [array.to_core() for array in arrays.values()])
 
     def _add(
         self, thing: Any, parent: int, key: Any, encoded_key: "_core._Key", depth: int, grows: bool

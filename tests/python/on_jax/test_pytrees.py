@@ -15,6 +15,7 @@ from jax_job import ramp
 
 import shardkeep
 from shardkeep import CheckpointError
+from support.docs import run_examples
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["w", "more"], meta_fields=["act"])
@@ -141,3 +142,8 @@ def test_a_pytree_that_contains_itself_is_an_error(path):
     pair.halves = ([pair, jnp.ones(1)],)
     with pytest.raises(CheckpointError, match="contains itself"):
         shardkeep.save(path, pair)
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("jax.md")["loaded"]["params"]["weight"].sum() == 32

@@ -14,6 +14,7 @@ import shardkeep
 from shardkeep import CheckpointError
 from support import servers
 from support.azure_server import Azure
+from support.docs import snippets
 from support.gcs_test_server import HttpError, Reply
 from support.ranks import free_port
 from support.servers import BUCKET, KEY, SECRET, write_json
@@ -44,6 +45,16 @@ def no_aws(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".aws").mkdir()
     return endpoint
+
+
+def test_the_manuals_example(s3_url, no_aws, tmp_path):
+    (tmp_path / ".aws/config").write_text(
+        f"[profile research]\nendpoint_url={no_aws}\n"
+        f"aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
+    )
+    (code,) = snippets("docs/storage.md")
+    exec(code.replace("s3://bucket/run", s3_url), {"shardkeep": shardkeep, "state": 7})
+    assert shardkeep.load(s3_url, storage_options={"profile": "research"}) == 7
 
 
 def test_profiles_and_a_file_that_changes(s3_url, no_aws, tmp_path, monkeypatch):

@@ -1,27 +1,24 @@
 """Looks after the torch tensors whose copy into a snapshot overlaps training."""
 
 import functools
-import math
 import sys
 from contextlib import suppress
 from typing import Any
 
-from shardkeep import _core
 from shardkeep._adapters.base import Array
 from shardkeep._pending import wait_for_snapshots
 from shardkeep._state.tree import Tree
 
 
 class LaggingTensors:
-    def __init__(self, tree: Tree, arrays: dict[int, Array]) -> None:
+    def __init__(self, tree: Tree, arrays: dict[int, Array], late: list[int]) -> None:
+        """`late` has positions in `arrays`."""
         self._tree = tree
         self._versions: list[tuple[int, Any, int]] = []
         # The core has bare addresses, and `tensor.data = ...` would free what lies there.
         self._storages = []
-        for number, array in arrays.items():
+        for number, array in map(list(arrays.items()).__getitem__, late):
             pieces = getattr(array, "tensors", ())
-            if not pieces or not _may_lag(array):
-                continue
             self._storages += [piece.untyped_storage() for piece in pieces]
             for tensor in (tree.nodes[number].content, *pieces):
                 with suppress(AttributeError, RuntimeError):  # not all count their changes
@@ -32,11 +29,6 @@ class LaggingTensors:
     def first_changed(self) -> str | None:
         changed = (n for n, tensor, version in self._versions if tensor._version != version)
         return next(map(self._tree.name, changed), None)
-
-
-def _may_lag(array: Array) -> bool:
-    size = _core.dtype_size(array.dtype) * math.prod(array.shape)
-    return size > _core.SMALL_BYTES and (array.is_sliceable or not array.staged_bytes)
 
 
 @functools.cache

@@ -1,0 +1,114 @@
+"""A checkpoint that a release stored opens, whole, in every later one."""
+
+import hashlib
+import json
+import shutil
+import tarfile
+from collections import deque
+from pathlib import Path
+
+import golden_states as states
+import numpy as np
+import pytest
+import torch
+
+import shardkeep
+from support.command import report
+from support.scaled import Scaled
+
+ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
+DIGEST = "562eab1020874366172f8d4c03acc990c292ca22f5b2b4b12459b61dce94ed88"
+
+
+@pytest.fixture(scope="module")
+def golden(tmp_path_factory):
+    assert hashlib.sha256(ARCHIVE.read_bytes()).hexdigest() == DIGEST, "it must never be remade"
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(root := tmp_path_factory.mktemp("golden"))
+    return root
+
+
+def exact(thing):
+    if isinstance(thing, Scaled):
+        return thing.parts()
+    if isinstance(thing, torch.Tensor):
+        return thing.dtype, thing.shape, thing.reshape(-1).view(torch.uint8).tolist()
+    if isinstance(thing, np.ndarray):
+        return thing.dtype, thing.shape, thing.tobytes()
+    if isinstance(thing, shardkeep.Sharded):
+        return exact(thing.pieces)
+    if isinstance(thing, shardkeep.PerRank):
+        return "PerRank", exact(thing.value)
+    if isinstance(thing, dict):
+        return type(thing), getattr(thing, "default_factory", None), exact(list(thing.items()))
+    if isinstance(thing, (list, tuple, deque)):
+        return type(thing), list(map(exact, thing))
+    return type(thing), thing
+
+
+def test_every_kind_of_node_key_and_dtype(golden):
+    loaded = shardkeep.load(golden / "kinds", allow=[Scaled, states.Moments])
+    assert exact(loaded) == exact(states.kinds())
+    assert loaded["tied"]["first"] is loaded["tied"]["second"]
+    assert exact(shardkeep.load(golden / "root")) == exact(states.ramp(3))
+
+
+@pytest.mark.parametrize("host", ["host0", "host1"])
+def test_every_layout_from_either_copy(golden, host):
+    with pytest.warns(UserWarning, match="'differs'"):
+        loaded = shardkeep.load(golden / host / "sharded", per_rank="all")
+    ranks = [states.sharded(rank) for rank in range(states.RANKS)]
+    expected = states.wholes() | {
+        "declared": [state["declared"].value for state in ranks],
+        "differs": 0,
+        "stages": ranks[0]["stages"] | ranks[-1]["stages"],
+    }
+    assert exact(loaded) == exact(expected)
+
+
+def test_an_upload_of_several_files_pieces_and_parts(golden):
+    np.testing.assert_equal(shardkeep.load(golden / "uploaded"), states.large())
+
+
+def test_a_managers_steps_are_still_its_own(golden, path):
+    shutil.copytree(golden / "run", path)
+    with shardkeep.Manager(path, keep=1, keep_best=1) as manager:
+        assert exact(tuple(manager.restore())) == exact((20, states.plain(20)))
+        manager.save(30, states.plain(30))
+        assert (manager.steps(), manager.best_step()) == ([10, 30], 10)
+
+
+def test_what_was_saved_over_stock_for_torch_xla_and_by_jax(golden):
+    assert exact(shardkeep.load(golden / "over-stock")) == exact(states.plain(1))
+    assert exact(shardkeep.load(golden / "for-xla")) == exact(states.plain(0))
+    state = {"key": np.zeros(2, np.uint32), "weight": np.zeros(3, np.int32)}
+    shardkeep.load(golden / "jax", state)
+    assert (state["key"].tolist(), state["weight"].tolist()) == ([0, 5], [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    "name", ["kinds", "root", "uploaded", "for-xla", "jax", "host0/sharded", "run/step-10"]
+)
+def test_the_command_finds_every_byte_sound(golden, name):
+    assert report("verify", golden / name)["ok"]
+
+
+def test_they_cover_the_format(golden):
+    manifests = [json.loads(file.read_bytes()) for file in golden.rglob("manifest.*.json")]
+    layouts = [layout for manifest in manifests for layout in manifest["layouts"]]
+    nodes = [manifest["nodes"] for manifest in manifests]
+    for field in ("replaces", "flat_names", "copies", "step", "metric"):
+        assert any(manifest.get(field) for manifest in manifests), field
+    assert any(manifest["lanes"] > 1 for manifest in manifests)
+    assert any(manifest["arrays"]["opaque"] for manifest in manifests)
+    assert any(isinstance(group, dict) for manifest in manifests for group in manifest["groups"])
+    assert {field for layout in layouts for field in layout} == {
+        "shape",
+        "holders",
+        "cuts",
+        "boxes",
+    }
+    assert len({kind for table in nodes for kind in table["kind"]["words"]}) == 7
+    assert any(table["dcp_names"] for table in nodes)
+    assert any("jax[threefry2x32]" in table["type"]["words"] for table in nodes)
