@@ -1,5 +1,6 @@
 #include "describe.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -16,6 +17,22 @@ bool is_utf8(const std::string& name) {
   }
 }
 
+/// A save may read an element twice, as of a broadcast, but never a part of one.
+void check_strides(const Shard& shard, const DType& dtype, bool for_load) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::size_t axis = 0; axis < shard.sizes.size(); ++axis) {
+    const std::int64_t stride = std::abs(shard.strides[axis]);
+    if (shard.sizes[axis] > 1 && (stride > 0 || for_load))
+      axes.emplace_back(stride, shard.sizes[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t span = dtype.size;
+  for (const auto& [stride, size] : axes) {
+    if (stride < span) fail("a shard's elements overlap; its strides count bytes");
+    if (for_load) span += stride * (size - 1);
+  }
+}
+
 View view_of(const Shard& shard, const Tensor& tensor, const DType& dtype, bool for_load) {
   const Box box{shard.offsets, shard.sizes};
   if (!lies_within(box, tensor.shape)) {
@@ -27,11 +44,7 @@ View view_of(const Shard& shard, const Tensor& tensor, const DType& dtype, bool 
   View view = View::packed(box, dtype, static_cast<std::byte*>(shard.data));
   if (shard.strides.empty()) return view;
   if (shard.strides.size() != box.axes()) fail("a shard needs a stride for each axis, or none");
-  for (std::size_t axis = 0; for_load && !box.empty() && axis < box.axes(); ++axis) {
-    if (box.sizes[axis] > 1 && std::abs(shard.strides[axis]) < dtype.size) {
-      fail("a shard's elements overlap; its strides count bytes");
-    }
-  }
+  if (!box.empty()) check_strides(shard, dtype, for_load);
   view.strides = shard.strides;
   return view;
 }

@@ -18,7 +18,7 @@ void require_tiling(const CutRequest& request, const std::vector<Box>& boxes,
          box_text(fault->where),
          request.world_size == 1
              ? "; this process saves alone, so if others hold the rest, call "
-               "torch.distributed.init_process_group first"
+               "torch.distributed.init_process_group or jax.distributed.initialize first"
              : "; every rank that holds a part must be in the group and pass it");
   }
   std::vector<std::string> culprits;

@@ -36,6 +36,9 @@ class SHARDKEEP_API Rank {
   Rank();
   /// Number `index`, from 0, of `count` ranks that all have the same store.
   Rank(int index, int count, std::shared_ptr<KeyValueStore> store);
+  // A move copies too, so that no Rank is ever empty.
+  Rank(const Rank&) = default;
+  Rank& operator=(const Rank&) = default;
 
   /// A whole group within this process. Each is for a thread of its own.
   static std::vector<Rank> for_threads(int count);

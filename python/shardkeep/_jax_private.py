@@ -2,12 +2,12 @@
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 from shardkeep._errors import CheckpointError
 
 _CLIENT_METHODS = (
-    "blocking_key_value_get_bytes",
     "key_value_delete",
     "key_value_set_bytes",
     "key_value_try_get_bytes",
@@ -21,12 +21,19 @@ def coordination_client() -> Any:
     if client is None:
         raise CheckpointError(
             "JAX's distributed runtime is not running; call jax.distributed.initialize() first, "
-            "and wait for background saves before jax.distributed.shutdown()"
+            "and wait for background saves before jax.distributed.shutdown(); or pass "
+            'group="self" to act alone'
         )
     for method in _CLIENT_METHODS:
         if not hasattr(client, method):
             raise _gone(f"{type(client).__name__}.{method}", purpose)
     return client
+
+
+def has_started() -> bool:
+    """Whether JAX has found its devices, so that to ask about them starts nothing."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(getattr(bridge, "backends_are_initialized", bool)())
 
 
 def coordinator_address() -> str:

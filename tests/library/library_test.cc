@@ -148,10 +148,13 @@ TEST_F(Library, BadArgumentsAreNamed) {
   const Tensors state{{"w", part_of(6, 0, six)}};
   shardkeep::save(root, state);
   const Tensors in_elements{{"w", {"float32", {6}, {{{0}, {6}, six.data(), {1}}}}}};
+  const Tensors folded{{"w", {"float32", {2, 3}, {{{0, 0}, {2, 3}, six.data(), {4, 4}}}}}};
   const std::chrono::milliseconds brief(50);
   const std::vector<std::pair<std::function<void()>, std::string>> calls{
       {[&] { shardkeep::load(root, {{"w", state.at("w")}, {"v", {"int8", {0}, {}}}}); }, "lacks v"},
       {[&] { shardkeep::load(root, in_elements); }, "strides count bytes"},
+      {[&] { shardkeep::save(root, in_elements); }, "strides count bytes"},
+      {[&] { shardkeep::load(root, folded); }, "overlap"},
       {[&] { shardkeep::list(root / "absent"); }, "absent"},
       {[&] { shardkeep::save("gs://bucket/ckpt", state); }, "URL"},
       {[&] { shardkeep::save("", state); }, "empty"},

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -15,6 +16,13 @@ from shardkeep._adapters.base import Array, Box, Dims, Mover, key_type
 from shardkeep._adapters.numpy import NumpyArray
 from shardkeep._adapters.snapshot import SnapshotMemory
 from shardkeep._errors import CheckpointError
+
+
+@contextmanager
+def _own_context() -> Iterator[None]:
+    """The caller's mesh would claim what is done to one shard, and its guard forbid the copies."""
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        yield
 
 
 def adapt(leaf: Any, *, for_load: bool) -> Array:
@@ -31,6 +39,9 @@ def adapt(leaf: Any, *, for_load: bool) -> Array:
             "it has been deleted, most likely by being donated; save what the step returned"
         )
     return _Source(leaf)
+
+
+_key_data = _own_context()(jax.random.key_data)
 
 
 class _JaxArray(Array):
@@ -50,7 +61,7 @@ class _JaxArray(Array):
 
 class _Source(_JaxArray):
     def __init__(self, leaf: Any) -> None:
-        array = jax.random.key_data(leaf) if jax_layout.is_key(leaf.dtype) else leaf
+        array = _key_data(leaf) if jax_layout.is_key(leaf.dtype) else leaf
         layout = jax_layout.layout_of(array.sharding, array.shape)
         super().__init__(leaf, array.dtype, array.shape, layout)
         if len(layout.boxes) == 1:
@@ -92,6 +103,7 @@ class _Fetcher:
     def release(self) -> None:
         self._waves.popleft()
 
+    @_own_context()
     def sample(self, shard: _Part, starts: Sequence[int], elements: int) -> bytes:
         data = shard[0]
         places = np.unravel_index(np.add.outer(starts, np.arange(elements)), data.shape)
@@ -112,6 +124,7 @@ class _Fetcher:
         return lambda: None
 
 
+@_own_context()
 def fetch(parts: list[_Part]) -> list[NDArray[Any]]:
     """All that leaves a device does so here, but for samples."""
     pending = [_cut(*part) for part in parts]
@@ -168,9 +181,11 @@ class _Target(_JaxArray):
     def blank(self) -> None:
         self.host = [_aligned(sizes, self._dtype) for _, sizes in self.boxes]
 
+    @_own_context()
     def upload(self) -> None:
         self._loaded = self._place().block_until_ready()
 
+    @_own_context()
     def replacement(self) -> Any:
         if self._loaded is None and not self.host:
             self.blank()  # it has no elements here, and so was never staged
@@ -183,6 +198,10 @@ class _Target(_JaxArray):
     def _place(self) -> Any:
         if self._sharding is None:
             return jax.device_put(self.host[0])
+        if not self.boxes:
+            return jax.make_array_from_single_device_arrays(
+                tuple(self.shape), self._sharding, [], dtype=self._dtype
+            )
         shape, by_box = tuple(self.shape), dict(zip(self.boxes, self.host, strict=True))
         return jax.make_array_from_callback(
             shape,

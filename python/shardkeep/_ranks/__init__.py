@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep import _core
+from shardkeep import _core, _jax_private
 from shardkeep._errors import CheckpointError
 
 
@@ -34,14 +34,13 @@ def preemption_notice() -> Callable[[int], bool]:
     """Tells at each step whether a framework that catches SIGTERM itself has done so."""
     if not _is_jax_distributed():
         return lambda step: False
-    from shardkeep._ranks.jax import PreemptionNotice
+    from shardkeep._ranks.jax import NOTICE
 
-    return PreemptionNotice().has_come_by
+    return NOTICE.has_come_by
 
 
 def _is_jax_distributed() -> bool:
-    distributed = sys.modules.get("jax.distributed")
-    # One that is too old to tell would have every process save alone.
-    if distributed is not None and not hasattr(distributed, "is_initialized"):
-        return bool(sys.modules["jax"].process_count() > 1)
-    return distributed is not None and bool(distributed.is_initialized())
+    if getattr(sys.modules.get("jax.distributed"), "is_initialized", bool)():
+        return True
+    # Processes that cannot reach each other must not each save alone to one path.
+    return _jax_private.has_started() and sys.modules["jax"].process_count() > 1

@@ -19,6 +19,7 @@ class Pending:
         self.result: Any = None
         self.failure: str | None = None
         self.cause = Cause.OTHER
+        self.is_given_up = False
         self._work = work
         self._complaint = complaint
         self._running = threading.Lock()
@@ -36,7 +37,8 @@ class Pending:
         return self._running.acquire(timeout=seconds)
 
     def give_up(self) -> None:
-        """It runs on, unheard."""
+        """It runs on, unheard, unless it looks at this."""
+        self.is_given_up = True
 
 
 class Helper:

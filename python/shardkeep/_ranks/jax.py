@@ -47,9 +47,6 @@ class KeyValues:
                 raise
             return None
 
-    def wait(self, key: str, seconds: float) -> bytes:
-        return bytes(self._call("blocking_key_value_get_bytes", key, int(1000 * seconds)))
-
     def erase(self, key: str) -> None:
         self._call("key_value_delete", key)
 
@@ -91,15 +88,14 @@ class _Peers:
         def open_link() -> Any:
             from shardkeep._ranks.jax_link import TransferLink
 
-            # A little late, so that the core times out first and names the right rank.
-            return TransferLink(self._store, name, max(timeout, 0) + 5, helper)
+            return TransferLink(self._store, name, helper)
 
         return helper.submit(
             open_link, "cannot start jax.experimental.transfer, to fetch other hosts' data files"
         )
 
 
-class PreemptionNotice:
+class _PreemptionNotice:
     """JAX takes SIGTERM over, and answers it by naming a step at which all processes may stop."""
 
     def __init__(self) -> None:
@@ -109,9 +105,12 @@ class PreemptionNotice:
         if step + 1 == self._next_step:
             return False  # answered already
         # It names the step after the last that it was asked about, which the run may skip.
-        skipped = range(self._next_step, min(step, self._next_step + _MOST_SKIPPED_STEPS))
-        self._next_step = step + 1
+        first, self._next_step = self._next_step, step + 1
+        asked = [first, *range(first + 1, min(step, first + _MOST_SKIPPED_STEPS)), step]
         try:
-            return any(map(multihost_utils.reached_preemption_sync_point, [*skipped, step]))
+            return any(map(multihost_utils.reached_preemption_sync_point, asked))
         except RuntimeError:  # its service is turned off, and so signals are the manager's alone
             return False
+
+
+NOTICE = _PreemptionNotice()  # one for all managers, as JAX has one count of steps

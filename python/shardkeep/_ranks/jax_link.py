@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import socket
+import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,12 +16,14 @@ from shardkeep import _core, _jax_private
 from shardkeep._ranks.helper import Helper, Pending
 from shardkeep._ranks.jax import KeyValues
 
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01
+
 
 class TransferLink:
-    def __init__(self, store: KeyValues, name: str, patience: float, helper: Helper) -> None:
+    def __init__(self, store: KeyValues, name: str, helper: Helper) -> None:
         self._store = store
         self._name = name
-        self._patience = patience
+        self._current: Pending | None = None
         self._helper = helper
         self._rank = jax.process_index()
         self._counts: Counter[tuple[int, int]] = Counter()
@@ -29,10 +33,22 @@ class TransferLink:
         self, send: "_core._Transfer | None", receive: "_core._Transfer | None"
     ) -> Pending:
         peers = " and ".join(sorted({f"rank {one[0]}" for one in (send, receive) if one}))
-        return self._helper.submit(
+        self._current = self._helper.submit(
             lambda: self._exchange(send, receive), f"a transfer with {peers} broke off"
         )
+        return self._current
 
+    def _wait_for(self, look: Callable[[], Any]) -> Any:
+        """A thread that is blocked within JAX when the interpreter ends would abort the process."""
+        pause = _SHORTEST_PAUSE
+        while not (found := look()):
+            if self._current is not None and self._current.is_given_up:
+                raise TimeoutError
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+        return found
+
+    @jax.transfer_guard("allow")
     def _exchange(self, send: "_core._Transfer | None", receive: "_core._Transfer | None") -> None:
         if send is not None:
             offer = self._next_number(self._rank, send[0])
@@ -41,15 +57,16 @@ class TransferLink:
             self._pull(*receive)
         if send is not None:
             # An offer returns at once, and the buffer is the core's again after this call.
-            self._store.wait(f"pulled/{offer}", self._patience)
+            self._wait_for(lambda: self._store.peek(f"pulled/{offer}"))
             self._store.erase(f"pulled/{offer}")
 
     def _pull(self, peer: int, buffer: Any) -> None:
         number = self._next_number(peer, self._rank)
-        address = self._store.wait(f"address/{peer}", self._patience).decode()
+        address = self._wait_for(lambda: self._store.peek(f"address/{peer}")).decode()
         sharding = jax.sharding.SingleDeviceSharding(_device())
         wanted = jax.ShapeDtypeStruct(buffer.shape, np.uint8, sharding=sharding)
         (pulled,) = _connection(address).pull(number, [wanted])
+        self._wait_for(pulled.is_ready)
         np.copyto(buffer, np.asarray(pulled))
         self._store.set(f"pulled/{number}", b"1")
 

@@ -5,7 +5,7 @@ They are saved as mappings of their fields. A load makes a new one like the one 
 
 import collections
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shardkeep._errors import CheckpointError
@@ -32,13 +32,15 @@ def of_named_tuple(thing: Any) -> Record:
 def of_pytree(thing: Any) -> Record | None:
     """None unless JAX is in use and would look into it."""
     trees = sys.modules.get("jax.tree_util")
-    if trees is None or type(thing) in _BUILT_IN:
+    if trees is None or type(thing) in _BUILT_IN or is_named_tuple(thing):
         return None
-    if is_named_tuple(thing):
-        return of_named_tuple(thing)
     children, structure = trees.tree_flatten_with_path(thing, lambda child: child is not thing)
     if children and not children[0][0]:
         return None
+    if isinstance(thing, Mapping) and all(
+        isinstance(path[0], trees.FlattenedIndexKey) for path, _ in children
+    ):
+        return None  # its own keys are safer than positions
     fields = {_key_of(path[0]): child for path, child in children}
     if len(fields) < len(children):
         raise CheckpointError(f"two children of a {type(thing).__name__} have the same key")

@@ -43,6 +43,8 @@ class Result:
         self._nodes = [ResultNode(number, *node) for number, node in enumerate(nodes)]
         self._children: defaultdict[int, list[ResultNode]] = defaultdict(list)
         self._updated: set[int] = set()
+        # By the given record: where it was first met, and what it became there.
+        self._remade: dict[int, tuple[ResultNode, Any]] = {}
         targets = tree.nodes
         for node in self._nodes[1:]:
             self._children[node.parent].append(node)
@@ -82,6 +84,10 @@ class Result:
         """Updates containers and Stateful objects. All leaves must have been read."""
         return self._build(self._nodes[0], cast, self._tree.is_abstract)
 
+    def _arrays_in(self, node: ResultNode) -> list[int]:
+        below = self._children.get(node.number, ())
+        return [node.array, *(array for child in below for array in self._arrays_in(child))]
+
     def _build_children(self, node: ResultNode, cast: bool, copies: bool) -> dict[Any, Any]:
         items = {}
         targets, tensor = self._tree.nodes, Kind.TENSOR
@@ -99,6 +105,11 @@ class Result:
         items = self._build_children(node, cast, copies or record is not None)
         if record is not None:
             built = record.remake([items.get(key, old) for key, old in record.fields.items()])
+            # One object in two places, as a tied weight of NNX, stays one if it was saved as one.
+            assert target is not None
+            first, remade = self._remade.setdefault(id(target.content), (node, built))
+            if first is not node and self._arrays_in(first) == self._arrays_in(node):
+                built = remade
         elif target is not None and node.in_place:
             built = target.content
             if node.kind not in (Kind.TENSOR, Kind.VALUE):

@@ -238,9 +238,7 @@ class Tree:
             raise _TooDeepError
         if self.rules is not Rules.NATIVE or type(thing) in _SCALARS or self._is_tensor(thing):
             return None
-        if records.is_named_tuple(thing) and self._must_enter(
-            tuple(thing), depth, for_mappings=False
-        ):
+        if records.is_named_tuple(thing) and self._must_enter(thing, depth, for_mappings=False):
             return records.of_named_tuple(thing)
         return records.of_pytree(thing)
 
@@ -270,6 +268,8 @@ class Tree:
         elif isinstance(thing, tuple):
             if self.rules is not Rules.NATIVE:
                 return False
+            if len(thing) == 0:  # Optax's EmptyState would otherwise need leave to be unpickled
+                return records.is_named_tuple(thing)
             for_mappings = False
         elif not isinstance(thing, list):
             return (

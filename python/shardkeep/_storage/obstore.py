@@ -16,7 +16,10 @@ from shardkeep._errors import CheckpointError, explain
 from shardkeep._paths import Url
 from shardkeep._secrets import Secrets
 from shardkeep._storage import obstore_threads
-from shardkeep._storage.access import CLOUDS, Access
+from shardkeep._storage.access import Access
+from shardkeep._storage.access_az import Azure
+from shardkeep._storage.access_gs import Google
+from shardkeep._storage.access_s3 import Amazon
 from shardkeep._storage.client import (
     Client,
     Entry,
@@ -28,6 +31,7 @@ from shardkeep._storage.client import (
 )
 from shardkeep._storage.replies import Reply
 
+_CLOUDS: dict[str, type[Access]] = {"s3": Amazon, "gs": Google, "az": Azure}
 _FIRST_ANSWER_SECONDS = 5
 # The core repeats a request, and gives up on a slow one. Parts are repeated by obstore, until the
 # core ends the upload.
@@ -67,7 +71,7 @@ _connections: deque[_Connection] = deque(maxlen=16)
 
 
 def is_available(cloud: str) -> bool:
-    return all(_has(module) for module in ("obstore", *CLOUDS[cloud].packages))
+    return all(_has(module) for module in ("obstore", *_CLOUDS[cloud].packages))
 
 
 def _has(module: str) -> bool:
@@ -79,7 +83,7 @@ def _has(module: str) -> bool:
 
 def _origin(url: Url, options: dict[str, Any]) -> tuple[Any, ...]:
     """All that decides who a connection is, and to where."""
-    cloud = CLOUDS[url.cloud]
+    cloud = _CLOUDS[url.cloud]
     variables = {k: v for k, v in os.environ.items() if k.startswith(cloud.variables)}
     changed = {}
     for file in (*cloud.files, *variables.values(), *options.values()):
@@ -98,7 +102,7 @@ class ObstoreClient(Client):
         if sys.version_info < (3, 11):
             raise CheckpointError(f"{url.cloud}:// URLs need Python 3.11; or mount the bucket")
         if not is_available(url.cloud):
-            cloud = CLOUDS[url.cloud]
+            cloud = _CLOUDS[url.cloud]
             raise CheckpointError(
                 f"{url.cloud}:// URLs need shardkeep's extra '{cloud.extra}'; run: pip install "
                 + " ".join(["obstore", *cloud.packages.values()])
@@ -118,7 +122,7 @@ class ObstoreClient(Client):
         return known.access.endpoint
 
     async def _open(self, origin: tuple[Any, ...]) -> _Connection:
-        access = CLOUDS[self._url.cloud](self._url.bucket, self._options, self.secrets)
+        access = _CLOUDS[self._url.cloud](self._url.bucket, self._options, self.secrets)
         await in_thread(access.settle)
         connection = await in_thread(lambda: _Connection.of(origin, access))
         try:

@@ -88,9 +88,15 @@ def test_loaded_replicas_do_not_disturb_each_other_when_donated(path):
 @pytest.mark.parametrize("save", [shardkeep.save, lambda *a: shardkeep.async_save(*a).result()])
 def test_a_shard_of_several_pieces_leaves_its_device_in_slices_and_once(path, kind, save):
     whole, sharding = ramp(4, 9 << 20), on_mesh((2, 2), "x").with_memory_kind(kind)
-    with as_on_accelerators() as copies:
-        save(path, place(whole, sharding))
-        assert_holds(shardkeep.load(path, like(whole, sharding)), whole, sharding)
+    array = place(whole, sharding)
+    with (
+        as_on_accelerators() as copies,
+        jax.set_mesh(sharding.mesh),
+        jax.transfer_guard("disallow"),
+    ):
+        save(path, array)
+        loaded = shardkeep.load(path, like(whole, sharding))
+    assert_holds(loaded, whole, sharding)
     assert (sum(copies), len(copies)) == (whole.nbytes, 4)
 
 

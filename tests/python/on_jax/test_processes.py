@@ -113,11 +113,28 @@ def test_replicas_that_differ_are_found_on_request(two_by_four, path):
 
 def test_large_arrays_of_a_process_alone_are_compared_by_a_sample(two_by_four, path):
     def save(rank, shift):
-        with as_on_accelerators():
-            shardkeep.save(path, {"w": jax.numpy.asarray(ramp(1024, 1024, start=rank * shift))})
+        array = jax.device_put(ramp(1024, 1024, start=rank * shift), jax.local_devices()[0])
+        with as_on_accelerators(), jax.set_mesh(on_mesh((8,)).mesh):
+            shardkeep.save(path, {"w": array})
 
     two_by_four.run(lambda rank: save(rank, 0))
     two_by_four.fail(lambda rank: save(rank, 1), "'w'", "differ")
+
+
+def test_what_one_process_holds_stays_its_own_under_a_mesh(two_by_four, path):
+    def work(rank):
+        first = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], ("x",)), jax.P())
+        parts = [jax.device_put(ramp(2), device) for device in first.addressable_devices]
+        stage = jax.make_array_from_single_device_arrays((2,), first, parts, dtype="float32")
+        state = {"stage": stage, "own": shardkeep.PerRank(jax.numpy.asarray(float(rank)))}
+        with jax.set_mesh(on_mesh((8,)).mesh):
+            shardkeep.save(path, state)
+            shardkeep.load(path, state)
+        assert_holds(state["stage"], ramp(2), first)
+        own = state["own"].value
+        return own.item(), own.committed, own.weak_type
+
+    assert two_by_four.run(work) == [(0, False, True), (1, False, True)]
 
 
 def test_one_bad_leaf_fails_all_and_an_absent_process_is_named(two_by_four, tmp_path):
@@ -157,8 +174,10 @@ def test_background_saves_beside_collectives(two_by_four, path):
     two_by_four.run(train)
 
 
-def test_a_sigterm_that_only_jax_has_caught_stops_all_at_one_step(path):
+def test_a_sigterm_that_only_jax_has_caught_stops_all_and_then_the_runtime_is_missed(path):
     def train(rank):
+        with shardkeep.Manager(path) as earlier:
+            earlier.save(4000, 0)
         if rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         with shardkeep.Manager(path, every=10**9) as manager:
@@ -171,6 +190,8 @@ def test_a_sigterm_that_only_jax_has_caught_stops_all_at_one_step(path):
 
     with contextlib.closing(Job(2, 1)) as job:
         first, second = job.run(train)
+        job.run(lambda rank: jax.distributed.shutdown())
+        job.fail(lambda rank: shardkeep.save(path, 1), "jax.distributed.initialize")
     assert first == second == shardkeep.Manager(path).restore().state
 
 

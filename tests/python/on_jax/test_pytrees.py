@@ -131,6 +131,35 @@ def test_a_tree_that_does_not_match_is_refused_by_path(path, target, message):
         shardkeep.load(path, {"opt": target()})
 
 
+def test_a_weight_that_nnx_shares_stays_shared_but_a_target_used_twice_is_no_tie(path):
+    class Tied(nnx.Module):
+        def __init__(self, value):
+            self.embedding = self.head = nnx.Param(jnp.full(2, value))
+
+    shardkeep.save(path, {"model": Tied(5), "two": [Pair(params(1)), Pair(params(2))]})
+    loaded = shardkeep.load(path, {"model": Tied(0), "two": [Pair(params(0))] * 2})
+    assert loaded["model"].head is loaded["model"].embedding
+    assert loaded["model"].head[0] == 5
+    assert contents(loaded["two"]) == contents([Pair(params(1)), Pair(params(2))])
+
+
+def test_a_dict_that_is_registered_without_keys_is_matched_by_its_own(path):
+    class Bag(dict):
+        pass
+
+    jax.tree_util.register_pytree_node(
+        Bag, lambda bag: (bag.values(), tuple(bag)), lambda *both: Bag(zip(*both, strict=True))
+    )
+    shardkeep.save(path, Bag(a=jnp.array(1), b=jnp.array(2)))
+    assert shardkeep.load(path, Bag(b=jnp.array(0), a=jnp.array(0))) == {"a": 1, "b": 2}
+
+
+def test_a_named_tuple_of_numbers_is_a_value_as_it_is_without_jax(path):
+    with pytest.warns(UserWarning, match="refuse"):
+        shardkeep.save(path, {"state": optax.ScaleByScheduleState(3)})
+    assert shardkeep.open(path, allow="all")["state"] == optax.ScaleByScheduleState(3)
+
+
 def test_a_partial_load_keeps_the_targets_other_fields(path):
     shardkeep.save(path, Pair(params(5)))
     loaded = shardkeep.load(path, Pair(params(0), params(1)), partial=True)

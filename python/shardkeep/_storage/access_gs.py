@@ -1,0 +1,69 @@
+"""The endpoint and the credentials for gs:// URLs."""
+
+import json
+import os
+from typing import Any, ClassVar
+
+from shardkeep._errors import CheckpointError
+from shardkeep._storage.access import Access, from_environment
+
+
+class Google(Access):
+    extra = "gs"
+    packages: ClassVar = {"google.auth": "google-auth", "requests": "requests"}
+    variables = ("GOOGLE_", "STORAGE_EMULATOR_HOST", "CLOUDSDK_", "HOME")
+    files = ("~/.config/gcloud/application_default_credentials.json",)
+    store_class = "GCSStore"
+    own_options = ("credentials", "bearer_token", "project")
+    aliases: ClassVar = {"base_url": "endpoint"} | dict.fromkeys(
+        ("token", "service_account", "service_account_key", "application_credentials"),
+        "credentials",
+    )
+    _SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
+
+    def _settle(self) -> None:
+        emulator = from_environment("STORAGE_EMULATOR_HOST")
+        if emulator and "://" not in emulator:
+            emulator = f"http://{emulator}"
+        self._use_endpoint(emulator or from_environment("GOOGLE_BASE_URL"), "base_url")
+        given = self.options.get("credentials")
+        if given == "anon" or type(given).__name__ == "AnonymousCredentials":
+            self.options["anonymous"] = True
+        if self._wants_anonymous("GOOGLE_SKIP_SIGNATURE"):
+            self._use_fixed(token="-")  # obstore wants one for a write all the same
+        elif self.provider is not None:
+            pass
+        elif "bearer_token" in self.options:
+            self._use_fixed(token=self.options["bearer_token"])
+        elif given is not None:
+            self._use_google(None if given == "google_default" else given)
+        elif token := from_environment("GOOGLE_BEARER_TOKEN"):
+            self.identity = "GOOGLE_BEARER_TOKEN"
+            self._use_fixed(token=token)
+        elif emulator and "endpoint" not in self.options:
+            self.identity = "users of STORAGE_EMULATOR_HOST, who have no credentials"
+            self._use_fixed(token="-")
+        else:
+            self.identity = "Google's default credentials"
+            names = (f"GOOGLE_SERVICE_ACCOUNT{end}" for end in ("", "_PATH", "_KEY"))
+            self._use_google(from_environment(*names) or None)
+
+    def _use_google(self, source: Any) -> None:
+        """From a file, its JSON, a Credentials object, or by default."""
+        import google.auth
+        from obstore.auth.google import GoogleCredentialProvider
+
+        if isinstance(source, str) and source.lstrip().startswith("{"):
+            source = json.loads(source)
+        if source is None:
+            source, _ = google.auth.default(self._SCOPES)
+        elif isinstance(source, dict):
+            source, _ = google.auth.load_credentials_from_dict(source, self._SCOPES)
+        elif isinstance(source, (str, os.PathLike)):
+            if not os.path.isfile(path := os.path.expanduser(source)):  # it may be a token
+                raise CheckpointError("the Google credentials that were given are not in a file")
+            source, _ = google.auth.load_credentials_from_file(path, self._SCOPES)
+        if source.valid and source.expiry is None:  # a bare token, which cannot be renewed
+            self._use_fixed(token=source.token)
+        else:
+            self._use(GoogleCredentialProvider(source))
