@@ -20,6 +20,10 @@ void PollScope::poll() {
   if (innermost != nullptr) innermost->poll_();
 }
 
+const PollScope* PollScope::exchange(const PollScope* scope) {
+  return std::exchange(innermost, scope);
+}
+
 void Backoff::pause() {
   longest_ = std::clamp<Clock::Duration>(2 * longest_, limits::kFirstPause, limits::kLongestPause);
   const Clock::Duration half = longest_ / 2;

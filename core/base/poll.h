@@ -21,6 +21,9 @@ class PollScope {
   /// Calls the innermost one, if there is any.
   static void poll();
 
+  /// Gives this thread other scopes and returns its own, for running several stacks in turn.
+  static const PollScope* exchange(const PollScope* scope);
+
  private:
   Poll poll_;
   const PollScope* outer_;

@@ -1,20 +1,18 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstddef>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
-#include <thread>
-#include <vector>
 
 #include "base/poll.h"
+#include "base/threads.h"
 
 namespace shardkeep {
 
-/// How many threads this process can keep busy, up to limits::kThreads.
-int usable_threads();
+inline int usable_threads() { return Threads::current().usable(); }
 
 /// Runs tasks 0 to count - 1 on threads of its own, starting at once. No thread outlives the
 /// object, so a task may borrow the caller's memory and a later fork finds nothing running.
@@ -39,17 +37,14 @@ class Workers {
 
  private:
   void run(int thread);
-  void stop();
 
   Task task_;
   std::size_t count_;
   std::atomic<std::size_t> next_{0};
   std::atomic<bool> cancelled_{false};
   std::mutex mutex_;
-  std::condition_variable thread_ended_;
-  std::size_t ended_ = 0;
   std::exception_ptr failure_;
-  std::vector<std::thread> threads_;
+  std::unique_ptr<Crew> crew_;  // last, so that its threads end before the rest goes
 };
 
 }  // namespace shardkeep

@@ -79,7 +79,7 @@ SaveResult Save::write_and_commit() {
     open_directory();
     write();
     commit_.dcp_index = [&] {
-      return dcp_index_.valid() ? dcp_index_.get().pickle : build_dcp_index(*manifest_).pickle;
+      return index_builder_ ? dcp_index().pickle : build_dcp_index(*manifest_).pickle;
     };
     return {manifest_, commit(*session_, *store_, commit_)};
   } catch (const Error& error) {
@@ -119,10 +119,17 @@ void Save::open_directory() {
   manifest_->label = options_.label;
 }
 
+const DcpIndex& Save::dcp_index() {
+  index_builder_->wait(session_->poll());
+  return dcp_index_;
+}
+
 void Save::write() {
   const int rank = session_->rank();
   if (rank == 0) {
-    dcp_index_ = std::async(std::launch::async, [this] { return build_dcp_index(*manifest_); });
+    index_builder_ = std::make_unique<Workers>(1, 1, [this](const Workers::Context& /*context*/) {
+      dcp_index_ = build_dcp_index(*manifest_);
+    });
   }
   const auto discard_on_failure = [&](std::vector<int> files) {
     std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
@@ -137,7 +144,7 @@ void Save::write() {
   if (rank != 0 && !makes_copies) session_->allow_commit();
   commit_.manifest.text =
       audit(*session_, *manifest_, {std::move(written), std::move(agenda_.replicas)},
-            options_.lenient, [&]() -> const PlacedItems& { return dcp_index_.get().placed; });
+            options_.lenient, [&]() -> const PlacedItems& { return dcp_index().placed; });
   if (!makes_copies) return;
   if (!make_second_copies(*session_, *store_,
                           decode_manifest(session_->offer(commit_.manifest.text, true)), options_,

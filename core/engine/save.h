@@ -1,6 +1,5 @@
 #pragma once
 
-#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -38,6 +37,7 @@ class Save {
  private:
   void open_directory();
   void write();
+  const DcpIndex& dcp_index();
   [[nodiscard]] std::int64_t store_bytes() const;
 
   Session* session_;
@@ -50,7 +50,8 @@ class Save {
   std::optional<Snapshot> snapshot_;
   Commit commit_;
   // On rank 0, .metadata is built while the data is written.
-  std::shared_future<DcpIndex> dcp_index_;  // last, so that its thread ends before the rest goes
+  DcpIndex dcp_index_;
+  std::unique_ptr<Workers> index_builder_;  // last, so that its thread ends before the rest goes
 };
 
 }  // namespace shardkeep
