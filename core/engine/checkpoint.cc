@@ -87,6 +87,12 @@ std::vector<Portion> cut_into_portions(const std::vector<LocalArray>& arrays,
   return portions;
 }
 
+/// A mount's listing may lag behind, but then .metadata tells.
+bool is_replaced(Store& store, const std::string& id) {
+  const Listing listing = list_checkpoint(store);
+  return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(Store& store, Survey found)
@@ -224,8 +230,10 @@ void Checkpoint::with_reader(Session& session, std::int64_t memory,
     work(reader);
   } catch (const Error& error) {
     const bool is_replaceable = manifest_.format == Format::Own;
-    if (error.cause() == Cause::NotFound && is_replaceable &&
-        find_successor(*store_, manifest_.id)) {
+    // A peer that has lost a file sends zeros for it, if another host may have a copy.
+    const bool may_be_gone = error.cause() == Cause::NotFound ||
+                             (error.cause() == Cause::Damaged && availability_.has_spares());
+    if (may_be_gone && is_replaceable && is_replaced(*store_, manifest_.id)) {
       fail("a newer save replaced the checkpoint while it was being read; load it again");
     }
     throw;

@@ -22,9 +22,23 @@ void write_manifest(const Session& session, Store& store, const StoredManifest& 
     if (error.cause() != Cause::AlreadyExists) throw;
     // The name is this save's alone: a host that shares the directory is writing the same bytes.
     session.wait_until([&] {
-      store.list("");
+      require_no_successor(store, manifest.id);  // which would have deleted them
       return read_file(store, name, limits::kManifestBytes) == manifest.text;
     });
+    sync_manifest(store, manifest.id);
+  }
+}
+
+void write_dcp_index(Store& store, const std::string& scratch_id, const std::string& pickle) {
+  for (int attempt = 1;; ++attempt) {
+    try {
+      store.replace(kDcpIndexName, scratch_name(scratch_id), bytes_of(pickle));
+      return;
+    } catch (const Error& error) {
+      // A bucket seems to have kept the wrong size if another job's index has just followed ours.
+      if (error.cause() != Cause::Damaged || attempt == limits::kSurveyAttempts) throw;
+      store.remove(scratch_name(scratch_id));
+    }
   }
 }
 
@@ -32,10 +46,10 @@ void write_manifest(const Session& session, Store& store, const StoredManifest& 
 void restore_dcp_index(const Session& session, Store& store, StoredManifest winner) {
   for (int attempt = 0; attempt < limits::kSurveyAttempts; ++attempt) {
     const Manifest manifest = decode_manifest(winner.text);
+    sync_manifest(store, winner.id);
     // The scratch name sorts above the winner, whose clean-up therefore spares it.
-    store.replace(kDcpIndexName,
-                  scratch_name(make_save_id(winner.id, {}, session.clock().random())),
-                  bytes_of(build_dcp_index(manifest).pickle));
+    write_dcp_index(store, make_save_id(winner.id, {}, session.clock().random()),
+                    build_dcp_index(manifest).pickle);
     auto next = find_successor(store, winner.id);
     if (!next) return;
     winner = std::move(*next);
@@ -60,8 +74,7 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
   const std::string& id = commit.manifest.id;
   std::vector<std::string> still_listed;  // a manifest must never outlive its data
   for (const std::string& old : listing.manifest_ids) {
-    if (old < id && !attempt([&] { store.remove(manifest_name(old)); }))
-      still_listed.push_back(old);
+    if (old < id && !attempt([&] { remove_manifest(store, old); })) still_listed.push_back(old);
   }
   for (const std::string& old : listing.data_ids) {
     if (old < id && std::ranges::count(still_listed, old) == 0) {
@@ -96,8 +109,7 @@ bool publish(Session& session, Store& store, const Commit& commit) {
   if (is_private) write_manifest(session, store, manifest);
   if (session.rank() != 0 && !is_private) return false;
   // Hosts that share a directory, but not rank 0's, may both get here.
-  const std::string scratch = scratch_name(redraw_save_id(manifest.id, session.clock().random()));
-  store.replace(kDcpIndexName, scratch, bytes_of(commit.dcp_index()));
+  write_dcp_index(store, redraw_save_id(manifest.id, session.clock().random()), commit.dcp_index());
   if (const auto winner = find_successor(store, manifest.id)) {
     restore_dcp_index(session, store, *winner);
     fail_for_successor(winner->id);
@@ -106,6 +118,16 @@ bool publish(Session& session, Store& store, const Commit& commit) {
 }
 
 }  // namespace
+
+void sync_manifest(Store& store, const std::string& id) {
+  store.sync(manifest_name(id));
+  store.sync("");
+}
+
+void remove_manifest(Store& store, const std::string& id) {
+  store.remove(manifest_name(id));
+  store.sync("");
+}
 
 void remove_data_directory(Store& store, const std::string& id) {
   if (store.is_link(data_directory(id))) {

@@ -24,6 +24,12 @@ struct Commit {
 /// Collective. Returns whether this rank wrote a manifest, and so looks after its directory.
 bool commit(Session& session, Store& store, const Commit& commit);
 
+/// Comes before anything relies on a manifest that another process wrote, and may not have synced.
+void sync_manifest(Store& store, const std::string& id);
+
+/// Durably, so that a power cut cannot bring it back once its data is gone.
+void remove_manifest(Store& store, const std::string& id);
+
 /// Deletes the data files of one save, and nothing else.
 void remove_data_directory(Store& store, const std::string& id);
 

@@ -99,6 +99,9 @@ void Save::open_directory() {
   if (commit_.is_leader) {
     store_->make_directory("");
     own = Predecessors::in(*store_);
+    // Whoever created them may have been killed before syncing them. A save that has got as far as
+    // writing here has done this already.
+    if (own.highest_id.empty()) store_->sync_ancestors();
     commit_.stock_data = own.stock_data;
   }
   Succession all = session_->exchange(own, [&](const auto& found) {

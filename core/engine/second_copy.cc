@@ -40,6 +40,18 @@ std::vector<int> choose_receivers(const Manifest& manifest,
   return receivers;
 }
 
+/// A job that has overtaken this one may have deleted some.
+void require_every_file(const Store& store, const Manifest& manifest,
+                        const Availability& availability) {
+  for (int file = 0; file < std::ssize(manifest.files); ++file) {
+    const int writer = manifest.files[file].stream.rank;
+    if (availability.has(writer, file)) continue;
+    throw Error(concat(store.path_of(manifest.file_name(file)), ", which rank ", writer,
+                       " has just written, is gone"),
+                Cause::NotFound);
+  }
+}
+
 }  // namespace
 
 bool make_second_copies(Session& session, Store& store, const Manifest& manifest,
@@ -49,6 +61,7 @@ bool make_second_copies(Session& session, Store& store, const Manifest& manifest
   const Availability availability =
       Availability::agree(session, store, manifest, Leadership::elect(session, store));
   if (!availability.is_partial()) return false;
+  require_every_file(store, manifest, availability);
   const std::vector<int> receivers = session.exchange(options.machine, [&](const auto& machines) {
     return choose_receivers(manifest, machines, availability);
   });

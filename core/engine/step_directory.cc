@@ -1,6 +1,7 @@
 #include "engine/step_directory.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/error.h"
 #include "engine/commit.h"
@@ -76,7 +77,11 @@ void retract_step(Store& directory, StepStyle style) {
   // Frameworks take these two for the commit, and a load misses a manifest that .metadata names.
   if (style == StepStyle::Xla) directory.remove(XlaMarker::kName);
   if (!listing.dcp_indexes.empty()) directory.remove(kDcpIndexName);
-  for (const std::string& id : listing.manifest_ids) directory.remove(manifest_name(id));
+  directory.sync("");
+  // The newest goes last, so that an earlier save of the step never comes to stand for it.
+  for (const std::string& id : std::views::reverse(listing.manifest_ids)) {
+    remove_manifest(directory, id);
+  }
 }
 
 void remove_step_data(Store& directory, StepStyle style) {

@@ -100,13 +100,28 @@ class DirectoryStore final : public Store {
 
   void rename(const std::string& from, const std::string& to) override {
     files_->rename(root_ / from, root_ / to);
-    files_->sync_directory((root_ / to).parent_path());
+    files_->sync((root_ / to).parent_path());
   }
 
   void remove(const std::string& name) override { unlink(root_ / name, &FileSystem::remove); }
 
   void remove_directory(const std::string& directory) override {
     unlink(path_of(directory), &FileSystem::remove_directory);
+  }
+
+  void sync(const std::string& name) override {
+    if (is_bucket()) return;
+    try {
+      files_->sync(path_of(name));
+    } catch (const Error& error) {
+      if (error.cause() != Cause::NotFound && error.cause() != Cause::Stale) throw;
+    }
+  }
+
+  void sync_ancestors() override {
+    for (Path path = root_; !is_bucket() && path != mount_.point && path.has_relative_path();) {
+      files_->sync(path = path.parent_path());
+    }
   }
 
  private:
@@ -128,7 +143,7 @@ class DirectoryStore final : public Store {
         throw Error(error.what(),
                     store_->is_listed(path_) ? Cause::AlreadyExists : Cause::NotFound);
       }
-      store_->files_->sync_directory(path_.parent_path());
+      store_->files_->sync(path_.parent_path());
     }
 
    private:
@@ -164,6 +179,10 @@ class DirectoryStore final : public Store {
   };
 
   [[nodiscard]] bool is_local() const { return mount_.kind == Mount::Kind::Local; }
+  /// What can be seen there is durable.
+  [[nodiscard]] bool is_bucket() const {
+    return mount_.kind == Mount::Kind::Gcsfuse || mount_.kind == Mount::Kind::Mountpoint;
+  }
 
   std::unique_ptr<FileWriter> start_file(const Path& path, Existing existing,
                                          const FilePlan& plan = {}) {
@@ -220,23 +239,25 @@ class DirectoryStore final : public Store {
   }
 
   void make_directories(const Path& path) {
-    for (bool has_parent = false;; has_parent = true) {
+    for (int attempt = 1;; ++attempt) {
       try {
         files_->make_directory(path);
         break;
       } catch (const Error& error) {
-        if (error.cause() == Cause::NotFound && !has_parent && path.has_relative_path()) {
+        if (error.cause() == Cause::NotFound && attempt == 1 && path.has_relative_path()) {
           make_directories(path.parent_path());
           continue;
         }
         if (files_->is_directory(path)) break;
         if (!is_local()) refresh(path.parent_path());  // another host may have just made it
         if (files_->is_directory(path)) break;
-        if (error.cause() == Cause::AlreadyExists) fail_for_file(path.string());
-        throw;
+        if (error.cause() != Cause::AlreadyExists) throw;
+        // Another job may have removed it since.
+        const bool is_gone = files_->identity(path).empty() && !files_->is_link(path);
+        if (!is_gone || attempt == limits::kSurveyAttempts) fail_for_file(path.string());
       }
     }
-    files_->sync_directory(path.parent_path());  // also if it existed: its maker may not have
+    files_->sync(path.parent_path());  // also if it existed: its maker may not have
   }
 
   /// A directory that another host removed lives on in this mount's cache. Files can be written
@@ -264,7 +285,7 @@ class DirectoryStore final : public Store {
         throw;
       }
     }
-    files_->sync_directory(path.parent_path());
+    files_->sync(path.parent_path());
     return true;
   }
 

@@ -57,9 +57,9 @@ class PosixFileSystem final : public FileSystem {
     if (::mkdir(path.c_str(), 0777) != 0) fail_to("create the directory", path);
   }
 
-  void sync_directory(const Path& path) override {
-    const Descriptor directory(path, O_RDONLY | O_DIRECTORY);
-    if (directory.valid() && ::fsync(directory.get()) == 0) return;
+  void sync(const Path& path) override {
+    const Descriptor opened(path, O_RDONLY | O_NONBLOCK);
+    if (opened.valid() && ::fsync(opened.get()) == 0) return;
     // Some mounts cannot sync a directory, and a parent may be closed to this user.
     if (errno != EINVAL && errno != ENOTSUP && errno != ENOSYS && errno != EACCES) {
       fail_to("sync", path);

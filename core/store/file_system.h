@@ -30,8 +30,8 @@ class FileSystem {
   /// Nothing if there is no such directory.
   virtual std::optional<std::vector<std::string>> list(const Path& path) = 0;
   virtual void make_directory(const Path& path) = 0;
-  /// Does nothing where that cannot be done.
-  virtual void sync_directory(const Path& path) = 0;
+  /// A directory or a file. Does nothing where that cannot be done.
+  virtual void sync(const Path& path) = 0;
 
   /// Closing the file syncs its data, but not its name.
   virtual std::unique_ptr<FileWriter> create(const Path& path, Existing existing,

@@ -117,6 +117,13 @@ class Store {
 
   /// Does nothing if the directory is missing or holds anything.
   virtual void remove_directory(const std::string& directory) = 0;
+
+  /// Makes durable what can be seen, whoever did it: a file's bytes, or the names that a directory
+  /// has and lacks. Until then a power cut may undo a removal. Does nothing if the name is missing.
+  virtual void sync(const std::string& /*name*/) {}
+
+  /// Makes the directories above the root durable, whoever created them.
+  virtual void sync_ancestors() {}
 };
 
 /// Null if there is no such file.

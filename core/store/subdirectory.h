@@ -43,6 +43,8 @@ class Subdirectory final : public Store {
   void remove_directory(const std::string& directory) override {
     parent_->remove_directory(full(directory));
   }
+  void sync(const std::string& name) override { parent_->sync(full(name)); }
+  void sync_ancestors() override { parent_->sync_ancestors(); }
 
  private:
   [[nodiscard]] std::string full(const std::string& name) const {

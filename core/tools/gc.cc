@@ -146,7 +146,8 @@ class Collector {
     if (id > newest_.id && find_successor(joined_, newest_.id)) {
       fail("a save has just finished in ", joined_.path_of(""), "; run this again");
     }
-    for (Store* part : joined_.parts()) part->remove(manifest_name(id));
+    for (Store* part : joined_.parts()) sync_manifest(*part, newest_.id);
+    for (Store* part : joined_.parts()) remove_manifest(*part, id);
     for (Store* part : joined_.parts()) remove_data_directory(*part, id);
     has_deleted_ = true;
   }

@@ -152,6 +152,7 @@ class Repairer {
     out_.actions.push_back({part.path_of(name), ""});
     if (only_shows_) return;
     require_no_successor(part, stored_.id);
+    sync_manifest(part, stored_.id);
     part.replace(name,
                  scratch_name(redraw_save_id(stored_.id, context_->session->clock().random())),
                  bytes_of(contents));

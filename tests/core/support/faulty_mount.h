@@ -75,7 +75,7 @@ class FaultyMount final : public FileSystem {
   bool is_link(const Path& path) override { return real_->is_link(path); }
   std::optional<std::vector<std::string>> list(const Path& path) override;
   void make_directory(const Path& path) override;
-  void sync_directory(const Path& /*path*/) override {}
+  void sync(const Path& /*path*/) override {}
   std::unique_ptr<FileWriter> create(const Path& path, Existing existing,
                                      const FilePlan& plan) override;
   std::unique_ptr<FileReader> open(const Path& path) override;
