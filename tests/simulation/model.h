@@ -1,0 +1,53 @@
+// A tiny model whose every element tells which save it came from, and where it belongs.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "base/bytes.h"
+#include "engine/staging.h"
+
+namespace shardkeep::simulation {
+
+/// How the ranks of a job hold the model's one matrix. All hold its one vector whole.
+enum class Sharding : std::uint8_t {
+  Rows,
+  Columns,
+  /// Each rank has its columns twice, as on a host with two devices along a replicated axis.
+  ColumnsTwice,
+};
+
+/// One rank's part. It lies in host memory, and so needs a Stager only for a snapshot.
+class Model final : public Stager {
+ public:
+  Model(Sharding sharding, int rank, int ranks);
+
+  [[nodiscard]] const State& state() const { return state_; }
+
+  /// Versions start at 1.
+  void fill(int version);
+  /// Nothing unless every element is right for one and the same.
+  [[nodiscard]] std::optional<int> version() const;
+
+  std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
+  void extract(const std::vector<Extract>& extracts) override;
+  void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
+  void release(const std::vector<Portion*>& wave) override;
+  std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) override;
+
+ private:
+  struct Shard {
+    std::vector<std::int32_t> elements;
+    /// For each, a number that no other element of the model has.
+    std::vector<std::int32_t> places;
+  };
+
+  void add(const char* name, const Dims& shape, const std::vector<Box>& boxes);
+
+  State state_;
+  std::deque<Shard> shards_;
+  std::optional<Buffer> snapshot_;
+};
+
+}  // namespace shardkeep::simulation

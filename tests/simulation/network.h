@@ -1,0 +1,46 @@
+// One job's rendezvous store, and the links between its ranks.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+
+#include "chaos.h"
+#include "group/group.h"
+
+namespace shardkeep::simulation {
+
+class Network {
+ public:
+  /// They may outlast a job, so that the next meets what that one left.
+  using Keys = std::unordered_map<std::string, std::string>;
+
+  Network(Chaos& chaos, Keys& keys, int ranks) : chaos_(&chaos), keys_(&keys), ranks_(ranks) {}
+
+  /// The store goes down if this process dies.
+  void host_store_in(const Process& process) { host_ = &process; }
+
+  std::unique_ptr<Group> make_group(int rank);
+
+ private:
+  class Member;
+  class Wire;
+
+  void perform(std::string_view verb, std::string_view object, const Poll& poll,
+               const std::function<void()>& effect);
+  void ask_store(std::string_view verb, std::string_view key, const Poll& poll,
+                 const std::function<void()>& effect);
+  void wait_until(const std::function<bool()>& done, const Poll& poll);
+
+  Chaos* chaos_;
+  Keys* keys_;
+  int ranks_;
+  const Process* host_ = nullptr;
+  bool is_store_lost_ = false;
+  std::map<std::string, int> connected_;
+  std::map<std::tuple<std::string, int, int>, std::deque<std::string>> in_transit_;
+};
+
+}  // namespace shardkeep::simulation

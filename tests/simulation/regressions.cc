@@ -1,0 +1,110 @@
+#include "regressions.h"
+
+namespace shardkeep::simulation {
+namespace {
+
+using namespace std::chrono_literals;
+
+JobPlan loader() { return {.hosts = {0}}; }
+JobPlan saver(int saves) { return {.hosts = {0}, .saves = saves}; }
+
+/// A job dies between creating a parent directory and syncing that. The next finds it there.
+Regression unsynced_parent() {
+  return {"unsynced-parent",
+          {.acts = {{.job = saver(1), .judge = loader()},
+                    {.job = saver(1), .ends_in_power_cut = true, .judge = loader()}}},
+          {{"job0", "fsync", "/", 0, Fault::KillJob}}};
+}
+
+/// A power cut undoes some of the removals that pruned a step.
+Regression half_pruned_step() {
+  return {"half-pruned-step",
+          {.style = StepStyle::Own,
+           .keep = 1,
+           .acts = {{.job = saver(2), .ends_in_power_cut = true, .judge = loader()}}},
+          {}};
+}
+
+/// The loser of a race points .metadata at the manifest of a winner that died before syncing it.
+Regression unsynced_winner() {
+  return {
+      "unsynced-winner",
+      {.acts =
+           {{.job = saver(2), .rival = saver(1), .ends_in_power_cut = true, .judge = loader()}}},
+      {{"job0", "rename", ".metadata", 1, Fault::Pause},
+       {"rival0", "list", "/runs/a", 0, Fault::Pause},
+       {"rival0", "fsync", "manifest", 0, Fault::KillJob}}};
+}
+
+/// Another job deletes the files of a save that is about to copy them.
+Regression copy_of_deleted_file() {
+  return {"copy-of-deleted-file",
+          {.disks = {0, 0},
+           .copies = 2,
+           .acts = {{.job = {.hosts = {0, 1}, .saves = 1}, .rival = saver(1), .judge = loader()}}},
+          {{"job0", "list", "data.", 0, Fault::Pause}}};
+}
+
+/// A peer can no longer serve a file that an overwrite has deleted.
+Regression overtaken_peer() {
+  return {"overtaken-peer",
+          {.storage = Storage::PrivateDisks,
+           .disks = {0, 1, 2},
+           .copies = 2,
+           .acts = {{.job = {.hosts = {0, 1, 2}, .saves = 2},
+                     .reader = JobPlan{.hosts = {0, 1, 2}},
+                     .judge = {.hosts = {0, 1, 2}}}}},
+          {{"job0", "create", "manifest", 1, Fault::Pause},
+           {"reader0", "read", "distcp", 1, Fault::Pause}}};
+}
+
+/// A stale listing hides from a reader the save that has overtaken it.
+Regression hidden_successor() {
+  return {"hidden-successor",
+          {.storage = Storage::CachingMount,
+           .disks = {0, 0},
+           .listing_life = 1s,
+           .acts = {{.job = saver(2), .reader = JobPlan{.hosts = {1}}, .judge = loader()}}},
+          {{"job0", "create", "manifest", 1, Fault::Pause},
+           {"reader0", "read", ".metadata", 0, Fault::Pause},
+           {"reader0", "list", "data.", 0, Fault::Pause}}};
+}
+
+/// Another job replaces .metadata just before a save checks the size of its own.
+Regression crossed_indexes() {
+  return {"crossed-indexes",
+          {.storage = Storage::Bucket,
+           .acts = {{.job = saver(2),
+                     .rival = JobPlan{.hosts = {0, 0}, .saves = 1},
+                     .judge = loader()}}},
+          {{"job0", "head", ".metadata", 1, Fault::Pause}}};
+}
+
+/// Another job removes a data directory just after a rank has found that it exists.
+Regression vanished_directory() {
+  return {"vanished-directory",
+          {.acts = {{.job = {.hosts = {0, 0}, .saves = 1}, .rival = saver(1), .judge = loader()}}},
+          {{"job", "stat", "data.", 0, Fault::Pause}}};
+}
+
+/// Of two hosts that share a private directory, one waits for the manifest that the other wrote,
+/// and another job deletes that.
+Regression deleted_twin() {
+  const JobPlan job{.hosts = {0, 1, 2}, .saves = 1};
+  return {
+      "deleted-twin",
+      {.storage = Storage::PrivateDisks,
+       .disks = {0, 1, 1},
+       .acts = {{.job = job, .rival = job, .judge = {.hosts = job.hosts}}}},
+      {{"job2", "open", "manifest", 1, Fault::Pause}, {"rival0", "mkdir", "", 0, Fault::Pause}}};
+}
+
+}  // namespace
+
+std::vector<Regression> regressions() {
+  return {unsynced_parent(),      half_pruned_step(),   unsynced_winner(),
+          copy_of_deleted_file(), overtaken_peer(),     hidden_successor(),
+          crossed_indexes(),      vanished_directory(), deleted_twin()};
+}
+
+}  // namespace shardkeep::simulation

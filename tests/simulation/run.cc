@@ -1,0 +1,111 @@
+#include "run.h"
+
+#include <algorithm>
+
+#include "loader.h"
+#include "trainer.h"
+
+namespace shardkeep::simulation {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kVersionsPerJob = 10;
+constexpr Time kUsualSave = 25ms;
+
+class Director {
+ public:
+  Director(const Scenario& scenario, Chaos& chaos, bool is_scripted)
+      : world_(scenario, chaos), chaos_(&chaos), is_scripted_(is_scripted) {}
+
+  const World& play() {
+    const Scenario& scenario = *world_.scenario;
+    constexpr std::array kByStorage{Event::SharedDisk, Event::PrivateDisks, Event::CachingMount,
+                                    Event::Bucket};
+    chaos_->count(kByStorage.at(static_cast<std::size_t>(scenario.storage)));
+    if (scenario.copies == 2) chaos_->count(Event::TwoCopies);
+    if (scenario.style) chaos_->count(Event::Manager);
+    for (int act = 0; act < std::ssize(scenario.acts) && world_.violation().empty(); ++act) {
+      if (act > 0) chaos_->count(Event::Restart);
+      run_jobs(scenario.acts[act], act);
+      judge_remains(scenario.acts[act]);
+    }
+    return world_;
+  }
+
+ private:
+  void run_jobs(const Act& act, int number) {
+    Training training{number, 2 * number * kVersionsPerJob, act.rival.has_value()};
+    training.before_save = [&](int made) {
+      if (made == 1) arm(act);
+      if (made == act.job.saves - 1) launch_company(act, number);
+    };
+    if (!act.spares_first_save || is_scripted_) arm(act);
+    world_.expire_blinding_listings();
+    launch_job(world_, "job", act.job, job_keys_, 0s, [&](Rank& rank) { train(rank, training); });
+    run_to_end();
+  }
+
+  void arm(const Act& act) { chaos_->arm(is_scripted_ ? 1 : act.rarity, world_.scenario->timeout); }
+
+  /// On the job's rank 0, which may give the others a head start.
+  void launch_company(const Act& act, int number) {
+    if (!act.rival && !act.reader) return;
+    Dice dice(chaos_->scheduler().random());
+    world_.expire_blinding_listings();
+    if (act.rival) {
+      chaos_->count(Event::RivalJob);
+      has_had_rival_ = true;
+      const Training training{number, ((2 * number) + 1) * kVersionsPerJob, true};
+      launch_job(world_, "rival", *act.rival, fresh_keys_.emplace_back(), dice.below(kUsualSave),
+                 [training](Rank& rank) { train(rank, training); });
+    }
+    if (act.reader) {
+      chaos_->count(Event::Reader);
+      launch_job(world_, "reader", *act.reader, fresh_keys_.emplace_back(),
+                 dice.below(2 * kUsualSave),
+                 [earlier = world_.ledger](Rank& rank) { read_beside(rank, earlier); });
+    }
+    chaos_->scheduler().pass(dice.below(kUsualSave));
+  }
+
+  void judge_remains(const Act& act) {
+    chaos_->calm();
+    const std::vector<int>& disks = world_.scenario->disks;
+    for (int host = 0; act.ends_in_power_cut && host < std::ssize(disks); ++host) {
+      if (host == 0 || disks[host] != disks[host - 1]) world_.cut_power(host);
+    }
+    if (act.lost_host) world_.lose_disk(*act.lost_host);
+    world_.expire_blinding_listings();
+    launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s,
+               [&](Rank& rank) { judge(rank, has_had_rival_); });
+    run_to_end();
+  }
+
+  void run_to_end() {
+    chaos_->scheduler().run();
+    for (const Process& process : chaos_->scheduler().processes()) {
+      if (process.has_hung) world_.report(process.name + " hangs past its deadline");
+    }
+  }
+
+  World world_;
+  Chaos* chaos_;
+  bool is_scripted_;
+  bool has_had_rival_ = false;
+  Network::Keys job_keys_;
+  std::deque<Network::Keys> fresh_keys_;
+};
+
+}  // namespace
+
+RunResult run(const Scenario& scenario, std::uint64_t seed, const Script& script,
+              Counters& counters, std::ostream* trace) {
+  if (trace != nullptr) *trace << scenario.describe() << '\n';
+  Chaos chaos(Dice(seed), script, counters, trace);
+  Director director(scenario, chaos, script.has_value());
+  const World& world = director.play();
+  return {world.violation(), chaos.trace().hash(), chaos.exposed_operations(), world.worst_overrun};
+}
+
+}  // namespace shardkeep::simulation

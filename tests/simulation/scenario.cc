@@ -1,0 +1,110 @@
+#include "scenario.h"
+
+#include <array>
+
+#include "base/error.h"
+
+namespace shardkeep::simulation {
+namespace {
+
+using namespace std::chrono_literals;
+
+JobPlan draw_job(Dice& dice, const Scenario& scenario, int saves) {
+  const auto hosts = static_cast<int>(scenario.disks.size());
+  // A checkpoint on private disks needs all their hosts, though in any order.
+  int ranks = saves > 0 ? dice.pick({1, 1, 2, 2, 2, 3}) : dice.pick({1, 1, 1, 2});
+  if (scenario.storage == Storage::PrivateDisks) ranks = hosts + (dice.one_in(6) ? 1 : 0);
+  JobPlan job;
+  for (int rank = 0, first = dice.below(hosts); rank < ranks; ++rank) {
+    job.hosts.push_back((first + rank) % hosts);
+  }
+  job.sharding = dice.pick({Sharding::Rows, Sharding::Columns, Sharding::ColumnsTwice});
+  job.saves = saves;
+  job.saves_in_background = dice.one_in(3);
+  job.has_lanes = dice.one_in(4);
+  job.repeats_step = dice.one_in(4);
+  job.hosts_store = dice.one_in(2);
+  // Saves are ordered by the ids that a listing shows, or else by the clock: one of them must be
+  // right. torch_xla's steps are ordered by the clock alone.
+  if (saves > 0 && scenario.listing_life == 0s && scenario.style != StepStyle::Xla) {
+    job.clock_error = dice.pick<Time>({0h, 0h, 0h, -1h, 1h});
+  }
+  return job;
+}
+
+Act draw_act(Dice& dice, const Scenario& scenario, bool is_first, bool is_last) {
+  Act act;
+  int saves = 1;
+  if (is_first && is_last) saves = scenario.keep == 2 ? 3 : 2;
+  if (is_first && !is_last) saves = dice.pick({1, 1, 2});
+  act.job = draw_job(dice, scenario, saves);
+  if (dice.one_in(7) && scenario.style != StepStyle::Xla) act.rival = draw_job(dice, scenario, 1);
+  if (dice.one_in(7)) act.reader = draw_job(dice, scenario, 0);
+  const bool has_company = act.rival || act.reader;
+  act.rarity = dice.one_in(has_company || !is_first ? 2 : 16) ? 0 : dice.pick({15, 30, 60});
+  act.spares_first_save = saves > 1 && !dice.one_in(4);
+  act.ends_in_power_cut = dice.one_in(2);
+  if (is_last && scenario.copies == 2 && scenario.storage == Storage::PrivateDisks &&
+      dice.one_in(2)) {
+    act.lost_host = dice.below(std::ssize(scenario.disks));
+  }
+  act.judge = draw_job(dice, scenario, 0);
+  return act;
+}
+
+std::string describe_job(const JobPlan& job) {
+  std::string hosts;
+  for (const int host : job.hosts) hosts += concat(" ", host);
+  return concat("on hosts", hosts, ", ", job.saves, " saves, clock off by ", job.clock_error / 1h,
+                " h");
+}
+
+}  // namespace
+
+Scenario Scenario::draw(std::uint64_t seed) {
+  using enum Storage;
+  Dice dice = Dice(~seed).split();
+  Scenario scenario;
+  scenario.storage = dice.pick({SharedDisk, PrivateDisks, CachingMount, Bucket});
+  scenario.disks.assign(dice.pick({1, 2, 2, 3}), 0);
+  if (scenario.storage == PrivateDisks) {
+    scenario.disks = {0, 1};
+    if (dice.one_in(4)) scenario.disks.push_back(dice.pick({1, 2}));
+  }
+  if (scenario.storage == CachingMount) {
+    scenario.miss_life = dice.pick<Time>({100ms, 500ms});
+    scenario.listing_life = dice.pick<Time>({0s, 400ms});
+  }
+  // Long enough for a silent request to be given up and repeated.
+  if (scenario.storage == Bucket && dice.one_in(8)) scenario.timeout = 25s;
+  scenario.copies = dice.one_in(scenario.storage == PrivateDisks ? 2 : 16) ? 2 : 1;
+  if (dice.one_in(4)) {
+    scenario.style = dice.one_in(4) ? StepStyle::Xla : StepStyle::Own;
+    scenario.keep = dice.pick({1, 1, 1, 2});
+  }
+  const int acts = dice.pick({1, 1, 2});
+  for (int act = 0; act < acts; ++act) {
+    scenario.acts.push_back(draw_act(dice, scenario, act == 0, act == acts - 1));
+  }
+  return scenario;
+}
+
+std::string Scenario::describe() const {
+  constexpr std::array kNames{"a shared disk", "private disks", "a mount with caches", "a bucket"};
+  std::string text =
+      concat(disks.size(), " hosts on ", kNames.at(static_cast<std::size_t>(storage)),
+             listing_life > 0s ? " that has stale listings" : "", ", copies=", copies);
+  if (style)
+    text += concat(style == StepStyle::Xla ? ", torch_xla's" : ", a", " manager with keep=", keep);
+  for (const Act& act : acts) {
+    text += "\n  a job " + describe_job(act.job);
+    if (act.rival) text += "; a rival " + describe_job(*act.rival);
+    if (act.reader) text += "; a reader";
+    if (act.rarity > 0) text += "; faults";
+    if (act.ends_in_power_cut) text += "; then a power cut";
+    if (act.lost_host) text += concat("; host ", *act.lost_host, " loses its disk");
+  }
+  return text;
+}
+
+}  // namespace shardkeep::simulation

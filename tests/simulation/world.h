@@ -1,0 +1,50 @@
+// All that outlasts a job in one run: the hosts, their storage, and the record of what happened.
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "host_files.h"
+#include "ledger.h"
+#include "network.h"
+#include "object_server.h"
+#include "scenario.h"
+
+namespace shardkeep::simulation {
+
+class World {
+ public:
+  World(const Scenario& scenario, Chaos& chaos);
+
+  /// The core's own Store for the path that all jobs use, as `host` sees it.
+  std::unique_ptr<Store> open_store(int host);
+
+  /// Takes down the host's disk, and all hosts that use it.
+  void cut_power(int host);
+  void lose_disk(int host);
+  [[nodiscard]] bool has_lost_disk(int host) const { return scenario->disks[host] == lost_disk_; }
+  [[nodiscard]] bool has_had_stragglers() const { return server_.has_had_stragglers(); }
+
+  /// A listing from before a directory's first commit hides that from any reader, and so does an
+  /// old one of a manager's root. Jobs are taken to start after such ones have expired.
+  void expire_blinding_listings();
+
+  /// Keeps the first that is not empty.
+  void report(const std::string& violation);
+  [[nodiscard]] const std::string& violation() const { return violation_; }
+
+  const Scenario* scenario;
+  Chaos* chaos;
+  Ledger ledger;
+  /// The longest that a call has gone on past its deadline, while its process could run.
+  Time worst_overrun{0};
+
+ private:
+  std::deque<Disk> disks_;
+  std::deque<HostFiles> hosts_;
+  ObjectServer server_;
+  int lost_disk_ = kNone;
+  std::string violation_;
+};
+
+}  // namespace shardkeep::simulation
