@@ -83,6 +83,9 @@ void bind_state(nb::module_& module) {
     return to_bytes(frame_value({pickle.c_str(), pickle.size()}));
   });
   module.def("open_value", open_value);
+  module.def("check_pickle", [](const nb::bytes& pickle) {
+    require_fit_for_python({pickle.c_str(), pickle.size()});
+  });
 }
 
 nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& decide) {

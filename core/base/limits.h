@@ -11,18 +11,52 @@ inline constexpr std::int64_t kKiB = 1024;
 inline constexpr std::int64_t kMiB = 1024 * kKiB;
 inline constexpr std::int64_t kGiB = 1024 * kMiB;
 
+// The fuzzers shrink the largest limits. So they reach them, and any great use of memory or time
+// that remains is a fault.
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+inline constexpr std::int64_t kShrink = 1024;
+#else
+inline constexpr std::int64_t kShrink = 1;
+#endif
+
 // What a checkpoint may hold.
 inline constexpr std::size_t kDimensions = 64;
 inline constexpr int kNesting = 200;
-inline constexpr int kPickleNesting = 1000;
-inline constexpr std::int64_t kListIndex = 1 << 24;  // a list with holes is still built in full
-inline constexpr std::size_t kPlainKeys = 1024;  // a larger foreign dict of values stays one value
+inline constexpr std::int64_t kEntries = (1 << 22) / kShrink;  // tensors, values and containers
+inline constexpr std::int64_t kNameBytes = kGiB / kShrink;     // of all their dotted names
+inline constexpr std::int64_t kListIndex = 1 << 24;
+inline constexpr std::int64_t kListHoles = 1 << 24;  // in all lists, which are still built in full
 inline constexpr int kRanks = 1 << 22;
+inline constexpr std::int64_t kPieces = (std::int64_t{1} << 33) / kShrink / kShrink;
 inline constexpr std::int64_t kTensorBytes = std::int64_t{1} << 56;
-inline constexpr std::int64_t kValueBytes = 2 * kGiB;  // keeps its zip clear of zip64
+inline constexpr std::int64_t kValueBytes = 2 * kGiB / kShrink;  // keeps its zip clear of zip64
 inline constexpr std::int64_t kManifestBytes = kGiB;
-inline constexpr std::int64_t kManifestNumbers = 1 << 27;  // after expanding run-length lists
+inline constexpr std::int64_t kManifestNumbers = (1 << 27) / kShrink;  // with run lists expanded
+inline constexpr std::int64_t kFileIndexBytes = kGiB / kShrink;
 inline constexpr std::int64_t kDcpIndexPieces = 4'000'000;
+// To prove that the pieces of one tensor, if they form no grid, hold each element once.
+inline constexpr std::int64_t kTilingSteps = (1 << 26) / kShrink;
+inline constexpr std::int64_t kTilingFaults = (1 << 18) / kShrink;
+
+// JSON, pickles and zips, whoever wrote them.
+inline constexpr std::int64_t kJsonNesting = 64;
+inline constexpr std::int64_t kJsonValues = (1 << 27) / kShrink;
+inline constexpr std::int64_t kPickleMemo = (1 << 27) / kShrink;
+inline constexpr int kPickleNesting = 1000;
+inline constexpr std::int64_t kZipDirectoryBytes = 512 * kMiB / kShrink;
+
+// What another program's checkpoint may hold.
+inline constexpr std::int64_t kPickleBytes = 4 * kGiB / kShrink;     // .metadata, or torch.save's
+inline constexpr std::int64_t kPickleObjects = (1 << 27) / kShrink;  // some 30 for a stock piece
+inline constexpr std::int64_t kPickleFields = 256;  // of an object whose fields are looked up
+inline constexpr std::int64_t kStockPieces = (1 << 24) / kShrink;     // in one index
+inline constexpr std::int64_t kSafetensorsHeaderBytes = 100'000'000;  // that format's own limit
+inline constexpr std::int64_t kJsonIndexBytes = 256 * kMiB;
+inline constexpr std::int64_t kFileNameBytes = 4096;
+inline constexpr std::int64_t kDecompressedBytes = 4 * kGiB / kShrink;  // besides the elements
+// No more of a file or an item is kept before it is known to be within its limit.
+inline constexpr std::int64_t kUnmeasuredBytes = 128 * kMiB / kShrink;
+inline constexpr std::size_t kPlainKeys = 1024;  // a larger foreign dict of values stays one value
 
 // How data is cut. Small pieces spread evenly over ranks and threads, and small blocks keep a
 // partial read close to the bytes that it wants.
@@ -101,6 +135,7 @@ inline constexpr std::int64_t kListedElements = 4;
 
 // Control messages and waits.
 inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store hangs up at 8 MiB
+inline constexpr std::int64_t kMessageParts = 4096;          // each of that size
 inline constexpr std::chrono::seconds kDefaultTimeout{1800};
 inline constexpr std::chrono::microseconds kShortestSleep{50};
 inline constexpr std::chrono::milliseconds kPollInterval{50};

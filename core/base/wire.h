@@ -74,10 +74,12 @@ class Decoder {
       require(!in_.empty() && shift < 64);
       const auto byte = static_cast<std::uint8_t>(in_.front());
       in_.remove_prefix(1);
+      require(shift < 63 || byte <= 1);
       value |= std::uint64_t{byte & 0x7FU} << shift;
       if (byte < 0x80) break;
     }
     number = static_cast<T>(value);
+    require(static_cast<std::uint64_t>(number) == value);
   }
   void get(double& number) {
     std::uint64_t bits = 0;

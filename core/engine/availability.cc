@@ -97,11 +97,11 @@ Availability::Availability(std::vector<int> leaders, std::vector<FileRanges> abs
     : leaders_(std::move(leaders)),
       absent_(std::move(absent)),
       is_partial_(!std::ranges::all_of(absent_, &FileRanges::empty)),
-      has_spares_(copies > 1 && std::ranges::max(leaders_) > 0) {}
+      has_spares_(copies > 1 && std::ranges::any_of(leaders_, std::identity{})) {}
 
 bool Availability::has(int rank, int file) const {
   if (!is_partial_) return true;
-  const FileRanges& absent = absent_[leaders_[rank]];
+  const FileRanges& absent = absent_.at(leaders_.at(rank));
   const auto range = std::ranges::upper_bound(absent, file, {}, &std::pair<int, int>::second);
   return range == absent.end() || file < range->first;
 }
@@ -110,7 +110,7 @@ int Availability::source(int file, int writer, int rank, int attempt) const {
   if (attempt == 0 && has(rank, file)) return rank;
   if (leaders_.empty()) return kNone;
   std::vector<int> tried;
-  if (has(rank, file)) tried.push_back(leaders_[rank]);
+  if (has(rank, file)) tried.push_back(leaders_.at(rank));
   // Starting from the writer spreads the serving as evenly as the writing was spread.
   const auto ranks = static_cast<int>(leaders_.size());
   for (int step = 0; step < ranks; ++step) {

@@ -280,7 +280,8 @@ std::string Checkpoint::assemble_item(PieceId id, std::vector<std::string> parts
     }
     return frame_value(placement.pickle, storages);
   }
-  std::string item = placement.is_compressed ? decompress_zstd(parts[0]) : std::move(parts[0]);
+  std::string item = placement.is_compressed ? decompress_zstd(parts[0], manifest_.piece_bytes(id))
+                                             : std::move(parts[0]);
   // A planner may store other bytes than a zip, and those have no checksum.
   if (manifest_.format != Format::Own && Zip::begins(item)) verify_zip(item);
   return item;

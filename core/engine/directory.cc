@@ -1,12 +1,12 @@
 #include "engine/directory.h"
 
 #include <algorithm>
-#include <limits>
 #include <unordered_map>
 
 #include "base/limits.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
+#include "format/whole_files.h"
 
 namespace shardkeep {
 
@@ -38,7 +38,7 @@ std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& 
                                                    const std::string& floor) {
   for (const std::string& id : listing.manifest_ids) {
     if (id <= floor) break;
-    auto text = read_file(store, manifest_name(id), limits::kManifestBytes);
+    auto text = read_manifest_file(store, id);
     if (text && is_whole_manifest(*text)) return StoredManifest{id, std::move(*text)};
   }
   return std::nullopt;
@@ -50,7 +50,7 @@ DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
     const std::string head = read_file(store, name, kDcpIndexHeadBytes).value_or("");
     if (name == kDcpIndexName) indexes.owner = dcp_index_owner(head).value_or("");
     if (!is_stock_dcp_index(head)) continue;
-    if (const auto index = read_file(store, name, std::numeric_limits<std::int64_t>::max())) {
+    if (const auto index = read_stock_index_file(store, name)) {
       indexes.stock.emplace_back(name, dcp_index_fingerprint(*index));
     }
   }

@@ -45,7 +45,7 @@ void scatter(const Read::Span& span, Bytes data) {
 }
 
 void decompress_and_scatter(const Read::Span& span, Bytes data, const DType& dtype) {
-  const std::string item = decompress_zstd(text_of(data));
+  const std::string item = decompress_zstd(text_of(data), span.source.box->elements() * dtype.size);
   const Placement inner = open_item(item, *span.source.box, dtype);
   if (inner.form != Placement::Form::Elements) fail("it changed while it was being read");
   scatter({{span.source.id, span.source.box, &inner}, 0, inner.extent.bytes, span.targets},

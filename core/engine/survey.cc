@@ -7,6 +7,7 @@
 #include "engine/store_scope.h"
 #include "foreign/discover.h"
 #include "format/manifest_json.h"
+#include "format/whole_files.h"
 
 namespace shardkeep {
 namespace {
@@ -142,7 +143,7 @@ std::vector<Lead> gather_leads(const std::vector<Sighting>& sightings, bool has_
     for (const auto& [name, fingerprint] : sightings[rank].stock_indexes) add(name, fingerprint);
     if (has_manifest || has_stock) continue;
     for (std::size_t i = 0; i < sightings[rank].foreign_files.size(); ++i) {
-      add(sightings[rank].foreign_files[i], leaders > 1 ? sightings[rank].samples[i] : "");
+      add(sightings[rank].foreign_files[i], leaders > 1 ? sightings[rank].samples.at(i) : "");
     }
   }
   if (!has_manifest && !has_stock) require_one_set(sightings);
@@ -194,7 +195,7 @@ Manifest share_manifest(Session& session, Store& store, const Choice& choice, st
       session.exchange(sends ? text : "", [&](auto all) { return std::move(all[choice.sender]); });
   if (!sent.empty()) text = std::move(sent);
   if (text.empty()) {
-    auto stored = read_file(store, manifest_name(choice.id), limits::kManifestBytes);
+    auto stored = read_manifest_file(store, choice.id);
     if (!stored) fail_for_change(store.path_of(manifest_name(choice.id)));
     text = std::move(*stored);
   }
@@ -210,7 +211,7 @@ Manifest share_manifest(Session& session, Store& store, const Choice& choice, st
 Manifest read_leads(Session& session, Store& store, std::vector<Lead> leads) {
   const auto twin = std::ranges::adjacent_find(leads, {}, &Lead::name);
   if (twin != leads.end()) fail_for_twins(twin->name, twin->finder, (twin + 1)->finder);
-  if (leads.front().name == kDcpIndexName) leads.resize(1);  // as for stock DCP, it wins
+  if (leads.at(0).name == kDcpIndexName) leads.resize(1);  // as for stock DCP, it wins
   std::vector<TypedHeader> found;
   for (const Lead& lead : leads) {
     if (!lead.is_everywhere && lead.finder == session.rank()) {

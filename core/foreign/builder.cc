@@ -40,6 +40,7 @@ int ManifestBuilder::add_array(const DType& dtype, bool is_value, const Dims& sh
   Array array{&dtype, is_value};
   std::vector<Box> boxes;
   for (auto& [box, placement] : pieces) {
+    bytes_.spend(box.elements() * dtype.size);
     boxes.push_back(box);
     array.placements.push_back(std::move(placement));
   }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/budget.h"
 #include "format/manifest.h"
 #include "format/tree_builder.h"
 
@@ -45,6 +46,7 @@ class ManifestBuilder {
 
   Manifest out_;
   TreeBuilder tree_;
+  Budget bytes_{limits::kTensorBytes, "bytes in a checkpoint"};
   std::map<std::string, int> files_;
   std::map<Layout, int> layouts_;
 };

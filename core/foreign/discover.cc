@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <set>
 
+#include "base/budget.h"
 #include "foreign/file_kind.h"
 #include "foreign/safetensors.h"
 #include "foreign/stock_index.h"
 #include "foreign/torch_file.h"
+#include "format/whole_files.h"
 
 namespace shardkeep {
 namespace {
@@ -25,7 +27,7 @@ Names ending_in(const Names& names, std::initializer_list<std::string_view> suff
 
 Names files_in_index(Store& store, const std::string& name) {
   return about_file(name, [&] {
-    const std::string text = read_file(store, name, limits::kManifestBytes).value_or("");
+    const std::string text = read_json_index_file(store, name).value_or("");
     require_no_lfs_pointer(text);
     return files_in_json_index(text);
   });
@@ -164,7 +166,10 @@ TypedHeader read_header(Store& store, const std::string& name) {
     const auto typed = [&](Format format, std::string bytes) {
       return TypedHeader{format, {name, file->size(), std::move(bytes)}};
     };
-    if (is_dcp_index_name(name)) return typed(Format::StockDcp, read_range(*file, 0, file->size()));
+    if (is_dcp_index_name(name)) {
+      require_within(file->size(), limits::kPickleBytes, "bytes in an index of stock DCP");
+      return typed(Format::StockDcp, read_range(*file, 0, file->size()));
+    }
     switch (kind_of_file(read_range(*file, 0, std::min(file->size(), kFileKindBytes)))) {
       case FileKind::TorchZip: return typed(Format::TorchSave, read_torch_zip_header(*file));
       case FileKind::TorchLegacy: return typed(Format::TorchSave, read_torch_legacy_header(*file));

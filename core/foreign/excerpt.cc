@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "base/budget.h"
 #include "base/bytes.h"
 #include "base/limits.h"
 
@@ -30,8 +31,9 @@ class Copier {
       append_as<std::uint32_t>(out() += 'j', known->second);
       return;
     }
-    if (depth > limits::kPickleNesting) fail("a value in it is nested too deeply");
+    require_within(depth, limits::kPickleNesting, "levels of nesting in a pickle");
     create(object, depth + 1);
+    require_within(std::ssize(out()), limits::kValueBytes, "bytes in a pickled value");
     if (object.kind <= Kind::Integer) return;
     // Before the contents, which may lead back to it.
     append_as<std::uint32_t>(out() += 'r', memo_[&object] = slots_++);
@@ -45,7 +47,8 @@ class Copier {
   }
 
   void write_global(const PickleObject& global) {
-    if (protocol_ < 4) {
+    const auto is_line = [](std::string_view name) { return name.find('\n') == std::string::npos; };
+    if (protocol_ < 4 && is_line(global.source) && is_line(global.text)) {
       out().append("c").append(global.source).append("\n").append(global.text).append("\n");
       return;
     }

@@ -1,9 +1,28 @@
 #include "foreign/file_kind.h"
 
+#include <strings.h>
+
+#include "base/budget.h"
 #include "foreign/zip.h"
 #include "format/dcp_index.h"
 
 namespace shardkeep {
+namespace {
+
+/// As a server might take the name, if the checkpoint is at a URL.
+std::string unescaped(std::string name) {
+  for (std::size_t at = 0; at < name.size(); ++at) {
+    const auto replace = [&](std::string_view escape, char meaning) {
+      if (::strncasecmp(&name[at], escape.data(), escape.size()) != 0) return;
+      name.replace(at, escape.size(), 1, meaning);
+    };
+    replace("%2e", '.');
+    for (const char* slash : {"%2f", "%5c", "\\"}) replace(slash, '/');
+  }
+  return name;
+}
+
+}  // namespace
 
 FileKind kind_of_file(std::string_view head) {
   constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
@@ -33,8 +52,9 @@ void require_no_lfs_pointer(std::string_view head) {
 }
 
 void require_name_within(const std::string& name) {
+  require_within(std::ssize(name), limits::kFileNameBytes, "bytes in the name of a file");
   if (name.empty() || name.starts_with('/') || name.find('\0') != std::string::npos ||
-      ("/" + name + "/").find("/../") != std::string::npos) {
+      ("/" + unescaped(name) + "/").find("/../") != std::string::npos) {
     fail("it names the file ", in_quotes(name), ", which lies outside the checkpoint");
   }
 }

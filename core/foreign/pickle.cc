@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
-#include <unordered_map>
 
+#include "base/budget.h"
 #include "base/bytes.h"
 
 namespace shardkeep {
@@ -11,14 +11,12 @@ namespace {
 
 using Kind = PickleObject::Kind;
 
-void require(bool holds, const char* what) {
-  if (!holds) fail_damaged("its pickle is damaged: ", what);
-}
-
 }  // namespace
 
 const PickleObject* PickleObject::find(std::string_view key) const {
-  for (const auto& [name, value] : (state == nullptr ? this : state)->pairs) {
+  const std::vector<Pair>& fields = (state == nullptr ? this : state)->pairs;
+  require_within(std::ssize(fields), limits::kPickleFields, "fields in a pickled record");
+  for (const auto& [name, value] : fields) {
     if (name->kind == Kind::Text && name->text == key) return value;
   }
   return nullptr;
@@ -31,28 +29,29 @@ const PickleObject& PickleObject::field(std::string_view key) const {
 }
 
 const PickleObject& PickleObject::item(std::size_t position) const {
-  require(position < items.size(), "a tuple is too short");
+  require_sound(position < items.size(), "a tuple is too short");
   return *items[position];
 }
 
 const PickleObject& PickleObject::argument(std::size_t position) const {
-  require(arguments != nullptr, "a call is missing");
+  require_sound(arguments != nullptr, "a call is missing");
   return arguments->item(position);
 }
 
 std::int64_t PickleObject::integer() const {
-  require(kind == Kind::Integer, "an integer is missing");
+  require_sound(kind == Kind::Integer, "an integer is missing");
   return number;
 }
 
 std::string PickleObject::string() const {
-  require(kind == Kind::Text, "a string is missing");
+  require_sound(kind == Kind::Text, "a string is missing");
   return std::string(text);
 }
 
 Dims PickleObject::integers() const {
   const PickleObject& list = is_call_of("torch", "Size") ? argument(0) : *this;
-  require(list.kind == Kind::Tuple || list.kind == Kind::List, "a shape is missing");
+  require_sound(list.kind == Kind::Tuple || list.kind == Kind::List, "a shape is missing");
+  require_within(std::ssize(list.items), limits::kDimensions, "dimensions");
   Dims numbers;
   numbers.reserve(list.items.size());
   for (const PickleObject* one : list.items) numbers.push_back(one->integer());
@@ -61,42 +60,25 @@ Dims PickleObject::integers() const {
 
 class Pickle::Parser {
  public:
-  Parser(Pickle& out, std::string_view bytes) : out_(&out), bytes_(bytes) {}
+  Parser(Pickle& out, std::string_view bytes) : out_(&out), bytes_(bytes), scanner_(bytes) {}
 
   void run() {
-    require(take(1) == "\x80", "it does not begin as a pickle of protocol 2 or later does");
-    out_->protocol_ = number<std::uint8_t>();
-    while (true) {
-      opcode_at_ = at_;
-      const char opcode = take(1).front();
-      if (opcode == '.') break;
+    require_sound(bytes_.empty() || bytes_.front() == '\x80',
+                  "it does not begin as a pickle of protocol 2 or later does");
+    require_few_objects(bytes_);
+    out_->protocol_ = static_cast<int>(scanner_.next().number());
+    for (step_ = scanner_.next(); step_.opcode != '.'; step_ = scanner_.next()) {
+      const char opcode = step_.opcode;
       if (!scalar(opcode) && !container(opcode) && !object(opcode) && !bookkeeping(opcode)) {
-        fail_damaged("its pickle is damaged: byte ", opcode_at_, " is no known opcode");
+        fail_damaged("its pickle is damaged: byte ", scanner_.position() - step_.source.size(),
+                     " is no known opcode");
       }
     }
     out_->root_ = pop();
-    out_->length_ = at_;
+    out_->length_ = scanner_.position();
   }
 
  private:
-  std::string_view take(std::uint64_t count) {
-    if (count > bytes_.size() - at_) throw CutShort();
-    return bytes_.substr(std::exchange(at_, at_ + count), count);
-  }
-  template <typename T>
-  T number() {
-    return load_as<T>(take(sizeof(T)).data());
-  }
-  template <typename Length>
-  std::string_view counted() {
-    return take(number<Length>());
-  }
-  std::string_view line() {
-    const std::string_view text = take(bytes_.substr(at_).find('\n'));
-    take(1);
-    return text;
-  }
-
   PickleObject& push(Kind kind) {
     PickleObject& made = out_->objects_.emplace_back();
     made.kind = kind;
@@ -107,7 +89,7 @@ class Pickle::Parser {
     PickleObject& made = push(kind);
     made.number = value;
     made.text = text;
-    made.source = bytes_.substr(opcode_at_, at_ - opcode_at_);
+    made.source = step_.source;
   }
   void push_long(std::string_view digits) {
     if (digits.size() > sizeof(std::int64_t)) {
@@ -126,11 +108,11 @@ class Pickle::Parser {
 
   [[nodiscard]] std::size_t floor() const { return marks_.empty() ? 0 : marks_.back(); }
   PickleObject* top() {
-    require(stack_.size() > floor(), "an operand is missing");
+    require_sound(stack_.size() > floor(), "an operand is missing");
     return stack_.back();
   }
   std::vector<PickleObject*> pop_many(std::size_t count) {
-    require(count <= stack_.size() - floor(), "an operand is missing");
+    require_sound(count <= stack_.size() - floor(), "an operand is missing");
     std::vector<PickleObject*> taken(stack_.end() - static_cast<std::ptrdiff_t>(count),
                                      stack_.end());
     stack_.resize(stack_.size() - count);
@@ -142,7 +124,7 @@ class Pickle::Parser {
     return taken;
   }
   std::vector<PickleObject*> pop_to_mark() {
-    require(!marks_.empty(), "a mark is missing");
+    require_sound(!marks_.empty(), "a mark is missing");
     std::vector<PickleObject*> taken = pop_many(stack_.size() - floor());
     marks_.pop_back();
     return taken;
@@ -153,16 +135,16 @@ class Pickle::Parser {
   }
   PickleObject& top_to_fill(bool as_mapping) {
     const Kind kind = top()->kind;
-    require(kind == Kind::Call || kind == Kind::Instance ||
-                (as_mapping ? kind == Kind::Dict : kind == Kind::List || kind == Kind::Set),
-            "items have no container");
+    require_sound(kind == Kind::Call || kind == Kind::Instance ||
+                      (as_mapping ? kind == Kind::Dict : kind == Kind::List || kind == Kind::Set),
+                  "items have no container");
     return *top();
   }
   void append(const std::vector<PickleObject*>& items) {
     std::ranges::copy(items, std::back_inserter(top_to_fill(false).items));
   }
   void set_items(const std::vector<PickleObject*>& items) {
-    require(items.size() % 2 == 0, "a key has no value");
+    require_sound(items.size() % 2 == 0, "a key has no value");
     std::vector<PickleObject::Pair>& pairs = top_to_fill(true).pairs;
     for (std::size_t i = 0; i < items.size(); i += 2) pairs.emplace_back(items[i], items[i + 1]);
   }
@@ -186,10 +168,14 @@ class Pickle::Parser {
     if (arguments.size() == 2 && arguments[0] == stack_.back())
       arguments[0]->state_setter = dropped;
   }
-  void recall(std::uint32_t slot) {
-    const auto found = memo_.find(slot);
-    require(found != memo_.end(), "a reference leads nowhere");
-    stack_.push_back(found->second);
+  void remember(std::uint64_t slot) {
+    require_memo_slot(slot, bytes_.size());
+    if (slot >= memo_.size()) memo_.resize(slot + 1);
+    if (std::exchange(memo_[slot], top()) == nullptr) ++remembered_;
+  }
+  void recall(std::uint64_t slot) {
+    require_sound(slot < memo_.size() && memo_[slot] != nullptr, "a reference leads nowhere");
+    stack_.push_back(memo_[slot]);
   }
 
   // Each of these returns whether the opcode is one of its own.
@@ -199,22 +185,22 @@ class Pickle::Parser {
       case 'N': push_scalar(Kind::None); break;
       case '\x88': push_scalar(Kind::Bool, 1); break;
       case '\x89': push_scalar(Kind::Bool, 0); break;
-      case 'K': push_scalar(Kind::Integer, number<std::uint8_t>()); break;
-      case 'M': push_scalar(Kind::Integer, number<std::uint16_t>()); break;
-      case 'J': push_scalar(Kind::Integer, number<std::int32_t>()); break;
-      case 'I': push_decimal(line()); break;
-      case '\x8a': push_long(counted<std::uint8_t>()); break;
-      case '\x8b': push_long(counted<std::uint32_t>()); break;
+      case 'K':
+      case 'M': push_scalar(Kind::Integer, static_cast<std::int64_t>(step_.number())); break;
+      case 'J': push_scalar(Kind::Integer, load_as<std::int32_t>(step_.operand.data())); break;
+      case 'I': push_decimal(step_.operand); break;
+      case '\x8a':
+      case '\x8b': push_long(step_.operand); break;
       case 'U':  // this and 'T' are the strings of Python 2
-      case '\x8c': push_scalar(Kind::Text, 0, counted<std::uint8_t>()); break;
       case 'T':
-      case 'X': push_scalar(Kind::Text, 0, counted<std::uint32_t>()); break;
-      case '\x8d': push_scalar(Kind::Text, 0, counted<std::uint64_t>()); break;
-      case 'G': push_scalar(Kind::Literal, 0, take(sizeof(double))); break;
-      case 'C': push_scalar(Kind::Literal, 0, counted<std::uint8_t>()); break;
-      case 'B': push_scalar(Kind::Literal, 0, counted<std::uint32_t>()); break;
+      case 'X':
+      case '\x8c':
+      case '\x8d': push_scalar(Kind::Text, 0, step_.operand); break;
+      case 'G':
+      case 'C':
+      case 'B':
       case '\x8e':
-      case '\x96': push_scalar(Kind::Literal, 0, counted<std::uint64_t>()); break;
+      case '\x96': push_scalar(Kind::Literal, 0, step_.operand); break;
       default: return false;
     }
     return true;
@@ -244,13 +230,14 @@ class Pickle::Parser {
   bool object(char opcode) {
     switch (opcode) {
       case 'c': {
-        const std::string_view module = line();
-        push_global(module, line());
+        const std::size_t gap = step_.operand.find('\n');
+        push_global(step_.operand.substr(0, gap), step_.operand.substr(gap + 1));
         break;
       }
       case '\x93': {
         const std::vector<PickleObject*> names = pop_many(2);
-        require(names[0]->kind == Kind::Text && names[1]->kind == Kind::Text, "a name is missing");
+        require_sound(names[0]->kind == Kind::Text && names[1]->kind == Kind::Text,
+                      "a name is missing");
         push_global(names[0]->text, names[1]->text);
         break;
       }
@@ -259,7 +246,7 @@ class Pickle::Parser {
       case '\x92': push_call(Kind::Instance, pop()); break;
       case 'b': {
         PickleObject* state = pop();
-        require(top()->callable != nullptr, "a state has no object");
+        require_sound(top()->callable != nullptr, "a state has no object");
         top()->state = state;
         break;
       }
@@ -277,12 +264,12 @@ class Pickle::Parser {
       case '(': marks_.push_back(stack_.size()); break;
       case '0': discard(); break;
       case '1': pop_to_mark(); break;
-      case 'q': memo_[number<std::uint8_t>()] = top(); break;
-      case 'r': memo_[number<std::uint32_t>()] = top(); break;
-      case '\x94': memo_.emplace(memo_.size(), top()); break;
-      case 'h': recall(number<std::uint8_t>()); break;
-      case 'j': recall(number<std::uint32_t>()); break;
-      case '\x95': number<std::uint64_t>(); break;  // the length of a frame
+      case 'q':
+      case 'r': remember(step_.number()); break;
+      case '\x94': remember(remembered_); break;
+      case 'h':
+      case 'j': recall(step_.number()); break;
+      case '\x95': break;  // the length of a frame
       default: return false;
     }
     return true;
@@ -290,11 +277,12 @@ class Pickle::Parser {
 
   Pickle* out_;
   std::string_view bytes_;
-  std::size_t at_ = 0;
-  std::size_t opcode_at_ = 0;
+  PickleScanner scanner_;
+  PickleStep step_;
   std::vector<PickleObject*> stack_;
   std::vector<std::size_t> marks_;
-  std::unordered_map<std::uint32_t, PickleObject*> memo_;
+  std::vector<PickleObject*> memo_;
+  std::size_t remembered_ = 0;
 };
 
 Pickle::Pickle(std::string_view bytes) { Parser(*this, bytes).run(); }

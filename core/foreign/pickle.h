@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "foreign/pickle_scan.h"
 #include "geometry/box.h"
 
 namespace shardkeep {
@@ -67,12 +68,6 @@ struct PickleObject {
 /// It borrows the bytes that it was parsed from.
 class Pickle {
  public:
-  /// The bytes end before the pickle does.
-  class CutShort : public Error {
-   public:
-    CutShort() : Error("its pickle ends too early, so it is truncated", Cause::Damaged) {}
-  };
-
   /// Reads protocols 2 to 5, up to the first STOP. Throws Cause::Damaged for anything else.
   explicit Pickle(std::string_view bytes);
   Pickle(const Pickle&) = delete;

@@ -5,7 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/budget.h"
 #include "foreign/file_kind.h"
+#include "format/json_bounds.h"
 #include "geometry/view.h"
 
 namespace shardkeep {
@@ -46,6 +48,16 @@ auto parsing(auto work) {
   }
 }
 
+Json parse(std::string_view text) { return Json::parse(bounded_json(text)); }
+
+Dims integers_in(const Json& json) {
+  if (!json.is_array() || !std::ranges::all_of(json, &Json::is_number_integer)) {
+    fail_damaged("its header is damaged: a list of integers is missing");
+  }
+  require_within(std::ssize(json), limits::kDimensions, "dimensions");
+  return json.get<Dims>();
+}
+
 struct Tensor {
   const DType* dtype = nullptr;
   Dims shape;  // as far as the pieces reach, for no file has it
@@ -56,11 +68,11 @@ struct Tensor {
 class FileMerger {
  public:
   void add(const Header& header) {
-    Json json = Json::parse(header.bytes);
-    const Json metadata = std::move(json["__metadata__"]);  // a copy would recurse without bound
+    Json json = parse(header.bytes);
+    const Json metadata = std::move(json["__metadata__"]);
     json.erase("__metadata__");
     const Json shards = metadata.contains("DCP_SHARDING_INFO")
-                            ? Json::parse(metadata["DCP_SHARDING_INFO"].get<std::string>())
+                            ? parse(metadata["DCP_SHARDING_INFO"].get<std::string>())
                             : Json::object();
     const std::int64_t data_start = kHeaderOffset + std::ssize(header.bytes);
     const int file = builder_.use_file(header.file, header.file_size);
@@ -70,7 +82,7 @@ class FileMerger {
     }
     std::multimap<Dims, std::string> in_file_order;
     for (const auto& [name, entry] : json.items()) {
-      in_file_order.emplace(entry.at("data_offsets").get<Dims>(), name);
+      in_file_order.emplace(integers_in(entry.at("data_offsets")), name);
     }
     std::int64_t filled = 0;
     for (const auto& [range, name] : in_file_order) {
@@ -82,7 +94,7 @@ class FileMerger {
       if (packed.bytes() > header.file_size - data_start - filled) {
         fail_damaged("it ends within ", in_quotes(name), ", so it is truncated");
       }
-      if (shards.contains(name)) box.offsets = shards[name].at("saved_offsets").get<Dims>();
+      if (shards.contains(name)) box.offsets = integers_in(shards[name].at("saved_offsets"));
       add_piece(name, header.file, box,
                 {Placement::Form::Elements,
                  {file, data_start + filled, packed.bytes()},
@@ -117,7 +129,7 @@ class FileMerger {
     if (known == kDTypeNames.end()) {
       fail(in_quotes(name), " has the dtype ", code, ", which this shardkeep does not know");
     }
-    Dims shape = entry.at("shape");
+    Dims shape = integers_in(entry.at("shape"));
     if (!is_valid_shape(shape)) fail_damaged("its header is damaged: a shape is impossible");
     if (code == "F4" && !shape.empty()) shape.back() /= 2;  // torch counts these in pairs
     return {&dtype_named(known->second), Box::whole(shape)};
@@ -150,13 +162,17 @@ class FileMerger {
 
 }  // namespace
 
+void require_short_safetensors_header(std::int64_t bytes) {
+  require_within(bytes, limits::kSafetensorsHeaderBytes,
+                 "bytes in the header of a safetensors file");
+}
+
 std::string read_safetensors_header(FileReader& file) {
   const auto header_bytes = load_as<std::int64_t>(read_range(file, 0, kHeaderOffset).data());
-  if (header_bytes > limits::kManifestBytes)
-    fail_damaged("its header is damaged: it is far too long");
   if (header_bytes > file.size() - kHeaderOffset) {
     fail_damaged("it ends within its header, so it is truncated");
   }
+  require_short_safetensors_header(header_bytes);
   return read_range(file, kHeaderOffset, header_bytes);
 }
 
@@ -174,14 +190,13 @@ std::string_view safetensors_code(const DType& dtype) {
 }
 
 std::map<std::string, std::string> weight_map_in(std::string_view index) {
-  return parsing([&] {
-    return Json::parse(index).at("weight_map").get<std::map<std::string, std::string>>();
-  });
+  return parsing(
+      [&] { return parse(index).at("weight_map").get<std::map<std::string, std::string>>(); });
 }
 
 std::vector<std::string> files_in_json_index(std::string_view text) {
   return parsing([&] {
-    const Json json = Json::parse(text);
+    const Json json = parse(text);
     if (!json.contains("weight_map") || json["weight_map"].empty()) {
       fail("it is JSON, but no index of weights; pass the folder, or a file of weights");
     }

@@ -11,6 +11,8 @@
 
 namespace shardkeep {
 
+void require_short_safetensors_header(std::int64_t bytes);
+
 /// The bytes of a Header: the file's JSON.
 std::string read_safetensors_header(FileReader& file);
 

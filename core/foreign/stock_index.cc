@@ -4,9 +4,11 @@
 #include <optional>
 #include <unordered_map>
 
+#include "base/budget.h"
 #include "foreign/file_kind.h"
 #include "foreign/torch_tensor.h"
 #include "format/file_names.h"
+#include "format/tree_budget.h"
 
 namespace shardkeep {
 namespace {
@@ -54,13 +56,35 @@ const PickleObject& dtype_in(const PickleObject& properties) {
 std::vector<Key> path_of(const PickleObject& steps, const std::string& name) {
   std::vector<Key> path;
   std::string joined;
+  if (std::ssize(steps.items) > limits::kNesting) return {};
   for (const PickleObject* step : steps.items) {
+    if (joined.size() + step->text.size() > name.size()) return {};
     path.push_back(step->kind == Kind::Integer ? Key::of(step->number)
                                                : Key::of(std::string(step->text)));
     (joined += path.back().text) += '.';
   }
-  if (joined != name + '.' || std::ssize(path) > limits::kNesting) path.clear();
+  if (joined != name + '.') path.clear();
   return path;
+}
+
+/// What a pickle shares counts each time, so a small index can describe any amount.
+void require_within_limits(const PickleObject& metadata) {
+  constexpr const char* kPieces = "pieces in an index of stock DCP";
+  const auto& entries = metadata.field("state_dict_metadata").pairs;
+  const auto& stored = metadata.field("storage_data").pairs;
+  require_few_entries(std::ssize(entries));
+  require_within(std::ssize(stored), limits::kStockPieces, kPieces);
+  Budget pieces(limits::kStockPieces, kPieces);
+  Budget names(limits::kNameBytes, "bytes in the names of all entries");
+  for (const auto& [key, described] : entries) {
+    names.spend(std::ssize(key->text));
+    if (const PickleObject* chunks = described->find("chunks"))
+      pieces.spend(std::ssize(chunks->items));
+  }
+  for (const auto& [index, storage] : stored) names.spend(std::ssize(index->field("fqn").text));
+  if (const PickleObject* planner_data = metadata.find("planner_data")) {
+    for (const auto& [name, path] : planner_data->pairs) names.spend(std::ssize(name->text));
+  }
 }
 
 class IndexMerger {
@@ -70,7 +94,8 @@ class IndexMerger {
     const Pickle pickle(index.bytes);
     const PickleObject& metadata = pickle.root();
     if (metadata.find("state_dict_metadata") == nullptr) fail("it is not an index of stock DCP");
-    const Placements placements = read_placements(metadata.field("storage_data"));
+    require_within_limits(metadata);
+    Placements placements = read_placements(metadata.field("storage_data"));
     std::unordered_map<std::string_view, const PickleObject*> paths;
     if (const PickleObject* planner_data = metadata.find("planner_data")) {
       for (const auto& [name, path] : planner_data->pairs) paths.emplace(name->text, path);
@@ -78,7 +103,7 @@ class IndexMerger {
     std::vector<std::pair<std::string, Entry>> entries;
     for (const auto& [key, described] : metadata.field("state_dict_metadata").pairs) {
       const std::string name = key->string();
-      Entry entry = read_entry(name, *described, placements);
+      Entry entry = read_entry(name, *described, placements[key->text]);
       if (paths.contains(name)) entry.path = path_of(*paths[name], name);
       if (const auto known = merged_.find(name);
           known != merged_.end() && entry.exceeds(known->second))
@@ -108,8 +133,8 @@ class IndexMerger {
   }
 
  private:
-  /// By name and offsets.
-  using Placements = std::map<std::pair<std::string_view, Dims>, Placement>;
+  using ByOffsets = std::map<Dims, Placement>;
+  using Placements = std::unordered_map<std::string_view, ByOffsets>;
 
   Placements read_placements(const PickleObject& storage_data) {
     Placements placements;
@@ -125,19 +150,18 @@ class IndexMerger {
                           {builder_.use_file(name, offset + length), offset, length}};
       placement.is_compressed = is_compressed(*storage);
       const PickleObject* offsets = index->find("offset");
-      placements.emplace(
-          std::pair(index->field("fqn").text, is_present(offsets) ? offsets->integers() : Dims{}),
-          std::move(placement));
+      placements[index->field("fqn").text].emplace(
+          is_present(offsets) ? offsets->integers() : Dims{}, std::move(placement));
     }
     return placements;
   }
 
   /// A chunk that was never written is left out, and so shows as a gap.
   static Entry read_entry(const std::string& name, const PickleObject& described,
-                          const Placements& placements) {
+                          const ByOffsets& placements) {
     Entry entry;
     const auto add_piece = [&](const Box& box) {
-      const auto found = placements.find({name, box.offsets});
+      const auto found = placements.find(box.offsets);
       if (found != placements.end()) entry.pieces.emplace(box, found->second);
     };
     if (described.find("chunks") == nullptr) {
@@ -148,7 +172,7 @@ class IndexMerger {
     if (const auto& chunks = described.field("chunks").items;
         find_dtype(dtype.text) == nullptr && chunks.size() == 1) {
       // A quantized tensor, for one, can be had as a value.
-      const auto found = placements.find({name, chunks[0]->field("offsets").integers()});
+      const auto found = placements.find(chunks[0]->field("offsets").integers());
       if (found != placements.end()) entry.pieces.emplace(Box{}, found->second);
       return entry;
     }
@@ -175,7 +199,8 @@ class IndexMerger {
     if (!entry.resembles(merged)) return;
     for (auto& [box, placement] : entry.pieces) {
       const auto [piece, is_added] = merged.pieces.try_emplace(box);
-      if (is_added) merged.elements += box.elements();
+      if (is_added)
+        merged.elements = std::min(merged.elements + box.elements(), limits::kTensorBytes);
       if (is_added || is_own) piece->second = std::move(placement);
     }
   }

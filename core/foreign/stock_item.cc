@@ -73,7 +73,8 @@ Placement open_item(const Placement& item, const std::vector<std::string>& windo
                     const DType& dtype) {
   if (item.is_compressed) {
     Placement opened = item;
-    opened.form = open_item(decompress_zstd(windows.front()), box, dtype).form;
+    const std::string plain = decompress_zstd(windows.front(), box.elements() * dtype.size);
+    opened.form = open_item(plain, box, dtype).form;
     return opened;
   }
   Placement opened = windows.size() == 1

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/budget.h"
 #include "base/wire.h"
 #include "foreign/file_kind.h"
 #include "foreign/torch_tree.h"
@@ -34,7 +35,7 @@ std::map<std::string, TorchStorage> storages_in(const Pickle& pickle) {
   return storages;
 }
 
-/// `head` is the start of the file, and throws Pickle::CutShort if it is too little.
+/// `head` is the start of the file, and throws PickleCutShort if it is too little.
 Contents legacy_contents(std::string_view head, std::int64_t file_size) {
   std::size_t at = 0;
   const auto next = [&] {
@@ -73,7 +74,8 @@ std::string read_torch_pickle(const Zip& zip) {
         "its entries are compressed, which torch.save never does; if it is an archive of "
         "checkpoint files, unpack it, and otherwise it is damaged");
   }
-  if (zip.entries().contains("byteorder") && zip.read("byteorder") != "little") {
+  if (zip.entries().contains("byteorder") &&
+      (zip.entry("byteorder").bytes > limits::kKiB || zip.read("byteorder") != "little")) {
     fail_for_byte_order();
   }
   return zip.read("data.pkl");
@@ -103,12 +105,15 @@ std::string read_torch_zip_header(FileReader& file) {
 
 std::string read_torch_legacy_header(FileReader& file) {
   // Nothing tells where the pickles end.
-  for (std::int64_t length = limits::kBlockBytes;; length *= 4) {
+  const std::int64_t most = std::min(file.size(), limits::kPickleBytes);
+  for (std::int64_t length = std::min(limits::kBlockBytes, most);;) {
     try {
-      return wire::encode(
-          legacy_contents(read_range(file, 0, std::min(length, file.size())), file.size()));
-    } catch (const Pickle::CutShort&) {
-      if (length >= std::min(file.size(), limits::kValueBytes)) throw;
+      return wire::encode(legacy_contents(read_range(file, 0, length), file.size()));
+    } catch (const PickleCutShort& cut) {
+      const std::int64_t needed = length + cut.lacking();
+      if (needed > file.size()) throw;
+      require_within(needed, limits::kPickleBytes, "bytes in a pickle");
+      length = std::min(std::max(4 * length, needed), most);
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/budget.h"
 #include "base/limits.h"
 
 namespace shardkeep {
@@ -101,6 +102,8 @@ TorchStorage TorchStorage::of(const PickleObject& persistent_id) {
   const DType& dtype = storage_dtype(persistent_id.item(1).text);
   const std::int64_t count = persistent_id.item(4).integer();
   require_fit(0 <= count && count <= limits::kTensorBytes / dtype.size);
+  require_within(std::ssize(persistent_id.item(2).text), limits::kFileNameBytes,
+                 "bytes in the name of a storage");
   return {persistent_id.item(2).string(), &dtype, count * dtype.size};
 }
 

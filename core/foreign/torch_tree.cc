@@ -3,28 +3,24 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/budget.h"
 #include "base/bytes.h"
 #include "foreign/excerpt.h"
 #include "foreign/torch_tensor.h"
+#include "format/tree_budget.h"
 
 namespace shardkeep {
 namespace {
 
 using Kind = PickleObject::Kind;
 
-/// Python 2 gave an OrderedDict its items as a list of pairs.
-std::vector<PickleObject::Pair> pairs_of(const PickleObject& object) {
-  std::vector<PickleObject::Pair> pairs = object.pairs;
-  if (object.is_call_of("collections", "OrderedDict") && !object.arguments->items.empty()) {
-    for (const PickleObject* pair : object.argument(0).items) {
-      if (pair->items.size() == 2) pairs.emplace_back(pair->items[0], pair->items[1]);
-    }
-  }
-  return pairs;
-}
-
 bool is_plain_mapping(const PickleObject& object) {
   return object.kind == Kind::Dict || object.is_call_of("collections", "OrderedDict");
+}
+
+bool may_be_entered(const PickleObject& object) {
+  return is_plain_mapping(object) || !object.pairs.empty() || object.kind == Kind::List ||
+         object.kind == Kind::Tuple;
 }
 
 std::string class_name(const PickleObject& mapping) {
@@ -44,8 +40,10 @@ std::string key_text(const PickleObject& key, bool is_nested) {
   if (key.kind == Kind::Text) return in_quotes(key.string());
   if (key.kind != Kind::Tuple || is_nested) return "?";
   std::string text;
-  for (const PickleObject* item : key.items)
+  for (const PickleObject* item : key.items) {
     text += (text.empty() ? "" : ", ") + key_text(*item, true);
+    require_within(std::ssize(text), limits::kNameBytes, "bytes in the names of all entries");
+  }
   return concat("(", text, key.items.size() == 1 ? ",)" : ")");
 }
 
@@ -56,7 +54,6 @@ class TreeReader {
       : builder_(&builder), protocol_(protocol), file_(file), storages_(&storages) {}
 
   void add(const PickleObject& object, int parent, const Key& key, int depth) {
-    spend(kNodeCost);
     const bool is_entered = enters(object, depth);
     const bool is_sequence =
         is_entered && (object.kind == Kind::List || object.kind == Kind::Tuple);
@@ -83,22 +80,27 @@ class TreeReader {
   }
 
  private:
-  // Objects that a pickle shares count each time, so a small file could otherwise fill the memory.
-  static constexpr std::int64_t kNodeCost = 256;
-
-  void spend(std::int64_t bytes) {
-    room_ -= bytes;
-    if (room_ < 0) fail("it has too many entries, or its values are too large");
+  /// Python 2 gave an OrderedDict its items as a list of pairs.
+  std::vector<PickleObject::Pair> pairs_of(const PickleObject& object) {
+    std::vector<PickleObject::Pair> pairs = object.pairs;
+    if (object.is_call_of("collections", "OrderedDict") && !object.arguments->items.empty()) {
+      copies_.spend(std::ssize(object.argument(0).items));
+      for (const PickleObject* pair : object.argument(0).items) {
+        if (pair->items.size() == 2) pairs.emplace_back(pair->items[0], pair->items[1]);
+      }
+    }
+    return pairs;
   }
 
   /// What is not entered is one value, which serves for any object.
   bool enters(const PickleObject& object, int depth) {
-    const bool is_container = is_plain_mapping(object) || !object.pairs.empty() ||
-                              object.kind == Kind::List || object.kind == Kind::Tuple;
     const auto seen = is_open_.find(&object);
     const bool leads_back = seen != is_open_.end() && seen->second;
-    if (!is_container || leads_back || depth + 1 >= limits::kNesting) return false;
-    if (holds_tensor(object, depth)) return true;
+    if (!may_be_entered(object) || leads_back || depth + 1 >= limits::kNesting) return false;
+    if (const std::int64_t entries = entries_to_tensors(object, depth); entries > 0) {
+      require_few_entries(entries);
+      return true;
+    }
     if (object.kind == Kind::List) {  // such as an optimizer's groups
       const auto is_dict = [](const PickleObject* item) { return item->kind == Kind::Dict; };
       return seen == is_open_.end() && object.items.size() <= limits::kPlainKeys &&
@@ -126,19 +128,23 @@ class TreeReader {
     return number;
   }
 
-  bool holds_tensor(const PickleObject& object, int depth) {
+  /// 0 if it holds no tensor. Otherwise the entries that it takes to reach them all. What a pickle
+  /// shares counts each time, so a small one can have any number.
+  std::int64_t entries_to_tensors(const PickleObject& object, int depth) {
     if (object.items.empty() && object.pairs.empty() && !is_plain_mapping(object)) {
-      return TorchTensor::of(object).has_value();
+      return TorchTensor::of(object) ? 1 : 0;
     }
     // While an object is being looked through, a way back to it finds nothing.
-    if (const auto [known, is_new] = holds_tensor_.try_emplace(&object, false); !is_new) {
+    if (const auto [known, is_new] = entries_.try_emplace(&object, 0); !is_new) {
       return known->second;
     }
-    if (depth >= limits::kNesting) return false;
-    const auto holds = [&](const PickleObject* inner) { return holds_tensor(*inner, depth + 1); };
-    const bool found = std::ranges::any_of(object.items, holds) ||
-                       std::ranges::any_of(pairs_of(object), holds, &PickleObject::Pair::second);
-    return holds_tensor_[&object] = found;
+    if (depth >= limits::kNesting) return 0;
+    std::int64_t inner = 0;
+    for (const PickleObject* item : object.items) inner += entries_to_tensors(*item, depth + 1);
+    for (const auto& [key, value] : pairs_of(object))
+      inner += entries_to_tensors(*value, depth + 1);
+    if (inner == 0) return 0;
+    return entries_[&object] = 1 + (may_be_entered(object) ? std::min(inner, limits::kEntries) : 0);
   }
 
   Key key_of(const PickleObject& key) {
@@ -148,7 +154,6 @@ class TreeReader {
     for (const char byte : make_excerpt(key, protocol_).pickle) {
       pickled.pickle += to_hex(static_cast<std::uint8_t>(byte), 2);
     }
-    spend(std::ssize(pickled.pickle));
     return pickled;
   }
 
@@ -162,10 +167,11 @@ class TreeReader {
 
   Placement pickled(const PickleObject& object) {
     Excerpt excerpt = make_excerpt(object, protocol_);
-    spend(std::ssize(excerpt.pickle));
+    copies_.spend(std::ssize(excerpt.pickle));
     std::map<std::string, Extent> storages;
     for (const PickleObject* id : excerpt.persistent_ids) {
       const TorchStorage storage = TorchStorage::of(*id);
+      copies_.spend(std::ssize(storage.key));
       storages.emplace(storage.key, extent_of(storage));
     }
     Placement placement{Placement::Form::Pickled, {file_}};
@@ -198,11 +204,11 @@ class TreeReader {
   int protocol_;
   int file_;
   const std::map<std::string, Extent>* storages_;
-  std::unordered_map<const PickleObject*, bool> holds_tensor_;
+  std::unordered_map<const PickleObject*, std::int64_t> entries_;
   // All containers that have been entered, and whether they are yet to be left.
   std::unordered_map<const PickleObject*, bool> is_open_;
   std::unordered_map<std::string, int> tied_;
-  std::int64_t room_ = limits::kValueBytes;
+  Budget copies_{limits::kValueBytes, "bytes in all values of a torch.save file"};
 };
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/budget.h"
 #include "base/crc32.h"
-#include "base/error.h"
 
 namespace shardkeep {
 namespace {
@@ -59,6 +59,7 @@ void require_crc(const std::string& name, const ZipEntry& entry, std::string_vie
 
 Zip::Zip(std::int64_t size, Source source) : size_(size), source_(std::move(source)) {
   const std::string directory = read_directory();
+  std::int64_t room = size_;  // entries that overlap could take any time to check
   for (std::string_view rest = directory; !rest.empty();) {
     require(rest.starts_with("PK\1\2"));
     const std::size_t name_bytes = field<U16>(rest, 28);
@@ -66,8 +67,12 @@ Zip::Zip(std::int64_t size, Source source) : size_(size), source_(std::move(sour
     const std::size_t length = kRecordBytes + name_bytes + extra_bytes + field<U16>(rest, 32);
     require(length <= rest.size());
     const std::string_view name = rest.substr(kRecordBytes, name_bytes);
-    entries_.emplace(name.substr(name.find('/') + 1),
-                     entry_from(rest, rest.substr(kRecordBytes + name_bytes, extra_bytes)));
+    const ZipEntry entry = entry_from(rest, rest.substr(kRecordBytes + name_bytes, extra_bytes));
+    const std::int64_t stored = entry.is_compressed ? 0 : entry.bytes;
+    require(0 <= entry.header_offset && entry.header_offset <= size_ - kLocalHeaderBytes &&
+            0 <= stored && stored <= room);
+    room -= stored;
+    entries_.emplace(name.substr(name.find('/') + 1), entry);
     rest.remove_prefix(length);
   }
 }
@@ -88,10 +93,15 @@ std::string Zip::read_directory() const {
   if (!end.starts_with("PK\5\6")) fail_damaged("its zip has no end, so it is truncated or damaged");
   const std::int64_t locator_at = size_ - kEndBytes - kLocatorBytes;
   const std::string locator = locator_at < 0 ? "" : slice(locator_at, kLocatorBytes);
-  if (!locator.starts_with("PK\6\7")) return slice(field<U32>(end, 16), field<U32>(end, 12));
+  const auto directory = [&](std::int64_t offset, std::int64_t length) {
+    require(length <= size_);
+    require_within(length, limits::kZipDirectoryBytes, "bytes in the directory of a zip");
+    return slice(offset, length);
+  };
+  if (!locator.starts_with("PK\6\7")) return directory(field<U32>(end, 16), field<U32>(end, 12));
   const std::string end64 = slice(field<std::int64_t>(locator, 8), kEnd64Bytes);
   require(end64.starts_with("PK\6\6"));
-  return slice(field<std::int64_t>(end64, 48), field<std::int64_t>(end64, 40));
+  return directory(field<std::int64_t>(end64, 48), field<std::int64_t>(end64, 40));
 }
 
 const ZipEntry& Zip::entry(const std::string& name) const {
@@ -106,14 +116,15 @@ std::int64_t Zip::offset_of(const ZipEntry& entry) const {
   const std::string header = slice(entry.header_offset, kLocalHeaderBytes);
   const std::int64_t offset =
       entry.header_offset + kLocalHeaderBytes + field<U16>(header, 26) + field<U16>(header, 28);
-  require(begins(header) && !entry.is_compressed && entry.bytes >= 0 &&
-          entry.bytes <= size_ - offset);
+  require(begins(header) && !entry.is_compressed && entry.bytes <= size_ - offset);
   return offset;
 }
 
 std::string Zip::read(const std::string& name) const {
   const ZipEntry& found = entry(name);
-  std::string contents = slice(offset_of(found), found.bytes);
+  const std::int64_t offset = offset_of(found);
+  require_within(found.bytes, limits::kPickleBytes, "bytes in a pickle");
+  std::string contents = slice(offset, found.bytes);
   require_crc(name, found, contents);
   return contents;
 }

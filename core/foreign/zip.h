@@ -39,7 +39,7 @@ class Zip {
   /// Where the entry's contents begin.
   [[nodiscard]] std::int64_t offset_of(const ZipEntry& entry) const;
 
-  /// The entry's contents, checked against their CRC.
+  /// The entry's contents, checked against their CRC. It is for pickles, and has their limit.
   [[nodiscard]] std::string read(const std::string& name) const;
 
  private:

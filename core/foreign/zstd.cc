@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "base/error.h"
+#include "base/budget.h"
 #include "base/limits.h"
 
 namespace shardkeep {
@@ -45,18 +45,22 @@ Library open_library() {
   return library;
 }
 
-}  // namespace
-
-std::string decompress_zstd(std::string_view frames) {
+/// Returns the size of the item. If that is above `kept`, `plain` is of no use.
+std::int64_t decompress(std::string_view frames, std::int64_t element_bytes, std::int64_t kept,
+                        std::string& plain) {
   static const Library zstd = open_library();
   const std::unique_ptr<void, decltype(zstd.destroy)> stream(zstd.create(), zstd.destroy);
   if (!stream) throw std::bad_alloc();
-  std::string plain;
+  std::int64_t dropped = 0;
   Cursor in{frames.data(), frames.size(), 0};
   Cursor out{nullptr, 0, 0};
   for (std::size_t pending = 1; pending != 0 || in.position < in.size;) {
-    if (out.position == out.size) {
-      plain.resize(std::max(2 * plain.size(), frames.size() + limits::kAlignment));
+    if (out.position == out.size && std::ssize(plain) > kept) {
+      dropped += std::ssize(plain);
+      out.position = 0;
+    } else if (out.position == out.size) {
+      const auto doubled = std::max(2 * std::ssize(plain), std::ssize(frames) + limits::kAlignment);
+      plain.resize(std::min(doubled, kept + 1));
       out = {plain.data(), plain.size(), out.position};
     } else if (in.position == in.size) {
       fail_damaged("its zstd frame ends too early, so it is truncated or damaged");
@@ -65,8 +69,21 @@ std::string decompress_zstd(std::string_view frames) {
     if (zstd.is_error(pending) != 0) {
       fail_damaged("its zstd frame is damaged: ", zstd.error_name(pending));
     }
+    require_within(dropped + static_cast<std::int64_t>(out.position) - element_bytes,
+                   limits::kDecompressedBytes,
+                   "bytes that a compressed item may have besides its elements");
   }
   plain.resize(out.position);
+  return dropped + std::ssize(plain);
+}
+
+}  // namespace
+
+std::string decompress_zstd(std::string_view frames, std::int64_t element_bytes) {
+  std::string plain;
+  const std::int64_t kept = element_bytes + limits::kUnmeasuredBytes;
+  const std::int64_t bytes = decompress(frames, element_bytes, kept, plain);
+  if (bytes > kept) decompress(frames, element_bytes, bytes, plain);
   return plain;
 }
 

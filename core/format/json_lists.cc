@@ -1,5 +1,8 @@
 #include "format/json_lists.h"
 
+#include <limits>
+#include <utility>
+
 #include "base/error.h"
 
 namespace shardkeep::json_lists {
@@ -37,15 +40,25 @@ const Json& list_in(const Json& json, const char* name) {
   return list;
 }
 
-Dims Expander::runs(const Json& json, std::int64_t low, std::int64_t end, const char* what) {
+std::int64_t length_of_runs(const Json& json, const char* what) {
   require(json.is_array(), what);
+  std::int64_t length = 0;
+  for (const Json& item : json) {
+    length += item.is_array() ? int_in(item.at(2), 1, std::numeric_limits<int>::max(), what) : 1;
+  }
+  return length;
+}
+
+Dims Expander::runs(const Json& json, std::int64_t low, std::int64_t end, const char* what) {
+  const std::int64_t length = length_of_runs(json, what);
+  spend(length);
   Dims numbers;
+  numbers.reserve(length);
   for (const Json& item : json) {
     const bool is_run = item.is_array();
     std::int64_t number = number_in(is_run ? item.at(0) : item, low, end, what);
     const std::int64_t step = is_run ? number_in(item.at(1), low - end, end - low, what) : 0;
-    const int count = is_run ? int_in(item.at(2), 1, limits::kManifestNumbers, what) : 1;
-    spend(count);
+    const int count = is_run ? item[2].get<int>() : 1;
     for (int i = 0; i < count; ++i, number += step) {
       require(low <= number && number < end, what);
       numbers.push_back(number);
@@ -61,14 +74,8 @@ std::vector<int> Expander::int_runs(const Json& json, std::int64_t end, const ch
 
 Dims Expander::column(const Json& table, const char* name, std::size_t count, std::int64_t low,
                       std::int64_t end) {
-  Dims numbers = runs(table.at(name), low, end, name);
-  require(numbers.size() == count, name);
-  return numbers;
-}
-
-void Expander::spend(std::int64_t numbers) {
-  require(numbers <= room_, "size");
-  room_ -= numbers;
+  require(std::cmp_equal(length_of_runs(table.at(name), name), count), name);
+  return runs(table[name], low, end, name);
 }
 
 }  // namespace shardkeep::json_lists

@@ -5,6 +5,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
+#include "base/budget.h"
 #include "base/limits.h"
 #include "geometry/box.h"
 
@@ -35,6 +36,9 @@ inline int int_in(const Json& json, int low, std::int64_t end, const char* what)
 
 const Json& list_in(const Json& json, const char* name);
 
+/// How many numbers a run list stands for.
+std::int64_t length_of_runs(const Json& json, const char* what);
+
 /// A short text can stand for many numbers. This keeps one manifest within a limit for them all.
 class Expander {
  public:
@@ -45,10 +49,10 @@ class Expander {
   Dims column(const Json& table, const char* name, std::size_t count, std::int64_t low,
               std::int64_t end);
   /// For anything else that takes as much memory as so many numbers.
-  void spend(std::int64_t numbers);
+  void spend(std::int64_t numbers) { numbers_.spend(numbers); }
 
  private:
-  std::int64_t room_ = limits::kManifestNumbers;
+  Budget numbers_{limits::kManifestNumbers, "numbers in a manifest"};
 };
 
 }  // namespace shardkeep::json_lists

@@ -2,10 +2,14 @@
 #include <limits>
 #include <numeric>
 
+#include "base/budget.h"
+#include "base/bytes.h"
 #include "base/error.h"
 #include "format/file_names.h"
+#include "format/json_bounds.h"
 #include "format/json_lists.h"
 #include "format/manifest_json.h"
+#include "format/tree_budget.h"
 #include "geometry/tiling.h"
 
 namespace shardkeep {
@@ -13,6 +17,7 @@ namespace {
 
 using json_lists::int_in;
 using json_lists::Json;
+using json_lists::length_of_runs;
 using json_lists::list_in;
 using json_lists::number_in;
 using json_lists::require;
@@ -39,6 +44,7 @@ void require_readable(const Json& json) {
 
 Dims dims(const Json& json) {
   require(json.is_array(), "shape");
+  require_within(std::ssize(json), limits::kDimensions, "dimensions");
   Dims numbers;
   for (const Json& item : json)
     numbers.push_back(number_in(item, 0, limits::kTensorBytes, "shape"));
@@ -81,7 +87,9 @@ class ManifestReader {
   void read_header(const Json& json) {
     out_.id = json.at("id");
     require(is_save_id(out_.id), "id");
-    out_.world_size = int_in(json.at("world_size"), 1, limits::kRanks + 1, "world size");
+    out_.world_size =
+        int_in(json.at("world_size"), 1, std::numeric_limits<int>::max(), "world size");
+    require_within(out_.world_size, limits::kRanks, "ranks");
     out_.lanes = int_in(json.at("lanes"), 1, limits::kRanks, "number of lanes");
     out_.block_bytes = number_in(json.at("block_bytes"), 16, limits::kGiB, "block size");
     require(out_.block_bytes % 16 == 0, "block size");
@@ -98,10 +106,10 @@ class ManifestReader {
   /// For each row, its word.
   std::vector<std::string_view> words(const Json& json, const char* what) {
     const Json& distinct = list_in(json, "words");
+    require_few_entries(length_of_runs(json.at("uses"), what));
     std::vector<std::string_view> all;
     for (const std::int64_t use : lists_.runs(json.at("uses"), 0, std::ssize(distinct), what)) {
       all.emplace_back(distinct[use].get_ref<const std::string&>());
-      lists_.spend(kNumbersPerObject + (std::ssize(all.back()) / 8));
     }
     return all;
   }
@@ -110,7 +118,9 @@ class ManifestReader {
     constexpr const char* kWhat = "group of ranks";
     const int world = out_.world_size;
     const bool is_series = json.is_object();
-    Ranks ranks = lists_.int_runs(is_series ? json.at("first") : json, world, kWhat);
+    const Json& first = is_series ? json.at("first") : json;
+    require(length_of_runs(first, kWhat) <= world, kWhat);
+    Ranks ranks = lists_.int_runs(first, world, kWhat);
     require(!ranks.empty() && is_ascending(ranks), kWhat);
     const int shift = is_series ? int_in(json.at("shift"), -world, world, kWhat) : 0;
     const int count = is_series ? int_in(json.at("count"), 1, world + 1, kWhat) : 1;
@@ -159,19 +169,23 @@ class ManifestReader {
     const Dims lengths = lists_.column(json, "rotation_length", count, 1, limits::kManifestNumbers);
     const Dims rotations = lists_.column(
         json, "rotations", std::reduce(lengths.begin(), lengths.end()), 0, out_.world_size);
+    Budget pieces(limits::kPieces, "pieces");
+    Budget bytes(limits::kTensorBytes, "bytes in a checkpoint");
     auto rotation = rotations.begin();
     out_.arrays.reserve(count);
     for (std::size_t i = 0; i < count; rotation += lengths[i++]) {
       const bool is_value = dtypes[i] == "value";
       const Layout& layout = out_.layouts[layouts[i]];
-      require(!is_value || (layout.shape.size() == 1 && layout.pieces.size() == 1 &&
-                            layout.shape.front() <= limits::kValueBytes),
-              "value");
+      require(!is_value || (layout.shape.size() == 1 && layout.pieces.size() == 1), "value");
+      if (is_value)
+        require_within(layout.shape.front(), limits::kValueBytes, "bytes in a pickled value");
       out_.arrays.push_back({&dtype_named(is_value ? "uint8" : dtypes[i]),
                              is_value,
                              static_cast<int>(layouts[i]),
                              {rotation, rotation + lengths[i]},
                              static_cast<int>(lanes[i])});
+      pieces.spend(layout.pieces.size());
+      bytes.spend(Box::whole(layout.shape).elements() * out_.arrays.back().dtype->size);
     }
     for (const Json& item : list_in(json, "opaque")) {
       Array& array = out_.arrays[number_in(item.at(0), 0, std::ssize(out_.arrays), "array")];
@@ -179,22 +193,24 @@ class ManifestReader {
       require(
           !array.is_value && array.opaque_bytes.size() == out_.layouts[array.layout].holders.size(),
           "opaque size");
+      for (const std::int64_t size : array.opaque_bytes) bytes.spend(size);
     }
   }
 
   void add_files(const Json& json) {
     const int lanes = out_.lanes;
+    lists_.spend(length_of_runs(json.at("stream"), "stream") * kNumbersPerObject);
     const Dims streams =
         lists_.runs(json.at("stream"), 0, std::int64_t{out_.world_size} * lanes, "stream");
     require(is_ascending(streams), "order of files");
     const std::size_t count = streams.size();
-    lists_.spend(std::ssize(streams) * kNumbersPerObject);
     const Dims sizes = lists_.column(json, "size", count, 0, limits::kTensorBytes);
     const Dims index_sizes = lists_.column(json, "index_size", count, 0, limits::kTensorBytes);
     const Dims crcs = lists_.column(json, "index_crc", count, 0, std::int64_t{1} << 32);
     out_.files.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
       require(index_sizes[i] <= sizes[i], "index_size");
+      require_within(index_sizes[i], limits::kFileIndexBytes, "bytes in the index of a data file");
       const Stream stream{static_cast<int>(streams[i] / lanes),
                           static_cast<int>(streams[i] % lanes)};
       out_.files.push_back(
@@ -211,6 +227,7 @@ class ManifestReader {
     const Dims parents = lists_.column(json, "parent", count, kNone, std::ssize(keys));
     const Dims holders = lists_.column(json, "holders", count, 0, std::ssize(out_.groups));
     const Dims arrays = lists_.column(json, "array", count, kNone, std::ssize(out_.arrays));
+    TreeBudget budget;
     std::vector<int> depths(count);
     std::vector<bool> has_child(count);
     out_.nodes.reserve(count);
@@ -223,13 +240,18 @@ class ManifestReader {
                   : out_.arrays[node.array].is_value == (node.kind != NodeKind::Tensor),
               "array");
       require(node.parent < i && (i == 0 || node.parent != kNone), "parent");
-      if (i == 0) continue;
+      if (i == 0) {
+        budget.add(node);
+        continue;
+      }
       const NodeKind parent_kind = out_.nodes[node.parent].kind;
+      require(!is_leaf(parent_kind), "parent");
       // A level of the state can take two nodes: its versions, and one version.
-      require(!is_leaf(parent_kind) && depths[node.parent] <= 2 * limits::kNesting, "parent");
+      require_within(ceil_div(depths[node.parent], 2), limits::kNesting, "levels of nesting");
       if (is_container(parent_kind)) node.key = key(keys[i]);
       require(parent_kind == NodeKind::Mapping || has_versions(parent_kind) || node.key.is_index(),
               "key");
+      budget.add(node);
       depths[i] = depths[node.parent] + 1;
       has_child[node.parent] = true;
     }
@@ -241,8 +263,7 @@ class ManifestReader {
   void name_nodes(const Json& exceptions) {
     std::vector<Node>& nodes = out_.nodes;
     for (int i = 0; i < std::ssize(nodes); ++i) {
-      if (!is_leaf(nodes[i].kind)) continue;
-      lists_.spend(std::ssize(nodes[i].dcp_name.emplace(dotted_name(nodes, i))) / 16);
+      if (is_leaf(nodes[i].kind)) nodes[i].dcp_name = dotted_name(nodes, i);
     }
     for (const Json& item : exceptions) {
       Node& node = nodes[number_in(item.at(0), 0, std::ssize(nodes), "node")];
@@ -261,7 +282,7 @@ class ManifestReader {
 Manifest decode_manifest(std::string_view text) {
   require(is_whole_manifest(text), "checksum");
   try {
-    return ManifestReader().read(Json::parse(text));
+    return ManifestReader().read(Json::parse(bounded_json(text)));
   } catch (const Json::exception& error) {
     fail_damaged("the manifest is malformed: ", error.what());
   }

@@ -12,6 +12,7 @@ int TreeBuilder::add(Node node) {
       parent.type.clear();
     }
   }
+  budget_.add(node);
   nodes_.push_back(std::move(node));
   return number;
 }

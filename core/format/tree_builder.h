@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "format/tree.h"
+#include "format/tree_budget.h"
 
 namespace shardkeep {
 
@@ -12,6 +13,7 @@ namespace shardkeep {
 class TreeBuilder {
  public:
   /// `node` has its parent and key. Returns its number, or kNone if that place is taken.
+  /// Throws if the tree is past a limit.
   int add(Node node);
 
   /// Adds the last node of `path` beneath the others, which are containers that lead from the root
@@ -23,6 +25,7 @@ class TreeBuilder {
 
  private:
   std::vector<Node> nodes_;
+  TreeBudget budget_;
   std::unordered_map<std::string, int> by_place_;
 };
 

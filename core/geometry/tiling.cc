@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <functional>
 
+#include "base/budget.h"
+#include "base/limits.h"
+
 namespace shardkeep {
 namespace {
 
@@ -11,7 +14,9 @@ using Report = std::function<bool(TilingFault)>;
 
 // Cuts `cell` along `axis` at every edge of a box. Each box then either spans a slab or misses
 // it, which leaves the same question for each slab with one axis fewer.
-bool sweep(Box& cell, std::size_t axis, std::vector<const Box*> boxes, const Report& report) {
+bool sweep(Box& cell, std::size_t axis, std::vector<const Box*> boxes, const Report& report,
+           Budget& steps) {
+  steps.spend(std::ssize(boxes) + 1);
   if (boxes.empty()) return report({TilingFault::Kind::Gap, cell});
   if (axis == cell.axes()) return boxes.size() == 1 || report({TilingFault::Kind::Overlap, cell});
   std::ranges::sort(boxes, {}, [axis](const Box* box) { return box->offsets[axis]; });
@@ -28,7 +33,7 @@ bool sweep(Box& cell, std::size_t axis, std::vector<const Box*> boxes, const Rep
     for (const Box* box : spanning) stop = std::min(stop, box->end(axis));
     cell.offsets[axis] = start;
     cell.sizes[axis] = stop - start;
-    if (!sweep(cell, axis + 1, spanning, report)) return false;
+    if (!sweep(cell, axis + 1, spanning, report, steps)) return false;
   }
   cell.offsets[axis] = first;
   cell.sizes[axis] = last - first;
@@ -41,7 +46,8 @@ void sweep(Box region, std::span<const Box> boxes, const Report& report) {
   for (const Box& box : boxes) {
     if (!box.empty()) filled.push_back(&box);
   }
-  sweep(region, 0, std::move(filled), report);
+  Budget steps(limits::kTilingSteps, "steps to prove that the pieces of a tensor fill it");
+  sweep(region, 0, std::move(filled), report, steps);
 }
 
 }  // namespace
@@ -59,6 +65,7 @@ std::vector<TilingFault> find_tiling_faults(const Box& region, std::span<const B
   std::vector<TilingFault> faults;
   sweep(region, boxes, [&](TilingFault fault) {
     faults.push_back(std::move(fault));
+    require_within(std::ssize(faults), limits::kTilingFaults, "gaps and overlaps in a tensor");
     return true;
   });
   return faults;

@@ -2,7 +2,7 @@
 // parts under keys of their own. The head is set last.
 #include "group/mailbox.h"
 
-#include "base/error.h"
+#include "base/budget.h"
 #include "base/limits.h"
 
 namespace shardkeep {
@@ -12,6 +12,7 @@ using PartCount = std::uint32_t;
 constexpr std::size_t kPartBytes = limits::kControlValueBytes - sizeof(PartCount);
 
 Group::Keys part_keys(const std::string& key, PartCount count) {
+  require_within(count, limits::kMessageParts, "parts in a message between ranks");
   Group::Keys keys;
   for (PartCount part = 1; part <= count; ++part) keys.push_back(concat(key, "+", part));
   return keys;
@@ -46,8 +47,9 @@ Group::Values Mailbox::peek(const Group::Keys& keys, const Poll& poll) {
     const auto extra = load_as<PartCount>(message->data());
     message->erase(0, sizeof(PartCount));
     if (extra == 0) continue;
+    const Group::Keys parts = part_keys(keys[i], extra);
     extra_parts_[keys[i]] = extra;
-    for (const auto& part : group_->get(part_keys(keys[i], extra), poll)) {
+    for (const auto& part : group_->get(parts, poll)) {
       if (!part) {  // erased meanwhile
         message.reset();
         break;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/wire.h"
+#include "format/tree_budget.h"
 
 namespace shardkeep {
 
@@ -29,6 +30,8 @@ std::string LocalArray::identity() const {
 }
 
 void check_shards(const State& state) {
+  TreeBudget budget;
+  for (const Node& node : state.nodes) budget.add(node);
   for (int node = 0; node < std::ssize(state.nodes); ++node) {
     if (state.nodes[node].array == kNone) continue;
     const LocalArray& array = state.arrays.at(state.nodes[node].array);

@@ -29,7 +29,10 @@ std::string quoted_list(std::vector<std::string> names) {
 std::vector<std::string> names_of(const Manifest& manifest, const std::vector<int>& nodes) {
   std::vector<std::string> names;
   names.reserve(nodes.size());
-  for (const int node : nodes) names.push_back(dotted_name(manifest.nodes, node));
+  for (const int node : nodes) {
+    if (node < 0 || node >= std::ssize(manifest.nodes)) fail("a rank has read another manifest");
+    names.push_back(dotted_name(manifest.nodes, node));
+  }
   return names;
 }
 

@@ -149,7 +149,9 @@ class Checker {
     const std::string failure = attempt([&] {
       reader_.read_bundles(
           {{id, {placement.extent}}}, [&](std::size_t /*position*/, const auto& parts) {
-            const std::string item = placement.is_compressed ? decompress_zstd(parts[0]) : parts[0];
+            const std::string item = placement.is_compressed
+                                         ? decompress_zstd(parts[0], manifest_->piece_bytes(id))
+                                         : parts[0];
             // A planner may store any bytes, but what ends as a zip must be one.
             constexpr std::size_t kEndRecordBytes = 22;
             has_checksums = Zip::begins(item) ||

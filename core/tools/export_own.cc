@@ -5,6 +5,7 @@
 #include "engine/save.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
+#include "format/whole_files.h"
 #include "tools/check_files.h"
 #include "tools/exporters.h"
 
@@ -125,9 +126,7 @@ void export_own(const Export& job, Store& directory) {
                             .piece_bytes = job.source->wave_bytes()};
   const std::string id =
       Save(*job.context->session, directory, state, &stager, options).write_and_commit().plan->id;
-  list_files(job,
-             decode_manifest(
-                 read_file(directory, manifest_name(id), limits::kManifestBytes).value_or("")));
+  list_files(job, decode_manifest(read_manifest_file(directory, id).value_or("")));
 }
 
 void gather_own(const Export& job, Store& directory) {

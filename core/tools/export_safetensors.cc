@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/budget.h"
 #include "foreign/safetensors.h"
 #include "tools/exporters.h"
 
@@ -107,6 +108,7 @@ void write_file(const Export& job, Output& output, const std::string& name,
   header["__metadata__"]["format"] = "pt";
   std::string text = dump(header);
   text.resize(round_up(std::ssize(text), 8), ' ');
+  require_short_safetensors_header(std::ssize(text));
   std::string head;
   append_as<std::uint64_t>(head, text.size());
   const auto file = output.create(name, std::ssize(head += text) + end);
@@ -280,7 +282,9 @@ void export_safetensors_folder(const Export& job, Store& directory) {
     write_file(job, output, name, shards[i], aliases);
     for (const Tensor& tensor : shards[i]) index["weight_map"][tensor.name] = name;
   }
-  output.write(kIndexName, dump(index, 2) + "\n");
+  const std::string text = dump(index, 2) + "\n";
+  require_within(std::ssize(text), limits::kJsonIndexBytes, "bytes in a JSON index");
+  output.write(kIndexName, text);
   job.result->files.emplace_back(kIndexName);
   output.publish();
 }

@@ -8,6 +8,7 @@
 #include "engine/step_directory.h"
 #include "engine/store_scope.h"
 #include "format/manifest_json.h"
+#include "format/whole_files.h"
 #include "store/subdirectory.h"
 #include "tools/check_files.h"
 #include "tools/joined_store.h"
@@ -110,9 +111,7 @@ class Collector {
       }
       return why_in_flight(newest_.id).empty() ? "" : why_in_flight(id);
     }
-    if (read_file(joined_, manifest_name(id), limits::kManifestBytes)
-            .value_or("")
-            .ends_with("}\n")) {
+    if (read_manifest_file(joined_, id).value_or("").ends_with("}\n")) {
       return "its manifest was written to the end, so it may be a damaged checkpoint; run "
              "`shardkeep verify`";
     }

@@ -8,6 +8,7 @@
 #include "engine/store_scope.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
+#include "format/whole_files.h"
 #include "tools/check_files.h"
 #include "tools/opened.h"
 #include "tools/output.h"
@@ -51,7 +52,7 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
     if (id.empty()) throw;
   }
   for (Store* store : all) {
-    auto text = read_file(*store, manifest_name(id), limits::kManifestBytes);
+    auto text = read_manifest_file(*store, id);
     if (text && is_whole_manifest(*text)) return {id, std::move(*text)};
   }
   fail_damaged("there is no good copy of ", manifest_name(id),

@@ -7,6 +7,7 @@
 #include "foreign/safetensors.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
+#include "format/whole_files.h"
 #include "geometry/tiling.h"
 #include "tools/check_files.h"
 #include "tools/keys.h"
@@ -153,9 +154,7 @@ class Verifier {
          is_given ? std::vector<std::string>{""} : list_checkpoint(store).others) {
       if (!is_given && !index.ends_with(".index.json")) continue;
       std::map<std::string, std::string> files;
-      succeeds([&] {
-        files = weight_map_in(read_file(store, index, limits::kManifestBytes).value_or(""));
-      });
+      succeeds([&] { files = weight_map_in(read_json_index_file(store, index).value_or("")); });
       if (!is_given &&
           std::ranges::none_of(files, [&](const auto& one) { return one.second == first; }))
         continue;

@@ -1,4 +1,5 @@
 // Damage gives an error that names it, and never wrong data.
+#include <algorithm>
 #include <deque>
 
 #include "base/crc32.h"
@@ -8,6 +9,7 @@
 #include "support/faulty_store.h"
 #include "support/job.h"
 #include "support/memory_store.h"
+#include "support/sample.h"
 
 namespace shardkeep::test {
 namespace {
@@ -157,6 +159,83 @@ TEST_F(Damage, AManifestThatIsWholeButWrongIsRefused) {
     forge(from, to);
     EXPECT_TRUE(all_say({load()}, {"the manifest"})) << to;
   }
+}
+
+/// Changes each byte of a checkpoint with some of everything, and cuts each file at each length.
+class EveryByte : public testing::Test {
+ protected:
+  struct Refusals {
+    std::int64_t bytes = 0;
+    std::int64_t changed = 0;
+    std::int64_t cut = 0;
+  };
+
+  void SetUp() override {
+    save_sample(store_, 2);
+    expected_ = read_everything(store_);
+    manifest_ = decode_manifest(store_.contents(store_.files("manifest.").at(0)));
+  }
+
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+
+  Refusals damage(const std::string& prefix) {
+    Refusals refusals;
+    for (const std::string& name : store_.files(prefix)) {
+      const std::string intact = store_.contents(name);
+      for (std::size_t at = 0; at < intact.size(); ++at, ++refusals.bytes) {
+        SCOPED_TRACE(concat(name, " at ", at));
+        std::string changed = intact;
+        changed[at] = static_cast<char>(changed[at] ^ (1U << (at % 8)));
+        refusals.changed += is_refused(name, changed) ? 1 : 0;
+        refusals.cut += is_refused(name, intact.substr(0, at)) ? 1 : 0;
+      }
+      store_.put(name, intact);
+    }
+    RecordProperty("bytes", concat(refusals.bytes));
+    RecordProperty("changes_refused", concat(refusals.changed));
+    RecordProperty("cuts_refused", concat(refusals.cut));
+    return refusals;
+  }
+
+ private:
+  /// Wrong data fails the test, and so does anything thrown but an Error.
+  bool is_refused(const std::string& name, const std::string& contents) {
+    store_.put(name, contents);
+    return !succeeds([&] { EXPECT_TRUE(read_everything(store_) == expected_); });
+  }
+
+  MemoryStore store_;
+  std::string expected_;
+  Manifest manifest_;
+};
+
+TEST_F(EveryByte, OfTheManifestIsChecked) {
+  const Refusals refusals = damage("manifest.");
+  EXPECT_GT(refusals.bytes, 1000);
+  EXPECT_EQ(refusals.changed, refusals.bytes);
+  EXPECT_EQ(refusals.cut, refusals.bytes);
+}
+
+TEST_F(EveryByte, OfTheDataFilesIsCheckedUnlessNoLoadReturnsIt) {
+  ASSERT_GT(manifest().files.size(), 2);
+  std::int64_t used = 0;
+  for (const DataFile& file : manifest().files) used += file.size - file.index_offset;
+  manifest().for_each_piece([&](PieceId id) { used += manifest().piece_bytes(id); });
+  // Of the value that differed between the ranks, one rank gets only one version.
+  const auto& nodes = manifest().nodes;
+  const auto differs = std::ranges::find(nodes, NodeKind::Differs, &Node::kind);
+  used -= manifest().piece_bytes({differs[2].array, 0});
+
+  const Refusals refusals = damage("data.");
+  EXPECT_EQ(refusals.changed, used);
+  EXPECT_EQ(refusals.cut, refusals.bytes);
+}
+
+TEST_F(EveryByte, OfDcpsIndexIsHarmlessUnlessItComesToNameALaterSave) {
+  const Refusals refusals = damage(kDcpIndexName);
+  EXPECT_GT(refusals.changed, 0);
+  EXPECT_LE(refusals.changed, std::ssize(manifest().id));
+  EXPECT_EQ(refusals.cut, 0);
 }
 
 TEST(LostHost, TheErrorListsWhatIsLost) {

@@ -97,13 +97,14 @@ TEST(Pickle, AnExcerptKeepsWhatIsSharedAndWhatLeadsBackToItself) {
 TEST(Pickle, DeepNestingIsAnErrorAndNoOverflowOfTheStack) {
   const std::string bytes = "\x80\x02N" + std::string(200'000, '\x85') + ".";
   const Pickle deep(bytes);
-  EXPECT_TRUE(all_say(error_of([&] { make_excerpt(deep.root(), 2); }), {"nested too deeply"}));
+  EXPECT_TRUE(all_say(error_of([&] { make_excerpt(deep.root(), 2); }), {"levels of nesting"}));
 }
 
-TEST(Safetensors, DeepNestingIsNoOverflowOfTheStack) {
+TEST(Safetensors, DeepNestingIsAnErrorAndNoOverflowOfTheStack) {
   const std::string json =
       R"({"__metadata__":)" + std::string(200'000, '[') + std::string(200'000, ']') + "}";
-  EXPECT_EQ(read_safetensors({{"f", 8 + std::ssize(json), json}}).nodes.size(), 1);
+  EXPECT_TRUE(all_say(error_of([&] { read_safetensors({{"f", 8 + std::ssize(json), json}}); }),
+                      {"levels of nesting"}));
 }
 
 TEST(Safetensors, AHeaderMustAccountForEveryByte) {
@@ -117,6 +118,7 @@ TEST(Safetensors, AHeaderMustAccountForEveryByte) {
   EXPECT_TRUE(all_say(outcome(good, 9), {"goes on after"}));
   for (const char* entry :
        {R"("dtype":"F32","shape":[3],"data_offsets":[0,8])",
+        R"("dtype":"F32","shape":[2.5],"data_offsets":[0,8])",
         R"("dtype":"F32","shape":[-2,-1],"data_offsets":[0,8])",
         R"("dtype":"F32","shape":[2],"data_offsets":[8])", R"("dtype":"F32","shape":"2")"}) {
     EXPECT_TRUE(all_say(outcome(entry, 8), {"f: ", "damaged"})) << entry;

@@ -53,6 +53,7 @@ class Decoder:
         bare, storages = _core.open_value(item)
         if not storages:
             return self.unpickle(bare)
+        _core.check_pickle(bare)
         if importlib.util.find_spec("torch") is None:
             unpickler = self._unpickler(io.BytesIO(bare))
             unpickler.persistent_load = numpy_tensors.storage_finder(item, storages)
@@ -66,6 +67,7 @@ class Decoder:
         return torch.load(io.BytesIO(item), "cpu", pickle_module=module, weights_only=False)
 
     def unpickle(self, data: bytes) -> Any:
+        _core.check_pickle(data)
         try:
             return _ClasslessUnpickler(io.BytesIO(data)).load()  # many times faster
         except _NeedsClassError:

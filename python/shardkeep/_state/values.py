@@ -56,6 +56,7 @@ def _pickle(thing: Any, refused: list[str], *, share_references: bool = True) ->
     pickler.stop_at = getattr(sys.modules.get("torch"), "Tensor", ())
     pickler.fast = not share_references
     pickler.dump(_SortedSet(thing) if type(thing) in (set, frozenset) else thing)
+    _core.check_pickle(out.getvalue())  # as a load does
     return out.getvalue()
 
 
@@ -73,6 +74,7 @@ def encode(value: Any) -> tuple[bytes, list[str]]:
             pickler_type = type("Pickler", (_Pickler,), {"refused": refused})
             module = types.SimpleNamespace(__name__="pickle", Pickler=pickler_type)
             sys.modules["torch"].save(value, out, pickle_module=module, pickle_protocol=_PROTOCOL)
+            _core.check_pickle(_core.open_value(out.getvalue())[0])
             return out.getvalue(), refused
     except Exception as error:
         raise CheckpointError(

@@ -1,0 +1,167 @@
+// The input is one control message, or all that one of two ranks receives during a load.
+//
+// The messages of a save are only decoded. What they say is trusted, as ranks run the same code.
+#include <future>
+#include <set>
+
+#include "engine/directory.h"
+#include "engine/replicas.h"
+#include "group/schedule.h"
+#include "group/thread_group.h"
+#include "plan/outline.h"
+#include "plan/proof.h"
+#include "plan/read_plan.h"
+#include "plan/retention.h"
+#include "samples.h"
+#include "support/sample.h"
+#include "targets.h"
+
+namespace shardkeep::fuzz {
+namespace {
+
+/// Values, each followed by this. With lengths in its place, few changes would leave a script.
+constexpr std::string_view kEnd = "<end>";
+using Script = std::string;
+
+/// Passes all on to `real` and notes each value that arrives. Without one, it plays those back.
+class ScriptedGroup final : public Group {
+ public:
+  explicit ScriptedGroup(Group& real) : real_(&real), rank_(real.rank()) {}
+  ScriptedGroup(int rank, Script script) : rank_(rank), script_(std::move(script)) {}
+
+  [[nodiscard]] const Script& script() const { return script_; }
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return 2; }
+
+  void set(const Entries& entries, const Poll& poll) override {
+    if (real_ != nullptr) real_->set(entries, poll);
+  }
+  Values get(const Keys& keys, const Poll& poll) override {
+    Values values = real_ == nullptr ? Values(keys.size()) : real_->get(keys, poll);
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (real_ == nullptr) {
+        const std::size_t end = script_.find(kEnd, played_);
+        if (end == std::string::npos) fail("the script has ended");
+        values[i] = script_.substr(played_, end - played_);
+        played_ = end + kEnd.size();
+      } else if (const auto& value = values[i]; value && seen_.insert(keys[i]).second) {
+        (script_ += *value) += kEnd;
+      }
+    }
+    return values;
+  }
+  void erase(const Keys& /*keys*/, const Poll& /*poll*/) override {}
+  std::string claim(const std::string& /*key*/, const std::string& /*value*/,
+                    const Poll& /*poll*/) override {
+    fail("a load claims no key");
+  }
+  std::unique_ptr<Link> connect(const std::string& /*name*/, std::chrono::microseconds /*timeout*/,
+                                const Poll& /*poll*/) override {
+    fail("a script has no bulk bytes");
+  }
+
+ private:
+  Group* real_ = nullptr;
+  int rank_;
+  Script script_;
+  std::size_t played_ = 0;
+  std::set<std::string> seen_;
+};
+
+/// So that a rank never looks for another's failure unless it has failed itself.
+class StillClock final : public Clock {
+ public:
+  Duration now() override { return {}; }
+};
+
+/// For each kind of checkpoint, the directories of the two ranks.
+struct Hosts {
+  Hosts() {
+    test::save_sample(own[0], 2);
+    for (const std::string& name : own[0].files()) own[1].put(name, own[0].contents(name));
+    own[1].remove(own[1].files("manifest.").front());
+    for (test::MemoryStore& store : stock) put_stock_checkpoint(store);
+    stock[0].put(kDcpIndexName, sample("short.metadata"));
+    stock[1].remove(kDcpIndexName);
+    for (test::MemoryStore& store : file) store.put("m.safetensors", sample("model.safetensors"));
+  }
+
+  std::array<test::MemoryStore, 2> own;
+  std::array<test::MemoryStore, 2> stock;
+  std::array<test::MemoryStore, 2> file;
+};
+
+constexpr std::size_t kLoads = 6;  // each rank of each of those
+
+void load(std::size_t choice, Group& group) {
+  static Hosts hosts;
+  Store& store = std::array{&hosts.own, &hosts.stock, &hosts.file}.at(choice / 2)->at(choice % 2);
+  StillClock clock;
+  Session session(group, {"load", "ckpt", "ckpt"}, {.clock = &clock});
+  session.run([&] { test::read_everything(session, store, 0); });
+}
+
+template <typename T>
+void decode(std::string_view bytes) {
+  const std::string again = wire::encode(wire::decode<T>(bytes));
+  expect(again.size() <= bytes.size() && wire::encode(wire::decode<T>(again)) == again,
+         "to read back what was written");
+}
+
+struct Message {
+  void (*decode)(std::string_view bytes);
+  std::string seed;
+};
+
+template <typename T>
+Message message(const T& seed) {
+  return {decode<T>, wire::encode(seed)};
+}
+
+const std::vector<Message>& messages() {
+  const Node leaf{0, Key::of("w"), NodeKind::Tensor, "torch", 0, kNone, {}};
+  static const std::vector<Message> all{
+      message(Outline{{Node{}, leaf}, {{"float32", {4, 6}, 0, 1}}}),
+      message(Contents{{Fingerprint{96, 7}, std::nullopt}, {{0, {300}}}}),
+      message(Cuts{{Box::whole({4, 6})}}),
+      message(std::vector{Receipt{1, 900, 800, 5, 6, 7}}),
+      message(std::vector{Replica{{1, 2}, 3}}),
+      message(Predecessors{"id", {"10:00"}, {}}),
+      message(std::vector{Step{}}),
+      message(Schedule::Rules{10, 0, {15}}),
+      message(std::vector{std::pair(1, std::vector{FileRange{0, 64, 96}})})};
+  return all;
+}
+
+void run(std::string_view input) {
+  const std::size_t choice = take_choice(input, kLoads + messages().size());
+  if (choice >= kLoads) {
+    messages()[choice - kLoads].decode(input);
+    return;
+  }
+  ScriptedGroup group(static_cast<int>(choice % 2), Script(input));
+  load(choice, group);
+}
+
+std::vector<std::string> seeds() {
+  std::vector<std::string> all;
+  while (all.size() < kLoads) {
+    const auto groups = make_thread_groups(2);
+    const auto record = [&](std::size_t choice) {
+      ScriptedGroup group(*groups[choice % 2]);
+      load(choice, group);
+      return with_choice(choice, group.script());
+    };
+    auto second = std::async(std::launch::async, record, all.size() + 1);
+    all.push_back(record(all.size()));
+    all.push_back(second.get());
+  }
+  for (const Message& one : messages()) all.push_back(with_choice(all.size(), one.seed));
+  return all;
+}
+
+}  // namespace
+
+Target messages_target() { return {"messages", run, seeds, false}; }
+
+}  // namespace shardkeep::fuzz

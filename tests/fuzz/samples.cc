@@ -1,0 +1,46 @@
+#include "samples.h"
+
+#include "foreign/stock_index.h"
+#include "format/file_names.h"
+#include "store/directory_store.h"
+#include "support/sample.h"
+#include "targets.h"
+
+namespace shardkeep::fuzz {
+
+std::string sample(const std::string& name) {
+  const auto file = make_directory_store(TESTS_DIRECTORY "/fuzz/samples")->open(name);
+  return read_range(*file, 0, file->size());
+}
+
+void put_stock_checkpoint(test::MemoryStore& store, const std::string& version) {
+  const auto stock =
+      make_directory_store(TESTS_DIRECTORY "/python/stock_checkpoints/torch-" + version);
+  for (const std::string& name : stock->list("").value_or(std::vector<std::string>{})) {
+    store.put(name, read_file(*stock, name, limits::kMiB).value_or(""));
+  }
+}
+
+std::vector<StockItem> stock_items(const std::string& version) {
+  test::MemoryStore store;
+  put_stock_checkpoint(store, version);
+  const Manifest manifest =
+      read_stock_indexes({{kDcpIndexName, 0, store.contents(kDcpIndexName)}}, 0);
+  std::vector<StockItem> items;
+  manifest.for_each_piece([&](PieceId id) {
+    if (id.piece > 0) return;
+    const Array& array = manifest.arrays[id.array];
+    const Extent& extent = array.placements.front().extent;
+    const std::string file = store.contents(manifest.file_name(extent.file));
+    items.push_back({file.substr(extent.offset, extent.bytes), manifest.box_of(id), array.dtype});
+  });
+  return items;
+}
+
+void load_file(std::string_view bytes) {
+  test::MemoryStore store;
+  store.put("pytorch_model.bin", std::string(bytes));
+  test::read_everything(store, kLoadedBytes);
+}
+
+}  // namespace shardkeep::fuzz
