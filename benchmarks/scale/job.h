@@ -25,7 +25,7 @@ struct Job {
   int narrowing = 1;
 
   [[nodiscard]] State state_of(int rank) const;
-  [[nodiscard]] std::string machine_of(int rank) const {
+  [[nodiscard]] static std::string machine_of(int rank) {
     return std::to_string(rank / kRanksPerHost);
   }
 

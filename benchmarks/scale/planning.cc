@@ -85,7 +85,7 @@ class Simulation {
   void run_rank(int rank) {
     MeteredGroup group(*groups_[rank]);
     SaveOptions options;
-    options.machine = job_->machine_of(rank);
+    options.machine = Job::machine_of(rank);
     Session session(group, {"save", "ckpt", "/scratch/run/ckpt"}, {.clock = &clock_});
     started_.arrive_and_wait();
     if (rank == 0) {

@@ -46,7 +46,7 @@ Requests count(const Job& job, Store& shared,
 std::pair<Requests, Requests> count_requests(const Job& job) {
   test::MemoryStore store;
   const auto save = [&](Session& session, Store& host, const State& state) {
-    Save(session, host, state, nullptr, {.machine = job.machine_of(session.rank())})
+    Save(session, host, state, nullptr, {.machine = Job::machine_of(session.rank())})
         .write_and_commit();
   };
   count(job, store, save);

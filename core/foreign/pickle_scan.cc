@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -153,9 +154,10 @@ class DepthTracker {
 std::uint64_t PickleStep::number() const {
   if (about(opcode).operand == Operand::Fixed) return little_endian(operand);
   std::uint64_t value = 0;
-  const char* end = operand.data() + operand.size();
-  const auto parsed = std::from_chars(operand.data(), end, value);
-  require_sound(parsed.ec == std::errc{} && parsed.ptr == end, "a number is missing");
+  const auto [stop, error] =
+      std::from_chars(operand.data(), operand.data() + operand.size(), value);
+  require_sound(error == std::errc{} && stop == std::to_address(operand.end()),
+                "a number is missing");
   return value;
 }
 

@@ -147,7 +147,7 @@ class TreeReader {
     return entries_[&object] = 1 + (may_be_entered(object) ? std::min(inner, limits::kEntries) : 0);
   }
 
-  Key key_of(const PickleObject& key) {
+  [[nodiscard]] Key key_of(const PickleObject& key) const {
     if (key.kind == Kind::Text) return Key::of(key.string());
     if (key.kind == Kind::Integer) return Key::of(key.number);
     Key pickled{Key::Kind::Pickled, key_text(key, false), ""};

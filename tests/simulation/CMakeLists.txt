@@ -1,6 +1,9 @@
 file(GLOB simulation_sources CONFIGURE_DEPENDS *.cc)
 add_library(simulation_objects OBJECT ${simulation_sources})
 target_compile_options(simulation_objects PRIVATE ${SHARDKEEP_WARNINGS})
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # false alarms for nested designated initializers
+  target_compile_options(simulation_objects PRIVATE -Wno-maybe-uninitialized)
+endif()
 target_link_libraries(simulation_objects PUBLIC shardkeep_core)
 # The core's calls of these go to system_calls.cc. The last is machine_identity().
 foreach(symbol open fstat write fsync close _ZN9shardkeep16machine_identityB5cxx11Ev)

@@ -135,9 +135,9 @@ class ArrayReader {
       }
     }
     checkpoint_->read(session, tensors_, nullptr, kMemory);
-    checkpoint_->read_items(
-        session, items_, kMemory,
-        [&](std::size_t i, const std::string& item) { contents_[items_[i].array] += item; });
+    checkpoint_->read_items(session, items_, kMemory, [&](std::size_t i, const std::string& item) {
+      contents_[items_[i].array] += item;
+    });
     return std::move(contents_);
   }
 
