@@ -36,7 +36,7 @@ inline constexpr std::int64_t kFileIndexBytes = kGiB / kShrink;
 inline constexpr std::int64_t kDcpIndexPieces = 4'000'000;
 // To prove that the pieces of one tensor, if they form no grid, hold each element once.
 inline constexpr std::int64_t kTilingSteps = (1 << 26) / kShrink;
-inline constexpr std::int64_t kTilingFaults = (1 << 18) / kShrink;
+inline constexpr std::int64_t kTilingFaults = (1 << 20) / kShrink;  // in all tensors
 
 // JSON, pickles and zips, whoever wrote them.
 inline constexpr std::int64_t kJsonNesting = 64;

@@ -61,11 +61,15 @@ std::optional<TilingFault> find_tiling_fault(const Box& region, std::span<const 
   return first;
 }
 
+void require_few_tiling_faults(std::int64_t count) {
+  require_within(count, limits::kTilingFaults, "gaps and overlaps");
+}
+
 std::vector<TilingFault> find_tiling_faults(const Box& region, std::span<const Box> boxes) {
   std::vector<TilingFault> faults;
   sweep(region, boxes, [&](TilingFault fault) {
     faults.push_back(std::move(fault));
-    require_within(std::ssize(faults), limits::kTilingFaults, "gaps and overlaps in a tensor");
+    require_few_tiling_faults(std::ssize(faults));
     return true;
   });
   return faults;

@@ -22,4 +22,7 @@ std::optional<TilingFault> find_tiling_fault(const Box& region, std::span<const 
 /// Every place where they do not.
 std::vector<TilingFault> find_tiling_faults(const Box& region, std::span<const Box> boxes);
 
+/// For those of all tensors together, as a short index can give many tensors one layout.
+void require_few_tiling_faults(std::int64_t count);
+
 }  // namespace shardkeep

@@ -124,6 +124,7 @@ void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays)
     if (is_new && !layout.pieces.is_grid()) {
       faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes());
     }
+    require_few_tiling_faults(std::ssize(lost) + std::ssize(faults->second));
     for (const auto& [kind, where] : faults->second) {
       if (names.empty()) names = manifest.array_names();
       lost.push_back(concat(box_text(where), " of ", names[array]));

@@ -77,11 +77,13 @@ class Verifier {
   }
 
   void check_tiling() {
+    std::int64_t faults = 0;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
       const Layout& layout = manifest_->layout_of(array);
       if (layout.pieces.is_grid()) continue;
       for (const auto& [kind, where] :
            find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes())) {
+        require_few_tiling_faults(++faults);
         const bool is_gap = kind == TilingFault::Kind::Gap;
         report(is_gap ? ProblemKind::Gap : ProblemKind::Overlap,
                is_gap ? "no file has these elements" : "these elements are stored twice", array,

@@ -49,7 +49,7 @@ void on_threads(int count, auto work, const std::string& path) {
 
 }  // namespace
 
-int main(int count, const char** arguments) try {
+int main(int count, char* arguments[]) try {
   const std::string path = count > 1 ? arguments[1] : "ckpt";
   on_threads(4, save_rows, path);
   on_threads(3, load_columns, path);

@@ -23,6 +23,7 @@ MIB, GIB = 2**20, 2**30
 # Running out of processor time kills it, and running out of memory gives another message.
 LOAD_UNDER_CAPS = """
 import resource, sys, shardkeep
+sys.modules["torch"] = None  # whose libraries alone would fill the cap
 path, memory = sys.argv[1], int(sys.argv[2])
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + memory, in_use + memory))
@@ -137,9 +138,9 @@ def stock_index(entries, places=()):
     return file_of(".metadata", pickled)
 
 
-def place(offsets=None, file="__0_0.distcp", length=1, **more):
+def place(offsets=None, file="__0_0.distcp", length=1, name="w", **more):
     where = {"relative_path": file, "offset": 0, "length": length}
-    return {"fqn": "w", "offset": offsets}, where | more
+    return {"fqn": name, "offset": offsets}, where | more
 
 
 def stock_tensor(shape, boxes):
@@ -147,9 +148,11 @@ def stock_tensor(shape, boxes):
     return {"properties": {"dtype": "uint8"}, "size": shape, "chunks": chunks}
 
 
-def stock_sieve(path):
-    shape, boxes = combs(520, 2)
-    stock_index(lambda: {"w": stock_tensor(shape, boxes)}, [place(at) for at, _ in boxes])(path)
+def stock_sieves(tensors, teeth):
+    shape, boxes = combs(teeth, 2)
+    names = [f"w{number}" for number in range(tensors)]
+    places = [place(at, name=name) for name in names for at, _ in boxes]
+    return stock_index(lambda: dict.fromkeys(names, stock_tensor(shape, boxes)), places)
 
 
 def shared_chunks():
@@ -239,7 +242,7 @@ PAST_A_LIMIT = {
         manifest_with(files={"size": [2**40], "index_size": [GIB + 1]})
     ],
     "steps to prove": [intricate_layout],
-    "gaps and overlaps": [stock_sieve],
+    "gaps and overlaps": [stock_sieves(1, 1030), stock_sieves(5, 500)],
     "levels of nesting in JSON": [
         manifest_with(novelty=nested(0, 64)),
         safetensors_of({"__metadata__": nested(0, 64)}),
