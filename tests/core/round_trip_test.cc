@@ -48,7 +48,7 @@ Stores pick_stores(std::deque<MemoryStore>& directories, int ranks) {
 }
 
 TEST(RoundTrip, AnyLayoutOnAnyDirectoriesLoadsExactlyOnAnyOther) {
-  check_property(1500, []() -> std::string {
+  check_property(1500 / kThinning, []() -> std::string {
     std::deque<MemoryStore> directories(pick(1, 3));
     const int savers = pick(static_cast<int>(directories.size()), 6);
     const int loaders = pick(static_cast<int>(directories.size()), 6);
@@ -120,7 +120,7 @@ TEST(Snapshot, HoldsOnlyWhatTheRankWritesAndLargeReplicasAreStillCompared) {
 }
 
 TEST(Balance, HostsDifferByNoMoreThanOnePieceWhenAllIsReplicated) {
-  check_property(300, []() -> std::string {
+  check_property(300 / kThinning, []() -> std::string {
     std::deque<MemoryStore> hosts(pick(2, 4));
     const int ranks = pick(static_cast<int>(hosts.size()), 8);
     const Stores stores = pick_stores(hosts, ranks);

@@ -1,6 +1,8 @@
 #include "job.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <thread>
 
 #include "engine/checkpoint.h"
@@ -78,27 +80,25 @@ void RankState::for_each_element(int version, const Visit& visit) const {
           address += index * view.strides[axis];
           hash = mix(hash + view.box.offsets[axis] + index + 1);
         }
-        std::string expected;
-        append_as<std::uint64_t>(expected, (hash << 8U) + version);
-        if (view.dtype->size > 8) append_as<std::uint64_t>(expected, mix(hash));
-        expected.resize(view.dtype->size);
-        expected[0] = static_cast<char>((hash & 0x70U) + version);  // never the sentinel
-        visit(address, expected);
+        // The first byte is never the sentinel.
+        const std::array<std::uint64_t, 2> words{(hash << 8U) + (hash & 0x70U) + version,
+                                                 mix(hash)};
+        visit(address, std::as_bytes(std::span(words)).first(view.dtype->size));
       }
     }
   }
 }
 
 void RankState::fill(int version) {
-  for_each_element(version, [](std::byte* element, const std::string& expected) {
-    std::ranges::copy(bytes_of(expected), element);
+  for_each_element(version, [](std::byte* element, Bytes expected) {
+    std::memcpy(element, expected.data(), expected.size());
   });
 }
 
 bool RankState::holds(int version) const {
   bool all_equal = true;
-  for_each_element(version, [&](std::byte* element, const std::string& expected) {
-    all_equal = all_equal && text_of({element, expected.size()}) == expected;
+  for_each_element(version, [&](std::byte* element, Bytes expected) {
+    all_equal = all_equal && std::memcmp(element, expected.data(), expected.size()) == 0;
   });
   return all_equal;
 }

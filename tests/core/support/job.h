@@ -47,7 +47,7 @@ class RankState final : public Stager {
   [[nodiscard]] std::int64_t snapshot_bytes() const { return snapshot_ ? snapshot_->size() : 0; }
 
  private:
-  using Visit = std::function<void(std::byte* element, const std::string& expected)>;
+  using Visit = std::function<void(std::byte* element, Bytes expected)>;
   void for_each_element(int version, const Visit& visit) const;
 
   [[nodiscard]] const View& on_device(const Portion& portion, std::size_t view) const;

@@ -22,9 +22,6 @@ std::pair<Box, Box> cut(const Box& box, std::size_t axis, std::int64_t at) {
 void check_property(int cases, const std::function<std::string()>& property) {
   rc::detail::TestParams params = rc::detail::configuration().testParams;
   if (std::getenv("RC_PARAMS") == nullptr) params.seed = 7919;  // NOLINT(concurrency-mt-unsafe)
-#ifdef __SANITIZE_THREAD__
-  cases /= 10;  // a race shows in any case, and each takes far longer
-#endif
   params.maxSuccess = cases;
   const auto result = rc::detail::checkTestable(
       [&] {

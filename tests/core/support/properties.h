@@ -10,6 +10,15 @@
 
 namespace shardkeep::test {
 
+/// Divides the cases of a property that runs whole jobs, which a sanitizer slows many times over.
+#ifdef __SANITIZE_THREAD__
+inline constexpr int kThinning = 15;
+#elif defined(__SANITIZE_ADDRESS__)
+inline constexpr int kThinning = 4;
+#else
+inline constexpr int kThinning = 1;
+#endif
+
 /// Fails the current test unless `property` returns an empty string for every case.
 /// Set RC_PARAMS="seed=N" to try others.
 void check_property(int cases, const std::function<std::string()>& property);
