@@ -78,14 +78,18 @@ void Session::join() {
   mailbox_.erase({hello_key(rank_)}, store_poll_);
 }
 
-void Session::welcome(const std::vector<int>& ranks) {
+Group::Values Session::peek_hellos(const std::vector<int>& ranks) {
   Group::Keys hellos;
   for (const int rank : ranks) hellos.push_back(hello_key(rank));
-  const Group::Values nonces = mailbox_.peek(hellos, store_poll_);
+  return mailbox_.peek(hellos, store_poll_);
+}
+
+void Session::welcome(const std::vector<int>& ranks, const Group::Values& nonces,
+                      const Group::Values& arrived) {
   Group::Entries welcomes;
-  for (std::size_t i = 0; i < ranks.size(); ++i) {
+  for (std::size_t i = 0; i < nonces.size(); ++i) {
     const auto& nonce = nonces[i];
-    if (!nonce || *nonce == welcomed_[ranks[i]]) continue;
+    if (arrived[i] || !nonce || *nonce == welcomed_[ranks[i]]) continue;
     welcomed_[ranks[i]] = *nonce;
     welcomes.emplace_back(welcome_key(*nonce), id_);
     spent_.push_back(welcome_key(*nonce));
@@ -133,8 +137,10 @@ Session::Messages Session::gather(std::string own) {
   try {
     wait_until([&] {
       if (!started_) missing_ = awaited;
-      if (round_ == 0) welcome(awaited);
+      // In this order, as the hello of a rank that has arrived already is from its next call.
+      const Group::Values nonces = round_ == 0 ? peek_hellos(awaited) : Group::Values{};
       Group::Values arrived = mailbox_.peek(keys(std::to_string(round_), awaited), store_poll_);
+      if (round_ == 0) welcome(awaited, nonces, arrived);
       std::vector<int> rest;
       for (std::size_t i = 0; i < awaited.size(); ++i) {
         if (auto& message = arrived[i]) {
@@ -292,6 +298,8 @@ std::string Session::place_of_failure() const {
 }
 
 void Session::allow_commit() {
+  // A rank that failed before it arrived may have joined again, and its notice still stands.
+  if (rank_ == 0) check_abort();
   if (abort_) throw Error(abort_->message);
   commit_allowed_ = true;
 }

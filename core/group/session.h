@@ -170,7 +170,9 @@ class Session {
   [[nodiscard]] std::vector<int> followers() const;
   [[nodiscard]] Clock::Duration pause_between_looks() const;
   void join();
-  void welcome(const std::vector<int>& ranks);
+  Group::Values peek_hellos(const std::vector<int>& ranks);
+  void welcome(const std::vector<int>& ranks, const Group::Values& nonces,
+               const Group::Values& arrived);
   std::string round(std::string message, Replies replies,
                     const std::function<Messages(const Messages&)>& decide);
   Messages gather(std::string own);

@@ -1,7 +1,9 @@
 #include "group/session.h"
 
 #include <algorithm>
+#include <atomic>
 #include <future>
+#include <latch>
 #include <numeric>
 #include <thread>
 
@@ -30,15 +32,22 @@ int add_up(Group& group, int number, Clock::Duration timeout, const std::string&
 /// Passes everything on, and keeps what an earlier run of the job would have left behind.
 class Recorder final : public Group {
  public:
-  explicit Recorder(Group& real) : real_(&real) {}
+  /// Is given the first key of each set and get, before that is done.
+  using Hook = std::function<void(const std::string&)>;
+
+  explicit Recorder(Group& real, Hook hook = {}) : real_(&real), hook_(std::move(hook)) {}
 
   [[nodiscard]] int rank() const override { return real_->rank(); }
   [[nodiscard]] int size() const override { return real_->size(); }
   void set(const Entries& entries, const Poll& poll) override {
+    if (hook_ && !entries.empty()) hook_(entries.front().first);
     history_.insert(history_.end(), entries.begin(), entries.end());
     real_->set(entries, poll);
   }
-  Values get(const Keys& keys, const Poll& poll) override { return real_->get(keys, poll); }
+  Values get(const Keys& keys, const Poll& poll) override {
+    if (hook_ && !keys.empty()) hook_(keys.front());
+    return real_->get(keys, poll);
+  }
   void erase(const Keys& keys, const Poll& poll) override { real_->erase(keys, poll); }
   std::string claim(const std::string& key, const std::string& value, const Poll& poll) override {
     return real_->claim(key, value, poll);
@@ -52,8 +61,38 @@ class Recorder final : public Group {
 
  private:
   Group* real_;
+  Hook hook_;
   Entries history_;
 };
+
+/// Rank 1 is welcomed, fails at a key with this ending, and calls again, all between two looks of
+/// rank 0.
+Outcome with_quick_retry(const std::string& ending, const std::function<void(Recorder&)>& work) {
+  const auto groups = make_thread_groups(2);
+  std::latch is_away(1);
+  std::latch has_retried(1);
+  return run_ranks(2, [&](int rank) {
+    int stage = 0;
+    const auto at = [&](int expected, bool is_key) {
+      if (stage != expected || !is_key) return false;
+      ++stage;
+      return true;
+    };
+    const Recorder::Hook leader = [&](const std::string& key) {
+      at(0, key.starts_with("welcome/"));
+      if (!at(1, key.starts_with("hello/"))) return;
+      is_away.count_down();
+      has_retried.wait();
+    };
+    const Recorder::Hook follower = [&](const std::string& key) {
+      if (at(0, key.ends_with("/0/1"))) is_away.wait();
+      if (at(1, key.ends_with(ending))) fail("the connection was lost");
+      if (at(2, key.starts_with("welcome/"))) has_retried.count_down();
+    };
+    Recorder group(*groups[rank], rank == 0 ? leader : follower);
+    work(group);
+  });
+}
 
 TEST(Session, LargeMessagesTravelInSmallValuesAndLeaveNoKeyBehind) {
   const auto groups = make_thread_groups(3);
@@ -168,6 +207,34 @@ TEST(Session, CallsThatMayBelongToDifferentStepsAreNeverPaired) {
     EXPECT_TRUE(succeeded(save_to("another")));
     EXPECT_TRUE(succeeded(save_to("latest")));
   }
+}
+
+TEST(Session, ACallIsNotTakenForOneThatHasArrivedAndFailed) {
+  EXPECT_TRUE(succeeded(with_quick_retry("/0/reply", [](Recorder& group) {
+    EXPECT_TRUE(all_say(error_of([&] { add_up(group, 1, kPatient); }), {"was lost"}));
+    const auto is_welcome = [](const auto& entry) { return entry.first.starts_with("welcome/"); };
+    EXPECT_LE(std::ranges::count_if(group.ever_set(), is_welcome), 1);
+    EXPECT_EQ(add_up(group, 10, kPatient), 20);
+  })));
+}
+
+TEST(Session, NothingIsCommittedOnceARankHasRuledThatOut) {
+  std::atomic<bool> has_ended = false;  // rank 0 may give up before rank 1 has seen its welcome
+  const auto interrupt = [&] {
+    if (has_ended) fail("rank 0 was lost");
+  };
+  const Outcome outcome = with_quick_retry("/0/1", [&](Recorder& group) {
+    if (group.rank() == 1) error_of([&] { add_up(group, 1, kPatient, "another"); });
+    Session session(group, {"save", "p", "/p"}, {kPatient, interrupt});
+    const auto try_to_commit = [&] {
+      session.allow_commit();
+      EXPECT_NE(group.rank(), 0);
+      session.barrier();
+    };
+    EXPECT_TRUE(all_say(error_of([&] { session.run(try_to_commit); }), {"was lost"}));
+    has_ended = true;
+  });
+  EXPECT_TRUE(succeeded(outcome));
 }
 
 TEST(Session, ARankThatSkippedACallCatchesUp) {
