@@ -1,13 +1,11 @@
 """The command on buckets and their mounts."""
 
-import json
-import os
-
 import pytest
 import torch
 
 import shardkeep
 from support.command import refused, report
+from support.servers import gcsfs_options
 from support.tools import assert_same, ramp
 
 pytestmark = pytest.mark.storage
@@ -55,7 +53,7 @@ def test_a_bucket_is_repaired_from_a_disk_and_a_disk_from_a_bucket(url, path):
     import fsspec
 
     shardkeep.save(path, state())
-    options = json.loads(os.environ["FSSPEC_GCS"]) if url.startswith("gs") else {}
+    options = gcsfs_options() if url.startswith("gs") else {}
     files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
     for file in [file for file in path.rglob("*") if file.is_file()]:
         files.pipe_file(f"{root}/{file.relative_to(path)}", file.read_bytes())
