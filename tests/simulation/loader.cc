@@ -96,6 +96,12 @@ void judge(Rank& rank, bool has_had_rival) {
     world.report(world.ledger.judge_steps(steps, world.scenario->keep));
     world.ledger.count_pruned(steps, world.chaos->counters());
   }
+  // A manifest's request that was given up may land after its step was pruned, and bring back the
+  // manifest alone. No client can prevent that, and retention owes only the last steps.
+  const std::ptrdiff_t surplus = std::ssize(steps) - world.scenario->keep;
+  if (world.scenario->style && world.has_had_stragglers() && surplus > 0) {
+    steps.erase(steps.begin(), steps.begin() + surplus);
+  }
   for (const std::int64_t step : steps) {
     if (!has_had_rival || step == steps.back()) judge_step(rank, step, step == steps.back());
   }
