@@ -107,6 +107,9 @@ void Catalog::settle(Session& session, Store& root, std::int64_t step, const Sav
     return choose_expired(steps, step, retention_);
   });
   attempted_.erase(step);
+  for (const Step& other : steps) {
+    if (std::ranges::count(expired, other.number) > 0) pruned_.emplace(other.number, other.time);
+  }
   if (!expired.empty()) remove(session, root, expired, saved.is_keeper);
 }
 
@@ -140,6 +143,7 @@ void Catalog::remove(Session& session, Store& root, Numbers expired, bool is_kee
 
 bool Catalog::is_rivals(const Step& step, const std::vector<Step>& trusted) const {
   return step.kind == Step::Kind::Managed && !attempted_.contains(step.number) &&
+         !pruned_.contains({step.number, step.time}) &&
          !std::ranges::binary_search(trusted, step.number, {}, &Step::number);
 }
 

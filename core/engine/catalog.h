@@ -54,6 +54,8 @@ class Catalog {
   std::set<std::int64_t> damaged_;
   /// Its own saves that failed, and may have committed all the same.
   std::set<std::int64_t> attempted_;
+  /// By number and time. On a bucket, a request that lands late can bring back a manifest.
+  std::set<std::pair<std::int64_t, std::string>> pruned_;
   /// Steps above the one that was restored, which do not stand in the way.
   std::set<std::int64_t> abandoned_;
 };

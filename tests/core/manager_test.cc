@@ -7,6 +7,7 @@
 #include "support/faulty_mount.h"
 #include "support/faulty_store.h"
 #include "support/job.h"
+#include "support/memory_store.h"
 
 namespace shardkeep::test {
 namespace {
@@ -74,6 +75,31 @@ Numbers crash_at(int fatal, StepStyle style) {
   EXPECT_TRUE(succeeded(save_step(real, 3, style)));
   for (Store* root : real) EXPECT_EQ(root->list(""), Outcome{step_name(style, 3)}) << fatal;
   return steps;
+}
+
+TEST(Manager, AManifestThatLandsAfterItsStepWasPrunedIsPrunedAgain) {
+  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
+    MemoryStore root;
+    Catalog catalog(style, {.last = 1});
+    const auto save = [&](int step) {
+      Subdirectory directory(root, step_name(style, step));
+      return succeeded(run_call(1, [&](Session& session) {
+        RankState mine(rows_on(1), 0);
+        mine.fill(step);
+        catalog.require_no_rival(session, root, step);
+        Save saving(session, directory, mine.state(), &mine, {.label = StepLabel{step}});
+        catalog.settle(session, root, step, saving.write_and_commit());
+      }));
+    };
+    ASSERT_TRUE(save(1));
+    const std::string name = root.files(step_name(style, 1) + "/manifest.").at(0);
+    const std::string manifest = root.contents(name);
+    ASSERT_TRUE(save(2));
+    root.make_directory(step_name(style, 1));
+    root.put(name, manifest);
+    EXPECT_TRUE(save(3));
+    EXPECT_EQ(loadable_steps({&root}, style), Numbers{3});
+  }
 }
 
 TEST(Manager, ACrashAtAnyOperationLeavesAStepThatLoadsEvenWithoutOneHost) {
