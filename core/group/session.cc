@@ -1,6 +1,7 @@
 #include "group/session.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 namespace shardkeep {
@@ -56,6 +57,7 @@ void Session::start() {
       id_.clear();  // the others go on, in a new session
       fail("the other ranks gave up on this call before this one made it; raise timeout=");
     }
+    if (roll.number > std::numeric_limits<std::int64_t>::max() / 2) fail("a message is malformed");
     started_ = roll.late.empty();
     if (started_) history.next_number = roll.number + 1;
   }
