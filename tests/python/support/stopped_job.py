@@ -3,6 +3,7 @@
 Usage: stopped_job.py EXAMPLES DIRECTORY. Ranks are forked, so that a restart takes no import.
 """
 
+import glob
 import multiprocessing
 import os
 import random
@@ -32,7 +33,12 @@ def run_rank(rank, rendezvous, root, steps, is_training, results):
     results.put(train(root, steps, every=2))
 
 
-def run_job(name, root, steps, stop=None):
+def manifests_in(root):
+    return set(glob.glob(f"{root}/*/manifest.*"))
+
+
+def run_job(name, root, steps, stop=None, *, makes_progress=False):
+    earlier = manifests_in(root)
     is_training, results = context.Semaphore(0), context.SimpleQueue()
     arguments = (f"{sys.argv[2]}/{name}", root, steps, is_training, results)
     ranks = [context.Process(target=run_rank, args=(n, *arguments)) for n in range(RANKS)]
@@ -40,6 +46,9 @@ def run_job(name, root, steps, stop=None):
         rank.start()
     try:
         assert all(is_training.acquire(timeout=60) for _ in ranks), "it could not resume"
+        while makes_progress and len(manifests_in(root) - earlier) < 2:  # the first is then whole
+            assert all(rank.is_alive() for rank in ranks), "it ended by itself"
+            time.sleep(0.01)
         if stop is not None:
             time.sleep(random.uniform(0, 0.4))
             os.kill(random.choice(ranks).pid, stop)
@@ -57,11 +66,13 @@ def run_job(name, root, steps, stop=None):
             rank.join()
 
 
-root = f"{sys.argv[2]}/stopped"
+root, kills = f"{sys.argv[2]}/stopped", 0
 for number, stop in enumerate(
     random.sample([signal.SIGKILL, signal.SIGTERM] * (STOPS // 2), STOPS)
 ):
-    assert run_job(f"stop{number}", root, 10**9, stop) is None
+    # On a busy machine, a killed job would otherwise never get as far as a new step.
+    waits = stop is signal.SIGKILL and (kills := kills + 1) % 3 == 0
+    assert run_job(f"stop{number}", root, 10**9, stop, makes_progress=waits) is None
     newest = max(shardkeep.Manager(root).steps(), default=0)
     print(stop.name, newest, flush=True)
 print(run_job("unbroken", f"{sys.argv[2]}/whole", newest + MORE_STEPS), flush=True)
