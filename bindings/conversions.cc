@@ -1,5 +1,7 @@
 #include "conversions.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace shardkeep::bindings {
@@ -15,11 +17,6 @@ void place(View& shard, std::uintptr_t address, Dims strides) {
 Key to_key(nb::handle key) {
   if (nb::isinstance<nb::str>(key)) return Key::of(nb::cast<std::string>(key));
   return std::make_from_tuple<Key>(nb::cast<std::tuple<Key::Kind, std::string, std::string>>(key));
-}
-
-nb::object from_key(const Key& key) {
-  if (key.kind == Key::Kind::Text) return to_text(key.text);
-  return nb::make_tuple(key.kind, to_text(key.text), key.pickle);
 }
 
 LocalArray to_packed_array(nb::handle item) {
@@ -54,10 +51,10 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
       converted.push_back(to_packed_array(item));
       continue;
     }
-    auto [dtype, shape, shards, staged_bytes, identity, is_sliceable, has_equal_replicas] =
+    auto [dtype, shape, shards, staged_bytes, identity, is_sliceable, is_hashed_on_device] =
         nb::cast<Spec>(item);
     LocalArray array{&dtype_named(dtype), std::move(shape),  {}, staged_bytes, std::move(identity),
-                     is_sliceable,        has_equal_replicas};
+                     is_sliceable,        is_hashed_on_device};
     for (auto& [offsets, sizes, address, strides, opaque_bytes] : shards) {
       View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}, opaque_bytes};
       if (staged_bytes == 0) place(shard, address, std::move(strides));
@@ -80,11 +77,16 @@ State to_state(nb::handle nodes, nb::handle arrays) {
   return state;
 }
 
+nb::object from_key(const Key& key) {
+  if (key.kind == Key::Kind::Text) return to_text(key.text);
+  return nb::make_tuple(key.kind, to_text(key.text), key.pickle);
+}
+
 nb::list from_result(const std::vector<ResultNode>& result) {
   nb::list nodes;
-  for (const auto& [node, target, in_place] : result) {
+  for (const auto& [node, target, in_place, saved] : result) {
     nodes.append(nb::make_tuple(node.parent, from_key(node.key), node.kind, to_text(node.type),
-                                node.array, target, in_place));
+                                node.array, target, in_place, saved));
   }
   return nodes;
 }
@@ -111,9 +113,12 @@ void PythonStager::release(const std::vector<Portion*>& /*wave*/) {
   stager_.attr("release")();
 }
 
-std::string PythonStager::sample(int array, int shard, const Dims& starts, std::int64_t elements) {
+std::vector<BlockSums> PythonStager::sum_blocks(const std::vector<int>& arrays) {
   const nb::gil_scoped_acquire gil;
-  return from_bytes(nb::cast<nb::bytes>(stager_.attr("sample")(array, shard, starts, elements)));
+  const auto bytes = nb::cast<nb::bytes>(stager_.attr("sum_blocks")(arrays));
+  std::vector<BlockSums> sums(bytes.size() / sizeof(BlockSums));
+  std::copy_n(bytes.c_str(), sums.size() * sizeof(BlockSums), reinterpret_cast<char*>(sums.data()));
+  return sums;
 }
 
 std::byte* PythonStager::reserve(std::int64_t bytes) {

@@ -32,6 +32,7 @@ nb::list to_texts(const std::vector<std::string>& messages);
 
 std::vector<LocalArray> to_arrays(nb::handle arrays);
 State to_state(nb::handle nodes, nb::handle arrays);
+nb::object from_key(const Key& key);
 nb::list from_result(const std::vector<ResultNode>& result);
 
 class PythonStager final : public Stager {
@@ -40,7 +41,7 @@ class PythonStager final : public Stager {
 
   void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
   void release(const std::vector<Portion*>& wave) override;
-  std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) override;
+  std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
   std::byte* reserve(std::int64_t bytes) override;
   void extract(const std::vector<Extract>& extracts) override;
 

@@ -2,23 +2,42 @@
 
 #include "conversions.h"
 #include "engine/checkpoint.h"
+#include "engine/matching.h"
+#include "optimizers.h"
+#include "plan/aliases.h"
 #include "plan/stock_plan.h"
+#include "tools/keys.h"
 
 namespace shardkeep::bindings {
 namespace {
 
 using Boxes = std::vector<std::pair<Dims, Dims>>;
 
-nb::tuple match(const Checkpoint& self, Session& session, const State& target, bool partial,
-                bool cast, PerRankPolicy per_rank, bool lenient, bool strict, bool lists_all) {
+std::vector<Box> to_boxes(const Boxes& pairs) {
+  std::vector<Box> boxes;
+  boxes.reserve(pairs.size());
+  for (const auto& [offsets, sizes] : pairs) boxes.push_back({offsets, sizes});
+  return boxes;
+}
+
+nb::tuple match(const Checkpoint& self, Session& session, const State& target,
+                const MatchOptions& options) {
   Verdict verdict;
-  const auto result = without_gil([&] {
-    return self.match(session, target, {partial, cast, per_rank, lenient, strict, lists_all},
-                      verdict);
-  });
+  const auto result = without_gil([&] { return self.match(session, target, options, verdict); });
   session.warn(verdict.warnings);
-  return nb::make_tuple(from_result(result), to_texts(verdict.missing),
-                        to_texts(verdict.unexpected));
+  return nb::make_tuple(from_result(result), find_aliases(target, result),
+                        to_texts(verdict.missing), to_texts(verdict.unexpected),
+                        to_texts(verdict.skipped));
+}
+
+std::vector<int> choose_versions(const Checkpoint& self, Session& session,
+                                 const std::vector<std::pair<int, Boxes>>& wanted,
+                                 const FromRank& from_rank) {
+  std::vector<std::pair<int, std::vector<Box>>> converted;
+  converted.reserve(wanted.size());
+  for (const auto& [array, boxes] : wanted) converted.emplace_back(array, to_boxes(boxes));
+  return without_gil(
+      [&] { return agree_on_versions(session, self.manifest(), converted, from_rank); });
 }
 
 nb::list find_opaque(Checkpoint& self, Session& session,
@@ -80,6 +99,28 @@ nb::list listed(const Checkpoint& self) {
   return found;
 }
 
+nb::list leaves_by_name(Checkpoint& self) {
+  nb::list found;
+  for (const Leaf& leaf : list_unambiguous_leaves(self.manifest(), self.tree())) {
+    found.append(
+        nb::make_tuple(to_text(leaf.name), self.manifest().nodes[leaf.node].kind, leaf.array));
+  }
+  return found;
+}
+
+void bind_match_options(const nb::module_& module) {
+  nb::class_<MatchOptions>(module, "MatchOptions")
+      .def(nb::init<>())
+      .def_rw("ignores_missing", &MatchOptions::ignores_missing)
+      .def_rw("ignores_unexpected", &MatchOptions::ignores_unexpected)
+      .def_rw("cast", &MatchOptions::cast)
+      .def_rw("per_rank", &MatchOptions::per_rank)
+      .def_rw("from_rank", &MatchOptions::from_rank, nb::arg().none())
+      .def_rw("lenient", &MatchOptions::lenient)
+      .def_rw("strict", &MatchOptions::strict)
+      .def_rw("lists_all", &MatchOptions::lists_all);
+}
+
 }  // namespace
 
 void bind_load(nb::module_& module) {
@@ -92,7 +133,10 @@ void bind_load(nb::module_& module) {
       .value("OWN", Prefer::Own)
       .value("STOCK", Prefer::Stock)
       .value("SAFETENSORS", Prefer::Safetensors);
-  nb::class_<Checkpoint>(module, "Checkpoint")
+  bind_match_options(module);
+  nb::class_<Checkpoint> checkpoint(module, "Checkpoint");
+  bind_optimizers(checkpoint);
+  checkpoint
       .def(
           "__init__",
           [](Checkpoint* self, Session& session, Store& store, Prefer prefer) {
@@ -107,11 +151,13 @@ void bind_load(nb::module_& module) {
       .def(
           "select",
           [](Checkpoint& self, decltype(Selection::names) names,
-             decltype(Selection::renames) renames) {
-            self.select({std::move(names), std::move(renames)});
+             decltype(Selection::renames) renames, std::vector<std::string> excluded) {
+            self.select({std::move(names), std::move(renames), std::move(excluded)});
           },
-          nb::arg().none(), nb::arg())
+          nb::arg().none(), nb::arg(), nb::arg())
       .def("match", match)
+      .def("choose_versions", choose_versions, nb::arg(), nb::arg(), nb::arg().none())
+      .def("finish_checks", [](Checkpoint& self, Session& session, std::int64_t memory) { return self.finish_checks(session, memory); }, NoGil())
       .def("find_opaque", find_opaque)
       .def("read", read)
       .def("read_items", read_items)
@@ -122,6 +168,7 @@ void bind_load(nb::module_& module) {
                               self.manifest().layout_of(number).shape);
            })
       .def("listed", listed)
+      .def("leaves_by_name", leaves_by_name)
       .def("present_to_planner",
            [](Checkpoint& self, const Session& session, bool with_containers) {
              return to_bytes(
@@ -129,10 +176,7 @@ void bind_load(nb::module_& module) {
            });
   module.def("require_stored_whole",
              [](const std::string& name, const Dims& shape, const Boxes& chunks) {
-               std::vector<Box> boxes;
-               boxes.reserve(chunks.size());
-               for (const auto& [offsets, sizes] : chunks) boxes.push_back({offsets, sizes});
-               require_stored_whole(name, shape, boxes);
+               require_stored_whole(name, shape, to_boxes(chunks));
              });
 }
 

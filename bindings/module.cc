@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 
 #include "base/crc32.h"
 #include "conversions.h"
@@ -11,6 +12,7 @@
 #include "group/session.h"
 #include "group/thread_group.h"
 #include "load.h"
+#include "plan/wrappers.h"
 #include "python_group.h"
 #include "save.h"
 #include "store.h"
@@ -68,11 +70,29 @@ void bind_state(nb::module_& module) {
       .value("GROWS", Fit::Grows)
       .value("FOLLOWS", Fit::Follows)
       .value("REPLACED", Fit::Replaced)
-      .value("TAKES_ALL", Fit::TakesAll);
+      .value("TAKES_ALL", Fit::TakesAll)
+      .value("IF_SAVED", Fit::IfSaved)
+      .value("UNSAVED", Fit::Unsaved)
+      .value("IGNORED", Fit::Ignored);
   nb::class_<State>(module, "State")
       .def("__init__", [](State* self, nb::handle nodes, nb::handle arrays) {
         new (self) State(to_state(nodes, arrays));
+      })
+      .def("add_notes",
+           [](State& self, const std::vector<std::pair<int, std::string>>& notes) {
+             for (const auto& [node, note] : notes) self.nodes.at(node).note = note;
+           })
+      .def("add_parameters", [](State& self, const std::vector<std::pair<int, int>>& pairs) {
+        self.parameter_of.insert(pairs.begin(), pairs.end());
       });
+  module.def("pair_names",
+             [](const std::vector<std::string>& wanted, const std::vector<std::string>& saved) {
+               return pair_names({wanted.begin(), wanted.end()}, {saved.begin(), saved.end()});
+             });
+  module.def("block_sum_weights", [] {
+    const std::vector<std::int16_t> weights = block_sum_weights();
+    return to_bytes(text_of(std::as_bytes(std::span(weights))));
+  });
   module.def("dtype_size", [](const std::string& name) {
     const DType* dtype = find_dtype(name);
     return dtype == nullptr ? 0 : dtype->size;
@@ -106,6 +126,15 @@ nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& 
   }));
 }
 
+std::vector<std::pair<std::string, std::string>> unite(
+    Session& session, const std::vector<std::pair<std::string, std::string>>& own) {
+  return session.exchange(own, [](const auto& all) {
+    std::set<std::pair<std::string, std::string>> distinct;
+    for (const auto& some : all) distinct.insert(some.begin(), some.end());
+    return std::vector(distinct.begin(), distinct.end());
+  });
+}
+
 void bind_seams(const nb::module_& module) {
   nb::class_<Group>(module, "Group")
       .def_static("alone", [] { return std::move(make_thread_groups(1).front()); })
@@ -114,16 +143,18 @@ void bind_seams(const nb::module_& module) {
       .def(
           "__init__",
           [](Session* self, Group& group, const std::string& verb, const nb::bytes& typed_path,
-             const nb::bytes& resolved_path, double timeout) {
+             const nb::bytes& resolved_path, double timeout, bool waits_for_progress) {
             const std::chrono::duration<double> seconds(timeout);
             new (self)
                 Session(group, {verb, from_bytes(typed_path), from_bytes(resolved_path)},
-                        {std::chrono::duration_cast<Clock::Duration>(seconds), check_signals});
+                        {.timeout = std::chrono::duration_cast<Clock::Duration>(seconds), .interrupt = check_signals, .waits_for_progress = waits_for_progress});
           },
           nb::keep_alive<1, 2>())
       .def("start", &Session::start, NoGil())
       .def_prop_ro("rank", &Session::rank)
+      .def_prop_ro("size", &Session::size)
       .def("route", route)
+      .def("unite", unite, NoGil())
       .def("enter", &Session::enter)
       .def("ignore_interrupts", &Session::ignore_interrupts)
       .def("warn", &Session::warn)
@@ -167,6 +198,11 @@ NB_MODULE(_core, module) {
   module.attr("PIECE_BYTES") = limits::kPieceBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
+  module.attr("FINGERPRINT_BLOCK_BYTES") = kFingerprintBlockBytes;
+  module.attr("LOWEST_RANK") = kLowestRank;
+  module.attr("GROUPS_NOTE") = std::string(kGroupsNote);
+  module.attr("OPTIMIZER_NOTE") = std::string(kOptimizerNote);
+  module.attr("PLAIN_NOTE") = std::string(kPlainNote);
   module.attr("MAX_NESTING") = limits::kNesting;
   module.attr("STAGING_ALIGNMENT") = limits::kStagingAlignment;
   module.attr("PATHS_DIFFER") = kPathsDiffer;

@@ -11,6 +11,7 @@ namespace shardkeep::bindings {
 namespace {
 
 using Label = std::optional<std::pair<std::int64_t, std::optional<double>>>;
+using Meta = std::optional<std::tuple<std::string, bool, std::string, std::vector<std::string>>>;
 
 /// A Save with its stager, which borrows the Python one.
 struct StagedSave {
@@ -23,11 +24,12 @@ struct StagedSave {
 };
 
 void plan(StagedSave* self, Session& session, Store& store, const State& state, nb::handle stager,
-          std::int64_t memory, bool compare_in_full, bool lenient, bool is_deduplicated, int copies,
-          const Label& label) {
+          std::int64_t memory, bool lenient, bool is_deduplicated, int copies,
+          const Label& label, const Meta& meta) {
   static const auto plans = std::make_shared<PlanCache>();
-  SaveOptions options{memory, compare_in_full, lenient, is_deduplicated, plans, copies};
+  SaveOptions options{memory, lenient, is_deduplicated, plans, copies};
   if (label) options.label = {label->first, label->second};
+  if (meta) options.storage_meta = std::make_from_tuple<StorageMeta>(*meta);
   without_gil([&] { new (self) StagedSave(session, store, state, stager, options); });
 }
 
@@ -88,8 +90,8 @@ void bind_save(nb::module_& module) {
   });
   using nb::arg;
   nb::class_<StagedSave>(module, "Save")
-      .def("__init__", plan, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(),
-           arg().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("__init__", plan, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(),
+           arg().none(), arg().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def(
           "take_snapshot",
           [](StagedSave& self, bool overlaps) { return self.save.take_snapshot(overlaps); },

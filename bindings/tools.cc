@@ -7,7 +7,7 @@ namespace shardkeep::bindings {
 namespace {
 
 using Choice = std::tuple<std::vector<std::string>, std::string, decltype(ExportChoice::renames),
-                          std::optional<std::string>>;
+                          std::optional<std::string>, FromRank>;
 
 class Tools {
  public:
@@ -34,12 +34,12 @@ nb::object run_convert(Tools& self, const Stores& parts,
                        const std::tuple<Store*, Store*, nb::bytes>& where, Target target,
                        const Choice& choice, std::optional<std::int64_t> max_shard_bytes,
                        Store* companions, bool overwrites) {
-  const auto& [excluded, prefix, renames, dtype] = choice;
+  const auto& [excluded, prefix, renames, dtype, from_rank] = choice;
   return self.run(
       convert, parts,
       Destination{std::get<0>(where), std::get<1>(where), from_bytes(std::get<2>(where))},
       ConvertOptions{target,
-                     {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr},
+                     {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr, from_rank},
                      max_shard_bytes,
                      companions,
                      overwrites});

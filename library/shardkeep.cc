@@ -80,12 +80,13 @@ Report save(const std::filesystem::path& path, const Tensors& tensors, const Ran
 
 Report load(const std::filesystem::path& path, const Tensors& into, const Rank& rank,
             const Options& options) {
-  return Collective::run("load", path, rank, options, [&](Session& session, Store& store) {
+  std::int64_t unverified = 0;
+  Report report = Collective::run("load", path, rank, options, [&](Session& session, Store& store) {
     const State target = state_of(into, true);
     Checkpoint checkpoint(store, survey(session, store, Prefer::Neither));
     Verdict verdict;
     const std::vector<ResultNode> matched =
-        checkpoint.match(session, target, {.partial = true, .cast = options.cast}, verdict);
+        checkpoint.match(session, target, {.ignores_missing = true, .ignores_unexpected = true, .cast = options.cast, .from_rank = options.from_rank}, verdict);
     if (!verdict.missing.empty()) {
       fail("the checkpoint lacks ", short_list(verdict.missing), "; list() gives the saved names");
     }
@@ -99,7 +100,10 @@ Report load(const std::filesystem::path& path, const Tensors& into, const Rank& 
     }
     require_elements(session, checkpoint, destinations, options.memory);
     checkpoint.read(session, destinations, nullptr, options.memory);
+    unverified = checkpoint.finish_checks(session, options.memory);
   });
+  report.unverified_bytes = unverified;
+  return report;
 }
 
 Tensors list(const std::filesystem::path& path, const Rank& rank, const Options& options) {

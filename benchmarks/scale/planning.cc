@@ -6,6 +6,7 @@
 
 #include "engine/agenda.h"
 #include "engine/audit.h"
+#include "engine/replicas.h"
 #include "engine/planning.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
@@ -26,16 +27,32 @@ class SlowClock final : public Clock {
 };
 
 Fingerprints fingerprints_of(const State& state) {
-  return fingerprint_early(state, nullptr, {}, [] {});
+  return Fingerprinter(state, nullptr, 0, [] {}).take(arrays_compared_first(state, false));
 }
 
-/// What the rank would report after writing its agenda.
+/// What one rank reports after the plan is made.
+struct Evidence {
+  ReplicaComparison::Digests replicas;
+  std::vector<WrittenFile> written;
+};
+
+/// The state has no memory for its large tensors, so all replicas get one fingerprint.
+ReplicaComparison::Digests digests_of(const State& state, int rank, const Manifest& plan,
+                                      const Fingerprints& known) {
+  const ReplicaComparison comparison(plan, state, rank, known);
+  Fingerprints taken(state.arrays.size());
+  for (const int array : comparison.arrays()) {
+    taken[array].assign(state.arrays[array].shards.size(), Fingerprint{1, 2, 3});
+  }
+  return comparison.digest(taken);
+}
+
 Evidence evidence_of(const State& state, int rank, const Manifest& plan,
                      const PlacedItems& placed) {
-  Agenda agenda(plan, state, nullptr, fingerprints_of(state), {rank});
+  const Fingerprints prints = fingerprints_of(state);
+  const Agenda agenda(plan, state, prints, {}, {rank});
   std::map<int, WrittenFile> files;
   for (const Duty& duty : agenda.duties) {
-    for (const Duty::Comparison& one : duty.comparisons) agenda.replicas.push_back({one.id, 0});
     for (const Duty::Write& write : duty.writes) {
       const int number = plan.file_of(write.id);
       WrittenFile& file = files[number];
@@ -46,7 +63,7 @@ Evidence evidence_of(const State& state, int rank, const Manifest& plan,
       file.size = file.index_offset += plan.piece_bytes(write.id);
     }
   }
-  Evidence evidence{{}, std::move(agenda.replicas)};
+  Evidence evidence{digests_of(state, rank, plan, prints), {}};
   for (auto& [number, file] : files) {
     file.index_crc = static_cast<std::uint32_t>(Clock::system().random());
     evidence.written.push_back(std::move(file));
@@ -95,13 +112,14 @@ class Simulation {
       });
     } else {
       session.start();
-      attend_planning(session, std::move(descriptions_[rank]), kLanes, options);
+      attend_planning(session, {std::move(descriptions_[rank]), kLanes}, options);
     }
     done_.arrive_and_wait();
 
     std::string text;
     const Cost proof = cost_of([&] {
-      text = audit(session, *plan_, evidence_[rank], false,
+      ReplicaComparison::find_divided_groups(session, evidence_[rank].replicas);
+      text = audit(session, *plan_, evidence_[rank].written,
                    [&]() -> const PlacedItems& { return dcp_index_.placed; });
     });
     session.finish();
@@ -115,7 +133,7 @@ class Simulation {
   void plan(Session& session, const SaveOptions& options) {
     cost_.plan = cost_of([&] {
       session.start();
-      plan_ = plan_save(session, std::move(descriptions_[0]), kLanes, options).manifest;
+      plan_ = plan_save(session, {std::move(descriptions_[0]), kLanes}, options).manifest;
     });
     cost_.dcp_index = cost_of([&] { dcp_index_ = build_dcp_index(*plan_); });
     cost_.dcp_index_bytes = std::ssize(dcp_index_.pickle);

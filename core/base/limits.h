@@ -116,10 +116,12 @@ inline constexpr std::chrono::seconds kDeletePatience{5};
 inline constexpr std::chrono::seconds kMountCacheLife{65};  // NFS's and gcsfuse's default is 60
 inline constexpr int kGcsfuseStreams = 4;  // it stages any further file on the local disk
 
-// Comparing replicas.
+// Replicas that differ. On another layout, so small a tensor or value takes the lowest rank's.
 inline constexpr std::int64_t kSmallBytes = kMiB;
-inline constexpr std::int64_t kSampleWindows = 64;
-inline constexpr std::int64_t kSampleWindowBytes = kKiB;
+
+// Of a foreign chunk that was read in part, the rest is read for the sake of its checksum if that is
+// no more than this, or no more than the part.
+inline constexpr std::int64_t kChecksumOnlyBytes = 8 * kMiB;
 
 // The command's tools.
 inline constexpr std::int64_t kToolMemory = 128 * kMiB;
@@ -137,6 +139,7 @@ inline constexpr std::int64_t kListedElements = 4;
 inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store hangs up at 8 MiB
 inline constexpr std::int64_t kMessageParts = 4096;          // each of that size
 inline constexpr std::chrono::seconds kDefaultTimeout{1800};
+inline constexpr int kHeartbeatsPerTimeout = 8;  // of a call that waits while there is progress
 inline constexpr std::chrono::microseconds kShortestSleep{50};
 inline constexpr std::chrono::milliseconds kPollInterval{50};
 inline constexpr std::chrono::milliseconds kShortestAbortCheckInterval{5};

@@ -5,12 +5,12 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "base/crc32.h"
+#include "base/fingerprint.h"
 
 namespace shardkeep {
 namespace {
 
-constexpr std::size_t kPartDigestBytes = sizeof(std::uint64_t) + sizeof(std::uint32_t);
+constexpr std::size_t kPartDigestBytes = 2 * sizeof(std::uint64_t);
 
 }  // namespace
 
@@ -28,8 +28,9 @@ Pool Pool::of(const std::vector<Parts>& messages) {
 std::string Pool::digest(const Parts& message) {
   std::string digest;
   for (const std::string& part : message) {
-    append_as<std::uint64_t>(digest, std::hash<std::string>{}(part));
-    append_as<std::uint32_t>(digest, crc32(bytes_of(part)));
+    const Fingerprint print = Fingerprint::of(bytes_of(part));
+    append_as<std::uint64_t>(digest, print.low);
+    append_as<std::uint64_t>(digest, print.high);
   }
   return digest;
 }

@@ -1,13 +1,12 @@
-// What one rank has to write and to compare in a save, and where that lies.
+// What one rank has to write in a save, and where that lies.
 #pragma once
 
 #include <atomic>
 #include <functional>
-#include <optional>
 #include <vector>
 
-#include "engine/replicas.h"
 #include "engine/staging.h"
+#include "plan/merge.h"
 
 namespace shardkeep {
 
@@ -18,19 +17,11 @@ struct Duty {
     int lane;
     int shard;
   };
-  /// A shard is known to the other ranks by its first piece.
-  struct Comparison {
-    PieceId id;
-    int shard;
-    Box box;
-  };
   std::vector<Write> writes;
-  std::vector<Comparison> comparisons;
 };
 
 struct AgendaOptions {
   int rank = 0;
-  bool compare_in_full = false;
   std::int64_t wave_bytes = 0;
 };
 
@@ -41,10 +32,9 @@ class Agenda {
   using Task = std::function<void(const Waves::Wave&, std::size_t, const std::atomic<bool>&)>;
 
   Agenda() = default;
-  /// `compared` is from fingerprint_early(). It samples the replicas that would otherwise have to
-  /// leave their device only to be compared.
-  Agenda(const Manifest& manifest, const State& state, Stager* stager, const Fingerprints& compared,
-         const AgendaOptions& options);
+  /// `prints` are those that the plan was made with, and `copies` are the plan's.
+  Agenda(const Manifest& manifest, const State& state, const Fingerprints& prints,
+         const std::vector<LocalCopy>& copies, const AgendaOptions& options);
 
   /// Leaves out a portion with nothing to do.
   void add(Portion portion, Duty duty);
@@ -55,18 +45,13 @@ class Agenda {
   }
 
   /// Stages the portions in waves. For each wave it runs `tasks` tasks, each on a thread of its
-  /// own, and makes the comparisons, which end up in `replicas`.
+  /// own.
   void run(Stager* stager, std::size_t tasks, const Task& task, const Poll& poll);
 
   std::vector<Portion> portions;
   std::vector<Duty> duties;
-  std::vector<Replica> replicas;
 
  private:
-  void add_piecewise(const Manifest& manifest, int array, int number, const LocalArray& source,
-                     const Duty& duty);
-  void add_replicas(const std::vector<std::vector<Fingerprint>>& prints);
-
   AgendaOptions options_;
 };
 

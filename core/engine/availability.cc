@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
 #include <unordered_set>
 
-#include "base/crc32.h"
 #include "format/file_names.h"
 
 namespace shardkeep {
@@ -120,50 +118,6 @@ int Availability::source(int file, int writer, int rank, int attempt) const {
     tried.push_back(leaders_[other]);
   }
   return kNone;
-}
-
-std::string sample_file(Store& store, const std::string& name) {
-  const auto file = open_if_present(store, name);
-  if (!file) return "";
-  const std::int64_t bytes = std::min(file->size(), limits::kBlockBytes);
-  std::vector<FileReader::Range> windows(limits::kFileSampleWindows, {0, bytes});
-  for (std::int64_t i = 0; i < std::ssize(windows); ++i) {
-    windows[i].first = (file->size() - bytes) * i / (std::ssize(windows) - 1);
-  }
-  file->expect(windows);
-  std::string sample = std::to_string(file->size());
-  for (const FileReader::Range& window : windows) {
-    append_as<std::uint32_t>(sample, crc32(bytes_of(read_range(*file, window.first, bytes))));
-  }
-  return sample;
-}
-
-void fail_for_twins(const std::string& name, int one_rank, int another_rank) {
-  fail("rank ", one_rank, " and rank ", another_rank, " see a different ",
-       name.empty() ? "file" : name,
-       ", so their hosts hold different checkpoints; remove the stale one");
-}
-
-void require_same_files(Session& session, Store& store, const Manifest& manifest, bool is_leader) {
-  std::vector<std::pair<int, std::string>> samples;
-  const Listing listing = is_leader ? Listing::of(store.list("")) : Listing{};
-  const std::unordered_set<std::string> listed(listing.stock_data.begin(),
-                                               listing.stock_data.end());
-  for (int file = 0; file < std::ssize(manifest.files); ++file) {
-    if (!listed.contains(manifest.file_name(file))) continue;
-    session.poll()();
-    samples.emplace_back(file, sample_file(store, manifest.file_name(file)));
-  }
-  session.exchange(samples, [&](const auto& all) {
-    std::map<int, std::pair<int, std::string>> first_seen;
-    for (int rank = 0; rank < std::ssize(all); ++rank) {
-      for (const auto& [file, sample] : all[rank]) {
-        const auto& first = first_seen.try_emplace(file, rank, sample).first->second;
-        if (first.second != sample) fail_for_twins(manifest.file_name(file), first.first, rank);
-      }
-    }
-    return 0;
-  });
 }
 
 }  // namespace shardkeep

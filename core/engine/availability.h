@@ -52,13 +52,4 @@ class Availability {
 FileRanges find_absent_files(Store& store, const Manifest& manifest,
                              std::optional<std::vector<std::string>> data_names);
 
-/// Tells foreign files of one name apart, by their size and a sample. Empty if there is no such
-/// file.
-std::string sample_file(Store& store, const std::string& name);
-
-[[noreturn]] void fail_for_twins(const std::string& name, int one_rank, int another_rank);
-
-/// Stock DCP reuses names, so a host may have kept a data file of an earlier save. Collective.
-void require_same_files(Session& session, Store& store, const Manifest& manifest, bool is_leader);
-
 }  // namespace shardkeep

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "engine/directory.h"
 #include "engine/fetch.h"
+#include "engine/matching.h"
 #include "engine/store_scope.h"
 #include "foreign/zip.h"
 #include "foreign/zstd.h"
@@ -17,17 +17,6 @@
 
 namespace shardkeep {
 namespace {
-
-/// Joins one list of every rank's findings, keeping the order and each item once.
-template <typename T>
-void join(const std::vector<Findings>& all, std::vector<T> Findings::* list, Findings& joined) {
-  std::unordered_set<T> seen;
-  for (const Findings& findings : all) {
-    for (const T& item : findings.*list) {
-      if (seen.insert(item).second) (joined.*list).push_back(item);
-    }
-  }
-}
 
 void require_fit(const Manifest& manifest, const LocalArray& array, int source) {
   const DType& stored = *manifest.arrays.at(source).dtype;
@@ -48,10 +37,11 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
     const LocalArray& array = destinations.arrays[i];
     const int source = destinations.sources.at(i);
     if (!array.holds_elements()) continue;
-    if (array.staged_bytes == 0) {
-      const auto [entry, is_new] = source_by_identity.emplace(array.identity(), source);
+    if (std::string identity = array.identity(); !identity.empty()) {
+      const auto [entry, is_new] = source_by_identity.emplace(std::move(identity), source);
       if (entry->second != source) shadowed.push_back(source);
-      if (!is_new) continue;
+      // On a device, a framework may have to be told of each.
+      if (!is_new && (array.staged_bytes == 0 || entry->second != source)) continue;
     }
     order.push_back(i);
   }
@@ -112,48 +102,28 @@ std::string Checkpoint::present_to_planner(const Session& session, bool with_con
 }
 
 void Checkpoint::select(const Selection& selection) {
-  manifest_.nodes = apply_selection(manifest_.nodes, selection);
+  std::vector<Node> selected = apply_selection(manifest_.nodes, selection);
+  original_nodes_ = std::exchange(manifest_.nodes, std::move(selected));
+  excluded_ = selection.excluded;
+  tree_.reset();
 }
+
+const TreeIndex& Checkpoint::tree() { return tree_ ? *tree_ : tree_.emplace(manifest_.nodes); }
 
 std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
                                           const MatchOptions& options, Verdict& verdict) const {
   session.enter("checking the state");
   check_shards(target);
-  Match match = match_state(manifest_, target, {session.rank(), session.size()}, options);
-  if (session.exchange(static_cast<int>(match.findings.has_moved),
-                       [](const auto& all) { return std::ranges::max(all) > 0; })) {
-    match = match_state(manifest_, target, {session.rank(), session.size(), true}, options);
-  }
-  Findings joined;
-  const auto gather = [&](const Pool& pool) {
-    std::vector<Findings> all;
-    for (const std::string& part : pool.parts) all.push_back(wire::decode<Findings>(part));
-    for (const auto list : {&Findings::errors, &Findings::missing, &Findings::cast,
-                            &Findings::from_lowest_rank, &Findings::by_number}) {
-      join(all, list, joined);
-    }
-    join(all, &Findings::passed_over, joined);
-    join(all, &Findings::not_chosen, joined);
-    joined.has_match = std::ranges::any_of(all, &Findings::has_match);
-    std::vector<int> nodes = joined.passed_over;
-    nodes.insert(nodes.end(), joined.not_chosen.begin(), joined.not_chosen.end());
-    return std::pair(nodes, nodes.empty() ? judge(manifest_, joined, options) : Verdict{});
-  };
-  std::vector<int> doubtful;
-  std::tie(doubtful, verdict) = session.exchange_pooled({wire::encode(match.findings)}, gather);
-  if (doubtful.empty()) return std::move(match.result);
-  std::vector<int> asked;
-  std::ranges::copy_if(doubtful, std::back_inserter(asked),
-                       [&](int node) { return match.asked.at(node); });
-  verdict = session.exchange(asked, [&](const auto& all) {
-    std::unordered_set<int> by_any;
-    for (const std::vector<int>& nodes : all) by_any.insert(nodes.begin(), nodes.end());
-    for (auto* nodes : {&joined.passed_over, &joined.not_chosen}) {
-      std::erase_if(*nodes, [&](int node) { return by_any.contains(node); });
-    }
-    return judge(manifest_, joined, options);
-  });
-  return std::move(match.result);
+  return agree_on_match(session, manifest_, target, options, {excluded_, &original_nodes()},
+                        verdict);
+}
+
+std::int64_t Checkpoint::finish_checks(Session& session, std::int64_t memory,
+                                       ChunkChecksums::Effort effort) {
+  if (manifest_.format == Format::Own) return 0;
+  const StoreScope scope(session, *store_);
+  session.enter("verifying the data");
+  return checksums_.settle(session, *store_, manifest_, availability_, memory, effort);
 }
 
 bool Checkpoint::may_have_opaque_pieces() const {
@@ -225,7 +195,7 @@ void Checkpoint::with_reader(Session& session, std::int64_t memory,
                              const std::function<void(Reader&)>& work) {
   const StoreScope scope(session, *store_);
   session.enter("reading data");
-  Reader reader(session, *store_, manifest_, availability_, memory, tallies_);
+  Reader reader(session, *store_, manifest_, availability_, memory, checksums_);
   try {
     work(reader);
   } catch (const Error& error) {
@@ -270,12 +240,13 @@ std::vector<Want> Checkpoint::wants_of(std::span<const Portion> portions,
   return wants;
 }
 
-std::string Checkpoint::assemble_item(PieceId id, std::vector<std::string> parts) const {
+std::string Checkpoint::assemble_item(PieceId id, std::vector<std::string> parts) {
   const Placement& placement = locator_.at(id);
   if (!placement.pickle.empty()) {
     std::vector<std::pair<std::string, std::string>> storages;
     storages.reserve(parts.size());
     for (std::size_t i = 0; i < parts.size(); ++i) {
+      if (!placement.storages[i].second.crc) checksums_.count_unchecked(std::ssize(parts[i]));
       storages.emplace_back(placement.storages[i].first, std::move(parts[i]));
     }
     return frame_value(placement.pickle, storages);
@@ -283,7 +254,12 @@ std::string Checkpoint::assemble_item(PieceId id, std::vector<std::string> parts
   std::string item = placement.is_compressed ? decompress_zstd(parts[0], manifest_.piece_bytes(id))
                                              : std::move(parts[0]);
   // A planner may store other bytes than a zip, and those have no checksum.
-  if (manifest_.format != Format::Own && Zip::begins(item)) verify_zip(item);
+  if (manifest_.format == Format::Own) return item;
+  if (Zip::begins(item)) {
+    verify_zip(item);
+  } else {
+    checksums_.count_unchecked(std::ssize(item));
+  }
   return item;
 }
 

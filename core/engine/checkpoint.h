@@ -55,6 +55,12 @@ class Checkpoint {
 
   /// From here on, the saved tree is as the selection has it.
   void select(const Selection& selection);
+  /// The saved tree as it was before that.
+  [[nodiscard]] const std::vector<Node>& original_nodes() const {
+    return original_nodes_.empty() ? manifest_.nodes : original_nodes_;
+  }
+  /// Of the saved tree as it is now.
+  const TreeIndex& tree();
 
   /// Pairs `target` with the saved tree, and throws unless that succeeds on all ranks.
   std::vector<ResultNode> match(Session& session, const State& target, const MatchOptions& options,
@@ -79,24 +85,27 @@ class Checkpoint {
   void read_items(Session& session, const std::vector<PieceId>& pieces, std::int64_t memory,
                   const std::function<void(std::size_t, std::string)>& take);
 
-  /// See Reader::complete_tallies.
-  void finish_checks(Session& session) {
-    with_reader(session, limits::kReadBytes, [](Reader& reader) { reader.complete_tallies(); });
-  }
+  /// After the last read of a foreign checkpoint: checks the chunks that were read in parts. Returns
+  /// the bytes, of all ranks together, that were read and could not be checked.
+  std::int64_t finish_checks(Session& session, std::int64_t memory,
+                             ChunkChecksums::Effort effort = ChunkChecksums::Effort::Reasonable);
 
  private:
   void with_reader(Session& session, std::int64_t memory, const std::function<void(Reader&)>& work);
   std::set<PieceId> locate(Reader& reader, const Destinations& destinations);
   [[nodiscard]] std::vector<Want> wants_of(std::span<const Portion> portions,
                                            const std::vector<int>& sources) const;
-  [[nodiscard]] std::string assemble_item(PieceId id, std::vector<std::string> parts) const;
+  [[nodiscard]] std::string assemble_item(PieceId id, std::vector<std::string> parts);
 
   Store* store_;
   Manifest manifest_;
   Availability availability_;
   bool has_rival_;
   Locator locator_;
-  Reader::Tallies tallies_;
+  ChunkChecksums checksums_;
+  std::vector<Node> original_nodes_;
+  std::optional<TreeIndex> tree_;
+  std::vector<std::string> excluded_;
 };
 
 }  // namespace shardkeep

@@ -139,6 +139,7 @@ class PeerExchange {
           receive = {server, inbox_, incoming[i].bytes};
         }
         link.exchange(send, receive, session_->poll());
+        session_->note_progress();
         if (receive) empty_inbox(incoming[i]);
       }
     }
@@ -244,6 +245,7 @@ void fetch(Session& session, Store& store, const Manifest& manifest,
     }
     perform(request, read, [&] {
       readers[context.thread].read(read.range, out);
+      session.note_progress();
       request.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
     });
   });

@@ -7,6 +7,7 @@
 #include "format/dcp_names.h"
 #include "format/manifest_json.h"
 #include "plan/balance.h"
+#include "plan/version_choice.h"
 
 namespace shardkeep {
 namespace {
@@ -14,9 +15,12 @@ namespace {
 /// What a rank adds to its description, besides its machine.
 struct Means {
   Lanes lanes;
+  bool has_uncompared_copies = false;
   std::vector<std::uint64_t> cached;
 
-  static auto fields(auto& self) { return std::tie(self.lanes, self.cached); }
+  static auto fields(auto& self) {
+    return std::tie(self.lanes, self.has_uncompared_copies, self.cached);
+  }
 };
 
 struct Answer {
@@ -25,12 +29,33 @@ struct Answer {
   Dims value_sizes;
   // Otherwise:
   std::string manifest;
-  std::vector<std::string> warnings;
+  // In both cases:
+  PlanFindings findings;
 
   static auto fields(auto& self) {
-    return std::tie(self.token, self.value_sizes, self.manifest, self.warnings);
+    return std::tie(self.token, self.value_sizes, self.manifest, self.findings);
   }
 };
+
+/// The warning for nodes that were found to have versions. It names the keys and the ranks.
+std::string describe_differences(const Manifest& manifest, const std::vector<int>& differing) {
+  const auto children = list_children(manifest.nodes);
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<std::string>> names_by_holders;
+  for (const int node : differing) {
+    names.push_back(in_quotes(dotted_name(manifest.nodes, node)));
+    if (names.size() > limits::kItemsInMessage) continue;
+    names_by_holders[describe_holders(manifest, children[node])].push_back(names.back());
+  }
+  std::string text = concat("ranks hold different values under ", short_list(names));
+  for (const auto& [holders, some] : names_by_holders) {
+    text += concat("; ", names_by_holders.size() > 1 ? "for " + short_list(some) + " " : "",
+                   "there are ", holders);
+  }
+  return text +
+         ". Each version is stored, and goes back to its ranks on the same layout. If this is "
+         "meant, wrap such state in shardkeep.PerRank";
+}
 
 /// Rank 0's part.
 class Planner {
@@ -51,6 +76,7 @@ class Planner {
         Dims{max_lanes_, options.piece_bytes, options.block_bytes, options.bytes_per_lane});
     premises.put(std::pair(options.lenient, options.is_deduplicated));
     premises.put(hosts_);
+    premises.put(has_uncompared_copies());
     premises_ = premises.take() + premises_of(census_);
   }
 
@@ -60,7 +86,7 @@ class Planner {
         return std::ranges::count(one.cached, plan->token) > 0;
       };
       if (plan->premises == premises_ && std::ranges::all_of(means_, has_it)) {
-        return Answer{plan->token, value_sizes(plan->value_sources, census_), "", plan->warnings};
+        return Answer{plan->token, value_sizes(plan->value_sources, census_), "", plan->findings};
       }
     }
     return std::nullopt;
@@ -76,14 +102,18 @@ class Planner {
     assign_writers(out.manifest, hosts_, {max_lanes_, options_->bytes_per_lane});
     out.premises = std::move(premises_);
     out.value_sources = std::move(merged.value_sources);
-    if (merged.differing.empty()) return;
-    out.warnings.push_back(
-        concat("ranks hold different values under ", short_list(merged.differing),
-               "; each rank's is stored, and goes back to it at the same world size. Wrap such "
-               "state in shardkeep.PerRank to say that this is meant"));
+    out.findings.local_copies = std::move(merged.local_copies);
+    out.findings.has_unproved_replicas = merged.has_unproved_replicas || has_uncompared_copies();
+    if (!merged.differing.empty()) {
+      out.findings.warnings.push_back(describe_differences(out.manifest, merged.differing));
+    }
   }
 
  private:
+  [[nodiscard]] bool has_uncompared_copies() const {
+    return std::ranges::any_of(means_, &Means::has_uncompared_copies);
+  }
+
   void limit_lanes() {
     std::vector<int> ranks_on_host(hosts_.size());
     for (const int host : hosts_) ++ranks_on_host[host];
@@ -103,9 +133,10 @@ class Planner {
 };
 
 /// On rank 0, a new plan goes to `fresh`.
-Answer ask(Session& session, Pool::Parts parts, Lanes lanes, const SaveOptions& options,
+Answer ask(Session& session, PlanRequest request, const SaveOptions& options,
            const PlanCache::Plans& cached, CachedPlan& fresh) {
-  Means means{lanes, {}};
+  Pool::Parts& parts = request.description;
+  Means means{request.lanes, request.has_uncompared_copies, {}};
   for (const auto& plan : cached) means.cached.push_back(plan->token);
   parts.push_back(wire::encode(means));
   parts.push_back(options.machine);
@@ -116,31 +147,30 @@ Answer ask(Session& session, Pool::Parts parts, Lanes lanes, const SaveOptions& 
     return Answer{session.clock().random(),
                   {},
                   session.size() > 1 ? encode_manifest(fresh.manifest) : "",
-                  fresh.warnings};
+                  fresh.findings};
   });
 }
 
 }  // namespace
 
-Plan plan_save(Session& session, Pool::Parts description, Lanes lanes, const SaveOptions& options) {
+Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options) {
   const PlanCache::Plans cached = options.plans ? options.plans->all() : PlanCache::Plans{};
   const auto fresh = std::make_shared<CachedPlan>();
-  Answer answer = ask(session, std::move(description), lanes, options, cached, *fresh);
+  Answer answer = ask(session, std::move(request), options, cached, *fresh);
   const auto known = std::ranges::find(cached, answer.token, &CachedPlan::token);
   const bool is_cached = known != cached.end();
   if (!is_cached && session.rank() != 0) fresh->manifest = decode_manifest(answer.manifest);
   fresh->token = answer.token;
   const std::shared_ptr<const CachedPlan> plan = is_cached ? *known : fresh;
   if (options.plans) options.plans->use(plan);
-  Plan result{std::make_shared<Manifest>(plan->manifest), std::move(answer.warnings)};
+  Plan result{std::make_shared<Manifest>(plan->manifest), std::move(answer.findings)};
   if (is_cached) resize_values(*result.manifest, answer.value_sizes);
   return result;
 }
 
-void attend_planning(Session& session, Pool::Parts description, Lanes lanes,
-                     const SaveOptions& options) {
+void attend_planning(Session& session, PlanRequest request, const SaveOptions& options) {
   CachedPlan unused;
-  ask(session, std::move(description), lanes, options, {}, unused);
+  ask(session, std::move(request), options, {}, unused);
 }
 
 }  // namespace shardkeep

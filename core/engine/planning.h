@@ -19,18 +19,26 @@ struct Lanes {
   static auto fields(auto& self) { return std::tie(self.per_host, self.per_rank); }
 };
 
+/// What one rank brings to the planning.
+struct PlanRequest {
+  /// From describe().
+  Pool::Parts description;
+  Lanes lanes;
+  /// See has_uncompared_copies().
+  bool has_uncompared_copies = false;
+};
+
 struct Plan {
   /// It lacks its id, and the sizes and checksums of its files.
   std::shared_ptr<Manifest> manifest;
-  std::vector<std::string> warnings;
+  PlanFindings findings;
 };
 
-/// Collective, in two rounds. `description` is from describe().
-Plan plan_save(Session& session, Pool::Parts description, Lanes lanes, const SaveOptions& options);
+/// Collective, in two rounds.
+Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options);
 
 /// The same for a rank other than 0 that will not look at the plan. A simulation has thousands of
 /// them in one process, where they share one.
-void attend_planning(Session& session, Pool::Parts description, Lanes lanes,
-                     const SaveOptions& options);
+void attend_planning(Session& session, PlanRequest request, const SaveOptions& options);
 
 }  // namespace shardkeep

@@ -55,13 +55,13 @@ void decompress_and_scatter(const Read::Span& span, Bytes data, const DType& dty
 }  // namespace
 
 Reader::Reader(Session& session, Store& store, const Manifest& manifest,
-               const Availability& availability, std::int64_t memory, Tallies& tallies)
+               const Availability& availability, std::int64_t memory, ChunkChecksums& checksums)
     : session_(&session),
       store_(&store),
       manifest_(&manifest),
       availability_(&availability),
       memory_(memory),
-      tallies_(&tallies) {}
+      checksums_(&checksums) {}
 
 std::string Reader::path_of(int file) const { return store_->path_of(manifest_->file_name(file)); }
 
@@ -95,10 +95,28 @@ std::size_t Reader::agree_on_turns(std::size_t needed) {
   return session_->exchange(needed, [](const auto& all) { return std::ranges::max(all); });
 }
 
+std::vector<Read> Reader::plan(const std::vector<Want>& wants) const {
+  return plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_));
+}
+
 void Reader::fill(const std::vector<Want>& wants) {
+  std::vector<Read> reads = plan(wants);
+  for (const Read& read : reads) {
+    for (const Read::Span& span : read.spans) {
+      const Placement& stored = *span.source.placement;
+      // A compressed item is checked whole, once it is decompressed.
+      if (stored.block_crcs == nullptr && !stored.extent.crc && !stored.is_compressed) {
+        checksums_->count_unchecked(span.end - span.begin);
+      }
+    }
+  }
+  perform(std::move(reads));
+}
+
+void Reader::perform(std::vector<Read> reads) {
   session_->poll()();
   const Clock::Duration start = session_->clock().now();
-  Fetch request{plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_)),
+  Fetch request{std::move(reads),
                 [this](const Read& read, Bytes bytes) { deliver(read, bytes); }};
   request.has_company = has_company_;
   std::int64_t bytes = 0;
@@ -143,7 +161,7 @@ void Reader::fetch_from_any_copy(Fetch& request) {
       return;
     request.reads = std::move(again);
     failures.clear();
-    tallies_->clear();
+    checksums_->forget_blocks();
   }
 }
 
@@ -191,7 +209,7 @@ void Reader::read_wave(std::span<const Bundle> bundles,
       wants.push_back({{bundles[i].id, &view.box, &placement}, &view});
     }
   }
-  fill(wants);
+  perform(plan(wants));
 }
 
 void Reader::deliver(const Read& read, Bytes bytes) {
@@ -219,7 +237,7 @@ void Reader::verify(const Read::Span& span, Bytes data) {
     const std::uint32_t crc = crc32(data.subspan(at - span.begin, std::min(block, span.end - at)));
     const bool has_blocks = placement.block_crcs != nullptr;
     if (has_blocks ? crc == placement.block_crcs[at / block]
-                   : tally(placement.extent, at / block, crc)) {
+                   : checksums_->add(span.source.id, placement.extent, at / block, crc, block)) {
       continue;
     }
     const char* whole = manifest_->format == Format::Own ? "index" : "zip entry";
@@ -228,46 +246,6 @@ void Reader::verify(const Read::Span& span, Bytes data) {
                  manifest_->array_names()[span.source.id.array],
                  ", fails its checksum; restore the file, or load an earlier checkpoint");
   }
-}
-
-void Reader::complete_tallies() {
-  const std::int64_t block_bytes = manifest_->block_bytes;
-  while (!tallies_->empty()) {
-    const Tally open = tallies_->begin()->second;
-    const Extent& extent = open.extent;
-    const auto file = store_->open(manifest_->file_name(extent.file));
-    for (std::int64_t block = 0; block < std::ssize(open.blocks); ++block) {
-      if (open.blocks[block]) continue;
-      session_->poll()();
-      const std::int64_t at = block * block_bytes;
-      const std::string bytes =
-          read_range(*file, extent.offset + at, std::min(block_bytes, extent.bytes - at));
-      if (tally(extent, block, crc32(bytes_of(bytes)))) continue;
-      fail_damaged(path_of(extent.file), " is damaged: the zip entry at byte ", extent.offset,
-                   " fails its checksum; `shardkeep verify` names its keys");
-    }
-  }
-}
-
-/// False if this block is the last of its extent to be read, and the extent fails its checksum.
-bool Reader::tally(const Extent& extent, std::int64_t block, std::uint32_t crc) {
-  const std::int64_t block_bytes = manifest_->block_bytes;
-  std::unique_lock lock(mutex_);
-  const auto entry = tallies_->try_emplace({extent.file, extent.offset, extent.bytes}).first;
-  Tally& tally = entry->second;
-  tally.extent = extent;
-  tally.blocks.resize(ceil_div(extent.bytes, block_bytes));
-  if (!std::exchange(tally.blocks[block], crc)) ++tally.seen;
-  if (tally.seen < tally.blocks.size()) return true;
-  const auto complete = tallies_->extract(entry);
-  lock.unlock();
-  std::uint32_t whole = 0;
-  std::int64_t rest = extent.bytes;
-  for (const auto& one : complete.mapped().blocks) {
-    whole = crc32_combine(whole, one.value_or(0), std::min(rest, block_bytes));
-    rest -= block_bytes;
-  }
-  return whole == extent.crc;
 }
 
 }  // namespace shardkeep

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/chunk_checksums.h"
 #include "engine/fetch.h"
 #include "group/session.h"
 #include "plan/read_plan.h"
@@ -28,17 +29,8 @@ class Reader {
   /// Gets a bundle's position in the list, and the bytes of its extents.
   using Take = std::function<void(std::size_t, std::vector<std::string>)>;
 
-  /// The checksums of an extent's blocks that have been read so far.
-  struct Tally {
-    std::vector<std::optional<std::uint32_t>> blocks;
-    std::size_t seen = 0;
-    Extent extent;
-  };
-  /// By extent. They outlast a call, so that an extent that takes several is checked all the same.
-  using Tallies = std::map<std::tuple<int, std::int64_t, std::int64_t>, Tally>;
-
   Reader(Session& session, Store& store, const Manifest& manifest, const Availability& availability,
-         std::int64_t memory, Tallies& tallies);
+         std::int64_t memory, ChunkChecksums& checksums);
 
   /// A collective barrier, at which the ranks learn if another on their machine reads some of the
   /// same pieces. Those then share one read from the disk, through the page cache.
@@ -47,14 +39,11 @@ class Reader {
   /// How often to call fill(), given this rank's need. One that is done must go on serving peers.
   std::size_t agree_on_turns(std::size_t needed);
 
+  /// Elements that have no checksum are counted as unchecked.
   void fill(const std::vector<Want>& wants);
 
   /// Reads as many at a time as the memory allows. `take` runs on the caller's thread, in order.
   void read_bundles(const std::vector<Bundle>& bundles, const Take& take);
-
-  /// Reads the rest of each extent that has one checksum and was read in part. For a rank that has
-  /// all files.
-  void complete_tallies();
 
   /// Runs `work`, which concerns a piece, and names the file and the key in any error from it.
   // NOLINTNEXTLINE(modernize-use-nodiscard): some work has no result
@@ -71,10 +60,11 @@ class Reader {
  private:
   [[nodiscard]] std::string path_of(int file) const;
   void read_wave(std::span<const Bundle> bundles, std::vector<std::vector<std::string>>& out);
+  [[nodiscard]] std::vector<Read> plan(const std::vector<Want>& wants) const;
+  void perform(std::vector<Read> reads);
   void fetch_from_any_copy(Fetch& request);
   void deliver(const Read& read, Bytes bytes);
   void verify(const Read::Span& span, Bytes data);
-  [[nodiscard]] bool tally(const Extent& extent, std::int64_t block, std::uint32_t crc);
 
   Session* session_;
   Store* store_;
@@ -82,7 +72,7 @@ class Reader {
   const Availability* availability_;
   std::int64_t memory_;
   std::mutex mutex_;
-  Tallies* tallies_;
+  ChunkChecksums* checksums_;
   bool has_company_ = false;
 };
 

@@ -1,58 +1,82 @@
-// Comparing data that should be equal on all who hold it.
+// Proves that replicas are equal, or finds that they are not, by a fingerprint of every byte.
 //
-// Values and whole tensors are compared before planning, so that those which differ can be stored
-// per rank. Other shards are compared while they are written, when they are in host memory anyway.
+// Values and small whole tensors often differ between ranks, so they get their fingerprints before
+// the plan is made. Of any other shard, only the plan shows whether it has replicas. Those that do
+// are compared then, and if any differ, the save is planned again with a version for each.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "engine/staging.h"
 #include "format/manifest.h"
+#include "group/session.h"
 #include "plan/outline.h"
 
 namespace shardkeep {
 
-/// Of every byte if `in_full` or the shard is small, and otherwise of an evenly spread sample.
-/// `part` is the shard or a row-major run of it. Its `bytes` are those that were looked at.
-Fingerprint fingerprint(const View& part, const Box& shard, bool in_full);
+/// Takes the fingerprints of a state's shards, wherever they lie. Its arguments must outlive it.
+class Fingerprinter {
+ public:
+  /// `wave_bytes` bounds what is staged at once, of arrays that their device cannot hash.
+  Fingerprinter(const State& state, Stager* stager, std::int64_t wave_bytes, Poll poll)
+      : state_(&state), stager_(stager), wave_bytes_(wave_bytes), poll_(std::move(poll)) {}
 
-/// The elements at which the windows of a large shard's sample start.
-Dims sample_starts(std::int64_t shard_bytes, std::int64_t element_bytes);
+  /// Fingerprints for all shards of these arrays, and for no others.
+  [[nodiscard]] Fingerprints take(const std::vector<int>& arrays) const;
 
-/// From the fingerprints of two runs that follow each other.
-Fingerprint join(const Fingerprint& first, const Fingerprint& second);
+ private:
+  void take_on_device(const std::vector<int>& arrays, Fingerprints& out) const;
+  void take_on_host(const std::vector<int>& arrays, Fingerprints& out) const;
 
-struct EarlyComparison {
-  bool in_full = false;
-  /// With no other rank, tensors have nothing to be compared with.
-  bool is_alone = false;
-  std::int64_t wave_bytes = 0;
-  /// Large tensors on a device take part too, so that those which differ can be kept per rank.
-  bool keeps_all = false;
+  const State* state_;
+  Stager* stager_;
+  std::int64_t wave_bytes_;
+  Poll poll_;
 };
 
-Fingerprints fingerprint_early(const State& state, Stager* stager, const EarlyComparison& how,
-                               const Poll& poll);
+/// The arrays that get their fingerprints before the plan is made. A rank that `is_alone` has no
+/// one to compare tensors with, but the plan still needs the sizes of its values.
+std::vector<int> arrays_compared_first(const State& state, bool is_alone);
 
-/// One replica of a shard, which is known by its first piece.
-struct Replica {
-  PieceId id;
-  std::uint32_t crc = 0;
+/// Whether this rank holds some box twice, on two devices, and has not yet compared the two.
+bool has_uncompared_copies(const State& state, const Fingerprints& known);
 
-  static auto fields(auto& self) { return std::tie(self.id, self.crc); }
+/// One rank's part in comparing the replicas that a plan has taken for equal without proof.
+class ReplicaComparison {
+ public:
+  /// For each group of holders, a fingerprint of all that this rank has in common with just that
+  /// group. A group is there twice if this rank's own devices differ.
+  using Digests = std::vector<std::pair<int, Fingerprint>>;
+
+  /// `known` are the fingerprints that the plan was made with.
+  ReplicaComparison(const Manifest& plan, const State& state, int rank, const Fingerprints& known);
+
+  /// The state's arrays that have a replicated shard.
+  [[nodiscard]] const std::vector<int>& arrays() const { return arrays_; }
+
+  /// `taken` has the fingerprints of arrays().
+  [[nodiscard]] Digests digest(const Fingerprints& taken) const;
+
+  /// Collective, in one round whose messages do not grow with the tensors. Returns the groups of
+  /// holders in which some replica differs, in ascending order.
+  static std::vector<int> find_divided_groups(Session& session, const Digests& own);
+
+  /// Adds to `known` the fingerprints that a new plan needs: those of the shards in these groups.
+  void report(const std::vector<int>& divided, const Fingerprints& taken,
+              Fingerprints& known) const;
+
+ private:
+  struct Replica {
+    int array;  // of the state
+    int shard;
+    /// The other ranks know the shard by its first piece.
+    PieceId first_piece;
+    int group;
+  };
+
+  std::vector<Replica> replicas_;
+  std::vector<int> arrays_;
 };
-
-/// Groups of holders, each with a digest of all that a rank has in common with just that group.
-using ReplicaDigests = std::vector<std::pair<int, std::uint64_t>>;
-ReplicaDigests digest_replicas(const Manifest& manifest, const std::vector<Replica>& replicas);
-/// From the digests of all ranks: the groups in which they differ, in ascending order.
-std::vector<int> find_divided_groups(ReplicaDigests digests);
-
-/// From each rank's replicas: for each array in which some differ, "'w' (ranks 0, 2)".
-std::vector<std::string> find_differing(const Manifest& manifest,
-                                        const std::vector<std::vector<Replica>>& by_rank);
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "engine/audit.h"
+#include "engine/replicas.h"
 #include "engine/second_copy.h"
 #include "engine/store_scope.h"
 #include "engine/write_data.h"
@@ -43,15 +44,25 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
   const std::int64_t wave_bytes = staging_bytes(options_.memory - store_bytes() -
                                                 (limits::kFilesPerRank * limits::kWriteBytes)) /
                                   2;
-  const bool in_full = options_.compare_in_full;
-  const Fingerprints prints = fingerprint_early(
-      state, stager, {in_full, session.size() == 1, wave_bytes, options_.lenient && in_full},
-      session.poll());
-  Plan plan = plan_save(session, describe(state, prints),
-                        lanes_for(store, options_.threads, store_bytes()), options_);
+  const Fingerprinter fingerprinter(state, stager, wave_bytes, session.poll());
+  Fingerprints prints = fingerprinter.take(arrays_compared_first(state, session.size() == 1));
+  const auto make_plan = [&] {
+    const Lanes lanes = lanes_for(store, options_.threads, store_bytes());
+    return plan_save(session, {describe(state, prints), lanes, has_uncompared_copies(state, prints)},
+                     options_);
+  };
+  Plan plan = make_plan();
+  if (plan.findings.has_unproved_replicas) {
+    session.enter("comparing replicas");
+    const ReplicaComparison comparison(*plan.manifest, state, session.rank(), prints);
+    const Fingerprints taken = fingerprinter.take(comparison.arrays());
+    const auto divided = ReplicaComparison::find_divided_groups(session, comparison.digest(taken));
+    comparison.report(divided, taken, prints);
+    if (!divided.empty()) plan = make_plan();
+  }
   manifest_ = std::move(plan.manifest);
-  session.warn(plan.warnings);
-  agenda_ = {*manifest_, state, stager, prints, {session.rank(), in_full, wave_bytes}};
+  session.warn(plan.findings.warnings);
+  agenda_ = {*manifest_, state, prints, plan.findings.local_copies, {session.rank(), wave_bytes}};
 }
 
 std::int64_t Save::store_bytes() const {
@@ -120,6 +131,7 @@ void Save::open_directory() {
   manifest_->replaces = std::move(all.stock_indexes);
   manifest_->copies = all.copies;
   manifest_->label = options_.label;
+  manifest_->storage_meta = options_.storage_meta;
 }
 
 const DcpIndex& Save::dcp_index() {
@@ -141,17 +153,15 @@ void Save::write() {
   };
   session_->enter("writing data");
   discard_on_failure({});
-  auto written = write_data(*session_, *store_, *manifest_, agenda_, stager_, store_bytes());
+  const auto written = write_data(*session_, *store_, *manifest_, agenda_, stager_, store_bytes());
 
   const bool makes_copies = manifest_->copies > 1;
   if (rank != 0 && !makes_copies) session_->allow_commit();
-  commit_.manifest.text =
-      audit(*session_, *manifest_, {std::move(written), std::move(agenda_.replicas)},
-            options_.lenient, [&]() -> const PlacedItems& { return dcp_index().placed; });
+  commit_.manifest.text = audit(*session_, *manifest_, written,
+                                [&]() -> const PlacedItems& { return dcp_index().placed; });
   if (!makes_copies) return;
-  if (!make_second_copies(*session_, *store_,
-                          decode_manifest(session_->offer(commit_.manifest.text, true)), options_,
-                          discard_on_failure)) {
+  const Manifest complete = decode_manifest(session_->offer(commit_.manifest.text, true));
+  if (!make_second_copies(*session_, *store_, complete, written, options_, discard_on_failure)) {
     session_->warn(
         {"there is no second copy, as all ranks see the same directory; copies=2 is "
          "for directories that are private to each host"});

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/agenda.h"
 #include "engine/commit.h"
 #include "engine/planning.h"
 #include "engine/snapshot.h"
@@ -23,7 +24,7 @@ struct SaveResult {
 /// it, and `store` the session too, which may use it to take back a failed save.
 class Save {
  public:
-  /// Collective. Plans the save, and touches no storage.
+  /// Collective. Plans the save and compares the replicas, and touches no storage.
   Save(Session& session, Store& store, const State& state, Stager* stager, SaveOptions options);
 
   /// Optional. After both, neither the state nor the stager's thread is needed any more.

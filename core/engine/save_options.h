@@ -14,17 +14,15 @@ namespace shardkeep {
 
 struct SaveOptions {
   std::int64_t memory = limits::kDefaultMemory;
-  /// Compare large replicas byte for byte, not by a sample.
-  bool compare_in_full = false;
-  /// As stock DCP: replicas that differ do not fail the save. They get a warning.
+  /// See MergeOptions for both.
   bool lenient = false;
-  /// See MergeOptions.
   bool is_deduplicated = false;
   std::shared_ptr<PlanCache> plans = {};
 
   // Rank 0's apply, of these and the next.
   int copies = 1;
   std::optional<StepLabel> label = {};
+  std::optional<StorageMeta> storage_meta = {};
 
   // Tests set these, to meet every boundary with little data, and to stand for many machines.
   std::int64_t piece_bytes = limits::kPieceBytes;

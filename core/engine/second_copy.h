@@ -5,15 +5,17 @@
 #include <vector>
 
 #include "engine/save_options.h"
+#include "format/data_file.h"
 #include "group/session.h"
 #include "store/store.h"
 
 namespace shardkeep {
 
-/// Collective, once all data files are durable. `before_writing` is told the files that this rank
-/// will receive. Returns false if there was none to copy, as all ranks see them all.
+/// Collective, once all data files are durable. `written` are this rank's. `before_writing` is told
+/// the files that this rank will receive. Throws unless each copy arrives with the checksum that
+/// its writer computed. Returns false if there was none to copy, as all ranks see them all.
 bool make_second_copies(Session& session, Store& store, const Manifest& manifest,
-                        const SaveOptions& options,
+                        const std::vector<WrittenFile>& written, const SaveOptions& options,
                         const std::function<void(const std::vector<int>&)>& before_writing);
 
 }  // namespace shardkeep

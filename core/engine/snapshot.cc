@@ -28,10 +28,10 @@ void copy_part(const View& source, const Box& piece, std::byte* target, std::int
   }
 }
 
-/// Makes the comparisons, and copies the arrays that a device hands over only whole.
+/// Copies the arrays that a device hands over only whole.
 void stage_the_rest(Agenda& agenda, const Manifest& manifest, Stager& stager,
                     const std::map<PieceId, std::byte*>& targets, const Poll& poll) {
-  const std::size_t threads = targets.empty() ? 0 : usable_threads();
+  const std::size_t threads = usable_threads();
   const auto copy = [&](const Waves::Wave& wave, std::size_t thread, const auto& /*cancelled*/) {
     for (std::size_t i = wave.begin + thread; i < wave.end; i += threads) {
       for (const auto& [id, lane, shard] : agenda.duties[i].writes) {
@@ -78,7 +78,7 @@ Snapshot::Snapshot(Agenda& agenda, const Manifest& manifest, const State& state,
       }
       View copy = View::packed(piece, *array.dtype, target);
       copy.opaque_bytes = manifest.opaque_bytes(id);
-      copied.add({number, 0, {std::move(copy)}, 0}, {{{id, lane, 0}}, {}});
+      copied.add({number, 0, {std::move(copy)}, 0}, {{{id, lane, 0}}});
       target += room_for(manifest, id);
     }
     if (array.staged_bytes == 0 || array.is_sliceable) agenda.duties[i].writes.clear();
@@ -88,7 +88,6 @@ Snapshot::Snapshot(Agenda& agenda, const Manifest& manifest, const State& state,
 
   agenda.drop_idle();
   if (!agenda.duties.empty()) stage_the_rest(agenda, manifest, stager, staged_whole, poll);
-  copied.replicas = std::move(agenda.replicas);
   agenda = std::move(copied);
 }
 

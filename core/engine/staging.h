@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/fingerprint.h"
 #include "base/workers.h"
 #include "plan/state.h"
 
@@ -47,8 +48,9 @@ class Stager {
   /// failure.
   virtual void release(const std::vector<Portion*>& wave) = 0;
 
-  /// Of a sliceable shard in row-major order: `elements` from each start on, all back to back.
-  virtual std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) = 0;
+  /// The first level of the fingerprint, computed on the device: for each of these arrays and each
+  /// of its shards in turn, the sums of all blocks of its elements in row-major order.
+  virtual std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) = 0;
 
   /// Memory for a snapshot, on a page boundary. It must last until the save has ended.
   virtual std::byte* reserve(std::int64_t bytes) = 0;

@@ -4,8 +4,10 @@
 #include <map>
 
 #include "engine/directory.h"
+#include "engine/file_identity.h"
 #include "engine/store_scope.h"
 #include "foreign/discover.h"
+#include "format/dcp_index.h"
 #include "format/manifest_json.h"
 #include "format/whole_files.h"
 
@@ -257,7 +259,7 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   if (!choice.id.empty()) {
     found.manifest = share_manifest(session, store, choice, std::move(notes.manifest_text));
     std::erase_if(choice.leads, [&](const Lead& lead) {
-      return std::ranges::count(found.manifest.replaces, lead.fingerprint) > 0;
+      return is_replaced_index(found.manifest, lead.fingerprint);
     });
     found.has_rival = !choice.leads.empty();
   }
@@ -270,8 +272,8 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
   }
   found.availability = Availability::agree(session, store, found.manifest, leadership,
                                            std::move(notes.data_names[found.manifest.id]));
-  if (found.manifest.format == Format::StockDcp && found.availability.is_partial()) {
-    require_same_files(session, store, found.manifest, is_leader);
+  if (found.manifest.format != Format::Own && !leadership.is_united) {
+    require_same_files(session, store, found.manifest, found.availability, is_leader);
   }
   return found;
 }

@@ -40,7 +40,8 @@ std::vector<WrittenFile> write_data(Session& session, Store& store, const Manife
     if (!writers[i]) {
       const FilePlan plan{data_file_bytes(manifest, pieces_in(agenda, lane)),
                           std::max<std::int64_t>(store_bytes / std::ssize(files), 1)};
-      writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i], plan);
+      writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i], plan,
+                                                    [&session] { session.note_progress(); });
     }
     write_lane(agenda, *writers[i], lane, wave, cancelled);
     if (wave.end == agenda.duties.size() && !cancelled) written[i] = writers[i]->finish();

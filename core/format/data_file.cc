@@ -51,10 +51,11 @@ std::int64_t data_file_bytes(const Manifest& manifest, const std::vector<PieceId
 }
 
 DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int number,
-                               const FilePlan& plan)
+                               const FilePlan& plan, std::function<void()> on_progress)
     : store_(&store),
       manifest_(&manifest),
-      file_(store.create(data_file_name(manifest.id, number), plan)) {
+      file_(store.create(data_file_name(manifest.id, number), plan)),
+      on_progress_(std::move(on_progress)) {
   written_.number = number;
 }
 
@@ -122,7 +123,12 @@ MutableBytes DataFileWriter::room(std::int64_t wanted) {
   return chunk;
 }
 
-void DataFileWriter::flush() { file_->append(buffer_.slice(0, std::exchange(buffered_, 0))); }
+void DataFileWriter::flush() {
+  const Bytes bytes = buffer_.slice(0, std::exchange(buffered_, 0));
+  if (manifest_->copies > 1) written_.crc = crc32(bytes, written_.crc);
+  file_->append(bytes);
+  on_progress_();
+}
 
 WrittenFile DataFileWriter::finish() {
   std::string index(kIndexMagic);

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -40,13 +41,17 @@ struct WrittenFile {
   std::int64_t index_offset = 0;
   std::uint32_t index_crc = 0;
   std::vector<Item> items;
+  /// Of all its bytes. Only if it will be copied to another host, which checks the copy with this.
+  std::uint32_t crc = 0;
 };
 
 /// Elements are copied to a buffer, and checksummed and written from there. So the checksums
 /// hold even if another thread changes the tensor meanwhile.
 class DataFileWriter {
  public:
-  DataFileWriter(Store& store, const Manifest& manifest, int number, const FilePlan& plan);
+  /// `on_progress` is called each time that the store has taken some bytes.
+  DataFileWriter(Store& store, const Manifest& manifest, int number, const FilePlan& plan,
+                 std::function<void()> on_progress);
 
   /// `source` contains the piece. If `cancelled` is set, the writer must not be used further.
   void add(PieceId id, const View& source, const std::atomic<bool>& cancelled);
@@ -62,6 +67,7 @@ class DataFileWriter {
   Store* store_;
   const Manifest* manifest_;
   std::unique_ptr<FileWriter> file_;
+  std::function<void()> on_progress_;
   Buffer buffer_{limits::kWriteBytes};
   std::int64_t buffered_ = 0;
   WrittenFile written_;

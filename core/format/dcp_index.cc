@@ -1,9 +1,11 @@
 #include "format/dcp_index.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/crc32.h"
 #include "base/error.h"
+#include "base/fingerprint.h"
 #include "format/file_names.h"
 #include "format/pickle_writer.h"
 #include "format/torch_item.h"
@@ -52,7 +54,7 @@ class IndexWriter {
       table("planner_data", &IndexWriter::path);
       table("storage_data", &IndexWriter::locate);
       word("storage_meta");
-      out_.none();
+      storage_meta();
       word("version");
       out_.string("1.0.0");
     });
@@ -100,6 +102,31 @@ class IndexWriter {
     word(field);
     out_.dict([&] {
       for (Entry& entry : entries_) (this->*write_entry)(entry);
+    });
+  }
+
+  void storage_meta() {
+    if (!manifest_->storage_meta) {
+      out_.none();
+      return;
+    }
+    const StorageMeta& meta = *manifest_->storage_meta;
+    object(kMetadataModule, "StorageMeta", [&] {
+      word("checkpoint_id");
+      if (meta.is_path) {
+        out_.global("pathlib", "PosixPath");
+        out_.call([&] { out_.string(meta.checkpoint_id); });
+      } else {
+        out_.string(meta.checkpoint_id);
+      }
+      word("save_id");
+      out_.string(meta.save_id);
+      word("load_id");
+      out_.none();
+      word("modules");
+      out_.list([&] {
+        for (const std::string& module : meta.modules) out_.string(module);
+      });
     });
   }
 
@@ -258,7 +285,16 @@ bool is_stock_dcp_index(std::string_view head) {
 }
 
 std::string dcp_index_fingerprint(std::string_view index) {
-  return concat(index.size(), ":", to_hex(crc32(bytes_of(index)), 8));
+  return concat(index.size(), ":", to_hex(crc32(bytes_of(index)), 8), ":",
+                Fingerprint::of(bytes_of(index)).hex());
+}
+
+bool is_replaced_index(const Manifest& manifest, const std::string& fingerprint) {
+  // The first release recorded just the size and the CRC.
+  const std::string size_and_crc = fingerprint.substr(0, fingerprint.rfind(':'));
+  return std::ranges::any_of(manifest.replaces, [&](const std::string& recorded) {
+    return recorded == fingerprint || recorded == size_and_crc;
+  });
 }
 
 }  // namespace shardkeep

@@ -36,4 +36,7 @@ bool is_stock_dcp_index(std::string_view head);
 /// How a manifest remembers an index that it replaced.
 std::string dcp_index_fingerprint(std::string_view index);
 
+/// Whether the stock index with this fingerprint lay in the directory before `manifest` was saved.
+bool is_replaced_index(const Manifest& manifest, const std::string& fingerprint);
+
 }  // namespace shardkeep

@@ -82,6 +82,15 @@ struct StepLabel {
   std::optional<double> metric = {};  // finite
 };
 
+/// What a save through DCP's interface says of itself in .metadata, as stock DCP does.
+struct StorageMeta {
+  std::string checkpoint_id;
+  /// Whether Python has that as a Path, and not as a str.
+  bool is_path = false;
+  std::string save_id;
+  std::vector<std::string> modules;
+};
+
 struct Manifest {
   Format format = Format::Own;
   std::string id;
@@ -90,6 +99,7 @@ struct Manifest {
   /// Above one, hosts that have the same file may each have a copy of their own.
   int copies = 1;
   std::optional<StepLabel> label;
+  std::optional<StorageMeta> storage_meta;
   std::int64_t block_bytes = limits::kBlockBytes;
   std::vector<Node> nodes;
   /// Set if keys collide once flattened, so that DCP cannot be told the nesting.

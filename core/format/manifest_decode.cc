@@ -96,6 +96,11 @@ class ManifestReader {
     out_.flat_names = json.at("flat_names");
     out_.replaces = json.at("replaces");
     if (json.contains("copies")) out_.copies = int_in(json["copies"], 1, limits::kRanks, "copies");
+    if (json.contains("storage_meta")) {
+      const Json& meta = json["storage_meta"];
+      out_.storage_meta = {meta.at("checkpoint_id"), meta.at("is_path"), meta.at("save_id"),
+                           meta.at("modules")};
+    }
     if (json.contains("step")) {
       StepLabel& label = out_.label.emplace();
       label.step = number_in(json["step"], 0, std::numeric_limits<std::int64_t>::max(), "step");
@@ -223,7 +228,10 @@ class ManifestReader {
     const std::size_t count = keys.size();
     const auto kinds = words(json.at("kind"), "kind");
     const auto types = words(json.at("type"), "type");
-    require(count > 0 && kinds.size() == count && types.size() == count, "tree");
+    const auto notes =
+        json.contains("note") ? words(json["note"], "note") : std::vector<std::string_view>(count);
+    require(count > 0 && kinds.size() == count && types.size() == count && notes.size() == count,
+            "tree");
     const Dims parents = lists_.column(json, "parent", count, kNone, std::ssize(keys));
     const Dims holders = lists_.column(json, "holders", count, 0, std::ssize(out_.groups));
     const Dims arrays = lists_.column(json, "array", count, kNone, std::ssize(out_.arrays));
@@ -235,6 +243,7 @@ class ManifestReader {
       Node& node = out_.nodes.emplace_back(
           static_cast<int>(parents[i]), Key{}, kind_named(kinds[i]), std::string(types[i]),
           static_cast<int>(arrays[i]), static_cast<int>(holders[i]));
+      node.note = notes[i];
       require(node.array == kNone
                   ? !is_leaf(node.kind)
                   : out_.arrays[node.array].is_value == (node.kind != NodeKind::Tensor),

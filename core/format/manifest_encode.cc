@@ -110,6 +110,9 @@ Json encode_nodes(const std::vector<Node>& nodes) {
   Json json;
   json["kind"] = encode_words(nodes, [](const Node& node) { return kind_name(node.kind); });
   json["type"] = encode_words(nodes, [](const Node& node) { return std::string_view(node.type); });
+  if (std::ranges::any_of(nodes, [](const Node& node) { return !node.note.empty(); })) {
+    json["note"] = encode_words(nodes, [](const Node& node) { return std::string_view(node.note); });
+  }
   json["parent"] = encode_column(nodes, &Node::parent);
   json["holders"] = encode_column(nodes, &Node::holders);
   json["array"] = encode_column(nodes, &Node::array);
@@ -141,6 +144,12 @@ std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile
   if (const auto& label = manifest.label) {
     json["step"] = label->step;
     if (label->metric) json["metric"] = *label->metric;
+  }
+  if (const auto& meta = manifest.storage_meta) {
+    json["storage_meta"] = {{"checkpoint_id", meta->checkpoint_id},
+                            {"is_path", meta->is_path},
+                            {"save_id", meta->save_id},
+                            {"modules", meta->modules}};
   }
   json["groups"] = encode_groups(manifest.groups);
   json["layouts"] = encode_layouts(manifest.layouts);

@@ -53,6 +53,14 @@ constexpr bool has_versions(NodeKind kind) { return kind >= NodeKind::PerRank; }
 std::string_view kind_name(NodeKind kind);
 NodeKind kind_named(std::string_view name);
 
+/// The note on an optimizer's list of groups. Those of pipeline stages are meant to differ.
+inline constexpr std::string_view kGroupsNote = "parameter groups";
+/// The note on a moment that is whole on each rank, however its parameter is sharded.
+inline constexpr std::string_view kPlainNote = "plain";
+/// Begins the note on an optimizer whose parameters have a module's names. The module's own dotted
+/// name follows, which is empty if theirs start at the root of the state.
+inline constexpr std::string_view kOptimizerNote = "optimizer of:";
+
 struct Node {
   int parent = kNone;
   Key key;
@@ -66,10 +74,16 @@ struct Node {
   // Only in a manifest:
   int holders = kNone;                  // the group of ranks that saved this node
   std::optional<std::string> dcp_name;  // the name of `array` in DCP's index, if it is listed
-  bool is_left_out = false;             // by a load that selects other keys
+
+  /// What the save knew of its part in an optimizer, if any. docs/format.md lists the notes.
+  std::string note = {};
+
+  // Only after a load has selected or renamed keys:
+  bool is_left_out = false;
+  int origin = kNone;  // its number in the tree as it was saved
 
   static auto fields(auto& self) {
-    return std::tie(self.parent, self.key, self.kind, self.type, self.array);
+    return std::tie(self.parent, self.key, self.kind, self.type, self.array, self.note);
   }
 };
 

@@ -23,14 +23,19 @@ Session::Session(Group& group, Call call, SessionOptions options)
       next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval),
       store_poll_([this] {
         options_.interrupt();
+        follow_own_progress();
         check_deadline(", waiting for the rendezvous store, which rank 0 normally hosts");
       }),
       poll_([this] {
         options_.interrupt();
+        follow_own_progress();
+        follow_others_progress();
         check_trouble();
         if (clock().now() >= std::min(next_abort_check_, deadline_)) check_abort();
         check_deadline("");
-      }) {}
+      }),
+      last_poll_(clock().now()),
+      next_heartbeat_(last_poll_ + (options_.timeout / limits::kHeartbeatsPerTimeout)) {}
 
 std::vector<int> Session::followers() const {
   std::vector<int> ranks(size_ - 1);
@@ -55,7 +60,7 @@ void Session::start() {
     const Roll roll = exchange(Arrival{call_, number, history.abandoned}, call_roll);
     if (std::ranges::count(roll.late, rank_) > 0) {
       id_.clear();  // the others go on, in a new session
-      fail("the other ranks gave up on this call before this one made it; raise timeout=");
+      fail("the other ranks gave up on this call before this one made it; ", how_to_wait_longer());
     }
     if (roll.number > std::numeric_limits<std::int64_t>::max() / 2) fail("a message is malformed");
     started_ = roll.late.empty();
@@ -101,6 +106,7 @@ void Session::welcome(const std::vector<int>& ranks, const Group::Values& nonces
 
 std::string Session::round(std::string message, Replies replies,
                            const std::function<Messages(const Messages&)>& decide) {
+  note_progress();
   const std::string topic = std::to_string(round_);
   const std::string reply_topic = topic + "/reply";
   if (rank_ != 0) {
@@ -227,6 +233,37 @@ Link& Session::link() {
   return *link_;
 }
 
+void Session::follow_own_progress() {
+  if (!options_.waits_for_progress) return;
+  const Clock::Duration now = clock().now();
+  // A long time without a poll was spent in the caller's own code, and not in waiting.
+  const bool was_busy = now - std::exchange(last_poll_, now) >
+                        std::max<Clock::Duration>(options_.timeout / 2, limits::kGrace / 4);
+  if (!has_progressed_.exchange(false) && !was_busy) return;
+  deadline_ = now + options_.timeout;
+  owes_heartbeat_ = true;
+}
+
+/// All ranks share one key. Each overwrites it now and then while it makes progress.
+void Session::follow_others_progress() {
+  const Clock::Duration now = clock().now();
+  if (!options_.waits_for_progress || id_.empty() || now < next_heartbeat_) return;
+  next_heartbeat_ = now + (options_.timeout / limits::kHeartbeatsPerTimeout);
+  if (std::exchange(owes_heartbeat_, false)) {
+    last_heartbeat_ = to_hex(clock().random(), 16);
+    mailbox_.post({{key("heartbeat"), last_heartbeat_}}, store_poll_);
+    return;
+  }
+  const std::string seen = mailbox_.peek({key("heartbeat")}, store_poll_).front().value_or("");
+  if (std::exchange(last_heartbeat_, seen) != seen) deadline_ = now + options_.timeout;
+}
+
+const char* Session::how_to_wait_longer() const {
+  return options_.waits_for_progress
+             ? "raise the process group's timeout or shardkeep.install(timeout=)"
+             : "raise timeout=";
+}
+
 void Session::check_deadline(const char* circumstance) const {
   if (clock().now() >= deadline_) throw time_out(circumstance);
 }
@@ -242,7 +279,8 @@ void Session::check_trouble() {
 
 Error Session::time_out(const std::string& circumstance) const {
   return Error(concat("timed out after ", std::chrono::duration<double>(options_.timeout).count(),
-                      " s", circumstance, "; raise timeout= if the work needs longer"),
+                      " s", options_.waits_for_progress ? " without progress" : "", circumstance,
+                      "; ", how_to_wait_longer(), " if the work needs longer"),
                Cause::TimedOut);
 }
 
@@ -270,7 +308,7 @@ void Session::fail_for_missing(std::vector<int> ranks) {
          "act alone");
   }
   fail(who, " did not finish ", phase_, " within ", seconds,
-       " s; look there for a crash or a hang, or raise timeout=");
+       " s; look there for a crash or a hang, or ", how_to_wait_longer());
 }
 
 void Session::warn(const std::vector<std::string>& warnings) {
@@ -360,6 +398,7 @@ void Session::part() {
     std::vector<int> awaited;
     std::ranges::set_difference(followers(), missing_, std::back_inserter(awaited));
     wait_until([&] { return (awaited = without_message("bye", awaited, poll)).empty(); }, poll);
+    if (options_.waits_for_progress) spent_.push_back(key("heartbeat"));
     for (std::string& name : keys("bye", followers())) spent_.push_back(std::move(name));
     mailbox_.erase(std::exchange(spent_, {}), poll);
   });

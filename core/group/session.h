@@ -6,6 +6,7 @@
 // under the session's abort key, which all others watch, also while they work.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -24,11 +25,13 @@
 namespace shardkeep {
 
 struct SessionOptions {
-  /// For the whole call.
+  /// For the whole call, unless `waits_for_progress`.
   Clock::Duration timeout = limits::kDefaultTimeout;
   /// Throws to interrupt the call.
   Poll interrupt = [] {};
   Clock* clock = &Clock::system();
+  /// If so, the call times out only once no rank has made progress for so long.
+  bool waits_for_progress = false;
 };
 
 /// What all ranks together have moved.
@@ -83,6 +86,9 @@ class Session {
 
   /// This rank has written or read so much, from `start` until now.
   void count(std::int64_t bytes, Clock::Duration start);
+
+  /// This rank has moved some bytes. Any thread may call it.
+  void note_progress() { has_progressed_.store(true, std::memory_order_relaxed); }
 
   /// Throws once the deadline has passed, the caller interrupts, or another rank has failed.
   [[nodiscard]] const Poll& poll() const { return poll_; }
@@ -180,7 +186,10 @@ class Session {
   void wait_until(const std::function<bool()>& done, const Poll& poll) const;
   std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
                                    const Poll& poll);
+  void follow_own_progress();
+  void follow_others_progress();
   void check_deadline(const char* circumstance) const;
+  [[nodiscard]] const char* how_to_wait_longer() const;
   [[nodiscard]] Error time_out(const std::string& circumstance) const;
   void check_trouble();
   void give_notice(const Error& error);
@@ -204,6 +213,13 @@ class Session {
   Poll store_poll_;  // the deadline and the interrupt, while the group is slow to answer
   Poll poll_;        // these, and the other ranks
   std::string phase_ = "starting";
+
+  // Only if it waits for progress:
+  std::atomic<bool> has_progressed_ = false;
+  Clock::Duration last_poll_;
+  Clock::Duration next_heartbeat_;
+  bool owes_heartbeat_ = false;
+  std::string last_heartbeat_;  // of any rank, as this one last saw it
 
   std::string id_;
   int round_ = 0;

@@ -8,6 +8,7 @@
 
 #include "format/manifest.h"
 #include "plan/state.h"
+#include "plan/version_choice.h"
 
 namespace shardkeep {
 
@@ -15,10 +16,13 @@ namespace shardkeep {
 enum class PerRankPolicy : std::uint8_t { Refuse, Skip, All };
 
 struct MatchOptions {
-  /// Keys may go unmatched on either side.
-  bool partial = false;
+  /// The state may have keys that the checkpoint lacks.
+  bool ignores_missing = false;
+  /// The checkpoint may have keys that no rank asks for.
+  bool ignores_unexpected = false;
   bool cast = false;
   PerRankPolicy per_rank = PerRankPolicy::Refuse;
+  FromRank from_rank = {};
   /// As stock DCP, but with a warning: cast, and pass over saved keys that nobody asks for.
   bool lenient = false;
   /// With `lenient`: those warnings are errors.
@@ -35,6 +39,8 @@ struct ResultNode {
   int target = kNone;
   /// Whether the target's own object is filled, or else replaced.
   bool in_place = false;
+  /// The saved node that it comes from, if any.
+  int saved = kNone;
 };
 
 /// What one rank found wrong or doubtful. Texts are ready for a message, but `missing` has
@@ -46,33 +52,58 @@ struct Findings {
   std::vector<std::string> from_lowest_rank;
   /// Keys that go back by rank number although the ranks are rearranged.
   std::vector<std::string> by_number;
+  /// The dotted names of PerRank state that is left as it is.
+  std::vector<std::string> skipped;
   /// Saved nodes that this rank passes over. Another rank may yet ask for them.
   std::vector<int> passed_over;
   /// The same, where leaving them out is a choice and no mistake.
   std::vector<int> not_chosen;
-  /// Whether it asks, by key, for a node that only other ranks saved.
-  bool has_moved = false;
+  /// The exclusions that apply to keys of the state which the checkpoint lacks.
+  std::vector<std::string> used_exclusions;
   /// Whether it asks for any leaf that was saved.
   bool has_match = false;
 
   static auto fields(auto& self) {
     return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.by_number,
-                    self.passed_over, self.not_chosen, self.has_moved, self.has_match);
+                    self.skipped, self.passed_over, self.not_chosen, self.used_exclusions,
+                    self.has_match);
+  }
+};
+
+/// How the layout differs from the one that saved. Each rank finds some of it in a first match. If
+/// any does, all match again, knowing what all have found.
+struct LayoutChanges {
+  // Whether a rank asks, by key, for what only other ranks saved:
+  bool has_moved_keys = false;
+  bool has_moved_tensors = false;
+  /// Whether an object was handed keys that may be those of another rank's.
+  bool has_handed_keys = false;
+  /// The nodes of the kind Differs that are now cut in another way, in ascending order.
+  std::vector<int> resharded = {};
+
+  static auto fields(auto& self) {
+    return std::tie(self.has_moved_keys, self.has_moved_tensors, self.has_handed_keys,
+                    self.resharded);
   }
 };
 
 struct Match {
   std::vector<ResultNode> result;
   Findings findings;
-  /// For each saved node, whether this rank asks for it.
+  LayoutChanges changes;
+  // For each saved node, whether this rank takes it; and whether its state has that key itself:
   std::vector<bool> asked;
+  std::vector<bool> claimed;
+  /// For each node of the state, the saved node that it stands for, or kNone.
+  std::vector<int> counterparts;
 };
 
 struct Loader {
   int rank = 0;
   int world_size = 1;
-  /// Set once any rank has moved: the keys are then spread over the ranks in a new way.
-  bool is_rearranged = false;
+  // Of all ranks together, from their first match:
+  LayoutChanges changes = {};
+  std::vector<bool> claimed = {};
 };
 
 /// A `target` without nodes asks for the whole saved tree.

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "plan/layout.h"
+#include "plan/versions.h"
 
 namespace shardkeep {
 namespace {
@@ -20,6 +21,8 @@ struct Claim {
 using Claims = std::vector<Claim>;
 /// Each Outline::Entry::tie of a tensor, with the group of ranks that have that.
 using Ties = std::vector<std::pair<int, int>>;
+/// Those, and the number of a version or kNone. Tied tensors have the same versions.
+using TiedVersion = std::pair<Ties, int>;
 
 template <typename T>
 int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
@@ -62,7 +65,7 @@ class Merger {
   [[nodiscard]] const Contents& contents_of(const Claim& claim, int rank) const {
     return census_->contents[section_of(claim).contents_of(rank)];
   }
-  [[nodiscard]] const std::optional<Fingerprint>& fingerprint(const Claim& claim, int rank) const {
+  [[nodiscard]] const BoxFingerprints& fingerprints(const Claim& claim, int rank) const {
     return contents_of(claim, rank).fingerprints.at(node_of(claim).array);
   }
   [[nodiscard]] const std::vector<Box>& boxes(const Claim& claim, int rank) const {
@@ -122,14 +125,20 @@ class Merger {
 
   int add_node(int parent, const Claims& claims, NodeKind kind) {
     const Node& first = node_of(claims.front());
-    out().nodes.push_back({parent,
-                           first.key,
-                           kind,
-                           has_versions(kind) ? "" : first.type,
-                           kNone,
-                           holders_of(claims),
-                           {}});
+    Node& node = out().nodes.emplace_back(parent, first.key, kind);
+    node.holders = holders_of(claims);
+    if (!has_versions(kind)) std::tie(node.type, node.note) = std::tie(first.type, first.note);
     return static_cast<int>(out().nodes.size()) - 1;
+  }
+
+  int add_differing(int parent, const Claims& claims) {
+    const int node = add_node(parent, claims, NodeKind::Differs);
+    int above = parent;
+    while (above != kNone && out().nodes[above].note != kGroupsNote) {
+      above = out().nodes[above].parent;
+    }
+    if (above == kNone) merged_.differing.push_back(node);
+    return node;
   }
 
   /// Returns whether the lowest rank has every key that the merged subtree has.
@@ -137,11 +146,14 @@ class Merger {
     order(claims);
     std::vector<Claims> versions = split_by_kind(claims);
     if (versions.size() == 1 && is_leaf(node_of(claims.front()).kind)) {
-      versions = split_by_contents(claims);
+      require_same_type(claims);
+      if (!are_all_alike(claims)) {
+        if (node_of(claims.front()).kind == NodeKind::Tensor) return add_versions(parent, claims);
+        versions = split_values(claims);
+      }
     }
     if (versions.size() == 1) return add(parent, claims);
-    merged_.differing.push_back(name_of(claims.front()));
-    const int node = add_node(parent, claims, NodeKind::Differs);
+    const int node = add_differing(parent, claims);
     const bool complete = merge(node, versions.front());
     for (std::size_t i = 1; i < versions.size(); ++i) merge(node, versions[i]);
     return complete;
@@ -188,40 +200,31 @@ class Merger {
     }
   }
 
-  /// A short cut that asks no single rank. It may say no although they are.
+  /// Whether the fingerprints show no difference. It is a short cut that asks no single rank, and
+  /// may say no although they are alike.
   bool are_all_alike(const Claims& claims) {
-    const auto& first = fingerprint(claims.front(), ranks_of(claims.front()).front());
-    return std::ranges::all_of(claims, [&](const Claim& claim) {
-      const std::vector<int>& distinct = section_of(claim).distinct_contents;
-      return distinct.size() <= ranks_of(claim).size() &&
-             std::ranges::all_of(distinct, [&](int contents) {
+    const auto& first = fingerprints(claims.front(), ranks_of(claims.front()).front());
+    return first.size() <= 1 && std::ranges::all_of(claims, [&](const Claim& claim) {
+             const std::vector<int>& distinct = section_of(claim).distinct_contents;
+             const auto is_alike = [&](int contents) {
                return census_->contents[contents].fingerprints.at(node_of(claim).array) == first;
-             });
-    });
+             };
+             return (first.empty() || distinct.size() <= ranks_of(claim).size()) &&
+                    std::ranges::all_of(distinct, is_alike);
+           });
   }
 
-  std::vector<Claims> split_by_contents(const Claims& claims) {
-    require_same_type(claims);
-    if (are_all_alike(claims)) return {claims};
-    std::map<Fingerprint, std::size_t> known;
-    std::vector<std::map<std::size_t, Ranks>> ranks(1);  // by version, then by claim
+  std::vector<Claims> split_values(const Claims& claims) {
+    std::map<BoxFingerprints, std::size_t> known;
+    std::vector<std::map<std::size_t, Ranks>> ranks;  // by version, then by claim
     for (std::size_t i = 0; i < claims.size(); ++i) {
       for (const int rank : ranks_of(claims[i])) {
-        const auto& print = fingerprint(claims[i], rank);
-        if (!print && !boxes(claims[i], rank).empty()) return {claims};  // compared while written
-        const std::size_t version =
-            print ? known.try_emplace(*print, known.size()).first->second : 0;
-        if (version == ranks.size()) ranks.emplace_back();
-        ranks[version][i].push_back(rank);
+        const auto [entry, is_new] = known.try_emplace(fingerprints(claims[i], rank), known.size());
+        if (is_new) ranks.emplace_back();
+        ranks[entry->second][i].push_back(rank);
       }
     }
     if (ranks.size() == 1) return {claims};
-    if (known.rbegin()->first.bytes > limits::kSmallBytes && !options_.lenient) {
-      fail(name_of(claims.front()), " differs between rank ", ranks_of(claims.front()).front(),
-           " and rank ", ranks[1].begin()->second.front(),
-           ", which hold it under the same key; give each rank's its own key, or wrap it in "
-           "shardkeep.PerRank");
-    }
     std::vector<Claims> versions(ranks.size());
     for (std::size_t version = 0; version < ranks.size(); ++version) {
       for (auto& [i, members] : ranks[version]) {
@@ -230,6 +233,38 @@ class Merger {
       }
     }
     return versions;
+  }
+
+  std::vector<TensorHolder> list_holders(const Claims& claims) {
+    std::vector<TensorHolder> holders;
+    for (const Claim& claim : claims) {
+      for (const int rank : ranks_of(claim)) {
+        holders.push_back({rank, &boxes(claim, rank), &fingerprints(claim, rank),
+                           contents_of(claim, rank).opaque_bytes_of(node_of(claim).array)});
+      }
+    }
+    std::ranges::sort(holders, {}, &TensorHolder::rank);
+    return holders;
+  }
+
+  /// Adds a tensor whose replicas may differ.
+  bool add_versions(int parent, const Claims& claims) {
+    std::vector<TensorVersion> versions = split_into_versions(list_holders(claims));
+    if (versions.size() == 1) return add(parent, claims);
+    const int differs = add_differing(parent, claims);
+    const Ties ties = find_ties(claims);
+    for (int number = 0; number < std::ssize(versions); ++number) {
+      TensorVersion& version = versions[number];
+      const Claims own{{claims.front().section, claims.front().node, group_of(version.ranks)}};
+      const int node = add_node(differs, own, NodeKind::Tensor);
+      const int layout = cut(claims.front(), std::move(version.held), version.opaque);
+      const int array = add_elements(claims.front(), layout, version.opaque, {ties, number});
+      out().nodes[node].array = array;
+      for (const auto& [rank, copy] : version.later_copies) {
+        merged_.local_copies.push_back({array, rank, copy});
+      }
+    }
+    return true;
   }
 
   bool add(int parent, const Claims& claims) {
@@ -288,18 +323,29 @@ class Merger {
   }
 
   int add_value(const Claim& claim, int holders) {
-    const auto& print = fingerprint(claim, ranks_of(claim).front());
-    if (!print) fail("the size of ", name_of(claim), " was not given");
+    const BoxFingerprints& prints = fingerprints(claim, ranks_of(claim).front());
+    if (prints.empty()) fail("the size of ", name_of(claim), " was not given");
     merged_.value_sources.emplace_back(section_of(claim).contents_of(ranks_of(claim).front()),
                                        node_of(claim).array);
     return add_array(dtype_named("uint8"), true,
-                     intern(Layout::whole({print->bytes}, holders), layouts_, out().layouts));
+                     intern(Layout::whole({prints[0].second.bytes}, holders), layouts_, out().layouts));
   }
 
+  /// Adds a tensor that has one version.
   int add_tensor(const Claims& claims) {
-    const DType& dtype = dtype_named(entry_of(claims.front()).dtype);
+    const Claim& first = claims.front();
     const OpaqueBoxes opaque = find_opaque(claims);
-    const int layout = layout_for(claims, dtype, opaque);
+    const int layout = layout_for(claims, opaque);
+    // Before a comparison, either all holders of a tensor give fingerprints or none does.
+    if (is_replicated_[layout] && fingerprints(first, ranks_of(first).front()).empty()) {
+      merged_.has_unproved_replicas = true;
+    }
+    return add_elements(first, layout, opaque, {find_ties(claims), kNone});
+  }
+
+  /// Returns a new array, or that of the tensor which this one is tied to.
+  int add_elements(const Claim& claim, int layout, const OpaqueBoxes& opaque, TiedVersion tie) {
+    const DType& dtype = dtype_named(entry_of(claim).dtype);
     if (!opaque.empty()) {
       const int array = add_array(dtype, false, layout);
       for (const Box& piece : out().layouts[layout].pieces.boxes()) {
@@ -307,9 +353,8 @@ class Merger {
       }
       return array;
     }
-    Ties ties = find_ties(claims);
-    if (ties.empty()) return add_array(dtype, false, layout);
-    const auto [entry, is_new] = tied_.try_emplace(std::move(ties), kNone);
+    if (tie.first.empty()) return add_array(dtype, false, layout);
+    const auto [entry, is_new] = tied_.try_emplace(std::move(tie), kNone);
     if (is_new) entry->second = add_array(dtype, false, layout);
     return entry->second;
   }
@@ -336,28 +381,20 @@ class Merger {
       return has_opaque_[claim.section];
     };
     if (std::ranges::none_of(claims, may_have_any)) return opaque;
-    for (const Claim& claim : claims) {
-      const int array = node_of(claim).array;
-      for (const int rank : ranks_of(claim)) {
-        const auto& listed = contents_of(claim, rank).opaque_bytes;
-        const auto found =
-            std::ranges::lower_bound(listed, array, {}, [](const auto& one) { return one.first; });
-        const bool is_listed = found != listed.end() && found->first == array;
-        for (std::size_t i = 0; i < boxes(claim, rank).size(); ++i) {
-          const std::int64_t bytes = is_listed ? found->second.at(i) : 0;
-          if (opaque.emplace(boxes(claim, rank)[i], bytes).first->second == bytes) continue;
-          fail("replicas of ", name_of(claim), " that should be equal differ in their class or ",
-               "attributes on rank ", rank, "; give each rank's its own key");
-        }
+    // Replicas of another size are not equal, which their comparison will show.
+    for (const TensorHolder& holder : list_holders(claims)) {
+      for (std::size_t i = 0; holder.opaque_bytes != nullptr && i < holder.boxes->size(); ++i) {
+        const std::int64_t bytes = holder.opaque_bytes->at(i);
+        if (bytes > 0) opaque.emplace((*holder.boxes)[i], bytes);
       }
     }
-    std::erase_if(opaque, [](const auto& box) { return box.second == 0; });
     return opaque;
   }
 
-  int layout_for(const Claims& claims, const DType& dtype, const OpaqueBoxes& opaque) {
+  int layout_for(const Claims& claims, const OpaqueBoxes& opaque) {
     // Opaque boxes are cut in their own way, which no other tensor can reuse.
-    Dims recipe{opaque.empty() ? dtype.size : -std::ssize(out().nodes)};
+    Dims recipe{opaque.empty() ? dtype_named(entry_of(claims.front()).dtype).size
+                               : -std::ssize(out().nodes)};
     // A rank has one shape under each cut.
     for (const Claim& claim : claims) {
       recipe.insert(recipe.end(), {claim.group, entry_of(claim).cut});
@@ -370,11 +407,23 @@ class Merger {
         for (const Box& box : boxes(claim, rank)) held.emplace_back(&box, rank);
       }
     }
+    return entry->second = cut(claims.front(), std::move(held), opaque);
+  }
+
+  /// Returns the layout for these boxes of the claim's tensor.
+  int cut(const Claim& claim, std::vector<HeldBox> held, const OpaqueBoxes& opaque) {
+    const Outline::Entry& tensor = entry_of(claim);
+    const std::int64_t elements = options_.piece_bytes / dtype_named(tensor.dtype).size;
+    bool is_replicated = false;
     Layout layout = cut_into_pieces(
-        {name_of(claims.front()), out().world_size, entry_of(claims.front()).shape,
-         std::max<std::int64_t>(options_.piece_bytes / dtype.size, 1)},
-        std::move(held), opaque, [&](Ranks ranks) { return group_of(std::move(ranks)); });
-    return entry->second = intern(std::move(layout), layouts_, out().layouts);
+        {name_of(claim), out().world_size, tensor.shape, std::max<std::int64_t>(elements, 1)},
+        std::move(held), opaque, [&](Ranks ranks) {
+          is_replicated |= ranks.size() > 1;
+          return group_of(std::move(ranks));
+        });
+    const int number = intern(std::move(layout), layouts_, out().layouts);
+    is_replicated_[number] = is_replicated;
+    return number;
   }
 
   const Census* census_;
@@ -388,47 +437,14 @@ class Merger {
   std::map<std::vector<int>, int> unions_;
   std::map<Layout, int> layouts_;
   std::map<Dims, int> layout_by_recipe_;
-  std::map<Ties, int> tied_;
+  std::map<int, bool> is_replicated_;  // by layout
+  std::map<TiedVersion, int> tied_;
 };
 
 }  // namespace
 
 Merged merge_states(const Census& census, const MergeOptions& options) {
   return Merger(census, options).run();
-}
-
-std::vector<int> find_sources(const State& state, const Manifest& manifest, int rank) {
-  const TreeIndex tree(manifest.nodes);
-  std::vector<int> sources(manifest.arrays.size(), kNone);
-  std::vector<int> counterparts;
-  for (const Node& node : state.nodes) {
-    const auto require = [&](bool holds) {
-      if (holds) return;
-      fail("the plan does not store ",
-           in_quotes(dotted_name(state.nodes, static_cast<int>(counterparts.size()))),
-           " as it was declared; this is a bug in shardkeep");
-    };
-    int saved = 0;
-    if (node.parent != kNone) {
-      const int parent = counterparts[node.parent];
-      saved = has_versions(manifest.nodes[parent].kind)
-                  ? manifest.version_of(tree.children(parent), rank)
-                  : tree.child(parent, node.key);
-    }
-    while (saved != kNone && manifest.nodes[saved].kind == NodeKind::Differs) {
-      saved = manifest.version_of(tree.children(saved), rank);
-    }
-    require(saved != kNone && manifest.nodes[saved].kind == node.kind);
-    const int array = manifest.nodes[saved].array;
-    if (is_leaf(node.kind) || (array != kNone && manifest.holders_of({array, 0})[0] == rank)) {
-      const LocalArray& local = state.arrays.at(node.array);
-      require(local.dtype == manifest.arrays[array].dtype &&
-              local.shape == manifest.layout_of(array).shape);
-      if (local.holds_elements()) sources[array] = node.array;
-    }
-    counterparts.push_back(saved);
-  }
-  return sources;
 }
 
 }  // namespace shardkeep

@@ -21,6 +21,21 @@ std::vector<Box> distinct_boxes(const LocalArray& array) {
   return boxes;
 }
 
+BoxFingerprints by_box(const LocalArray& array, const Fingerprints::value_type& by_shard) {
+  BoxFingerprints prints;
+  if (by_shard.empty()) return prints;
+  const std::vector<Box> boxes = distinct_boxes(array);
+  for (int box = 0; box < std::ssize(boxes); ++box) {
+    for (std::size_t shard = 0; shard < by_shard.size(); ++shard) {
+      const std::optional<Fingerprint>& print = by_shard[shard];
+      if (!print || array.shards[shard].box != boxes[box]) continue;
+      const std::pair entry(box, *print);
+      if (std::ranges::count(prints, entry) == 0) prints.push_back(entry);
+    }
+  }
+  return prints;
+}
+
 /// Outline::Entry::tie for each array.
 std::vector<int> find_ties(const State& state) {
   std::vector<int> ties(state.arrays.size());
@@ -93,7 +108,7 @@ class Describer {
     const Node& node = state_->nodes[number];
     const int parent = node.parent == kNone ? kNone : add_bare(node.parent);
     const auto added = static_cast<int>(outline_.nodes.size());
-    outline_.nodes.push_back({parent, node.key, node.kind, node.type, kNone, kNone, {}});
+    outline_.nodes.push_back({parent, node.key, node.kind, node.type, kNone, kNone, {}, node.note});
     if (!is_leaf(node.kind)) containers_.emplace(number, added);
     return added;
   }
@@ -103,7 +118,8 @@ class Describer {
     const Node& node = state_->nodes[number];
     if (node.array == kNone) return;
     outline_.nodes[added].array = static_cast<int>(outline_.arrays.size());
-    contents_.fingerprints.push_back(fingerprints_->at(node.array));
+    contents_.fingerprints.push_back(
+        by_box(state_->arrays[node.array], fingerprints_->at(node.array)));
     outline_.arrays.push_back(node.kind == NodeKind::Tensor ? entry_for(node.array)
                                                             : Outline::Entry{});
   }
@@ -135,6 +151,11 @@ class Describer {
 };
 
 }  // namespace
+
+const Dims* Contents::opaque_bytes_of(int array) const {
+  const auto found = std::ranges::lower_bound(opaque_bytes, array, {}, &std::pair<int, Dims>::first);
+  return found != opaque_bytes.end() && found->first == array ? &found->second : nullptr;
+}
 
 std::vector<bool> find_values(const State& state) {
   std::vector<bool> is_value(state.arrays.size());

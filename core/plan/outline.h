@@ -5,13 +5,13 @@
 // rest its own too. Each section has an Outline and Contents. The rank's Cuts serve all sections.
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "base/fingerprint.h"
 #include "base/pool.h"
 #include "plan/state.h"
 
@@ -34,23 +34,22 @@ struct Outline {
   static auto fields(auto& self) { return std::tie(self.nodes, self.arrays); }
 };
 
-/// Stands for the contents of a shard when replicas are compared.
-struct Fingerprint {
-  std::int64_t bytes = 0;
-  std::uint32_t crc = 0;
+/// For each array of a state, one for each shard. An array has none at all unless it is a value or
+/// has been compared, and then a shard may still lack one if all its replicas proved equal.
+using Fingerprints = std::vector<std::vector<std::optional<Fingerprint>>>;
 
-  auto operator<=>(const Fingerprint&) const = default;
-  static auto fields(auto& self) { return std::tie(self.bytes, self.crc); }
-};
-
-/// For each array. Every value has one, and a tensor may if this rank holds it whole.
-using Fingerprints = std::vector<std::optional<Fingerprint>>;
+/// The distinct fingerprints of one array on one rank, each with the position of its box in the
+/// array's cut. A box is there more than once if the rank's devices hold it with other bytes.
+using BoxFingerprints = std::vector<std::pair<int, Fingerprint>>;
 
 struct Contents {
-  Fingerprints fingerprints;
+  /// For each array of the section.
+  std::vector<BoxFingerprints> fingerprints;
   /// For each array that has opaque shards, in ascending order: the size of each box of its cut.
   std::vector<std::pair<int, Dims>> opaque_bytes;
 
+  /// Null for an array without opaque shards.
+  [[nodiscard]] const Dims* opaque_bytes_of(int array) const;
   static auto fields(auto& self) { return std::tie(self.fingerprints, self.opaque_bytes); }
 };
 

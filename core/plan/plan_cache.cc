@@ -18,10 +18,15 @@ std::string premises_of(const Census& census) {
   std::map<Fingerprint, std::size_t> labels;
   for (const Contents& one : census.contents) {
     premises.put(one.opaque_bytes);
-    for (const auto& print : one.fingerprints) {
-      const bool is_shared = print && census.cuts_of.size() > 1;
-      premises.put(is_shared ? labels.try_emplace(*print, labels.size() + 1).first->second : 0);
-      premises.put(is_shared && print->bytes > limits::kSmallBytes);
+    for (const BoxFingerprints& prints : one.fingerprints) {
+      const bool is_compared = census.cuts_of.size() > 1 || prints.size() > 1;
+      premises.put(prints.size());
+      for (const auto& [box, print] : prints) {
+        premises.put(box);
+        premises.put(is_compared ? labels.try_emplace(print, labels.size()).first->second : 0);
+        // Replicas of a tensor subclass are pickles, whose sizes are part of the plan.
+        if (prints.size() > 1) premises.put(print.bytes);
+      }
     }
   }
   return premises.take();
@@ -30,8 +35,7 @@ std::string premises_of(const Census& census) {
 Dims value_sizes(const std::vector<ValueSource>& sources, const Census& census) {
   Dims sizes;
   for (const auto& [contents, array] : sources) {
-    sizes.push_back(
-        census.contents.at(contents).fingerprints.at(array).value_or(Fingerprint{}).bytes);
+    sizes.push_back(census.contents.at(contents).fingerprints.at(array).at(0).second.bytes);
   }
   return sizes;
 }

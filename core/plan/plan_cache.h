@@ -11,12 +11,24 @@
 
 namespace shardkeep {
 
+/// What all ranks are told of a plan, besides its manifest.
+struct PlanFindings {
+  std::vector<std::string> warnings;
+  std::vector<LocalCopy> local_copies;
+  /// If so, the plan holds only once a ReplicaComparison has found no difference.
+  bool has_unproved_replicas = false;
+
+  static auto fields(auto& self) {
+    return std::tie(self.warnings, self.local_copies, self.has_unproved_replicas);
+  }
+};
+
 struct CachedPlan {
   /// The same on all ranks that have this plan.
   std::uint64_t token = 0;
   Manifest manifest;
   // Only on rank 0:
-  std::vector<std::string> warnings;
+  PlanFindings findings;
   std::string premises;
   std::vector<ValueSource> value_sources;
 };

@@ -1,11 +1,13 @@
 #include "plan/selection.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
 #include "base/error.h"
 #include "format/file_names.h"
 #include "format/tree_builder.h"
+#include "plan/pattern.h"
 
 namespace shardkeep {
 namespace {
@@ -21,38 +23,74 @@ std::vector<int> find_entries(const std::vector<Node>& nodes, const TreeIndex& t
   return entries;
 }
 
-/// Names, each with what it stands for. It notes which of them have applied.
+/// Names and globs, each with what it is to become. A function may give a rule for each of many
+/// thousand entries, so those that apply as they are written are looked up, and not tried in turn.
 class Rules {
  public:
-  void add(const std::string& name, const std::string& meaning) {
-    meanings_[name] = meaning;
-    unused_.insert(name);
+  /// `names` are those of all entries.
+  Rules(const std::vector<std::pair<std::string, std::string>>& rules,
+        const std::vector<std::string>& names)
+      : literals_(rules.begin(), rules.end()) {
+    std::set<std::string_view> used;
+    for (const std::string& name : names) {
+      for_each_literal(name, [&](const auto& rule) { used.insert(rule.first); });
+    }
+    for (const auto& [text, meaning] : rules) {
+      if (used.contains(text)) continue;
+      if (auto pattern = Pattern::fitting(text, names)) {
+        patterns_.emplace_back(std::move(*pattern), meaning);
+      } else {
+        unused_.push_back(text);
+      }
+    }
   }
 
-  /// `name`, with the longest rule that applies put into effect. Nothing if none applies.
-  std::optional<std::string> apply(const std::string& name) {
+  /// `name`, with the most specific rule that applies put into effect. Nothing if none applies.
+  [[nodiscard]] std::optional<std::string> apply(const std::string& name) const {
     std::optional<std::string> result;
-    for (std::size_t length = name.size() + 1; length-- > 0;) {
-      if (length != 0 && length != name.size() && name[length] != '.') continue;
-      const auto rule = meanings_.find(name.substr(0, length));
-      if (rule == meanings_.end()) continue;
-      unused_.erase(rule->first);
-      const std::string rest = name.substr(length == 0 ? 0 : std::min(length + 1, name.size()));
-      if (!result) result = rule->second + (rule->second.empty() || rest.empty() ? "" : ".") + rest;
+    std::size_t best = 0;
+    for_each_literal(name, [&](const auto& rule) {
+      best = rule.first.size();
+      result = join_names(rule.second, name.substr(best == 0 ? 0 : std::min(best + 1, name.size())));
+    });
+    for (const auto& [pattern, meaning] : patterns_) {
+      if (result && pattern.specificity() <= best) continue;
+      if (auto rewritten = pattern.rewrite(name, meaning)) {
+        best = pattern.specificity();
+        result = std::move(rewritten);
+      }
     }
     return result;
   }
 
   void require_all_used(const char* option, const std::vector<Node>& nodes) const {
     if (unused_.empty()) return;
-    fail(option, " names ", in_quotes(*unused_.begin()),
+    fail(option, " names ", in_quotes(unused_.front()),
          ", which the checkpoint lacks; its top-level keys are ", top_level_keys(nodes));
   }
 
  private:
-  std::map<std::string, std::string> meanings_;
-  std::set<std::string> unused_;
+  /// Visits the rules that are `name` or lead to it, from the shortest up.
+  void for_each_literal(std::string_view name, auto visit) const {
+    for (std::size_t length = 0; length <= name.size() && !literals_.empty(); ++length) {
+      if (length != 0 && length != name.size() && name[length] != '.') continue;
+      const auto rule = literals_.find(name.substr(0, length));
+      if (rule != literals_.end()) visit(*rule);
+    }
+  }
+
+  std::map<std::string, std::string, std::less<>> literals_;
+  std::vector<std::pair<Pattern, std::string>> patterns_;
+  std::vector<std::string> unused_;
 };
+
+/// Rules of which it matters only whether they apply.
+Rules rules_of(const std::vector<std::string>& texts, const std::vector<std::string>& names) {
+  std::vector<std::pair<std::string, std::string>> rules;
+  rules.reserve(texts.size());
+  for (const std::string& text : texts) rules.emplace_back(text, "");
+  return {rules, names};
+}
 
 /// The nodes that lead to an entry under its new name. The keys at either end that still fit that
 /// name are kept, and what lies between them becomes one key.
@@ -122,27 +160,26 @@ std::vector<std::string> entry_names(const std::vector<Node>& nodes) {
   return names;
 }
 
-std::vector<Node> apply_selection(const std::vector<Node>& nodes, const Selection& selection) {
+std::vector<Node> apply_selection(std::vector<Node> nodes, const Selection& selection) {
   const TreeIndex tree(nodes);
   const std::vector<int> entries = find_entries(nodes, tree);
   if (entries.front() == 0) fail("the checkpoint has no keys to select or rename");
-  Rules chosen;
-  Rules renames;
-  for (const std::string& name : selection.names.value_or(std::vector{std::string()})) {
-    chosen.add(name, name);
-  }
-  for (const auto& [from, to] : selection.renames) renames.add(from, to);
+  for (int node = 0; node < std::ssize(nodes); ++node) nodes[node].origin = node;
+  const std::vector<std::string> names = entry_names(nodes);
+  const Rules chosen = rules_of(selection.names.value_or(std::vector{std::string()}), names);
+  const Rules excluded = rules_of(selection.excluded, names);
+  const Rules renames(selection.renames, names);
 
   Rebuilder rebuilt(nodes, tree);
   std::vector<std::pair<int, std::string>> left_out;
-  for (const int entry : entries) {
-    const std::string saved = dotted_name(nodes, entry);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const std::string& saved = names[i];
     const std::string name = renames.apply(saved).value_or(saved);
-    if (!chosen.apply(saved)) {
-      left_out.emplace_back(entry, name);
-    } else if (!rebuilt.add(entry, name, false)) {
+    if (!chosen.apply(saved) || excluded.apply(saved)) {
+      left_out.emplace_back(entries[i], name);
+    } else if (!rebuilt.add(entries[i], name, false)) {
       fail(in_quotes(saved), " would become ", in_quotes(name),
-           ", which another entry takes; rename that too, or leave it out with select=");
+           ", which another entry takes; rename that too, or leave it out with exclude=");
     }
   }
   for (const auto& [entry, name] : left_out) rebuilt.add(entry, name, true);

@@ -1,5 +1,4 @@
-// Choosing and renaming parts of a saved tree. A name stands for the entry that has that dotted
-// name, and for all whose names go on from it with a dot.
+// Choosing, leaving out and renaming parts of a saved tree, by the names and globs of plan/pattern.h.
 #pragma once
 
 #include <optional>
@@ -16,15 +15,17 @@ struct Selection {
   std::optional<std::vector<std::string>> names;
   /// From a saved name to a new one; either may be empty. The longest that applies is taken.
   std::vector<std::pair<std::string, std::string>> renames;
+  /// Saved names that are not chosen after all. One may apply to nothing that was saved.
+  std::vector<std::string> excluded = {};
 };
 
 /// The dotted names of what is chosen or renamed as one: leaves, nodes that have versions, and
 /// empty containers.
 std::vector<std::string> entry_names(const std::vector<Node>& nodes);
 
-/// Nodes that are not chosen stay, marked as left out. Throws if a name applies to nothing, or two
-/// entries get one name.
-std::vector<Node> apply_selection(const std::vector<Node>& nodes, const Selection& selection);
+/// Nodes that are not chosen stay, marked as left out. Throws if a name to choose or to rename
+/// applies to nothing, or two entries get one name.
+std::vector<Node> apply_selection(std::vector<Node> nodes, const Selection& selection);
 
 /// For messages.
 std::string top_level_keys(const std::vector<Node>& nodes);

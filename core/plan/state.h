@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,8 @@ struct LocalArray {
   std::string device_identity;
   /// Whether a Stager can stage any box of a shard by itself.
   bool is_sliceable = false;
-  /// Whether its framework vouches for that. They are then compared only if all are, in full.
-  bool has_equal_replicas = false;
+  /// Whether Stager::sum_blocks takes it. Otherwise it is staged for its fingerprint.
+  bool is_hashed_on_device = false;
 
   [[nodiscard]] bool holds_elements() const;
   /// Equal for tied arrays, and empty for one that cannot be told to be tied.
@@ -35,9 +36,12 @@ struct LocalArray {
 enum class Fit : std::uint8_t {
   Exact,     // its keys must be those that were saved
   Grows,     // it also takes saved keys that it lacks
-  Follows,   // it is plain data or an empty placeholder, and becomes what was saved
-  Replaced,  // it has tensors to fill, but its keys become those that were saved
+  Follows,   // it is plain data, or a tensor that may change size, and becomes what was saved
+  Replaced,  // it has tensors to fill if they fit, but its keys and dtypes become the saved ones
   TakesAll,  // it is None, and stands for whatever any rank saved there
+  IfSaved,   // it is None, and takes what was saved there if anything was
+  Unsaved,   // it is known to be missing, whatever was saved under its key
+  Ignored,   // the caller has read what was saved there by other means
 };
 
 struct State {
@@ -45,6 +49,9 @@ struct State {
   std::vector<LocalArray> arrays;
   /// Only for a load: one for each node.
   std::vector<Fit> fits;
+  /// Only for a load: from the node of a parameter's moments to the tensor node of that parameter.
+  /// New moments will be sharded like it.
+  std::map<int, int> parameter_of = {};
 };
 
 /// Throws, naming the key, unless every shard lies within its tensor.

@@ -7,6 +7,7 @@
 #include "geometry/tiling.h"
 #include "plan/balance.h"
 #include "plan/merge.h"
+#include "plan/sources.h"
 
 namespace shardkeep {
 
@@ -27,7 +28,7 @@ std::vector<std::vector<std::pair<int, Dims>>> choose_shard_writers(
   std::vector<std::vector<int>> sources;
   sources.reserve(states.size());
   for (int rank = 0; rank < manifest.world_size; ++rank) {
-    sources.push_back(find_sources(states[rank], manifest, rank));
+    sources.push_back(find_sources(states[rank], manifest, rank).of_stored);
   }
   std::vector<std::vector<std::pair<int, Dims>>> shards(states.size());
   manifest.for_each_piece([&](PieceId id) {

@@ -1,25 +1,12 @@
 #include "plan/verdict.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "plan/selection.h"
 
 namespace shardkeep {
 namespace {
-
-/// Drops the parts of a name that torch.compile, activation checkpointing, FSDP and DDP add.
-std::string without_wrappers(const std::string& dotted) {
-  std::string name = "." + dotted;
-  for (const std::string_view wrapper :
-       {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module.", ".module."}) {
-    for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper)) {
-      name.replace(at, wrapper.size(), ".");
-    }
-  }
-  return name;
-}
 
 std::string quoted_list(std::vector<std::string> names) {
   for (std::string& name : names) name = in_quotes(name);
@@ -36,24 +23,14 @@ std::vector<std::string> names_of(const Manifest& manifest, const std::vector<in
   return names;
 }
 
-std::string suggest_way_out(const Manifest& manifest, const Findings& findings,
-                            const MatchOptions& options) {
-  std::unordered_map<std::string, std::string> wanted;
-  for (const std::string& name : findings.missing) wanted.emplace(without_wrappers(name), name);
-  for (int node = 0; node < std::ssize(manifest.nodes); ++node) {
-    const std::string saved = dotted_name(manifest.nodes, node);
-    const auto found = wanted.find(without_wrappers(saved));
-    if (found == wanted.end() || found->second == saved) continue;
-    return concat(in_quotes(found->second), " was saved as ", in_quotes(saved),
-                  ", which differs only by a wrapper such as torch.compile; rename the keys, as "
-                  "shardkeep.load does with rename=, or wrap the model in the same way");
+/// It never advises an option that would leave a tensor of the state as it is.
+std::string suggest_way_out(const Manifest& manifest, const Findings& findings, bool lacks_keys) {
+  if (!findings.has_match) {
+    return "no key matches; the checkpoint's top-level keys are " + top_level_keys(manifest.nodes);
   }
-  if (findings.has_match) {
-    return concat("pass ",
-                  options.lenient ? "DefaultLoadPlanner(allow_partial_load=True)" : "partial=True",
-                  " to load only the keys that match");
-  }
-  return "no key matches; the checkpoint's top-level keys are " + top_level_keys(manifest.nodes);
+  if (!lacks_keys) return "pass ignore_unexpected=True to load the state without those keys";
+  return "build the state as it was when it was saved; if keys have new names, shardkeep.load "
+         "takes rename=";
 }
 
 [[noreturn]] void refuse(const std::vector<std::string>& errors) {
@@ -65,8 +42,8 @@ std::string suggest_way_out(const Manifest& manifest, const Findings& findings,
 }  // namespace
 
 Verdict judge(const Manifest& manifest, const Findings& findings, const MatchOptions& options) {
-  Verdict verdict{{}, findings.missing, names_of(manifest, findings.passed_over)};
-  const bool leaves_keys = !options.partial && !verdict.unexpected.empty();
+  Verdict verdict{{}, findings.missing, names_of(manifest, findings.passed_over), findings.skipped};
+  const bool leaves_keys = !options.ignores_unexpected && !verdict.unexpected.empty();
   const std::string unloaded =
       "the checkpoint has keys that no rank asks for: " + quoted_list(verdict.unexpected);
   std::ranges::move(names_of(manifest, findings.not_chosen),
@@ -80,17 +57,17 @@ Verdict judge(const Manifest& manifest, const Findings& findings, const MatchOpt
   // A partial load of nothing at all is a mistake, and would pass for a resumed run.
   const bool is_empty_handed = !findings.missing.empty() && !findings.has_match;
   const bool lacks_keys =
-      options.partial ? is_empty_handed && !options.lenient : !findings.missing.empty();
+      options.ignores_missing ? is_empty_handed && !options.lenient : !findings.missing.empty();
   if (lacks_keys || (leaves_keys && !options.lenient)) {
     if (lacks_keys) errors.push_back("the checkpoint lacks " + quoted_list(findings.missing));
     if (leaves_keys) errors.push_back(unloaded);
-    errors.push_back(suggest_way_out(manifest, findings, options));
+    errors.push_back(suggest_way_out(manifest, findings, lacks_keys));
   }
   if (!errors.empty()) refuse(errors);
 
   std::vector<std::string>& warnings = verdict.warnings;
   if (is_empty_handed) {
-    warnings.push_back("loading nothing: " + suggest_way_out(manifest, findings, options));
+    warnings.push_back("loading nothing: " + suggest_way_out(manifest, findings, true));
   }
   if (leaves_keys) warnings.push_back(unloaded);
   if (!findings.cast.empty()) warnings.push_back("casting " + short_list(findings.cast));

@@ -11,11 +11,14 @@ namespace shardkeep {
 
 struct Verdict {
   std::vector<std::string> warnings;
-  // The dotted names that a partial load leaves unmatched:
+  // The dotted names that the load leaves unmatched:
   std::vector<std::string> missing;     // in the checkpoint
   std::vector<std::string> unexpected;  // by the state
+  std::vector<std::string> skipped;     // PerRank state of another world size
 
-  static auto fields(auto& self) { return std::tie(self.warnings, self.missing, self.unexpected); }
+  static auto fields(auto& self) {
+    return std::tie(self.warnings, self.missing, self.unexpected, self.skipped);
+  }
 };
 
 /// `findings` are those of all ranks, with only the saved nodes that nobody asks for. Throws one

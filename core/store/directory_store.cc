@@ -28,9 +28,11 @@ class DirectoryStore final : public Store {
   [[nodiscard]] Traits traits() const override {
     if (mount_.kind != Mount::Kind::Gcsfuse) {
       return {.is_memory = mount_.is_memory(),
+              .is_on_network = mount_.is_on_network(),
               .can_rename = mount_.kind != Mount::Kind::Mountpoint};
     }
-    return {.can_rename = true,
+    return {.is_on_network = true,
+            .can_rename = true,
             .files_per_host = limits::kGcsfuseStreams,
             .why_invisible =
                 "; gcsfuse shows what was written to a gs:// URL only if it is mounted with "

@@ -64,12 +64,23 @@ Mount Mount::of(const std::filesystem::path& path) {
   return of(path, table.view());
 }
 
+bool Mount::is_on_network() const {
+  constexpr std::array<std::string_view, 8> kClusterTypes{"beegfs", "ceph",  "cifs", "gpfs",
+                                                          "lustre", "panfs", "smb3", "wekafs"};
+  return kind != Kind::Local || std::ranges::count(kClusterTypes, type) > 0;
+}
+
 std::string machine_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
   return concat(host.data(), "/", boot);
+}
+
+std::string_view physical_machine(std::string_view identity) {
+  const std::string_view boot = identity.substr(identity.rfind('/') + 1);
+  return boot.empty() ? identity : boot;
 }
 
 }  // namespace shardkeep

@@ -20,6 +20,7 @@ struct Mount {
   std::string type = {};
 
   [[nodiscard]] bool is_memory() const { return type == "tmpfs" || type == "ramfs"; }
+  [[nodiscard]] bool is_on_network() const;
   [[nodiscard]] bool is_fuse() const { return kind != Kind::Local && kind != Kind::Nfs; }
 
   /// The mount of the absolute `path`, by the text of /proc/self/mountinfo.
@@ -27,7 +28,11 @@ struct Mount {
   static Mount of(const std::filesystem::path& path);
 };
 
-/// Tells machines apart, whose device and inode numbers may well be equal.
+/// "<host name>/<boot id>". It tells hosts apart, whose device and inode numbers may well be equal.
 std::string machine_identity();
+
+/// The part of such an identity that all containers on one machine share: the kernel's boot id, or
+/// the whole identity if it has none.
+std::string_view physical_machine(std::string_view identity);
 
 }  // namespace shardkeep

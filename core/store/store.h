@@ -68,6 +68,8 @@ class Store {
     bool is_remote = false;
     /// Whether requests wait for nothing but the processor.
     bool is_memory = false;
+    /// Whether it is a mount of what lies on other machines, and so is one thing for all hosts.
+    bool is_on_network = false;
     bool can_rename = false;
     /// How many files the ranks of one host should write at a time.
     int files_per_host = limits::kRanks;

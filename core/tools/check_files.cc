@@ -56,7 +56,7 @@ class Checker {
         store_(&store),
         manifest_(&manifest),
         out_(&out),
-        reader_(*context.session, store, manifest, availability_, context.memory, tallies_),
+        reader_(*context.session, store, manifest, availability_, context.memory, checksums_),
         locator_(store, manifest, availability_) {}
 
   void run(const std::vector<std::vector<PieceId>>& pieces, std::span<const int> files) {
@@ -264,7 +264,7 @@ class Checker {
   const Manifest* manifest_;
   FileCheck* out_;
   Availability availability_;
-  Reader::Tallies tallies_;
+  ChunkChecksums checksums_;
   Reader reader_;
   Locator locator_;
   TensorFrames frames_;

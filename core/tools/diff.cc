@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "base/crc32.h"
+#include "base/fingerprint.h"
 #include "geometry/cast.h"
 #include "tools/keys.h"
 #include "tools/opened.h"
@@ -89,7 +89,7 @@ struct Pair {
 /// Enough of an item to show it and to tell it from another.
 struct ItemText {
   std::string shown;
-  std::pair<std::size_t, std::uint32_t> digest;
+  Fingerprint digest;
 
   static ItemText of(const std::string& item) {
     // Only references that repeat can make the text so much longer. Then the bytes decide.
@@ -97,7 +97,7 @@ struct ItemText {
     const std::string text = value_text(item, limit);
     const std::string& telling = text.size() >= limit ? item : text;
     return {value_text(item, limits::kListedValueBytes),
-            {std::hash<std::string>{}(telling), crc32(bytes_of(telling))}};
+            Fingerprint::of(bytes_of(telling))};
   }
 };
 

@@ -39,10 +39,7 @@ class SourceStager final : public Stager {
   }
 
   // One rank in the foreground has no replica to compare, and takes no snapshot.
-  std::string sample(int /*array*/, int /*shard*/, const Dims& /*starts*/,
-                     std::int64_t /*elements*/) override {
-    refuse();
-  }
+  std::vector<BlockSums> sum_blocks(const std::vector<int>& /*arrays*/) override { refuse(); }
   std::byte* reserve(std::int64_t /*bytes*/) override { refuse(); }
   void extract(const std::vector<Extract>& /*extracts*/) override { refuse(); }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "plan/pattern.h"
 #include "plan/selection.h"
 #include "tools/keys.h"
 
@@ -70,7 +71,7 @@ void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
   for (auto& [from, to] : renames) {
     from = without_final_dot(from);
     to = without_final_dot(to);
-    require_subtree("the rename of", from, nodes);
+    if (!Pattern::fitting(from, entry_names(nodes))) require_subtree("the rename of", from, nodes);
   }
   const bool was_flat = std::ranges::all_of(
       nodes, [](const Node& node) { return node.parent == kNone || is_leaf(node.kind); });
@@ -86,25 +87,36 @@ void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
   nodes = std::move(flat);
 }
 
-/// Puts the lowest rank's version in the place of each node that has several, and returns their
-/// names.
-std::vector<std::string> settle_versions(std::vector<Node>& nodes) {
-  std::vector<Node> settled;
+/// Puts one version in the place of each node that has several. Returns the names of those for which
+/// it took the lowest rank's unasked.
+std::vector<std::string> settle_versions(const Manifest& source, std::vector<Node>& nodes,
+                                         const FromRank& from_rank) {
+  Manifest view;  // the source, with the tree as it has been chosen
+  std::tie(view.arrays, view.layouts, view.groups) =
+      std::tie(source.arrays, source.layouts, source.groups);
+  view.nodes = std::exchange(nodes, {});
+  const TreeIndex tree(view.nodes);
   std::vector<std::string> names;
-  const auto children = list_children(nodes);
+  const auto choose = [&](int number) {
+    const Versions versions(view, tree, number);
+    const bool is_declared = view.nodes[number].kind == NodeKind::PerRank;
+    const int chosen = versions.substitute(is_declared && !from_rank ? kLowestRank : from_rank);
+    if (chosen == kNone) fail(versions.explain_choice(from_rank), " (in the command, --from-rank)");
+    if (!from_rank && tree.children(number).size() > 1) {
+      names.push_back(in_quotes(dotted_name(view.nodes, number)));
+    }
+    return chosen;
+  };
   const std::function<void(int, int)> add = [&](int number, int parent) {
-    const Key key = nodes[number].key;
-    if (has_versions(nodes[number].kind) && children[number].size() > 1)
-      names.push_back(in_quotes(dotted_name(nodes, number)));
-    while (has_versions(nodes[number].kind)) number = children[number].front();
-    const Node& node = nodes[number];
-    const auto added = static_cast<int>(settled.size());
-    settled.push_back(
-        {parent, key, node.kind, node.type, is_leaf(node.kind) ? node.array : kNone, kNone, {}});
-    for (const int child : children[number]) add(child, added);
+    const Key key = view.nodes[number].key;
+    while (has_versions(view.nodes[number].kind)) number = choose(number);
+    const Node& node = view.nodes[number];
+    const auto added = static_cast<int>(nodes.size());
+    const int array = is_leaf(node.kind) ? node.array : kNone;
+    nodes.push_back({parent, key, node.kind, node.type, array, kNone, {}, node.note});
+    for (const int child : tree.children(number)) add(child, added);
   };
   add(0, kNone);
-  nodes = std::move(settled);
   return names;
 }
 
@@ -123,7 +135,12 @@ ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) 
   if (const std::string prefix = without_final_dot(choice.prefix); !prefix.empty())
     take_subtree(plan.nodes, prefix);
   if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
-  if (const auto names = settle_versions(plan.nodes); !names.empty()) {
+  for (Node& node : plan.nodes) {
+    // It names a module, whose name may have changed.
+    const bool is_renamed = !choice.prefix.empty() || !choice.renames.empty();
+    if (is_renamed && node.note.starts_with(kOptimizerNote)) node.note.clear();
+  }
+  if (const auto names = settle_versions(manifest, plan.nodes, choice.from_rank); !names.empty()) {
     plan.warnings.push_back(concat("each rank saved its own ", short_list(names),
                                    ", and only the lowest rank's is taken"));
   }

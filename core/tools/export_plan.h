@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "format/manifest.h"
+#include "plan/version_choice.h"
 
 namespace shardkeep {
 
@@ -16,9 +17,10 @@ struct ExportChoice {
   std::vector<std::pair<std::string, std::string>> renames = {};
   /// For floating-point tensors. Null keeps theirs.
   const DType* dtype = nullptr;
+  FromRank from_rank = {};
 
   [[nodiscard]] bool changes_nothing() const {
-    return excluded.empty() && prefix.empty() && renames.empty() && dtype == nullptr;
+    return excluded.empty() && prefix.empty() && renames.empty() && dtype == nullptr && !from_rank;
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/file_identity.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
 
@@ -127,7 +128,8 @@ Store* JoinedStore::find_home(const std::string& name) {
     const auto merits = std::pair(merit_of(*home, name), merit_of(*other, name));
     if (merits.first && merits.second) {
       if (merits.second > merits.first) home = other;
-    } else if (sample_file(*home, name) != sample_file(*other, name)) {
+    } else if (sample_file(*home, name) != sample_file(*other, name) ||
+               fingerprint_file(*home, name) != fingerprint_file(*other, name)) {
       fail_for_strangers(home->path_of(name), other->path_of(name));
     }
   }

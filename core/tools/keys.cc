@@ -3,12 +3,14 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <set>
 
 #include "base/error.h"
 #include "engine/step_directory.h"
 #include "format/file_names.h"
+#include "plan/version_choice.h"
 
 namespace shardkeep {
 namespace {
@@ -47,12 +49,37 @@ std::set<std::string_view> with_subtrees(const std::vector<std::string>& names) 
 std::vector<Leaf> list_leaves(const Manifest& manifest) {
   const std::vector<Node>& nodes = manifest.nodes;
   std::vector<Leaf> leaves;
+  std::map<std::string, int> version_names;
   for (int i = 0; i < std::ssize(nodes); ++i) {
     if (!is_leaf(nodes[i].kind)) continue;
-    const int rank = manifest.groups[nodes[i].holders].front();
-    const auto& name = nodes[i].dcp_name;
-    leaves.push_back(
-        {name ? *name : concat(dotted_name(nodes, i), "@rank", rank), i, nodes[i].array});
+    std::string name = nodes[i].dcp_name.value_or("");
+    if (!nodes[i].dcp_name) {
+      name = concat(dotted_name(nodes, i), "@rank", manifest.groups[nodes[i].holders].front());
+      // A rank whose devices differed has saved several.
+      if (const int uses = ++version_names[name]; uses > 1) name += concat("#", uses);
+    }
+    leaves.push_back({std::move(name), i, nodes[i].array});
+  }
+  return leaves;
+}
+
+std::vector<Leaf> list_unambiguous_leaves(const Manifest& manifest, const TreeIndex& tree) {
+  const std::vector<Node>& nodes = manifest.nodes;
+  std::vector<bool> needs_choice(nodes.size());
+  for (int i = 0; i < std::ssize(nodes); ++i) {
+    needs_choice[i] = (i > 0 && needs_choice[nodes[i].parent]) ||
+                      (nodes[i].kind == NodeKind::Differs && Versions(manifest, tree, i).are_large());
+  }
+  std::vector<Leaf> leaves;
+  std::set<std::string> taken;
+  for (Leaf& leaf : list_leaves(manifest)) {
+    const Node& node = nodes[leaf.node];
+    if (!node.dcp_name && !needs_choice[leaf.node]) continue;
+    if (node.dcp_name && needs_choice[leaf.node]) {
+      leaf.name += concat("@rank", manifest.groups[node.holders].front());
+    }
+    while (!taken.insert(leaf.name).second) leaf.name += "#2";
+    leaves.push_back(std::move(leaf));
   }
   return leaves;
 }

@@ -17,6 +17,11 @@ struct Leaf {
 /// Each has its name in DCP's index. A version that has none there gets "@rank3" and the like.
 std::vector<Leaf> list_leaves(const Manifest& manifest);
 
+/// The same for a reader that cannot choose among versions, or warn. Of small state that differed
+/// it has just the lowest rank's version. Of large state it has each as "@rank3" and the like, and
+/// none under the bare name.
+std::vector<Leaf> list_unambiguous_leaves(const Manifest& manifest, const TreeIndex& tree);
+
 /// Whether `pattern` is the name, leads to it, or fits it or what leads to it as a shell's glob.
 bool matches(const std::string& pattern, const std::string& name);
 

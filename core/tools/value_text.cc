@@ -5,7 +5,7 @@
 #include <charconv>
 #include <set>
 
-#include "base/crc32.h"
+#include "base/fingerprint.h"
 #include "foreign/torch_file.h"
 #include "foreign/torch_tensor.h"
 
@@ -160,7 +160,7 @@ class Printer {
   }
 
   void print_storage(const TorchStorage& storage) {
-    out_ += "storage " + to_hex(crc32(bytes_of(zip_->read("data/" + storage.key))), 8);
+    out_ += "storage " + Fingerprint::of(bytes_of(zip_->read("data/" + storage.key))).hex();
   }
 
   const Zip* zip_;
@@ -181,7 +181,7 @@ std::string value_text(std::string_view item, std::size_t limit) {
                          });
   return is_pickle
              ? text
-             : concat("<", item.size(), " bytes, CRC ", to_hex(crc32(bytes_of(item)), 8), ">");
+             : concat("<", item.size(), " bytes, hash ", Fingerprint::of(bytes_of(item)).hex(), ">");
 }
 
 }  // namespace shardkeep

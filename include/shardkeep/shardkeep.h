@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,10 @@ struct Options {
   std::int64_t memory = std::int64_t{512} << 20;
   /// Whether a load may convert to the dtypes that it is given.
   bool cast = false;
+  /// Where replicas differed when they were saved, a load on the same layout gives each rank its
+  /// own. On another layout it gives this rank's. Without it, tensors of up to 1 MiB take the lowest
+  /// rank's, and larger ones fail the load.
+  std::optional<int> from_rank = {};
 };
 
 struct Report {
@@ -29,6 +34,8 @@ struct Report {
   std::int64_t bytes = 0;
   /// What was doubtful but did no harm. The library itself prints nothing.
   std::vector<std::string> warnings = {};
+  /// What a load of another program's checkpoint has read and could not check.
+  std::int64_t unverified_bytes = 0;
 };
 
 /// Replaces any checkpoint at `path` in one step. When it returns, the new one is whole and

@@ -122,10 +122,10 @@ const std::vector<Message>& messages() {
   const Node leaf{0, Key::of("w"), NodeKind::Tensor, "torch", 0, kNone, {}};
   static const std::vector<Message> all{
       message(Outline{{Node{}, leaf}, {{"float32", {4, 6}, 0, 1}}}),
-      message(Contents{{Fingerprint{96, 7}, std::nullopt}, {{0, {300}}}}),
+      message(Contents{{{{0, Fingerprint{96, 7, 8}}}, {}}, {{0, {300}}}}),
       message(Cuts{{Box::whole({4, 6})}}),
       message(std::vector{Receipt{1, 900, 800, 5, 6, 7}}),
-      message(std::vector{Replica{{1, 2}, 3}}),
+      message(ReplicaComparison::Digests{{1, Fingerprint{2, 3, 4}}}),
       message(Predecessors{"id", {"10:00"}, {}}),
       message(std::vector{Step{}}),
       message(Schedule::Rules{10, 0, {15}}),

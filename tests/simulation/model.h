@@ -34,7 +34,7 @@ class Model final : public Stager {
   void extract(const std::vector<Extract>& extracts) override;
   void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
   void release(const std::vector<Portion*>& wave) override;
-  std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) override;
+  std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
 
  private:
   struct Shard {

@@ -38,6 +38,7 @@ RankState::RankState(const Model& model, int rank) {
   state_.nodes.emplace_back();
   for (const Tensor& tensor : model) {
     LocalArray array{&dtype_named(tensor.dtype), tensor.shape, {}, 0, "", tensor.is_sliceable};
+    array.is_hashed_on_device = tensor.is_sliceable;
     for (const Box& box : tensor.boxes.at(rank)) {
       View view = View::packed(box, *array.dtype, nullptr);
       std::int64_t bytes = view.bytes();
@@ -132,16 +133,18 @@ void RankState::release(const std::vector<Portion*>& wave) {
   }
 }
 
-std::string RankState::sample(int array, int shard, const Dims& starts, std::int64_t elements) {
-  const View& view = views_[array][shard];
-  const std::int64_t size = view.dtype->size;
-  std::string sample;
-  for (const std::int64_t start : starts) {
-    sample.resize(sample.size() + (elements * size));
-    pack(view, {&view.box, view.dtype, start * size, (start + elements) * size},
-         mutable_bytes_of(sample).last(elements * size).data());
+std::vector<BlockSums> RankState::sum_blocks(const std::vector<int>& arrays) {
+  std::vector<BlockSums> sums;
+  for (const int array : arrays) {
+    for (const View& view : views_[array]) {
+      if (view.box.empty()) continue;
+      std::vector<std::byte> packed(view.bytes());
+      pack(view, {&view.box, view.dtype, 0, view.bytes()}, packed.data());
+      sums.resize(sums.size() + count_blocks(view.bytes()));
+      shardkeep::sum_blocks(packed, std::span(sums).last(count_blocks(view.bytes())));
+    }
   }
-  return sample;
+  return sums;
 }
 
 void RankState::extract(const std::vector<Extract>& extracts) {
@@ -196,7 +199,7 @@ void load_into(Session& session, Store& store, RankState& target, std::int64_t m
   Checkpoint checkpoint(store, survey(session, store));
   Verdict verdict;
   Destinations destinations{target.state().arrays, std::vector<int>(target.state().arrays.size())};
-  for (const auto& found : checkpoint.match(session, target.state(), {.partial = true}, verdict)) {
+  for (const auto& found : checkpoint.match(session, target.state(), {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
     if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
   }
   checkpoint.read(session, destinations, &target, memory);

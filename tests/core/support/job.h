@@ -41,7 +41,7 @@ class RankState final : public Stager {
 
   void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
   void release(const std::vector<Portion*>& wave) override;
-  std::string sample(int array, int shard, const Dims& starts, std::int64_t elements) override;
+  std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
   std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
   void extract(const std::vector<Extract>& extracts) override;
   [[nodiscard]] std::int64_t snapshot_bytes() const { return snapshot_ ? snapshot_->size() : 0; }
