@@ -15,7 +15,7 @@ from shardkeep import _core
 from shardkeep._errors import CheckpointError, explain, printable
 from shardkeep._paths import Location, PathLike, locate
 from shardkeep._pending import Lane, take_unseen_failure, wait_for_saves
-from shardkeep._ranks import resolve_group
+from shardkeep._ranks import require_all_processes, resolve_group
 from shardkeep._report import Figures, write_line
 from shardkeep._secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
@@ -91,8 +91,12 @@ def collective(
     find: Callable[[PathLike], Location] = locate,
     lane: Lane | None = None,
     access: Access = Access.USES,
+    waits_for_progress: bool = False,
 ) -> Iterator[Call]:
-    """Runs the body on all ranks of `group`, after the saves that are pending."""
+    """Runs the body on all ranks of `group`, after the saves that are pending.
+
+    With `waits_for_progress`, `timeout` bounds only a time in which no rank makes progress.
+    """
     start = time.perf_counter()
     # A bad argument is raised only once the ranks have met, so that the others hear of it.
     obstacle: Exception | None = None
@@ -111,12 +115,19 @@ def collective(
         obstacle = CheckpointError(f"an earlier save failed in the background: {explain(failure)}")
     channel = lane.channel if lane else 0
     session = _core.Session(
-        resolve_group(group, channel), verb, location.typed, location.resolved, seconds
+        resolve_group(group, channel),
+        verb,
+        location.typed,
+        location.resolved,
+        seconds,
+        waits_for_progress,
     )
     with failing_together(session, obstacle):
         session.start()
         if obstacle is not None:
             raise obstacle
+        if verb == "save":
+            require_all_processes(group, session.size)
         call = Call(session, location, store, memory, channel, start)
         yield call
         if call.handed_over_with is None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from shardkeep import _core
 from shardkeep._call import LONGEST_TIMEOUT, check_choice, warn
 from shardkeep._errors import CheckpointError
-from shardkeep._load import Preference
+from shardkeep._load import FromRank, Preference, core_from_rank
 from shardkeep._paths import PathLike, locate
 from shardkeep._storage import StorageOptions
 from shardkeep._tools import Toolbox, parse_size
@@ -50,6 +50,7 @@ def convert(
     max_shard_size: int | str | None = None,
     config_from: PathLike | None = None,
     force: bool = False,
+    from_rank: FromRank = None,
     memory: int = _core.TOOL_MEMORY,
     timeout: float = LONGEST_TIMEOUT,
     prefer: Preference = None,
@@ -61,7 +62,7 @@ def convert(
         source: The checkpoint, or a list of the hosts' private directories of it.
         destination: A file for "torch" and "safetensors", and a directory for the others.
         prefix: The dotted name of the subtree to take. That name is stripped.
-        rename: Dotted names or their beginnings, as they are after that, with what they become.
+        rename: Dotted names, globs or their beginnings, as they are after that, with what they become.
         exclude: Saved names or globs to leave out.
         dtype: For all floating-point tensors, as a name or as torch's or NumPy's dtype.
         max_shard_size: In bytes, or as "2GB". With it, "safetensors" makes a directory too.
@@ -74,7 +75,9 @@ def convert(
     Raises:
         CheckpointError: Nothing at the destination then looks like the whole new checkpoint.
     """
-    request = Request(to, prefix, rename, exclude, dtype, max_shard_size, config_from, force)
+    request = Request(
+        to, prefix, rename, exclude, dtype, max_shard_size, config_from, force, from_rank
+    )
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
     done = request.run(Toolbox(memory, timeout, prefer, storage_options), sources, destination)
     for message in done.pop("warnings"):
@@ -94,6 +97,7 @@ class Request:
     max_shard_size: int | str | None
     config_from: PathLike | None
     force: bool
+    from_rank: FromRank
 
     def run(self, box: Toolbox, sources: Sequence[Any], destination: PathLike) -> dict[str, Any]:
         if not sources:
@@ -132,4 +136,4 @@ class Request:
             if not isinstance(name, str):
                 raise CheckpointError(f"prefix=, exclude= and rename= take names, not {name!r}")
         dtype = None if self.dtype is None else str(getattr(self.dtype, "__name__", self.dtype))
-        return excluded, self.prefix or "", renames, dtype
+        return excluded, self.prefix or "", renames, dtype, core_from_rank(self.from_rank)

@@ -13,6 +13,11 @@ DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
 TOOL_MEMORY: int
 MAX_NESTING: int
+FINGERPRINT_BLOCK_BYTES: int
+LOWEST_RANK: int
+GROUPS_NOTE: str
+OPTIMIZER_NOTE: str
+PLAIN_NOTE: str
 PIECE_BYTES: int
 STAGING_ALIGNMENT: int
 PATHS_DIFFER: str
@@ -48,6 +53,9 @@ class Fit(enum.Enum):
     FOLLOWS = 2
     REPLACED = 3
     TAKES_ALL = 4
+    IF_SAVED = 5
+    UNSAVED = 6
+    IGNORED = 7
 
 class PerRankPolicy(enum.Enum):
     REFUSE = 0
@@ -72,8 +80,8 @@ class Target(enum.Enum):
     SHARDKEEP = 3
 
 _Report: TypeAlias = dict[str, Any]
-# exclusions, prefix, renames, dtype
-_Choice: TypeAlias = tuple[list[str], str, list[tuple[str, str]], str | None]
+# exclusions, prefix, renames, dtype, the rank whose versions to take
+_Choice: TypeAlias = tuple[list[str], str, list[tuple[str, str]], str | None, int | None]
 _Dims: TypeAlias = Sequence[int]
 # offsets, sizes
 _Box: TypeAlias = tuple[_Dims, _Dims]
@@ -81,12 +89,12 @@ _Box: TypeAlias = tuple[_Dims, _Dims]
 _Key: TypeAlias = str | tuple[KeyKind, str, str]
 # parent, key, kind, type, array, fit
 _Node: TypeAlias = tuple[int, _Key, Kind, str, int, Fit]
-# parent, key, kind, type, stored array, target node, in place
-_ResultNode: TypeAlias = tuple[int, _Key, Kind, str, int, int, bool]
+# parent, key, kind, type, stored array, target node, in place, saved node
+_ResultNode: TypeAlias = tuple[int, _Key, Kind, str, int, int, bool, int]
 # offsets, sizes, address, strides in bytes, size of the pickle if it is opaque
 _Shard: TypeAlias = tuple[_Dims, _Dims, int, _Dims, int]
 # dtype, shape, shards, staged bytes, device identity, whether it can be staged in slices, and
-# whether its replicas are known to be equal
+# whether its device computes its block sums
 _AnyArray: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool, bool]
 # dtype, shape, address: all of a tensor in host memory, in row-major order
 _PackedArray: TypeAlias = tuple[str, _Dims, int]
@@ -97,6 +105,10 @@ _Portion: TypeAlias = tuple[int, int, _Dims, _Dims]
 _Overlap: TypeAlias = tuple[int, int, _Box, _Box, bool]
 # array, shard, box, offset in the snapshot, whether the copy may lag
 _Extract: TypeAlias = tuple[int, int, _Box, int, bool]
+# places (module, name, node of the state, saved node), the optimizer's own name for it, group
+_LiveParameter: TypeAlias = tuple[Sequence[tuple[str, str, int, int]], str, int]
+# key, whether that is a position, the optimizer's own name for it, stage, group
+_ListedParameter: TypeAlias = tuple[str, bool, str, int, int]
 # peer, buffer
 _Transfer: TypeAlias = tuple[int, NDArray[np.uint8]]
 
@@ -106,7 +118,7 @@ class _Stager(Protocol):
         self, wave: list[_Portion], peak_bytes: int, /
     ) -> Sequence[Sequence[tuple[int, _Dims]]]: ...
     def release(self) -> None: ...
-    def sample(self, array: int, shard: int, starts: _Dims, elements: int, /) -> bytes: ...
+    def sum_blocks(self, arrays: list[int], /) -> bytes: ...
     def reserve(self, size: int, /) -> int: ...
     def extract(self, extracts: list[_Extract], /) -> None: ...
 
@@ -129,6 +141,19 @@ class _Peers(Protocol):
 
 class State:
     def __init__(self, nodes: Sequence[_Node], arrays: Sequence[_Array], /) -> None: ...
+    def add_notes(self, notes: Sequence[tuple[int, str]], /) -> None: ...
+    # Pairs of nodes: a parameter's moments, and the parameter.
+    def add_parameters(self, pairs: Sequence[tuple[int, int]], /) -> None: ...
+
+class MatchOptions:
+    ignores_missing: bool
+    ignores_unexpected: bool
+    cast: bool
+    per_rank: PerRankPolicy
+    from_rank: int | None
+    lenient: bool
+    strict: bool
+    lists_all: bool
 
 class Store:
     @staticmethod
@@ -147,10 +172,21 @@ class Group:
 
 class Session:
     def __init__(
-        self, group: Group, verb: str, typed_path: bytes, resolved_path: bytes, timeout: float, /
+        self,
+        group: Group,
+        verb: str,
+        typed_path: bytes,
+        resolved_path: bytes,
+        timeout: float,
+        waits_for_progress: bool,
+        /,
     ) -> None: ...
     @property
     def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    # Returns the distinct pairs of all ranks, in order.
+    def unite(self, pairs: list[tuple[str, str]], /) -> list[tuple[str, str]]: ...
     def route(self, message: bytes, decide: Callable[[list[bytes]], list[bytes]], /) -> bytes: ...
     def start(self) -> None: ...
     def enter(self, phase: str, /) -> None: ...
@@ -175,11 +211,11 @@ class Save:
         state: State,
         stager: _Stager,
         memory: int,
-        compare_in_full: bool,
         lenient: bool,
         is_deduplicated: bool,
         copies: int,
         step_and_metric: tuple[int, float | None] | None,
+        storage_meta: tuple[str, bool, str, list[str]] | None,
         /,
     ) -> None: ...
     # Returns the arrays that may not have been copied yet.
@@ -221,20 +257,23 @@ class Checkpoint:
     @property
     def may_have_opaque_pieces(self) -> bool: ...
     def entry_names(self) -> list[str]: ...
-    def select(self, names: list[str] | None, renames: list[tuple[str, str]], /) -> None: ...
-    # Returns the result, and the missing and the unexpected keys.
+    def select(
+        self, names: list[str] | None, renames: list[tuple[str, str]], excluded: list[str], /
+    ) -> None: ...
+    # Returns the result, the groups of its nodes that share memory, and the missing, the unexpected
+    # and the skipped keys.
     def match(
+        self, session: Session, target: State, options: MatchOptions, /
+    ) -> tuple[list[_ResultNode], list[list[int]], list[str], list[str], list[str]]: ...
+    def choose_versions(
         self,
         session: Session,
-        target: State,
-        partial: bool,
-        cast: bool,
-        per_rank: PerRankPolicy,
-        lenient: bool,
-        strict: bool,
-        lists_all: bool,
+        wanted: Sequence[tuple[int, Sequence[_Box]]],
+        from_rank: int | None,
         /,
-    ) -> tuple[list[_ResultNode], list[str], list[str]]: ...
+    ) -> list[int]: ...
+    # Returns the bytes that remain unverified.
+    def finish_checks(self, session: Session, memory: int, /) -> int: ...
     def find_opaque(
         self, session: Session, wanted: Sequence[tuple[int, Sequence[_Box]]], memory: int, /
     ) -> list[list[_Overlap]]: ...
@@ -259,7 +298,35 @@ class Checkpoint:
     def describe(self, array: int, /) -> tuple[str, list[int]]: ...
     # All that has a name in DCP's index, with its stored array.
     def listed(self) -> list[tuple[str, Kind, int]]: ...
+    # The leaves under the names that `open` gives them.
+    def leaves_by_name(self) -> list[tuple[str, Kind, int]]: ...
     def present_to_planner(self, session: Session, with_containers: bool, /) -> bytes: ...
+
+    # For optimizers. None of these is collective.
+    @property
+    def is_stock(self) -> bool: ...
+    @property
+    def may_have_optimizers(self) -> bool: ...
+    # For each node of the state, the saved node that it stands for, or -1.
+    def counterparts(
+        self, session: Session, target: State, options: MatchOptions, /
+    ) -> list[int]: ...
+    # A saved node's key, kind, array and note, and whether it is left out.
+    def node(self, node: int, /) -> tuple[_Key, Kind, int, str, bool]: ...
+    def original_key(self, node: int, /) -> str: ...
+    def children(self, node: int, /) -> list[int]: ...
+    # Whether this rank saved it, in a world of this size.
+    def is_own(self, session: Session, node: int, /) -> bool: ...
+    def list_stages(self, session: Session, nodes: list[int], /) -> list[_ResultNode]: ...
+    def pair_parameters(
+        self,
+        session: Session,
+        node: int,
+        listed: Sequence[_ListedParameter],
+        live: Sequence[_LiveParameter],
+        /,
+    ) -> list[tuple[int, int]]: ...
+    def sharded_axes(self, array: int, /) -> list[int]: ...
 
 # The tools behind the command, within one session. Their results are what --json prints.
 class Tools:
@@ -310,6 +377,10 @@ class Tools:
 
 def enclosing_checkpoint(path: bytes, /) -> bytes: ...
 def fail_at_exit() -> None: ...
+def block_sum_weights() -> bytes: ...
+
+# For each wanted name, the position of the saved one that is the same but for wrappers, or -1.
+def pair_names(wanted: list[str], saved: list[str], /) -> list[int]: ...
 def dtype_size(name: str, /) -> int: ...
 def storage_dtype(class_name: str, /) -> str: ...
 def check_pickle(pickle: bytes, /) -> None: ...

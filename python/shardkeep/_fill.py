@@ -2,28 +2,40 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardkeep import _core
 from shardkeep._adapters import Array, allocate, as_saved
+from shardkeep._aliases import AliasedTargets
 from shardkeep._call import Call
 from shardkeep._core import Kind
 from shardkeep._errors import CheckpointError, about, naming
 from shardkeep._markers import Sharded
 from shardkeep._read import find_opaque, read_arrays, read_items
-from shardkeep._state import optimizer
 from shardkeep._state.decoder import Decoder
 from shardkeep._state.result import Result, ResultNode
+from shardkeep._state.tree import NONE
 
 if TYPE_CHECKING:
-    from shardkeep._adapters.fresh import Moment
+    from shardkeep._optimizers.moments import Moment
 
 _Item = tuple[int, int, Callable[[bytes], None]]
 
 
+class FillRules(NamedTuple):
+    """These are the fields of LoadOptions that have the same names."""
+
+    cast: bool
+    is_lenient: bool
+    is_strict: bool
+    handed_keys: frozenset[Any]
+
+
 class Filler:
-    """`convert` is told the key and the classes of a change of class, and may refuse it."""
+    """Reads the leaves of one result. `moments` are those of optimizers, by node of the result."""
 
     def __init__(
         self,
@@ -31,26 +43,30 @@ class Filler:
         checkpoint: _core.Checkpoint,
         result: Result,
         decoder: Decoder,
-        convert: Callable[[str, str, str], None],
+        rules: FillRules,
+        moments: "Mapping[int, Moment] | None" = None,
     ) -> None:
         self._call = call
         self._checkpoint = checkpoint
         self._result = result
         self._decoder = decoder
-        self._convert = convert
-        self._moments: dict[int, Moment] = {}  # by node
+        self._rules = rules
+        self._moments = moments or {}
+        # What DCP's calls convert from one tensor class to another, for their warning. By key.
+        self._converted: dict[str, str] = {}
         self._reads: list[tuple[int, Array]] = []
         # Opaque pieces are read twice, since all of them at once could exceed the memory.
         self._checks: list[_Item] = []
         self._fills: list[_Item] = []
 
-    def run(self, targets: dict[int, Array]) -> None:
+    def run(self, targets: dict[int, Array], aliases: Sequence[list[int]] = ()) -> None:
+        """Collective. `aliases` are the groups of leaves whose targets share memory."""
         call, checkpoint = self._call, self._checkpoint
         values = self._result.leaves(Kind.VALUE)
         read_items(call, checkpoint, [self._item(leaf, 0, self._setter(leaf)) for leaf in values])
-        for node, stateful in self._result.optimizers():
-            with self._naming(node):
-                self._inspect_optimizer(stateful, self._result.preview(node))
+        sparse = self._check_replaced_tensors()
+        aliased = AliasedTargets(aliases, self._result, targets, self._is_handed)
+        targets = targets | aliased.arrays()
 
         # Tied tensors share a stored array, and so come back tied.
         tensors = self._result.leaves(Kind.TENSOR)
@@ -65,6 +81,8 @@ class Filler:
             if overlaps or read[1].is_subclass:
                 with self._naming(leaf):
                     self._plan_subclass(leaf, read[1], overlaps)
+            elif self._rules.is_lenient:
+                self._plan_as_stock(*read)
             else:
                 self._reads.append(read)
         del wanted
@@ -84,6 +102,89 @@ class Filler:
                     leaf.content = fresh[leaf.array].content
             except Exception as error:
                 raise about(self._result.name(leaf), error) from error
+        aliased.settle(call.warn)
+        for leaf in sparse:
+            self._copy_sparse(leaf)
+        if converted := list(self._converted.values()):
+            call.warn(
+                f"casting {converted[0]}"
+                + f", and {len(converted) - 1} more" * (len(converted) > 1)
+            )
+
+    def _is_handed(self, target: int) -> bool:
+        """Whether this node of the state goes to some object's load_state_dict."""
+        nodes = self._result.tree.nodes
+        if nodes[target].is_lent:
+            return True
+        while nodes[target].parent > 0:
+            target = nodes[target].parent
+        return nodes[target].parent == 0 and nodes[target].key in self._rules.handed_keys
+
+    def _check_replaced_tensors(self) -> list[ResultNode]:
+        """A tensor of the caller's that is replaced in its container would itself stay unloaded.
+
+        Raises for those, but for the sparse ones, which it returns to be copied into.
+        """
+        tree, sparse = self._result.tree, []
+        for leaf in self._result.nodes:
+            if leaf.in_place or leaf.target == NONE or leaf.array == NONE:
+                continue
+            target = tree.nodes[leaf.target]
+            is_sparse = target.kind is Kind.VALUE and _is_sparse(target.content)
+            if is_sparse and not self._is_handed(leaf.target):
+                sparse.append(leaf)
+            is_weight = is_sparse and target.parent in tree.modules
+            with self._naming(leaf):
+                if is_weight or (sparse and sparse[-1] is leaf):
+                    _require_like_sparse(target.content, leaf.content)
+                elif target.kind is Kind.TENSOR and not self._is_handed(leaf.target):
+                    self._allow_number(leaf, target.content)
+        return sparse
+
+    def _allow_number(self, leaf: ResultNode, tensor: Any) -> None:
+        """As in stock DCP, a saved number may take the place of a tensor with one element."""
+        finding = f"it is a {type(leaf.content).__name__} in the checkpoint but a tensor here"
+        is_scalar = isinstance(leaf.content, numbers.Number) and math.prod(tensor.shape) == 1
+        if not is_scalar or self._rules.is_strict:
+            raise CheckpointError(
+                f"{finding}, which would not be loaded; put None here to receive what was saved"
+            )
+        self._call.warn(
+            f"'{self._result.name(leaf)}': {finding}; it replaces the tensor, which keeps its value"
+        )
+
+    def _copy_sparse(self, leaf: ResultNode) -> None:
+        from shardkeep._adapters.torch import copy_sparse_into
+
+        target = self._result.tree.nodes[leaf.target].content
+        with self._naming(leaf):
+            copy_sparse_into(target, leaf.content)
+        leaf.content = target
+
+    def _plan_as_stock(self, source: int, array: Array) -> None:
+        stored = self._checkpoint.describe(source)[0]
+        if stored == array.dtype or array.framework != "torch":
+            self._reads.append((source, array))
+            return
+        from shardkeep._adapters.delivered import cast_by_torch
+
+        self._reads += [(source, part) for part in cast_by_torch(array, stored)]
+
+    def _convert(self, key: str, stored: str, wanted: str) -> None:
+        """Is told of a change of tensor class, and may refuse it."""
+        rules = self._rules
+        if rules.cast:
+            return
+        if rules.is_strict or not rules.is_lenient:
+            way_out = (
+                "install(strict=True) allows no cast"
+                if rules.is_strict
+                else "pass cast=True to convert it"
+            )
+            raise CheckpointError(
+                f"it is a {stored} in the checkpoint but a {wanted} here; {way_out}"
+            )
+        self._converted[key] = f"'{key}' from {stored} to {wanted}"
 
     def _naming(self, node: ResultNode) -> Any:
         return naming(functools.partial(self._result.name, node))
@@ -99,26 +200,13 @@ class Filler:
     def _setter(leaf: ResultNode) -> Callable[[Any], None]:
         return functools.partial(setattr, leaf, "content")
 
-    def _inspect_optimizer(self, stateful: Any, saved: Any) -> None:
-        from shardkeep._adapters.fresh import Moment
-
-        if not optimizer.has_usual_form(saved):
-            return
-        parameters = optimizer.parameters_by_key(stateful, saved["param_groups"])
-        for key, moments in saved["state"].items():
-            if (parameter := parameters.get(str(key))) is None:
-                continue
-            shapes = dict.fromkeys(moments)
-            for name, leaf in moments.items():
-                if isinstance(leaf, ResultNode):
-                    shapes[name] = self._checkpoint.describe(leaf.array)[1]
-                    self._moments[leaf.number] = Moment(stateful, parameter, name)
-            optimizer.require_fit(stateful, key, parameter, shapes)
-
     def _allocate(self, leaf: ResultNode, *, is_plain: bool = False) -> Array:
         dtype, shape = self._checkpoint.describe(leaf.array)
         moment = self._moments.get(leaf.number)
-        leaf.content, array = allocate(leaf.type, dtype, shape, moment, is_plain=is_plain)
+        try:
+            leaf.content, array = allocate(leaf.type, dtype, shape, moment, is_plain=is_plain)
+        except CheckpointError as error:
+            raise about(self._result.name(leaf), error) from None
         return array
 
     def _plan_subclass(
@@ -126,13 +214,14 @@ class Filler:
     ) -> None:
         if importlib.util.find_spec("torch") is None:
             raise CheckpointError("it was saved as a subclass of torch.Tensor; install torch")
-        from shardkeep._adapters import fresh, layouts
+        from shardkeep._adapters import layouts
+        from shardkeep._optimizers import moments
 
         convert = functools.partial(self._convert, self._result.name(leaf))
         moment = self._moments.get(leaf.number)
         if leaf.in_place:
             self._plan_parts(leaf, array, overlaps, convert)
-        elif moment is not None and fresh.is_torchao(moment):
+        elif moment is not None and moments.is_torchao(moment):
             # These quantize a shard or not by its size, and work with either.
             if not overlaps or not all(is_opaque for *_, is_opaque in overlaps):
                 array = self._allocate(leaf, is_plain=True)
@@ -194,3 +283,20 @@ class Filler:
         for _, piece, box, _, is_opaque in overlaps:
             if is_opaque:
                 self._checks.append(self._item(leaf, piece, take, box))
+
+
+def _is_sparse(thing: Any) -> bool:
+    return "sparse" in str(getattr(thing, "layout", "")) and hasattr(thing, "is_sparse")
+
+
+def _require_like_sparse(target: Any, loaded: Any) -> None:
+    def describe(thing: Any) -> str:
+        if not _is_sparse(thing):
+            return "no sparse tensor"
+        return f"{thing.layout} of {thing.dtype} and shape {tuple(thing.shape)}"
+
+    if describe(loaded) != describe(target):
+        raise CheckpointError(
+            f"it is {describe(loaded)} in the checkpoint but {describe(target)} here; make it as it "
+            "was made then"
+        )

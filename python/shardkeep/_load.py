@@ -6,15 +6,19 @@ from shardkeep import _core
 from shardkeep._adapters import adapt_tree, state_of
 from shardkeep._call import Call, check_choice, collective
 from shardkeep._errors import CheckpointError
-from shardkeep._fill import Filler
+from shardkeep._fill import Filler, FillRules
+from shardkeep._optimizers.loading import OptimizerLoads
 from shardkeep._paths import PathLike
 from shardkeep._report import LoadReport
+from shardkeep._state import values
 from shardkeep._state.decoder import Allow, Decoder
+from shardkeep._state.resizing import mark_resizable
 from shardkeep._state.result import Result
 from shardkeep._state.tree import Rules, Tree
 from shardkeep._storage import StorageOptions
 
 Preference: TypeAlias = Literal["shardkeep", "stock"] | None
+FromRank: TypeAlias = int | Literal["lowest"] | None
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 
 _POLICIES = {
@@ -37,11 +41,15 @@ def load(
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
     select: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] = (),
     rename: Rename = None,
+    ignore_unexpected: bool = False,
+    ignore_missing: bool = False,
     partial: bool = False,
     report: LoadReport | None = None,
     cast: bool = False,
     per_rank: Literal["skip", "all"] | None = None,
+    from_rank: FromRank = None,
     allow: Allow = (),
     prefer: Preference = None,
     storage_options: StorageOptions = None,
@@ -59,16 +67,21 @@ def load(
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
         memory: Bytes of host memory for buffers, and for tensors on their way to a device.
-        select: The saved dotted names to load, each with all that lies below it.
-        rename: Saved dotted names, or their beginnings up to a dot, with what they are to become.
-            Or a function from each saved name to its new one.
-        partial: Load the keys that `into` and the checkpoint share, and leave the others.
+        select: The saved dotted names or globs to load, each with all that lies below it.
+        exclude: The same, of what is not to be loaded. It stays as it is in `into`.
+        rename: Saved dotted names or globs, or their beginnings up to a dot, with what they are to
+            become. Or a function from each saved name to its new one.
+        ignore_unexpected: Let the checkpoint have keys that `into` lacks.
+        ignore_missing: Let `into` have keys that the checkpoint lacks. They stay as they are.
+        partial: Both of those.
         report: Receives the load's figures, and the keys that went unmatched on either side.
         cast: Convert tensors to the dtypes and tensor classes of `into`.
         per_rank: For PerRank state at another world size: "skip" leaves it as it is, and "all"
             gives every rank a list of all ranks' values.
+        from_rank: For replicas that differed when they were saved, on another layout: the rank
+            whose version to take, or "lowest". Large state needs this choice.
         allow: Classes and functions, or their dotted names, that values may use beyond the
-            built-in list. "all" trusts the checkpoint to run any code.
+            built-in list and those of the objects in `into`. "all" trusts the checkpoint to run any code.
         prefer: Whose checkpoint to load where stock DCP saved to the directory after shardkeep.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 
@@ -81,12 +94,22 @@ def load(
             raise CheckpointError(f"report= must be a shardkeep.LoadReport, not {report!r}")
         call.figures = report or LoadReport()
         decoder = Decoder(allow)
+        options = LoadOptions(
+            ignores_missing=bool(ignore_missing or partial),
+            ignores_unexpected=bool(ignore_unexpected or partial),
+            cast=bool(cast),
+            per_rank=per_rank,
+            from_rank=core_from_rank(from_rank),
+            report=report,
+        )
         checkpoint = open_checkpoint(call, prefer)
-        if select is not None or rename is not None:
-            checkpoint.select(_selected_names(select), _renames(rename, checkpoint))
+        chosen = None if select is None else _names("select", select, may_be_empty=False)
+        excluded = _names("exclude", () if exclude is None else exclude, may_be_empty=True)
+        if chosen or excluded or rename is not None:
+            checkpoint.select(chosen, _renames(rename, checkpoint), excluded)
         call.session.enter("collecting the state")
         tree = Tree.empty() if into is None else Tree(into, Rules.NATIVE)
-        options = LoadOptions(bool(partial), bool(cast), per_rank, report)
+        mark_resizable(tree)
         return load_tree(call, checkpoint, tree, decoder, options)
 
 
@@ -99,66 +122,94 @@ def core_preference(prefer: Preference) -> _core.Prefer:
     return _PREFERENCES[prefer]
 
 
-@dataclass(frozen=True)
+def core_from_rank(from_rank: Any) -> int | None:
+    if from_rank is None or (isinstance(from_rank, str) and from_rank == "lowest"):
+        return None if from_rank is None else _core.LOWEST_RANK
+    if isinstance(from_rank, bool) or not isinstance(from_rank, int) or not 0 <= from_rank < 2**31:
+        raise CheckpointError(f'from_rank= must be a rank or "lowest", not {from_rank!r}')
+    return from_rank
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    partial: bool = False
+    ignores_missing: bool = False
+    ignores_unexpected: bool = False
     cast: bool = False
     per_rank: str | None = None
+    from_rank: int | None = None
     report: LoadReport | None = None
     # As stock DCP, with warnings; and whether those are errors.
     is_lenient: bool = False
     is_strict: bool = False
+    # The top-level keys of Stateful objects that the caller has expanded, and will restore.
+    handed_keys: frozenset[Any] = frozenset()
+
+    def for_core(self) -> _core.MatchOptions:
+        options = _core.MatchOptions()
+        options.ignores_missing = self.ignores_missing
+        options.ignores_unexpected = self.ignores_unexpected
+        options.cast = self.cast
+        options.per_rank = _POLICIES[self.per_rank]
+        options.from_rank = self.from_rank
+        options.lenient, options.strict = self.is_lenient, self.is_strict
+        options.lists_all = self.report is not None
+        return options
 
 
 def load_tree(
     call: Call, checkpoint: _core.Checkpoint, tree: Tree, decoder: Decoder, options: LoadOptions
 ) -> Any:
+    """Collective. Matches the tree, reads its data, and restores its objects."""
+    decoder.admit_held(lambda: classes_held_by(tree))
+    decoder.restores_devices = bool(tree.nodes)
+    rules = FillRules(options.cast, options.is_lenient, options.is_strict, options.handed_keys)
     targets = adapt_tree(tree, for_load=True)
-    nodes, missing, unexpected = checkpoint.match(
-        call.session,
-        state_of(tree, targets),
-        options.partial,
-        options.cast,
-        _POLICIES[options.per_rank],
-        options.is_lenient,
-        options.is_strict,
-        options.report is not None,
+
+    def find_counterparts() -> list[int]:
+        return checkpoint.counterparts(call.session, state_of(tree, targets), options.for_core())
+
+    def read_tree(nodes: "list[_core._ResultNode]") -> Any:
+        part = Result(nodes, Tree.empty(), decoder)
+        Filler(call, checkpoint, part, decoder, rules).run({})
+        return part.build()
+
+    optimizers = None
+    if tree.rules is Rules.NATIVE:
+        first_new = len(tree.nodes)
+        optimizers = OptimizerLoads(
+            call, checkpoint, tree, decoder, find_counterparts, read_tree, cast=options.cast
+        )
+        targets |= adapt_tree(tree, for_load=True, first=first_new)
+    state = state_of(tree, targets)
+    state.add_parameters(optimizers.parameter_nodes() if optimizers else [])
+    nodes, aliases, missing, unexpected, skipped = checkpoint.match(
+        call.session, state, options.for_core()
     )
     result = Result(nodes, tree, decoder)
-    converted: dict[str, str] = {}
-
-    def convert(key: str, stored: str, wanted: str) -> None:
-        if options.cast:
-            return
-        if options.is_strict or not options.is_lenient:
-            way_out = (
-                "install(strict=True) allows no cast"
-                if options.is_strict
-                else "pass cast=True to convert it"
-            )
-            raise CheckpointError(
-                f"it is a {stored} in the checkpoint but a {wanted} here; {way_out}"
-            )
-        converted[key] = f"'{key}' from {stored} to {wanted}"
-
-    Filler(call, checkpoint, result, decoder, convert).run(targets)
-    if converted:
-        more = f", and {len(converted) - 1} more" * (len(converted) > 1)
-        call.warn(f"casting {next(iter(converted.values()))}{more}")
-    if options.report is not None:
-        options.report.missing, options.report.unexpected = missing, unexpected
+    moments = optimizers.find_moments(result) if optimizers else {}
+    filler = Filler(call, checkpoint, result, decoder, rules, moments)
+    filler.run(targets, aliases)
+    unverified_bytes = checkpoint.finish_checks(call.session, call.memory)
+    if (report := options.report) is not None:
+        report.missing, report.unexpected, report.skipped = missing, unexpected, skipped
+        report.unverified_bytes = unverified_bytes
     call.session.enter("restoring the state")
-    return result.build(cast=options.cast)
+    return result.build()
 
 
-def _selected_names(select: Any) -> list[str] | None:
-    if select is None:
-        return None
-    names = (
-        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
-    )
-    if not names or not all(isinstance(name, str) for name in names):
-        raise CheckpointError(f"select= must be a dotted name or a list of some, not {select!r}")
+def classes_held_by(tree: Tree) -> set[type]:
+    """Those of a state's values, keys and containers."""
+    held = [node.key for node in tree.nodes if not isinstance(node.key, str)]
+    held += [node.content for node in tree.nodes if node.kind is _core.Kind.VALUE]
+    held += [live.state_dict["param_groups"] for live in tree.optimizers.values()]
+    records = {type(node.content) for node in tree.nodes if isinstance(node.content, tuple)}
+    return values.classes_in(held) | records
+
+
+def _names(option: str, given: Any, *, may_be_empty: bool) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not (names or may_be_empty) or not all(isinstance(name, str) for name in names):
+        raise CheckpointError(f"{option}= must be a dotted name or a list of some, not {given!r}")
     return [name.removesuffix(".") for name in names]
 
 

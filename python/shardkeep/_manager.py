@@ -73,7 +73,7 @@ class Manager:
         signals: Iterable[int] = (signal.SIGTERM,),
         overlap: bool = False,
         copies: int = 1,
-        compare: Literal["sample", "full"] = "sample",
+        compare: Literal["full", "sample"] = "full",
         group: Any = None,
         timeout: float = _core.DEFAULT_TIMEOUT,
         memory: int = _core.DEFAULT_MEMORY,

@@ -22,8 +22,6 @@ from shardkeep._state.decoder import Allow, Decoder
 from shardkeep._state.raw_arrays import numpy_dtype
 from shardkeep._storage import StorageOptions
 
-_LEAVES = (_core.Kind.TENSOR, _core.Kind.VALUE)
-
 
 class _UnknownKeyError(CheckpointError, KeyError):
     __str__ = Exception.__str__  # KeyError's would put the message in quotes
@@ -62,9 +60,7 @@ class Reader(Mapping[str, Any]):
         memory: int,
     ) -> None:
         self._checkpoint = checkpoint
-        self._leaves = {
-            name: (kind, array) for name, kind, array in checkpoint.listed() if kind in _LEAVES
-        }
+        self._leaves = {name: (kind, array) for name, kind, array in checkpoint.leaves_by_name()}
         self._decoder = decoder
         self._arguments = (location, "self", timeout, memory)
         self._lock = threading.Lock()
@@ -115,6 +111,7 @@ class Reader(Mapping[str, Any]):
     def _fill(self, source: int, array: NumpyArray) -> None:
         with self._reading() as call:
             read_arrays(call, self._checkpoint, [(source, array)])
+            self._checkpoint.finish_checks(call.session, call.memory)
 
 
 class StoredTensor:

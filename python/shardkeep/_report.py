@@ -41,12 +41,17 @@ class LoadReport(Figures):
     Attributes:
         missing: What `into` has and the checkpoint lacks. It was left as it was.
         unexpected: What the checkpoint has and no rank asked for.
+        skipped: The PerRank state that per_rank="skip" has left as it was.
+        unverified_bytes: What was read of another program's checkpoint and could not be checked, as
+            it has no checksum, or one that covers far more than was read.
     """
 
     __module__ = "shardkeep"
 
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list, kw_only=True)
+    unverified_bytes: int = field(default=0, kw_only=True)
 
 
 def write_line(figures: Figures, rank: int) -> None:

@@ -36,6 +36,7 @@ class Run:
     timeout: float = _core.DEFAULT_TIMEOUT
     memory: int = _core.DEFAULT_MEMORY
     storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
+    waits_for_progress: bool = False
     root: Location = dataclasses.field(init=False)
 
     @contextmanager
@@ -79,4 +80,6 @@ class Run:
 
     def _call(self, verb: str, path: PathLike, **options: Any) -> AbstractContextManager[Call]:
         arguments = self.group, self.timeout, self.memory, self.storage_options
-        return collective(verb, path, *arguments, **options)
+        return collective(
+            verb, path, *arguments, waits_for_progress=self.waits_for_progress, **options
+        )

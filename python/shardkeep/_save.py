@@ -17,7 +17,7 @@ def save(
     group: Any = None,
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
-    compare: Literal["sample", "full"] = "sample",
+    compare: Literal["full", "sample"] = "full",
     copies: int = 1,
     storage_options: StorageOptions = None,
 ) -> SaveReport:
@@ -32,7 +32,7 @@ def save(
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
         memory: Bytes of host memory for buffers, and for tensors on their way from a device.
-        compare: How replicas above 1 MiB are checked to be equal. Smaller ones always are in full.
+        compare: Replicas are always compared in every byte, whichever of the two is given.
         copies: With 2, each data file in a private directory also goes to another host.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 
@@ -53,7 +53,7 @@ def async_save(
     group: Any = None,
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
-    compare: Literal["sample", "full"] = "sample",
+    compare: Literal["full", "sample"] = "full",
     copies: int = 1,
     storage_options: StorageOptions = None,
 ) -> PendingSave[SaveReport]:

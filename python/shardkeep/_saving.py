@@ -13,7 +13,8 @@ from shardkeep._adapters import Array, Stager, adapt_tree, state_of
 from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, failing_together, warn
 from shardkeep._errors import CheckpointError, about
-from shardkeep._lagging import LaggingTensors
+from shardkeep._lagging import LaggingTensors, has_capturable_optimizer
+from shardkeep._optimizers.saving import add_optimizers
 from shardkeep._pending import PendingSave
 from shardkeep._report import SaveReport
 from shardkeep._state import allow_list, values
@@ -26,11 +27,12 @@ _SHARDED_CLASSES = (".DTensor", ".ShardedTensor", "shardkeep.Sharded")
 
 @dataclass(frozen=True)
 class SaveOptions:
-    compare_in_full: bool = False
     # As stock DCP, with warnings.
     is_lenient: bool = False
     is_deduplicated: bool = False
     copies: int = 1
+    # For .metadata: the checkpoint's id, whether that is a Path, the save's id, and its modules.
+    storage_meta: tuple[str, bool, str, list[str]] | None = None
     # A manager's step and metric, and its work around the save.
     label: tuple[int, float | None] | None = None
     before_writing: Callable[[_core.Session], None] | None = None
@@ -38,18 +40,23 @@ class SaveOptions:
 
     @classmethod
     def native(cls, compare: str, copies: int) -> "SaveOptions":
-        check_choice("compare", compare, "sample", "full")
+        check_choice("compare", compare, "full", "sample")  # both compare every byte
         check_choice("copies", copies, 1, 2)
-        return cls(compare_in_full=compare == "full", copies=int(copies))
+        return cls(copies=int(copies))
 
 
 class Saving:
-    """It is planned as it is made, by all ranks together."""
+    """One save, from its plan to its commit.
+
+    The constructor is collective: all ranks compare their replicas, and agree on who writes what.
+    """
 
     def __init__(self, call: Call, tree: Tree, options: SaveOptions) -> None:
         self.report = call.figures = SaveReport()
         self._call = call
         self._options = options
+        if tree.rules is Rules.NATIVE:
+            add_optimizers(call.session, tree)
         arrays = _arrays_of(call, tree, options)
         self._held: tuple[Tree, dict[int, Array], _core.State] | None
         self._held = tree, arrays, (state := state_of(tree, arrays))
@@ -60,11 +67,11 @@ class Saving:
             state,
             self._stager,
             call.memory,
-            options.compare_in_full,
             options.is_lenient,
             options.is_deduplicated,
             options.copies,
             options.label,
+            options.storage_meta,
         )
 
     def run(self) -> _core.SaveResult:
@@ -84,8 +91,9 @@ class Saving:
     ) -> PendingSave[Any]:
         """Takes the snapshot. It must be the last thing in the call, which it takes over."""
         call, future = self._call, PendingSave[Any]()
-        late = self._save.take_snapshot(overlap)
         assert self._held is not None
+        overlap = overlap and not has_capturable_optimizer(self._held[0])
+        late = self._save.take_snapshot(overlap)
         lagging = [LaggingTensors(*self._held[:2], late)] if overlap else []
 
         def finish_snapshot() -> None:
@@ -127,6 +135,10 @@ class Saving:
 
 def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:
     arrays = adapt_tree(tree, for_load=False)
+    if "torch_xla" in sys.modules:
+        from shardkeep._adapters import xla
+
+        xla.hash_on_host_unless_all_take_part(arrays.values(), call.session.size)
     refused = tree.refused_in_keys | _add_values(tree, arrays)
     for name, node in refused.items():
         if name.endswith(_SHARDED_CLASSES):
@@ -150,7 +162,9 @@ def _warn_of_refused(call: Call, tree: Tree, refused: dict[str, int]) -> None:
         f"{name} (in '{tree.name(node)}')" for name, node in refused.items() if name not in safe
     )
     if listed:
-        call.warn(f"a load will refuse {listed} unless it is given in allow=")
+        call.warn(
+            f"a load will refuse {listed} unless its state holds an object of that class, or it is given in allow="
+        )
 
 
 def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:

@@ -121,7 +121,7 @@ def test_ctrl_c_stops_a_save_on_all_ranks_and_keeps_the_old_checkpoint(ranks, ho
     ranks.run(2, lambda _: shardkeep.save("ckpt", {"old": 1}), hosts)
     before = list(map(files_in, hosts))
     outcomes = ranks.attempt(
-        2, lambda _: shardkeep.save("ckpt", endless_tensor(), timeout=20), hosts, interrupt
+        2, lambda r: shardkeep.save("ckpt", {r: endless_tensor()}, timeout=20), hosts, interrupt
     )
     assert outcomes[victim].error_type == "KeyboardInterrupt"
     assert_failed(outcomes[1 - victim], f"rank {victim}, while writing data", "interrupted")

@@ -13,23 +13,23 @@ from shardkeep._adapters import numpy as numpy_adapter
 from shardkeep._adapters.base import Array, Dims, key_type
 from shardkeep._adapters.stager import Stager
 from shardkeep._collector import collector_paused
-from shardkeep._errors import CheckpointError, about
+from shardkeep._errors import CheckpointError, about, printable
 from shardkeep._markers import Sharded
 from shardkeep._state import containers
 from shardkeep._state.tree import NONE, Tree
 
 if TYPE_CHECKING:
-    from shardkeep._adapters.fresh import Moment
     from shardkeep._adapters.layouts import KnownBoxes
+    from shardkeep._optimizers.moments import Moment
 
 __all__ = ["Array", "Stager", "adapt_tree", "allocate", "as_saved", "state_of"]
 
 
 @collector_paused()
-def adapt_tree(tree: Tree, *, for_load: bool) -> dict[int, Array]:
-    """An Array for each tensor in the tree, by node."""
-    kind = _core.Kind.TENSOR
-    tensors = {number: node.content for number, node in enumerate(tree.nodes) if node.kind is kind}
+def adapt_tree(tree: Tree, *, for_load: bool, first: int = 0) -> dict[int, Array]:
+    """An Array for each tensor in the tree, by node, from the node `first` on."""
+    kind, nodes = _core.Kind.TENSOR, enumerate(tree.nodes[first:], first)
+    tensors = {number: node.content for number, node in nodes if node.kind is kind}
     on_xla = {}
     if "torch_xla" in sys.modules:
         from shardkeep._adapters import xla
@@ -71,7 +71,9 @@ def state_of(tree: Tree, arrays: dict[int, Array]) -> _core.State:
         if nodes[number] is None:
             type_name = containers.type_name(node)
             nodes[number] = node.parent, node.encoded_key, node.kind, type_name, NONE, node.fit
-    return _core.State(nodes, [array.to_core() for array in arrays.values()])
+    state = _core.State(nodes, [array.to_core() for array in arrays.values()])
+    state.add_notes([(node, printable(note)) for node, note in tree.notes.items()])
+    return state
 
 
 def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable[[Any], Array]:
@@ -125,15 +127,15 @@ def allocate(
     """A new tensor: torch's if it was saved from torch and that is there, and else NumPy's."""
     if framework == "torch":
         try:
-            from shardkeep._adapters import fresh
+            from shardkeep._optimizers import moments
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
         else:
             quantized = (
-                None if moment is None or is_plain else fresh.allocate_quantized(shape, moment)
+                None if moment is None or is_plain else moments.allocate_quantized(shape, moment)
             )
-            if allocated := quantized or fresh.allocate(dtype, shape, moment):
+            if allocated := quantized or moments.allocate(dtype, shape, moment):
                 return allocated
     return numpy_adapter.allocate(dtype, shape)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from shardkeep import _core
+from shardkeep._adapters.block_sums import BlockSums
 from shardkeep._adapters.snapshot import SnapshotMemory
 from shardkeep._errors import CheckpointError
 
@@ -30,8 +31,6 @@ class Mover(Protocol):
     def release(self) -> None:
         """Of the oldest that were staged together. For a load, it first copies them back."""
 
-    def sample(self, shard: Any, starts: Sequence[int], elements: int) -> bytes: ...
-
     def extract(self, parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
         """Copies each part to its offset. Returns what finishes those that may lag."""
 
@@ -49,8 +48,8 @@ class Array:
     device_identity = ""
     # If so, it is staged in slices of any size, which `part` gives.
     is_sliceable = False
-    # If so, its replicas stay on their devices, unless they are to be compared in full.
-    has_equal_replicas = False
+    # If so, `sum_blocks` takes it. Otherwise it is staged if it has to be compared.
+    is_hashed_on_device = False
     # If so, a load cannot change the tensor, and returns `replacement` in its place.
     is_replaced = False
     # Whether its shards are tensor subclasses. For a save, `opaque_bytes` has their sizes.
@@ -71,6 +70,11 @@ class Array:
     @classmethod
     def fetch(cls, arrays: list[Any]) -> None:
         """Copies these arrays from their device to `host`."""
+        raise NotImplementedError
+
+    @classmethod
+    def sum_blocks(cls, arrays: list[Any]) -> list[BlockSums]:
+        """For each box of each array in turn, its block sums, computed on its device."""
         raise NotImplementedError
 
     def blank(self) -> None:
@@ -106,7 +110,7 @@ class Array:
             (*box, *place, size)
             for box, place, size in zip(self.boxes, places, opaque, strict=True)
         ]
-        on_device = self.device_identity, self.is_sliceable, self.has_equal_replicas
+        on_device = self.device_identity, self.is_sliceable, self.is_hashed_on_device
         return self.dtype, self.shape, shards, self.staged_bytes, *on_device
 
     def require_distinct_elements(self) -> None:

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,14 +55,6 @@ class Arena:
         pairs = self._waves.popleft()
         if self._for_load:
             _copy_all(pairs)
-
-    def sample(self, shard: torch.Tensor, starts: Sequence[int], elements: int) -> bytes:
-        """The windows are gathered on the device, and come over in one copy."""
-        flat = shard.detach().reshape(-1)
-        windows = [
-            flat[at : at + elements].resolve_conj().resolve_neg().contiguous() for at in starts
-        ]
-        return torch.cat([window.view(torch.uint8) for window in windows]).cpu().numpy().tobytes()
 
     def extract(self, parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
         for gpu in {part.device for part, _, _ in parts if part.is_cuda}:

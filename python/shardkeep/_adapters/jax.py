@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep import _core, _jax_private
-from shardkeep._adapters import jax_layout
+from shardkeep._adapters import jax_layout, jax_sums
 from shardkeep._adapters.base import Array, Box, Dims, Mover, key_type
+from shardkeep._adapters.block_sums import BlockSums
 from shardkeep._adapters.numpy import NumpyArray
 from shardkeep._adapters.snapshot import SnapshotMemory
 from shardkeep._errors import CheckpointError
@@ -63,19 +64,30 @@ class _Source(_JaxArray):
     def __init__(self, leaf: Any) -> None:
         array = _key_data(leaf) if jax_layout.is_key(leaf.dtype) else leaf
         layout = jax_layout.layout_of(array.sharding, array.shape)
+        # A save compares the replicas that devices hold, but a load reads each box once.
+        layout = layout._replace(boxes=list(layout.by_device.values()))
         super().__init__(leaf, array.dtype, array.shape, layout)
         if len(layout.boxes) == 1:
             self._shards = [array.addressable_data(0)]
         else:
             by_device = {shard.device: shard.data for shard in array.addressable_shards}
-            self._shards = [by_device[device] for device in layout.devices]
+            self._shards = [by_device[device] for device in layout.by_device]
         if self.staged_bytes:
             self.is_sliceable = True
             self.device_identity = f"jax {id(leaf)}"
-            self.has_equal_replicas = not array.is_fully_addressable
+            self.is_hashed_on_device = (
+                _can_compute(array)
+                and jax_sums.can_sum(array.dtype)
+                and not jax_layout.is_packed(array.dtype)
+            )
         else:
             # While these views last, JAX copies a buffer that is donated, and leaves it as it is.
             self.host = [np.asarray(shard) for shard in self._shards]
+
+    @classmethod
+    @_own_context()
+    def sum_blocks(cls, arrays: list["_Source"]) -> list[BlockSums]:
+        return jax_sums.sum_blocks([shard for array in arrays for shard in array._shards])
 
     def part(self, shard: int, box: Box) -> "_Part":
         origin = self.boxes[shard][0]
@@ -103,12 +115,6 @@ class _Fetcher:
     def release(self) -> None:
         self._waves.popleft()
 
-    @_own_context()
-    def sample(self, shard: _Part, starts: Sequence[int], elements: int) -> bytes:
-        data = shard[0]
-        places = np.unravel_index(np.add.outer(starts, np.arange(elements)), data.shape)
-        return np.asarray(data[places] if _can_compute(data) else _to_host(data)[places]).tobytes()
-
     def extract(self, parts: list[Any], snapshot: SnapshotMemory) -> Callable[[], None]:
         """None lags, as the next step may donate its array."""
         batch: list[tuple[_Part, int]] = []
@@ -126,7 +132,7 @@ class _Fetcher:
 
 @_own_context()
 def fetch(parts: list[_Part]) -> list[NDArray[Any]]:
-    """All that leaves a device does so here, but for samples."""
+    """All that leaves a device does so here, but for block sums."""
     pending = [_cut(*part) for part in parts]
     for array in pending:
         if isinstance(array, jax.Array):

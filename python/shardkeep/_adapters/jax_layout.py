@@ -13,9 +13,10 @@ from shardkeep._state.raw_arrays import dtype_name
 
 
 class Layout(NamedTuple):
-    # Each box once, however many devices hold it, and the first device that does.
+    # Each box once, however many devices hold it.
     boxes: list[Box]
-    devices: list[Any]
+    # Each of this process's devices, with its box.
+    by_device: dict[Any, Box]
     is_on_cpu: bool
 
 
@@ -30,11 +31,9 @@ def layout_of(sharding: Any, shape: tuple[int, ...]) -> Layout:
         raise CheckpointError(
             f"its sharding does not fit its shape {shape}; choose another ({error})"
         ) from None
-    first: dict[Box, Any] = {}
-    for device, index in indices.items():
-        first.setdefault(box_of(index, shape), device)
+    by_device = {device: box_of(index, shape) for device, index in indices.items()}
     is_on_cpu = all(device.platform == "cpu" for device in indices)
-    return Layout(list(first), list(first.values()), is_on_cpu)
+    return Layout(list(dict.fromkeys(by_device.values())), by_device, is_on_cpu)
 
 
 def box_of(index: Any, shape: tuple[int, ...]) -> Box:
@@ -44,11 +43,12 @@ def box_of(index: Any, shape: tuple[int, ...]) -> Box:
 
 def is_in_host_memory(layout: Layout, dtype: np.dtype[Any]) -> bool:
     """Whether NumPy and JAX can share its shards, with no copy."""
-    return layout.is_on_cpu and not _is_packed(dtype)
+    return layout.is_on_cpu and not is_packed(dtype)
 
 
 @functools.cache
-def _is_packed(dtype: np.dtype[Any]) -> bool:
+def is_packed(dtype: np.dtype[Any]) -> bool:
+    """Whether a device has several of its elements in a byte."""
     if dtype.kind != "V" or dtype.itemsize > 1:
         return False
     info = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo

@@ -25,12 +25,12 @@ def layout_of(tensor: Any, *, for_load: bool, known: KnownBoxes | None = None) -
         if is_dtensor(tensor) and not _has_protocol(tensor._local_tensor):
             pieces = _dtensor_pieces(tensor, {} if known is None else known)
             return Layout(tensor.dtype, tensor.shape, pieces)
-        if _is_sharded_tensor(tensor):
+        if is_sharded_tensor(tensor):
             return Layout(tensor.dtype, tensor.size(), _sharded_tensor_pieces(tensor))
         if _has_protocol(tensor):
             return _protocol_layout(tensor, for_load=for_load)
     if tensor.is_nested:  # it cannot even tell its shape
-        raise CheckpointError("sparse and nested tensors are not supported; make it dense")
+        raise CheckpointError("a nested tensor is not supported; make it dense")
     if hasattr(tensor, "global_shape"):
         return Layout(tensor.dtype, tensor.global_shape, _checkpointable_pieces(tensor))
     return Layout(tensor.dtype, tensor.shape, [((0,) * tensor.ndim, tensor)])
@@ -104,7 +104,7 @@ def _dtensor_pieces(tensor: Any, known: KnownBoxes) -> Pieces:
     return [(offsets, local)]
 
 
-def _is_sharded_tensor(tensor: Any) -> bool:
+def is_sharded_tensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed._shard.sharded_tensor")
     return isinstance(tensor, getattr(module, "ShardedTensor", ()))
 
@@ -114,7 +114,7 @@ def _sharded_tensor_pieces(tensor: Any) -> Pieces:
     pieces: Pieces = []
     for shard in tensor.local_shards():
         origin = shard.metadata.shard_offsets
-        if not _is_sharded_tensor(shard.tensor):
+        if not is_sharded_tensor(shard.tensor):
             pieces.append((origin, shard.tensor))
             continue
         for offsets, inner in _sharded_tensor_pieces(shard.tensor):

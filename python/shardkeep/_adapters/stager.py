@@ -6,7 +6,7 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._adapters import snapshot
-from shardkeep._adapters.base import Array, Dims, Mover, Place
+from shardkeep._adapters.base import Array, Mover, Place
 
 
 class Stager:
@@ -51,9 +51,13 @@ class Stager:
                 array.upload()
             array.host = []
 
-    def sample(self, number: int, shard: int, starts: Dims, elements: int) -> bytes:
-        array = self._arrays[number]
-        return self._mover_of(array).sample(array.part(shard, array.boxes[shard]), starts, elements)
+    def sum_blocks(self, numbers: list[int]) -> bytes:
+        arrays = [self._arrays[number] for number in numbers]
+        sums = {
+            kind: iter(kind.sum_blocks([array for array in arrays if type(array) is kind]))
+            for kind in dict.fromkeys(type(array) for array in arrays)
+        }
+        return b"".join(next(sums[type(array)]).tobytes() for array in arrays for _ in array.boxes)
 
     def reserve(self, size: int) -> int:
         self._snapshot = snapshot.take_memory(size)

@@ -11,7 +11,7 @@ import torch
 
 from shardkeep._adapters.base import Array, Box, Place
 from shardkeep._adapters.layouts import narrow, relative
-from shardkeep._adapters.torch import TorchArray, copy_into, is_subclass
+from shardkeep._adapters.torch import TorchArray, as_bytes, copy_into, is_subclass
 from shardkeep._errors import CheckpointError, explain
 
 _Copies = list[tuple[torch.Tensor, torch.Tensor]]
@@ -196,10 +196,24 @@ def _inner_copies(target: torch.Tensor, source: torch.Tensor) -> _Copies | None:
     return copies
 
 
+class _DevicelessPickler(pickle.Pickler):
+    def persistent_id(self, thing: Any) -> str | None:
+        return "device" if isinstance(thing, torch.device) else None
+
+
+def _pickle_without_devices(thing: Any) -> bytes:
+    pickler = _DevicelessPickler(out := io.BytesIO())
+    pickler.fast = True  # equal things give equal bytes, whatever objects they share
+    pickler.dump(thing)
+    return out.getvalue()
+
+
 def _are_equal(first: Any, second: Any) -> bool:
-    """Also for objects that cannot be compared."""
+    """Also for objects that cannot be compared. Devices do not count: what is stored is a CPU copy."""
     try:
-        return pickle.dumps(first) == pickle.dumps(second) or bool(first == second)
+        return _pickle_without_devices(first) == _pickle_without_devices(second) or bool(
+            first == second
+        )
     except Exception:
         return False
 
@@ -221,10 +235,4 @@ def _place(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return (
-        tensor.detach()
-        .cpu()
-        .clone(memory_format=torch.contiguous_format)
-        .reshape(-1)
-        .view(torch.uint8)
-    )
+    return as_bytes(tensor.detach().cpu()).clone()

@@ -8,6 +8,7 @@ import torch
 from shardkeep import _core
 from shardkeep._adapters import device
 from shardkeep._adapters.base import Array, Box, Dims, Mover, Pieces, Place
+from shardkeep._adapters.block_sums import BlockSums
 from shardkeep._adapters.layouts import KnownBoxes, layout_of, narrow, relative
 from shardkeep._errors import CheckpointError
 
@@ -33,7 +34,7 @@ class TorchArray(Array):
         self.staged_bytes = max(sum(map(device.staged_size, self.tensors)), 1)
         # An XLA tensor has no address, and each slice of it would be compiled.
         if not self.is_subclass and not any(tensor.is_xla for tensor in self.tensors):
-            self.is_sliceable = True
+            self.is_sliceable = self.is_hashed_on_device = True
             self.device_identity = repr(
                 [
                     (t.device, t.data_ptr(), t.stride(), t.is_conj(), t.is_neg())
@@ -50,6 +51,12 @@ class TorchArray(Array):
     def fetch(cls, arrays: list["TorchArray"]) -> None:
         for array in arrays:
             array.host = [t.detach().cpu().resolve_conj().resolve_neg() for t in array.tensors]
+
+    @classmethod
+    def sum_blocks(cls, arrays: list["TorchArray"]) -> list[BlockSums]:
+        from shardkeep._adapters import torch_sums
+
+        return torch_sums.sum_blocks([tensor for array in arrays for tensor in array.tensors])
 
     def blank(self) -> None:
         self.host = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in self.tensors]
@@ -130,6 +137,21 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
+def copy_sparse_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    """The two may have different numbers of stored elements."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if not target.is_sparse:  # the compressed layouts do not resize themselves
+            target.resize_as_sparse_(source)
+        target.copy_(source)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements in row-major order, on its device. It is a copy unless they lie so."""
+    packed = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Unlike view(-1), this gives a single element the stride 1 that the next view needs.
+    return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
+
+
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
@@ -147,7 +169,7 @@ def _require_data(tensor: torch.Tensor, dtype: torch.dtype) -> None:
     if tensor.is_meta or hasattr(tensor, "fake_mode"):
         raise CheckpointError("it is on the meta device and has no data; call to_empty() first")
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise CheckpointError("sparse and nested tensors are not supported; make it dense")
+        raise CheckpointError("a nested tensor, or a sparse shard, is not supported; make it dense")
     if is_subclass(tensor):
         if layout_of(tensor, for_load=False).pieces[0][1] is not tensor:
             raise CheckpointError(f"its shard is itself a {type(tensor).__name__}; pass that one")

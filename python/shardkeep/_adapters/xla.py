@@ -4,15 +4,19 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
+from shardkeep._adapters import xla_sums
 from shardkeep._adapters.base import Array, Dims
+from shardkeep._adapters.block_sums import BlockSums
 from shardkeep._adapters.torch import TorchArray, dtype_name
 from shardkeep._errors import CheckpointError
 
@@ -52,6 +56,9 @@ class _XlaArray(Array):
         # Views share the storage and report no offset, so it takes the id to tell them apart.
         storage = tensor.untyped_storage()._cdata
         self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
+        # The padding of a short shard may hold anything.
+        is_unpadded = all(tuple(sizes) == tuple(host_shape) for _, sizes in boxes)
+        self.is_hashed_on_device = is_unpadded and tensor.numel() > 0 and xla_sums.can_sum(tensor)
 
     def blank(self) -> None:
         shape, dtype = tuple(self.host_shape), self.tensor.dtype
@@ -80,6 +87,13 @@ class _WholeArray(_XlaArray):
         for array, copy in _in_batches(_XLAC._xla_get_cpu_tensors, arrays):
             array._take([copy])
 
+    @classmethod
+    def sum_blocks(cls, arrays: list["_WholeArray"]) -> list[BlockSums]:
+        weights = xla_sums.weights_on(arrays[0].tensor.device)
+        lazy = [xla_sums.sum_blocks_lazily(array.tensor.detach(), weights) for array in arrays]
+        _XLAC._xla_sync_multi(lazy, devices=[], wait=True)
+        return [sums.numpy() for sums in _XLAC._xla_get_cpu_tensors(lazy)]
+
     def upload(self) -> None:
         with torch.no_grad():
             self.tensor.copy_(self.host[0])
@@ -92,6 +106,18 @@ class _TiledArray(_XlaArray):
         # A save compares the replicas that devices hold, but a load reads each box once.
         boxes = list(dict.fromkeys(self._by_device)) if for_load else self._by_device
         super().__init__(tensor, list(boxes), _padded_shape(tensor))
+        # All hosts must run the same program, also those whose own shards are all full.
+        tiles = _tile_counts(tensor)
+        self.is_hashed_on_device &= not any(
+            n % k for n, k in zip(tensor.shape, tiles, strict=False)
+        )
+
+    @classmethod
+    def sum_blocks(cls, arrays: list["_TiledArray"]) -> list[BlockSums]:
+        weights = xla_sums.weights_on(arrays[0].tensor.device)
+        lazy = [_sum_on_each_device(array.tensor, weights) for array in arrays]
+        _XLAC._xla_sync_multi(lazy, devices=[], wait=True)
+        return [sums.numpy() for shards in _XLAC._get_local_shards(lazy) for sums, _ in shards]
 
     @classmethod
     def fetch(cls, arrays: list["_TiledArray"]) -> None:
@@ -105,6 +131,31 @@ class _TiledArray(_XlaArray):
         # An XLA view is a copy, whose changes reach its base only when they are announced.
         if torch._is_functional_tensor(self.tensor):
             torch._functionalize_commit_update(self.tensor)
+
+
+def _sum_on_each_device(tensor: Any, weights: Any) -> Any:
+    """Each device's shard of the result has the sums of its own shard of the tensor.
+
+    That takes manual sharding. Otherwise XLA would take replicas for equal, and read only one.
+    """
+    devices = xr.global_runtime_device_count()
+    sums = xla_sums.sum_blocks_lazily(_XLAC._spmd_full_to_shard_shape(tensor), weights)
+    _XLAC._mark_manual_sharding(sums, _XLAC.OpSharding([], [], [], xs.ShardingType.MANUAL))
+    by_device = xs.Mesh(np.arange(devices), (devices,)).get_op_sharding((0, None))
+    whole_shape = [devices * sums.shape[0], sums.shape[1]]
+    return _XLAC._spmd_shard_to_full_shape(sums, by_device, whole_shape, sums.dtype)
+
+
+def hash_on_host_unless_all_take_part(arrays: Iterable[Array], ranks: int) -> None:
+    """An SPMD program hangs unless every process runs it, so a save by just some can run none."""
+    if process_count() > ranks and xr.is_spmd():
+        for array in arrays:
+            array.is_hashed_on_device &= not isinstance(array, _XlaArray)
+
+
+def process_count() -> int:
+    """1 if XLA's runtime has not started, so that to ask starts nothing."""
+    return int(xr.process_count()) if _XLAC._xla_runtime_is_initialized() else 1
 
 
 def _in_batches(copy: Any, arrays: Sequence[_XlaArray]) -> Iterator[tuple[_XlaArray, Any]]:
@@ -126,13 +177,18 @@ def _box(slices: list[slice], shape: Dims) -> tuple[Dims, Dims]:
     return tuple(span.start for span in spans), tuple(map(len, spans))
 
 
-def _padded_shape(tensor: Any) -> Dims:
-    """The local boxes do not reveal it: a host may hold only short ones."""
+def _tile_counts(tensor: Any) -> list[int]:
+    """For each axis, and then for any replicas."""
     spec = _XLAC._get_xla_sharding_spec(tensor)
     found = re.search(r"devices=\[([\d,]+)\]", spec)
     if found is None:
         raise CheckpointError(f"its sharding {spec} is not supported")
-    tiles = map(int, found[1].split(","))
+    return [int(count) for count in found[1].split(",")]
+
+
+def _padded_shape(tensor: Any) -> Dims:
+    """The local boxes do not reveal it: a host may hold only short ones."""
+    tiles = _tile_counts(tensor)
     return tuple(-(-size // count) for size, count in zip(tensor.shape, tiles, strict=False))
 
 

@@ -204,6 +204,12 @@ def _add_convert(verbs: Any) -> None:
         help="for hf (5GB); makes safetensors a directory",
     )
     add("--config-from", metavar="FOLDER", help="for hf: copy its config and tokenizer files")
+    add(
+        "--from-rank",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="RANK",
+        help="of replicas that differed, take this rank's, or the 'lowest'",
+    )
     add("--force", action="store_true", help="replace what is at DST")
 
 

@@ -79,6 +79,7 @@ def convert(options: Namespace, screen: Screen) -> Report:
         options.max_shard_size,
         options.config_from,
         options.force,
+        options.from_rank,
     )
     return request.run(_toolbox(options, screen), options.sources, options.destination)
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -12,44 +13,22 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from shardkeep import _core
 from shardkeep._adapters.base import Array, Box
+from shardkeep._adapters.delivered import DeliveredBox
 from shardkeep._adapters.layouts import narrow, relative
-from shardkeep._adapters.torch import TorchArray
 from shardkeep._call import Call
-from shardkeep._dcp import places
+from shardkeep._dcp import places, settings
 from shardkeep._dcp.planning import plan_together
 from shardkeep._dcp.routing import Request, xla_planners
+from shardkeep._dcp.vetting import vetted_bytes
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._read import find_opaque, read_arrays, read_items
 from shardkeep._state.decoder import Decoder
 
-_INDEX_CLASSES = [
+INDEX_CLASSES = [
     kind
     for kind in (*vars(index_classes).values(), filesystem._StorageInfo)
     if isinstance(kind, type) and kind.__module__.startswith("torch.distributed.checkpoint")
 ]
-
-
-class _Wanted(Array):
-    """A box of a stored tensor, which goes to the planner as soon as it has been read."""
-
-    framework = "torch"
-    place_of = staticmethod(TorchArray.place_of)
-
-    def __init__(
-        self, dtype: str, shape: list[int], box: Box, deliver: Callable[[Any], None]
-    ) -> None:
-        super().__init__(dtype, shape, [box])
-        self.deliver = deliver
-        self.staged_bytes = max(torch.Size(box[1]).numel() * _core.dtype_size(dtype), 1)
-
-    def blank(self) -> None:
-        # Unsigned integers stand in for a dtype that torch lacks, as they do in the index.
-        unsigned = f"uint{8 * _core.dtype_size(self.dtype)}"
-        dtype = getattr(torch, self.dtype if hasattr(torch, self.dtype) else unsigned)
-        self.host = [torch.empty(tuple(self.boxes[0][1]), dtype=dtype, device="cpu")]
-
-    def upload(self) -> None:
-        self.deliver(self.host[0])
 
 
 def set_up_planner(
@@ -60,10 +39,10 @@ def set_up_planner(
     decoder: Decoder,
 ) -> None:
     planner = request.planner
-    decoder.admit(_INDEX_CLASSES)
     is_for_xla = isinstance(planner, xla_planners("SPMDLoadPlanner"))
     index = decoder.unpickle(checkpoint.present_to_planner(call.session, is_for_xla))
     index.storage_meta = index.storage_meta or index_classes.StorageMeta(places.shown(request.path))
+    index.storage_meta.load_id = getattr(request.storage, "load_id", None) or str(uuid.uuid4())
     call.session.enter(f"running its {type(planner).__name__}")
     planner.set_up_planner(state, index, call.session.rank == 0)
 
@@ -75,19 +54,18 @@ def run_load_planner(
     plan = plan_together(call, planner.create_local_plan(), planner.create_global_plan)
     items = planner.finish_plan(plan).items
 
-    sources = {name: array for name, _, array in checkpoint.listed()}
+    sources = _choose_sources(call, checkpoint, items)
     pickled: list[tuple[int, int, Callable[[bytes], None]]] = []
     reads: list[tuple[int, Array]] = []
     for item in items:
-        if (source := sources.get(name := item.storage_index.fqn)) is None:
-            raise CheckpointError(f"the planner asks for '{name}', which the checkpoint lacks")
+        source = sources[item.storage_index.fqn]
         if item.type is LoadItemType.BYTE_IO:
-            pickled.append((source, 0, functools.partial(_deliver_bytes, planner, item)))
-            continue
-        origin = item.storage_index.offset or [0] * len(item.lengths)
-        box = [a + b for a, b in zip(origin, item.storage_offsets, strict=True)], item.lengths
-        deliver = functools.partial(_deliver_tensor, planner, item)
-        reads.append((source, _Wanted(*checkpoint.describe(source), box, deliver)))
+            pickled.append((source, 0, functools.partial(_deliver_bytes, planner, item, decoder)))
+        else:
+            deliver = functools.partial(_deliver_tensor, planner, item)
+            reads.append(
+                (source, DeliveredBox(*checkpoint.describe(source), _box_of(item), deliver))
+            )
     # A gap gives the planner nothing to ask for, so its tensors are checked whatever it asks.
     for name in getattr(planner, "state_dict", ()):
         if name in sources:
@@ -102,11 +80,30 @@ def run_load_planner(
             pickled.append((source, piece, take))
     read_arrays(call, checkpoint, plain)
     read_items(call, checkpoint, pickled)
+    checkpoint.finish_checks(call.session, call.memory)
 
 
-def _deliver_bytes(planner: Any, item: Any, data: bytes) -> None:
+def _choose_sources(call: Call, checkpoint: _core.Checkpoint, items: list[Any]) -> dict[str, int]:
+    """Collective. The stored array for each name, in the version that this rank is to read."""
+    sources = {name: array for name, _, array in checkpoint.listed()}
+    boxes: dict[str, list[Box]] = {}
+    for item in items:
+        if (name := item.storage_index.fqn) not in sources:
+            raise CheckpointError(f"the planner asks for '{name}', which the checkpoint lacks")
+        boxes.setdefault(name, []).extend([_box_of(item)] * (item.type is not LoadItemType.BYTE_IO))
+    wanted = [(sources[name], some) for name, some in boxes.items()]
+    chosen = checkpoint.choose_versions(call.session, wanted, settings.current.from_rank)
+    return sources | dict(zip(boxes, chosen, strict=True))
+
+
+def _box_of(item: Any) -> Box:
+    origin = item.storage_index.offset or [0] * len(item.lengths)
+    return [a + b for a, b in zip(origin, item.storage_offsets, strict=True)], item.lengths
+
+
+def _deliver_bytes(planner: Any, item: Any, decoder: Decoder, data: bytes) -> None:
     with naming(item.dest_index.fqn.__str__):
-        planner.load_bytes(item, io.BytesIO(data))
+        planner.load_bytes(item, io.BytesIO(vetted_bytes(planner, data, decoder)))
 
 
 def _deliver_tensor(planner: Any, item: Any, tensor: torch.Tensor) -> None:

@@ -4,17 +4,17 @@ import torch
 import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
+from shardkeep._adapters.layouts import is_sharded_tensor
 from shardkeep._call import Call
-from shardkeep._dcp import places, routing
+from shardkeep._dcp import places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
-from shardkeep._dcp.load_hooks import run_load_planner, set_up_planner
+from shardkeep._dcp.load_hooks import INDEX_CLASSES, run_load_planner, set_up_planner
+from shardkeep._dcp.vetting import vetting_for_stock
 from shardkeep._errors import CheckpointError
-from shardkeep._load import LoadOptions, load_tree
+from shardkeep._load import LoadOptions, classes_held_by, load_tree
 from shardkeep._report import LoadReport
 from shardkeep._state.decoder import Decoder
 from shardkeep._state.tree import Rules, Tree
-
-_ALLOWING = "pass {} to torch.serialization.add_safe_globals, or install() without strict=True"
 
 
 @as_both_errors()
@@ -36,17 +36,20 @@ def load(request: routing.Request) -> None:
         obstacle = "a path that differs between the ranks"
     routing.leave_to_stock("load", obstacle)
     state = request.expand()
-    routing.STOCK_LOAD(*request.for_stock(state, is_load=True))
+    request.planner = request.planner or stock.DefaultLoadPlanner()
+    arguments = request.for_stock(state, is_load=True)
+    with vetting_for_stock(arguments[1], request.planner, _decoder_for(state)):
+        routing.STOCK_LOAD(*arguments)
     _hand_over(request, state)
 
 
 def _load(request: routing.Request) -> Any:
-    is_strict = routing.settings.is_strict
+    is_strict = settings.current.is_strict
     rules = routing.rules_of(request.planner, stock.DefaultLoadPlanner, "SPMDLoadPlanner")
-    decoder = Decoder(() if is_strict else "all", _ALLOWING)
     is_partial = bool(getattr(request.planner, "allow_partial_load", False))
     with request.meeting("load", request.expand) as (call, state):
         call.figures = LoadReport()
+        decoder = _decoder_for(state)
         is_export = type(request.storage) is routing.stock_class("HuggingFaceStorageReader")
         checkpoint = _open(call, wants_safetensors=is_export)
         if rules is None or is_partial:  # after a partial load, people ask it what was missing
@@ -55,12 +58,24 @@ def _load(request: routing.Request) -> Any:
             run_load_planner(call, checkpoint, request.planner, decoder)
         else:
             call.session.enter("collecting the state")
-            options = LoadOptions(is_partial, is_lenient=True, is_strict=is_strict)
-            load_tree(call, checkpoint, _tree_with_memory(state, rules), decoder, options)
-        if decoder.trusted:
-            names = ", ".join(decoder.trusted)
-            call.warn(f"unpickled {names}, which can run code, as stock DCP does")
+            options = LoadOptions(
+                ignores_missing=is_partial,
+                ignores_unexpected=is_partial,
+                from_rank=settings.current.from_rank,
+                is_lenient=True,
+                is_strict=is_strict,
+                handed_keys=frozenset(filter(request.is_stateful, request.state_dict)),
+            )
+            tree = _tree_as_for_stock(state, rules, options.handed_keys)
+            load_tree(call, checkpoint, tree, decoder, options)
     return state
+
+
+def _decoder_for(state: dict[str, Any]) -> Decoder:
+    decoder = settings.current.decoder()
+    decoder.admit(INDEX_CLASSES)
+    decoder.admit_held(lambda: classes_held_by(Tree(state, Rules.DCP)))
+    return decoder
 
 
 def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:
@@ -70,21 +85,32 @@ def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:
         finding = (
             "stock DCP saved to this directory after shardkeep did, so it holds two checkpoints"
         )
-        if routing.settings.is_strict:
+        if settings.current.is_strict:
             raise CheckpointError(f"{finding}; choose one with shardkeep.load(prefer=)")
         call.warn(f"{finding}; loading stock's")
     return checkpoint
 
 
-def _tree_with_memory(state: dict[str, Any], rules: Rules) -> Tree:
-    """As for stock, real tensors take the place of those on the meta device."""
-    tree = Tree(state, rules)
-    if not any(isinstance(n.content, torch.Tensor) and n.content.is_meta for n in tree.nodes):
-        return tree
+def _tree_as_for_stock(state: dict[str, Any], rules: Rules, handed_keys: frozenset[Any]) -> Tree:
+    """Stock's planner puts real tensors in place of those on the meta device. On its way it also
+    makes every list anew, and an object's load_state_dict may rely on that."""
     from torch.distributed.checkpoint.planner_helpers import _init_state_dict
 
+    if rules is Rules.DCP:
+        handed = {key: state[key] for key in handed_keys}
+        _init_state_dict(handed)
+        for key, renewed in handed.items():
+            state[key] = renewed
+    tree = Tree(state, rules)
+    if not any(_is_meta(node.content) for node in tree.nodes if node.kind is _core.Kind.TENSOR):
+        return tree
     _init_state_dict(state)
     return Tree(state, rules)
+
+
+def _is_meta(tensor: Any) -> bool:
+    # A ShardedTensor answers only if this rank has exactly one of its shards.
+    return isinstance(tensor, torch.Tensor) and not is_sharded_tensor(tensor) and tensor.is_meta
 
 
 def _hand_over(request: routing.Request, loaded: dict[str, Any]) -> None:

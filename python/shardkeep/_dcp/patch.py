@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
-from shardkeep._dcp import calls, routing
+from shardkeep._dcp import calls, routing, settings
 
 
 def _stand_in(original: Any, ours: Callable[..., Any]) -> tuple[Any, Any]:
     @functools.wraps(original)
     def stand_in(*arguments: Any, **options: Any) -> Any:
         # uninstall() cannot reach a reference in a closure or an object.
-        return (ours if routing.settings.is_installed else original)(*arguments, **options)
+        return (ours if settings.current.is_installed else original)(*arguments, **options)
 
     return original, stand_in
 
@@ -30,13 +30,13 @@ _PAIRS = [
 ]
 
 
-def install(*, strict: bool) -> None:
-    routing.settings.is_installed, routing.settings.is_strict = True, strict
+def install(chosen: settings.Settings) -> None:
+    settings.current = chosen
     _replace({id(original): ours for original, ours in _PAIRS})
 
 
 def uninstall() -> None:
-    routing.settings.is_installed = routing.settings.is_strict = False
+    settings.current = settings.Settings()
     _replace({id(ours): original for original, ours in _PAIRS})
 
 

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from shardkeep import _core
 from shardkeep._call import Call, collective, warn
-from shardkeep._dcp import places
+from shardkeep._dcp import places, settings
 from shardkeep._errors import CheckpointError
 from shardkeep._state.tree import Rules
 
@@ -23,15 +23,6 @@ STOCK_LOAD = state_dict_loader._load_state_dict
 STOCK_ASYNC_SAVE = state_dict_saver.async_save
 
 _XLA_PLANNER_MODULES = ("torch_xla.experimental.distributed_checkpoint", "shardkeep.xla")
-
-
-@dataclass
-class _Settings:
-    is_installed: bool = False
-    is_strict: bool = False
-
-
-settings = _Settings()
 
 
 @dataclass
@@ -54,7 +45,10 @@ class Request:
 
     @property
     def group(self) -> Any:
-        return "self" if self.no_dist or not dist.is_initialized() else self.process_group
+        if self.no_dist:
+            return "self"
+        # Without one, a save must notice the other processes of torch_xla.
+        return self.process_group if dist.is_initialized() else None
 
     def is_stateful(self, key: str) -> bool:
         return self.expands_stateful and isinstance(self.state_dict[key], Stateful)
@@ -85,9 +79,10 @@ class Request:
                 verb,
                 self.path,
                 self.group,
-                _core.DEFAULT_TIMEOUT,
-                _core.DEFAULT_MEMORY,
+                settings.current.timeout_for(self.process_group),
+                settings.current.memory,
                 find=lambda path: places.locate_as_stock(path, self.storage),
+                waits_for_progress=True,
             ) as call:
                 call.session.enter("running a Stateful object")
                 if failure is not None:
@@ -105,7 +100,7 @@ class Request:
 
         places.require_fit_for_stock(self.storage, self.checkpoint_id)
         storage = _storage_setup(self.storage, self.checkpoint_id, reader=is_load)
-        is_alone = self.group == "self"
+        is_alone = self.no_dist or not dist.is_initialized()
         return state, storage, self.process_group, self.coordinator_rank, is_alone, self.planner
 
 
@@ -158,7 +153,7 @@ def has_paths_by_rank(error: CheckpointError) -> bool:
 
 
 def leave_to_stock(verb: str, obstacle: str) -> None:
-    if settings.is_strict:
+    if settings.current.is_strict:
         raise CheckpointError(
             f"only stock DCP can do this {verb}, because of {obstacle}, and install(strict=True) "
             "does not allow that"

@@ -20,6 +20,16 @@ from shardkeep._state.values import Encoded
 _Paths = dict[str, Sequence[str | int]]
 
 
+def keeps_replicas(planner: Any) -> bool:
+    """Whether it leaves the choice among replicas to DCP's default planner, which would drop all but
+    one. Each rank then resolves all that it has planned, so that they can be compared."""
+    default = stock.DefaultSavePlanner
+    methods = ("create_global_plan", "finish_plan", "_create_global_plan", "_dedup_save_plans")
+    return isinstance(planner, default) and all(
+        getattr(type(planner), name, None) is getattr(default, name, None) for name in methods
+    )
+
+
 def run_save_planner(
     call: Call, planner: Any, state: dict[str, Any], meta: Any, use_collectives: bool
 ) -> Tree | None:
@@ -39,16 +49,27 @@ def run_save_planner(
         paths = _paths_in(metadata)
         return [(plan, paths) for plan in plans]
 
+    if keeps_replicas(planner):
+        planner._enable_plan_caching = False  # or its local plan may be empty
+    local_plan = planner.create_local_plan()
     if use_collectives:
-        plan, paths = plan_together(call, planner.create_local_plan(), plan_all)
+        plan, paths = plan_together(call, local_plan, plan_all)
     else:
-        ((plan, paths),) = plan_all([planner.create_local_plan()])
+        ((plan, paths),) = plan_all([local_plan])
     items = [] if paths is None else planner.finish_plan(plan).items
+    if paths is not None and keeps_replicas(planner):
+        items = _with_dropped_replicas(items, local_plan.items)
     written = None if paths is None else {item.index.fqn for item in items}
     if not plan_together(call, (list(declared), written), _check_coverage):
         return None
     leaves = _resolve(planner, items, _storages_in(state))
     return Tree.of_leaves((paths.get(name, (name,)), leaf) for name, leaf in leaves.items())
+
+
+def _with_dropped_replicas(final: list[Any], planned: list[Any]) -> list[Any]:
+    """The planned items in their order, each as the final plan has it, if it does."""
+    kept = {item.index: item for item in final}
+    return [kept.get(item.index, item) for item in planned]
 
 
 def _check_coverage(by_rank: list[tuple[list[str], set[str] | None]]) -> list[bool]:

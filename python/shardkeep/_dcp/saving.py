@@ -1,3 +1,4 @@
+import os
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,10 +8,10 @@ import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
 from shardkeep._collector import collector_paused
-from shardkeep._dcp import places, routing
+from shardkeep._dcp import places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
-from shardkeep._dcp.save_hooks import run_save_planner
-from shardkeep._errors import CheckpointError
+from shardkeep._dcp.save_hooks import keeps_replicas, run_save_planner
+from shardkeep._errors import CheckpointError, printable
 from shardkeep._saving import SaveOptions, Saving
 from shardkeep._state.tree import Tree
 
@@ -89,10 +90,16 @@ def _save(request: routing.Request, use_collectives: bool, finish: _Finish) -> A
         if tree is None:
             return None
         options = SaveOptions(
-            # Without collectives stock keeps every rank's copy, so a sample is not enough.
-            compare_in_full=not use_collectives,
-            is_lenient=not routing.settings.is_strict,
-            is_deduplicated=rules is None and use_collectives,
+            is_lenient=not settings.current.is_strict,
+            is_deduplicated=rules is None
+            and use_collectives
+            and not keeps_replicas(request.planner),
+            storage_meta=(
+                printable(os.fsdecode(about.checkpoint_id)),
+                not isinstance(about.checkpoint_id, str),
+                str(about.save_id),
+                [printable(str(module)) for module in getattr(about, "modules", ())],
+            ),
         )
 
         def describe(saved: _core.SaveResult) -> stock.Metadata:

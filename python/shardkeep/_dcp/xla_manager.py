@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import torch
 
 from shardkeep import _core
-from shardkeep._dcp import loading, places, routing
+from shardkeep._dcp import loading, places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.xla_planners import SPMDLoadPlanner
 from shardkeep._errors import CheckpointError
 from shardkeep._pending import Lane, raise_unseen_failure, wait_for_saves
+from shardkeep._ranks import require_all_processes
 from shardkeep._run import Run, check_count
 from shardkeep._saving import SaveOptions
 from shardkeep._state.tree import Rules, Tree
@@ -60,9 +61,18 @@ class CheckpointManager:
         self._async_saves = 0
         self._preemption: tuple[int, bool] | None = None
         catalog = _core.Catalog(True, max_to_keep or 0, 0, 0, False)
-        self._run = Run(catalog, process_group)
-        with as_both_errors(), self._run.opening(path, lambda at: places.locate_as_stock(at, None)):
-            pass
+        self._run = Run(
+            catalog,
+            process_group,
+            settings.current.timeout_for(process_group),
+            settings.current.memory,
+            waits_for_progress=True,
+        )
+        with (
+            as_both_errors(),
+            self._run.opening(path, lambda at: places.locate_as_stock(at, None)) as call,
+        ):
+            require_all_processes(process_group, call.session.size)
         if chkpt_on_preemption:
             from shardkeep._adapters import xla
 
@@ -90,7 +100,7 @@ class CheckpointManager:
             lane = Lane(1 + self._async_saves % self._max_pending, self._max_pending - 1)
             self._async_saves += 1
         request = routing.Request(state, None, None, self.pg, False, expands_stateful=True)
-        options = SaveOptions(is_lenient=not routing.settings.is_strict)
+        options = SaveOptions(is_lenient=not settings.current.is_strict)
         expanded = request.expand()
         with self._run.saving(step, lambda: Tree(expanded, Rules.XLA), options, lane) as saving:
             if is_async:

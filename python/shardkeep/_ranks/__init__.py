@@ -30,6 +30,21 @@ def resolve_group(group: Any, channel: int = 0) -> _core.Group:
     return _core.Group.alone()
 
 
+def require_all_processes(group: Any, ranks: int) -> None:
+    """For a save by so many ranks. torch_xla's processes need no process group to train together."""
+    if group is not None or ranks > 1 or "torch_xla" not in sys.modules:
+        return
+    from shardkeep._adapters import xla
+
+    if (count := xla.process_count()) > 1:
+        raise CheckpointError(
+            f"torch_xla has {count} processes, but they have no process group, and each would save "
+            'over the others; call torch.distributed.init_process_group("gloo", '
+            'init_method="xla://") first, or pass group="self" (to DCP, no_dist=True) if this one '
+            "is to save alone"
+        )
+
+
 def preemption_notice() -> Callable[[int], bool]:
     """Tells at each step whether a framework that catches SIGTERM itself has done so."""
     if not _is_jax_distributed():

@@ -26,11 +26,12 @@ _NAMES_BY_MODULE = {
     "torch": "Size Tensor device per_channel_affine per_tensor_affine qint8 qint32 quint8",
     "torch.storage": "UntypedStorage",
     "torch._tensor": "_rebuild_from_type_v2",
-    "torch.nn.parameter": "Parameter",
+    "torch.nn.parameter": "Parameter UninitializedBuffer UninitializedParameter",
     "torch.serialization": "_get_layout",
     "torch.torch_version": "TorchVersion",
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor_v2 "
-    "_rebuild_qtensor _rebuild_tensor_v3 _rebuild_wrapper_subclass",
+    "_rebuild_device_tensor_from_cpu_tensor _rebuild_device_tensor_from_numpy _rebuild_qtensor "
+    "_rebuild_sparse_tensor _rebuild_tensor_v3 _rebuild_wrapper_subclass",
 }
 _LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -68,6 +69,8 @@ _WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch.torch_version.TorchVersion": str,
     "torch.device": lambda *parts: ":".join(map(str, parts)),
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *_: array,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_tensor_v2": numpy_tensors.rebuild_v2,
     "torch._utils._rebuild_tensor_v3": numpy_tensors.rebuild_v3,

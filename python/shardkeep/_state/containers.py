@@ -94,10 +94,10 @@ def remake(container_type: Any, kind: Kind, items: dict[Any, Any]) -> Any:
     return container_type(elements)
 
 
-def dotted_name(nodes: Sequence[_Node], number: int) -> str:
+def dotted_name(nodes: Sequence[_Node], number: int, root: str = "state") -> str:
     keys = []
     while (parent := nodes[number].parent) >= 0:
         if nodes[parent].kind is not Kind.PER_RANK:
             keys.append(str(nodes[number].key))
         number = parent
-    return ".".join(reversed(keys)) if keys else "state"
+    return ".".join(reversed(keys)) if keys else root

@@ -1,11 +1,15 @@
 """Reads values back without running any code that the caller has not allowed."""
 
+import dataclasses
+import enum
+import functools
 import importlib
 import importlib.util
 import io
 import pickle
+import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -20,16 +24,35 @@ _OPCODES: dict[int, Any] = pickle._Unpickler.dispatch
 _SHARED_TYPES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
+# An object of a class from these can call, or fetch, whatever a pickle tells it to.
+_CALLING_MODULES = ("_operator", "builtins", "functools", "operator", "types")
+
+
 class Decoder:
-    def __init__(self, allow: Allow, way_out: str = "pass allow=[{!r}]") -> None:
+    """Unpickles values with the listed classes and those that the caller allows.
+
+    Args:
+        way_out: How to allow a class, for the error that refuses it.
+        admits_data_classes: Also admit the data classes and enums that the program has imported.
+            A data class gets its fields set, and is never called.
+    """
+
+    def __init__(
+        self, allow: Allow, way_out: str = "pass allow=[{!r}]", *, admits_data_classes: bool = False
+    ) -> None:
+        # Whether tensors within values go back to an accelerator, or stay in host memory.
+        self.restores_devices = False
+        self._admits_data_classes = admits_data_classes
+        self._data_classes: dict[str, type] = {}
+        self._find_held_classes: Callable[[], Iterable[type]] = tuple
         self._way_out = way_out
         # Classes that the program uses already, and which so need no leave.
         self._admitted = allow_list.torch_safe_globals()
-        self._allows_all = isinstance(allow, str) and allow == "all"
+        self.allows_all = isinstance(allow, str) and allow == "all"
         # By dotted name; None where only the name was given.
         self._allowed: dict[str, Any] = {}
         # What has been let through beyond the list.
-        self.trusted: dict[str, Any] = {}
+        self._trusted: dict[str, Any] = {}
         is_single = isinstance(allow, (str, type)) or not isinstance(allow, Iterable)
         for item in [allow] if is_single else allow:
             if isinstance(item, str):
@@ -38,11 +61,26 @@ class Decoder:
                 raise CheckpointError(f"allow= must be classes, functions or names, not {item!r}")
             else:
                 self._allowed[allow_list.name_of(item)] = item
-        base = pickle.Unpickler if self._allows_all else _GuardedUnpickler
-        self._unpickler = type("Unpickler", (base,), {"find_class": staticmethod(self._find)})
+        base = pickle.Unpickler if self.allows_all else _GuardedUnpickler
+        members = {
+            "find_class": staticmethod(self._find),
+            "never_called": self._data_classes.values(),
+            "refuse": staticmethod(self._refuse),
+        }
+        self._unpickler = type("Unpickler", (base,), members)
 
     def admit(self, classes: Iterable[type]) -> None:
         self._admitted.update({allow_list.name_of(kind): kind for kind in classes})
+
+    def admit_held(self, find: Callable[[], Iterable[type]]) -> None:
+        """Admits the classes of objects that the caller holds. They are looked for only if needed."""
+        self._find_held_classes = find
+
+    def _is_admitted(self, qualified: str) -> bool:
+        if qualified not in self._admitted:
+            find, self._find_held_classes = self._find_held_classes, tuple
+            self.admit(kind for kind in find() if kind.__module__ not in _CALLING_MODULES)
+        return qualified in self._admitted
 
     def decode(self, item: bytes) -> Any:
         if not item.startswith(b"PK\3\4"):
@@ -64,7 +102,12 @@ class Decoder:
         if "constants.pkl" in torch._C.PyTorchFileReader(io.BytesIO(item)).get_all_records():
             raise CheckpointError("it is TorchScript, which could run code")
         module = types.SimpleNamespace(__name__="pickle", Unpickler=self._unpickler)
-        return torch.load(io.BytesIO(item), "cpu", pickle_module=module, weights_only=False)
+        from shardkeep._state import devices
+
+        place = devices.to_current_device if self.restores_devices else "cpu"
+        # Indices out of range would make torch's sparse kernels write anywhere.
+        with torch.sparse.check_sparse_tensor_invariants():
+            return torch.load(io.BytesIO(item), place, pickle_module=module, weights_only=False)
 
     def unpickle(self, data: bytes) -> Any:
         _core.check_pickle(data)
@@ -78,39 +121,67 @@ class Decoder:
         if self._allowed.get(name) is not None:
             return self._allowed[name]
         # Only a named tuple is sure to be rebuilt from its items, so "all" goes no further.
-        if name in self._allowed or (name and self._allows_all and base is tuple):
+        if name in self._allowed or (name and self.allows_all and base is tuple):
             module, _, attribute = name.rpartition(".")
             try:
                 return getattr(importlib.import_module(module), attribute, base)
             except ImportError:
                 return base
-        return base
+        is_held = base is tuple and name and self._is_admitted(name)
+        return self._admitted[name] if is_held else base
 
     def _find(self, module: str, name: str) -> Any:
         qualified = allow_list.canonical_name(module, name)
         is_listed = allow_list.is_listed(qualified)
-        is_allowed = self._allows_all or qualified in self._allowed
+        is_allowed = self.allows_all or qualified in self._allowed
         # NumPy's own array classes need the real ndarray, and not the list's stand-in.
         if qualified == "numpy.ndarray" and any(n.startswith("numpy.") for n in self._allowed):
             return np.ndarray
+        if qualified.startswith("torch._utils._rebuild_device_tensor") and "torch" in sys.modules:
+            from shardkeep._state import devices
+
+            return functools.partial(devices.rebuild_on_device, moves=self.restores_devices)
         if is_listed and not (is_allowed and module.startswith("numpy")):
             return allow_list.resolve(qualified)
         if qualified in self._admitted and qualified not in self._allowed:
             return self._admitted[qualified]
         if not is_allowed:
-            return self._member if qualified == "builtins.getattr" else self._refuse(qualified)
+            return self._find_unasked(qualified, module, name)
         found = self._allowed.get(qualified) or _import(module, name)
         if not is_listed:
-            self.trusted[qualified] = found
+            self._trusted[qualified] = found
         return found
+
+    def _find_unasked(self, qualified: str, module: str, name: str) -> Any:
+        """For a name that is neither listed nor allowed."""
+        if qualified == "builtins.getattr":
+            return self._member
+        if self._is_admitted(qualified):
+            return self._admitted[qualified]
+        # Neither an import nor a module's own __getattr__ may run.
+        kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        if self._admits_data_classes and isinstance(kind, enum.EnumMeta) and len(kind) > 0:
+            return self._trusted.setdefault(qualified, kind)
+        if self._admits_data_classes and isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            return self._data_classes.setdefault(qualified, kind)
+        return self._refuse(qualified)
 
     def _member(self, owner: Any, name: str) -> Any:
         """How protocol 2 reaches a nested class or a member of an enum."""
-        sources = (self.trusted, self._allowed, self._admitted)
+        sources = (self._trusted, self._allowed, self._admitted, self._data_classes)
         is_trusted = any(owner is known for source in sources for known in source.values())
         if not isinstance(owner, type) or not is_trusted or name.startswith("_"):
             raise CheckpointError(f"it refers to the attribute {name!r}, which could run code")
-        return getattr(owner, name)
+        member = getattr(owner, name)
+        if any(owner is kind for kind in self._data_classes.values()):
+            # Its methods are code, and a class within it is judged by itself.
+            qualified = f"{allow_list.name_of(owner)}.{name}"
+            if isinstance(member, type) and dataclasses.is_dataclass(member):
+                return self._data_classes.setdefault(qualified, member)
+            if not isinstance(member, enum.EnumMeta) and not self._is_admitted(qualified):
+                self._refuse(allow_list.name_of(owner))
+            self._trusted[qualified] = member
+        return member
 
     def _refuse(self, qualified: str) -> NoReturn:
         raise CheckpointError(
@@ -143,6 +214,9 @@ class _GuardedUnpickler(pickle._Unpickler):
 
     stack: list[Any]
     memo: dict[int, Any]
+    # Classes whose constructors must not run.
+    never_called: Iterable[type]
+    refuse: Callable[[str], NoReturn]
 
     def _load_build(self) -> None:
         target, state = self.stack[-2:]
@@ -154,7 +228,27 @@ class _GuardedUnpickler(pickle._Unpickler):
         else:
             _OPCODES[pickle.BUILD[0]](self)
 
-    dispatch: ClassVar[dict[int, Any]] = _OPCODES | {pickle.BUILD[0]: _load_build}
+    def _load_reduce(self) -> None:
+        function, arguments = self.stack[-2:]
+        self._require_callable(function)
+        # This one of torch's calls its first argument.
+        while getattr(function, "__name__", "") == "_rebuild_from_type_v2":
+            function, _, arguments, *_ = arguments
+            self._require_callable(function)
+        _OPCODES[pickle.REDUCE[0]](self)
+
+    def _instantiate(self, kind: Any, arguments: Any) -> None:
+        self._require_callable(kind)
+        super()._instantiate(kind, arguments)  # type: ignore[misc]
+
+    def _require_callable(self, function: Any) -> None:
+        if any(function is kind for kind in self.never_called):
+            self.refuse(allow_list.name_of(function))
+
+    dispatch: ClassVar[dict[int, Any]] = _OPCODES | {
+        pickle.BUILD[0]: _load_build,
+        pickle.REDUCE[0]: _load_reduce,
+    }
 
 
 def _dtype_with_state(blank: Any, state: Any) -> np.dtype[Any]:

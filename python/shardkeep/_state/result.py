@@ -9,11 +9,11 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._collector import collector_paused
 from shardkeep._core import Fit, Kind
-from shardkeep._errors import about
+from shardkeep._errors import about, naming
 from shardkeep._markers import PerRank
-from shardkeep._state import containers, optimizer
+from shardkeep._state import containers, nnx
 from shardkeep._state.decoder import Decoder
-from shardkeep._state.tree import NONE, Tree
+from shardkeep._state.tree import NONE, Node, Tree
 
 
 @dataclass(slots=True)
@@ -26,6 +26,8 @@ class ResultNode:
     array: int
     target: int
     in_place: bool
+    # The node of the saved tree that it comes from.
+    saved: int
     # For a leaf that is not filled in place, what was read.
     content: Any = None
 
@@ -38,15 +40,17 @@ class ResultNode:
 class Result:
     @collector_paused()
     def __init__(self, nodes: list["_core._ResultNode"], tree: Tree, decoder: Decoder) -> None:
-        self._tree = tree
+        self.tree = tree
         self._decoder = decoder
-        self._nodes = [ResultNode(number, *node) for number, node in enumerate(nodes)]
+        self.nodes = [ResultNode(number, *node) for number, node in enumerate(nodes)]
         self._children: defaultdict[int, list[ResultNode]] = defaultdict(list)
         self._updated: set[int] = set()
+        # Optimizers are restored last, as a lazy module's parameters get their shapes in the load.
+        self._last_restores: list[tuple[ResultNode, Any]] = []
         # By the given record: where it was first met, and what it became there.
         self._remade: dict[int, tuple[ResultNode, Any]] = {}
         targets = tree.nodes
-        for node in self._nodes[1:]:
+        for node in self.nodes[1:]:
             self._children[node.parent].append(node)
             if node.target != NONE and targets[node.target].encoded_key == node.key:
                 node.key = targets[node.target].key
@@ -58,51 +62,47 @@ class Result:
                 raise about(self.name(node), error) from error
 
     def name(self, node: ResultNode) -> str:
-        return containers.dotted_name(self._nodes, node.number)
+        return containers.dotted_name(self.nodes, node.number)
 
     def leaves(self, kind: Kind) -> list[ResultNode]:
         """Those that are to be read."""
-        return [node for node in self._nodes if node.kind is kind and node.array != NONE]
+        return [node for node in self.nodes if node.kind is kind and node.array != NONE]
 
-    def optimizers(self) -> list[tuple[ResultNode, Any]]:
-        tree = self._tree
-        found = {
-            n: t.stateful for n, t in enumerate(tree.nodes) if t.restore and tree.is_optimizer(t)
-        }
-        return [(n, found[n.target]) for n in self._nodes if n.target in found and not n.is_kept]
+    def children(self, node: ResultNode) -> list[ResultNode]:
+        return self._children.get(node.number, [])
 
-    def preview(self, node: ResultNode) -> Any:
-        """As it will be built, with nodes in place of tensors. The values must have been read."""
-        if node.is_kept:
-            return None if node.target == NONE else self._tree.nodes[node.target].content
-        if node.kind in (Kind.TENSOR, Kind.VALUE):
-            return node if node.kind is Kind.TENSOR else node.content
-        items = {child.key: self.preview(child) for child in self._children[node.number]}
-        return containers.remake(dict if node.kind is Kind.MAPPING else list, node.kind, items)
+    def tensors_below(self, node: ResultNode) -> list[ResultNode]:
+        """Those that are to be read, at any depth."""
+        if node.kind is Kind.TENSOR:
+            return [node] if node.array != NONE else []
+        return [leaf for child in self.children(node) for leaf in self.tensors_below(child)]
 
-    def build(self, *, cast: bool) -> Any:
+    def build(self) -> Any:
         """Updates containers and Stateful objects. All leaves must have been read."""
-        return self._build(self._nodes[0], cast, self._tree.is_abstract)
+        state = self._build(self.nodes[0], self.tree.is_abstract)
+        for node, built in self._last_restores:
+            self._restore(node, built)
+        return state
 
     def _arrays_in(self, node: ResultNode) -> list[int]:
         below = self._children.get(node.number, ())
         return [node.array, *(array for child in below for array in self._arrays_in(child))]
 
-    def _build_children(self, node: ResultNode, cast: bool, copies: bool) -> dict[Any, Any]:
+    def _build_children(self, node: ResultNode, copies: bool) -> dict[Any, Any]:
         items = {}
-        targets, tensor = self._tree.nodes, Kind.TENSOR
+        targets, tensor = self.tree.nodes, Kind.TENSOR
         for child in self._children.get(node.number, ()):
             if child.kind is tensor and child.in_place and targets[child.target].restore is None:
                 items[child.key] = targets[child.target].content  # by far the commonest
             else:
-                items[child.key] = self._build(child, cast, copies)
+                items[child.key] = self._build(child, copies)
         return items
 
-    def _build(self, node: ResultNode, cast: bool, copies: bool) -> Any:
+    def _build(self, node: ResultNode, copies: bool) -> Any:
         """With `copies`, the given containers stay as they are."""
-        target = None if node.target == NONE else self._tree.nodes[node.target]
+        target = None if node.target == NONE else self.tree.nodes[node.target]
         record = target.record if target and node.in_place and not node.is_kept else None
-        items = self._build_children(node, cast, copies or record is not None)
+        items = self._build_children(node, copies or record is not None)
         if record is not None:
             built = record.remake([items.get(key, old) for key, old in record.fields.items()])
             # One object in two places, as a tied weight of NNX, stays one if it was saved as one.
@@ -110,6 +110,10 @@ class Result:
             first, remade = self._remade.setdefault(id(target.content), (node, built))
             if first is not node and self._arrays_in(first) == self._arrays_in(node):
                 built = remade
+            if self._is_updated_in_place(target):
+                with naming(lambda: self.name(node)):
+                    nnx.update(target.content, built)
+                built = target.content
         elif target is not None and node.in_place:
             built = target.content
             if node.kind not in (Kind.TENSOR, Kind.VALUE):
@@ -129,14 +133,29 @@ class Result:
             return built
         if node.is_kept:
             return target.stateful
+        if node.target in self.tree.optimizers:
+            self._last_restores.append((node, built))
+        else:
+            self._restore(node, built)
+        return target.stateful
+
+    def _restore(self, node: ResultNode, state: Any) -> None:
+        restore = self.tree.nodes[node.target].restore
+        assert restore is not None
         try:
-            if self._tree.is_optimizer(target):
-                optimizer.restore(target.stateful, built, cast=cast)
-            else:
-                target.restore(built)
+            restore(state)
         except Exception as error:
             raise about(self.name(node), error) from error
-        return target.stateful
+
+    def _is_updated_in_place(self, target: Node) -> bool:
+        """Whether it is a mutable NNX object, and not within another, whose update covers it."""
+        if self.tree.is_abstract or not nnx.is_mutable(target.content):
+            return False
+        while target.parent != NONE:
+            target = self.tree.nodes[target.parent]
+            if nnx.is_mutable(target.content):
+                return False
+        return True
 
 
 def _update(content: Any, kind: Kind, items: dict[Any, Any], fit: Fit, *, in_a_copy: bool) -> Any:

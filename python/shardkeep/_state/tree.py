@@ -4,7 +4,7 @@ import enum
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from shardkeep._collector import collector_paused
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, about
 from shardkeep._markers import PerRank, Sharded
-from shardkeep._state import containers, generators, optimizer, records
+from shardkeep._optimizers.live import LiveOptimizer, is_zero, zero_state_dict
+from shardkeep._state import containers, generators, records
 from shardkeep._state.raw_arrays import is_raw_array
 
 NONE = -1
@@ -53,7 +54,15 @@ class Node:
 
 
 class Tree:
-    """Each node comes after its parent."""
+    """A state as a list of nodes, each after its parent.
+
+    Attributes:
+        statefuls: The nodes of all Stateful objects.
+        modules: Those of torch modules.
+        optimizers: Those of torch optimizers. They have no children until `fill_in` is called, as
+            their parameters get their names from the rest of the tree.
+        notes: For a save, what the manifest is to note of some nodes.
+    """
 
     @collector_paused()
     def __init__(self, state: Any, rules: Rules) -> None:
@@ -61,6 +70,10 @@ class Tree:
         # Classes that a load refuses by default, each with a node whose key uses it.
         self.refused_in_keys: dict[str, int] = {}
         self.rules = rules
+        self.statefuls: list[int] = []
+        self.modules: list[int] = []
+        self.optimizers: dict[int, LiveOptimizer] = {}
+        self.notes: dict[int, str] = {}
         self._tensor_types: tuple[type, ...] = (
             Sharded,
             *_loaded_types("torch.Tensor", "jax.Array", "jax.ShapeDtypeStruct"),
@@ -69,6 +82,9 @@ class Tree:
         # Whether it only describes arrays. A load then leaves it as it is, for use again.
         self.is_abstract = False
         self._usual_tensor_types = frozenset(_loaded_types(*_USUAL_TENSORS))
+        self._plain_tensor_types = _loaded_types("torch.Tensor", "torch.nn.Parameter")
+        self._lazy_types = _loaded_types("torch.nn.parameter.UninitializedTensorMixin")
+        self._strided = getattr(sys.modules.get("torch"), "strided", None)
         self._module_types = _loaded_types("torch.nn.Module")
         self._optimizer_types = _loaded_types("torch.optim.Optimizer")
         self._add(state, NONE, "", "", depth=0, grows=False)
@@ -97,11 +113,42 @@ class Tree:
                 tree.nodes.append(Node(parent, key, containers.encode_key(key)[0], kind, content))
         return tree
 
-    def is_optimizer(self, node: Node) -> bool:
-        return isinstance(node.stateful, self._optimizer_types)
+    def name(self, number: int, root: str = "state") -> str:
+        return containers.dotted_name(self.nodes, number, root)
 
-    def name(self, number: int) -> str:
-        return containers.dotted_name(self.nodes, number)
+    def children_of(self, parents: Iterable[int]) -> dict[int, list[int]]:
+        children: dict[int, list[int]] = {parent: [] for parent in parents}
+        for number, node in enumerate(self.nodes if children else ()):
+            if node.parent in children:
+                children[node.parent].append(number)
+        return children
+
+    def subtree(self, top: int) -> Iterator[int]:
+        """A node and those that were added with it, which leaves out what was filled in later."""
+        end = top + 1
+        while end < len(self.nodes) and self.nodes[end].parent >= top:
+            end += 1
+        return iter(range(top, end))
+
+    @collector_paused()
+    def fill_in(self, number: int, state: Mapping[str, Any]) -> None:
+        """Gives an optimizer's node this state."""
+        node = self.nodes[number]
+        node.content = state
+        self._add_children(node, number, self._depth_of(number), grows=True)
+        node.is_plain, node.fit = False, Fit.GROWS
+
+    def add_child(self, parent: int, key: Any, thing: Any, fit: Fit) -> int:
+        """Adds a node that the parent's content lacks. Fit.REPLACED also goes to all below it."""
+        number, encoded_key = len(self.nodes), self._encode_key(key, parent)
+        self._add(thing, parent, key, encoded_key, self._depth_of(parent) + 1, grows=True)
+        for node in self.nodes[number : None if fit is Fit.REPLACED else number + 1]:
+            node.fit = fit
+        return number
+
+    def _depth_of(self, number: int) -> int:
+        parent = self.nodes[number].parent
+        return 0 if parent == NONE else 1 + self._depth_of(parent)
 
     def _add(
         self, thing: Any, parent: int, key: Any, encoded_key: "_core._Key", depth: int, grows: bool
@@ -113,7 +160,9 @@ class Tree:
         try:
             if accessors := self._accessors_of(thing):
                 node.stateful, node.content, node.restore = thing, accessors.get(), accessors.set
-                grows = is_lent = True
+                grows = is_lent = node.is_lent = True
+                if self._note_stateful(number):
+                    return node
             node.is_lent = is_lent
             node.record = self._record_of(node.content, depth)
             node.kind = Kind.MAPPING if node.record else self._kind_of(node.content, depth)
@@ -144,6 +193,18 @@ class Tree:
         else:
             self._add_children(node, number, depth, grows)
         return node
+
+    def _note_stateful(self, number: int) -> bool:
+        """Returns whether it is an optimizer, which is left to be filled in."""
+        node = self.nodes[number]
+        self.statefuls.append(number)
+        if isinstance(node.stateful, self._module_types) and isinstance(node.content, Mapping):
+            self.modules.append(number)
+        is_optimizer = isinstance(node.stateful, self._optimizer_types)
+        if is_optimizer and (live := LiveOptimizer.of(node.stateful, node.content)):
+            self.optimizers[number] = live
+            node.kind, node.content = Kind.MAPPING, {}
+        return number in self.optimizers
 
     def _add_children(self, node: Node, number: int, depth: int, grows: bool) -> None:
         # A module's state dict, also within another object's.
@@ -177,10 +238,6 @@ class Tree:
             node.fit = Fit.FOLLOWS if depth > 0 or self.rules is Rules.NATIVE else Fit.EXACT
         elif grows and not node.record:
             node.fit = Fit.GROWS
-        # A parameter that had no state when it was saved gets none.
-        if self.is_optimizer(node) and optimizer.has_usual_form(node.content):
-            next(child for child in children if child.key == "state").fit = Fit.REPLACED
-            node.fit = Fit.GROWS
 
     def _add_items(self, node: Node, number: int, depth: int, grows: bool) -> list[Node]:
         children = []
@@ -196,6 +253,7 @@ class Tree:
             if (
                 type(thing) in usual_types
                 and not _is_quantized(thing.dtype)
+                and thing.layout is self._strided
                 and not (is_lent and _is_empty_placeholder(thing))
             ):
                 child = Node(number, key, encoded_key, kind, thing, None, None, is_lent, fit)
@@ -221,14 +279,26 @@ class Tree:
             or isinstance(thing, (type, *self._tensor_types))
         ):
             return None
+        if is_zero(thing):
+            return generators.Accessors(lambda: zero_state_dict(thing), thing.load_state_dict)
         get, put = getattr(thing, "state_dict", None), getattr(thing, "load_state_dict", None)
         if callable(get) and callable(put):
             return generators.Accessors(get, put)
         return generators.accessors_of(thing)
 
+    def is_pickled_tensor(self, thing: Any) -> bool:
+        """Whether it is a torch tensor that is more than a box of elements, and so is a value."""
+        if isinstance(thing, self._lazy_types):
+            return True
+        if type(thing) in self._plain_tensor_types and "sparse" in str(thing.layout):
+            return True
+        return isinstance(thing, self._tensor_types) and _is_quantized(
+            getattr(thing, "dtype", None)
+        )
+
     def _is_tensor(self, thing: Any) -> bool:
         if isinstance(thing, self._tensor_types):
-            return isinstance(thing, Sharded) or not _is_quantized(getattr(thing, "dtype", None))
+            return isinstance(thing, Sharded) or not self.is_pickled_tensor(thing)
         if self.rules is Rules.NATIVE and is_raw_array(thing):
             return True
         return type(thing) not in _SCALARS and hasattr(type(thing), "__create_write_items__")

@@ -4,6 +4,8 @@ import io
 import pickle
 import sys
 import types
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from shardkeep import _core
@@ -73,7 +75,12 @@ def encode(value: Any) -> tuple[bytes, list[str]]:
             # torch.save makes the pickler itself, so the list has to come with the class.
             pickler_type = type("Pickler", (_Pickler,), {"refused": refused})
             module = types.SimpleNamespace(__name__="pickle", Pickler=pickler_type)
-            sys.modules["torch"].save(value, out, pickle_module=module, pickle_protocol=_PROTOCOL)
+            from shardkeep._state.devices import without_device_numbers
+
+            with without_device_numbers():
+                sys.modules["torch"].save(
+                    value, out, pickle_module=module, pickle_protocol=_PROTOCOL
+                )
             _core.check_pickle(_core.open_value(out.getvalue())[0])
             return out.getvalue(), refused
     except Exception as error:
@@ -90,3 +97,25 @@ def encode_key(key: Any) -> tuple[bytes, list[str]]:
         return _pickle(key, refused, share_references=False), refused
     except _HoldsTensorError:
         raise CheckpointError("a tensor cannot be a key; use its name or its index") from None
+
+
+class _ClassFinder(pickle.Pickler):
+    """Walks all that a pickle of a value would hold, and keeps nothing but the classes."""
+
+    def __init__(self) -> None:
+        super().__init__(types.SimpleNamespace(write=len), _PROTOCOL)
+        self.classes: set[type] = set()
+        self._tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+
+    def reducer_override(self, thing: Any) -> Any:
+        self.classes.add(type(thing))
+        return (tuple, ()) if isinstance(thing, self._tensor_type) else NotImplemented
+
+
+def classes_in(things: Iterable[Any]) -> set[type]:
+    """Of the objects in these values, at any depth."""
+    finder = _ClassFinder()
+    for thing in things:
+        with suppress(Exception):  # what cannot be pickled cannot have been saved
+            finder.dump(thing)
+    return finder.classes

@@ -1,0 +1,47 @@
+"""What `install` has set. It holds for `shardkeep.dcp` too, and for torch_xla's manager."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep import _core
+from shardkeep._state.decoder import Allow, Decoder
+
+ALLOW_VARIABLE = "SHARDKEEP_ALLOW"
+_WAY_OUT = f"call shardkeep.install(allow=[{{0!r}}]), or set {ALLOW_VARIABLE}={{0}}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    is_installed: bool = False
+    is_strict: bool = False
+    allow: Allow = ()
+    # None follows the process group's.
+    timeout: float | None = None
+    memory: int = _core.DEFAULT_MEMORY
+    from_rank: int | None = None
+
+    def decoder(self) -> Decoder:
+        named = [name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")]
+        allow: Any = "all" if self.allow == "all" or "all" in named else [*self.allow, *named]
+        decoder = Decoder(allow, _WAY_OUT, admits_data_classes=True)
+        decoder.restores_devices = True
+        return decoder
+
+    def timeout_for(self, process_group: Any) -> float:
+        """The seconds for which a call waits while no rank makes progress."""
+        if self.timeout is not None:
+            return self.timeout
+        group: Any = process_group or (dist.group.WORLD if dist.is_initialized() else None)
+        seconds = []
+        for device in getattr(group, "_device_types", ()):
+            options = getattr(group._get_backend(torch.device(device)), "options", None)
+            if limit := getattr(options, "_timeout", None):
+                seconds.append(limit.total_seconds())
+        return max(seconds, default=_core.DEFAULT_TIMEOUT)
+
+
+current = Settings()

@@ -1,0 +1,1 @@
+"""torch optimizers, whose state is saved and matched by the names of their parameters."""

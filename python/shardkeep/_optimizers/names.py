@@ -1,0 +1,67 @@
+"""The names that a state gives to parameters: those of its modules, and of its own tensors."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from shardkeep import _core
+from shardkeep._core import Kind
+from shardkeep._state import modules
+from shardkeep._state.tree import NONE, Tree
+
+
+class Place(NamedTuple):
+    """Where a state has a parameter. Tied weights are in several places."""
+
+    # The dotted name of its module, or of the container that holds it. The root's is "".
+    module: str
+    # Its name within that, without the words that wrappers add.
+    name: str
+    # Its tensor in the tree, or NONE if the module's state dict lacks it.
+    node: int
+
+
+class ParameterNames:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._in_modules: defaultdict[int, list[Place]] = defaultdict(list)
+        self.by_name: defaultdict[str, list[Any]] = defaultdict(list)
+        children = tree.children_of(tree.modules)
+        for number in tree.modules:
+            named = list(modules.parameters_by_bare_name(tree.nodes[number].stateful))
+            keys = [str(tree.nodes[child].key) for child in children[number]]
+            positions = _core.pair_names([name for name, _ in named], keys)
+            module = self._name_of(number)
+            for (name, tensor), position in zip(named, positions, strict=True):
+                node = NONE if position == NONE else children[number][position]
+                self._in_modules[id(tensor)].append(Place(module, name, node))
+                self.by_name[name].append(tensor)
+
+    def places_of(self, parameter: Any) -> list[Place]:
+        """In the order of the state. Empty if the state does not have the parameter."""
+        if parameter is None:
+            return []
+        return self._in_modules.get(id(parameter)) or [
+            Place(self._name_of(self._tree.nodes[n].parent), str(self._tree.nodes[n].key), n)
+            for n in self._by_memory.get(modules.memory_of(parameter), ())
+        ]
+
+    @functools.cached_property
+    def _by_memory(self) -> dict[Hashable, list[int]]:
+        """For a parameter that is there by itself, or in a state dict that the caller has taken."""
+        nodes = defaultdict(list)
+        for number, node in enumerate(self._tree.nodes):
+            is_named = (
+                node.parent != NONE and self._tree.nodes[node.parent].kind is not Kind.PER_RANK
+            )
+            if (
+                node.kind is Kind.TENSOR
+                and is_named
+                and (memory := modules.memory_of(node.content))
+            ):
+                nodes[memory].append(number)
+        return nodes
+
+    def _name_of(self, container: int) -> str:
+        return self._tree.name(container, root="")

@@ -1,0 +1,91 @@
+"""Puts each optimizer's state in the tree of a save, under the names of its parameters."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._errors import naming
+from shardkeep._optimizers.live import LiveOptimizer
+from shardkeep._optimizers.names import ParameterNames, Place
+from shardkeep._state.tree import Tree
+
+
+def add_optimizers(session: _core.Session, tree: Tree) -> None:
+    """Collective, also on a rank that has no optimizer.
+
+    A parameter's name is within its module, as in torch's get_state_dict. But if an optimizer has
+    parameters of several modules, on any ranks, their names start at the root of the state.
+    """
+    names = ParameterNames(tree) if tree.optimizers else None
+    places: dict[int, list[Place | None]] = {}
+    used: set[tuple[str, str]] = set()
+    for number, live in tree.optimizers.items():
+        assert names is not None
+        places[number] = _choose_places(live, names)
+        used |= {(tree.name(number), place.module) for place in places[number] if place}
+    modules_of = defaultdict(list)
+    for optimizer, module in session.unite(sorted(used)):
+        modules_of[optimizer].append(module)
+
+    for number, live in tree.optimizers.items():
+        modules = modules_of[tree.name(number)]
+        if modules:
+            tree.notes[number] = _core.OPTIMIZER_NOTE + (modules[0] if len(modules) == 1 else "")
+        with naming(lambda: tree.name(number)):  # noqa: B023
+            keys = _choose_keys(live, places[number], are_full=len(modules) > 1)
+        _add(tree, number, live, keys)
+
+
+def _choose_places(live: LiveOptimizer, names: ParameterNames) -> list[Place | None]:
+    """One for each parameter that has any, in the module that has the most of them."""
+    if live.has_own_keys:
+        return [None] * len(live.parameters)
+    found = [names.places_of(parameter.tensor) for parameter in live.parameters]
+    counts = Counter(module for some in found for module in {place.module for place in some})
+    return [max(some, key=lambda place: counts[place.module], default=None) for some in found]
+
+
+def _choose_keys(
+    live: LiveOptimizer, places: list[Place | None], *, are_full: bool
+) -> dict[Any, Any]:
+    """From each parameter's key in the optimizer's own state dict to its key in the checkpoint."""
+    keys = {}
+    for parameter, place in zip(live.parameters, places, strict=True):
+        if place is None:
+            keys[parameter.key] = parameter.own_name or parameter.key
+        else:
+            has_prefix = are_full and place.module
+            keys[parameter.key] = f"{place.module}.{place.name}" if has_prefix else place.name
+    # What has no name to itself keeps its position, rather than take another's moments.
+    others = [key for key in live.state_dict["state"] if key not in keys]
+    uses = Counter(map(str, [*keys.values(), *others]))
+    return {own: key if uses[str(key)] == 1 else own for own, key in keys.items()}
+
+
+def _add(tree: Tree, number: int, live: LiveOptimizer, keys: dict[Any, Any]) -> None:
+    from shardkeep._optimizers import moments
+
+    state = {keys.get(key, key): entry for key, entry in live.state_dict["state"].items()}
+    groups = [
+        {**group, "params": [keys[key] for key in group["params"]]}
+        for group in live.state_dict["param_groups"]
+    ]
+    first = len(tree.nodes)
+    tree.fill_in(number, {**live.state_dict, "state": state, "param_groups": groups})
+
+    parameters = {keys[one.key]: one.tensor for one in live.parameters if one.tensor is not None}
+    # For each node below "state": its parameter, and its keys below that parameter's entry.
+    owners: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+    found: dict[int, moments.SavedMoment] = {}
+    for at, node in enumerate(tree.nodes[first:], first):
+        parent = tree.nodes[node.parent]
+        if node.parent == number and node.key == "param_groups":
+            tree.notes[at] = _core.GROUPS_NOTE
+        elif parent.parent == number and parent.key == "state" and node.key in parameters:
+            owners[at] = parameters[node.key], ()
+        elif node.parent in owners:
+            parameter, path = owners[node.parent]
+            owners[at] = parameter, (*path, node.key)
+        if node.kind is _core.Kind.TENSOR and at in owners:
+            found[at] = moments.SavedMoment(node.content, *owners[at])
+    tree.notes.update(moments.notes_for(found))

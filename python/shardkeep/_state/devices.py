@@ -1,0 +1,69 @@
+"""The devices of tensors inside pickled values.
+
+torch.save writes a tensor's device, such as "cuda:3", into its pickle. The same value would then
+differ from rank to rank, and return to the saver's GPU. So a save keeps just the kind of device, and
+a load takes the current one of that kind.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+_is_saving = ContextVar("is_saving", default=False)
+
+
+@contextmanager
+def without_device_numbers() -> Iterator[None]:
+    """For a call of torch.save on this thread."""
+    _register_tagger()
+    token = _is_saving.set(True)
+    try:
+        yield
+    finally:
+        _is_saving.reset(token)
+
+
+@functools.cache
+def _register_tagger() -> None:
+    # torch sorts these by priority, so it must be one that no other package has.
+    torch.serialization.register_package(-1234, _tag, lambda storage, location: None)
+
+
+def _tag(storage: Any) -> str | None:
+    if not _is_saving.get():
+        return None
+    token = _is_saving.set(False)
+    try:
+        return _kind_of(torch.serialization.location_tag(storage))
+    finally:
+        _is_saving.reset(token)
+
+
+def _kind_of(location: str) -> str:
+    return location.partition(":")[0]
+
+
+def to_current_device(storage: Any, location: str) -> Any:
+    """torch.load's `map_location`. The storage stays on the host if there is no such device here."""
+    try:
+        return torch.serialization.default_restore_location(storage, _kind_of(location))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError, ImportError):
+        return storage
+
+
+def rebuild_on_device(
+    data: Any, dtype: Any, device: str, requires_grad: bool, *, moves: bool
+) -> Any:
+    """Takes the place of torch's function for devices without storages, such as XLA's."""
+    tensor = torch.as_tensor(data).to(dtype)
+    kind = _kind_of(str(device))
+    if moves and (kind != "xla" or "torch_xla" in sys.modules):
+        tensor = tensor.to(kind)
+    return tensor.requires_grad_(requires_grad)

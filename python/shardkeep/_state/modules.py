@@ -1,0 +1,59 @@
+"""What a torch module shows of its tensors beyond its state dict."""
+
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+# Under these names torch.compile, activation checkpointing and FSDP1 hold what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def parameters_by_bare_name(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """As named_parameters(remove_duplicate=False), without the words that wrappers add."""
+    yield from ((prefix + name, p) for name, p in module._parameters.items() if p is not None)
+    nn = sys.modules["torch"].nn
+    is_parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    for name, child in module._modules.items():
+        is_wrapped = name in _WRAPPED or (is_parallel and name == "module")
+        if child is not None:
+            yield from parameters_by_bare_name(child, prefix if is_wrapped else f"{prefix}{name}.")
+
+
+def resizable_buffers(
+    module: Any, prefix: str = "", *, adapts: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The persistent buffers that load_state_dict may give another size, or make from None.
+
+    torch's own loading does neither, so they are those at or below a module that has its own.
+    """
+    adapts = adapts or _has_own_loading(module)
+    for name, buffer in module._buffers.items() if adapts else ():
+        if name not in module._non_persistent_buffers_set:
+            yield prefix + name, buffer
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from resizable_buffers(child, f"{prefix}{name}.", adapts=adapts)
+
+
+def _has_own_loading(module: Any) -> bool:
+    nn = sys.modules["torch"].nn
+    kind = type(module)
+    # The norms only add a key that early versions lacked.
+    loader = kind._load_from_state_dict.__module__
+    return (
+        loader
+        not in (nn.Module.__module__, nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__)
+        or kind.load_state_dict is not nn.Module.load_state_dict
+        or bool(module._load_state_dict_pre_hooks)
+    )
+
+
+def memory_of(tensor: Any) -> Hashable | None:
+    """Equal for a torch tensor and its detach(). None for anything whose memory it cannot see."""
+    torch = sys.modules["torch"]
+    local = getattr(tensor, "_local_tensor", tensor)
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+        return None
+    if local.is_nested:
+        return None
+    return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride()
