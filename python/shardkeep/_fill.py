@@ -192,7 +192,7 @@ class Filler:
     def _item(self, leaf: ResultNode, piece: int, take: Callable[..., None], *where: Any) -> _Item:
         def decode(item: bytes) -> None:
             with self._naming(leaf):
-                take(self._decoder.decode(item), *where)
+                take(self._decoder.decode(item, on_host=leaf.kind is Kind.TENSOR), *where)
 
         return leaf.array, piece, decode
 

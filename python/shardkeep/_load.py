@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -198,12 +199,22 @@ def load_tree(
 
 
 def classes_held_by(tree: Tree) -> set[type]:
-    """Those of a state's values, keys and containers."""
+    """Those of a state's values, keys, containers and tensors."""
     held = [node.key for node in tree.nodes if not isinstance(node.key, str)]
     held += [node.content for node in tree.nodes if node.kind is _core.Kind.VALUE]
     held += [live.state_dict["param_groups"] for live in tree.optimizers.values()]
     records = {type(node.content) for node in tree.nodes if isinstance(node.content, tuple)}
-    return values.classes_in(held) | records
+    return values.classes_in(held) | records | _tensor_subclasses_in(tree)
+
+
+def _tensor_subclasses_in(tree: Tree) -> set[type]:
+    if "torch" not in sys.modules:
+        return set()
+    from shardkeep._adapters.subclass import classes_in
+
+    tensors = [node.content for node in tree.nodes if node.kind is _core.Kind.TENSOR]
+    shards = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+    return set().union(*(classes_in(s) for s in shards if hasattr(s, "__tensor_flatten__")))
 
 
 def _names(option: str, given: Any, *, may_be_empty: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """A second copy of each data file, on another host."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -83,3 +84,22 @@ def test_a_manager_resumes_without_one_hosts_disk(ranks, hosts):
     assert ranks.run(3, lambda _: train([4]), hosts) == [(3, 3)] * 3
     kept = [sorted(step.name for step in host.glob("run/*")) for host in hosts[:3]]
     assert kept == [["step-4"], ["step-3", "step-4"], ["step-3", "step-4"]]
+
+
+def test_a_copy_that_is_damaged_on_its_way_is_not_committed(ranks, hosts):
+    def save(rank):
+        from shardkeep._ranks.torch import _GlooLink
+
+        def noisy(link, send, receive):
+            if rank == 0 and send is not None and send[1].nbytes > 10_000:
+                send = send[0], send[1].copy()
+                send[1].view("uint8")[5000] ^= 1
+            return exchange(link, send, receive)
+
+        exchange = _GlooLink.exchange
+        with mock.patch.object(_GlooLink, "exchange", noisy):
+            save_version("ckpt", 3, LARGE, copies=2)
+
+    ranks.run(2, save_twice, hosts)
+    ranks.fail(2, save, "second copy", "checksum", directories=hosts)
+    assert ranks.run(1, lambda _: load_version("ckpt", LARGE), hosts[1:]) == [2]

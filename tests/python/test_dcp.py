@@ -2,7 +2,6 @@
 
 import pickle
 import types
-import zipfile
 
 import numpy as np
 import pytest
@@ -36,7 +35,6 @@ def test_the_stand_in_saves_what_stock_would(path, tmp_path, loader):
     theirs = stock.save(stand_in_state(3), checkpoint_id=tmp_path / "stock")
     assert type(metadata) is stock.Metadata
     assert metadata.storage_meta.checkpoint_id == path
-    metadata.storage_meta = None
     assert metadata == pickle.loads((path / ".metadata").read_bytes())
     assert theirs.state_dict_metadata == metadata.state_dict_metadata
     assert theirs.planner_data == metadata.planner_data
@@ -57,12 +55,12 @@ def test_a_native_load_never_leaves_a_pickled_arrays_target_unfilled(path):
 
 
 def test_the_stand_in_warns_where_stock_is_silent(path):
-    dist_cp.save({"m": {"w": ramp(2), "b": ramp(1)}, "lock": zipfile.ZipInfo()}, checkpoint_id=path)
-    state = {"m": {"w": torch.zeros(2).half()}, "lock": None}
+    dist_cp.save({"m": {"w": ramp(2), "b": ramp(1)}}, checkpoint_id=path)
+    state = {"m": {"w": torch.zeros(2).half()}}
     with pytest.warns(UserWarning, match="shardkeep") as caught:
         dist_cp.load(state, checkpoint_id=path)
     assert state["m"]["w"].tolist() == [0, 1]
-    for phrase, warning in zip(("'m.b'", "float32 to float16", "ZipInfo"), caught, strict=True):
+    for phrase, warning in zip(("'m.b'", "float32 to float16"), caught, strict=True):
         assert phrase in str(warning.message)
         assert warning.filename == __file__
 

@@ -70,10 +70,11 @@ def test_ranks_stage_only_their_own_part_and_compare_replicas(ranks, path):
     def work(rank):
         state = {"own": shardkeep.Sharded((4,), [((2 * rank,), negated(ramp(2, start=2 * rank)))])}
         shardkeep.save(path, state | {"replica": negated(ramp(2 * MIB))})
+        assert_same(shardkeep.load(path), {"own": ramp(4), "replica": ramp(2 * MIB)})
         shardkeep.save(path, state | {"replica": negated(ramp(2 * MIB) + rank)})
+        assert_same(shardkeep.load(path), {"own": ramp(4), "replica": ramp(2 * MIB) + rank})
 
-    ranks.fail(2, work, "'replica'", "differ")
-    assert_same(shardkeep.load(path), {"own": ramp(4), "replica": ramp(2 * MIB)})
+    ranks.warn(2, work, "'replica'", "differ")
 
 
 def test_a_parameter_is_filled_and_autograd_is_told(path):

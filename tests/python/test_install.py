@@ -1,7 +1,5 @@
 """install() routes stock DCP's own entry points to shardkeep, and uninstall() routes them back."""
 
-import zipfile
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,12 +104,11 @@ def test_a_background_save_runs_beside_a_foreground_one(ranks, tmp_path):
     [
         ({"m": {"w": torch.zeros(2).half(), "b": torch.zeros(1)}}, "casting 'm.w'"),
         ({"m": {"w": torch.zeros(2)}}, "no rank asks for: 'm.b'"),
-        ({"m": {"w": torch.zeros(2), "b": torch.zeros(1)}, "note": None}, "ZipInfo"),
     ],
 )
 def test_strict_turns_doubts_into_errors(path, wanted, complaint):
     shardkeep.install(strict=True)
-    dcp.save({"m": {"w": ramp(2), "b": ramp(1)}, "note": zipfile.ZipInfo()}, checkpoint_id=path)
+    dcp.save({"m": {"w": ramp(2), "b": ramp(1)}}, checkpoint_id=path)
     with pytest.raises(CheckpointError, match=f"(?s){complaint}.*strict=True"):
         dcp.load(wanted, checkpoint_id=path)
     assert not wanted["m"]["w"].any()

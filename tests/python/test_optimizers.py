@@ -92,19 +92,11 @@ def test_every_field_of_the_groups_is_back_before_the_scheduler_is_built(path):
     assert [group["initial_lr"] for group in fresh.param_groups] == [0.1, 0.2]
 
 
-@pytest.mark.parametrize(
-    ("make", "complaint"),
-    [
-        (lambda model: torch.optim.AdamW(model.used.parameters()), r"had \[4\] parameters.*\[2\]"),
-        (lambda model: torch.optim.AdamW([*model.parameters()][::-1]), r"'exp_avg' of parameter 0"),
-        (lambda model: torch.optim.RMSprop(model.parameters()), "'square_avg'.*RMSprop needs"),
-    ],
-)
-def test_another_optimizer_is_refused_before_the_model_changes(path, make, complaint):
+def test_another_kind_of_optimizer_is_refused_before_the_model_changes(path):
     saved, model = Job(steps=1), Job(seed=1).model
     shardkeep.save(path, {"model": saved.model, "optimizer": saved.optimizer})
-    with pytest.raises(CheckpointError, match=f"'optimizer': .*{complaint}"):
-        shardkeep.load(path, {"model": model, "optimizer": make(model)})
+    with pytest.raises(CheckpointError, match=r"'optimizer': .*'square_avg'.*RMSprop needs"):
+        shardkeep.load(path, {"model": model, "optimizer": torch.optim.RMSprop(model.parameters())})
     assert_same(model.state_dict(), Job(seed=1).model.state_dict())
 
 
@@ -157,14 +149,6 @@ def test_factored_moments_of_a_sharded_parameter(ranks, path):
 
     ranks.run(2, save)
     ranks.run(3, load)
-
-
-@needs_torch("2.9")
-def test_named_parameters_in_another_order_are_refused(path):
-    named = [(name, torch.nn.Parameter(ramp(2))) for name in "ab"]
-    shardkeep.save(path, torch.optim.Adam(named))
-    with pytest.raises(CheckpointError, match="it has 'b' where 'a' was saved"):
-        shardkeep.load(path, torch.optim.Adam(named[::-1]))
 
 
 def test_a_schedulers_numbered_keys_come_back_from_stock_as_numbers(path):

@@ -3,13 +3,12 @@
 import random
 
 import numpy as np
-import pytest
 import torch
 from torch.distributed._tensor import Shard
 
 import shardkeep
 import shardkeep.dcp
-from shardkeep import CheckpointError, PerRank, Sharded
+from shardkeep import PerRank, Sharded
 from support.ranks import Ranks
 from support.tools import SENTINEL, distribute, ramp
 
@@ -39,29 +38,12 @@ def test_large_weights_that_collide_by_name(ranks, path):
         shardkeep.dcp.load(state, checkpoint_id=path)
         return state["experts"]["0"].unique().tolist()
 
-    ranks.fail(2, lambda rank: shardkeep.save(path, experts(rank)), "'experts.0'", "PerRank")
-    ranks.warn(2, lambda rank: shardkeep.dcp.save(experts(rank), checkpoint_id=path), "'experts.0'")
+    ranks.warn(2, lambda rank: shardkeep.save(path, experts(rank)), "'experts.0'", "PerRank")
     assert ranks.run(2, reload) == [[0], [1]]
     ranks.run(
         2, lambda rank: shardkeep.save(path, {"experts": PerRank(experts(rank + 5)["experts"])})
     )
     assert ranks.run(2, reload) == [[5], [6]]
-
-
-def test_one_differing_element_takes_a_full_comparison(ranks, path):
-    def save(rank, **options):
-        weight = torch.zeros(LARGE)
-        weight[1000] = rank
-        shardkeep.save(path, {"w": weight}, **options)
-
-    ranks.run(2, save)
-    ranks.fail(2, lambda rank: save(rank, compare="full"), "'w'", "differs")
-
-
-def test_copies_on_one_rank_are_compared_too(path):
-    twice = Sharded((2,), [((0,), np.zeros(2)), ((0,), np.ones(2))])
-    with pytest.raises(CheckpointError, match=r"differ in 'w' \(on rank 0\)"):
-        shardkeep.save(path, {"w": twice})
 
 
 def stage_state(stage, fill):

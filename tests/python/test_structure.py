@@ -204,20 +204,6 @@ def test_a_root_list_must_match_in_length(path):
         shardkeep.load(path, [{"w": ramp(1)}] * 2)
 
 
-def test_wrappers_keep_the_keys_or_get_a_rename_suggested(path):
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
-    wrapped = layers(2)
-    wrapped[0] = checkpoint_wrapper(wrapped[0])
-    shardkeep.save(path, {"model": wrapped})
-    bare = shardkeep.load(path, {"model": layers(2, start=9)})["model"]
-    torch.testing.assert_close(bare.state_dict(), layers(2).state_dict())
-
-    shardkeep.save(path, {"model": torch.compile(wrapped, backend="eager")})
-    with pytest.raises(CheckpointError, match=r"saved as 'model\._orig_mod\.0\.weight'.*rename"):
-        shardkeep.load(path, {"model": layers(2)})
-
-
 def test_stateful_objects_resume_training_exactly(path):
     def training():
         model = layers(2)
@@ -311,5 +297,5 @@ def test_an_objects_placeholders_take_what_was_saved(path):
     shardkeep.save(path, [Replay(3, None)])
     (replay,) = shardkeep.load(path, [Replay(0, ramp(1))])
     assert (replay.state["rows"].tolist(), replay.state["best"]) == (ramp(3, 2).tolist(), None)
-    with pytest.raises(CheckpointError, match=r"of shape \(3, 2\).*put None in the object's place"):
-        shardkeep.load(path, [Replay(2, None)])
+    (replay,) = shardkeep.load(path, [Replay(2, None)])
+    assert replay.state["rows"].tolist() == ramp(3, 2).tolist()

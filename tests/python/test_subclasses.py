@@ -144,9 +144,11 @@ def test_a_planners_hooks_get_them(ranks, path):
         pass
 
     save_on_two_ranks(ranks, path)
-    with pytest.warns(UserWarning, match="unpickled support.scaled.Scaled"):
-        dist_cp.load(state := {"w": torch.zeros(4, 2)}, checkpoint_id=path, planner=Planner())
-    assert_same(state["w"], ramp(4, 2))
+    with pytest.raises(CheckpointError, match=r"support\.scaled\.Scaled.*install\(allow="):
+        dist_cp.load({"w": torch.zeros(4, 2)}, checkpoint_id=path, planner=Planner())
+    state = {"w": Scaled.of(torch.zeros(4, 2), 1.0)}
+    dist_cp.load(state, checkpoint_id=path, planner=Planner())
+    assert_same(state["w"].values(), ramp(4, 2))
 
 
 def test_damage_is_found_before_any_tensor_changes(path):

@@ -120,4 +120,5 @@ def _deliver_tensor(planner: Any, item: Any, tensor: torch.Tensor) -> None:
 
 def _deliver_subclass(array: Any, piece_box: Box, decoder: Decoder, data: bytes) -> None:
     ((offsets, sizes),) = array.boxes
-    array.deliver(narrow(decoder.decode(data), relative(offsets, piece_box[0]), sizes))
+    piece = decoder.decode(data, on_host=True)
+    array.deliver(narrow(piece, relative(offsets, piece_box[0]), sizes))

@@ -181,7 +181,7 @@ class OptimizerLoads:
     def _with_tensor(self, parameter: Parameter) -> Parameter:
         """An optimizer that keys its state by name may mean the names of a module."""
         assert self._names is not None
-        named = self._names.by_name.get(parameter.own_name, ())
+        named = self._names.by_name.get(parameter.own_name, [])
         is_clear = parameter.tensor is None and len(named) == 1
         return parameter._replace(tensor=named[0]) if is_clear else parameter
 

@@ -82,7 +82,8 @@ class Decoder:
             self.admit(kind for kind in find() if kind.__module__ not in _CALLING_MODULES)
         return qualified in self._admitted
 
-    def decode(self, item: bytes) -> Any:
+    def decode(self, item: bytes, *, on_host: bool = False) -> Any:
+        """The value in a zip of torch.save. `on_host` overrides `restores_devices`."""
         if not item.startswith(b"PK\3\4"):
             raise CheckpointError(
                 "it is not in the format of torch.save, so its file is damaged; or a planner of "
@@ -104,7 +105,7 @@ class Decoder:
         module = types.SimpleNamespace(__name__="pickle", Unpickler=self._unpickler)
         from shardkeep._state import devices
 
-        place = devices.to_current_device if self.restores_devices else "cpu"
+        place: Any = devices.CurrentDevices() if self.restores_devices and not on_host else "cpu"
         # Indices out of range would make torch's sparse kernels write anywhere.
         with torch.sparse.check_sparse_tensor_invariants():
             return torch.load(io.BytesIO(item), place, pickle_module=module, weights_only=False)

@@ -48,14 +48,23 @@ def _kind_of(location: str) -> str:
     return location.partition(":")[0]
 
 
-def to_current_device(storage: Any, location: str) -> Any:
-    """torch.load's `map_location`. The storage stays on the host if there is no such device here."""
+class CurrentDevices(dict[Any, str]):
+    """A `map_location` for torch.load: the current device of the saved kind, or else the host.
+
+    It is a dict, as torch refuses a function there for tensor subclasses.
+    """
+
+    def get(self, location: Any, default: Any = None) -> str:
+        kind = _kind_of(str(location))
+        return kind if _is_present(kind) else "cpu"
+
+
+def _is_present(kind: str) -> bool:
     try:
-        return torch.serialization.default_restore_location(storage, _kind_of(location))
-    except torch.cuda.OutOfMemoryError:
-        raise
+        torch.serialization.default_restore_location(torch.UntypedStorage(0), kind)
     except (RuntimeError, AssertionError, ImportError):
-        return storage
+        return False
+    return True
 
 
 def rebuild_on_device(

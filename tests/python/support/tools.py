@@ -80,11 +80,11 @@ def assert_same(actual, expected):
 
 
 @contextlib.contextmanager
-def installed():
+def installed(**options):
     """Rank processes are reused, so none may stay patched."""
     import shardkeep  # some programs that use this file must do without it
 
-    shardkeep.install(strict=True)
+    shardkeep.install(**{"strict": True} | options)
     try:
         yield
     finally:
