@@ -13,15 +13,14 @@ namespace shardkeep::test {
 namespace {
 
 /// The error of a save of `tensor` on two ranks, which must leave the old checkpoint as it was.
-Outcome refusal_of(const std::function<Tensor(int rank)>& tensor_on, int version_on_rank_1 = 2,
-                   const SaveOptions& options = tiny_cuts()) {
+Outcome refusal_of(const std::function<Tensor(int rank)>& tensor_on) {
   MemoryStore store;
   EXPECT_TRUE(succeeded(save_model({&store}, {Tensor::replicated("old", {3}, 1)}, 1)));
   const auto files = store.files();
   Outcome outcome = run_call(2, [&](Session& session) {
     RankState mine({tensor_on(session.rank())}, session.rank());
-    mine.fill(session.rank() == 1 ? version_on_rank_1 : 2);
-    Save(session, store, mine.state(), &mine, options).write_and_commit();
+    mine.fill(2);
+    Save(session, store, mine.state(), &mine, tiny_cuts()).write_and_commit();
   });
   EXPECT_EQ(store.files(), files);
   return outcome;
@@ -55,23 +54,6 @@ TEST(Save, RefusesRanksThatDisagreeOnAShapeOrADtype) {
     return tensor;
   };
   EXPECT_TRUE(all_say(refusal_of(narrower), {"'w'", "int32", "int16"}));
-}
-
-TEST(Save, RefusesLargeReplicasThatDifferOnTheHostOrOnADevice) {
-  for (const bool is_on_device : {false, true}) {
-    const auto large = [&](int /*rank*/) {
-      Tensor tensor = Tensor::replicated("w", {300'000}, 2);
-      tensor.is_on_device = is_on_device;
-      return tensor;
-    };
-    EXPECT_TRUE(all_say(refusal_of(large, 3, {}), {"'w'", "differ", "PerRank"}));
-  }
-}
-
-TEST(Save, RefusesShardsWhoseReplicasDiffer) {
-  const std::vector<Box> halves{{{0}, {4}}, {{4}, {4}}};
-  EXPECT_TRUE(
-      all_say(refusal_of(with_boxes(halves, halves), 3), {"'w' (on ranks 0, 1)", "differ"}));
 }
 
 /// The plan for `tensors` tensors, each cut into a row for every `replicas` ranks.

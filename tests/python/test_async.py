@@ -119,6 +119,44 @@ def test_an_optimizer_waits_for_the_snapshot_by_itself(ranks, path):
     ranks.run(2, work)
 
 
+def test_with_a_capturable_optimizer_nothing_is_left_to_copy_when_the_call_returns(path):
+    model = torch.nn.ParameterList([ramp(LARGE)])
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+    with held_back("finish_snapshot"):
+        shardkeep.async_save(path, {"model": model, "optimizer": optimizer}, overlap=True)
+        model[0].detach().numpy()[:] = 0  # as a graph's replay changes it, with no sign to torch
+    assert_same(shardkeep.load(path)["model"]["0"], ramp(LARGE))
+
+
+def test_the_replay_of_a_graph_waits_for_the_snapshot(path):
+    code = """
+        import sys, time, torch, shardkeep
+        from shardkeep import _core
+
+        weight = torch.ones(1 << 20)
+        torch.cuda.CUDAGraph.replay = lambda graph: weight.numpy().fill(2)
+        finish = _core.Save.finish_snapshot
+        _core.Save.finish_snapshot = lambda save: time.sleep(0.3) or finish(save)
+        shardkeep.async_save(sys.argv[1], weight, overlap=True)
+        torch.cuda.CUDAGraph.replay(None)
+    """
+    python(code, path)
+    assert shardkeep.load(path).unique().tolist() == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_captured_step_on_a_gpu_does_not_reach_the_checkpoint(path):
+    weight = torch.nn.Parameter(torch.zeros(1 << 26, device="cuda"))
+    weight.grad = torch.ones_like(weight)
+    optimizer, graph = torch.optim.SGD([weight], lr=1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    shardkeep.async_save(path, weight, overlap=True)
+    graph.replay()
+    assert shardkeep.load(path).unique().tolist() == [0]
+
+
 def test_a_tensor_whose_data_is_swapped_meanwhile_keeps_its_memory(path):
     weight = torch.nn.Parameter(torch.ones(1 << 24))
     with held_back("finish_snapshot"):

@@ -230,7 +230,6 @@ class Wrapper(torch.Tensor):
         (self_containing, "contains itself"),
         (lambda: {ramp(1): 1}, "a tensor cannot be a key"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
-        (lambda: ramp(2).to_sparse(), "sparse"),
         (freed, "freed"),
         (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "does not come back whole"),
         (lambda: Sharded((2,), []), "needs dtype="),

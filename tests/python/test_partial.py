@@ -90,3 +90,55 @@ def test_the_report_has_both_sides_and_all_ranks(ranks, checkpoint):
 def test_a_mistaken_option_is_named(checkpoint, options, complaint):
     with pytest.raises(CheckpointError, match=complaint):
         shardkeep.load(checkpoint, **options)
+
+
+def test_globs_select_exclude_and_rename(checkpoint):
+    assert_same(
+        shardkeep.load(checkpoint, select="*.w", exclude="*.[a].*"),
+        {"model": {"module.b.w": ramp(2, start=5)}},
+    )
+    assert_same(
+        shardkeep.load(checkpoint, select="model", rename={"model.module.*.w": "w_*"}),
+        {"w_a": ramp(2), "w_b": ramp(2, start=5)},
+    )
+
+
+def test_what_is_excluded_stays_as_it_is_whatever_its_shape(checkpoint):
+    model = {"module.a.w": torch.zeros(2), "module.b.w": torch.full((9,), SENTINEL)}
+    shardkeep.load(checkpoint, {"model": model}, exclude="model.module.b")
+    assert_same(model, {"module.a.w": ramp(2), "module.b.w": torch.full((9,), SENTINEL)})
+
+
+def test_a_new_layer_can_be_excluded_although_the_checkpoint_lacks_it(checkpoint):
+    model = {name: torch.full((2,), SENTINEL) for name in ("module.a.w", "module.b.w", "head.w")}
+    shardkeep.load(checkpoint, {"model": model}, exclude="model.head")
+    assert_same(model, saved()["model"] | {"head.w": torch.full((2,), SENTINEL)})
+
+
+def test_extra_keys_and_missing_ones_are_tolerated_separately(checkpoint):
+    def load(names, **options):
+        model = {f"module.{name}.w": torch.full((2,), SENTINEL) for name in names}
+        shardkeep.load(checkpoint, {"model": model}, **options)
+        return [tensor[0].item() for tensor in model.values()]
+
+    assert load("a", ignore_unexpected=True) == [0]
+    assert load("abc", ignore_missing=True) == [0, 5, SENTINEL]
+    with pytest.raises(CheckpointError, match=r"model\.module\.c\.w"):
+        load("ac", ignore_unexpected=True)
+    with pytest.raises(CheckpointError, match=r"model\.module\.b\.w"):
+        load("ac", ignore_missing=True)
+
+
+@pytest.mark.parametrize("names", ["abc", "ac", "xy"])
+def test_no_error_advises_an_option_that_would_leave_weights_unloaded(checkpoint, names):
+    with pytest.raises(CheckpointError, match="lacks") as caught:
+        shardkeep.load(checkpoint, {"model": {f"module.{n}.w": torch.zeros(2) for n in names}})
+    assert "partial" not in str(caught.value)
+    assert "ignore_missing" not in str(caught.value)
+
+
+def test_skipped_state_of_each_rank_is_reported(ranks, path):
+    ranks.run(2, lambda rank: shardkeep.save(path, {"loader": shardkeep.PerRank(rank), "step": 3}))
+    state, report = {"loader": shardkeep.PerRank(-1), "step": 0}, LoadReport()
+    shardkeep.load(path, state, per_rank="skip", report=report)
+    assert (state["loader"].value, state["step"], report.skipped) == (-1, 3, ["loader"])

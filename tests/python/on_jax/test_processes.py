@@ -102,23 +102,21 @@ def test_only_what_a_process_writes_leaves_its_devices(two_by_four, path, is_asy
     np.testing.assert_equal(shardkeep.load(path), expected)
 
 
-def test_replicas_that_differ_are_found_on_request(two_by_four, path):
-    def save(rank):
-        array = place(ramp(1024, 1024, start=rank), on_mesh((8,)))
-        with as_on_accelerators():
-            shardkeep.save(path, {"w": array}, compare="full")
+@pytest.mark.parametrize("spans_processes", [True, False])
+def test_replicas_that_differ_in_one_element_return_to_their_process(
+    two_by_four, path, spans_processes
+):
+    def work(rank):
+        whole = ramp(1024, 1024)
+        whole[700, 3] += rank
+        alone = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        sharding = on_mesh((8,)) if spans_processes else alone
+        with as_on_accelerators() as copies, jax.set_mesh(on_mesh((8,)).mesh):
+            shardkeep.save(path, {"w": place(whole, sharding)})
+        assert_holds(shardkeep.load(path, {"w": like(whole, sharding)})["w"], whole, sharding)
+        assert sum(copies) == whole.nbytes
 
-    two_by_four.fail(save, "'w'", "differ")
-
-
-def test_large_arrays_of_a_process_alone_are_compared_by_a_sample(two_by_four, path):
-    def save(rank, shift):
-        array = jax.device_put(ramp(1024, 1024, start=rank * shift), jax.local_devices()[0])
-        with as_on_accelerators(), jax.set_mesh(on_mesh((8,)).mesh):
-            shardkeep.save(path, {"w": array})
-
-    two_by_four.run(lambda rank: save(rank, 0))
-    two_by_four.fail(lambda rank: save(rank, 1), "'w'", "differ")
+    two_by_four.warn(work, "'w'", "differ")
 
 
 def test_what_one_process_holds_stays_its_own_under_a_mesh(two_by_four, path):

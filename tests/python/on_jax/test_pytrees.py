@@ -176,3 +176,20 @@ def test_a_pytree_that_contains_itself_is_an_error(path):
 def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_examples("jax.md")["loaded"]["params"]["weight"].sum() == 32
+
+
+def test_nnx_objects_are_updated_in_place(path):
+    def make(seed):
+        model = Net(seed)
+        optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+        for _ in range(seed):
+            optimizer.update(model, nnx.state(model, nnx.Param))
+        return {"model": model, "optimizer": optimizer}
+
+    shardkeep.save(path, saved := make(2))
+    state = make(0)
+    model, optimizer, kernel = state["model"], state["optimizer"], state["model"].layers[0].kernel
+    shardkeep.load(path, state)
+    assert state["model"] is model
+    assert model.layers[0].kernel is kernel
+    assert contents({"model": model, "optimizer": optimizer}) == contents(saved)
