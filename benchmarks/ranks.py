@@ -32,7 +32,7 @@ CONTENDERS: dict[str, tuple[Step, Step]] = {
 }
 
 
-def as_rank(work: Callable[[], Times], size: int, store: Path, rank: int) -> Times:
+def join_group(size: int, store: Path, rank: int) -> None:
     warnings.filterwarnings("ignore", category=UserWarning, module="torch")
     torch.set_num_threads(1)  # as under torchrun
     # Only the port travels by file: the ranks meet on a TCPStore, as in a real job.
@@ -43,6 +43,10 @@ def as_rank(work: Callable[[], Times], size: int, store: Path, rank: int) -> Tim
     else:
         tcp = dist.TCPStore("127.0.0.1", int(first.get("port")), size)
     dist.init_process_group("gloo", store=tcp, rank=rank, world_size=size)
+
+
+def as_rank(work: Callable[[], Times], size: int, store: Path, rank: int) -> Times:
+    join_group(size, store, rank)
     times = work()
     dist.barrier()
     dist.destroy_process_group()

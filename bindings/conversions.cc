@@ -53,7 +53,7 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
     }
     auto [dtype, shape, shards, staged_bytes, identity, is_sliceable, is_hashed_on_device] =
         nb::cast<Spec>(item);
-    LocalArray array{&dtype_named(dtype), std::move(shape),  {}, staged_bytes, std::move(identity),
+    LocalArray array{&dtype_named(dtype), std::move(shape),   {}, staged_bytes, std::move(identity),
                      is_sliceable,        is_hashed_on_device};
     for (auto& [offsets, sizes, address, strides, opaque_bytes] : shards) {
       View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}, opaque_bytes};

@@ -157,7 +157,12 @@ void bind_load(nb::module_& module) {
           nb::arg().none(), nb::arg(), nb::arg())
       .def("match", match)
       .def("choose_versions", choose_versions, nb::arg(), nb::arg(), nb::arg().none())
-      .def("finish_checks", [](Checkpoint& self, Session& session, std::int64_t memory) { return self.finish_checks(session, memory); }, NoGil())
+      .def(
+          "finish_checks",
+          [](Checkpoint& self, Session& session, std::int64_t memory) {
+            return self.finish_checks(session, memory);
+          },
+          NoGil())
       .def("find_opaque", find_opaque)
       .def("read", read)
       .def("read_items", read_items)

@@ -75,9 +75,8 @@ void bind_state(nb::module_& module) {
       .value("UNSAVED", Fit::Unsaved)
       .value("IGNORED", Fit::Ignored);
   nb::class_<State>(module, "State")
-      .def("__init__", [](State* self, nb::handle nodes, nb::handle arrays) {
-        new (self) State(to_state(nodes, arrays));
-      })
+      .def("__init__", [](State* self, nb::handle nodes,
+                          nb::handle arrays) { new (self) State(to_state(nodes, arrays)); })
       .def("add_notes",
            [](State& self, const std::vector<std::pair<int, std::string>>& notes) {
              for (const auto& [node, note] : notes) self.nodes.at(node).note = note;
@@ -145,9 +144,10 @@ void bind_seams(const nb::module_& module) {
           [](Session* self, Group& group, const std::string& verb, const nb::bytes& typed_path,
              const nb::bytes& resolved_path, double timeout, bool waits_for_progress) {
             const std::chrono::duration<double> seconds(timeout);
-            new (self)
-                Session(group, {verb, from_bytes(typed_path), from_bytes(resolved_path)},
-                        {.timeout = std::chrono::duration_cast<Clock::Duration>(seconds), .interrupt = check_signals, .waits_for_progress = waits_for_progress});
+            new (self) Session(group, {verb, from_bytes(typed_path), from_bytes(resolved_path)},
+                               {.timeout = std::chrono::duration_cast<Clock::Duration>(seconds),
+                                .interrupt = check_signals,
+                                .waits_for_progress = waits_for_progress});
           },
           nb::keep_alive<1, 2>())
       .def("start", &Session::start, NoGil())

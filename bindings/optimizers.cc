@@ -18,14 +18,19 @@ int rank_if_same_world(const Checkpoint& checkpoint, const Session& session) {
 std::vector<std::pair<int, int>> pair_up(Checkpoint& self, const Session& session, int node,
                                          const std::vector<ListedTuple>& listed,
                                          const std::vector<LiveTuple>& live) {
-  SavedOptimizer saved{&self.manifest(), &self.tree(), &self.original_nodes(),
-                       node, {}, rank_if_same_world(self, session)};
+  SavedOptimizer saved{&self.manifest(),
+                       &self.tree(),
+                       &self.original_nodes(),
+                       node,
+                       {},
+                       rank_if_same_world(self, session)};
   for (const ListedTuple& one : listed) {
     saved.listed.push_back(std::make_from_tuple<ListedParameter>(one));
   }
   std::vector<LiveParameter> parameters;
   for (const auto& [places, own_name, group] : live) {
-    LiveParameter& parameter = parameters.emplace_back(std::vector<ParameterPlace>{}, own_name, group);
+    LiveParameter& parameter =
+        parameters.emplace_back(std::vector<ParameterPlace>{}, own_name, group);
     for (const PlaceTuple& place : places) {
       parameter.places.push_back(std::make_from_tuple<ParameterPlace>(place));
     }
@@ -48,8 +53,9 @@ nb::tuple describe_node(Checkpoint& self, int number) {
 
 void bind_optimizers(nb::class_<Checkpoint>& checkpoint) {
   checkpoint
-      .def_prop_ro("is_stock",
-                   [](const Checkpoint& self) { return self.manifest().format == Format::StockDcp; })
+      .def_prop_ro(
+          "is_stock",
+          [](const Checkpoint& self) { return self.manifest().format == Format::StockDcp; })
       .def_prop_ro("may_have_optimizers",
                    [](const Checkpoint& self) {
                      return std::ranges::any_of(self.manifest().nodes, [](const Node& node) {

@@ -24,8 +24,8 @@ struct StagedSave {
 };
 
 void plan(StagedSave* self, Session& session, Store& store, const State& state, nb::handle stager,
-          std::int64_t memory, bool lenient, bool is_deduplicated, int copies,
-          const Label& label, const Meta& meta) {
+          std::int64_t memory, bool lenient, bool is_deduplicated, int copies, const Label& label,
+          const Meta& meta) {
   static const auto plans = std::make_shared<PlanCache>();
   SaveOptions options{memory, lenient, is_deduplicated, plans, copies};
   if (label) options.label = {label->first, label->second};
@@ -90,8 +90,8 @@ void bind_save(nb::module_& module) {
   });
   using nb::arg;
   nb::class_<StagedSave>(module, "Save")
-      .def("__init__", plan, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(),
-           arg().none(), arg().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("__init__", plan, arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg().none(),
+           arg().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def(
           "take_snapshot",
           [](StagedSave& self, bool overlaps) { return self.save.take_snapshot(overlaps); },

@@ -38,11 +38,12 @@ nb::object run_convert(Tools& self, const Stores& parts,
   return self.run(
       convert, parts,
       Destination{std::get<0>(where), std::get<1>(where), from_bytes(std::get<2>(where))},
-      ConvertOptions{target,
-                     {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr, from_rank},
-                     max_shard_bytes,
-                     companions,
-                     overwrites});
+      ConvertOptions{
+          target,
+          {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr, from_rank},
+          max_shard_bytes,
+          companions,
+          overwrites});
 }
 
 nb::object run_doctor(Tools& self, Store& store, const std::optional<nb::bytes>& path,

@@ -85,8 +85,12 @@ Report load(const std::filesystem::path& path, const Tensors& into, const Rank& 
     const State target = state_of(into, true);
     Checkpoint checkpoint(store, survey(session, store, Prefer::Neither));
     Verdict verdict;
-    const std::vector<ResultNode> matched =
-        checkpoint.match(session, target, {.ignores_missing = true, .ignores_unexpected = true, .cast = options.cast, .from_rank = options.from_rank}, verdict);
+    const std::vector<ResultNode> matched = checkpoint.match(session, target,
+                                                             {.ignores_missing = true,
+                                                              .ignores_unexpected = true,
+                                                              .cast = options.cast,
+                                                              .from_rank = options.from_rank},
+                                                             verdict);
     if (!verdict.missing.empty()) {
       fail("the checkpoint lacks ", short_list(verdict.missing), "; list() gives the saved names");
     }

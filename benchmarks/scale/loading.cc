@@ -89,7 +89,8 @@ void load(Session& session, Store& store, const State& state) {
   Checkpoint checkpoint(store, survey(session, store));
   Verdict verdict;
   Destinations destinations;
-  for (const ResultNode& found : checkpoint.match(session, state, {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
+  for (const ResultNode& found : checkpoint.match(
+           session, state, {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
     if (found.node.kind != NodeKind::Tensor) continue;
     destinations.arrays.push_back(state.arrays[state.nodes[found.target].array]);
     destinations.sources.push_back(found.node.array);

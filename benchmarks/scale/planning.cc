@@ -6,8 +6,8 @@
 
 #include "engine/agenda.h"
 #include "engine/audit.h"
-#include "engine/replicas.h"
 #include "engine/planning.h"
+#include "engine/replicas.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
 #include "group/thread_group.h"

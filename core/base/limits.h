@@ -119,8 +119,8 @@ inline constexpr int kGcsfuseStreams = 4;  // it stages any further file on the 
 // Replicas that differ. On another layout, so small a tensor or value takes the lowest rank's.
 inline constexpr std::int64_t kSmallBytes = kMiB;
 
-// Of a foreign chunk that was read in part, the rest is read for the sake of its checksum if that is
-// no more than this, or no more than the part.
+// Of a foreign chunk that was read in part, the rest is read for the sake of its checksum if that
+// is no more than this, or no more than the part.
 inline constexpr std::int64_t kChecksumOnlyBytes = 8 * kMiB;
 
 // The command's tools.

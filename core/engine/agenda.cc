@@ -58,8 +58,8 @@ Agenda::Agenda(const Manifest& manifest, const State& state, const Fingerprints&
     const int source = sources[array];
     if (source == kNone) continue;
     const LocalArray& local = state.arrays[source];
-    Duty duty = duty_for(manifest, array, local, prints[source],
-                         {array, options.rank, own_copies[array]});
+    Duty duty =
+        duty_for(manifest, array, local, prints[source], {array, options.rank, own_copies[array]});
     const bool is_sliceable = local.is_sliceable && local.staged_bytes > 0;
     if (is_sliceable && (local.staged_bytes > options.wave_bytes || local.shards.size() > 1)) {
       for (const Duty::Write& write : duty.writes) {

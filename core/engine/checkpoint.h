@@ -85,8 +85,8 @@ class Checkpoint {
   void read_items(Session& session, const std::vector<PieceId>& pieces, std::int64_t memory,
                   const std::function<void(std::size_t, std::string)>& take);
 
-  /// After the last read of a foreign checkpoint: checks the chunks that were read in parts. Returns
-  /// the bytes, of all ranks together, that were read and could not be checked.
+  /// After the last read of a foreign checkpoint: checks the chunks that were read in parts.
+  /// Returns the bytes, of all ranks together, that were read and could not be checked.
   std::int64_t finish_checks(Session& session, std::int64_t memory,
                              ChunkChecksums::Effort effort = ChunkChecksums::Effort::Reasonable);
 

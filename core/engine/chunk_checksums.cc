@@ -49,12 +49,14 @@ bool adds_up(const ChunkTally& tally, std::int64_t block_bytes) {
 /// Rank 0's part: it joins the tallies of all ranks.
 class TallyJoiner {
  public:
-  TallyJoiner(const Store& store, const Manifest& manifest) : store_(&store), manifest_(&manifest) {}
+  TallyJoiner(const Store& store, const Manifest& manifest)
+      : store_(&store), manifest_(&manifest) {}
 
   /// `readers` are the ranks that have all sent this report.
   void add(const BlockReport& report, const Ranks& readers) {
     Chunk& known =
-        chunks_.try_emplace(key_of(report.chunk), ChunkTally{report.id, report.chunk}, readers.at(0))
+        chunks_
+            .try_emplace(key_of(report.chunk), ChunkTally{report.id, report.chunk}, readers.at(0))
             .first->second;
     for (const auto& [block, crc] : report.blocks) {
       if (block < 0 || block > (report.chunk.bytes - 1) / block_bytes()) {

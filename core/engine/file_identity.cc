@@ -79,7 +79,8 @@ void require_same_files(Session& session, Store& store, const Manifest& manifest
     FileEvidence& evidence = own[context.task];
     const std::string name = manifest.file_name(evidence.file);
     evidence.sample = sample_file(store, name);
-    if (!is_shared) evidence.whole = fingerprint_file(store, name, [&] { session.note_progress(); });
+    if (!is_shared)
+      evidence.whole = fingerprint_file(store, name, [&] { session.note_progress(); });
   }).wait(session.poll());
 
   session.exchange(own, [&](const std::vector<std::vector<FileEvidence>>& all) {

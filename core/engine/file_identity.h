@@ -1,5 +1,5 @@
-// Whether files of one name, on several hosts, are the same. Only foreign checkpoints need this: they
-// reuse names, so a host may have kept a file of an earlier save.
+// Whether files of one name, on several hosts, are the same. Only foreign checkpoints need this:
+// they reuse names, so a host may have kept a file of an earlier save.
 #pragma once
 
 #include <string>
@@ -14,8 +14,8 @@ namespace shardkeep {
 std::string sample_file(Store& store, const std::string& name);
 
 /// Of every byte of a file.
-Fingerprint fingerprint_file(Store& store, const std::string& name,
-                             const std::function<void()>& on_progress = [] {});
+Fingerprint fingerprint_file(
+    Store& store, const std::string& name, const std::function<void()>& on_progress = [] {});
 
 [[noreturn]] void fail_for_twins(const std::string& name, int one_rank, int another_rank);
 

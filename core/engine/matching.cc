@@ -94,7 +94,8 @@ void require_exclusions_used(const Exclusions& exclusions, const Findings& findi
   for (const std::string& text : exclusions.patterns) {
     if (std::ranges::count(findings.used_exclusions, text) > 0 || Pattern::fitting(text, saved))
       continue;
-    fail("exclude= names ", in_quotes(text), ", which the checkpoint lacks; its top-level keys are ",
+    fail("exclude= names ", in_quotes(text),
+         ", which the checkpoint lacks; its top-level keys are ",
          top_level_keys(*exclusions.saved));
   }
 }

@@ -22,8 +22,8 @@ std::vector<ResultNode> agree_on_match(Session& session, const Manifest& manifes
                                        const State& target, const MatchOptions& options,
                                        const Exclusions& exclusions, Verdict& verdict);
 
-/// Collective. The same choice of versions for a DCP planner, which asks for boxes of stored arrays.
-/// Returns the array to read for each, and throws if the caller has to choose one.
+/// Collective. The same choice of versions for a DCP planner, which asks for boxes of stored
+/// arrays. Returns the array to read for each, and throws if the caller has to choose one.
 std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
                                    const std::vector<std::pair<int, std::vector<Box>>>& wanted,
                                    const FromRank& from_rank);

@@ -116,8 +116,7 @@ void Reader::fill(const std::vector<Want>& wants) {
 void Reader::perform(std::vector<Read> reads) {
   session_->poll()();
   const Clock::Duration start = session_->clock().now();
-  Fetch request{std::move(reads),
-                [this](const Read& read, Bytes bytes) { deliver(read, bytes); }};
+  Fetch request{std::move(reads), [this](const Read& read, Bytes bytes) { deliver(read, bytes); }};
   request.has_company = has_company_;
   std::int64_t bytes = 0;
   for (const Read& read : request.reads) bytes += read.range.bytes;

@@ -96,13 +96,13 @@ void Fingerprinter::take_on_host(const std::vector<int>& arrays, Fingerprints& o
   }
   const auto start = [&](const Waves::Wave& wave) {
     const std::size_t first = first_tasks[wave.begin];
-    return std::make_unique<Workers>(
-        usable_threads(), first_tasks[wave.end] - first,
-        [&, first](const Workers::Context& context) {
-          const auto [number, begin] = tasks[first + context.task];
-          Shard& shard = shards[number];
-          sum_part(portions[shard.portion].views[shard.view].stored(), begin, shard.sums);
-        });
+    return std::make_unique<Workers>(usable_threads(), first_tasks[wave.end] - first,
+                                     [&, first](const Workers::Context& context) {
+                                       const auto [number, begin] = tasks[first + context.task];
+                                       Shard& shard = shards[number];
+                                       sum_part(portions[shard.portion].views[shard.view].stored(),
+                                                begin, shard.sums);
+                                     });
   };
   Waves(portions, stager_, wave_bytes_).run(start, poll_);
   for (const Shard& shard : shards) {

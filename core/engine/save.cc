@@ -48,8 +48,8 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
   Fingerprints prints = fingerprinter.take(arrays_compared_first(state, session.size() == 1));
   const auto make_plan = [&] {
     const Lanes lanes = lanes_for(store, options_.threads, store_bytes());
-    return plan_save(session, {describe(state, prints), lanes, has_uncompared_copies(state, prints)},
-                     options_);
+    return plan_save(
+        session, {describe(state, prints), lanes, has_uncompared_copies(state, prints)}, options_);
   };
   Plan plan = make_plan();
   if (plan.findings.has_unproved_replicas) {

@@ -27,7 +27,9 @@ struct CopyOrders {
   /// Whether a copy goes to a host that only looks like another machine, as a container does.
   bool shares_machine = false;
 
-  static auto fields(auto& self) { return std::tie(self.receivers, self.crcs, self.shares_machine); }
+  static auto fields(auto& self) {
+    return std::tie(self.receivers, self.crcs, self.shares_machine);
+  }
 };
 
 /// How far apart two ranks are, from nearest to farthest.

@@ -111,7 +111,8 @@ Json encode_nodes(const std::vector<Node>& nodes) {
   json["kind"] = encode_words(nodes, [](const Node& node) { return kind_name(node.kind); });
   json["type"] = encode_words(nodes, [](const Node& node) { return std::string_view(node.type); });
   if (std::ranges::any_of(nodes, [](const Node& node) { return !node.note.empty(); })) {
-    json["note"] = encode_words(nodes, [](const Node& node) { return std::string_view(node.note); });
+    json["note"] =
+        encode_words(nodes, [](const Node& node) { return std::string_view(node.note); });
   }
   json["parent"] = encode_column(nodes, &Node::parent);
   json["holders"] = encode_column(nodes, &Node::holders);

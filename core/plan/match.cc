@@ -215,8 +215,9 @@ class Matcher {
       return;
     }
     if (own != kNone && known.has_moved_keys) out_.findings.by_number.push_back(saved_name(saved));
-    const bool is_as_asked = options_.from_rank == kLowestRank ||
-                             (options_.from_rank && manifest_->is_held_by(chosen, *options_.from_rank));
+    const bool is_as_asked =
+        options_.from_rank == kLowestRank ||
+        (options_.from_rank && manifest_->is_held_by(chosen, *options_.from_rank));
     if (own == kNone && !is_as_asked) out_.findings.from_lowest_rank.push_back(saved_name(saved));
     // To take another rank's version is no sign that keys have moved.
     const bool before = std::exchange(hands_all_, hands_all_ || own == kNone);
@@ -289,13 +290,13 @@ class Matcher {
       keep(place, target);
     } else {
       const bool may_skip = target == kNone || !holds_floats(target);
-      out_.findings.errors.push_back(
-          concat(saved_name(saved), " is PerRank state of ",
-                 name_ranks(manifest_->groups[saved_node(saved).holders]), " in a world of ",
-                 manifest_->world_size,
-                 same_world_ ? ", and other ranks ask for it" : ", and the world size has changed",
-                 may_skip ? R"(; pass per_rank="skip" to leave it, or per_rank="all" for a list by rank)"
-: R"(; put None in its place and pass per_rank="all", for a list by rank)"));
+      out_.findings.errors.push_back(concat(
+          saved_name(saved), " is PerRank state of ",
+          name_ranks(manifest_->groups[saved_node(saved).holders]), " in a world of ",
+          manifest_->world_size,
+          same_world_ ? ", and other ranks ask for it" : ", and the world size has changed",
+          may_skip ? R"(; pass per_rank="skip" to leave it, or per_rank="all" for a list by rank)"
+                   : R"(; put None in its place and pass per_rank="all", for a list by rank)"));
     }
   }
 
@@ -412,8 +413,8 @@ class Matcher {
     if (by_name_.empty()) index_names();
     if (const auto exact = by_name_.find(name); exact != by_name_.end()) return exact->second;
     const auto bare = by_bare_name_.find(without_wrappers(name));
-    const bool is_free = bare != by_bare_name_.end() && bare->second != kNone &&
-                         !out_.claimed[bare->second];
+    const bool is_free =
+        bare != by_bare_name_.end() && bare->second != kNone && !out_.claimed[bare->second];
     return is_free ? bare->second : kNone;
   }
 

@@ -327,8 +327,9 @@ class Merger {
     if (prints.empty()) fail("the size of ", name_of(claim), " was not given");
     merged_.value_sources.emplace_back(section_of(claim).contents_of(ranks_of(claim).front()),
                                        node_of(claim).array);
-    return add_array(dtype_named("uint8"), true,
-                     intern(Layout::whole({prints[0].second.bytes}, holders), layouts_, out().layouts));
+    return add_array(
+        dtype_named("uint8"), true,
+        intern(Layout::whole({prints[0].second.bytes}, holders), layouts_, out().layouts));
   }
 
   /// Adds a tensor that has one version.

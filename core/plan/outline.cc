@@ -153,7 +153,8 @@ class Describer {
 }  // namespace
 
 const Dims* Contents::opaque_bytes_of(int array) const {
-  const auto found = std::ranges::lower_bound(opaque_bytes, array, {}, &std::pair<int, Dims>::first);
+  const auto found =
+      std::ranges::lower_bound(opaque_bytes, array, {}, &std::pair<int, Dims>::first);
   return found != opaque_bytes.end() && found->first == array ? &found->second : nullptr;
 }
 

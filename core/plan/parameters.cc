@@ -163,7 +163,9 @@ class Pairer {
 
   void pair_by_own_name() {
     // Where both sides have a module's names, those have decided.
-    const auto is_decided = [&](const LiveParameter& one) { return module_ && !one.places.empty(); };
+    const auto is_decided = [&](const LiveParameter& one) {
+      return module_ && !one.places.empty();
+    };
     const auto own_name = [&](const LiveParameter& one) {
       return is_decided(one) ? Names{} : Names{one.own_name};
     };
@@ -197,7 +199,8 @@ class Pairer {
       const auto may_be_partner = [&](const SavedParameter& one) {
         return !one.is_taken && !are_both_named((*live_)[i], one);
       };
-      if (partners_[i] == kNone && std::ranges::any_of(saved_, may_be_partner)) unnamed.push_back(i);
+      if (partners_[i] == kNone && std::ranges::any_of(saved_, may_be_partner))
+        unnamed.push_back(i);
     }
     if (unnamed.empty()) return;
     require_same_groups(unnamed.front());
@@ -246,9 +249,9 @@ class Pairer {
       for (const std::int64_t size : sizes) numbers.push_back(std::to_string(size));
       return "[" + short_list(numbers) + "]";
     };
-    fail_for_position(unnamed, concat("its groups had ", text(theirs),
-                                      " parameters when it was saved, but have ", text(ours),
-                                      " here"));
+    fail_for_position(
+        unnamed, concat("its groups had ", text(theirs), " parameters when it was saved, but have ",
+                        text(ours), " here"));
   }
 
   /// Where pipeline stages saved under one key, a position means something else on each. It is good
@@ -273,7 +276,8 @@ class Pairer {
   void require_same_order(const std::vector<int>& parameters) const {
     const Format format = optimizer_->manifest->format;
     if (format != Format::Own && format != Format::TorchSave) return;
-    // By saved module and by group: the parameters in the order of the state, with their saved nodes.
+    // By saved module and by group: the parameters in the order of the state, with their saved
+    // nodes.
     std::map<std::pair<int, int>, std::map<int, std::pair<int, int>>> by_module;
     for (const int i : parameters) {
       const LiveParameter& one = (*live_)[i];

@@ -83,7 +83,8 @@ std::optional<std::string> Pattern::rewrite(const std::string& name,
     } else if (stars < found->starred.size()) {
       start += found->starred[stars++];
     } else {
-      fail("the new name ", in_quotes(replacement), " has more stars than the glob that it replaces");
+      fail("the new name ", in_quotes(replacement),
+           " has more stars than the glob that it replaces");
     }
   }
   return join_names(start, found->rest);

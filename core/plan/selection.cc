@@ -51,7 +51,8 @@ class Rules {
     std::size_t best = 0;
     for_each_literal(name, [&](const auto& rule) {
       best = rule.first.size();
-      result = join_names(rule.second, name.substr(best == 0 ? 0 : std::min(best + 1, name.size())));
+      result =
+          join_names(rule.second, name.substr(best == 0 ? 0 : std::min(best + 1, name.size())));
     });
     for (const auto& [pattern, meaning] : patterns_) {
       if (result && pattern.specificity() <= best) continue;

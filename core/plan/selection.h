@@ -1,4 +1,5 @@
-// Choosing, leaving out and renaming parts of a saved tree, by the names and globs of plan/pattern.h.
+// Choosing, leaving out and renaming parts of a saved tree, by the names and globs of
+// plan/pattern.h.
 #pragma once
 
 #include <optional>

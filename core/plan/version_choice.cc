@@ -53,7 +53,8 @@ std::string Versions::explain_choice(const FromRank& choice) const {
 std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions) {
   std::string text;
   for (std::size_t i = 0; i < std::min(versions.size(), limits::kItemsInMessage); ++i) {
-    text += (i == 0 ? "" : " | ") + name_ranks(manifest.groups[manifest.nodes[versions[i]].holders]);
+    text +=
+        (i == 0 ? "" : " | ") + name_ranks(manifest.groups[manifest.nodes[versions[i]].holders]);
   }
   return concat(versions.size(), " versions (", text,
                 versions.size() > limits::kItemsInMessage ? " | ...)" : ")");

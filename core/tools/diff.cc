@@ -96,8 +96,7 @@ struct ItemText {
     const std::size_t limit = (16 * item.size()) + limits::kShownValueBytes;
     const std::string text = value_text(item, limit);
     const std::string& telling = text.size() >= limit ? item : text;
-    return {value_text(item, limits::kListedValueBytes),
-            Fingerprint::of(bytes_of(telling))};
+    return {value_text(item, limits::kListedValueBytes), Fingerprint::of(bytes_of(telling))};
   }
 };
 

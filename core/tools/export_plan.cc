@@ -87,8 +87,8 @@ void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
   nodes = std::move(flat);
 }
 
-/// Puts one version in the place of each node that has several. Returns the names of those for which
-/// it took the lowest rank's unasked.
+/// Puts one version in the place of each node that has several. Returns the names of those for
+/// which it took the lowest rank's unasked.
 std::vector<std::string> settle_versions(const Manifest& source, std::vector<Node>& nodes,
                                          const FromRank& from_rank) {
   Manifest view;  // the source, with the tree as it has been chosen

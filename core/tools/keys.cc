@@ -67,8 +67,9 @@ std::vector<Leaf> list_unambiguous_leaves(const Manifest& manifest, const TreeIn
   const std::vector<Node>& nodes = manifest.nodes;
   std::vector<bool> needs_choice(nodes.size());
   for (int i = 0; i < std::ssize(nodes); ++i) {
-    needs_choice[i] = (i > 0 && needs_choice[nodes[i].parent]) ||
-                      (nodes[i].kind == NodeKind::Differs && Versions(manifest, tree, i).are_large());
+    needs_choice[i] =
+        (i > 0 && needs_choice[nodes[i].parent]) ||
+        (nodes[i].kind == NodeKind::Differs && Versions(manifest, tree, i).are_large());
   }
   std::vector<Leaf> leaves;
   std::set<std::string> taken;

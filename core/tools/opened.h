@@ -53,7 +53,7 @@ class Opened {
   /// Hands over all slabs in order, on another thread, while the next ones are read.
   void stream(const std::vector<Request>& requests, const std::function<void(const Slab&)>& take);
   /// After the last read: a checksum may cover more than was asked for. stream() calls it.
-  void finish_checks() { 
+  void finish_checks() {
     checkpoint_.finish_checks(*context_.session, context_.memory / 2, ChunkChecksums::Effort::All);
   }
 

@@ -179,9 +179,9 @@ std::string value_text(std::string_view item, std::size_t limit) {
                            const std::string bytes = read_torch_pickle(zip);
                            text = Printer(zip, limit).text_of(Pickle(bytes).root());
                          });
-  return is_pickle
-             ? text
-             : concat("<", item.size(), " bytes, hash ", Fingerprint::of(bytes_of(item)).hex(), ">");
+  return is_pickle ? text
+                   : concat("<", item.size(), " bytes, hash ",
+                            Fingerprint::of(bytes_of(item)).hex(), ">");
 }
 
 }  // namespace shardkeep

@@ -24,8 +24,8 @@ struct Options {
   /// Whether a load may convert to the dtypes that it is given.
   bool cast = false;
   /// Where replicas differed when they were saved, a load on the same layout gives each rank its
-  /// own. On another layout it gives this rank's. Without it, tensors of up to 1 MiB take the lowest
-  /// rank's, and larger ones fail the load.
+  /// own. On another layout it gives this rank's. Without it, tensors of up to 1 MiB take the
+  /// lowest rank's, and larger ones fail the load.
   std::optional<int> from_rank = {};
 };
 

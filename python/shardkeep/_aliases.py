@@ -59,7 +59,7 @@ class AliasedTargets:
         return {member.leaf.target: member.array for group in self._groups for member in group}
 
     def settle(self, warn: Callable[[str], None]) -> None:
-        """After the read, it fills the shared memory, and replaces the leaves that need their own."""
+        """After the read: fills the shared memory, and replaces the leaves that need their own."""
         for group in self._groups:
             # The caller's own tensors come last, as no load_state_dict will put them right.
             for member in sorted(group, key=lambda member: not member.is_handed):

@@ -62,7 +62,8 @@ def convert(
         source: The checkpoint, or a list of the hosts' private directories of it.
         destination: A file for "torch" and "safetensors", and a directory for the others.
         prefix: The dotted name of the subtree to take. That name is stripped.
-        rename: Dotted names, globs or their beginnings, as they are after that, with what they become.
+        rename: Dotted names, globs or their beginnings, as they are after that, with what they
+            become.
         exclude: Saved names or globs to leave out.
         dtype: For all floating-point tensors, as a name or as torch's or NumPy's dtype.
         max_shard_size: In bytes, or as "2GB". With it, "safetensors" makes a directory too.

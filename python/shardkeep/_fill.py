@@ -297,6 +297,6 @@ def _require_like_sparse(target: Any, loaded: Any) -> None:
 
     if describe(loaded) != describe(target):
         raise CheckpointError(
-            f"it is {describe(loaded)} in the checkpoint but {describe(target)} here; make it as it "
-            "was made then"
+            f"it is {describe(loaded)} in the checkpoint but {describe(target)} here; make it as "
+            "it was made then"
         )

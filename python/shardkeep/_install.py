@@ -25,8 +25,8 @@ def install(
     Args:
         strict: Raise an error where stock DCP would go on silently and shardkeep would warn: for
             a cast, saved keys left unloaded, or a call that only stock DCP can make.
-        allow: Classes and functions that values may use, as for `shardkeep.load`. The program's data
-            classes and enums need not be given. The variable SHARDKEEP_ALLOW adds more.
+        allow: Classes and functions that values may use, as for `shardkeep.load`. The program's
+            data classes and enums need not be given. The variable SHARDKEEP_ALLOW adds more.
         timeout: Seconds for which a call waits while no rank makes progress. By default, the
             process group's timeout.
         memory: Bytes of host memory for buffers, and for tensors on their way to or from a device.

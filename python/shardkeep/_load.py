@@ -82,7 +82,8 @@ def load(
         from_rank: For replicas that differed when they were saved, on another layout: the rank
             whose version to take, or "lowest". Large state needs this choice.
         allow: Classes and functions, or their dotted names, that values may use beyond the
-            built-in list and those of the objects in `into`. "all" trusts the checkpoint to run any code.
+            built-in list and those of the objects in `into`. "all" trusts the checkpoint to run
+            any code.
         prefer: Whose checkpoint to load where stock DCP saved to the directory after shardkeep.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 

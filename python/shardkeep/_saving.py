@@ -163,7 +163,8 @@ def _warn_of_refused(call: Call, tree: Tree, refused: dict[str, int]) -> None:
     )
     if listed:
         call.warn(
-            f"a load will refuse {listed} unless its state holds an object of that class, or it is given in allow="
+            f"a load will refuse {listed} unless its state holds an object of that class, or it "
+            "is given in allow="
         )
 
 

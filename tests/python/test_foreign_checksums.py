@@ -1,4 +1,4 @@
-"""Other programs' chunks have one CRC each, which is checked also where ranks read them in parts."""
+"""Other programs' chunks have one CRC each, which is checked even if ranks read them in parts."""
 
 import pytest
 import torch
@@ -36,7 +36,10 @@ def load_part(path, shape, offsets, sizes):
 @pytest.mark.parametrize("is_native", [True, False], ids=["native", "stand-in"])
 def test_ranks_check_a_chunk_together(ranks, path, save, axis, is_native):
     def load(rank):
-        state, report = {"w": distribute(torch.zeros(ROWS, COLUMNS), (3,), Shard(axis))}, LoadReport()
+        state, report = (
+            {"w": distribute(torch.zeros(ROWS, COLUMNS), (3,), Shard(axis))},
+            LoadReport(),
+        )
         if is_native:
             shardkeep.load(path, state, report=report)
         else:

@@ -4,11 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as stock
-from torch.distributed.checkpoint import metadata, planner
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardkeep
-import shardkeep.dcp as dist_cp
 from support import transformer
 from support.tools import SENTINEL, DTensor, Shard, assert_same, installed, needs_torch, ramp, whole
 from support.transformer import Transformer, take_step, tokens
@@ -135,46 +133,6 @@ def test_sharded_tensors_reshard(ranks, path):
 
     ranks.run(3, save)
     assert_same(torch.cat(ranks.run(2, load), 1), ramp(6, 4))
-
-
-class Rows:
-    """Some rows of a tensor, behind DCP's protocol."""
-
-    def __init__(self, shape, rows):
-        self.shape, self.rows = torch.Size(shape), rows
-
-    def size(self):
-        return self.shape
-
-    def __create_chunk_list__(self):
-        sizes = torch.Size([1, self.shape[1]])
-        return [metadata.ChunkStorageMetadata(torch.Size([at, 0]), sizes) for at in self.rows]
-
-    def __create_write_items__(self, name, _):
-        properties = metadata.TensorProperties(torch.float32)
-        return [
-            planner.WriteItem(
-                metadata.MetadataIndex(name, chunk.offsets),
-                planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
-
-    def __get_tensor_shard__(self, index):
-        return self.rows[index.offset[0]]
-
-
-@pytest.mark.parametrize("api", ["native", "stand-in"])
-def test_an_object_with_dcps_protocol(ranks, path, api):
-    def save(rank):
-        state = {"in": [Rows((5, 2), {at: ramp(5, 2)[at : at + 1] for at in range(rank, 5, 2)})]}
-        shardkeep.save(path, state) if api == "native" else dist_cp.save(state, checkpoint_id=path)
-
-    ranks.run(2, save)
-    rows = Rows((5, 2), {at: torch.zeros(1, 2) for at in (4, 1)})
-    shardkeep.load(path, {"in": [rows]})
-    assert_same(rows.rows, {4: ramp(5, 2)[4:], 1: ramp(5, 2)[1:2]})
 
 
 @needs_torch("2.9")

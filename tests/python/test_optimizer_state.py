@@ -11,7 +11,7 @@ from support.tools import DTensor, Shard, assert_same, distribute, ramp, whole
 
 
 def second_order_state(weight):
-    """As SOAP, Shampoo and row-wise Adagrad keep it. The weight is square, and so are its factors."""
+    """As SOAP, Shampoo and row-wise Adagrad keep it. The weight is square, like its factors."""
     wide = weight.detach().float() + 1 / 3
     return {
         "step": 7,

@@ -116,7 +116,7 @@ def test_the_tools_show_each_version_and_never_pick_one(ranks, path, tmp_path):
     with shardkeep.open(path) as opened:
         versions = {name: torch.from_numpy(opened[name][...]) for name in opened}
     assert_same(versions, {f"table@rank{rank}": table(rank) for rank in range(2)})
-    with pytest.raises(CheckpointError, match="from.rank"):
+    with pytest.raises(CheckpointError, match=r"from.rank"):
         shardkeep.convert(path, tmp_path / "out.pt", to="torch")
     shardkeep.convert(path, tmp_path / "out.pt", to="torch", from_rank=1)
     assert_same(torch.load(tmp_path / "out.pt"), {"table": table(1)})

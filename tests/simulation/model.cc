@@ -69,8 +69,6 @@ void Model::stage(const std::vector<Portion*>& /*wave*/, std::int64_t /*peak_byt
 
 void Model::release(const std::vector<Portion*>& /*wave*/) { fail_for_device(); }
 
-std::vector<BlockSums> Model::sum_blocks(const std::vector<int>& /*arrays*/) {
-  fail_for_device();
-}
+std::vector<BlockSums> Model::sum_blocks(const std::vector<int>& /*arrays*/) { fail_for_device(); }
 
 }  // namespace shardkeep::simulation

@@ -209,7 +209,7 @@ def _pickle_without_devices(thing: Any) -> bytes:
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    """Also for objects that cannot be compared. Devices do not count: what is stored is a CPU copy."""
+    """Also for objects that cannot be compared. Devices do not count, as a CPU copy is stored."""
     try:
         return _pickle_without_devices(first) == _pickle_without_devices(second) or bool(
             first == second

@@ -11,8 +11,8 @@ from shardkeep._adapters.torch import as_bytes
 
 # A batch takes five times this much of the device's memory for a moment.
 _BATCH_BYTES = 16 << 20
-# A sum has at most 44 bits, so float64 gives it exactly. Other devices may round float64 in silence,
-# and so their batches are multiplied on the host.
+# A sum has at most 44 bits, so float64 gives it exactly. Other devices may round float64 in
+# silence, and so their batches are multiplied on the host.
 _WITH_FLOAT64 = ("cpu", "cuda")
 
 

@@ -21,8 +21,8 @@ _Paths = dict[str, Sequence[str | int]]
 
 
 def keeps_replicas(planner: Any) -> bool:
-    """Whether it leaves the choice among replicas to DCP's default planner, which would drop all but
-    one. Each rank then resolves all that it has planned, so that they can be compared."""
+    """Whether it leaves the choice among replicas to DCP's default planner, which would drop all
+    but one. Each rank then resolves all that it has planned, so that they can be compared."""
     default = stock.DefaultSavePlanner
     methods = ("create_global_plan", "finish_plan", "_create_global_plan", "_dedup_save_plans")
     return isinstance(planner, default) and all(

@@ -18,8 +18,8 @@ from shardkeep._state.decoder import Decoder
 def vetted_bytes(planner: Any, item: bytes, decoder: Decoder) -> bytes:
     """What to hand a planner's load_bytes, which unpickles anything.
 
-    That is the value, decoded with the allowed classes and pickled anew. Other bytes than torch.save
-    writes go as they are, but only to a load_bytes of the user's own.
+    That is the value, decoded with the allowed classes and pickled anew. Other bytes than
+    torch.save writes go as they are, but only to a load_bytes of the user's own.
     """
     known: tuple[Any, ...] = (stock.DefaultLoadPlanner, *xla_planners("SPMDLoadPlanner"))
     is_own_hook = all(type(planner).load_bytes is not kind.load_bytes for kind in known)

@@ -18,7 +18,7 @@ class Listed(NamedTuple):
 
 
 class SavedGroups:
-    """The "param_groups" of a saved optimizer. Each pipeline stage may have saved a list of its own.
+    """The "param_groups" of a saved optimizer. Each pipeline stage may have saved its own list.
 
     Attributes:
         stages: The distinct lists. This rank's comes first, if it saved one.

@@ -218,15 +218,15 @@ class OptimizerLoads:
         unlisted = [entry for listed, entry in pairs if listed == NONE and entry != NONE]
         if unlisted and not self._node(parts["param_groups"]).is_left_out:
             raise CheckpointError(
-                f"the checkpoint has moments for '{self._key_of(unlisted[0])}', but not the options "
-                "of its group, as stock DCP keeps those of one pipeline stage only; keep this "
-                f'optimizer\'s options with exclude="{prefix}param_groups"'
+                f"the checkpoint has moments for '{self._key_of(unlisted[0])}', but not the "
+                "options of its group, as stock DCP keeps those of one pipeline stage only; keep "
+                f'this optimizer\'s options with exclude="{prefix}param_groups"'
             )
         if not groups.have_kept_their_order and (scheduler := self._scheduler_of(live)):
             raise CheckpointError(
-                f"its groups are not those that were saved, in their order, and '{scheduler}' keeps "
-                "a learning rate for each by its position; build the groups as they were built "
-                f'then, or start a new schedule with exclude="{scheduler}"'
+                f"its groups are not those that were saved, in their order, and '{scheduler}' "
+                "keeps a learning rate for each by its position; build the groups as they were "
+                f'built then, or start a new schedule with exclude="{scheduler}"'
             )
         is_own = self._checkpoint.is_own(self._call.session, parts["param_groups"])
         if len(saved.stages) > 1 and not is_own and saved.differ_for_one_parameter():

@@ -31,7 +31,7 @@ def resolve_group(group: Any, channel: int = 0) -> _core.Group:
 
 
 def require_all_processes(group: Any, ranks: int) -> None:
-    """For a save by so many ranks. torch_xla's processes need no process group to train together."""
+    """For a save by so many ranks. torch_xla's processes can train with no process group."""
     if group is not None or ranks > 1 or "torch_xla" not in sys.modules:
         return
     from shardkeep._adapters import xla

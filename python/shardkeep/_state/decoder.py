@@ -73,7 +73,7 @@ class Decoder:
         self._admitted.update({allow_list.name_of(kind): kind for kind in classes})
 
     def admit_held(self, find: Callable[[], Iterable[type]]) -> None:
-        """Admits the classes of objects that the caller holds. They are looked for only if needed."""
+        """Admits the classes of the caller's objects. They are looked for only if needed."""
         self._find_held_classes = find
 
     def _is_admitted(self, qualified: str) -> bool:

@@ -1,8 +1,8 @@
 """The devices of tensors inside pickled values.
 
 torch.save writes a tensor's device, such as "cuda:3", into its pickle. The same value would then
-differ from rank to rank, and return to the saver's GPU. So a save keeps just the kind of device, and
-a load takes the current one of that kind.
+differ from rank to rank, and return to the saver's GPU. So a save keeps just the kind of device,
+and a load takes the current one of that kind.
 """
 
 import functools

@@ -199,7 +199,9 @@ void load_into(Session& session, Store& store, RankState& target, std::int64_t m
   Checkpoint checkpoint(store, survey(session, store));
   Verdict verdict;
   Destinations destinations{target.state().arrays, std::vector<int>(target.state().arrays.size())};
-  for (const auto& found : checkpoint.match(session, target.state(), {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
+  for (const auto& found :
+       checkpoint.match(session, target.state(),
+                        {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
     if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
   }
   checkpoint.read(session, destinations, &target, memory);

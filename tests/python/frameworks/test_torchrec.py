@@ -29,10 +29,10 @@ def _torchrec_is_installed():
 class Job:
     def __init__(self, places, seed):
         import torchrec
-        from torchrec.distributed import DistributedModelParallel, sharding_plan
-        from torchrec.distributed.types import ShardingPlan
         from fbgemm_gpu.split_embedding_configs import EmbOptimType
+        from torchrec.distributed import DistributedModelParallel, sharding_plan
         from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+        from torchrec.distributed.types import ShardingPlan
         from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
 
         # It would skip a broadcast on the ranks whose processes have had a job before.
@@ -85,7 +85,9 @@ class Job:
         for name, (shape, shards) in (item for part in parts for item in part.items()):
             whole = wholes.setdefault(name, torch.full(shape, torch.nan))
             for offsets, shard in shards:
-                whole[tuple(map(slice, offsets, map(sum, zip(offsets, shard.shape, strict=True))))] = shard
+                whole[
+                    tuple(map(slice, offsets, map(sum, zip(offsets, shard.shape, strict=True))))
+                ] = shard
         return wholes
 
 
@@ -97,7 +99,9 @@ class Values(torch.nn.Module):
 def shards_of(tensor):
     if not hasattr(tensor, "local_shards"):
         return tuple(tensor.shape), [([0] * tensor.ndim, tensor.detach().clone())]
-    shards = [(one.metadata.shard_offsets, one.tensor.detach().clone()) for one in tensor.local_shards()]
+    shards = [
+        (one.metadata.shard_offsets, one.tensor.detach().clone()) for one in tensor.local_shards()
+    ]
     return tuple(tensor.size()), shards
 
 
@@ -111,13 +115,17 @@ def test_tables_and_their_moments_resume(ranks, path, is_native, layout):
         for number in range(3):
             job.step(number)
         with calls():
-            shardkeep.save(path, job.state) if is_native else dcp.save(job.state, checkpoint_id=path)
+            shardkeep.save(path, job.state) if is_native else dcp.save(
+                job.state, checkpoint_id=path
+            )
         return job.tensors()
 
     def resume(rank):
         job = Job(RESUMED[layout][1], seed=2)
         with calls():
-            shardkeep.load(path, job.state) if is_native else dcp.load(job.state, checkpoint_id=path)
+            shardkeep.load(path, job.state) if is_native else dcp.load(
+                job.state, checkpoint_id=path
+            )
         loaded = job.tensors()
         job.step(3)
         return loaded
