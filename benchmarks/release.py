@@ -17,7 +17,7 @@ import harness
 import torch
 import torch.distributed as dist
 from harness import Target
-from ranks import join_group, sharded_state, slowest
+from ranks import Times, join_group, sharded_state, slowest
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
@@ -59,7 +59,8 @@ def package_file() -> str:
 
 
 def trained_under_fsdp() -> dict[str, Any]:
-    model = fully_shard(nn.Sequential(*(nn.Linear(64, 64) for _ in range(500))))
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(500)))
+    fully_shard(model)
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
@@ -105,7 +106,7 @@ def take_turns(
     turns: dict[str, tuple[Job, Callable[[Path], float]]], root: Path, rounds: int, size: int
 ) -> dict[str, float]:
     """Prints the seconds of each, and returns their medians. `size` is the checkpoint's."""
-    times = defaultdict(list)
+    times: Times = defaultdict(list)
     for name, counts in harness.in_turns(list(turns), rounds):
         shutil.rmtree(root / "ckpt", ignore_errors=True)
         harness.settle(size)
