@@ -19,11 +19,15 @@ Key to_key(nb::handle key) {
   return std::make_from_tuple<Key>(nb::cast<std::tuple<Key::Kind, std::string, std::string>>(key));
 }
 
+/// From a dtype, a shape and an address. If that is only a shard's, its offsets and sizes follow.
 LocalArray to_packed_array(nb::handle item) {
-  auto [name, shape, address] = nb::cast<std::tuple<std::string, Dims, std::uintptr_t>>(item);
-  LocalArray array{&dtype_named(name), std::move(shape), {}, 0, "", false};
+  LocalArray array{
+      &dtype_named(nb::cast<std::string>(item[0])), nb::cast<Dims>(item[1]), {}, 0, "", false};
+  const auto address = nb::cast<std::uintptr_t>(item[2]);
   auto* data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-  array.shards.push_back(View::packed(Box::whole(array.shape), *array.dtype, data));
+  const Box box = nb::len(item) == 3 ? Box::whole(array.shape)
+                                     : Box{nb::cast<Dims>(item[3]), nb::cast<Dims>(item[4])};
+  array.shards.push_back(View::packed(box, *array.dtype, data));
   return array;
 }
 
@@ -53,8 +57,14 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
     }
     auto [dtype, shape, shards, staged_bytes, identity, is_sliceable, is_hashed_on_device] =
         nb::cast<Spec>(item);
-    LocalArray array{&dtype_named(dtype), std::move(shape),   {}, staged_bytes, std::move(identity),
-                     is_sliceable,        is_hashed_on_device};
+    LocalArray array{.dtype = &dtype_named(dtype.empty() ? "uint8" : dtype),
+                     .shape = std::move(shape),
+                     .shards = {},
+                     .staged_bytes = staged_bytes,
+                     .device_identity = std::move(identity),
+                     .is_sliceable = is_sliceable,
+                     .is_hashed_on_device = is_hashed_on_device,
+                     .has_dtype = !dtype.empty()};
     for (auto& [offsets, sizes, address, strides, opaque_bytes] : shards) {
       View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}, opaque_bytes};
       if (staged_bytes == 0) place(shard, address, std::move(strides));

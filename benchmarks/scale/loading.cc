@@ -9,7 +9,7 @@
 #include "format/file_names.h"
 #include "format/manifest_json.h"
 #include "group/thread_group.h"
-#include "plan/merge.h"
+#include "plan/sources.h"
 #include "support/faulty_store.h"
 #include "support/memory_store.h"
 
@@ -20,7 +20,7 @@ namespace {
 std::map<int, std::vector<PieceId>> files_needed(const State& state, int rank,
                                                  const Manifest& manifest) {
   std::map<int, std::vector<PieceId>> files;
-  const std::vector<int> sources = find_sources(state, manifest, rank);
+  const std::vector<int> sources = find_sources(state, manifest, rank).of_stored;
   for (int array = 0; array < std::ssize(sources); ++array) {
     if (sources[array] == kNone) continue;
     for (const PieceId id :
@@ -46,7 +46,7 @@ void write_checkpoint(test::MemoryStore& store, Manifest& manifest,
       store.put(manifest.file_name(number), "");
       continue;
     }
-    DataFileWriter writer(store, manifest, number, {});
+    DataFileWriter writer(store, manifest, number, {}, [] {});
     for (const PieceId id : files.at(number)) {
       writer.add(id,
                  View::packed(manifest.box_of(id), *manifest.arrays[id.array].dtype, zeros.data()),

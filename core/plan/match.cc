@@ -160,7 +160,8 @@ class Matcher {
     const bool adapts = fit == Fit::Follows || fit == Fit::Replaced;
     if (node.kind == NodeKind::Tensor && saved_kind == NodeKind::Tensor) {
       const int array = saved_node(saved).array;
-      const bool has_other_dtype = array_of(target).dtype != manifest_->arrays[array].dtype;
+      const bool has_other_dtype =
+          array_of(target).has_dtype && array_of(target).dtype != manifest_->arrays[array].dtype;
       return (adapts && array_of(target).shape != manifest_->layout_of(array).shape) ||
              (fit == Fit::Replaced && has_other_dtype && !options_.cast);
     }
@@ -449,13 +450,14 @@ class Matcher {
     const int array = saved_node(saved).array;
     const LocalArray& local = target_->arrays[node.array];
     const DType& dtype = *manifest_->arrays[array].dtype;
+    const bool has_other_dtype = local.has_dtype && local.dtype != &dtype;
     const std::string& saved_type = saved_node(saved).type;
     if (is_random_key(node.type) && is_random_key(saved_type) && node.type != saved_type) {
       complain("a key of " + saved_type, "of " + node.type, "; make it with the same impl=");
     } else if (local.shape != manifest_->layout_of(array).shape) {
       complain("of shape " + shape_text(manifest_->layout_of(array).shape),
                "of shape " + shape_text(local.shape), "; give it the saved shape");
-    } else if (local.dtype != &dtype && !options_.cast) {
+    } else if (has_other_dtype && !options_.cast) {
       if (options_.lenient) {
         out_.findings.cast.push_back(
             concat(saved_name(saved), " from ", dtype.name, " to ", local.dtype->name));
@@ -470,7 +472,7 @@ class Matcher {
       }
     }
     // For DCP's calls the framework casts, so that the result is stock's.
-    if (local.dtype != &dtype && !options_.lenient && !can_cast(dtype, *local.dtype)) {
+    if (has_other_dtype && !options_.lenient && !can_cast(dtype, *local.dtype)) {
       complain(dtype.name, local.dtype->name, ", and shardkeep has no cast between these");
     }
     out_.result[emit(place, node, array, target, true)].saved = saved;

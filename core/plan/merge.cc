@@ -183,16 +183,25 @@ class Merger {
   }
 
   static bool is_same_type(const Outline::Entry& a, const Outline::Entry& b) {
-    return a.dtype == b.dtype && a.shape == b.shape;
+    return (a.dtype == b.dtype || a.dtype.empty() || b.dtype.empty()) && a.shape == b.shape;
+  }
+
+  /// The first claim that knows the dtype of its tensor.
+  const Claim& typed(const Claims& claims) {
+    const auto found = std::ranges::find_if(claims, [&](const Claim& claim) {
+      return node_of(claim).kind != NodeKind::Tensor || !entry_of(claim).dtype.empty();
+    });
+    if (found == claims.end()) fail("no rank holds any shard of ", name_of(claims.front()));
+    return *found;
   }
 
   void require_same_type(const Claims& claims) {
-    const Outline::Entry& first = entry_of(claims.front());
+    const Outline::Entry& first = entry_of(typed(claims));
     for (const Claim& claim : claims) {
       const Outline::Entry& other = entry_of(claim);
       if (is_same_type(other, first)) continue;
       fail("ranks disagree on the shape or dtype of ", name_of(claim), ": rank ",
-           ranks_of(claims.front()).front(), " has ", first.dtype, " ", shape_text(first.shape),
+           ranks_of(typed(claims)).front(), " has ", first.dtype, " ", shape_text(first.shape),
            " but rank ", ranks_of(claim).front(), " has ", other.dtype, " ",
            shape_text(other.shape),
            "; wrap it in shardkeep.PerRank if each rank has its own, or in shardkeep.Sharded if "
@@ -257,8 +266,8 @@ class Merger {
       TensorVersion& version = versions[number];
       const Claims own{{claims.front().section, claims.front().node, group_of(version.ranks)}};
       const int node = add_node(differs, own, NodeKind::Tensor);
-      const int layout = cut(claims.front(), std::move(version.held), version.opaque);
-      const int array = add_elements(claims.front(), layout, version.opaque, {ties, number});
+      const int layout = cut(typed(claims), std::move(version.held), version.opaque);
+      const int array = add_elements(typed(claims), layout, version.opaque, {ties, number});
       out().nodes[node].array = array;
       for (const auto& [rank, copy] : version.later_copies) {
         merged_.local_copies.push_back({array, rank, copy});
@@ -334,7 +343,7 @@ class Merger {
 
   /// Adds a tensor that has one version.
   int add_tensor(const Claims& claims) {
-    const Claim& first = claims.front();
+    const Claim& first = typed(claims);
     const OpaqueBoxes opaque = find_opaque(claims);
     const int layout = layout_for(claims, opaque);
     // Before a comparison, either all holders of a tensor give fingerprints or none does.
@@ -394,7 +403,7 @@ class Merger {
 
   int layout_for(const Claims& claims, const OpaqueBoxes& opaque) {
     // Opaque boxes are cut in their own way, which no other tensor can reuse.
-    Dims recipe{opaque.empty() ? dtype_named(entry_of(claims.front()).dtype).size
+    Dims recipe{opaque.empty() ? dtype_named(entry_of(typed(claims)).dtype).size
                                : -std::ssize(out().nodes)};
     // A rank has one shape under each cut.
     for (const Claim& claim : claims) {
@@ -408,7 +417,7 @@ class Merger {
         for (const Box& box : boxes(claim, rank)) held.emplace_back(&box, rank);
       }
     }
-    return entry->second = cut(claims.front(), std::move(held), opaque);
+    return entry->second = cut(typed(claims), std::move(held), opaque);
   }
 
   /// Returns the layout for these boxes of the claim's tensor.

@@ -136,7 +136,8 @@ class Describer {
         sizes.push_back(std::ranges::find(array.shards, box, &View::box)->opaque_bytes);
       }
     }
-    return {std::string(array.dtype->name), array.shape, cut->second, ties_[number]};
+    return {std::string(array.has_dtype ? array.dtype->name : ""), array.shape, cut->second,
+            ties_[number]};
   }
 
   const State* state_;

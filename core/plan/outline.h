@@ -20,7 +20,8 @@ namespace shardkeep {
 /// A tree of its own, which repeats the containers that lead to its nodes.
 struct Outline {
   struct Entry {
-    std::string dtype;  // empty for a value, as is its shape
+    /// Empty for a value, as is its shape. See also LocalArray::has_dtype.
+    std::string dtype;
     Dims shape;
     int cut = 0;  // into the Cuts
     int tie = 0;  // above zero, and equal, for tied arrays

@@ -8,7 +8,8 @@ namespace shardkeep {
 namespace {
 
 bool has_type_of(const LocalArray& local, const Manifest& plan, int array) {
-  return local.dtype == plan.arrays[array].dtype && local.shape == plan.layout_of(array).shape;
+  return (!local.has_dtype || local.dtype == plan.arrays[array].dtype) &&
+         local.shape == plan.layout_of(array).shape;
 }
 
 bool holds_a_piece(const Manifest& plan, int array, int rank) {

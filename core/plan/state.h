@@ -26,6 +26,8 @@ struct LocalArray {
   bool is_sliceable = false;
   /// Whether Stager::sum_blocks takes it. Otherwise it is staged for its fingerprint.
   bool is_hashed_on_device = false;
+  /// False if this rank holds no shard and its object does not tell the dtype. It then fits any.
+  bool has_dtype = true;
 
   [[nodiscard]] bool holds_elements() const;
   /// Equal for tied arrays, and empty for one that cannot be told to be tied.

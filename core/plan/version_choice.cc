@@ -1,6 +1,7 @@
 #include "plan/version_choice.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 
@@ -52,9 +53,12 @@ std::string Versions::explain_choice(const FromRank& choice) const {
 
 std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions) {
   std::string text;
+  std::set<int> listed;
   for (std::size_t i = 0; i < std::min(versions.size(), limits::kItemsInMessage); ++i) {
-    text +=
-        (i == 0 ? "" : " | ") + name_ranks(manifest.groups[manifest.nodes[versions[i]].holders]);
+    const Ranks& ranks = manifest.groups[manifest.nodes[versions[i]].holders];
+    const bool is_again = std::ranges::includes(listed, ranks);
+    listed.insert(ranks.begin(), ranks.end());
+    text += concat(i == 0 ? "" : " | ", is_again ? "other devices of " : "", name_ranks(ranks));
   }
   return concat(versions.size(), " versions (", text,
                 versions.size() > limits::kItemsInMessage ? " | ...)" : ")");

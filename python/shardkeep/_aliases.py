@@ -61,8 +61,9 @@ class AliasedTargets:
     def settle(self, warn: Callable[[str], None]) -> None:
         """After the read: fills the shared memory, and replaces the leaves that need their own."""
         for group in self._groups:
-            # The caller's own tensors come last, as no load_state_dict will put them right.
-            for member in sorted(group, key=lambda member: not member.is_handed):
+            # What stays in the shared memory comes last, and the caller's own tensors last of all,
+            # as no load_state_dict will put them right.
+            for member in sorted(group, key=lambda one: (self._stays(one), not one.is_handed)):
                 for target, source in zip(
                     _pieces(member.target), _pieces(member.array), strict=True
                 ):
@@ -72,23 +73,21 @@ class AliasedTargets:
             for member in group if overwritten else ():
                 if member.is_handed or is_callers_lost:
                     member.leaf.content, member.leaf.in_place = member.copy, False
-            lost = [member for member in overwritten if self._is_truly_tied(member, group)]
-            if lost:
+            lost = [member for member in overwritten if self._stays(member)]
+            if lost and sum(map(self._stays, group)) > 1:
                 names = ", ".join(f"'{self._result.name(member.leaf)}'" for member in lost)
                 warn(
-                    f"not loading {names}: the tensor is tied to another here but was not when "
-                    "saved, and takes the other's values"
+                    f"the tensor given for {names} is tied to another here but was not when saved, "
+                    "and takes the other's values"
+                    + "; the state now holds a new tensor with its own"
+                    * is_callers_lost
                 )
 
-    def _is_truly_tied(self, member: _Member, group: list[_Member]) -> bool:
-        """Whether it stays one with another. A module copies into its tensors, and keeps them."""
-        tree = self._result.tree
-
-        def is_kept(one: _Member) -> bool:
-            parent = tree.nodes[one.leaf.target].parent
-            return not one.is_handed or hasattr(tree.nodes[parent].content, "_metadata")
-
-        return is_kept(member) and sum(map(is_kept, group)) > 1
+    def _stays(self, member: _Member) -> bool:
+        """Whether its tensor stays in use: it is the caller's, or a module copies into it."""
+        nodes = self._result.tree.nodes
+        parent = nodes[nodes[member.leaf.target].parent]
+        return not member.is_handed or hasattr(parent.content, "_metadata")
 
 
 def _can_copy(content: Any) -> bool:

@@ -98,7 +98,9 @@ _Shard: TypeAlias = tuple[_Dims, _Dims, int, _Dims, int]
 _AnyArray: TypeAlias = tuple[str, _Dims, Sequence[_Shard], int, str, bool, bool]
 # dtype, shape, address: all of a tensor in host memory, in row-major order
 _PackedArray: TypeAlias = tuple[str, _Dims, int]
-_Array: TypeAlias = _AnyArray | _PackedArray
+# the same, and the offsets and sizes of the one shard that lies there
+_PackedShard: TypeAlias = tuple[str, _Dims, int, _Dims, _Dims]
+_Array: TypeAlias = _AnyArray | _PackedArray | _PackedShard
 # array, and the shard, offsets and sizes of a slice of it; or shard -1 for all of it
 _Portion: TypeAlias = tuple[int, int, _Dims, _Dims]
 # shard, piece, the piece's box, the box in common, whether the piece is opaque

@@ -138,12 +138,15 @@ class Filler:
                 if is_weight or (sparse and sparse[-1] is leaf):
                     _require_like_sparse(target.content, leaf.content)
                 elif target.kind is Kind.TENSOR and not self._is_handed(leaf.target):
+                    # So jax.eval_shape describes a Python number.
+                    if getattr(target.content, "weak_type", False):
+                        continue
                     self._allow_number(leaf, target.content)
         return sparse
 
     def _allow_number(self, leaf: ResultNode, tensor: Any) -> None:
         """As in stock DCP, a saved number may take the place of a tensor with one element."""
-        finding = f"it is a {type(leaf.content).__name__} in the checkpoint but a tensor here"
+        finding = f"it is of type {type(leaf.content).__name__} in the checkpoint but a tensor here"
         is_scalar = isinstance(leaf.content, numbers.Number) and math.prod(tensor.shape) == 1
         if not is_scalar or self._rules.is_strict:
             raise CheckpointError(
@@ -163,7 +166,7 @@ class Filler:
 
     def _plan_as_stock(self, source: int, array: Array) -> None:
         stored = self._checkpoint.describe(source)[0]
-        if stored == array.dtype or array.framework != "torch":
+        if array.dtype in (stored, "") or array.framework != "torch":
             self._reads.append((source, array))
             return
         from shardkeep._adapters.delivered import cast_by_torch

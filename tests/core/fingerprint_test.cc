@@ -66,7 +66,7 @@ TEST(Fingerprint, TheOrderOfWordsAndBlocksCountsAndSoDoZerosAtTheEnd) {
 
 // Manifests record fingerprints, under "replaces".
 TEST(Fingerprint, ItsValueNeverChanges) {
-  EXPECT_EQ(Fingerprint::of(seeded_noise(40'001)).hex(), "PINNED");
+  EXPECT_EQ(Fingerprint::of(seeded_noise(40'001)).hex(), "2e792620998cbbaa30eca8b4c32a11cf");
 }
 
 }  // namespace

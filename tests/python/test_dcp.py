@@ -245,7 +245,8 @@ def test_what_stock_replaces_or_can_only_pickle(path, tmp_path):
             "best": torch.tensor(9.0),
             "q": torch.quantize_per_tensor(-ramp(3), 1, 0, torch.qint8),
         }
-        dist_cp.load(state, checkpoint_id=where)
+        with pytest.warns(UserWarning, match="'best'.*replaces the tensor"):
+            dist_cp.load(state, checkpoint_id=where)
         assert (type(state["best"]), state["q"].dequantize().tolist()) == (float, [0, 1, 2])
 
 

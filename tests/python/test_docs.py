@@ -39,6 +39,7 @@ def test_the_fragments_for_an_exact_resume_and_a_partial_load(tmp_path, monkeypa
     exec(resume + partial, names)
     assert names["state"]["step"] == 9
     assert names["encoder"].weight.tolist() == model["body"].weight.tolist()
+    assert names["encoder"].bias.tolist() != model["body"].bias.tolist()
     assert capsys.readouterr().out == "[] []\n"
 
 

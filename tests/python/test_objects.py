@@ -96,7 +96,8 @@ def test_targets_that_alias_each_other_get_their_own_saved_values(path, order):
 def test_one_tensor_under_two_keys_of_a_dict_becomes_two(path):
     shardkeep.save(path, {"a": ramp(2), "b": ramp(2, start=5)})
     state = dict.fromkeys("ab", torch.zeros(2))
-    assert_same(shardkeep.load(path, state), {"a": ramp(2), "b": ramp(2, start=5)})
+    with pytest.warns(UserWarning, match="'a' is tied.*a new tensor"):
+        assert_same(shardkeep.load(path, state), {"a": ramp(2), "b": ramp(2, start=5)})
 
 
 def test_weights_that_are_tied_only_here_end_as_torch_leaves_them(path):
@@ -107,7 +108,7 @@ def test_weights_that_are_tied_only_here_end_as_torch_leaves_them(path):
 
     shardkeep.save(path, saved := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
     (expected := tied()).load_state_dict(saved.state_dict())
-    with pytest.warns(UserWarning, match=r"not loading '0\.weight'.*tied"):
+    with pytest.warns(UserWarning, match=r"'0\.weight' is tied"):
         assert_same(shardkeep.load(path, tied()).state_dict(), expected.state_dict())
 
 

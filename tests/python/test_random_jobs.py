@@ -183,10 +183,13 @@ def take_step(state, number):
 
 
 def as_torch_saves(state):
-    if isinstance(state["optimizer"], ZeroRedundancyOptimizer):
-        for rank in range(dist.get_world_size()):
-            state["optimizer"].consolidate_state_dict(to=rank)
-    state_dicts = {key: state[key].state_dict() for key in sorted(state)}
+    state_dicts = {key: state[key].state_dict() for key in sorted(state.keys() - {"optimizer"})}
+    optimizer = state["optimizer"]
+    for rank in range(dist.get_world_size()):
+        if isinstance(optimizer, ZeroRedundancyOptimizer):
+            optimizer.consolidate_state_dict(to=rank)
+        if rank == dist.get_rank():
+            state_dicts["optimizer"] = optimizer.state_dict()
     torch.save(tree_map(whole, state_dicts), file := io.BytesIO())
     return file.getvalue()
 

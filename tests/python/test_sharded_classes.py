@@ -14,6 +14,7 @@ from support.tools import SENTINEL, DTensor, Shard, assert_same, installed, need
 pytestmark = pytest.mark.every_torch
 
 SHAPE = (4, 3)
+WHOLE = ramp(*SHAPE).double()  # a rank without shards may claim float32
 
 # Each of these takes a rank's rows of a tensor, by their numbers, and shares their memory.
 
@@ -46,7 +47,7 @@ class BehindDcpsProtocol:
         return [metadata.ChunkStorageMetadata(torch.Size([at, 0]), sizes) for at in self.rows]
 
     def __create_write_items__(self, name, _):
-        properties = metadata.TensorProperties(torch.float32)
+        properties = metadata.TensorProperties(WHOLE.dtype)
         return [
             planner.WriteItem(
                 metadata.MetadataIndex(name, chunk.offsets),
@@ -61,7 +62,7 @@ class BehindDcpsProtocol:
 
 
 def with_checkpointable_fields(rows):
-    tensor = torch.cat([torch.empty(0, SHAPE[1]), *rows.values()])
+    tensor = torch.cat([WHOLE[:0], *rows.values()])
     rows.update(zip(rows, tensor.split(1), strict=False))
     tensor.global_shape, tensor.global_offsets = SHAPE, tuple((at, 0) for at in rows)
     tensor.local_offsets = tuple((at, 0) for at in range(len(rows)))
@@ -71,7 +72,7 @@ def with_checkpointable_fields(rows):
 
 def as_shardkeeps(rows):
     pieces = [((at, 0), row) for at, row in rows.items()]
-    return shardkeep.Sharded(SHAPE, pieces, dtype=torch.float32)
+    return shardkeep.Sharded(SHAPE, pieces, dtype=WHOLE.dtype)
 
 
 @pytest.mark.parametrize("is_native", [True, False], ids=["native", "installed"])
@@ -88,18 +89,23 @@ def as_shardkeeps(rows):
 def test_rows_move_between_ranks_that_hold_none_or_several(ranks, path, make, is_native):
     def save(rank):
         numbers = [[], [0, 2, 3], [1]][rank]
-        state = {"in": [make({at: ramp(*SHAPE)[at : at + 1].clone() for at in numbers})]}
+        state = {"in": [make({at: WHOLE[at : at + 1].clone() for at in numbers})]}
         with installed():
             shardkeep.save(path, state) if is_native else stock.save(state, checkpoint_id=path)
 
     def load(rank, numbers):
-        rows = {at: torch.full((1, SHAPE[1]), SENTINEL) for at in numbers[rank]}
+        rows = {at: torch.full_like(WHOLE[:1], SENTINEL) for at in numbers[rank]}
         state = {"in": [make(rows)]}
         with installed():
             shardkeep.load(path, state) if is_native else stock.load(state, checkpoint_id=path)
-        assert_same(rows, {at: ramp(*SHAPE)[at : at + 1] for at in numbers[rank]})
+        assert_same(rows, {at: WHOLE[at : at + 1] for at in numbers[rank]})
 
     ranks.run(3, save)
-    assert_same(shardkeep.load(path), {"in": [ramp(*SHAPE)]})
+    assert_same(shardkeep.load(path), {"in": [WHOLE]})
     ranks.run(3, lambda rank: load(rank, [[1, 3], [], [0, 2]]))
     ranks.run(2, lambda rank: load(rank, [[0, 1, 2, 3], []]))
+
+
+def test_a_tensor_of_which_no_rank_has_a_shard_is_named(path):
+    with pytest.raises(shardkeep.CheckpointError, match="no rank holds any shard of 'w'"):
+        shardkeep.save(path, {"w": BehindDcpsProtocol({})})

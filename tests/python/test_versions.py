@@ -65,8 +65,8 @@ LOADS = {
 def test_one_bit_of_drift_is_saved_named_and_returned_to_its_rank(ranks, path, how):
     def load(rank):
         for read in LOADS.values():
-            read(path, state := {"table": torch.zeros(ROWS, COLUMNS)})
-            assert_same(state["table"], table(rank))
+            read(path, state := {key: torch.zeros(ROWS, COLUMNS) for key in ("table", "same")})
+            assert_same(state, {"table": table(rank), "same": table()})
 
     def save(rank):
         SAVES[how](path, {"table": table(rank), "same": table()})

@@ -57,6 +57,7 @@ class Array:
     opaque_bytes: Sequence[int] = ()
 
     def __init__(self, dtype: str, shape: Dims, boxes: list[Box]) -> None:
+        # "" if this process holds no boxes and cannot tell. It then fits any dtype.
         self.dtype = dtype
         self.shape = shape
         self.boxes = boxes

@@ -15,7 +15,8 @@ KnownBoxes: TypeAlias = dict[Any, Box | None]
 
 
 class Layout(NamedTuple):
-    dtype: torch.dtype
+    # None if there are no pieces, and their object does not tell.
+    dtype: torch.dtype | None
     shape: Dims
     pieces: Pieces
 
@@ -90,8 +91,7 @@ def _dtensor_pieces(tensor: Any, known: KnownBoxes) -> Pieces:
     if (box := known[key]) is None:
         return []
     offsets, sizes = box
-    with torch.no_grad():
-        local = tensor.to_local()
+    local = tensor._local_tensor  # what to_local() gives without autograd, but many times faster
     if hasattr(local, "trigger_wait"):  # the result of a collective that may still be running
         local = local.wait()
     if 0 in sizes and not local.numel():
@@ -140,9 +140,12 @@ def _protocol_layout(thing: Any, *, for_load: bool) -> Layout:
     chunks = thing.__create_chunk_list__() if for_load else [data.chunk for data in written]
     pieces: Pieces = []
     for number, chunk in enumerate(chunks):
+        if 0 in chunk.sizes and not written:  # torch lists such a chunk for a rank without any
+            continue
         shard = thing.__get_tensor_shard__(MetadataIndex(name, chunk.offsets, number))
         pieces.append((chunk.offsets, narrow(shard, [0] * len(chunk.sizes), chunk.sizes)))
-    dtype = pieces[0][1].dtype if pieces else thing.dtype
+    # An empty LocalShardsWrapper claims float32, whatever the other ranks hold.
+    dtype = pieces[0][1].dtype if pieces else None
     return Layout(dtype, written[0].size if written else thing.size(), pieces)
 
 

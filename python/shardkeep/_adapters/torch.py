@@ -132,6 +132,18 @@ class PackedArray(TorchArray):
         pass
 
 
+class PackedShard(PackedArray):
+    """The same for a tensor of which this rank holds one such shard, as under FSDP."""
+
+    def __init__(self, shape: Dims, offsets: Dims, shard: torch.Tensor) -> None:
+        super().__init__(shard)
+        self.shape = shape
+        self.boxes = [(offsets, tuple(shard.shape))]
+
+    def to_core(self) -> "_core._Array":
+        return self.dtype, self.shape, self._tensor.data_ptr(), *self.boxes[0]
+
+
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         target.copy_(source)
@@ -185,7 +197,18 @@ def _require_data(tensor: torch.Tensor, dtype: torch.dtype) -> None:
             raise CheckpointError("its storage has been freed")
 
 
-def adapt_pieces(dtype: torch.dtype, shape: Dims, pieces: Pieces, *, for_load: bool) -> Array:
+def adapt_pieces(
+    dtype: torch.dtype | None, shape: Dims, pieces: Pieces, *, for_load: bool
+) -> Array:
+    if dtype is None:
+        untyped = TorchArray(torch.uint8, shape, [])
+        untyped.dtype = ""
+        return untyped
+    if len(pieces) == 1:
+        offsets, shard = pieces[0]
+        is_packed = type(shard) in _ORDINARY and PackedArray.suits(shard)
+        if is_packed and shard.dtype == dtype and shard.ndim == len(offsets):
+            return PackedShard(tuple(shape), offsets, shard)
     array = TorchArray(dtype, shape, pieces)
     if array.is_subclass and not for_load:
         from shardkeep._adapters.subclass import PickledArray

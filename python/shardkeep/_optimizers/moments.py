@@ -169,8 +169,9 @@ def _is_sharded(tensor: Any) -> bool:
 
 def _is_factor(shape: Dims, whole: Dims) -> bool:
     """Whether it is the parameter's shape, with a 1 in place of any axes, as Adafactor has them."""
-    return len(shape) == len(whole) and all(
-        size in (1, full) for size, full in zip(shape, whole, strict=True)
+    return shape == whole or (
+        len(shape) == len(whole)
+        and all(size in (1, full) for size, full in zip(shape, whole, strict=True))
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from shardkeep import _core
+from shardkeep._collector import collector_paused
 from shardkeep._core import Kind
 from shardkeep._state import modules
 from shardkeep._state.tree import NONE, Tree
@@ -23,6 +24,7 @@ class Place(NamedTuple):
 
 
 class ParameterNames:
+    @collector_paused()
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._in_modules: defaultdict[int, list[Place]] = defaultdict(list)

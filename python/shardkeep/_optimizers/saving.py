@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from shardkeep import _core
+from shardkeep._collector import collector_paused
 from shardkeep._errors import naming
 from shardkeep._optimizers.live import LiveOptimizer
 from shardkeep._optimizers.names import ParameterNames, Place
@@ -36,6 +37,7 @@ def add_optimizers(session: _core.Session, tree: Tree) -> None:
         _add(tree, number, live, keys)
 
 
+@collector_paused()
 def _choose_places(live: LiveOptimizer, names: ParameterNames) -> list[Place | None]:
     """One for each parameter that has any, in the module that has the most of them."""
     if live.has_own_keys:
@@ -62,6 +64,7 @@ def _choose_keys(
     return {own: key if uses[str(key)] == 1 else own for own, key in keys.items()}
 
 
+@collector_paused()
 def _add(tree: Tree, number: int, live: LiveOptimizer, keys: dict[Any, Any]) -> None:
     from shardkeep._optimizers import moments
 

@@ -97,6 +97,9 @@ def test_a_shard_of_several_pieces_leaves_its_device_in_slices_and_once(path, ki
         save(path, array)
         loaded = shardkeep.load(path, like(whole, sharding))
     assert_holds(loaded, whole, sharding)
+    if kind == "pinned_host":  # no device can sum that, so the host first reads all replicas
+        assert sum(copies[:4]) == 2 * whole.nbytes
+        del copies[:4]
     assert (sum(copies), len(copies)) == (whole.nbytes, 4)
 
 

@@ -26,7 +26,7 @@ def test_devices_of_one_process_that_differ_each_keep_their_version(path):
     wholes[2][500, 7] += 1
     parts = list(map(jax.device_put, wholes, jax.devices()))
     array = jax.make_array_from_single_device_arrays((1024, 1024), sharding, parts)
-    with as_on_accelerators(), pytest.warns(UserWarning, match="'w'.*differ"):
+    with as_on_accelerators(), pytest.warns(UserWarning, match="'w'.*other devices of rank 0"):
         shardkeep.save(path, {"w": array})
     target = {"w": like(wholes[0], sharding)}
     with pytest.raises(shardkeep.CheckpointError, match="from_rank"):

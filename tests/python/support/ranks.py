@@ -106,7 +106,7 @@ class Ranks:
         outcomes = self.attempt(size, work, directories)
         for outcome in outcomes:
             assert outcome.error is None, outcome.trace or outcome.error
-            assert not outcome.warnings
+            assert not outcome.warnings, outcome.warnings
         return [outcome.value for outcome in outcomes]
 
     def fail(self, size, work, *phrases, directories=None):
