@@ -18,6 +18,11 @@ def test_the_first_example(tmp_path, monkeypatch):
     assert run_examples("usage.md")["state"]["model"]["weight"].trace() == 3
 
 
+def test_the_example_of_a_reordered_optimizer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(run_examples("optimizers.md")["reordered"].state) == 4
+
+
 def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = (run_examples("long-runs.md") for _ in range(2))

@@ -77,3 +77,25 @@ def large():
 
 def plain(step):
     return {"weight": torch.arange(6.0) + step, "groups": [{"lr": 0.1}]}
+
+
+def layers(order):
+    model = torch.nn.Module()
+    for name in order:
+        model.add_module(name, torch.nn.Linear(4, 4))
+    return model
+
+
+def optimizer_of(model, rates):
+    """A group for the weights, and one for the biases."""
+    groups = [[one for one in model.parameters() if one.ndim == axes] for axes in (2, 1)]
+    pairs = zip(groups, rates, strict=True)
+    return torch.optim.AdamW([{"params": group, "lr": rate} for group, rate in pairs])
+
+
+def moments():
+    found = {}
+    for number, (name, weight) in enumerate(layers("abc").named_parameters()):
+        mean = torch.tensor(ramp(*weight.shape)).float() + 100 * number
+        found[name] = {"step": torch.tensor(3.0), "exp_avg": mean, "exp_avg_sq": 2 * mean}
+    return found

@@ -14,19 +14,29 @@ import torch
 
 import shardkeep
 from support.command import report
+from support.moments import moments
 from support.scaled import Scaled
+from support.tools import assert_same
 
-ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
-DIGEST = "562eab1020874366172f8d4c03acc990c292ca22f5b2b4b12459b61dce94ed88"
+DIGESTS = {
+    "format-1": "562eab1020874366172f8d4c03acc990c292ca22f5b2b4b12459b61dce94ed88",
+    "optimizer-by-position": "1b3721a6bf706455f7a7a43393ee63dd7b8a92fd990e77be98f5b205299f0328",
+    "optimizer-by-name": "24814a370b6a6a9a8488406a206ff3bc45c40232e0c32bd797ba351387e718f3",
+}
+
+
+def unpack(name, root):
+    file = Path(__file__).with_name(f"{name}.tar.xz")
+    assert hashlib.sha256(file.read_bytes()).hexdigest() == DIGESTS[name], "it must never be remade"
+    with tarfile.open(file) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(root)
+    return root
 
 
 @pytest.fixture(scope="module")
 def golden(tmp_path_factory):
-    assert hashlib.sha256(ARCHIVE.read_bytes()).hexdigest() == DIGEST, "it must never be remade"
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(root := tmp_path_factory.mktemp("golden"))
-    return root
+    return unpack("format-1", tmp_path_factory.mktemp("golden"))
 
 
 def exact(thing):
@@ -92,6 +102,25 @@ def test_what_was_saved_over_stock_for_torch_xla_and_by_jax(golden):
 )
 def test_the_command_finds_every_byte_sound(golden, name):
     assert report("verify", golden / name)["ok"]
+
+
+def resume(path, order):
+    model = states.layers(order)
+    optimizer = states.optimizer_of(model, rates=(1, 1))
+    shardkeep.load(path, {"model": model, "optimizer": optimizer})
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.25]
+    assert_same(moments(model, optimizer), states.moments())
+
+
+def test_an_optimizer_that_was_saved_by_position(path):
+    assert "optimizer.state.0.exp_avg" in shardkeep.open(unpack("optimizer-by-position", path))
+    resume(path, "abc")
+    with pytest.raises(shardkeep.CheckpointError, match="in another order"):
+        resume(path, "cab")
+
+
+def test_an_optimizer_that_was_saved_by_name(path):
+    resume(unpack("optimizer-by-name", path), "cab")
 
 
 def test_they_cover_the_format(golden):
