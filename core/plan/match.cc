@@ -93,6 +93,7 @@ class Matcher {
     const bool is_ignored = target != kNone && target_->fits[target] == Fit::Ignored;
     out_.findings.has_match |= is_ignored;
     if (saved_node(saved).is_left_out || is_ignored) {
+      if (target != kNone) note_counterparts_below(target, saved);
       keep(place, target);
       return;
     }
@@ -121,6 +122,17 @@ class Matcher {
       visit_tensor(place, target, saved);
     }
     parameter_ = outer;
+  }
+
+  /// Weights that are left out still tell whose an optimizer's moments are.
+  void note_counterparts_below(int target, int saved) {
+    const std::vector<int> partners = pair_children(target, saved);
+    for (std::size_t i = 0; i < partners.size(); ++i) {
+      if (partners[i] == kNone) continue;
+      const int child = target_tree_.children(target)[i];
+      out_.counterparts[child] = partners[i];
+      note_counterparts_below(child, partners[i]);
+    }
   }
 
   void note_asked(int target, int saved) {
@@ -167,7 +179,10 @@ class Matcher {
     }
     if (node.kind == saved_kind) return node.kind == NodeKind::Value;
     if (node.kind == NodeKind::Value || fit == Fit::Follows) return true;
-    if (fit == Fit::Replaced) return !is_container(node.kind) || !is_container(saved_kind);
+    // Other formats do not keep the kinds of containers apart.
+    if (fit == Fit::Replaced) {
+      return !is_container(node.kind) || !is_container(saved_kind) || manifest_->format == Format::Own;
+    }
     if (saved_kind != NodeKind::Value) return false;
     // As for stock DCP. torch 2.3 and torch_xla also store a container without tensors as a value.
     if (options_.lenient) {

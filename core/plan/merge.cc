@@ -127,7 +127,8 @@ class Merger {
     const Node& first = node_of(claims.front());
     Node& node = out().nodes.emplace_back(parent, first.key, kind);
     node.holders = holders_of(claims);
-    if (!has_versions(kind)) std::tie(node.type, node.note) = std::tie(first.type, first.note);
+    if (!has_versions(kind)) node.type = first.type;
+    if (!has_versions(kind) || first.kind == NodeKind::Tensor) node.note = first.note;
     return static_cast<int>(out().nodes.size()) - 1;
   }
 

@@ -124,40 +124,49 @@ class Pairer {
     saved_[partner].is_taken = true;
   }
 
+  /// The names under which the tensors that fill a parameter were saved.
+  [[nodiscard]] Names names_as_saved(const LiveParameter& one, bool is_full) const {
+    Names names;
+    for (const ParameterPlace& place : one.places) {
+      if (place.saved == kNone) continue;
+      names.push_back(is_full ? dotted_name(*optimizer_->original, origin_of(place.saved))
+                              : original(place.saved).key.text);
+    }
+    return names;
+  }
+
+  /// The saved names, without wrappers, of the weights that a selection or a rename loads.
+  [[nodiscard]] std::unordered_set<std::string> list_loaded_names() const {
+    std::unordered_set<std::string> names;
+    for (const Node& node : nodes()) {
+      if (node.origin == kNone || node.is_left_out || is_container(node.kind)) continue;
+      names.insert(without_wrappers(dotted_name(*optimizer_->original, node.origin)));
+    }
+    return names;
+  }
+
   /// If the save recorded the module, names start at the root of the state. Otherwise they are
   /// within some module, as torch's get_state_dict makes them, or else start at the root.
   void pair_by_module() {
-    std::unordered_set<std::string> saved_names;
-    for (int node = 0; node < std::ssize(nodes()) && optimizer_->original != &nodes(); ++node) {
-      if (nodes()[node].origin == kNone || is_container(nodes()[node].kind)) continue;
-      saved_names.insert(without_wrappers(dotted_name(*optimizer_->original, origin_of(node))));
-    }
+    const std::unordered_set<std::string> loaded = list_loaded_names();
+    const auto name_of = [&](const SavedParameter& one, const std::string& key) {
+      return one.is_position ? "" : join_names(module_.value_or(""), key);
+    };
+    // For a weight that brings no moments, unless a rename has given its own name's tensor away.
+    const auto names_as_they_are = [&](const LiveParameter& one, bool is_full) {
+      Names names;
+      for (const ParameterPlace& place : one.places) {
+        const std::string full = join_names(place.module, place.name);
+        if (!loaded.contains(without_wrappers(full))) names.push_back(is_full ? full : place.name);
+      }
+      return names;
+    };
     for (const bool is_full : {false, true}) {
       if (module_ && !is_full) continue;
-      const auto name_of = [&](const SavedParameter& one, const std::string& key) {
-        return one.is_position ? "" : join_names(module_.value_or(""), key);
-      };
-      const auto names_as_saved = [&](const LiveParameter& one) {
-        Names names;
-        for (const ParameterPlace& place : one.places) {
-          if (place.saved == kNone) continue;
-          names.push_back(is_full ? dotted_name(*optimizer_->original, origin_of(place.saved))
-                                  : original(place.saved).key.text);
-        }
-        return names;
-      };
-      // For a weight that the checkpoint lacks, unless a rename has given its name's tensor away.
-      const auto names_as_they_are = [&](const LiveParameter& one) {
-        Names names;
-        for (const ParameterPlace& place : one.places) {
-          const std::string full = join_names(place.module, place.name);
-          if (place.saved != kNone || saved_names.contains(without_wrappers(full))) continue;
-          names.push_back(is_full ? full : place.name);
-        }
-        return names;
-      };
-      pair_by(names_as_saved, [&](const auto& one) { return name_of(one, one.key); });
-      pair_by(names_as_they_are, [&](const auto& one) { return name_of(one, one.renamed); });
+      pair_by([&](const auto& one) { return names_as_saved(one, is_full); },
+              [&](const auto& one) { return name_of(one, one.key); });
+      pair_by([&](const auto& one) { return names_as_they_are(one, is_full); },
+              [&](const auto& one) { return name_of(one, one.renamed); });
     }
   }
 
@@ -210,6 +219,11 @@ class Pairer {
       fail_for_position(unnamed.front(), concat(label(i), " has moved to another position"));
     }
     std::erase_if(unnamed, [&](int i) { return are_both_named((*live_)[i], saved_.at(i)); });
+    const auto was_named = [&](int i) { return !saved_[i].is_position; };
+    if (const auto named = std::ranges::find_if(unnamed, was_named); named != unnamed.end() && unnamed.size() > 1) {
+      fail("its moments were saved under names, such as ", in_quotes(saved_[*named].key), ", but ",
+           label(*named), " has no name here; put its module in the state too");
+    }
     require_same_stage(unnamed);
     require_same_order(unnamed);
     for (const int i : unnamed) take(i, i, "");
@@ -234,9 +248,7 @@ class Pairer {
     std::unordered_set<std::string_view> keys;
     for (const ListedParameter& one : optimizer_->listed) {
       if (one.stage == 0) count(theirs, one.group);
-      if (one.stage == 0 && !keys.insert(one.key).second) {
-        fail_for_position(unnamed, "a parameter was listed twice");
-      }
+      if (one.stage == 0) keys.insert(one.key);
       const bool is_new = one.stage > 0 && !keys.contains(one.key);
       if (is_new && !has_saved(optimizer_->node)) {
         fail_for_position(unnamed, "ranks saved different parameters under this key");
@@ -271,6 +283,15 @@ class Pairer {
     }
   }
 
+  /// Whether a saved mapping is a plain dict whose keys are sorted, which hides the model's order.
+  [[nodiscard]] bool was_sorted(int mapping) const {
+    std::vector<std::string_view> keys;
+    for (const Node& node : *optimizer_->original) {
+      if (node.parent == mapping) keys.emplace_back(node.key.text);
+    }
+    return (*optimizer_->original)[mapping].type.empty() && std::ranges::is_sorted(keys);
+  }
+
   /// An optimizer is usually built from its model's parameters, in their order. So if the model now
   /// has them in another, the positions are in doubt. Only some formats keep that order.
   void require_same_order(const std::vector<int>& parameters) const {
@@ -287,6 +308,7 @@ class Pairer {
                                                                             i};
     }
     for (const auto& [module, in_order] : by_module) {
+      if (was_sorted(module.first)) continue;
       const auto is_reversed = [](const auto& a, const auto& b) { return a.second > b.second; };
       const auto first = std::ranges::adjacent_find(in_order, is_reversed);
       if (first == in_order.end()) continue;

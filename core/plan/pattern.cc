@@ -29,12 +29,10 @@ Pattern::Pattern(std::string_view text, bool is_glob, bool unwraps)
 
 std::optional<Pattern> Pattern::fitting(const std::string& text,
                                         const std::vector<std::string>& names) {
-  for (const bool unwraps : {false, true}) {
-    for (const bool is_glob : {false, true}) {
-      Pattern pattern(text, is_glob, unwraps);
-      if (std::ranges::any_of(names, [&](const std::string& name) { return pattern.fits(name); })) {
-        return pattern;
-      }
+  for (const Pattern& pattern :
+       {Pattern(text, false, false), Pattern(text, false, true), Pattern(text, true, true)}) {
+    if (std::ranges::any_of(names, [&](const std::string& name) { return pattern.fits(name); })) {
+      return pattern;
     }
   }
   return std::nullopt;
@@ -49,8 +47,12 @@ bool Pattern::is_at(const Run& run, const std::string& name, std::size_t positio
   });
 }
 
-std::optional<Pattern::Split> Pattern::split(const std::string& dotted) const {
-  const std::string name = unwraps_ ? without_wrappers(dotted) : dotted;
+std::optional<Pattern::Split> Pattern::split(const std::string& name) const {
+  std::optional<Split> found = split_as_written(name);
+  return found || !unwraps_ ? found : split_as_written(without_wrappers(name));
+}
+
+std::optional<Pattern::Split> Pattern::split_as_written(const std::string& name) const {
   if (runs_.size() == 1 && runs_.front().empty()) return Split{{}, name};  // the root
   Split found;
   std::size_t done = 0;

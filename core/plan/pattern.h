@@ -12,8 +12,8 @@ namespace shardkeep {
 /// is any text, as little as will do, `?` is any one character, and `[...]` is one of several.
 class Pattern {
  public:
-  /// The first reading of `text` that fits any of these names: as it is written, as a glob, and
-  /// then both ways again on the names without their wrappers. Nothing if none does.
+  /// The first reading of `text` that fits any of these names: as it is written, then also on names
+  /// without their wrappers, and then as a glob on both. Nothing if none does.
   static std::optional<Pattern> fitting(const std::string& text,
                                         const std::vector<std::string>& names);
 
@@ -37,7 +37,8 @@ class Pattern {
 
   Pattern(std::string_view text, bool is_glob, bool unwraps);
   [[nodiscard]] bool is_at(const Run& run, const std::string& name, std::size_t position) const;
-  [[nodiscard]] std::optional<Split> split(const std::string& dotted) const;
+  [[nodiscard]] std::optional<Split> split(const std::string& name) const;
+  [[nodiscard]] std::optional<Split> split_as_written(const std::string& name) const;
 
   std::vector<Run> runs_{1};
   bool is_glob_;

@@ -5,6 +5,7 @@ read into a tensor of its own, and copied from there. If the shared memory then 
 of them should, that is all. Otherwise each object is handed its own, as torch.load would hand it.
 """
 
+import enum
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,14 @@ import numpy as np
 from shardkeep._adapters import Array
 from shardkeep._adapters import numpy as numpy_adapter
 from shardkeep._state.result import Result, ResultNode
+
+
+class _Owner(enum.IntEnum):
+    """Whose a target is, in the order in which they are written."""
+
+    OBJECT = enum.auto()
+    CALLER = enum.auto()
+    MODULE = enum.auto()
 
 
 class _Member(NamedTuple):
@@ -61,9 +70,9 @@ class AliasedTargets:
     def settle(self, warn: Callable[[str], None]) -> None:
         """After the read: fills the shared memory, and replaces the leaves that need their own."""
         for group in self._groups:
-            # What stays in the shared memory comes last, and the caller's own tensors last of all,
-            # as no load_state_dict will put them right.
-            for member in sorted(group, key=lambda one: (self._stays(one), not one.is_handed)):
+            # The last to write keeps the memory. A module will take it in any case, and no
+            # load_state_dict will put the caller's own tensors right.
+            for member in sorted(group, key=self._owner):
                 for target, source in zip(
                     _pieces(member.target), _pieces(member.array), strict=True
                 ):
@@ -73,21 +82,23 @@ class AliasedTargets:
             for member in group if overwritten else ():
                 if member.is_handed or is_callers_lost:
                     member.leaf.content, member.leaf.in_place = member.copy, False
-            lost = [member for member in overwritten if self._stays(member)]
-            if lost and sum(map(self._stays, group)) > 1:
+            last = max(map(self._owner, group))
+            lost = [member for member in overwritten if self._owner(member) == last]
+            if lost and last != _Owner.OBJECT:
                 names = ", ".join(f"'{self._result.name(member.leaf)}'" for member in lost)
                 warn(
                     f"the tensor given for {names} is tied to another here but was not when saved, "
                     "and takes the other's values"
                     + "; the state now holds a new tensor with its own"
-                    * is_callers_lost
+                    * (last == _Owner.CALLER)
                 )
 
-    def _stays(self, member: _Member) -> bool:
-        """Whether its tensor stays in use: it is the caller's, or a module copies into it."""
+    def _owner(self, member: _Member) -> _Owner:
         nodes = self._result.tree.nodes
+        if not member.is_handed:
+            return _Owner.CALLER
         parent = nodes[nodes[member.leaf.target].parent]
-        return not member.is_handed or hasattr(parent.content, "_metadata")
+        return _Owner.MODULE if hasattr(parent.content, "_metadata") else _Owner.OBJECT
 
 
 def _can_copy(content: Any) -> bool:

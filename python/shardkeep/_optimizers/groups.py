@@ -6,6 +6,18 @@ from typing import Any, NamedTuple
 from shardkeep._errors import CheckpointError
 from shardkeep._optimizers.live import LiveOptimizer, options_of
 
+# Options that set torch's optimizers apart from each other.
+_TELLING_OPTIONS = {
+    "betas",
+    "beta2_decay",
+    "etas",
+    "lambd",
+    "lr_decay",
+    "max_iter",
+    "momentum",
+    "rho",
+}
+
 
 class Listed(NamedTuple):
     """A parameter in a saved group. The core's ListedParameter."""
@@ -31,12 +43,13 @@ class SavedGroups:
         for stage, groups in enumerate(stages):
             if not isinstance(groups, list) or not all(map(_is_group, groups)):
                 raise CheckpointError("what was saved as its param_groups is no list of groups")
+            once: dict[str, Listed] = {}  # torch lets a group list a parameter twice
             for number, group in enumerate(groups):
                 names = group.get("param_names") or [""] * len(group["params"])
-                self.listed += [
-                    Listed(str(key), not isinstance(key, str), str(name), stage, number)
-                    for key, name in zip(group["params"], names, strict=True)
-                ]
+                for key, name in zip(group["params"], names, strict=True):
+                    listed = Listed(str(key), not isinstance(key, str), str(name), stage, number)
+                    once.setdefault(listed.key, listed)
+            self.listed += once.values()
 
     def options(self, source: tuple[int, int]) -> dict[str, Any]:
         stage, group = source
@@ -83,14 +96,31 @@ class MatchedGroups:
 
     @property
     def have_kept_their_order(self) -> bool:
-        """Whether each is at its saved position, in a list of the saved length."""
-        count = len(self._live_groups)
-        return all(
-            any(group == number and len(self._saved.stages[at]) == count for at, group in sources)
-            if sources
-            else any(len(groups) == count for groups in self._saved.stages)
+        """Whether each has the learning rates that were at its position. A scheduler's state
+        comes from the first stage: that is this rank's, or else the lowest rank's."""
+
+        def rates(source: tuple[int, int]) -> dict[str, Any]:
+            return {k: v for k, v in self._saved.options(source).items() if k.endswith("lr")}
+
+        return len(self._saved.stages[0]) == len(self._live_groups) and all(
+            any(at[1] == number and not _differing(rates(at), rates((0, number))) for at in sources)
             for number, sources in enumerate(self._sources)
+            if sources
         )
+
+    def require_same_kind(self) -> None:
+        """Raises if the options show that another kind of optimizer was saved."""
+        for group, sources in zip(self._live_groups, self._sources, strict=True):
+            for source in sources:
+                ours, theirs = (
+                    _TELLING_OPTIONS & {*one} for one in (group, self._saved.options(source))
+                )
+                if ours - theirs and theirs - ours:
+                    raise CheckpointError(
+                        f"it was saved with the option '{min(theirs - ours)}', but has "
+                        f"'{min(ours - theirs)}' here; use the kind of optimizer that was saved, "
+                        "or leave it out"
+                    )
 
     def to_load(self) -> list[dict[str, Any]]:
         """The live groups, with their saved options. One with only new parameters keeps its own."""

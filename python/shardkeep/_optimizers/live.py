@@ -4,6 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from shardkeep._state.held import optimizers_held_by
+
 # The fields of a group that list its parameters. All others are its options, such as "lr".
 MEMBER_FIELDS = ("params", "param_names")
 
@@ -36,17 +38,26 @@ class LiveOptimizer:
 
     @staticmethod
     def of(optimizer: Any, state_dict: Any) -> "LiveOptimizer | None":
-        """None for an optimizer of any other form, which is then like any other Stateful object."""
+        """For any Stateful object, also a wrapper around an optimizer. None if its state has
+        another form, or if it is a wrapper that has given names to the parameters itself."""
         if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get("state"), Mapping):
             return None
         groups = state_dict.get("param_groups")
         if not isinstance(groups, list) or not all(_lists_keys(group) for group in groups):
             return None
         keys = [key for group in groups for key in group["params"]]
-        if keys and all(isinstance(key, str) for key in keys):
-            parameters = _keyed_by_name(optimizer, state_dict)
-        elif _sizes(groups) == _sizes(optimizer.param_groups) and all(type(k) is int for k in keys):
-            parameters = _keyed_by_position(optimizer, groups)
+        is_optimizer = isinstance(
+            optimizer, getattr(sys.modules.get("torch.optim"), "Optimizer", ())
+        )
+        live_groups = _groups_behind(optimizer, is_optimizer=is_optimizer)
+        if is_optimizer and keys and all(isinstance(key, str) for key in keys):
+            parameters = _keyed_by_name(optimizer, live_groups, state_dict)
+        elif (
+            live_groups
+            and _sizes(groups) == _sizes(live_groups)
+            and all(type(k) is int for k in keys)
+        ):
+            parameters = _keyed_by_position(live_groups, groups)
         else:
             return None
         kind = _ZeroOptimizer if is_zero(optimizer) else LiveOptimizer
@@ -57,13 +68,22 @@ class LiveOptimizer:
         """Whether it keys its state by names of its own, and not by position."""
         return any(isinstance(parameter.key, str) for parameter in self.parameters)
 
+    @property
+    def has_lazy_parameters(self) -> bool:
+        is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+        return any(is_lazy(parameter.tensor) for parameter in self.parameters)
+
     def load(self, state_dict: dict[str, Any], *, keeps_dtypes: bool) -> None:
         """`state_dict` has the optimizer's own keys and groups."""
         self._load_state_dict(state_dict)
-        for parameter in self.parameters if keeps_dtypes else ():
-            loaded = self.stepper.state.get(parameter.tensor)
-            if loaded is not None and parameter.key in state_dict["state"]:
-                _undo_casts(loaded, state_dict["state"][parameter.key])
+        if not keeps_dtypes:
+            return
+        for stepper in (self.stepper, *optimizers_held_by(self.stepper)):
+            state = getattr(stepper, "state", {})
+            for parameter in self.parameters:
+                if parameter.tensor in state and parameter.key in state_dict["state"]:
+                    saved = state_dict["state"][parameter.key]
+                    state[parameter.tensor] = _undo_casts(state[parameter.tensor], saved)
 
     def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
@@ -126,20 +146,29 @@ def _sizes(groups: list[Any]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
-def _keyed_by_position(optimizer: Any, groups: list[Any]) -> list[Parameter]:
-    parameters = []
-    for number, (packed, group) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+def _groups_behind(stateful: Any, *, is_optimizer: bool) -> list[Any]:
+    """The groups of an optimizer, or of the only one that a wrapper holds. Otherwise none."""
+    if is_optimizer and hasattr(stateful, "param_groups"):
+        return list(stateful.param_groups)
+    held = [getattr(one, "param_groups", None) for one in optimizers_held_by(stateful)]
+    return list(held[0] or ()) if held and all(groups is held[0] for groups in held) else []
+
+
+def _keyed_by_position(live_groups: list[Any], groups: list[Any]) -> list[Parameter]:
+    """A parameter that is listed twice has one key, and counts once."""
+    parameters: dict[int, Parameter] = {}
+    for number, (packed, group) in enumerate(zip(groups, live_groups, strict=True)):
         names = packed.get("param_names") or [""] * len(packed["params"])
         for key, tensor, name in zip(packed["params"], group["params"], names, strict=True):
-            parameters.append(Parameter(key, tensor, str(name), number))
-    return parameters
+            parameters.setdefault(key, Parameter(key, tensor, str(name), number))
+    return list(parameters.values())
 
 
-def _keyed_by_name(optimizer: Any, state_dict: Any) -> list[Parameter]:
+def _keyed_by_name(optimizer: Any, live_groups: list[Any], state_dict: Any) -> list[Parameter]:
     """Such groups may list their names sorted, so a position says nothing about a tensor."""
     known = getattr(optimizer, "params", None)  # as torchrec's KeyedOptimizer has them
     tensors = dict(known) if isinstance(known, Mapping) else {}
-    for group in optimizer.param_groups:
+    for group in live_groups:
         tensors.update(zip(group.get("param_names", ()), group["params"], strict=False))
     return [
         Parameter(key, tensors.get(key), key, number)

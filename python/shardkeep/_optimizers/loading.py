@@ -13,11 +13,13 @@ from shardkeep import _core
 from shardkeep._call import Call
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, naming
+from shardkeep._optimizers import positions
 from shardkeep._optimizers.groups import MatchedGroups, SavedGroups
-from shardkeep._optimizers.live import LiveOptimizer, Parameter
-from shardkeep._optimizers.names import ParameterNames, Place
+from shardkeep._optimizers.live import LiveOptimizer, Parameter, options_of
+from shardkeep._optimizers.names import ParameterNames, Place, names_outside_the_state
 from shardkeep._state import containers
 from shardkeep._state.decoder import Decoder
+from shardkeep._state.held import optimizers_held_by
 from shardkeep._state.result import Result
 from shardkeep._state.tree import NONE, Tree
 
@@ -84,18 +86,27 @@ class OptimizerLoads:
         self._call, self._checkpoint, self._tree, self._decoder = call, checkpoint, tree, decoder
         self._cast = cast
         self._entries: dict[int, _Entry] = {}  # by their node in the tree
-        self._saved = counterparts() if tree.optimizers else []
+        holders = positions.find_holders(tree)
+        self._saved = counterparts() if tree.optimizers or holders else []
         parts = {number: self._saved_parts(number) for number in tree.optimizers}
         usual = [number for number in parts if "param_groups" in parts[number]]
         stages = []
         if checkpoint.may_have_optimizers:
             lists = [parts[number]["param_groups"] for number in usual]
             stages = read_tree(checkpoint.list_stages(call.session, lists))
-        self._names = ParameterNames(tree) if usual else None
+        self._names = ParameterNames(tree) if usual or holders else None
+        for number in holders:
+            with naming(functools.partial(tree.name, number)):
+                self._require_same_positions(number)
         for number, groups in zip(usual, stages, strict=True):
             with naming(functools.partial(tree.name, number)):
                 self._add(number, parts[number], SavedGroups(groups))
         for number in parts.keys() - set(usual):
+            if any(str(key).startswith("param_groups.") for key in parts[number]):
+                raise CheckpointError(
+                    f"'{tree.name(number)}' was saved with flatten_optimizer_state_dict=True; load "
+                    "it into what torch's get_optimizer_state_dict gives with that option"
+                )
             live = tree.optimizers[number]
             tree.fill_in(number, live.state_dict)
             tree.nodes[number].restore = functools.partial(live.load, keeps_dtypes=not cast)
@@ -135,13 +146,38 @@ class OptimizerLoads:
         children = [] if self._node(saved).is_left_out else self._checkpoint.children(saved)
         return {self._node(child).key: child for child in children}
 
+    def _is_loaded(self, number: int) -> bool:
+        return self._saved[number] != NONE and not self._node(self._saved[number]).is_left_out
+
+    def _require_same_positions(self, holder: int) -> None:
+        def is_own(number: int) -> bool:
+            return self._checkpoint.is_own(self._call.session, self._saved[number])
+
+        def saved_note(weight: int) -> str | None:
+            if self._saved[weight] == NONE:
+                return None
+            # Where pipeline stages have moved, this rank gets the moments of its former stage.
+            has_moved = is_own(holder) and not is_own(weight)
+            return "" if has_moved else self._node(self._saved[weight]).note
+
+        assert self._names is not None
+        if (
+            self._is_loaded(holder)
+            and self._node(self._saved[holder]).note == positions.HOLDER_NOTE
+        ):
+            positions.require_same_positions(
+                self._tree.nodes[holder].stateful, self._names, saved_note
+            )
+
     def _add(self, number: int, parts: dict[Any, int], saved_groups: SavedGroups) -> None:
         tree, session = self._tree, self._call.session
         live = tree.optimizers[number]
         parameters = [self._with_tensor(parameter) for parameter in live.parameters]
-        live.parameters = parameters
         assert self._names is not None
         places = [self._names.places_of(parameter.tensor) for parameter in parameters]
+        if not any(places) and not any(parameter.own_name for parameter in parameters):
+            parameters = _named_from_outside(parameters, saved_groups)
+        live.parameters = parameters
         described = [
             ([(*place, self._saved_weight(place)) for place in some], one.own_name, one.group)
             for one, some in zip(parameters, places, strict=True)
@@ -214,7 +250,14 @@ class OptimizerLoads:
         prefix = f"{name}." if name else ""
         partners = [None if listed == NONE else saved.listed[listed] for listed, _ in pairs]
         groups = MatchedGroups(live, saved, partners)
+        groups.require_same_kind()
         groups.require_agreement(prefix)
+        is_in_order = [listed for listed, _ in pairs] == list(range(len(pairs)))
+        if not is_in_order and (ordered := self._state_in_order(live, parts, saved)):
+            raise CheckpointError(
+                f"its parameters are not those that were saved, in their order, and {ordered} "
+                "follows that order; build the model and the optimizer as they were built then"
+            )
         unlisted = [entry for listed, entry in pairs if listed == NONE and entry != NONE]
         if unlisted and not self._node(parts["param_groups"]).is_left_out:
             raise CheckpointError(
@@ -236,14 +279,38 @@ class OptimizerLoads:
             )
         return groups
 
+    def _state_in_order(
+        self, live: LiveOptimizer, parts: dict[Any, int], saved: SavedGroups
+    ) -> str | None:
+        """What, if anything, the saved optimizer may keep by the positions of its parameters."""
+        if isinstance(live.stepper, sys.modules["torch"].optim.LBFGS):
+            return "its history"
+        for key, part in parts.items():
+            is_loaded = key not in _OWN_PARTS and not self._node(part).is_left_out
+            if is_loaded and not live.has_own_keys and self._checkpoint.children(part):
+                return f"its '{key}'"
+        for group in saved.stages[0]:
+            for key, option in options_of(group).items():
+                is_list = isinstance(option, list) and key != "betas"
+                if is_list and len(option) == len(group["params"]) > 1:
+                    return f"the option '{key}'"
+        return None
+
     def _scheduler_of(self, live: LiveOptimizer) -> str | None:
-        """The name of a scheduler of this optimizer that is to be loaded too."""
-        kind = sys.modules["torch"].optim.lr_scheduler.LRScheduler
-        for number, saved in enumerate(self._saved):
-            stateful = self._tree.nodes[number].stateful
-            is_its = isinstance(stateful, kind) and stateful.optimizer is live.optimizer
-            if is_its and saved != NONE and not self._node(saved).is_left_out:
-                return self._tree.name(number)
+        """The name of an object that is loaded too, holds this optimizer, and has a list with an
+        item for each of its groups."""
+        tree, count = self._tree, len(live.state_dict["param_groups"])
+        own = {id(one) for one in (live.optimizer, *optimizers_held_by(live.optimizer))}
+        for top in reversed(tree.statefuls):
+            if top in tree.optimizers or top in tree.modules or top >= len(self._saved):
+                continue
+            contents = (tree.nodes[number].content for number in tree.subtree(top))
+            if (
+                self._is_loaded(top)
+                and any(isinstance(one, list) and len(one) == count for one in contents)
+                and not own.isdisjoint(map(id, optimizers_held_by(tree.nodes[top].stateful)))
+            ):
+                return tree.name(top)
         return None
 
     def _require_usual_moments(
@@ -290,6 +357,15 @@ class OptimizerLoads:
         }
         state_dict = {**loaded, "state": state, "param_groups": groups.to_load()}
         live.load(state_dict, keeps_dtypes=not self._cast)
+
+
+def _named_from_outside(parameters: list[Parameter], saved: SavedGroups) -> list[Parameter]:
+    """For an optimizer that is loaded without its model, from moments that were saved by name."""
+    saved_names = {one.key for one in saved.listed if not one.is_position}
+    if not saved_names:
+        return parameters
+    names = names_outside_the_state([one.tensor for one in parameters], saved_names)
+    return [one._replace(own_name=names.get(id(one.tensor), "")) for one in parameters]
 
 
 # For each live parameter: its position among the listed ones, and its saved entry.

@@ -1,8 +1,10 @@
 """The names that a state gives to parameters: those of its modules, and of its own tensors."""
 
 import functools
+import gc
+import sys
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from shardkeep import _core
@@ -67,3 +69,23 @@ class ParameterNames:
 
     def _name_of(self, container: int) -> str:
         return self._tree.name(container, root="")
+
+
+def names_outside_the_state(parameters: list[Any], saved_names: Collection[str]) -> dict[int, str]:
+    """For an optimizer that is loaded without its model: the names of its parameters, by their ids.
+
+    They come from the module of this program that has all those parameters, and the most of them
+    under saved names. Empty if there is none, or if two such modules disagree.
+    """
+    wanted, kind = set(map(id, parameters)), sys.modules["torch"].nn.Module
+    best: list[dict[int, str]] = []
+    most = 1
+    for module in (one for one in gc.get_objects() if issubclass(type(one), kind)):
+        names: dict[int, str] = {}
+        for name, tensor in modules.parameters_by_bare_name(module):
+            if id(tensor) in wanted and names.get(id(tensor)) not in saved_names:
+                names[id(tensor)] = name
+        count = sum(name in saved_names for name in names.values())
+        if len(names) == len(wanted) and count >= most:
+            best, most = [*best, names] if count == most else [names], count
+    return best[0] if best and all(names == best[0] for names in best) else {}

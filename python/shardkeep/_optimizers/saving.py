@@ -1,11 +1,13 @@
 """Puts each optimizer's state in the tree of a save, under the names of its parameters."""
 
+import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._collector import collector_paused
 from shardkeep._errors import naming
+from shardkeep._optimizers import positions
 from shardkeep._optimizers.live import LiveOptimizer
 from shardkeep._optimizers.names import ParameterNames, Place
 from shardkeep._state.tree import Tree
@@ -17,7 +19,10 @@ def add_optimizers(session: _core.Session, tree: Tree) -> None:
     A parameter's name is within its module, as in torch's get_state_dict. But if an optimizer has
     parameters of several modules, on any ranks, their names start at the root of the state.
     """
-    names = ParameterNames(tree) if tree.optimizers else None
+    holders = positions.find_holders(tree)
+    names = ParameterNames(tree) if tree.optimizers or holders else None
+    if names is not None:
+        positions.note_positions(tree, holders, names)
     places: dict[int, list[Place | None]] = {}
     used: set[tuple[str, str]] = set()
     for number, live in tree.optimizers.items():
@@ -58,10 +63,15 @@ def _choose_keys(
         else:
             has_prefix = are_full and place.module
             keys[parameter.key] = f"{place.module}.{place.name}" if has_prefix else place.name
-    # What has no name to itself keeps its position, rather than take another's moments.
+    # What has no name to itself gets a number, rather than another's moments. That must not print
+    # like any name, as those in a ParameterList do.
     others = [key for key in live.state_dict["state"] if key not in keys]
-    uses = Counter(map(str, [*keys.values(), *others]))
-    return {own: key if uses[str(key)] == 1 else own for own, key in keys.items()}
+    uses = Counter(key for key in [*keys.values(), *map(str, others)] if isinstance(key, str))
+    for own, key in keys.items():
+        if isinstance(own, int) and (not isinstance(key, str) or uses[key] > 1):
+            keys[own] = next(n for n in itertools.count(own) if str(n) not in uses)
+            uses[str(keys[own])] = 1
+    return keys
 
 
 @collector_paused()

@@ -10,6 +10,8 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 def parameters_by_bare_name(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """As named_parameters(remove_duplicate=False), without the words that wrappers add."""
+    if "_modules" not in vars(module):  # it is still being made, or was never initialised
+        return
     yield from ((prefix + name, p) for name, p in module._parameters.items() if p is not None)
     nn = sys.modules["torch"].nn
     is_parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
@@ -30,20 +32,25 @@ def resizable_buffers(
     for name, buffer in module._buffers.items() if adapts else ():
         if name not in module._non_persistent_buffers_set:
             yield prefix + name, buffer
+    if _overrides_loading(module):  # torchmetrics, for one, saves tensors that are no buffers
+        tensor = sys.modules["torch"].Tensor
+        yield from ((prefix + k, one) for k, one in vars(module).items() if type(one) is tensor)
     for name, child in module._modules.items():
         if child is not None:
             yield from resizable_buffers(child, f"{prefix}{name}.", adapts=adapts)
 
 
-def _has_own_loading(module: Any) -> bool:
+def _overrides_loading(module: Any) -> bool:
     nn = sys.modules["torch"].nn
-    kind = type(module)
     # The norms only add a key that early versions lacked.
-    loader = kind._load_from_state_dict.__module__
+    usual = (nn.Module.__module__, nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__)
+    return type(module)._load_from_state_dict.__module__ not in usual
+
+
+def _has_own_loading(module: Any) -> bool:
     return (
-        loader
-        not in (nn.Module.__module__, nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__)
-        or kind.load_state_dict is not nn.Module.load_state_dict
+        _overrides_loading(module)
+        or type(module).load_state_dict is not sys.modules["torch"].nn.Module.load_state_dict
         or bool(module._load_state_dict_pre_hooks)
     )
 

@@ -5,13 +5,13 @@ lists of any other Stateful object. It is never a parameter, nor a sharded tenso
 """
 
 import sys
-from typing import Any
 
 import numpy as np
 
 from shardkeep import _core
 from shardkeep._core import Fit, Kind
 from shardkeep._state import modules
+from shardkeep._state.held import modules_held_by
 from shardkeep._state.tree import NONE, Node, Tree
 
 
@@ -46,7 +46,7 @@ def _is_extra_state(node: Node) -> bool:
 def _mark_extra_state(tree: Tree, top: int) -> None:
     for number in tree.subtree(top):
         node = tree.nodes[number]
-        _mark_tensor(node)
+        _mark_tensor(node, Fit.REPLACED)
         if (
             node.kind in (Kind.MAPPING, Kind.LIST, Kind.TUPLE)
             and not node.is_plain
@@ -58,28 +58,28 @@ def _mark_extra_state(tree: Tree, top: int) -> None:
 def _mark_in_objects(tree: Tree) -> None:
     """An object may hand on the state of a module that it holds. Their memory tells which it is."""
     for top in set(tree.statefuls) - set(tree.modules) - tree.optimizers.keys():
-        held = _modules_in(tree.nodes[top].stateful)
+        held = modules_held_by(tree.nodes[top].stateful)
         buffers = {modules.memory_of(t) for m in held for _, t in modules.resizable_buffers(m)}
         fixed = {modules.memory_of(t) for m in held for t in (*m.parameters(), *m.buffers())}
         buffers, fixed = buffers - {None}, fixed - buffers - {None}
-        for number in tree.subtree(top):
+        has_weights: set[int] = set()  # containers with a tensor that a module will copy into
+        for number in reversed(list(tree.subtree(top))):
             node = tree.nodes[number]
-            if node.kind is Kind.TENSOR and (node.fit is Fit.GROWS or buffers):
+            if node.kind is Kind.TENSOR:
                 memory = modules.memory_of(node.content) if held else None
                 if memory in buffers or (node.fit is Fit.GROWS and memory not in fixed):
                     _mark_tensor(node)
+                if memory in fixed:
+                    has_weights.add(node.parent)
+            elif number in has_weights:
+                has_weights.add(node.parent)
             elif node.kind in (Kind.LIST, Kind.TUPLE) and node.fit is Fit.GROWS:
                 node.fit = Fit.REPLACED
             if _is_extra_state(node):
                 _mark_extra_state(tree, number)
 
 
-def _modules_in(thing: Any) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.nn"), "Module", ())
-    return [value for value in getattr(thing, "__dict__", {}).values() if isinstance(value, kind)]
-
-
-def _mark_tensor(node: Node) -> None:
+def _mark_tensor(node: Node, fit: Fit = Fit.FOLLOWS) -> None:
     is_plain = type(node.content) in (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None))
     if node.kind is Kind.TENSOR and is_plain and not hasattr(node.content, "global_shape"):
-        node.fit = Fit.FOLLOWS
+        node.fit = fit

@@ -45,7 +45,7 @@ class Result:
         self.nodes = [ResultNode(number, *node) for number, node in enumerate(nodes)]
         self._children: defaultdict[int, list[ResultNode]] = defaultdict(list)
         self._updated: set[int] = set()
-        # Optimizers are restored last, as a lazy module's parameters get their shapes in the load.
+        # The optimizers of lazy modules, whose parameters first have to get their shapes.
         self._last_restores: list[tuple[ResultNode, Any]] = []
         # By the given record: where it was first met, and what it became there.
         self._remade: dict[int, tuple[ResultNode, Any]] = {}
@@ -133,7 +133,8 @@ class Result:
             return built
         if node.is_kept:
             return target.stateful
-        if node.target in self.tree.optimizers:
+        live = self.tree.optimizers.get(node.target)
+        if live is not None and live.has_lazy_parameters:
             self._last_restores.append((node, built))
         else:
             self._restore(node, built)

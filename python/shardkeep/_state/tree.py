@@ -86,7 +86,6 @@ class Tree:
         self._lazy_types = _loaded_types("torch.nn.parameter.UninitializedTensorMixin")
         self._strided = getattr(sys.modules.get("torch"), "strided", None)
         self._module_types = _loaded_types("torch.nn.Module")
-        self._optimizer_types = _loaded_types("torch.optim.Optimizer")
         self._add(state, NONE, "", "", depth=0, grows=False)
 
     @classmethod
@@ -200,8 +199,7 @@ class Tree:
         self.statefuls.append(number)
         if isinstance(node.stateful, self._module_types) and isinstance(node.content, Mapping):
             self.modules.append(number)
-        is_optimizer = isinstance(node.stateful, self._optimizer_types)
-        if is_optimizer and (live := LiveOptimizer.of(node.stateful, node.content)):
+        elif live := LiveOptimizer.of(node.stateful, node.content):
             self.optimizers[number] = live
             node.kind, node.content = Kind.MAPPING, {}
         return number in self.optimizers

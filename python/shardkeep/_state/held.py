@@ -1,0 +1,47 @@
+"""Finds the modules or optimizers that an object holds, such as a wrapper's or a scheduler's."""
+
+import sys
+import types
+from collections import deque
+from itertools import islice
+from typing import Any
+
+# An object may also hold a whole dataset, so the search is bounded.
+_DEPTH = 4
+_ITEMS_OF_A_CONTAINER = 64
+_VISITS = 2000
+_NOT_ENTERED = (type, types.ModuleType, types.FunctionType)
+
+
+def modules_held_by(thing: Any) -> list[Any]:
+    return _find(thing, "torch.nn", "Module")
+
+
+def optimizers_held_by(thing: Any) -> list[Any]:
+    return _find(thing, "torch.optim", "Optimizer")
+
+
+def _find(thing: Any, module: str, name: str) -> list[Any]:
+    """Breadth first, through attributes, lists, tuples and dicts. No module is entered."""
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    wanted, closed = getattr(sys.modules[module], name), (torch.nn.Module, torch.Tensor)
+    found, seen, queue = [], {id(thing)}, deque([(thing, 0)])
+    while queue and len(seen) < _VISITS:
+        holder, depth = queue.popleft()
+        for item in _items_of(holder):
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            if issubclass(type(item), wanted):
+                found.append(item)
+            if depth < _DEPTH and not issubclass(type(item), closed + _NOT_ENTERED):
+                queue.append((item, depth + 1))
+    return found
+
+
+def _items_of(holder: Any) -> list[Any]:
+    if type(holder) in (list, tuple, dict):
+        items = holder.values() if type(holder) is dict else holder
+        return list(islice(items, _ITEMS_OF_A_CONTAINER))
+    return list(vars(holder).values()) if type(holder).__dictoffset__ else []
