@@ -42,7 +42,7 @@ std::vector<std::pair<int, int>> pair_up(Checkpoint& self, const Session& sessio
   return pairs;
 }
 
-nb::tuple describe_node(Checkpoint& self, int number) {
+nb::tuple describe_node(const Checkpoint& self, int number) {
   const Node& node = self.manifest().nodes.at(number);
   // Python knows no Differs, and to it both kinds of node with versions are alike.
   const NodeKind kind = has_versions(node.kind) ? NodeKind::PerRank : node.kind;

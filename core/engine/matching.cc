@@ -36,6 +36,7 @@ Findings join_findings(const Pool& pool) {
   join_lists(all, &Findings::passed_over, joined);
   join_lists(all, &Findings::not_chosen, joined);
   joined.has_match = std::ranges::any_of(all, &Findings::has_match);
+  joined.misses_more_than_moments = std::ranges::any_of(all, &Findings::misses_more_than_moments);
   return joined;
 }
 
@@ -160,6 +161,7 @@ std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
     }
   }
   changes = session.exchange(changes, join_changes);
+  std::vector<std::string> from_lowest;
   for (int& array : arrays) {
     if (!differing.contains(array)) continue;
     const int node = differing[array];
@@ -175,7 +177,9 @@ std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
         (manifest.arrays[array].is_value ||
          manifest.layout_of(version.array).shape == manifest.layout_of(array).shape);
     if (is_alike) array = version.array;
+    if (!from_rank) from_lowest.push_back(in_quotes(dotted_name(manifest.nodes, node)));
   }
+  if (!from_lowest.empty()) session.warn({lowest_rank_warning(manifest, from_lowest)});
   return arrays;
 }
 

@@ -37,6 +37,8 @@ class Matcher {
   Match run() {
     visit({kNone, {}}, target_->nodes.empty() ? kNone : 0, 0);
     list_missing();
+    // To read another rank's tensor besides its own is no sign that anything has moved.
+    out_.changes.has_moved_tensors = out_.changes.has_moved_tensors && gives_up_a_tensor();
     return std::move(out_);
   }
 
@@ -65,6 +67,22 @@ class Matcher {
     if (target != kNone || place.parent == kNone) emit(place, value, kNone, target, true);
   }
 
+  /// Whether this rank saved a tensor that it no longer asks for.
+  [[nodiscard]] bool gives_up_a_tensor() const {
+    for (int saved = 1; saved < std::ssize(manifest_->nodes); ++saved) {
+      const Node& node = saved_node(saved);
+      const bool is_given_up = !out_.asked[saved] && !node.is_left_out &&
+                               !has_versions(saved_node(node.parent).kind) &&
+                               out_.asked[node.parent] && manifest_->is_held_by(saved, rank_);
+      // A top-level subtree that all ranks saved may just be left out.
+      const bool is_of_all =
+          is_given_up && std::ssize(manifest_->groups[node.holders]) == manifest_->world_size;
+      if (is_given_up && !is_of_all && holds_tensor(manifest_->nodes, saved_tree_, saved))
+        return true;
+    }
+    return false;
+  }
+
   /// A tensor is not missing if it is filled under another name: exports keep one of a tied pair.
   void list_missing() {
     const auto identity_of = [&](int target) {
@@ -80,6 +98,7 @@ class Matcher {
     for (const int target : unsaved_) {
       if (filled.contains(identity_of(target))) continue;
       out_.findings.missing.push_back(dotted_name(target_->nodes, target));
+      out_.findings.misses_more_than_moments |= target_->fits[target] != Fit::Unsaved;
     }
   }
 
@@ -181,7 +200,8 @@ class Matcher {
     if (node.kind == NodeKind::Value || fit == Fit::Follows) return true;
     // Other formats do not keep the kinds of containers apart.
     if (fit == Fit::Replaced) {
-      return !is_container(node.kind) || !is_container(saved_kind) || manifest_->format == Format::Own;
+      return !is_container(node.kind) || !is_container(saved_kind) ||
+             manifest_->format == Format::Own;
     }
     if (saved_kind != NodeKind::Value) return false;
     // As for stock DCP. torch 2.3 and torch_xla also store a container without tensors as a value.
@@ -206,9 +226,10 @@ class Matcher {
       }
       return are_boxes_held(*manifest_, array, rank_, std::move(boxes));
     };
-    if (target != kNone && target_node(target).kind == NodeKind::Tensor) {
-      // With another shape it is replaced whole, or refused.
-      if (array_of(target).shape == shape) return is_held(array_of(target));
+    // With another shape it is replaced whole, or refused.
+    if (target != kNone && target_node(target).kind == NodeKind::Tensor &&
+        array_of(target).shape == shape) {
+      return is_held(array_of(target));
     }
     const bool is_like_parameter = parameter_ != nullptr && parameter_->shape == shape &&
                                    saved_node(version).note != kPlainNote;

@@ -62,11 +62,13 @@ struct Findings {
   std::vector<std::string> used_exclusions;
   /// Whether it asks for any leaf that was saved.
   bool has_match = false;
+  /// Whether anything is missing but the moments of parameters that are new to their optimizer.
+  bool misses_more_than_moments = false;
 
   static auto fields(auto& self) {
     return std::tie(self.errors, self.missing, self.cast, self.from_lowest_rank, self.by_number,
                     self.skipped, self.passed_over, self.not_chosen, self.used_exclusions,
-                    self.has_match);
+                    self.has_match, self.misses_more_than_moments);
   }
 };
 

@@ -47,6 +47,14 @@ class Merger {
       }));
     }
     merge(kNone, roots);
+    // The groups of pipeline stages are meant to differ. They list other parameters.
+    for (const auto& [groups, nodes] : differing_in_groups_) {
+      const auto lists_parameters = [&](int node) {
+        return out().nodes[node].key.text == "params";
+      };
+      if (std::ranges::any_of(nodes, lists_parameters)) continue;
+      merged_.differing.insert(merged_.differing.end(), nodes.begin(), nodes.end());
+    }
     if (options_.is_deduplicated) share_with_all();
     return std::move(merged_);
   }
@@ -138,7 +146,7 @@ class Merger {
     while (above != kNone && out().nodes[above].note != kGroupsNote) {
       above = out().nodes[above].parent;
     }
-    if (above == kNone) merged_.differing.push_back(node);
+    (above == kNone ? merged_.differing : differing_in_groups_[above]).push_back(node);
     return node;
   }
 
@@ -444,6 +452,7 @@ class Merger {
   std::vector<bool> has_opaque_;
   std::vector<std::vector<std::vector<int>>> children_;
   Merged merged_;
+  std::map<int, std::vector<int>> differing_in_groups_;  // by the node of an optimizer's groups
   std::map<Ranks, int> groups_;
   std::map<std::vector<int>, int> unions_;
   std::map<Layout, int> layouts_;

@@ -1,6 +1,7 @@
 #include "plan/parameters.h"
 
 #include <algorithm>
+#include <charconv>
 #include <functional>
 #include <map>
 #include <set>
@@ -15,6 +16,8 @@ namespace shardkeep {
 namespace {
 
 using Names = std::vector<std::string>;
+
+constexpr std::string_view kFormerNameNote = "formerly ";
 
 /// A parameter of the saved optimizer: listed in a group, with an entry in "state", or both.
 struct SavedParameter {
@@ -129,18 +132,26 @@ class Pairer {
     Names names;
     for (const ParameterPlace& place : one.places) {
       if (place.saved == kNone) continue;
-      names.push_back(is_full ? dotted_name(*optimizer_->original, origin_of(place.saved))
-                              : original(place.saved).key.text);
+      if (const auto former = FormerName::in_note(original(place.saved).note)) {
+        names.push_back(is_full ? former->dotted : former->key);
+      } else {
+        names.push_back(is_full ? dotted_name(*optimizer_->original, origin_of(place.saved))
+                                : original(place.saved).key.text);
+      }
     }
     return names;
   }
 
-  /// The saved names, without wrappers, of the weights that a selection or a rename loads.
+  /// The saved names, without wrappers, of the weights that a selection or a rename has kept.
   [[nodiscard]] std::unordered_set<std::string> list_loaded_names() const {
     std::unordered_set<std::string> names;
     for (const Node& node : nodes()) {
-      if (node.origin == kNone || node.is_left_out || is_container(node.kind)) continue;
-      names.insert(without_wrappers(dotted_name(*optimizer_->original, node.origin)));
+      if (node.is_left_out || is_container(node.kind)) continue;
+      if (const auto former = FormerName::in_note(node.note)) {
+        names.insert(without_wrappers(former->dotted));
+      } else if (node.origin != kNone) {
+        names.insert(without_wrappers(dotted_name(*optimizer_->original, node.origin)));
+      }
     }
     return names;
   }
@@ -220,7 +231,8 @@ class Pairer {
     }
     std::erase_if(unnamed, [&](int i) { return are_both_named((*live_)[i], saved_.at(i)); });
     const auto was_named = [&](int i) { return !saved_[i].is_position; };
-    if (const auto named = std::ranges::find_if(unnamed, was_named); named != unnamed.end() && unnamed.size() > 1) {
+    if (const auto named = std::ranges::find_if(unnamed, was_named);
+        named != unnamed.end() && unnamed.size() > 1) {
       fail("its moments were saved under names, such as ", in_quotes(saved_[*named].key), ", but ",
            label(*named), " has no name here; put its module in the state too");
     }
@@ -347,6 +359,19 @@ Ranks choose_stage_ranks(const Manifest& manifest, const TreeIndex& tree, int to
 }
 
 }  // namespace
+
+std::string FormerName::to_note() const {
+  return concat(kFormerNameNote, dotted.size() - key.size(), " ", dotted);
+}
+
+std::optional<FormerName> FormerName::in_note(std::string_view note) {
+  if (!note.starts_with(kFormerNameNote)) return std::nullopt;
+  note.remove_prefix(kFormerNameNote.size());
+  std::size_t key_start = 0;
+  std::from_chars(note.data(), note.data() + note.size(), key_start);
+  const std::string dotted(note.substr(note.find(' ') + 1));
+  return FormerName{dotted, dotted.substr(std::min(key_start, dotted.size()))};
+}
 
 std::vector<ParameterPair> pair_parameters(const SavedOptimizer& saved,
                                            const std::vector<LiveParameter>& live) {

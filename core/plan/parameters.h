@@ -4,6 +4,7 @@
 // each of its "param_groups" lists the keys of its parameters. A key is a name or a position.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,16 @@
 #include "plan/match.h"
 
 namespace shardkeep {
+
+/// What a weight was called before a conversion renamed it. Its moments are still under that name.
+struct FormerName {
+  std::string dotted;
+  /// The end of that, which was its key in its container.
+  std::string key;
+
+  [[nodiscard]] std::string to_note() const;
+  static std::optional<FormerName> in_note(std::string_view note);
+};
 
 /// A place at which the state that is being loaded has a parameter. Tied weights have several.
 struct ParameterPlace {

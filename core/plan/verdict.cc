@@ -29,6 +29,9 @@ std::string suggest_way_out(const Manifest& manifest, const Findings& findings, 
     return "no key matches; the checkpoint's top-level keys are " + top_level_keys(manifest.nodes);
   }
   if (!lacks_keys) return "pass ignore_unexpected=True to load the state without those keys";
+  if (!findings.misses_more_than_moments) {
+    return "no weight is missing, only moments; pass partial=True to start those parameters fresh";
+  }
   return "build the state as it was when it was saved; if keys have new names, shardkeep.load "
          "takes rename=";
 }
@@ -82,10 +85,7 @@ Verdict judge(const Manifest& manifest, const Findings& findings, const MatchOpt
         " go back by rank number; give state that belongs to a stage a key of that stage's own"));
   }
   if (!findings.from_lowest_rank.empty()) {
-    warnings.push_back(concat(short_list(findings.from_lowest_rank),
-                              " differed between the ranks that saved them, in a world of ",
-                              manifest.world_size,
-                              "; ranks without a version of their own get the lowest rank's"));
+    warnings.push_back(lowest_rank_warning(manifest, findings.from_lowest_rank));
   }
   return verdict;
 }

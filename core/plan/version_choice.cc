@@ -64,6 +64,12 @@ std::string describe_holders(const Manifest& manifest, const std::vector<int>& v
                 versions.size() > limits::kItemsInMessage ? " | ...)" : ")");
 }
 
+std::string lowest_rank_warning(const Manifest& manifest, const std::vector<std::string>& keys) {
+  return concat(short_list(keys), " differed between the ranks that saved them, in a world of ",
+                manifest.world_size,
+                "; ranks without a version of their own get the lowest rank's");
+}
+
 bool are_boxes_held(const Manifest& manifest, int array, int rank, std::vector<Box> boxes) {
   const Layout& layout = manifest.layout_of(array);
   const auto is_held = [&](int piece) {

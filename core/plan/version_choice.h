@@ -43,6 +43,9 @@ class Versions {
 /// For messages: "2 versions (ranks 0, 1 | rank 2)".
 std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions);
 
+/// For a load that takes the lowest rank's version of these keys unasked.
+std::string lowest_rank_warning(const Manifest& manifest, const std::vector<std::string>& keys);
+
 /// Whether `boxes` are just the parts of a stored tensor that `rank` held.
 bool are_boxes_held(const Manifest& manifest, int array, int rank, std::vector<Box> boxes);
 

@@ -21,7 +21,8 @@ std::vector<std::vector<Content>> contents_by_box(const TensorHolder& holder) {
   return contents;
 }
 
-/// First fit: each rank joins the first version that has no other content for any of its boxes.
+/// Sorts holders into replicas by their boxes alone. Each replica then joins the first version that
+/// has no other content for any of its boxes.
 class VersionSorter {
  public:
   void add(const TensorHolder& holder) {
@@ -29,16 +30,21 @@ class VersionSorter {
     std::size_t copies = 1;
     for (const auto& one : contents) copies = std::max(copies, one.size());
     for (std::size_t copy = 0; copy < copies; ++copy) {
-      Shards shards;
+      Member member{&holder, static_cast<int>(copy), {}};
+      std::size_t replica = 0;
       for (std::size_t box = 0; box < contents.size(); ++box) {
         const Content& content = contents[box][copy < contents[box].size() ? copy : 0];
-        shards.emplace_back(note_box(holder, box, content, copy == 0), content);
+        member.shards.emplace_back(note_box(holder, box, content, copy == 0), content);
+        replica = std::max(replica, boxes_[member.shards.back().first].next_replica);
       }
-      join(holder, static_cast<int>(copy), shards);
+      for (const auto& shard : member.shards) boxes_[shard.first].next_replica = replica + 1;
+      if (replica == replicas_.size()) replicas_.emplace_back();
+      replicas_[replica].push_back(std::move(member));
     }
   }
 
   std::vector<TensorVersion> finish() {
+    for (const std::vector<Member>& replica : replicas_) join(replica);
     for (std::size_t version = 0; version < versions_.size(); ++version) {
       for (int number = 0; number < std::ssize(boxes_); ++number) {
         if (contents_[version].contains(number)) continue;
@@ -46,11 +52,20 @@ class VersionSorter {
         for (const int rank : lent.lenders) versions_[version].held.emplace_back(lent.box, rank);
         if (lent.opaque_bytes > 0) versions_[version].opaque.emplace(*lent.box, lent.opaque_bytes);
       }
+      std::ranges::sort(versions_[version].ranks);
+      std::ranges::stable_sort(versions_[version].held, {}, &HeldBox::second);
     }
     return std::move(versions_);
   }
 
  private:
+  /// What one rank has of a replica.
+  struct Member {
+    const TensorHolder* holder;
+    int copy;
+    Shards shards;
+  };
+
   struct KnownBox {
     const Box* box;
     // The lowest holder's replica, and all the ranks that have the same as their first:
@@ -59,6 +74,8 @@ class VersionSorter {
     Ranks lenders = {};
     /// No version before this one lacks the box.
     std::size_t first_vacancy = 0;
+    /// No replica from this one on has it.
+    std::size_t next_replica = 0;
   };
 
   static std::int64_t opaque_size(const TensorHolder& holder, std::size_t box,
@@ -97,7 +114,12 @@ class VersionSorter {
     return version;
   }
 
-  void join(const TensorHolder& holder, int copy, const Shards& shards) {
+  void join(const std::vector<Member>& replica) {
+    Shards shards;
+    for (const Member& member : replica) {
+      shards.insert(shards.end(), member.shards.begin(), member.shards.end());
+    }
+    std::ranges::sort(shards);
     const auto [chosen, is_new] = chosen_.try_emplace(shards, 0);
     if (is_new) chosen->second = choose(shards);
     const std::size_t number = chosen->second;
@@ -105,24 +127,31 @@ class VersionSorter {
       versions_.emplace_back();
       contents_.emplace_back();
     }
-    TensorVersion& version = versions_[number];
+    for (const auto& shard : shards) {
+      contents_[number].insert(shard);
+      first_with_.emplace(shard, number);
+    }
+    for (const Member& member : replica) add_to(versions_[number], member);
+  }
+
+  static void add_to(TensorVersion& version, const Member& member) {
+    const TensorHolder& holder = *member.holder;
     version.ranks.push_back(holder.rank);
-    if (copy > 0) version.later_copies.emplace_back(holder.rank, copy);
-    for (std::size_t i = 0; i < shards.size(); ++i) {
+    if (member.copy > 0) version.later_copies.emplace_back(holder.rank, member.copy);
+    for (std::size_t i = 0; i < member.shards.size(); ++i) {
       const Box& box = (*holder.boxes)[i];
-      contents_[number].insert(shards[i]);
-      first_with_.emplace(shards[i], number);
       version.held.emplace_back(&box, holder.rank);
-      const std::int64_t bytes = opaque_size(holder, i, shards[i].second);
+      const std::int64_t bytes = opaque_size(holder, i, member.shards[i].second);
       if (bytes > 0) version.opaque.emplace(box, bytes);
     }
   }
 
   std::map<Box, int> numbers_;
   std::vector<KnownBox> boxes_;
+  std::vector<std::vector<Member>> replicas_;
   std::vector<TensorVersion> versions_;
   std::vector<std::map<int, Content>> contents_;  // of each version, by box
-  // Versions, by the shards of a rank that joined one, and by the first to have a single shard:
+  // Versions, by the shards of a replica that joined one, and by the first to have a single shard:
   std::map<Shards, std::size_t> chosen_;
   std::map<Shards::value_type, std::size_t> first_with_;
 };

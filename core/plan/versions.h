@@ -2,6 +2,9 @@
 //
 // A version is a whole tensor. It has every shard of the ranks that it goes back to, just as they
 // hold it. Any shard that none of them holds is the lowest holder's.
+//
+// The n-th holders of all shards make up the n-th replica, as along an axis of a device mesh. They
+// stay together, so that no version is a blend of replicas.
 #pragma once
 
 #include <vector>

@@ -19,12 +19,14 @@ struct BareName {
   int depth = 0;
 };
 
-BareName unwrap(std::string_view name) {
+BareName unwrap(std::string_view name, bool keeps_ddp_word = false) {
   BareName bare;
   // The last word is the tensor's own.
   for (auto dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.')) {
     const std::string_view word = name.substr(0, dot);
-    if (std::ranges::count(kWrapperWords, word) == 0) bare.text += name.substr(0, dot + 1);
+    const bool stays =
+        word == kDdpWord ? keeps_ddp_word : std::ranges::count(kWrapperWords, word) == 0;
+    if (stays) bare.text += name.substr(0, dot + 1);
     if (word == kDdpWord) ++bare.depth;
     name.remove_prefix(dot + 1);
   }
@@ -53,6 +55,17 @@ struct Namesakes {
 }  // namespace
 
 std::string without_wrappers(std::string_view name) { return unwrap(name).text; }
+
+std::vector<std::string> unwrap_model(const std::vector<std::string>& names) {
+  const std::string ddp = std::string(kDdpWord) + ".";
+  std::vector<std::string> bare;
+  bare.reserve(names.size());
+  for (const std::string& name : names) bare.push_back(unwrap(name, true).text);
+  if (std::ranges::all_of(bare, [&](const std::string& name) { return name.starts_with(ddp); })) {
+    for (std::string& name : bare) name.erase(0, ddp.size());
+  }
+  return bare;
+}
 
 std::vector<int> pair_names(const std::vector<std::string_view>& wanted,
                             const std::vector<std::string_view>& saved) {

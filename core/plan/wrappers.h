@@ -11,6 +11,10 @@ namespace shardkeep {
 /// The dotted name without the words that wrappers add.
 std::string without_wrappers(std::string_view name);
 
+/// The names of one model's tensors as the bare model has them. "module" counts as DDP's only where
+/// it begins them all.
+std::vector<std::string> unwrap_model(const std::vector<std::string>& names);
+
 /// For each wanted name, the position of the saved name that stands for the same thing, or kNone.
 /// The names on either side are distinct, and no saved one is given out twice.
 ///

@@ -121,7 +121,10 @@ Conversion convert(const ToolContext& context, const Stores& parts, const Destin
   Opened source(context, parts);
   const bool is_gathered = target == Target::Shardkeep && source.manifest().format == Format::Own &&
                            options.choice.changes_nothing();
-  const ExportPlan plan = ExportPlan::of(source.manifest(), options.choice);
+  ExportChoice choice = options.choice;
+  if (is_gathered) choice.from_rank = kLowestRank;  // only to count the tensors, as all are copied
+  choice.drops_wrappers = target == Target::HuggingFace;
+  const ExportPlan plan = ExportPlan::of(source.manifest(), choice);
   Conversion result;
   if (!is_gathered) result.warnings = plan.warnings;
   result.tensors = static_cast<int>(std::ranges::count(plan.nodes, NodeKind::Tensor, &Node::kind));

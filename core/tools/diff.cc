@@ -5,6 +5,7 @@
 
 #include "base/fingerprint.h"
 #include "geometry/cast.h"
+#include "plan/wrappers.h"
 #include "tools/keys.h"
 #include "tools/opened.h"
 #include "tools/value_text.h"
@@ -37,6 +38,20 @@ class Side {
     if (!has_prefix) fail_for_key(option, prefix, all);
   } catch (const Error& error) {
     throw Error(concat(parts.front()->path_of(""), ": ", error.what()), error.cause());
+  }
+
+  /// Takes the other side's name for each key that differs from it only in its wrappers.
+  void adopt_names_of(const Side& other) {
+    const std::vector<int> partners =
+        pair_names({names.begin(), names.end()}, {other.names.begin(), other.names.end()});
+    const std::map<std::string, int> before = std::exchange(arrays, {});
+    names_by_array_.clear();
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      const int array = before.at(names[i]);
+      if (partners[i] != kNone) names[i] = other.names[partners[i]];
+      arrays.emplace(names[i], array);
+      names_by_array_.emplace(array, names[i]);
+    }
   }
 
   /// Null for a value.
@@ -109,6 +124,7 @@ class Differ {
         b_(context, b, options_.prefixes[1], "--prefix-b", options_.excluded) {}
 
   Comparison run() {
+    b_.adopt_names_of(a_);
     for (const std::string& name : a_.names) {
       if (b_.arrays.contains(name)) pair_up({name, a_.arrays.at(name), b_.arrays.at(name)});
     }

@@ -7,8 +7,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "plan/parameters.h"
 #include "plan/pattern.h"
 #include "plan/selection.h"
+#include "plan/wrappers.h"
 #include "tools/keys.h"
 
 namespace shardkeep {
@@ -67,15 +69,54 @@ void take_subtree(std::vector<Node>& nodes, const std::string& prefix) {
   nodes = pruned(apply_selection(nodes, {{{prefix}}, {{prefix, ""}}}));
 }
 
+/// For each node, the optimizer that it lies in, or kNone.
+std::vector<int> find_optimizers(const std::vector<Node>& nodes) {
+  std::vector<int> optimizers(nodes.size(), kNone);
+  for (const Node& node : nodes) {
+    if (node.key.text == "param_groups") optimizers[node.parent] = node.parent;
+  }
+  for (std::size_t i = 1; i < nodes.size(); ++i) {
+    if (optimizers[i] == kNone) optimizers[i] = optimizers[nodes[i].parent];
+  }
+  return optimizers;
+}
+
+/// Moments keep the names that the optimizer's groups list. So each weight that `renamed` has under
+/// a new name notes its former one, by which a load finds its moments.
+void keep_moments_with_weights(const std::vector<Node>& before, std::vector<Node>& renamed) {
+  const std::vector<int> optimizers = find_optimizers(before);
+  if (std::ranges::count(optimizers, kNone) == std::ssize(optimizers)) return;
+  for (int i = 1; i < std::ssize(renamed); ++i) {
+    Node& node = renamed[i];
+    if (node.origin == kNone || is_container(node.kind)) continue;
+    const std::string former = dotted_name(before, node.origin);
+    const std::string name = dotted_name(renamed, i);
+    const int optimizer = optimizers[node.origin];
+    if (optimizer == kNone && node.note.empty() && name != former) {
+      node.note = FormerName{former, before[node.origin].key.text}.to_note();
+    }
+    if (optimizer == kNone) continue;
+    const std::string within = former.substr(dotted_name(before, optimizer).size());
+    if (optimizer != 0 && within.starts_with(".state.") && !name.ends_with(within)) {
+      fail("the rename would part ", in_quotes(former), " from its parameter; rename only the ",
+           "weights, which their moments follow, or leave the optimizer out");
+    }
+  }
+}
+
 void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
+  const std::vector<std::string> names = entry_names(nodes);
+  const std::set<std::string> known(names.begin(), names.end());
   for (auto& [from, to] : renames) {
     from = without_final_dot(from);
     to = without_final_dot(to);
-    if (!Pattern::fitting(from, entry_names(nodes))) require_subtree("the rename of", from, nodes);
+    if (!known.contains(from) && !Pattern::fitting(from, names))
+      require_subtree("the rename of", from, nodes);
   }
   const bool was_flat = std::ranges::all_of(
       nodes, [](const Node& node) { return node.parent == kNone || is_leaf(node.kind); });
-  nodes = apply_selection(nodes, {{}, renames});
+  const std::vector<Node> before = std::exchange(nodes, apply_selection(nodes, {{}, renames}));
+  keep_moments_with_weights(before, nodes);
   if (!was_flat) return;
   // A model's state dict stays one.
   std::vector<Node> flat{nodes.front()};
@@ -85,6 +126,16 @@ void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
     if (std::exchange(leaf.parent, 0) != 0) leaf.key = Key::of(dotted_name(nodes, i));
   }
   nodes = std::move(flat);
+}
+
+void drop_wrappers(std::vector<Node>& nodes) {
+  const std::vector<std::string> names = entry_names(nodes);
+  const std::vector<std::string> bare = unwrap_model(names);
+  decltype(Selection::renames) renames;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (bare[i] != names[i]) renames.emplace_back(names[i], bare[i]);
+  }
+  if (!renames.empty()) rename(nodes, std::move(renames));
 }
 
 /// Puts one version in the place of each node that has several. Returns the names of those for
@@ -135,6 +186,7 @@ ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) 
   if (const std::string prefix = without_final_dot(choice.prefix); !prefix.empty())
     take_subtree(plan.nodes, prefix);
   if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
+  if (choice.drops_wrappers) drop_wrappers(plan.nodes);
   for (Node& node : plan.nodes) {
     // It names a module, whose name may have changed.
     const bool is_renamed = !choice.prefix.empty() || !choice.renames.empty();

@@ -18,6 +18,8 @@ struct ExportChoice {
   /// For floating-point tensors. Null keeps theirs.
   const DType* dtype = nullptr;
   FromRank from_rank = {};
+  /// Whether names lose the words that wrappers have added, after all that.
+  bool drops_wrappers = false;
 
   [[nodiscard]] bool changes_nothing() const {
     return excluded.empty() && prefix.empty() && renames.empty() && dtype == nullptr && !from_rank;

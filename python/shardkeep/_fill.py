@@ -145,10 +145,10 @@ class Filler:
         return sparse
 
     def _allow_number(self, leaf: ResultNode, tensor: Any) -> None:
-        """As in stock DCP, a saved number may take the place of a tensor with one element."""
+        """As in stock DCP, a saved scalar may take the place of a tensor with one element."""
         finding = f"it is of type {type(leaf.content).__name__} in the checkpoint but a tensor here"
-        is_scalar = isinstance(leaf.content, numbers.Number) and math.prod(tensor.shape) == 1
-        if not is_scalar or self._rules.is_strict:
+        is_scalar = leaf.content is None or isinstance(leaf.content, (numbers.Number, str))
+        if not is_scalar or math.prod(tensor.shape) != 1 or self._rules.is_strict:
             raise CheckpointError(
                 f"{finding}, which would not be loaded; put None here to receive what was saved"
             )

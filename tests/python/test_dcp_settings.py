@@ -3,16 +3,20 @@
 import dataclasses
 import datetime
 import enum
+import io
 import os
+import pathlib
+import pickle
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import CheckpointError, _core
 from shardkeep._adapters import device
 from support.ranks import assert_failed
 from support.tools import assert_same, bits, installed, needs_torch, ramp
@@ -31,7 +35,8 @@ class MakesDirectory:
 
 
 class OwnPlanner(dcp.DefaultLoadPlanner):
-    pass
+    def load_bytes(self, item, value):
+        super().load_bytes(item, value)
 
 
 class OwnReader(dcp.FileSystemReader):
@@ -66,6 +71,10 @@ def test_code_in_a_checkpoint_runs_only_once_it_is_allowed(path, monkeypatch, lo
 class Phase(enum.Enum):
     WARM_UP = 1
 
+    @staticmethod
+    def prepare(path):
+        os.mkdir(path)
+
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -95,6 +104,87 @@ def test_the_programs_data_classes_and_enums_load_but_are_never_called(path):
             dcp.load({"b": None}, checkpoint_id=path)
     assert state == {"a": Progress(3, Phase.WARM_UP)}
     assert not marker.exists()
+
+
+class WritesBytes(dcp.DefaultSavePlanner):
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def resolve_data(self, item):
+        return io.BytesIO(self.data)
+
+
+# Each calls something with the marker's path, which follows it.
+CALLS = {
+    "a method of a held class": b"cbuiltins\ngetattr\n(cpathlib\nPosixPath\nVmkdir\ntR"
+    b"(cpathlib\nPosixPath\n(V%s\ntRtR.",
+    "a method of an enum": b"cbuiltins\ngetattr\n(ctest_dcp_settings\nPhase\nVprepare\ntR(V%s\ntR.",
+    "a data class as __setstate__": b"cargparse\nNamespace\n)R}V__setstate__\n"
+    b"ctest_dcp_settings\nActsWhenMade\nsbV%s\nb.",
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_class_that_is_admitted_as_data_lends_no_code(path, call):
+    marker = path.with_name("ran")
+    item = _core.frame_value(b"\x80\x02" + call % bytes(marker))
+    dcp.save({"x": 0}, checkpoint_id=path, planner=WritesBytes(item))
+    with installed(), pytest.raises(CheckpointError, match="could run code"):
+        dcp.load({"x": pathlib.Path("held")}, checkpoint_id=path)
+    with pytest.raises(CheckpointError, match="could run code"):
+        shardkeep.load(path, {"x": (pathlib.Path("held"), Phase.WARM_UP)})
+    assert not marker.exists()
+    with installed(allow="all"):
+        dcp.load({"x": None}, checkpoint_id=path)
+    assert marker.exists()
+
+
+def test_a_bare_pickle_runs_neither_in_a_planner_nor_as_the_index(path):
+    code = pickle.dumps(MakesDirectory(marker := path.with_name("ran")), 2)
+    dcp.save({"x": 0}, checkpoint_id=path, planner=WritesBytes(code))
+    with installed(), pytest.raises(CheckpointError, match=r"format of torch\.save"):
+        LOADS["own planner"]({"x": 0}, path)
+    (path / ".metadata").write_bytes(code)
+    with installed(), pytest.raises(CheckpointError, match=r"posix\.mkdir"):
+        dcp.FileSystemReader(path).read_metadata()
+    assert not marker.exists()
+
+
+class Trainer:
+    @dataclasses.dataclass
+    class Config:
+        rate: float
+
+    class Mode(enum.Enum):
+        FAST = 1
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+
+class Holder:
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def state_dict(self):
+        return {"w": ramp(2), "trainer": self.trainer}
+
+    def load_state_dict(self, saved):
+        self.trainer = saved["trainer"]
+
+
+@pytest.mark.parametrize("load", ["default", "own planner"])
+def test_nested_data_classes_and_the_objects_that_a_target_holds(path, load):
+    nested = (Trainer.Config(0.5), Trainer.Mode.FAST)
+    dcp.save({"nested": nested, "app": Holder(Trainer(1))}, checkpoint_id=path)
+    with installed():
+        LOADS[load](state := {"nested": None}, path)
+        LOADS[load]({"app": (holder := Holder(Trainer(2)))}, path)
+        with pytest.raises(CheckpointError, match=r"test_dcp_settings\.Trainer"):
+            LOADS[load]({"app": Holder(None)}, path)
+    assert state == {"nested": nested}
+    assert holder.trainer.random.random() == Trainer(1).random.random()
 
 
 @pytest.mark.parametrize("set_by", ["group", "install"])

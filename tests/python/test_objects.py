@@ -64,6 +64,36 @@ def test_extra_state_that_changes_size(path, length_before):
     assert_same(shardkeep.load(path, WithHistory(length_before)).state_dict(), saved.state_dict())
 
 
+@pytest.mark.parametrize("before", [torch.tensor(0), [ramp(2)], (ramp(2),), {"other": ramp(1)}])
+@pytest.mark.parametrize("saved", [torch.tensor(2.5), [ramp(2)], {"a": ramp(2)}])
+def test_extra_state_that_changes_its_dtype_or_kind(path, before, saved):
+    def holding(history):
+        module = WithHistory(0)
+        module.history = history
+        return module
+
+    shardkeep.save(path, holding(saved))
+    loaded = shardkeep.load(path, holding(before)).history
+    assert type(loaded) is type(saved)
+    assert_same(loaded, saved)
+
+
+def test_a_tensor_that_a_module_saves_and_loads_itself_may_change_size(path):
+    class Metric(nn.Module):
+        def __init__(self, total):
+            super().__init__()
+            self.total = total
+
+        def _save_to_state_dict(self, state, prefix, keep_vars):
+            state[f"{prefix}total"] = self.total
+
+        def _load_from_state_dict(self, state, prefix, *_):
+            self.total = state[f"{prefix}total"]
+
+    shardkeep.save(path, Metric(ramp(3)))
+    assert_same(shardkeep.load(path, Metric(torch.tensor(0.0))).total, ramp(3))
+
+
 def test_a_weight_or_a_fixed_buffer_of_another_shape_stays_an_error(path):
     shardkeep.save(path, {"linear": WithHistory(3), "norm": nn.BatchNorm1d(3, affine=False)})
     for key, wrong in [("linear", WithHistory(3, 4)), ("norm", nn.BatchNorm1d(4, affine=False))]:
@@ -91,6 +121,32 @@ def test_targets_that_alias_each_other_get_their_own_saved_values(path, order):
     objects = {"model": model, "average": Average(model)}
     shardkeep.load(path, {key: objects[key] for key in order})
     assert (model[0].tolist(), objects["average"].weights["0"].tolist()) == ([0, 1, 2], [5, 6, 7])
+
+
+def test_a_dict_that_aliases_a_module_gets_new_tensors(path):
+    shardkeep.save(path, {"model": {"0": ramp(3)}, "average": {"0": ramp(3, start=5)}})
+    model = nn.ParameterList([torch.zeros(3)])
+    state = shardkeep.load(path, {"model": model, "average": model.state_dict()})
+    assert (model[0].tolist(), state["average"]["0"].tolist()) == ([0, 1, 2], [5, 6, 7])
+
+
+class Parts:
+    def __init__(self, *widths):
+        self.modules = [nn.Linear(2, width) for width in widths]
+
+    def state_dict(self):
+        return {"weights": [module.weight.detach() for module in self.modules]}
+
+    def load_state_dict(self, saved):
+        for module, weight in zip(self.modules, saved["weights"], strict=False):
+            module.weight.data.copy_(weight)
+
+
+@pytest.mark.parametrize("widths", [(1, 1, 1), (1, 3)])
+def test_the_weights_that_an_object_hands_on_must_match(path, widths):
+    shardkeep.save(path, {"parts": Parts(1, 1)})
+    with pytest.raises(CheckpointError, match=rf"'parts\.weights\.{len(widths) - 1}'"):
+        shardkeep.load(path, {"parts": Parts(*widths)})
 
 
 def test_one_tensor_under_two_keys_of_a_dict_becomes_two(path):

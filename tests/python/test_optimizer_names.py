@@ -4,7 +4,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as stock
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.optim import AdamW
 
 import shardkeep
@@ -112,7 +116,7 @@ def test_other_frozen_layers(path, save):
 
     saved, model = trained(path, save, without("a")), layers("abc", seed=1)
     optimizer, found = without("c")(model), LoadReport()
-    with pytest.raises(CheckpointError, match=r"optimizer\.state\.a\.weight"):
+    with pytest.raises(CheckpointError, match=r"(?s)optimizer\.state\.a\.weight.*partial=True"):
         resume(path, model, optimizer)
     loaded = resume(path, model, optimizer, partial=True, report=found)
     assert_same(loaded, {name: saved[name] for name in ("b.weight", "b.bias")})
@@ -139,6 +143,102 @@ def test_moments_go_where_a_rename_sends_their_weight(path, save):
     loaded = resume(path, model, AdamW(model.parameters()), rename=rename)
     swap = str.maketrans("abc", "bax")
     assert_same(loaded, {name[0].translate(swap) + name[1:]: saved[name] for name in saved})
+
+
+def test_a_layer_is_inserted_under_a_name_that_has_moved(path):
+    saved, model = trained(path), layers("abcd", seed=1)
+    optimizer = AdamW(model.parameters())
+    loaded = resume(path, model, optimizer, rename={"model.c": "model.d"}, partial=True)
+    assert_same(loaded, {name.replace("c.", "d."): entry for name, entry in saved.items()})
+
+
+@BY_NAME
+def test_moments_follow_a_rename_in_a_conversion(path, tmp_path, save):
+    saved, model = trained(path, save), layers("abx", seed=1)
+    rename = {"model.a": "model.b", "model.b": "model.a", "model.c": "model.x"}
+    shardkeep.convert(path, tmp_path / "renamed", to="shardkeep", rename=rename)
+    loaded = resume(tmp_path / "renamed", model, AdamW(model.parameters()))
+    swap = str.maketrans("abc", "bax")
+    assert_same(loaded, {name[0].translate(swap) + name[1:]: saved[name] for name in saved})
+    with pytest.raises(CheckpointError, match="rename only the weights"):
+        shardkeep.convert(path, tmp_path / "parted", to="shardkeep", rename={"*.a": "*.y"})
+
+
+@BY_NAME
+@pytest.mark.parametrize("choice", [{"select": "optimizer"}, {"exclude": "model"}, None])
+def test_the_optimizer_loads_without_the_weights(path, save, choice):
+    saved, model = trained(path, save), layers("cab", seed=1)
+    optimizer = AdamW(model.parameters())
+    state = {"optimizer": optimizer} | ({"model": model} if choice else {})
+    shardkeep.load(path, state, **choice or {})
+    assert_same(moments(model, optimizer), saved)
+    assert_same(model.state_dict(), layers("cab", seed=1).state_dict())
+
+
+def test_named_moments_never_go_to_parameters_that_have_no_name(path):
+    trained(path)
+    loose = [nn.Parameter(one.detach()) for one in layers("abc").parameters()]
+    with pytest.raises(CheckpointError, match="put its module in the state"):
+        shardkeep.load(path, {"optimizer": AdamW(loose)})
+
+
+def test_an_average_is_loaded_in_place_of_the_weights(path):
+    model, average = layers("ab"), layers("ab", seed=5)
+    optimizer = take_steps(model, AdamW(model.parameters()))
+    shardkeep.save(path, {"model": model, "average": average, "optimizer": optimizer})
+    other = layers("ba", seed=1)
+    choice = {"select": ["average", "optimizer"], "rename": {"average": "model"}}
+    assert_same(resume(path, other, AdamW(other.parameters()), **choice), moments(model, optimizer))
+    assert_same(other.state_dict(), average.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains")
+@pytest.mark.parametrize("save", [save_natively, save_by_position])
+def test_a_parameter_that_is_listed_twice(path, save):
+    def make(model):
+        model.b.weight = model.a.weight
+        return AdamW([one for layer in model.values() for one in layer.parameters()])
+
+    saved, model = trained(path, save, make), layers("abc", seed=1)
+    assert_same(resume(path, model, make(model)), saved)
+
+
+def test_a_position_is_not_taken_for_a_name_in_a_parameter_list(path):
+    def make():
+        whole = nn.Module()
+        whole.outside, whole.inside = nn.Parameter(ramp(2)), nn.ParameterList([ramp(2), ramp(2)])
+        return whole, AdamW(whole.parameters())
+
+    saved, optimizer = make()
+    save_natively(path, saved.inside, take_steps(saved, optimizer))
+    model, resumed = make()
+    resume(path, model.inside, resumed)
+    assert_same(moments(model, resumed), moments(saved, optimizer))
+
+
+def test_another_kind_of_optimizer_is_refused_even_without_moments(path):
+    trained(path, make=lambda model: torch.optim.SGD(model.parameters()))
+    with pytest.raises(CheckpointError, match="kind of optimizer"):
+        resume(path, model := layers("abc"), AdamW(model.parameters()))
+
+
+def test_stocks_flattened_form_is_refused_by_name(path):
+    model = layers("ab")
+    optimizer = AdamW(model.parameters())
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    flat = get_state_dict(model, optimizer, options=options)
+    stock.save({"model": flat[0], "optimizer": flat[1]}, checkpoint_id=path)
+    with pytest.raises(CheckpointError, match="flatten_optimizer_state_dict"):
+        resume(path, model, optimizer, partial=True)
+
+
+def test_a_rate_that_differs_between_replicas_is_named_and_kept(ranks, path):
+    def work(rank):
+        save_natively(path, model := layers("a"), AdamW(model.parameters(), lr=1 + rank))
+        resume(path, model, optimizer := AdamW(model.parameters()))
+        return optimizer.param_groups[0]["lr"]
+
+    assert ranks.warn(2, work, "'optimizer.param_groups.0.lr'") == [1, 2]
 
 
 def test_one_optimizer_for_several_modules_and_a_loose_parameter(path):
@@ -192,6 +292,14 @@ def test_an_optimizer_with_sorted_names(path, make_saved):
 
 def test_positions_load_while_nothing_contradicts_them(path):
     saved, model = trained(path, save_by_position), layers("abc", seed=1)
+    assert_same(resume(path, model, AdamW(model.parameters())), saved)
+
+
+def test_a_sorted_dict_of_weights_says_nothing_about_positions(path):
+    def save_sorted(path, model, optimizer):
+        save_by_position(path, dict(sorted(model.state_dict().items())), optimizer)
+
+    saved, model = trained(path, save_sorted), layers("abc", seed=1)
     assert_same(resume(path, model, AdamW(model.parameters())), saved)
 
 

@@ -28,7 +28,8 @@ def table(rank=0, *, drifts=(1,)):
 
 
 class OwnPlanner(stock.DefaultSavePlanner):
-    pass
+    def create_global_plan(self, plans):
+        return super().create_global_plan(plans)
 
 
 class OwnLoadPlanner(stock.DefaultLoadPlanner):
@@ -120,6 +121,8 @@ def test_the_tools_show_each_version_and_never_pick_one(ranks, path, tmp_path):
         shardkeep.convert(path, tmp_path / "out.pt", to="torch")
     shardkeep.convert(path, tmp_path / "out.pt", to="torch", from_rank=1)
     assert_same(torch.load(tmp_path / "out.pt"), {"table": table(1)})
+    shardkeep.convert(path, tmp_path / "copy", to="shardkeep")
+    assert_same(shardkeep.load(tmp_path / "copy", from_rank=1), {"table": table(1)})
 
 
 def test_the_replicas_of_a_shard_under_hsdp(ranks, path):
@@ -143,11 +146,42 @@ def test_the_replicas_of_a_shard_under_hsdp(ranks, path):
     def save(rank):
         shardkeep.save(path, placed(own_rows(rank), (2, 2), Replicate(), Shard(0)))
 
-    ranks.warn(4, save, "'w'", "rank 3")
+    ranks.warn(4, save, "'w'", "ranks 0, 1 | ranks 2, 3")
     ranks.run(4, load)
     ranks.fail(4, load_as_fsdp, "'w'", "from_rank=")
     assert_same(torch.cat(ranks.run(4, lambda rank: load_as_fsdp(rank, from_rank=3))), table(1))
     assert_same(torch.cat(ranks.run(4, lambda rank: load_as_fsdp(rank, from_rank=0))), table(0))
+
+
+@pytest.mark.parametrize(
+    "place", [lambda rank: divmod(rank, 2), lambda rank: (rank % 2, rank // 2)]
+)
+def test_each_version_is_a_whole_replica_in_either_order_of_the_mesh(ranks, path, place):
+    def save(rank):
+        replica, half = place(rank)
+        shardkeep.save(path, {"w": Sharded((2,), [((half,), np.full(1, replica * half))])})
+
+    ranks.warn(4, save, "'w'")
+    for rank in range(4):
+        assert shardkeep.load(path, from_rank=rank)["w"].tolist() == [0, place(rank)[0]]
+
+
+def test_reading_another_ranks_key_is_no_change_of_layout(ranks, path):
+    def work(rank):
+        shardkeep.save(path, {"table": table(rank)} | ({} if rank else {"best": ramp(1)}))
+        state = shardkeep.load(path, {"table": torch.zeros(ROWS, COLUMNS), "best": ramp(1)})
+        assert_same(state["table"], table(rank))
+
+    for outcome in ranks.attempt(2, work):
+        assert outcome.error is None, outcome.trace
+
+
+@pytest.mark.parametrize("how", LOADS)
+def test_small_state_on_another_world_size_is_the_lowest_ranks(ranks, path, how):
+    ranks.warn(2, lambda rank: shardkeep.save(path, {"mean": ramp(2, start=rank)}), "'mean'")
+    with pytest.warns(UserWarning, match="'mean'.*lowest rank's"):
+        LOADS[how](path, state := {"mean": torch.zeros(2)})
+    assert_same(state["mean"], ramp(2))
 
 
 def test_copies_on_one_rank_are_both_kept(path):

@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardkeep
+from support.command import report
 from support.moments import layers, moments, named_parameters, take_steps
 from support.tools import assert_same, needs_torch, ramp
 
@@ -85,3 +86,25 @@ def test_a_layer_that_is_called_module_keeps_its_own_weights(ranks, path):
         assert_same(shardkeep.load(path, build(50)).state_dict(), build(0).state_dict())
 
     ranks.run(1, work)
+
+
+def partly_compiled(seed=0):
+    blocks = [layers("ab", seed + number) for number in range(2)]
+    return nn.ModuleList([blocks[0], compiled(blocks[1])])
+
+
+def test_a_glob_fits_blocks_with_and_without_a_wrapper(path):
+    shardkeep.save(path, saved := partly_compiled())
+    model = shardkeep.load(path, partly_compiled(seed=5), select="?.a")
+    expected = named_parameters(partly_compiled(seed=5))
+    expected |= {name: one for name, one in named_parameters(saved).items() if ".a." in name}
+    assert_same(named_parameters(model), expected)
+
+
+def test_diff_and_an_export_to_hugging_face_look_through_them(path, tmp_path):
+    bare = named_parameters(model := partly_compiled())
+    shardkeep.save(path, {"model": nn.ModuleDict({"module": model})})
+    shardkeep.save(tmp_path / "bare", {"model": bare})
+    assert not report("diff", path, tmp_path / "bare")["differences"]
+    shardkeep.convert(path, tmp_path / "hf", to="hf", prefix="model")
+    assert_same(dict(shardkeep.load(tmp_path / "hf")), bare)

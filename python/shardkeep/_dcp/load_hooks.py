@@ -1,13 +1,11 @@
 """Runs a user's load planner, and serves what it asks for from the engine."""
 
 import functools
-import io
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import metadata as index_classes
 from torch.distributed.checkpoint.planner import LoadItemType
 
@@ -19,16 +17,10 @@ from shardkeep._call import Call
 from shardkeep._dcp import places, settings
 from shardkeep._dcp.planning import plan_together
 from shardkeep._dcp.routing import Request, xla_planners
-from shardkeep._dcp.vetting import vetted_bytes
+from shardkeep._dcp.vetting import load_vetted
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._read import find_opaque, read_arrays, read_items
 from shardkeep._state.decoder import Decoder
-
-INDEX_CLASSES = [
-    kind
-    for kind in (*vars(index_classes).values(), filesystem._StorageInfo)
-    if isinstance(kind, type) and kind.__module__.startswith("torch.distributed.checkpoint")
-]
 
 
 def set_up_planner(
@@ -103,7 +95,7 @@ def _box_of(item: Any) -> Box:
 
 def _deliver_bytes(planner: Any, item: Any, decoder: Decoder, data: bytes) -> None:
     with naming(item.dest_index.fqn.__str__):
-        planner.load_bytes(item, io.BytesIO(vetted_bytes(planner, data, decoder)))
+        load_vetted(planner.load_bytes, item, data, decoder)
 
 
 def _deliver_tensor(planner: Any, item: Any, tensor: torch.Tensor) -> None:

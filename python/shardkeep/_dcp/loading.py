@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from shardkeep._adapters.layouts import is_sharded_tensor
 from shardkeep._call import Call
 from shardkeep._dcp import places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
-from shardkeep._dcp.load_hooks import INDEX_CLASSES, run_load_planner, set_up_planner
+from shardkeep._dcp.load_hooks import run_load_planner, set_up_planner
 from shardkeep._dcp.vetting import vetting_for_stock
 from shardkeep._errors import CheckpointError
 from shardkeep._load import LoadOptions, classes_held_by, load_tree
@@ -73,9 +74,19 @@ def _load(request: routing.Request) -> Any:
 
 def _decoder_for(state: dict[str, Any]) -> Decoder:
     decoder = settings.current.decoder()
-    decoder.admit(INDEX_CLASSES)
-    decoder.admit_held(lambda: classes_held_by(Tree(state, Rules.DCP)))
+    # Stock's planner puts None in place of the objects that it does not know.
+    held = list(_objects_in(state))
+    decoder.admit_held(lambda: classes_held_by(Tree(held, Rules.DCP)))
     return decoder
+
+
+def _objects_in(thing: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(thing, (dict, list)) and depth < _core.MAX_NESTING:
+        for item in thing.values() if isinstance(thing, dict) else thing:
+            if type(item) not in (torch.Tensor, int, float, str):
+                yield from _objects_in(item, depth + 1)
+    else:
+        yield thing
 
 
 def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:

@@ -6,9 +6,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint import FileSystemReader, state_dict_loader, state_dict_saver
 
 from shardkeep._dcp import calls, routing, settings
+from shardkeep._dcp.vetting import vet_indexes
 
 
 def _stand_in(original: Any, ours: Callable[..., Any]) -> tuple[Any, Any]:
@@ -29,14 +30,24 @@ _PAIRS = [
     _stand_in(routing.STOCK_LOAD, calls.load_state_dict),
 ]
 
+_STOCK_READ_METADATA = FileSystemReader.read_metadata
+
+
+@functools.wraps(_STOCK_READ_METADATA)
+def _read_vetted_metadata(reader: Any, *arguments: Any, **options: Any) -> Any:
+    vet_indexes(reader, settings.current.decoder())
+    return _STOCK_READ_METADATA(reader, *arguments, **options)
+
 
 def install(chosen: settings.Settings) -> None:
     settings.current = chosen
+    FileSystemReader.read_metadata = _read_vetted_metadata  # type: ignore[method-assign]
     _replace({id(original): ours for original, ours in _PAIRS})
 
 
 def uninstall() -> None:
     settings.current = settings.Settings()
+    FileSystemReader.read_metadata = _STOCK_READ_METADATA  # type: ignore[method-assign]
     _replace({id(ours): original for original, ours in _PAIRS})
 
 

@@ -21,13 +21,9 @@ _Paths = dict[str, Sequence[str | int]]
 
 
 def keeps_replicas(planner: Any) -> bool:
-    """Whether it leaves the choice among replicas to DCP's default planner, which would drop all
-    but one. Each rank then resolves all that it has planned, so that they can be compared."""
-    default = stock.DefaultSavePlanner
-    methods = ("create_global_plan", "finish_plan", "_create_global_plan", "_dedup_save_plans")
-    return isinstance(planner, default) and all(
-        getattr(type(planner), name, None) is getattr(default, name, None) for name in methods
-    )
+    """Whether it is DCP's default planner at heart, whose global plan drops all replicas but one.
+    Each rank then resolves its dropped replicas too, so that they can be compared."""
+    return isinstance(planner, stock.DefaultSavePlanner)
 
 
 def run_save_planner(
@@ -57,19 +53,27 @@ def run_save_planner(
     else:
         ((plan, paths),) = plan_all([local_plan])
     items = [] if paths is None else planner.finish_plan(plan).items
-    if paths is not None and keeps_replicas(planner):
-        items = _with_dropped_replicas(items, local_plan.items)
     written = None if paths is None else {item.index.fqn for item in items}
     if not plan_together(call, (list(declared), written), _check_coverage):
         return None
+    if keeps_replicas(planner):
+        items = _with_dropped_replicas(call, items, local_plan.items)
     leaves = _resolve(planner, items, _storages_in(state))
     return Tree.of_leaves((paths.get(name, (name,)), leaf) for name, leaf in leaves.items())
 
 
-def _with_dropped_replicas(final: list[Any], planned: list[Any]) -> list[Any]:
-    """The planned items in their order, each as the final plan has it, if it does."""
+def _with_dropped_replicas(call: Call, final: list[Any], planned: list[Any]) -> list[Any]:
+    """Collective. The final items, and those planned ones that only another rank is to write."""
+
+    def find_replicas(by_rank: list[tuple[set[Any], set[Any]]]) -> list[set[Any]]:
+        by_any = set().union(*(written for written, _ in by_rank))
+        return [dropped & by_any for _, dropped in by_rank]
+
     kept = {item.index: item for item in final}
-    return [kept.get(item.index, item) for item in planned]
+    dropped = {item.index for item in planned} - kept.keys()
+    replicas = plan_together(call, (set(kept), dropped), find_replicas)
+    wanted = [item for item in planned if item.index in kept or item.index in replicas]
+    return [kept.pop(item.index, item) for item in wanted] + list(kept.values())
 
 
 def _check_coverage(by_rank: list[tuple[list[str], set[str] | None]]) -> list[bool]:

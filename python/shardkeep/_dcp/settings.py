@@ -6,12 +6,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import filesystem, metadata
 
 from shardkeep import _core
 from shardkeep._state.decoder import Allow, Decoder
 
 ALLOW_VARIABLE = "SHARDKEEP_ALLOW"
 _WAY_OUT = f"call shardkeep.install(allow=[{{0!r}}]), or set {ALLOW_VARIABLE}={{0}}"
+
+_INDEX_CLASSES = [
+    kind
+    for kind in (*vars(metadata).values(), filesystem._StorageInfo)
+    if isinstance(kind, type) and kind.__module__.startswith("torch.distributed.checkpoint")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +35,7 @@ class Settings:
         named = [name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")]
         allow: Any = "all" if self.allow == "all" or "all" in named else [*self.allow, *named]
         decoder = Decoder(allow, _WAY_OUT, admits_data_classes=True)
+        decoder.admit(_INDEX_CLASSES)
         decoder.restores_devices = True
         return decoder
 

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -15,17 +15,34 @@ from shardkeep._state import values
 from shardkeep._state.decoder import Decoder
 
 
-def vetted_bytes(planner: Any, item: bytes, decoder: Decoder) -> bytes:
-    """What to hand a planner's load_bytes, which unpickles anything.
+def load_vetted(load_bytes: Callable[..., None], item: Any, data: bytes, decoder: Decoder) -> None:
+    """Calls a planner's load_bytes, which unpickles anything.
 
-    That is the value, decoded with the allowed classes and pickled anew. Other bytes than
-    torch.save writes go as they are, but only to a load_bytes of the user's own.
+    It gets the value decoded with the allowed classes, and pickled anew. Other bytes than
+    torch.save writes go as they are. They are vetted if the planner hands them, or what it makes of
+    them, on to the load_bytes of DCP or of torch_xla.
     """
-    known: tuple[Any, ...] = (stock.DefaultLoadPlanner, *xla_planners("SPMDLoadPlanner"))
-    is_own_hook = all(type(planner).load_bytes is not kind.load_bytes for kind in known)
-    if decoder.allows_all or (is_own_hook and not _is_pickled(item)):
-        return item
-    return values.encode(decoder.decode(item))[0]
+
+    def vetted(data: bytes) -> io.BytesIO:
+        return io.BytesIO(values.encode(decoder.decode(data))[0])
+
+    def vetting_first(inherited: Any) -> Callable[..., None]:
+        return lambda planner, item, value: inherited(planner, item, vetted(value.read()))
+
+    if decoder.allows_all or _is_pickled(data):
+        load_bytes(item, io.BytesIO(data) if decoder.allows_all else vetted(data))
+        return
+    kinds: tuple[Any, ...] = (stock.DefaultLoadPlanner, *xla_planners("SPMDLoadPlanner"))
+    originals = {kind: kind.load_bytes for kind in kinds}
+    if getattr(load_bytes, "__func__", None) in originals.values():
+        vetted(data)  # it raises
+    try:
+        for kind, inherited in originals.items():
+            kind.load_bytes = vetting_first(inherited)
+        load_bytes(item, io.BytesIO(data))
+    finally:
+        for kind, inherited in originals.items():
+            kind.load_bytes = inherited
 
 
 def _is_pickled(item: bytes) -> bool:
@@ -38,14 +55,13 @@ def _is_pickled(item: bytes) -> bool:
 @contextlib.contextmanager
 def vetting_for_stock(reader: Any, planner: Any, decoder: Decoder) -> Iterator[None]:
     """For a load that stock DCP makes, with this reader and this planner."""
-    if isinstance(reader, stock.FileSystemReader) and not decoder.allows_all:
-        _vet_indexes(reader, decoder)
+    if isinstance(reader, stock.FileSystemReader):
+        vet_indexes(reader, decoder)
     original = planner.load_bytes
 
     def load_bytes(item: Any, value: io.BytesIO) -> None:
         with naming(item.dest_index.fqn.__str__):
-            vetted = vetted_bytes(planner, value.read(), decoder)
-        original(item, io.BytesIO(vetted))
+            load_vetted(original, item, value.read(), decoder)
 
     planner.load_bytes = load_bytes
     try:
@@ -54,9 +70,10 @@ def vetting_for_stock(reader: Any, planner: Any, decoder: Decoder) -> Iterator[N
         del planner.load_bytes
 
 
-def _vet_indexes(reader: Any, decoder: Decoder) -> None:
+def vet_indexes(reader: Any, decoder: Decoder) -> None:
+    """Raises if what a FileSystemReader will unpickle uses a class that is not allowed."""
     rank = dist.get_rank() if dist.is_initialized() else 0
-    for name in (".metadata", f"__{rank}.metadata"):
+    for name in () if decoder.allows_all else (".metadata", f"__{rank}.metadata"):
         path = reader.fs.concat_path(reader.path, name)
         if not reader.fs.exists(path):
             continue

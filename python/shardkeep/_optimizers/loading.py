@@ -207,7 +207,8 @@ class OptimizerLoads:
                 saved_keys[parameter.key] = _NO_STATE
             else:
                 name = some[0].name if some else parameter.own_name or parameter.key
-                tree.add_child(state, name, None, Fit.UNSAVED)
+                node = tree.add_child(state, name, None, Fit.UNSAVED)
+                tree.nodes[node].key = ("new", name)  # a renamed parameter may have had that name
         if not is_left_out:
             for key in self._other_keys(live, parts, saved_groups, pairs):
                 saved_keys[key] = key
@@ -269,7 +270,8 @@ class OptimizerLoads:
             raise CheckpointError(
                 f"its groups are not those that were saved, in their order, and '{scheduler}' "
                 "keeps a learning rate for each by its position; build the groups as they were "
-                f'built then, or start a new schedule with exclude="{scheduler}"'
+                f"built then, or start a new schedule with "
+                f'exclude=["{scheduler}", "{prefix}param_groups"]'
             )
         is_own = self._checkpoint.is_own(self._call.session, parts["param_groups"])
         if len(saved.stages) > 1 and not is_own and saved.differ_for_one_parameter():

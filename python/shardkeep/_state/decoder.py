@@ -44,14 +44,14 @@ class Decoder:
         self.restores_devices = False
         self._admits_data_classes = admits_data_classes
         self._data_classes: dict[str, type] = {}
-        self._find_held_classes: Callable[[], Iterable[type]] = tuple
+        self._finders_of_held: list[Callable[[], Iterable[type]]] = []
         self._way_out = way_out
         # Classes that the program uses already, and which so need no leave.
         self._admitted = allow_list.torch_safe_globals()
         self.allows_all = isinstance(allow, str) and allow == "all"
         # By dotted name; None where only the name was given.
         self._allowed: dict[str, Any] = {}
-        # What has been let through beyond the list.
+        # What `allow` has let through beyond the list.
         self._trusted: dict[str, Any] = {}
         is_single = isinstance(allow, (str, type)) or not isinstance(allow, Iterable)
         for item in [allow] if is_single else allow:
@@ -74,12 +74,12 @@ class Decoder:
 
     def admit_held(self, find: Callable[[], Iterable[type]]) -> None:
         """Admits the classes of the caller's objects. They are looked for only if needed."""
-        self._find_held_classes = find
+        self._finders_of_held.append(find)
 
     def _is_admitted(self, qualified: str) -> bool:
-        if qualified not in self._admitted:
-            find, self._find_held_classes = self._find_held_classes, tuple
-            self.admit(kind for kind in find() if kind.__module__ not in _CALLING_MODULES)
+        while qualified not in self._admitted and self._finders_of_held:
+            held = self._finders_of_held.pop()()
+            self.admit(kind for kind in held if kind.__module__ not in _CALLING_MODULES)
         return qualified in self._admitted
 
     def decode(self, item: bytes, *, on_host: bool = False) -> Any:
@@ -161,28 +161,40 @@ class Decoder:
             return self._admitted[qualified]
         # Neither an import nor a module's own __getattr__ may run.
         kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        return self._judge(qualified, kind)
+
+    def _judge(self, qualified: str, kind: Any) -> Any:
+        """For what the program has under a name that is not admitted."""
+        if not isinstance(kind, type):
+            self._refuse(qualified)
         if self._admits_data_classes and isinstance(kind, enum.EnumMeta) and len(kind) > 0:
-            return self._trusted.setdefault(qualified, kind)
-        if self._admits_data_classes and isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            return kind
+        if self._admits_data_classes and dataclasses.is_dataclass(kind):
             return self._data_classes.setdefault(qualified, kind)
-        return self._refuse(qualified)
+        return _OuterClass(qualified, kind)
 
     def _member(self, owner: Any, name: str) -> Any:
         """How protocol 2 reaches a nested class or a member of an enum."""
-        sources = (self._trusted, self._allowed, self._admitted, self._data_classes)
-        is_trusted = any(owner is known for source in sources for known in source.values())
-        if not isinstance(owner, type) or not is_trusted or name.startswith("_"):
+        allowed = (*self._trusted.values(), *self._allowed.values())
+        is_allowed = any(owner is one for one in allowed)
+        kind = owner.kind if isinstance(owner, _OuterClass) else owner
+        is_public = isinstance(kind, type) and not name.startswith("_")
+        if is_public and is_allowed:
+            return self._trusted.setdefault(
+                f"{allow_list.name_of(kind)}.{name}", getattr(kind, name)
+            )
+        if is_public and isinstance(owner, enum.EnumMeta) and name in owner.__members__:
+            return owner.__members__[name]
+        # The methods of any other class are code, and a class within it is judged by itself.
+        nested = vars(kind).get(name) if is_public else None
+        if not isinstance(nested, type):
+            if isinstance(owner, _OuterClass):
+                self._refuse(owner.name)
             raise CheckpointError(f"it refers to the attribute {name!r}, which could run code")
-        member = getattr(owner, name)
-        if any(owner is kind for kind in self._data_classes.values()):
-            # Its methods are code, and a class within it is judged by itself.
-            qualified = f"{allow_list.name_of(owner)}.{name}"
-            if isinstance(member, type) and dataclasses.is_dataclass(member):
-                return self._data_classes.setdefault(qualified, member)
-            if not isinstance(member, enum.EnumMeta) and not self._is_admitted(qualified):
-                self._refuse(allow_list.name_of(owner))
-            self._trusted[qualified] = member
-        return member
+        qualified = allow_list.name_of(nested)
+        if qualified in self._allowed or self._is_admitted(qualified):
+            return nested
+        return self._judge(qualified, nested)
 
     def _refuse(self, qualified: str) -> NoReturn:
         raise CheckpointError(
@@ -199,6 +211,14 @@ def _import(module: str, name: str) -> Any:
             f"it uses the class {module}.{name}, which this program does not know ({error}); "
             "install or define it, or leave this key out"
         ) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class _OuterClass:
+    """Stands for a class that is not admitted. A pickle may only look up a class within it."""
+
+    name: str
+    kind: type
 
 
 class _NeedsClassError(Exception):
@@ -224,31 +244,60 @@ class _GuardedUnpickler(pickle._Unpickler):
         if isinstance(target, np.dtype):
             self.stack[-2:] = [checked := _dtype_with_state(target, state)]
             self.memo.update({slot: checked for slot, held in self.memo.items() if held is target})
-        elif isinstance(target, _SHARED_TYPES):
+        elif isinstance(target, (*_SHARED_TYPES, _OuterClass)):
             raise CheckpointError(f"it tries to change {target!r}")
         else:
             _OPCODES[pickle.BUILD[0]](self)
+            # Later instructions call these, and would find them in the object's new state.
+            attributes = getattr(target, "__dict__", {}) if self.never_called else {}
+            for name in ("__setstate__", "add", "append", "extend"):
+                self._require_callable(attributes.get(name))
 
     def _load_reduce(self) -> None:
         function, arguments = self.stack[-2:]
         self._require_callable(function)
-        # This one of torch's calls its first argument.
+        # These call one of their arguments.
         while getattr(function, "__name__", "") == "_rebuild_from_type_v2":
             function, _, arguments, *_ = arguments
             self._require_callable(function)
+        if str(getattr(function, "__module__", "")).startswith("numpy.random"):
+            for argument in arguments:
+                self._require_callable(argument)
         _OPCODES[pickle.REDUCE[0]](self)
+        self._check_outer_class()
 
     def _instantiate(self, kind: Any, arguments: Any) -> None:
         self._require_callable(kind)
         super()._instantiate(kind, arguments)  # type: ignore[misc]
 
     def _require_callable(self, function: Any) -> None:
+        if isinstance(function, _OuterClass):
+            self.refuse(function.name)
         if any(function is kind for kind in self.never_called):
             self.refuse(allow_list.name_of(function))
+
+    def _check_outer_class(self) -> None:
+        """It is refused unless it follows getattr, as that function's first argument."""
+        if isinstance(top := self.stack[-1], _OuterClass):
+            below = self.stack[-2] if len(self.stack) > 1 else None
+            if not isinstance(below, types.MethodType) or below.__func__ is not Decoder._member:
+                self.refuse(top.name)
+
+    @staticmethod
+    def _checked(opcode: bytes) -> Callable[["_GuardedUnpickler"], None]:
+        def load(self: "_GuardedUnpickler") -> None:
+            _OPCODES[opcode[0]](self)
+            self._check_outer_class()
+
+        return load
 
     dispatch: ClassVar[dict[int, Any]] = _OPCODES | {
         pickle.BUILD[0]: _load_build,
         pickle.REDUCE[0]: _load_reduce,
+        pickle.GLOBAL[0]: _checked(pickle.GLOBAL),
+        pickle.STACK_GLOBAL[0]: _checked(pickle.STACK_GLOBAL),
+        pickle.BINGET[0]: _checked(pickle.BINGET),
+        pickle.LONG_BINGET[0]: _checked(pickle.LONG_BINGET),
     }
 
 

@@ -109,6 +109,8 @@ class _ClassFinder(pickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         self.classes.add(type(thing))
+        if callable(thing) and str(getattr(thing, "__module__", "")).startswith("numpy.random"):
+            self.classes.add(thing)  # its generators are rebuilt by functions
         return (tuple, ()) if isinstance(thing, self._tensor_type) else NotImplemented
 
 
