@@ -9,6 +9,7 @@ from shardkeep._call import Call, check_choice, collective
 from shardkeep._errors import CheckpointError
 from shardkeep._fill import Filler, FillRules
 from shardkeep._optimizers.loading import OptimizerLoads
+from shardkeep._optimizers.positions import guard_schedulers, require_same_positions
 from shardkeep._paths import PathLike
 from shardkeep._report import LoadReport
 from shardkeep._state import values
@@ -175,6 +176,8 @@ def load_tree(
         Filler(call, checkpoint, part, decoder, rules).run({})
         return part.build()
 
+    require_same_positions(call.session, checkpoint, tree, find_counterparts)
+    guard_schedulers(tree)
     optimizers = None
     if tree.rules is Rules.NATIVE:
         first_new = len(tree.nodes)

@@ -14,6 +14,7 @@ from shardkeep._adapters.numpy import bytes_array
 from shardkeep._call import Call, check_choice, failing_together, warn
 from shardkeep._errors import CheckpointError, about
 from shardkeep._lagging import LaggingTensors, has_capturable_optimizer
+from shardkeep._optimizers.positions import note_positions
 from shardkeep._optimizers.saving import add_optimizers
 from shardkeep._pending import PendingSave
 from shardkeep._report import SaveReport
@@ -55,6 +56,7 @@ class Saving:
         self.report = call.figures = SaveReport()
         self._call = call
         self._options = options
+        note_positions(tree)
         if tree.rules is Rules.NATIVE:
             add_optimizers(call.session, tree)
         arrays = _arrays_of(call, tree, options)

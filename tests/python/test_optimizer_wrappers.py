@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import AdamW
 
 import shardkeep
 from shardkeep import CheckpointError
 from support.moments import layers, moments, take_steps
-from support.tools import assert_same
+from support.tools import assert_same, installed
 
 pytestmark = pytest.mark.every_torch
 
@@ -71,6 +72,20 @@ def test_state_by_position_loads_in_its_order_and_in_no_other(path, wrap):
         shardkeep.load(path, job("cab", wrap)[2])
 
 
+def test_dcps_calls_keep_stocks_positions_and_refuse_others(path):
+    def stepped(order):
+        model, optimizer, state = job(order, lambda one: one)
+        take_steps(model, optimizer)
+        return state
+
+    with installed():
+        index = dcp.save(stepped("ab"), checkpoint_id=path)
+        assert "optimizer.state.0.exp_avg" in index.state_dict_metadata
+        dcp.load(stepped("ab"), checkpoint_id=path)
+        with pytest.raises(CheckpointError, match="by position"):
+            dcp.load(stepped("ba"), checkpoint_id=path)
+
+
 def test_stages_that_swap_places_do_not_get_each_others_positions(ranks, path):
     def save(rank):
         model, optimizer, state = job(["ab", "cd"][rank], Nested)
@@ -105,13 +120,18 @@ def test_a_wrapped_scheduler_is_not_given_another_groups_rate(path):
         shardkeep.load(path, with_scheduler("ba", Wrapper))
 
 
+def test_nor_is_a_scheduler_that_is_loaded_by_itself(path):
+    shardkeep.save(path, with_scheduler("ab"))
+    with pytest.raises(CheckpointError, match=r"\[1\.0, 0\.5\] by position"):
+        shardkeep.load(path, {"scheduler": with_scheduler("ba")["scheduler"]})
+
+
 def test_a_scheduler_is_not_given_another_stages_rates(ranks, path):
+    def load(rank):
+        shardkeep.load(path, with_scheduler(["cd", "ab"][rank]))
+
     ranks.warn(2, lambda rank: shardkeep.save(path, with_scheduler(["ab", "cd"][rank])), "base_lrs")
-    ranks.fail(
-        2,
-        lambda rank: shardkeep.load(path, with_scheduler(["cd", "ab"][rank])),
-        "'scheduler' keeps",
-    )
+    ranks.fail(2, load, "'scheduler' keeps")
 
 
 def test_an_optimizer_is_restored_in_its_turn(path):

@@ -95,8 +95,9 @@ def test_every_field_of_the_groups_is_back_before_the_scheduler_is_built(path):
 def test_another_kind_of_optimizer_is_refused_before_the_model_changes(path):
     saved, model = Job(steps=1), Job(seed=1).model
     shardkeep.save(path, {"model": saved.model, "optimizer": saved.optimizer})
-    with pytest.raises(CheckpointError, match=r"'optimizer': .*'square_avg'.*RMSprop needs"):
-        shardkeep.load(path, {"model": model, "optimizer": torch.optim.RMSprop(model.parameters())})
+    for kind, sign in [(torch.optim.RMSprop, "'betas'"), (torch.optim.Adamax, "'exp_inf'")]:
+        with pytest.raises(CheckpointError, match=f"'optimizer': .*{sign}.*kind of optimizer"):
+            shardkeep.load(path, {"model": model, "optimizer": kind(model.parameters())})
     assert_same(model.state_dict(), Job(seed=1).model.state_dict())
 
 

@@ -154,7 +154,7 @@ def test_views_of_one_storage_are_not_ties(path):
 def test_a_tied_target_of_untied_weights_takes_the_last(path):
     shardkeep.save(path, {"a": ramp(2), "b": ramp(2, start=5)})
     tied = torch.zeros(2)
-    with pytest.warns(UserWarning, match="not loading 'a'"):
+    with pytest.warns(UserWarning, match="'a' is tied"):
         shardkeep.load(path, {"a": tied, "b": tied})
     assert tied.tolist() == [5, 6]
 

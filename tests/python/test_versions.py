@@ -153,17 +153,15 @@ def test_the_replicas_of_a_shard_under_hsdp(ranks, path):
     assert_same(torch.cat(ranks.run(4, lambda rank: load_as_fsdp(rank, from_rank=0))), table(0))
 
 
-@pytest.mark.parametrize(
-    "place", [lambda rank: divmod(rank, 2), lambda rank: (rank % 2, rank // 2)]
-)
-def test_each_version_is_a_whole_replica_in_either_order_of_the_mesh(ranks, path, place):
+@pytest.mark.parametrize("replicas", [(0, 0, 1, 1), (0, 1, 0, 1)])
+def test_each_version_is_a_whole_replica_in_either_order_of_the_mesh(ranks, path, replicas):
     def save(rank):
-        replica, half = place(rank)
+        replica, half = replicas[rank], replicas[:rank].count(replicas[rank])
         shardkeep.save(path, {"w": Sharded((2,), [((half,), np.full(1, replica * half))])})
 
     ranks.warn(4, save, "'w'")
     for rank in range(4):
-        assert shardkeep.load(path, from_rank=rank)["w"].tolist() == [0, place(rank)[0]]
+        assert shardkeep.load(path, from_rank=rank)["w"].tolist() == [0, replicas[rank]]
 
 
 def test_reading_another_ranks_key_is_no_change_of_layout(ranks, path):

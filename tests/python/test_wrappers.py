@@ -106,5 +106,6 @@ def test_diff_and_an_export_to_hugging_face_look_through_them(path, tmp_path):
     shardkeep.save(path, {"model": nn.ModuleDict({"module": model})})
     shardkeep.save(tmp_path / "bare", {"model": bare})
     assert not report("diff", path, tmp_path / "bare")["differences"]
-    shardkeep.convert(path, tmp_path / "hf", to="hf", prefix="model")
+    with pytest.warns(UserWarning, match=r"config\.json"):
+        shardkeep.convert(path, tmp_path / "hf", to="hf", prefix="model")
     assert_same(dict(shardkeep.load(tmp_path / "hf")), bare)

@@ -65,9 +65,10 @@ def _load(request: routing.Request) -> Any:
                 from_rank=settings.current.from_rank,
                 is_lenient=True,
                 is_strict=is_strict,
-                handed_keys=frozenset(filter(request.is_stateful, request.state_dict)),
+                handed_keys=frozenset(request.statefuls()),
             )
             tree = _tree_as_for_stock(state, rules, options.handed_keys)
+            tree.note_expanded(request.statefuls())
             load_tree(call, checkpoint, tree, decoder, options)
     return state
 

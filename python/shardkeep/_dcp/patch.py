@@ -41,7 +41,7 @@ def _read_vetted_metadata(reader: Any, *arguments: Any, **options: Any) -> Any:
 
 def install(chosen: settings.Settings) -> None:
     settings.current = chosen
-    FileSystemReader.read_metadata = _read_vetted_metadata  # type: ignore[method-assign]
+    FileSystemReader.read_metadata = _read_vetted_metadata  # type: ignore[method-assign, assignment]
     _replace({id(original): ours for original, ours in _PAIRS})
 
 

@@ -50,6 +50,9 @@ class Request:
         # Without one, a save must notice the other processes of torch_xla.
         return self.process_group if dist.is_initialized() else None
 
+    def statefuls(self) -> dict[str, Any]:
+        return {key: one for key, one in self.state_dict.items() if self.is_stateful(key)}
+
     def is_stateful(self, key: str) -> bool:
         return self.expands_stateful and isinstance(self.state_dict[key], Stateful)
 

@@ -89,6 +89,7 @@ def _save(request: routing.Request, use_collectives: bool, finish: _Finish) -> A
             tree = run_save_planner(call, request.planner, state, about, use_collectives)
         if tree is None:
             return None
+        tree.note_expanded(request.statefuls())
         options = SaveOptions(
             is_lenient=not settings.current.is_strict,
             is_deduplicated=rules is None

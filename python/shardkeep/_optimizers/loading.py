@@ -13,7 +13,6 @@ from shardkeep import _core
 from shardkeep._call import Call
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, naming
-from shardkeep._optimizers import positions
 from shardkeep._optimizers.groups import MatchedGroups, SavedGroups
 from shardkeep._optimizers.live import LiveOptimizer, Parameter, options_of
 from shardkeep._optimizers.names import ParameterNames, Place, names_outside_the_state
@@ -86,18 +85,14 @@ class OptimizerLoads:
         self._call, self._checkpoint, self._tree, self._decoder = call, checkpoint, tree, decoder
         self._cast = cast
         self._entries: dict[int, _Entry] = {}  # by their node in the tree
-        holders = positions.find_holders(tree)
-        self._saved = counterparts() if tree.optimizers or holders else []
+        self._saved = counterparts() if tree.optimizers else []
         parts = {number: self._saved_parts(number) for number in tree.optimizers}
         usual = [number for number in parts if "param_groups" in parts[number]]
         stages = []
         if checkpoint.may_have_optimizers:
             lists = [parts[number]["param_groups"] for number in usual]
             stages = read_tree(checkpoint.list_stages(call.session, lists))
-        self._names = ParameterNames(tree) if usual or holders else None
-        for number in holders:
-            with naming(functools.partial(tree.name, number)):
-                self._require_same_positions(number)
+        self._names = ParameterNames(tree) if usual else None
         for number, groups in zip(usual, stages, strict=True):
             with naming(functools.partial(tree.name, number)):
                 self._add(number, parts[number], SavedGroups(groups))
@@ -148,26 +143,6 @@ class OptimizerLoads:
 
     def _is_loaded(self, number: int) -> bool:
         return self._saved[number] != NONE and not self._node(self._saved[number]).is_left_out
-
-    def _require_same_positions(self, holder: int) -> None:
-        def is_own(number: int) -> bool:
-            return self._checkpoint.is_own(self._call.session, self._saved[number])
-
-        def saved_note(weight: int) -> str | None:
-            if self._saved[weight] == NONE:
-                return None
-            # Where pipeline stages have moved, this rank gets the moments of its former stage.
-            has_moved = is_own(holder) and not is_own(weight)
-            return "" if has_moved else self._node(self._saved[weight]).note
-
-        assert self._names is not None
-        if (
-            self._is_loaded(holder)
-            and self._node(self._saved[holder]).note == positions.HOLDER_NOTE
-        ):
-            positions.require_same_positions(
-                self._tree.nodes[holder].stateful, self._names, saved_note
-            )
 
     def _add(self, number: int, parts: dict[Any, int], saved_groups: SavedGroups) -> None:
         tree, session = self._tree, self._call.session

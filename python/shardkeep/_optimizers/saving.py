@@ -7,7 +7,6 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._collector import collector_paused
 from shardkeep._errors import naming
-from shardkeep._optimizers import positions
 from shardkeep._optimizers.live import LiveOptimizer
 from shardkeep._optimizers.names import ParameterNames, Place
 from shardkeep._state.tree import Tree
@@ -19,10 +18,7 @@ def add_optimizers(session: _core.Session, tree: Tree) -> None:
     A parameter's name is within its module, as in torch's get_state_dict. But if an optimizer has
     parameters of several modules, on any ranks, their names start at the root of the state.
     """
-    holders = positions.find_holders(tree)
-    names = ParameterNames(tree) if tree.optimizers or holders else None
-    if names is not None:
-        positions.note_positions(tree, holders, names)
+    names = ParameterNames(tree) if tree.optimizers else None
     places: dict[int, list[Place | None]] = {}
     used: set[tuple[str, str]] = set()
     for number, live in tree.optimizers.items():

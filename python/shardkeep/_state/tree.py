@@ -61,6 +61,7 @@ class Tree:
         modules: Those of torch modules.
         optimizers: Those of torch optimizers. They have no children until `fill_in` is called, as
             their parameters get their names from the rest of the tree.
+        expanded: In DCP's calls, the Stateful objects whose state stands at some nodes.
         notes: For a save, what the manifest is to note of some nodes.
     """
 
@@ -73,6 +74,7 @@ class Tree:
         self.statefuls: list[int] = []
         self.modules: list[int] = []
         self.optimizers: dict[int, LiveOptimizer] = {}
+        self.expanded: dict[int, Any] = {}
         self.notes: dict[int, str] = {}
         self._tensor_types: tuple[type, ...] = (
             Sharded,
@@ -111,6 +113,12 @@ class Tree:
                 parent = numbers[tuple(path[:depth])]
                 tree.nodes.append(Node(parent, key, containers.encode_key(key)[0], kind, content))
         return tree
+
+    def note_expanded(self, objects: Mapping[Any, Any]) -> None:
+        """By their keys at the top level."""
+        for number in self.children_of([0])[0] if objects else ():
+            if (key := self.nodes[number].key) in objects:
+                self.expanded[number] = objects[key]
 
     def name(self, number: int, root: str = "state") -> str:
         return containers.dotted_name(self.nodes, number, root)
