@@ -101,6 +101,13 @@ void require_exclusions_used(const Exclusions& exclusions, const Findings& findi
   }
 }
 
+/// Whether a version has the kind and the shape of the array that a planner has planned for.
+bool can_stand_in(const Manifest& manifest, const Node& version, int array) {
+  const bool is_value = manifest.arrays[array].is_value;
+  return is_leaf(version.kind) && manifest.arrays[version.array].is_value == is_value &&
+         (is_value || manifest.layout_of(version.array).shape == manifest.layout_of(array).shape);
+}
+
 }  // namespace
 
 std::vector<ResultNode> agree_on_match(Session& session, const Manifest& manifest,
@@ -169,14 +176,7 @@ std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
     const Versions versions(manifest, tree, node);
     const int chosen = versions.substitute(from_rank);
     if (chosen == kNone) fail(versions.explain_choice(from_rank));
-    // The planner has planned for a version of this shape and kind.
-    const Node& version = manifest.nodes[chosen];
-    const bool is_alike =
-        is_leaf(version.kind) &&
-        manifest.arrays[version.array].is_value == manifest.arrays[array].is_value &&
-        (manifest.arrays[array].is_value ||
-         manifest.layout_of(version.array).shape == manifest.layout_of(array).shape);
-    if (is_alike) array = version.array;
+    if (can_stand_in(manifest, manifest.nodes[chosen], array)) array = manifest.nodes[chosen].array;
     if (!from_rank) from_lowest.push_back(in_quotes(dotted_name(manifest.nodes, node)));
   }
   if (!from_lowest.empty()) session.warn({lowest_rank_warning(manifest, from_lowest)});

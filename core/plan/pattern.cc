@@ -48,7 +48,7 @@ bool Pattern::is_at(const Run& run, const std::string& name, std::size_t positio
 }
 
 std::optional<Pattern::Split> Pattern::split(const std::string& name) const {
-  std::optional<Split> found = split_as_written(name);
+  const std::optional<Split> found = split_as_written(name);
   return found || !unwraps_ ? found : split_as_written(without_wrappers(name));
 }
 

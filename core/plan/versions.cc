@@ -53,7 +53,7 @@ class VersionSorter {
         if (lent.opaque_bytes > 0) versions_[version].opaque.emplace(*lent.box, lent.opaque_bytes);
       }
       std::ranges::sort(versions_[version].ranks);
-      std::ranges::stable_sort(versions_[version].held, {}, &HeldBox::second);
+      std::ranges::sort(versions_[version].held, {}, &HeldBox::second);
     }
     return std::move(versions_);
   }
