@@ -101,6 +101,18 @@ void require_exclusions_used(const Exclusions& exclusions, const Findings& findi
   }
 }
 
+/// From the array of each version to the node that has the versions.
+std::map<int, int> index_versions(const Manifest& manifest) {
+  std::map<int, int> differing;
+  for (const Node& node : manifest.nodes) {
+    if (is_leaf(node.kind) && node.parent != kNone &&
+        manifest.nodes[node.parent].kind == NodeKind::Differs) {
+      differing.emplace(node.array, node.parent);
+    }
+  }
+  return differing;
+}
+
 /// Whether a version has the kind and the shape of the array that a planner has planned for.
 bool can_stand_in(const Manifest& manifest, const Node& version, int array) {
   const bool is_value = manifest.arrays[array].is_value;
@@ -144,13 +156,7 @@ std::vector<ResultNode> agree_on_match(Session& session, const Manifest& manifes
 std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
                                    const std::vector<std::pair<int, std::vector<Box>>>& wanted,
                                    const FromRank& from_rank) {
-  std::map<int, int> differing;  // from the array of a version to the node that has the versions
-  for (const Node& node : manifest.nodes) {
-    if (is_leaf(node.kind) && node.parent != kNone &&
-        manifest.nodes[node.parent].kind == NodeKind::Differs) {
-      differing.emplace(node.array, node.parent);
-    }
-  }
+  std::map<int, int> differing = index_versions(manifest);
   std::vector<int> arrays(wanted.size());
   std::ranges::transform(wanted, arrays.begin(), [](const auto& one) { return one.first; });
   if (differing.empty()) return arrays;
