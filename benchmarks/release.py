@@ -25,6 +25,8 @@ from torch.distributed.tensor import Shard
 import shardkeep
 
 THIS, RELEASE, COPY = "this version", "the release", "one copy"
+# The release once more, in other processes. Its ratio to the first shows the noise.
+CONTROL = "the same again"
 # In a rank's process: the state that it saves, and warm memory to copy that into.
 held: dict[str, Any] = {}
 
@@ -113,13 +115,14 @@ def take_turns(
         job, measure = turns[name]
         times[name] += [job.run(measure, root / "ckpt")] * counts
     for name in turns:
-        print(f"  {name:14}{harness.spread(times[name])}", flush=True)
+        print(f"  {name:16}{harness.spread(times[name])}", flush=True)
     return {name: statistics.median(times[name]) for name in turns}
 
 
 def compare_saves(jobs: dict[str, Job], root: Path, rounds: int, size: int) -> float:
     """Returns this version's time over the release's."""
     median = take_turns({name: (job, time_save) for name, job in jobs.items()}, root, rounds, size)
+    print(f"  the release against itself: {median[CONTROL] / median[RELEASE]:.2f}x")
     return median[THIS] / median[RELEASE]
 
 
@@ -142,7 +145,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.tmpfs) as place:
         root, rounds = Path(place), arguments.rounds
         for size, states in unreplicated.items():
-            sites = {THIS: None, RELEASE: arguments.release}
+            sites = {THIS: None, RELEASE: arguments.release, CONTROL: arguments.release}
             jobs = {name: Job(size, root / f"{name} {size}", site) for name, site in sites.items()}
             for title, make_state, byte_count in states:
                 print(f"A save of {title}; ranks: {size}")
@@ -163,7 +166,7 @@ def compare_replicated(jobs: dict[str, Job], root: Path, rounds: int) -> None:
     print("A save of 512 MB under DDP; ranks: 2")
     print(f"  against the release: {compare_saves(jobs, root, rounds, size):.2f}x")
     print("The stall of the same in the background")
-    turns = {name: (job, time_stall) for name, job in jobs.items()}
+    turns = {name: (jobs[name], time_stall) for name in (THIS, RELEASE)}
     median = take_turns(turns | {COPY: (jobs[THIS], time_copy)}, root, rounds, size)
     ratio = median[THIS] / median[COPY]
     print(Target("against both ranks copying their state once", ratio, 1.5, is_ceiling=True))

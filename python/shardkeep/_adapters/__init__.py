@@ -87,7 +87,7 @@ def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable
         return functools.partial(jax.adapt, for_load=for_load)
     from shardkeep._adapters import torch as torch_adapter
 
-    return lambda tensor: torch_adapter.adapt(tensor, for_load=for_load, known=known)
+    return torch_adapter.adapter_for(kind, for_load=for_load, known=known)
 
 
 def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:

@@ -1,6 +1,7 @@
 """The pieces of a torch tensor, in host memory or on a device."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -215,6 +216,15 @@ def adapt_pieces(
 
         return PickledArray(array)
     return array
+
+
+def adapter_for(kind: type, *, for_load: bool, known: KnownBoxes) -> Callable[[Any], Array]:
+    """`adapt` for the tensors of one class, with a short cut for the commonest."""
+    general = functools.partial(adapt, for_load=for_load, known=known)
+    if kind not in _ORDINARY:
+        return general
+    suits = PackedArray.suits
+    return lambda tensor: PackedArray(tensor) if suits(tensor) else general(tensor)
 
 
 def adapt(tensor: Any, *, for_load: bool, known: KnownBoxes | None = None) -> Array:
