@@ -70,6 +70,21 @@ Regression hidden_successor() {
            {"reader0", "list", "data.", 0, Fault::Pause}}};
 }
 
+/// A step is pruned just before a reader opens its manifest, which a stale listing goes on showing.
+/// The reader tries again, and the mount answers from its cache of missing files.
+Regression cached_miss() {
+  return {"cached-miss",
+          {.storage = Storage::CachingMount,
+           .disks = {0, 0},
+           .miss_life = 500ms,
+           .listing_life = 1s,
+           .style = StepStyle::Own,
+           .keep = 1,
+           .acts = {{.job = saver(2), .reader = JobPlan{.hosts = {1}}, .judge = loader()}}},
+          {{"job0", "create", "manifest", 1, Fault::Pause},
+           {"reader0", "open", "manifest", 0, Fault::Pause}}};
+}
+
 /// Another job replaces .metadata just before a save checks the size of its own.
 Regression crossed_indexes() {
   return {"crossed-indexes",
@@ -102,9 +117,9 @@ Regression deleted_twin() {
 }  // namespace
 
 std::vector<Regression> regressions() {
-  return {unsynced_parent(),      half_pruned_step(),   unsynced_winner(),
-          copy_of_deleted_file(), overtaken_peer(),     hidden_successor(),
-          crossed_indexes(),      vanished_directory(), deleted_twin()};
+  return {unsynced_parent(),    half_pruned_step(), unsynced_winner(), copy_of_deleted_file(),
+          overtaken_peer(),     hidden_successor(), cached_miss(),     crossed_indexes(),
+          vanished_directory(), deleted_twin()};
 }
 
 }  // namespace shardkeep::simulation

@@ -1,4 +1,5 @@
-// Faults that the simulation has found in the engine, each set up so that a few seeds meet it.
+// Scenarios that random seeds meet too rarely for a short run, each set up so that a few seeds meet
+// it. Most are faults that the simulation has found in the engine.
 #pragma once
 
 #include <string_view>
