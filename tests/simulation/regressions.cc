@@ -42,7 +42,9 @@ Regression copy_of_deleted_file() {
           {.disks = {0, 0},
            .copies = 2,
            .acts = {{.job = {.hosts = {0, 1}, .saves = 1}, .rival = saver(1), .judge = loader()}}},
-          {{"job0", "list", "data.", 0, Fault::Pause}}};
+          {{"job0", "list", "data.", 0, Fault::Pause},
+           {"job1", "list", "data.", 0, Fault::Pause},
+           {"rival0", "mkdir", "", 0, Fault::Pause}}};
 }
 
 /// A peer can no longer serve a file that an overwrite has deleted.
