@@ -36,7 +36,8 @@ Regression unsynced_winner() {
        {"rival0", "fsync", "manifest", 0, Fault::KillJob}}};
 }
 
-/// Another job deletes the files of a save that is about to copy them.
+/// Another job deletes the files of a save that is about to copy them. The rival pauses so that its
+/// save is the later one. Both ranks pause so that the files are gone when they list them.
 Regression copy_of_deleted_file() {
   return {"copy-of-deleted-file",
           {.disks = {0, 0},

@@ -1,5 +1,6 @@
-// Scenarios that random seeds meet too rarely for a short run, each set up so that a few seeds meet
-// it. Most are faults that the simulation has found in the engine.
+// Scripted scenarios for races and crashes that random faults cause too rarely for a short run.
+// Each injects its faults at chosen operations, so that a few seeds are enough. Most reproduce a
+// bug that the simulation has found in the engine.
 #pragma once
 
 #include <string_view>
