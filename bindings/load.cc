@@ -3,6 +3,7 @@
 #include "conversions.h"
 #include "engine/checkpoint.h"
 #include "engine/matching.h"
+#include "manager/step_choice.h"
 #include "optimizers.h"
 #include "plan/aliases.h"
 #include "plan/stock_plan.h"
@@ -132,18 +133,29 @@ void bind_load(nb::module_& module) {
       .value("NEITHER", Prefer::Neither)
       .value("OWN", Prefer::Own)
       .value("STOCK", Prefer::Stock)
-      .value("SAFETENSORS", Prefer::Safetensors);
+      .value("SAFETENSORS", Prefer::Safetensors)
+      .value("CHECKPOINT", Prefer::Checkpoint);
+  nb::class_<StepChoice>(module, "StepChoice")
+      .def_static("unstated", [] { return StepChoice{}; })
+      .def_static("latest", [] { return StepChoice{StepChoice::Kind::Latest}; })
+      .def_static("best", [] { return StepChoice{StepChoice::Kind::Best}; })
+      .def_static("numbered",
+                  [](std::int64_t step) { return StepChoice{StepChoice::Kind::Numbered, step}; });
   bind_match_options(module);
   nb::class_<Checkpoint> checkpoint(module, "Checkpoint");
   bind_optimizers(checkpoint);
   checkpoint
       .def(
           "__init__",
-          [](Checkpoint* self, Session& session, Store& store, Prefer prefer) {
-            new (self)
-                Checkpoint(store, without_gil([&] { return survey(session, store, prefer); }));
+          [](Checkpoint* self, Session& session, Store& store, Prefer prefer,
+             const std::optional<StepChoice>& step) {
+            new (self) Checkpoint(store, without_gil([&] {
+                                    return step ? survey_path(session, store, *step, prefer)
+                                                : survey(session, store, prefer);
+                                  }));
           },
-          nb::keep_alive<1, 3>())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 3>())
+      .def_prop_ro("path", [](const Checkpoint& self) { return to_bytes(self.path()); })
       .def_prop_ro("has_rival", &Checkpoint::has_rival)
       .def_prop_ro("may_have_opaque_pieces", &Checkpoint::may_have_opaque_pieces)
       .def("entry_names",

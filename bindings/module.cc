@@ -12,6 +12,7 @@
 #include "group/session.h"
 #include "group/thread_group.h"
 #include "load.h"
+#include "manager.h"
 #include "plan/wrappers.h"
 #include "python_group.h"
 #include "save.h"
@@ -20,10 +21,6 @@
 
 namespace shardkeep::bindings {
 namespace {
-
-bool is_damage(const Error& error) {
-  return error.cause() == Cause::Damaged || error.cause() == Cause::NotFound;
-}
 
 void bind_errors(const nb::module_& module) {
   const nb::object type = nb::steal(PyErr_NewException("shardkeep._core.Error", nullptr, nullptr));
@@ -35,7 +32,7 @@ void bind_errors(const nb::module_& module) {
         } catch (const Error& error) {
           const nb::handle kind(static_cast<PyObject*>(python_type));
           const nb::object raised = kind(to_text(error.what()));
-          raised.attr("is_damage") = is_damage(error);
+          raised.attr("cause") = error.cause();
           PyErr_SetObject(kind.ptr(), raised.ptr());
         }
       },
@@ -159,16 +156,14 @@ void bind_seams(const nb::module_& module) {
       .def("ignore_interrupts", &Session::ignore_interrupts)
       .def("warn", &Session::warn)
       .def("take_warnings", [](Session& self) { return to_texts(self.take_warnings()); })
-      .def("finish",
-           [](Session& self) {
-             const Traffic traffic = without_gil([&] { return self.finish(); });
-             return std::pair(traffic.bytes, traffic.slowest_rank);
-           })
+      .def("finish", &Session::finish, NoGil())
       .def("leave", &Session::leave)
-      .def("abandon", [](Session& self, const std::string& cause, bool is_damaged) {
-        const Error own(cause, is_damaged ? Cause::Damaged : Cause::Other);
+      .def("skip",
+           [](Session& self, const std::string& what) { return to_text(self.skip(what).what()); })
+      .def("abandon", [](Session& self, const std::string& message, Cause cause) {
+        const Error own(message, cause);
         const Error first = without_gil([&] { return self.abandon(own); });
-        return nb::make_tuple(to_text(first.what()), is_damage(first));
+        return nb::make_tuple(to_text(first.what()), first.cause());
       });
 }
 
@@ -193,6 +188,7 @@ NB_MODULE(_core, module) {
   bindings::bind_store(module);
   bindings::bind_save(module);
   bindings::bind_load(module);
+  bindings::bind_manager(module);
   bindings::bind_tools(module);
   module.def("fail_at_exit", bindings::fail_at_exit);
   module.attr("PIECE_BYTES") = limits::kPieceBytes;

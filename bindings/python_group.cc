@@ -21,6 +21,11 @@ class PythonLink final : public Link {
     await(link_->attr("exchange")(to_python(send), to_python(receive)), poll);
   }
 
+  void close(const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    await(link_->attr("close")(), poll);
+  }
+
  private:
   Held link_;
 };

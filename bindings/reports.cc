@@ -117,16 +117,19 @@ nb::object report(const Inspection& found) {
                   })}});
 }
 
-nb::object report(const std::vector<RunStep>& steps) {
-  return each(steps, [](const RunStep& one) {
+nb::object report(const RunListing& run) {
+  const auto describe = [](const RunListing::Entry& one) {
+    const std::chrono::duration<double> saved_at = std::chrono::microseconds(one.step.time);
     return record({{"step", one.step.number},
                    {"directory", one.directory},
-                   {"state", word(one.step.kind, {"unfinished", "damaged", "unmanaged", "committed",
-                                                  "linked", "misplaced"})},
+                   {"state", std::string(one.step.state())},
+                   {"pinned", one.step.is_pinned},
                    {"metric", one.step.metric},
-                   {"saved_at", time_of(one.id)},
+                   {"saved_at", only_if(one.step.time > 0, saved_at.count())},
                    {"bytes", only_if(one.bytes > 0, one.bytes)}});
-  });
+  };
+  return record(
+      {{"steps", each(run.entries, describe)}, {"latest", run.latest}, {"best", run.best}});
 }
 
 nb::object report(const Verification& found) {

@@ -8,12 +8,13 @@
 #include "tools/gc.h"
 #include "tools/inspect.h"
 #include "tools/repair.h"
+#include "tools/run_steps.h"
 #include "tools/verify.h"
 
 namespace shardkeep::bindings {
 
 nb::object report(const Inspection& found);
-nb::object report(const std::vector<RunStep>& steps);
+nb::object report(const RunListing& run);
 nb::object report(const Verification& found);
 nb::object report(const Comparison& found);
 nb::object report(const Conversion& done);

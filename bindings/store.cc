@@ -117,6 +117,13 @@ void bind_store(const nb::module_& module) {
       .value("OTHER", Cause::Other)
       .value("NOT_FOUND", Cause::NotFound)
       .value("ALREADY_EXISTS", Cause::AlreadyExists)
+      .value("NOT_A_DIRECTORY", Cause::NotADirectory)
+      .value("DAMAGED", Cause::Damaged)
+      .value("TIMED_OUT", Cause::TimedOut)
+      .value("UNSUPPORTED", Cause::Unsupported)
+      .value("UNFINISHED", Cause::Unfinished)
+      .value("NO_CHECKPOINT", Cause::NoCheckpoint)
+      .value("STEP_DELETED", Cause::StepDeleted)
       .value("STALE", Cause::Stale)
       .value("TRANSIENT", Cause::Transient)
       .value("UNREACHABLE", Cause::Unreachable);

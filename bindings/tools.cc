@@ -24,6 +24,11 @@ class Tools {
   nb::object run_on(auto tool, Store& store, const auto&... arguments) {
     return report(without_gil([&] { return tool(context_, store, arguments...); }));
   }
+  [[nodiscard]] const ToolContext& context() const { return context_; }
+  /// For a step of a run, which is the checkpoint even if a model was exported into its directory.
+  void prefer_checkpoint() {
+    if (context_.prefer == Prefer::Neither) context_.prefer = Prefer::Checkpoint;
+  }
 
  private:
   Progress progress_;
@@ -74,6 +79,24 @@ void bind_tools(nb::module_& module) {
           },
           arg(), arg().none(), arg(), arg())
       .def("list_run", [](Tools& self, Store& root) { return self.run_on(list_run, root); })
+      .def(
+          "choose_step",
+          [](Tools& self, const Stores& roots, const StepChoice& choice) {
+            const std::string name = choose_step(self.context(), roots, choice);
+            if (!name.empty()) self.prefer_checkpoint();
+            return name;
+          },
+          NoGil())
+      .def(
+          "pin_steps",
+          [](Tools& self, const Stores& roots, const std::vector<std::int64_t>& steps,
+             bool is_pinned) { pin_steps(self.context(), roots, steps, is_pinned); },
+          NoGil())
+      .def(
+          "delete_steps",
+          [](Tools& self, const Stores& roots, const std::vector<std::int64_t>& steps,
+             bool has_all_hosts) { delete_steps(self.context(), roots, steps, has_all_hosts); },
+          NoGil())
       .def("verify", [](Tools& self, const Stores& parts,
                         bool requires_finite) { return self.run(verify, parts, requires_finite); })
       .def("diff",

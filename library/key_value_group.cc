@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <map>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -82,10 +83,11 @@ class KeyValueGroup final : public Group {
     });
   }
 
-  /// Only a manager's schedule claims keys, and the library has no manager.
-  std::string claim(const std::string& /*key*/, const std::string& /*value*/,
+  std::string claim(const std::string& key, const std::string& value,
                     const Poll& /*poll*/) override {
-    throw Error("a KeyValueStore cannot claim a key", Cause::Unsupported);
+    std::string held;
+    use_store([&] { held = store_->set_if_absent(kPrefix + key, value); });
+    return held;
   }
 
   std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds /*timeout*/,
@@ -96,7 +98,8 @@ class KeyValueGroup final : public Group {
  private:
   static constexpr const char* kPrefix = "shardkeep/";
 
-  static void use_store(const std::function<void()>& work) {
+  void use_store(const std::function<void()>& work) {
+    const std::scoped_lock lock(mutex_);
     try {
       work();
     } catch (const std::exception& error) {
@@ -107,6 +110,7 @@ class KeyValueGroup final : public Group {
   int rank_;
   int size_;
   std::shared_ptr<KeyValueStore> store_;
+  std::mutex mutex_;  // a manager saves on a thread of its own
 };
 
 }  // namespace

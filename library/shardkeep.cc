@@ -1,8 +1,10 @@
 #include "shardkeep/shardkeep.h"
 
+#include "collective.h"
 #include "describe.h"
 #include "engine/checkpoint.h"
 #include "engine/save.h"
+#include "manager/step_choice.h"
 #include "member.h"
 #include "store/directory_store.h"
 
@@ -19,54 +21,76 @@ void require_elements(Session& session, Checkpoint& checkpoint, const Destinatio
   }
 }
 
+void require_local(const std::string& path) {
+  if (path.empty()) fail("the path is empty");
+  if (path.find('\0') != std::string::npos) fail("the path has a null character");
+  if (path.front() == '~') fail("only a shell expands ~; spell the directory out");
+  if (const auto end = path.find("://"); end != std::string::npos && path.find('/') > end) {
+    fail("only the Python package reaches URLs; mount the bucket, and pass that directory");
+  }
+}
+
 }  // namespace
 
-/// One public call. Bad arguments are found once the ranks have met, so that all hear of them.
-class Collective {
- public:
-  using Work = std::function<void(Session&, Store&)>;
+Group& Collective::group_of(const Rank& rank) { return *rank.member_->group; }
 
-  static std::shared_ptr<PlanCache> plans_of(const Rank& rank) { return rank.member_->plans; }
+std::shared_ptr<PlanCache> Collective::plans_of(const Rank& rank) { return rank.member_->plans; }
 
-  static Report run(const char* verb, const std::filesystem::path& path, const Rank& rank,
-                    const Options& options, const Work& work) {
-    std::error_code ignored;  // the Store names what is wrong with the place
-    const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
-    std::string root = std::filesystem::weakly_canonical(absolute, ignored);
-    if (root.empty()) root = absolute;
-    while (root.size() > 1 && root.back() == '/') root.pop_back();
+SessionOptions Collective::session_options(const Options& options) {
+  if (options.timeout.count() <= 0) return {};  // which is refused once the ranks have met
+  return {.timeout = std::min<std::chrono::milliseconds>(options.timeout, std::chrono::years(3))};
+}
 
-    const bool has_timeout = options.timeout.count() > 0;
-    SessionOptions limit;
-    if (has_timeout) {
-      limit.timeout = std::min<std::chrono::milliseconds>(options.timeout, std::chrono::years(3));
-    }
-    std::unique_ptr<Store> store;  // outlives the session, which may take back a failed save
-    Session session(*rank.member_->group, {verb, path, root}, limit);
-    try {
-      const Traffic traffic = session.run([&] {
-        if (!has_timeout) fail("the timeout must be positive");
-        if (options.memory <= 0) fail("the memory must be a positive number of bytes");
-        require_local(path);
-        store = make_directory_store(root);
-        work(session, *store);
-      });
-      return {traffic.bytes, session.take_warnings()};
-    } catch (const Error& error) {
-      throw CheckpointError(error.what());
-    }
+Report Collective::run(const char* verb, const std::filesystem::path& path, const Rank& rank,
+                       const Options& options, const Work& work) {
+  std::error_code ignored;  // the Store names what is wrong with the place
+  const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
+  std::string root = std::filesystem::weakly_canonical(absolute, ignored);
+  if (root.empty()) root = absolute;
+  while (root.size() > 1 && root.back() == '/') root.pop_back();
+
+  std::unique_ptr<Store> store;  // outlives the session, which may take back a failed save
+  Session session(group_of(rank), {verb, path, root}, session_options(options));
+  try {
+    const Traffic traffic = session.run([&] {
+      if (options.timeout.count() <= 0) fail("the timeout must be positive");
+      if (options.memory <= 0) fail("the memory must be a positive number of bytes");
+      require_local(path);
+      store = make_directory_store(root);
+      work(session, *store);
+    });
+    return {traffic.bytes, session.take_warnings()};
+  } catch (const Error& error) {
+    throw CheckpointError(error.what());
   }
+}
 
- private:
-  static void require_local(const std::string& path) {
-    if (path.empty()) fail("the path is empty");
-    if (path.find('\0') != std::string::npos) fail("the path has a null character");
-    if (path.front() == '~') fail("only a shell expands ~; spell the directory out");
-    if (const auto end = path.find("://"); end != std::string::npos && path.find('/') > end) {
-      fail("only the Python package reaches URLs; mount the bucket, and pass that directory");
-    }
+std::int64_t fill_tensors(Session& session, Store& store, Survey found, const Tensors& into,
+                          const Options& options) {
+  const State target = state_of(into, true);
+  Checkpoint checkpoint(store, std::move(found));
+  Verdict verdict;
+  const std::vector<ResultNode> matched = checkpoint.match(session, target,
+                                                           {.ignores_missing = true,
+                                                            .ignores_unexpected = true,
+                                                            .cast = options.cast,
+                                                            .from_rank = options.from_rank},
+                                                           verdict);
+  if (!verdict.missing.empty()) {
+    fail("the checkpoint lacks ", short_list(verdict.missing), "; list() gives the saved names");
   }
-};
+  session.warn(verdict.warnings);
+
+  Destinations destinations;
+  for (const ResultNode& one : matched) {
+    if (one.node.kind != NodeKind::Tensor || !one.in_place) continue;
+    destinations.arrays.push_back(target.arrays[target.nodes[one.target].array]);
+    destinations.sources.push_back(one.node.array);
+  }
+  require_elements(session, checkpoint, destinations, options.memory);
+  checkpoint.read(session, destinations, nullptr, options.memory);
+  return checkpoint.finish_checks(session, options.memory);
+}
 
 Report save(const std::filesystem::path& path, const Tensors& tensors, const Rank& rank,
             const Options& options) {
@@ -82,29 +106,8 @@ Report load(const std::filesystem::path& path, const Tensors& into, const Rank& 
             const Options& options) {
   std::int64_t unverified = 0;
   Report report = Collective::run("load", path, rank, options, [&](Session& session, Store& store) {
-    const State target = state_of(into, true);
-    Checkpoint checkpoint(store, survey(session, store, Prefer::Neither));
-    Verdict verdict;
-    const std::vector<ResultNode> matched = checkpoint.match(session, target,
-                                                             {.ignores_missing = true,
-                                                              .ignores_unexpected = true,
-                                                              .cast = options.cast,
-                                                              .from_rank = options.from_rank},
-                                                             verdict);
-    if (!verdict.missing.empty()) {
-      fail("the checkpoint lacks ", short_list(verdict.missing), "; list() gives the saved names");
-    }
-    session.warn(verdict.warnings);
-
-    Destinations destinations;
-    for (const ResultNode& one : matched) {
-      if (one.node.kind != NodeKind::Tensor || !one.in_place) continue;
-      destinations.arrays.push_back(target.arrays[target.nodes[one.target].array]);
-      destinations.sources.push_back(one.node.array);
-    }
-    require_elements(session, checkpoint, destinations, options.memory);
-    checkpoint.read(session, destinations, nullptr, options.memory);
-    unverified = checkpoint.finish_checks(session, options.memory);
+    unverified = fill_tensors(session, store, survey_path(session, store, {}, Prefer::Neither),
+                              into, options);
   });
   report.unverified_bytes = unverified;
   return report;
@@ -113,7 +116,7 @@ Report load(const std::filesystem::path& path, const Tensors& into, const Rank& 
 Tensors list(const std::filesystem::path& path, const Rank& rank, const Options& options) {
   Tensors tensors;
   Collective::run("list", path, rank, options, [&](Session& session, Store& store) {
-    const Checkpoint checkpoint(store, survey(session, store, Prefer::Neither));
+    const Checkpoint checkpoint(store, survey_path(session, store, {}, Prefer::Neither));
     const Manifest& manifest = checkpoint.manifest();
     for (int number = 0; number < std::ssize(manifest.nodes); ++number) {
       const Node& node = manifest.nodes[number];

@@ -135,9 +135,24 @@ inline constexpr std::size_t kListedValueBytes = 120;
 inline constexpr std::int64_t kShownElements = 64;
 inline constexpr std::int64_t kListedElements = 4;
 
+// A manager's run.
+inline constexpr std::size_t kUnindexedSteps = 16;  // a longer run has an index of its steps
+inline constexpr std::int64_t kStepIndexBytes = kGiB;
+inline constexpr int kOvertakenLoads = 8;  // in a row, before a restore gives up
+inline constexpr int kSearchDepth = 3;     // folders below a root that is taken for a new one
+inline constexpr std::chrono::milliseconds kQueuePollInterval{2};
+inline constexpr std::chrono::seconds kFollowInterval{5};  // between two listings, at most
+
+// After a signal.
+inline constexpr std::chrono::milliseconds kWatchdogTick{20};
+inline constexpr std::chrono::seconds kReaderGrace{5};  // to show that it trains, by a first step
+inline constexpr std::chrono::seconds kHeartbeatInterval{1};
+inline constexpr std::chrono::seconds kLongestSilence{20};  // of a rank that is still alive
+
 // Control messages and waits.
 inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store hangs up at 8 MiB
 inline constexpr std::int64_t kMessageParts = 4096;          // each of that size
+inline constexpr std::size_t kFailureBytes = kMiB;           // of a message that tells of one
 inline constexpr std::chrono::seconds kDefaultTimeout{1800};
 inline constexpr int kHeartbeatsPerTimeout = 8;  // of a call that waits while there is progress
 inline constexpr std::chrono::microseconds kShortestSleep{50};

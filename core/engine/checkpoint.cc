@@ -86,11 +86,12 @@ bool is_replaced(Store& store, const std::string& id) {
 }  // namespace
 
 Checkpoint::Checkpoint(Store& store, Survey found)
-    : store_(&store),
+    : step_directory_(std::move(found.step_directory)),
+      store_(step_directory_ ? step_directory_.get() : &store),
       manifest_(std::move(found.manifest)),
       availability_(std::move(found.availability)),
       has_rival_(found.has_rival),
-      locator_(store, manifest_, availability_) {}
+      locator_(*store_, manifest_, availability_) {}
 
 std::string Checkpoint::present_to_planner(const Session& session, bool with_containers) {
   if (!manifest_.stock_index.empty()) return manifest_.stock_index;
@@ -204,7 +205,13 @@ void Checkpoint::with_reader(Session& session, std::int64_t memory,
     const bool may_be_gone = error.cause() == Cause::NotFound ||
                              (error.cause() == Cause::Damaged && availability_.has_spares());
     if (may_be_gone && is_replaceable && is_replaced(*store_, manifest_.id)) {
-      fail("a newer save replaced the checkpoint while it was being read; load it again");
+      throw Error("a newer save replaced the checkpoint while it was being read; load it again",
+                  Cause::Stale);
+    }
+    if (may_be_gone && is_replaceable && step_directory_ &&
+        list_checkpoint(*store_).manifest_ids.empty()) {
+      throw Error("the step was deleted while it was being read; load it again",
+                  Cause::StepDeleted);
     }
     throw;
   }

@@ -44,6 +44,8 @@ class Checkpoint {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
   [[nodiscard]] bool has_rival() const { return has_rival_; }
+  /// Where it lies, which is a step's directory if the path was a run's root.
+  [[nodiscard]] std::string path() const { return store_->path_of(""); }
   /// Whether any rank has it.
   [[nodiscard]] bool has_file(int file) const { return !locator_.is_lost(file); }
   /// Of a piece that has been read, or that find_opaque() has looked at.
@@ -97,6 +99,7 @@ class Checkpoint {
                                            const std::vector<int>& sources) const;
   [[nodiscard]] std::string assemble_item(PieceId id, std::vector<std::string> parts);
 
+  std::shared_ptr<Store> step_directory_;
   Store* store_;
   Manifest manifest_;
   Availability availability_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/contains.h"
 #include "base/error.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
@@ -14,8 +15,33 @@ namespace {
        ") stands; give each job a path of its own");
 }
 
+void require_no_later_save(Store& store, const Listing& listing, const std::string& id) {
+  if (const auto successor = find_newest_manifest(store, listing, id)) {
+    fail_for_successor(successor->id);
+  }
+  // The scratch files of a save have ids just above its own.
+  const std::string highest = listing.highest_id();
+  if (highest > id && (contains(listing.data_ids, highest) ||
+                       time_of_save(highest) > time_of_save(id) + std::chrono::microseconds(1))) {
+    fail("another job saved to this path at the same time, or is doing so (save ", highest,
+         "); give each job a path of its own");
+  }
+}
+
+/// The id of a scratch file that goes with save `id`. It sorts above that, so that the save's own
+/// clean-up, which may be running in another job, spares it.
+std::string scratch_id_above(const Session& session, const std::string& id) {
+  return make_save_id(id, {}, session.clock().random());
+}
+
+/// The manifest appears whole or not at all, wherever the storage can see to that.
 void write_manifest(const Session& session, Store& store, const StoredManifest& manifest) {
   const std::string name = manifest_name(manifest.id);
+  if (store.traits().can_rename) {
+    store.replace(name, scratch_name(scratch_id_above(session, manifest.id)),
+                  bytes_of(manifest.text));
+    return;
+  }
   try {
     write_file(store, name, bytes_of(manifest.text));
   } catch (const Error& error) {
@@ -26,6 +52,52 @@ void write_manifest(const Session& session, Store& store, const StoredManifest& 
       return read_file(store, name, limits::kManifestBytes) == manifest.text;
     });
     sync_manifest(store, manifest.id);
+  }
+}
+
+void fill_draft(Store& store, const Commit& commit) {
+  const StoredManifest& manifest = commit.manifest;
+  try {
+    commit.draft->append(bytes_of(manifest.text));
+    commit.draft->close();
+    require_kept(store, scratch_name(manifest.id), std::ssize(manifest.text));
+  } catch (const Error&) {
+    require_no_later_save(store, list_checkpoint(store), manifest.id);  // it deletes the draft
+    throw;
+  }
+}
+
+void rename_draft(const Session& session, Store& store, const StoredManifest& manifest) {
+  const std::string name = manifest_name(manifest.id);
+  try {
+    store.rename(scratch_name(manifest.id), name);
+  } catch (const Error& error) {
+    if (error.cause() == Cause::Unsupported) {  // a bucket underneath, by some other mount
+      write_manifest(session, store, manifest);
+      discard_draft(store, manifest.id);
+      return;
+    }
+    // NFS can report a failure for a rename that it has made.
+    if (error.cause() != Cause::NotFound ||
+        !contains(list_checkpoint(store).manifest_ids, manifest.id)) {
+      throw;
+    }
+    store.sync("");
+  }
+}
+
+/// On rank 0: the one step that makes the save the directory's checkpoint.
+void commit_manifest(Session& session, Store& store, const Commit& commit) {
+  if (commit.draft) fill_draft(store, commit);
+  const Listing listing = list_checkpoint(store);
+  require_no_later_save(store, listing, commit.manifest.id);
+  mark_cleanup(store, listing, commit.manifest.id);
+  session.poll()();
+  session.allow_commit();
+  if (commit.draft) {
+    rename_draft(session, store, commit.manifest);
+  } else {
+    write_manifest(session, store, commit.manifest);
   }
 }
 
@@ -47,12 +119,80 @@ void restore_dcp_index(const Session& session, Store& store, StoredManifest winn
   for (int attempt = 0; attempt < limits::kSurveyAttempts; ++attempt) {
     const Manifest manifest = decode_manifest(winner.text);
     sync_manifest(store, winner.id);
-    // The scratch name sorts above the winner, whose clean-up therefore spares it.
-    write_dcp_index(store, make_save_id(winner.id, {}, session.clock().random()),
-                    build_dcp_index(manifest).pickle);
+    write_dcp_index(store, scratch_id_above(session, winner.id), build_dcp_index(manifest).pickle);
     auto next = find_successor(store, winner.id);
     if (!next) return;
     winner = std::move(*next);
+  }
+}
+
+/// Points .metadata at the commit, and throws if another job's has overtaken it.
+void publish_dcp_index(const Session& session, Store& store, const Commit& commit) {
+  const std::string& id = commit.manifest.id;
+  // Hosts that share a directory, but not rank 0's, may both get here.
+  write_dcp_index(store, scratch_id_above(session, id), commit.dcp_index());
+  if (const auto winner = find_successor(store, id)) {
+    restore_dcp_index(session, store, *winner);
+    fail_for_successor(winner->id);
+  }
+}
+
+/// Returns whether this rank wrote the manifest.
+bool publish(Session& session, Store& store, const Commit& commit) {
+  if (session.rank() == 0) commit_manifest(session, store, commit);
+  session.barrier();
+  // No cache can hold this name as missing, for nobody has ever asked for it. So if it is absent,
+  // this directory is not the one that rank 0 sees.
+  const std::string& id = commit.manifest.id;
+  const bool is_private =
+      session.rank() != 0 && commit.is_leader && !open_if_present(store, manifest_name(id));
+  std::string text = session.offer(commit.manifest.text, is_private);
+  if (is_private) {
+    mark_cleanup(store, list_checkpoint(store), id);
+    write_manifest(session, store, {id, std::move(text)});
+  }
+  if (session.rank() != 0 && !is_private) return false;
+  publish_dcp_index(session, store, commit);
+  return true;
+}
+
+}  // namespace
+
+std::shared_ptr<FileWriter> open_draft(Store& store, const std::string& id) {
+  const Store::Traits traits = store.traits();
+  return traits.can_rename && !traits.is_bucket ? store.create(scratch_name(id), {}) : nullptr;
+}
+
+void discard_draft(Store& store, const std::string& id) {
+  if (!store.traits().is_bucket) store.remove(scratch_name(id));
+}
+
+void mark_cleanup(Store& store, const Listing& listing, const std::string& id) {
+  const auto has_other = [&](const std::vector<std::string>& ids) {
+    return std::ranges::any_of(ids, [&](const std::string& other) { return other != id; });
+  };
+  if (!has_other(listing.manifest_ids) && !has_other(listing.data_ids) &&
+      listing.stock_data.empty() && !store.traits().writes_in_place())
+    return;
+  try {
+    store.create(cleanup_marker_name(id), {})->close();
+  } catch (const Error& error) {
+    if (error.cause() != Cause::AlreadyExists) throw;  // a host that shares the directory was first
+    store.sync("");
+  }
+}
+
+void adopt_commit(const Session& session, Store& store, const Commit& commit) {
+  const StoredManifest& manifest = commit.manifest;
+  const Listing listing = list_checkpoint(store);
+  if (contains(listing.manifest_ids, manifest.id)) {
+    sync_manifest(store, manifest.id);
+  } else {
+    mark_cleanup(store, listing, manifest.id);
+    write_manifest(session, store, manifest);
+  }
+  if (DcpIndexes::read(store, listing).owner != manifest.id) {
+    publish_dcp_index(session, store, commit);
   }
 }
 
@@ -88,36 +228,15 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
     for_each_request(store, commit.stock_data.size(),
                      [&](std::size_t i) { store.remove(commit.stock_data[i]); });
   });
+  for (const std::string& marked : listing.cleanup_marker_ids) {
+    if (marked > id || !warnings.empty()) continue;
+    succeeds([&] {  // where nothing can be deleted, a first save need not warn of it
+      store.remove(cleanup_marker_name(marked));
+      store.sync("");
+    });
+  }
   return warnings;
 }
-
-/// Returns whether this rank wrote the manifest.
-bool publish(Session& session, Store& store, const Commit& commit) {
-  StoredManifest manifest = commit.manifest;
-  if (session.rank() == 0) {
-    require_no_successor(store, manifest.id);
-    session.poll()();
-    session.allow_commit();
-    write_manifest(session, store, manifest);  // the commit
-  }
-  session.barrier();
-  // No cache can hold this name as missing, for nobody has ever asked for it. So if it is absent,
-  // this directory is not the one that rank 0 sees.
-  const bool is_private = session.rank() != 0 && commit.is_leader &&
-                          !open_if_present(store, manifest_name(manifest.id));
-  manifest.text = session.offer(std::move(manifest.text), is_private);
-  if (is_private) write_manifest(session, store, manifest);
-  if (session.rank() != 0 && !is_private) return false;
-  // Hosts that share a directory, but not rank 0's, may both get here.
-  write_dcp_index(store, redraw_save_id(manifest.id, session.clock().random()), commit.dcp_index());
-  if (const auto winner = find_successor(store, manifest.id)) {
-    restore_dcp_index(session, store, *winner);
-    fail_for_successor(winner->id);
-  }
-  return true;
-}
-
-}  // namespace
 
 void sync_manifest(Store& store, const std::string& id) {
   store.sync(manifest_name(id));
@@ -143,6 +262,10 @@ void remove_data_directory(Store& store, const std::string& id) {
 
 void require_no_successor(Store& store, const std::string& id) {
   if (const auto successor = find_successor(store, id)) fail_for_successor(successor->id);
+}
+
+void require_no_later_save(Store& store, const std::string& id) {
+  require_no_later_save(store, list_checkpoint(store), id);
 }
 
 bool commit(Session& session, Store& store, const Commit& commit) {

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/contains.h"
 #include "base/limits.h"
+#include "foreign/model_folder.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
 #include "format/whole_files.h"
@@ -44,6 +46,22 @@ std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& 
   return std::nullopt;
 }
 
+std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
+                               const std::string& published) {
+  const auto is_unexplained = [&](const Listing& seen, const std::string& id) {
+    return id < newest.id && contains(seen.manifest_ids, id) && contains(seen.data_ids, id) &&
+           contains(seen.manifest_ids, newest.id) && !seen.is_under_way(newest.id);
+  };
+  for (const std::string& id : listing.manifest_ids) {
+    if (!is_unexplained(listing, id)) continue;
+    // The first release had no markers. But once it had returned, .metadata named its save.
+    if (id != published && !summarize_manifest(newest.text).marks_cleanup) continue;
+    // A listing is no snapshot, and may have missed a marker that was just being written.
+    if (is_unexplained(list_checkpoint(store), id)) return id;
+  }
+  return "";
+}
+
 DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
   DcpIndexes indexes;
   for (const std::string& name : listing.dcp_indexes) {
@@ -60,9 +78,18 @@ DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
 Predecessors Predecessors::in(Store& store) {
   const Listing listing = list_checkpoint(store);
   Predecessors found{listing.highest_id(), {}, {}};
-  for (const auto& [name, fingerprint] : DcpIndexes::read(store, listing).stock)
-    found.stock_indexes.push_back(fingerprint);
+  const DcpIndexes indexes = DcpIndexes::read(store, listing);
+  for (const auto& [name, fingerprint] : indexes.stock) found.stock_indexes.push_back(fingerprint);
   if (!found.stock_indexes.empty()) found.stock_data = listing.stock_data;
+  found.model_file = standard_model_file(listing.others);
+
+  Leftovers& leftovers = found.leftovers;
+  std::ranges::copy_if(listing.data_ids, std::back_inserter(leftovers.uncommitted),
+                       [&](const std::string& id) {
+                         return !contains(listing.manifest_ids, id) && id != indexes.owner;
+                       });
+  if (!listing.manifest_ids.empty()) leftovers.last_commit = listing.manifest_ids.front();
+  leftovers.is_cleanup_due = listing.is_under_way(leftovers.last_commit);
   return found;
 }
 

@@ -43,6 +43,12 @@ inline std::optional<StoredManifest> find_successor(Store& store, const std::str
   return find_newest_manifest(store, list_checkpoint(store), id);
 }
 
+/// An earlier checkpoint that has been copied back beside `newest`, as a backup would be; empty if
+/// there is none. One that `newest` has yet to delete does not count, as a marker tells of that.
+/// `published` is the save that .metadata names.
+std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
+                               const std::string& published);
+
 /// The DCP indexes in a directory.
 struct DcpIndexes {
   /// The save that .metadata belongs to, if shardkeep wrote it.
@@ -53,15 +59,33 @@ struct DcpIndexes {
   static DcpIndexes read(Store& store, const Listing& listing);
 };
 
+/// The traces of interrupted saves in a directory.
+struct Leftovers {
+  /// Saves that have files here, and no sign of a commit.
+  std::vector<std::string> uncommitted;
+  /// The highest manifest, whole or not, and whether its save has yet to clean up.
+  std::string last_commit;
+  bool is_cleanup_due = false;
+
+  static auto fields(auto& self) {
+    return std::tie(self.uncommitted, self.last_commit, self.is_cleanup_due);
+  }
+};
+
 /// What a save finds in its directory.
 struct Predecessors {
   std::string highest_id;
   /// The fingerprints of stock DCP's indexes, and the data files that go when those are replaced.
   std::vector<std::string> stock_indexes;
   std::vector<std::string> stock_data;
+  Leftovers leftovers = {};
+  /// A file that transformers would take for the folder's model, if there is one.
+  std::string model_file = {};
 
   static Predecessors in(Store& store);
-  static auto fields(auto& self) { return std::tie(self.highest_id, self.stock_indexes); }
+  static auto fields(auto& self) {
+    return std::tie(self.highest_id, self.stock_indexes, self.leftovers, self.model_file);
+  }
 };
 
 }  // namespace shardkeep

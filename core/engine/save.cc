@@ -4,6 +4,7 @@
 #include <set>
 
 #include "engine/audit.h"
+#include "engine/reclaim.h"
 #include "engine/replicas.h"
 #include "engine/second_copy.h"
 #include "engine/store_scope.h"
@@ -18,8 +19,12 @@ struct Succession {
   std::string id;
   std::vector<std::string> stock_indexes;
   int copies = 1;
+  Reclaim reclaim = {};
+  std::string model_file = {};
 
-  static auto fields(auto& self) { return std::tie(self.id, self.stock_indexes, self.copies); }
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.stock_indexes, self.copies, self.reclaim, self.model_file);
+  }
 };
 
 Lanes lanes_for(const Store& store, int threads, std::int64_t store_bytes) {
@@ -84,10 +89,10 @@ void Save::finish_snapshot() {
   if (snapshot_) snapshot_->finish(session_->poll());
 }
 
-SaveResult Save::write_and_commit() {
+SaveResult Save::write_and_commit(const StepStamp& stamp) {
   const StoreScope scope(*session_, *store_);
   try {
-    open_directory();
+    open_directory(stamp);
     write();
     commit_.dcp_index = [&] {
       return index_builder_ ? dcp_index().pickle : build_dcp_index(*manifest_).pickle;
@@ -96,12 +101,12 @@ SaveResult Save::write_and_commit() {
   } catch (const Error& error) {
     // A later save deletes the files of this one, finished or not.
     const std::string& id = commit_.manifest.id;
-    if (error.cause() == Cause::NotFound && !id.empty()) require_no_successor(*store_, id);
+    if (error.cause() == Cause::NotFound && !id.empty()) require_no_later_save(*store_, id);
     throw;
   }
 }
 
-void Save::open_directory() {
+void Save::open_directory(const StepStamp& stamp) {
   session_->enter("opening the directory");
   if (store_->identity().empty()) store_->make_directory("");
   commit_.is_leader = Leadership::elect(*session_, *store_).is_leader;
@@ -116,27 +121,55 @@ void Save::open_directory() {
     commit_.stock_data = own.stock_data;
   }
   Succession all = session_->exchange(own, [&](const auto& found) {
-    std::string highest;
+    std::string highest = stamp.after_id;
     std::set<std::string> indexes;
+    std::vector<Leftovers> leftovers;
+    std::string model_file;
     for (const Predecessors& one : found) {
       highest = std::max(highest, one.highest_id);
       indexes.insert(one.stock_indexes.begin(), one.stock_indexes.end());
+      leftovers.push_back(one.leftovers);
+      model_file = std::max(model_file, one.model_file);
     }
     Clock& clock = session_->clock();
-    return Succession{make_save_id(highest, clock.unix_time(), clock.random()),
+    commit_.manifest.id = make_save_id(highest, clock.unix_time(), clock.random());
+    // Before any rank knows the id, and so before any data.
+    commit_.draft = open_draft(*store_, commit_.manifest.id);
+    session_->on_failure([store = store_, id = commit_.manifest.id] { discard_draft(*store, id); });
+    return Succession{commit_.manifest.id,
                       {indexes.begin(), indexes.end()},
-                      options_.copies};
+                      options_.copies,
+                      store_->traits().is_bucket ? Reclaim{} : Reclaim::of(leftovers),
+                      model_file};
   });
   commit_.manifest.id = manifest_->id = all.id;
   manifest_->replaces = std::move(all.stock_indexes);
   manifest_->copies = all.copies;
-  manifest_->label = options_.label;
+  manifest_->label = stamp.label;
+  manifest_->is_converted = options_.is_converted;
   manifest_->storage_meta = options_.storage_meta;
+  if (!all.model_file.empty() && !stamp.label && !options_.storage_meta) {
+    session_->warn(
+        {concat("the folder also holds ", all.model_file,
+                R"(, so a load has to choose this checkpoint with prefer="shardkeep")")});
+  }
+  discard_on_failure({});
+  reclaim_room(*session_, *store_, all.reclaim, commit_.is_leader, all.id);
 }
 
 const DcpIndex& Save::dcp_index() {
   index_builder_->wait(session_->poll());
   return dcp_index_;
+}
+
+void Save::discard_on_failure(std::vector<int> copies) {
+  const int rank = session_->rank();
+  std::vector<int> files = std::move(copies);
+  std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
+  session_->on_failure([store = store_, id = manifest_->id, files, rank] {
+    discard_data(*store, id, files);
+    if (rank == 0) discard_draft(*store, id);
+  });
 }
 
 void Save::write() {
@@ -146,13 +179,7 @@ void Save::write() {
       dcp_index_ = build_dcp_index(*manifest_);
     });
   }
-  const auto discard_on_failure = [&](std::vector<int> files) {
-    std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
-    session_->on_failure(
-        [store = store_, id = manifest_->id, files] { discard_data(*store, id, files); });
-  };
   session_->enter("writing data");
-  discard_on_failure({});
   const auto written = write_data(*session_, *store_, *manifest_, agenda_, stager_, store_bytes());
 
   const bool makes_copies = manifest_->copies > 1;
@@ -161,7 +188,8 @@ void Save::write() {
                                 [&]() -> const PlacedItems& { return dcp_index().placed; });
   if (!makes_copies) return;
   const Manifest complete = decode_manifest(session_->offer(commit_.manifest.text, true));
-  if (!make_second_copies(*session_, *store_, complete, written, options_, discard_on_failure)) {
+  const auto note_copies = [this](std::vector<int> files) { discard_on_failure(std::move(files)); };
+  if (!make_second_copies(*session_, *store_, complete, written, options_, note_copies)) {
     session_->warn(
         {"there is no second copy, as all ranks see the same directory; copies=2 is "
          "for directories that are private to each host"});

@@ -20,6 +20,13 @@ struct SaveResult {
   bool is_keeper = false;
 };
 
+/// What makes a save a step of a run. Rank 0's applies.
+struct StepStamp {
+  std::optional<StepLabel> label = {};
+  /// The save's id sorts above this one, whatever the clock says.
+  std::string after_id = {};
+};
+
 /// One save, within a started session, to which its warnings go. All its arguments must outlive
 /// it, and `store` the session too, which may use it to take back a failed save.
 class Save {
@@ -33,11 +40,13 @@ class Save {
   void finish_snapshot();
 
   /// Collective. When it returns, the checkpoint is whole and durable.
-  SaveResult write_and_commit();
+  SaveResult write_and_commit(const StepStamp& stamp = {});
 
  private:
-  void open_directory();
+  void open_directory(const StepStamp& stamp);
   void write();
+  /// If the save fails, its own files go, and these second copies with them.
+  void discard_on_failure(std::vector<int> copies);
   const DcpIndex& dcp_index();
   [[nodiscard]] std::int64_t store_bytes() const;
 

@@ -19,9 +19,9 @@ struct SaveOptions {
   bool is_deduplicated = false;
   std::shared_ptr<PlanCache> plans = {};
 
-  // Rank 0's apply, of these and the next.
+  // Of these three, rank 0's apply.
   int copies = 1;
-  std::optional<StepLabel> label = {};
+  bool is_converted = false;
   std::optional<StorageMeta> storage_meta = {};
 
   // Tests set these, to meet every boundary with little data, and to stand for many machines.

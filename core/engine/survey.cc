@@ -7,6 +7,7 @@
 #include "engine/file_identity.h"
 #include "engine/store_scope.h"
 #include "foreign/discover.h"
+#include "foreign/model_folder.h"
 #include "format/dcp_index.h"
 #include "format/manifest_json.h"
 #include "format/whole_files.h"
@@ -26,11 +27,17 @@ struct Sighting {
   Names foreign_files;  // other than those indexes
   std::string instead;  // for the message, if there is no checkpoint
   Names samples = {};   // of the foreign files, if there are other leaders to compare with
-  bool is_unfinished = false;
+  Cause cause = Cause::NoCheckpoint;  // of that message
+  bool is_run = false;
+  std::string returned = {};    // an earlier save that has been copied back beside the newest
+  std::string model_file = {};  // weights that lie beside the checkpoint
+  /// Whether a stock index lies here again after the newest save had replaced it.
+  bool has_returned_stock = false;
 
   static auto fields(auto& self) {
     return std::tie(self.is_leader, self.newest, self.published, self.stock_indexes,
-                    self.foreign_files, self.instead, self.samples, self.is_unfinished);
+                    self.foreign_files, self.instead, self.samples, self.cause, self.is_run,
+                    self.returned, self.model_file, self.has_returned_stock);
   }
 };
 
@@ -59,21 +66,32 @@ struct Choice {
   int sender = kNone;
   std::vector<Lead> leads;
   bool is_everywhere = false;
+  bool is_run = false;
+  bool has_returned_stock = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.id, self.sender, self.leads, self.is_everywhere);
+    return std::tie(self.id, self.sender, self.leads, self.is_everywhere, self.is_run,
+                    self.has_returned_stock);
   }
 };
 
 Sighting sighting_of(Discovery discovery) {
-  return {true,
-          "",
-          "",
-          {},
-          std::move(discovery.files),
-          std::move(discovery.instead),
-          {},
-          discovery.is_unfinished};
+  return {.is_leader = true,
+          .newest = "",
+          .published = "",
+          .stock_indexes = {},
+          .foreign_files = std::move(discovery.files),
+          .instead = std::move(discovery.instead),
+          .cause = discovery.cause,
+          .is_run = discovery.is_run};
+}
+
+/// A save that has cleaned up leaves neither stock's .metadata nor its data files.
+bool has_returned_stock(const Listing& listing, const Sighting& sighting, const std::string& text) {
+  const auto is_main_index = [](const auto& index) { return index.first == kDcpIndexName; };
+  return !listing.stock_data.empty() &&
+         std::ranges::any_of(sighting.stock_indexes, is_main_index) &&
+         !listing.is_under_way(sighting.newest) && summarize_manifest(text).marks_cleanup;
 }
 
 Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
@@ -96,12 +114,25 @@ Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
     }
     sighting = {true, newest.id, indexes.owner, std::move(indexes.stock), {}, ""};
     notes.manifest_text = std::move(newest.text);
+    // An invalid manifest is passed over only if .metadata shows that the one before still stands.
+    if (indexes.owner.empty() && !newest.id.empty() && likely > newest.id &&
+        !is_half_written(store, listing, likely) && open_if_present(store, manifest_name(likely))) {
+      sighting.published = likely;
+    }
     // Anything else may be an overwrite that came between the listing and the reads.
     const bool is_settled = sighting.published <= sighting.newest &&
                             (!newest.id.empty() || listing.manifest_ids.empty());
     if (is_settled || attempt == limits::kSurveyAttempts) break;
   }
+  if (!sighting.newest.empty()) {
+    sighting.has_returned_stock = has_returned_stock(listing, sighting, notes.manifest_text);
+  }
+  if (!sighting.newest.empty() && listing.manifest_ids.size() > 1) {
+    sighting.returned = find_returned_save(store, listing, {sighting.newest, notes.manifest_text},
+                                           sighting.published);
+  }
   if (!sighting.newest.empty() || !sighting.published.empty() || !sighting.stock_indexes.empty()) {
+    sighting.model_file = standard_model_file(listing.others);
     return sighting;
   }
   // An index that does not look like one is read all the same, to tell what is wrong with it.
@@ -161,10 +192,26 @@ std::vector<Lead> gather_leads(const std::vector<Sighting>& sightings, bool has_
   return leads;
 }
 
-Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
+/// Throws if a directory has something else that a user may have meant by its path.
+void require_one_candidate(const Sighting& sighting, const std::string& id, Prefer prefer) {
+  if (!sighting.returned.empty() && sighting.newest == id) {
+    fail_damaged("it holds two whole checkpoints, as after a backup was copied over one: ",
+                 manifest_name(sighting.returned), " is the earlier, and ", manifest_name(id),
+                 " the later. Move .metadata and the manifest that you do not want out of the ",
+                 "directory; `shardkeep repair` then writes .metadata again");
+  }
+  if (sighting.model_file.empty() || prefer != Prefer::Neither) return;
+  fail("the folder holds both ", sighting.model_file, " and a checkpoint of ",
+       id.empty() ? "stock DCP" : "shardkeep",
+       "; pass the path of that file for the one, or prefer=\"", id.empty() ? "stock" : "shardkeep",
+       "\" for the other");
+}
+
+Choice choose(const std::vector<Sighting>& sightings, const Store& store, Prefer prefer,
+              bool may_be_run) {
   Choice choice;
   std::string published;
-  std::string instead;
+  const Sighting* without = nullptr;  // the first that tells why it has no checkpoint
   for (int rank = 0; rank < std::ssize(sightings); ++rank) {
     const Sighting& sighting = sightings[rank];
     if (sighting.newest > choice.id) {
@@ -172,7 +219,7 @@ Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
       choice.sender = rank;
     }
     published = std::max(published, sighting.published);
-    if (instead.empty()) instead = sighting.instead;
+    if (without == nullptr && !sighting.instead.empty()) without = &sighting;
   }
   if (published > choice.id) {
     fail_damaged(manifest_name(published),
@@ -182,12 +229,14 @@ Choice choose(const std::vector<Sighting>& sightings, const Store& store) {
     return !sighting.is_leader || sighting.newest == choice.id;
   });
   choice.leads = gather_leads(sightings, !choice.id.empty());
-  if (choice.id.empty() && choice.leads.empty()) {
-    const bool is_unfinished = std::ranges::any_of(sightings, &Sighting::is_unfinished);
-    if (!instead.empty()) throw Error(instead, is_unfinished ? Cause::Unfinished : Cause::Other);
-    fail("there is no such directory or file; check the path", store.traits().why_invisible);
-  }
-  return choice;
+  choice.has_returned_stock = std::ranges::any_of(sightings, &Sighting::has_returned_stock);
+  for (const Sighting& sighting : sightings) require_one_candidate(sighting, choice.id, prefer);
+  if (!choice.id.empty() || !choice.leads.empty()) return choice;
+  choice.is_run = may_be_run && std::ranges::any_of(sightings, &Sighting::is_run);
+  if (choice.is_run) return choice;
+  if (without != nullptr) throw Error(without->instead, without->cause);
+  throw Error("there is no such directory or file; check the path" + store.traits().why_invisible,
+              Cause::NoCheckpoint);
 }
 
 Manifest share_manifest(Session& session, Store& store, const Choice& choice, std::string text) {
@@ -237,7 +286,7 @@ Manifest read_leads(Session& session, Store& store, std::vector<Lead> leads) {
 
 }  // namespace
 
-Survey survey(Session& session, Store& store, Prefer prefer) {
+Survey survey(Session& session, Store& store, Prefer prefer, bool may_be_run) {
   const StoreScope scope(session, store);
   session.enter("finding the checkpoint");
   const Leadership leadership = Leadership::elect(session, store);
@@ -253,17 +302,21 @@ Survey survey(Session& session, Store& store, Prefer prefer) {
       sighting.samples[i] = sample_file(store, sighting.foreign_files[i]);
     });
   }
-  Choice choice = session.exchange(sighting, [&](const auto& all) { return choose(all, store); });
+  Choice choice = session.exchange(
+      sighting, [&](const auto& all) { return choose(all, store, prefer, may_be_run); });
 
   Survey found;
+  found.is_run = choice.is_run;
+  if (found.is_run) return found;
   if (!choice.id.empty()) {
     found.manifest = share_manifest(session, store, choice, std::move(notes.manifest_text));
     std::erase_if(choice.leads, [&](const Lead& lead) {
-      return is_replaced_index(found.manifest, lead.fingerprint);
+      const bool has_returned = choice.has_returned_stock && lead.name == kDcpIndexName;
+      return !has_returned && is_replaced_index(found.manifest, lead.fingerprint);
     });
     found.has_rival = !choice.leads.empty();
   }
-  if (found.has_rival && prefer == Prefer::Neither) {
+  if (found.has_rival && (prefer == Prefer::Neither || prefer == Prefer::Checkpoint)) {
     fail("stock DCP saved to this directory after shardkeep did, so it holds two checkpoints; ",
          R"(pass prefer="shardkeep" for the earlier one, or prefer="stock" for the later)");
   }

@@ -10,12 +10,14 @@
 
 namespace shardkeep {
 
-/// Which checkpoint to take from a directory where stock DCP saved after shardkeep did.
+/// Which checkpoint to take from a directory that holds two: where stock DCP saved after shardkeep
+/// did, or where a model's weights lie beside what either saved.
 enum class Prefer : std::uint8_t {
   Neither,  // that is an error
   Own,
   Stock,
   Safetensors,  // all such files in the directory, whatever else is there
+  Checkpoint,   // not the model's weights; between the other two it is still an error
 };
 
 struct Survey {
@@ -23,9 +25,14 @@ struct Survey {
   Availability availability;
   /// Whether there were two to choose from.
   bool has_rival = false;
+  /// If so, nothing else is set: the directory holds a run's steps, and no checkpoint itself.
+  bool is_run = false;
+  /// Where the checkpoint lies, if that is a step of the run that was asked for.
+  std::shared_ptr<Store> step_directory = nullptr;
 };
 
 /// Collective. Throws if there is no checkpoint, or the last one committed cannot be read.
-Survey survey(Session& session, Store& store, Prefer prefer = Prefer::Neither);
+Survey survey(Session& session, Store& store, Prefer prefer = Prefer::Neither,
+              bool may_be_run = false);
 
 }  // namespace shardkeep

@@ -4,7 +4,9 @@
 #include <set>
 
 #include "base/budget.h"
+#include "base/contains.h"
 #include "foreign/file_kind.h"
+#include "foreign/model_folder.h"
 #include "foreign/safetensors.h"
 #include "foreign/stock_index.h"
 #include "foreign/torch_file.h"
@@ -54,7 +56,9 @@ struct Numbered {
 std::map<std::string, Names> safetensors_sets(Store& store, const Names& names) {
   std::map<std::string, Names> sets;
   std::set<std::string> indexed;
-  for (const std::string& index : ending_in(names, {".safetensors.index.json"})) {
+  for (const std::string& index : ending_in(names, {".json"})) {
+    // A variant's is model.safetensors.index.fp16.json.
+    if (index.find(".safetensors.index.") == std::string::npos) continue;
     sets[index] = files_in_index(store, index);
     indexed.insert(sets[index].begin(), sets[index].end());
   }
@@ -70,20 +74,87 @@ std::map<std::string, Names> safetensors_sets(Store& store, const Names& names) 
   return sets;
 }
 
+Discovery ambiguity(std::string message) { return {{}, std::move(message), Cause::Other}; }
+
 Discovery choose_set(const std::map<std::string, Names>& sets) {
   if (sets.size() > 1) {
     Names labels;
     for (const auto& [label, files] : sets) labels.push_back(label);
-    return {{},
-            concat("the folder holds several checkpoints (", short_list(labels),
-                   "); pass the file or the index of one, or remove the stale ones")};
+    return ambiguity(concat("the folder holds several checkpoints (", short_list(labels),
+                            "); pass the file or the index of one, or remove the stale ones"));
   }
   const auto& [label, files] = *sets.begin();
   const auto numbered = Numbered::of(files.front());
   if (numbered && numbered->set == label && numbered->count > files.size()) {
-    return {{}, concat("the folder has only ", files.size(), " of the files ", label)};
+    return ambiguity(concat("the folder has only ", files.size(), " of the files ", label));
   }
   return {files, ""};
+}
+
+Discovery named_file(Store& store, const std::string& name) {
+  return {name.ends_with(".json") ? files_in_index(store, name) : Names{name}, ""};
+}
+
+/// What from_pretrained would load, if anything.
+std::optional<Discovery> find_model(Store& store, const Names& names, const std::string& config) {
+  if (const std::string named = config_string(config, "transformers_weights"); !named.empty()) {
+    about_file(kConfigName, [&] { require_name_within(named); });
+    return named_file(store, named);
+  }
+  // Adapters, variants and other side files are no candidates. But where there is a whole file
+  // beside shards of the same name, one of them is stale, and nothing tells which.
+  Names own;
+  std::ranges::copy_if(names, std::back_inserter(own), [](const std::string& name) {
+    const bool is_stale_shard = !name.starts_with("shard-") && Numbered::of(name);
+    return is_model_file(name) && !is_stale_shard;
+  });
+  const std::string first = standard_model_file(names);
+  if (first.find(".safetensors") != std::string::npos)
+    return choose_set(safetensors_sets(store, own));
+  if (first.empty()) return std::nullopt;
+  if (const auto sets = safetensors_sets(store, own); !sets.empty()) {
+    return ambiguity(concat("the folder holds both ", first, " and ", sets.begin()->first,
+                            "; pass the path of the one, or move it away for the other"));
+  }
+  return named_file(store, first);
+}
+
+/// model.fp16.safetensors, and its shards and index.
+bool is_variant(const std::string& label) {
+  return (label.starts_with("model.") || label.starts_with("diffusion_pytorch_model.")) &&
+         !label.ends_with("model.safetensors") && !label.ends_with("model.safetensors.index.json");
+}
+
+/// For a folder without any of transformers' own names.
+std::optional<Discovery> find_other_safetensors(Store& store, const Names& names,
+                                                const std::string& config) {
+  std::map<std::string, Names> sets = safetensors_sets(store, names);
+  if (sets.empty()) return std::nullopt;
+  if (std::ranges::any_of(sets, [](const auto& set) {
+        return set.first.starts_with("diffusion_pytorch_model.s");
+      })) {
+    std::erase_if(sets, [](const auto& set) { return is_variant(set.first); });
+  }
+  const std::string label = sets.begin()->first;
+  if (sets.size() > 1 || is_model_file(sets.begin()->second.front())) return choose_set(sets);
+  for (const std::string& name : names) {
+    const bool is_twin = name == "adapter_model.bin" || name == "diffusion_pytorch_model.bin";
+    if (is_checkpoint_file(name) && !name.ends_with(".safetensors") && !is_twin &&
+        !is_training_file(name)) {
+      return ambiguity(
+          concat("the folder holds both ", label, " and ", name, "; pass the path of one"));
+    }
+  }
+  const bool is_adapter = label.starts_with("adapter_model");
+  const bool is_side_file = !config_string(config, "model_type").empty() ||
+                            (is_adapter && !contains(names, "adapter_config.json"));
+  if (is_side_file || is_variant(label)) {
+    return ambiguity(concat("the folder has no ", kSafetensorsName, " or pytorch_model.bin, only ",
+                            label,
+                            ", which transformers would not take for the model; pass the path of ",
+                            "that file if you mean it"));
+  }
+  return choose_set(sets);
 }
 
 bool seems_checkpoint(Store& store, const std::string& directory) {
@@ -127,24 +198,52 @@ Discovery discover_at_file(Store& store) {
 
 Discovery discover_in_directory(Store& store, const Listing& listing) {
   if (!listing.exists) return {};
-  if (!listing.highest_id().empty())
-    return {{}, "it holds only parts of a save that never finished", true};
-  if (!listing.stock_data.empty()) {
+  for (const std::string& id : listing.manifest_ids) {
+    if (is_half_written(store, listing, id) || !open_if_present(store, manifest_name(id))) continue;
     return {{},
-            "it has data files of stock DCP but no .metadata, so that save never finished; or "
-            "each host saved to its own directory, and rank 0's is not among those that load",
-            true};
+            concat(manifest_name(id), ", the record of the last save, is damaged or cut short; ",
+                   "restore it from a copy"),
+            Cause::Damaged};
   }
-  // As for transformers, safetensors come before an older copy of the same weights.
-  if (const auto sets = safetensors_sets(store, listing.others); !sets.empty()) {
-    return choose_set(sets);
+  const Names& names = listing.others;
+  const std::string config =
+      contains(names, kConfigName)
+          ? read_file(store, kConfigName, limits::kCompanionBytes).value_or("")
+          : "";
+  std::optional<Discovery> found = find_model(store, names, config);
+  if (!listing.highest_id().empty() || !listing.stock_data.empty()) {
+    const std::string way_out =
+        found ? concat("; for its ", standard_model_file(names), ", pass that file") : "";
+    return {
+        {},
+        !listing.highest_id().empty()
+            ? "it holds only parts of a save that never finished" + way_out
+            : "it has data files of stock DCP but no .metadata, so that save never finished; or "
+              "each host saved to its own directory, and rank 0's is not among those that load" +
+                  way_out,
+        Cause::Unfinished};
   }
-  const auto has = [&](const char* name) { return std::ranges::count(listing.others, name) > 0; };
-  if (has("pytorch_model.bin")) return {{"pytorch_model.bin"}, ""};
-  if (has("pytorch_model.bin.index.json")) {
-    return {files_in_index(store, "pytorch_model.bin.index.json"), ""};
+  if (!found) found = find_other_safetensors(store, names, config);
+
+  const auto step = std::ranges::find_if(names, [](const std::string& name) {
+    return name.starts_with("step-") && is_number(name.substr(name.find('-') + 1));
+  });
+  const auto file = std::ranges::find_if(names, [](const std::string& name) {
+    return is_checkpoint_file(name) && !is_training_file(name);
+  });
+  if (step != names.end() && file != names.end()) {
+    return ambiguity(concat("the folder holds several checkpoints (", *file, ", ", *step,
+                            "/); pass the ",
+                            "path of the file, or choose among the run's steps with step="));
   }
-  return {{}, describe_contents(store, listing)};
+  if (found) return *found;
+  const bool has_xla_step = std::ranges::any_of(names, [&](const std::string& name) {
+    return is_number(name) && seems_checkpoint(store, name);
+  });
+  return {{},
+          describe_contents(store, listing),
+          Cause::NoCheckpoint,
+          step != names.end() || has_xla_step};
 }
 
 Discovery discover_all_safetensors(const Listing& listing) {

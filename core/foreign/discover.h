@@ -14,13 +14,16 @@ namespace shardkeep {
 struct Discovery {
   std::vector<std::string> files;
   std::string instead;
-  bool is_unfinished = false;
+  Cause cause = Cause::NoCheckpoint;
+  /// Whether the directory has nothing but a run's steps to offer.
+  bool is_run = false;
 };
 
 /// For a store whose root is a file.
 Discovery discover_at_file(Store& store);
 
-/// For a directory that has neither a manifest nor a DCP index.
+/// For a directory that has neither a whole manifest nor a DCP index. The model is the file that
+/// transformers would take. Any other file is taken only if nothing else could be meant.
 Discovery discover_in_directory(Store& store, const Listing& listing);
 
 /// As DCP's Hugging Face reader has it: all safetensors files in the directory.

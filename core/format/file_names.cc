@@ -68,6 +68,7 @@ bool is_save_id(std::string_view text) {
 std::string manifest_name(const std::string& id) { return "manifest." + id + ".json"; }
 std::string data_directory(const std::string& id) { return "data." + id; }
 std::string scratch_name(const std::string& id) { return ".metadata." + id + ".tmp"; }
+std::string cleanup_marker_name(const std::string& id) { return "replacing." + id; }
 
 std::string data_file_name(const std::string& id, int file) {
   return data_directory(id) + "/" + std::to_string(file) + ".distcp";
@@ -97,7 +98,8 @@ Listing Listing::of(const std::optional<std::vector<std::string>>& names) {
     };
     if (take_id("manifest.", ".json", listing.manifest_ids) ||
         take_id("data.", "", listing.data_ids) ||
-        take_id(".metadata.", ".tmp", listing.scratch_ids)) {
+        take_id(".metadata.", ".tmp", listing.scratch_ids) ||
+        take_id("replacing.", "", listing.cleanup_marker_ids)) {
       continue;
     }
     if (is_dcp_index_name(name)) {
@@ -106,16 +108,21 @@ Listing Listing::of(const std::optional<std::vector<std::string>>& names) {
       (is_stock_data(name) ? listing.stock_data : listing.others).push_back(name);
     }
   }
-  for (auto* ids : {&listing.manifest_ids, &listing.data_ids, &listing.scratch_ids}) {
+  for (auto* ids : {&listing.manifest_ids, &listing.data_ids, &listing.scratch_ids,
+                    &listing.cleanup_marker_ids}) {
     std::ranges::sort(*ids, std::greater{});
   }
   std::ranges::sort(listing.others);
   return listing;
 }
 
+bool Listing::is_under_way(const std::string& id) const {
+  return std::ranges::find(cleanup_marker_ids, id) != cleanup_marker_ids.end();
+}
+
 std::string Listing::highest_id() const {
   std::string highest;
-  for (const auto* ids : {&manifest_ids, &data_ids, &scratch_ids}) {
+  for (const auto* ids : {&manifest_ids, &data_ids, &scratch_ids, &cleanup_marker_ids}) {
     if (!ids->empty()) highest = std::max(highest, ids->front());
   }
   return highest;

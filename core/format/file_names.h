@@ -24,7 +24,10 @@ bool is_save_id(std::string_view text);
 std::string manifest_name(const std::string& id);
 std::string data_directory(const std::string& id);
 std::string data_file_name(const std::string& id, int file);
+/// A file on its way into place: the draft of the manifest of save `id`, or a new .metadata.
 std::string scratch_name(const std::string& id);
+/// Lies beside the manifest of save `id` until the checkpoint that it replaces has been deleted.
+std::string cleanup_marker_name(const std::string& id);
 
 /// The number of a data file, from its name within the data directory.
 std::optional<int> data_file_number(std::string_view name);
@@ -42,11 +45,15 @@ struct Listing {
   std::vector<std::string> manifest_ids;
   std::vector<std::string> data_ids;
   std::vector<std::string> scratch_ids;
+  std::vector<std::string> cleanup_marker_ids;
   std::vector<std::string> dcp_indexes;  // .metadata and __N.metadata
   std::vector<std::string> stock_data;   // __N_M.distcp
   std::vector<std::string> others;
 
   static Listing of(const std::optional<std::vector<std::string>>& names);
+
+  /// Whether save `id` has yet to end, as its marker shows.
+  [[nodiscard]] bool is_under_way(const std::string& id) const;
 
   /// Empty if shardkeep has written nothing here.
   [[nodiscard]] std::string highest_id() const;

@@ -76,10 +76,28 @@ struct DataFile {
   std::string name = {};  // only if foreign
 };
 
+/// Which end of a run's metric is the best.
+enum class Ranking : std::uint8_t {
+  Unrecorded,  // the first release saved the step, and nothing tells
+  Default,     // nobody has chosen, which means the lowest
+  Lowest,
+  Highest,
+};
+
 /// What a manager saved a checkpoint as.
 struct StepLabel {
   std::int64_t step = 0;
   std::optional<double> metric = {};  // finite
+  Ranking ranking = Ranking::Default;
+  /// Whether the run had gone back, so that all higher steps which were there are abandoned.
+  bool abandons_higher_steps = false;
+  /// In a copy that has an id of its own, the id that the manager saved the step under.
+  std::string original_id = {};
+
+  static auto fields(auto& self) {
+    return std::tie(self.step, self.metric, self.ranking, self.abandons_higher_steps,
+                    self.original_id);
+  }
 };
 
 /// What a save through DCP's interface says of itself in .metadata, as stock DCP does.
@@ -99,6 +117,8 @@ struct Manifest {
   /// Above one, hosts that have the same file may each have a copy of their own.
   int copies = 1;
   std::optional<StepLabel> label;
+  /// Whether `convert` wrote it, and so may replace it.
+  bool is_converted = false;
   std::optional<StorageMeta> storage_meta;
   std::int64_t block_bytes = limits::kBlockBytes;
   std::vector<Node> nodes;

@@ -42,6 +42,32 @@ void require_readable(const Json& json) {
   }
 }
 
+ManifestSummary read_summary(const Json& json) {
+  ManifestSummary summary{.label = {},
+                          .is_converted = json.value("converted", false),
+                          .marks_cleanup = json.value("marks_cleanup", false)};
+  if (!json.contains("step")) return summary;
+  StepLabel& label = summary.label.emplace();
+  label.step = number_in(json["step"], 0, std::numeric_limits<std::int64_t>::max(), "step");
+  if (json.contains("metric")) label.metric = json["metric"].get<double>();
+  label.ranking = ranking_named(json.value("best", ""));
+  // The first release saved below an existing step only after going back.
+  label.abandons_higher_steps = json.value("abandons", true);
+  label.original_id = json.value("original_id", "");
+  require(label.original_id.empty() || is_save_id(label.original_id), "id");
+  return summary;
+}
+
+/// Runs `read` on a manifest's JSON, of which only the fields that pass `filter` are built.
+auto read_json(std::string_view text, const Json::parser_callback_t& filter, auto read) {
+  require(is_whole_manifest(text), "checksum");
+  try {
+    return read(Json::parse(bounded_json(text), filter));
+  } catch (const Json::exception& error) {
+    fail_damaged("the manifest is malformed: ", error.what());
+  }
+}
+
 Dims dims(const Json& json) {
   require(json.is_array(), "shape");
   require_within(std::ssize(json), limits::kDimensions, "dimensions");
@@ -101,11 +127,9 @@ class ManifestReader {
       out_.storage_meta = {meta.at("checkpoint_id"), meta.at("is_path"), meta.at("save_id"),
                            meta.at("modules")};
     }
-    if (json.contains("step")) {
-      StepLabel& label = out_.label.emplace();
-      label.step = number_in(json["step"], 0, std::numeric_limits<std::int64_t>::max(), "step");
-      if (json.contains("metric")) label.metric = json["metric"].get<double>();
-    }
+    ManifestSummary summary = read_summary(json);
+    out_.label = std::move(summary.label);
+    out_.is_converted = summary.is_converted;
   }
 
   /// For each row, its word.
@@ -288,13 +312,26 @@ class ManifestReader {
 
 }  // namespace
 
+Ranking ranking_named(std::string_view name) {
+  const auto* found = std::ranges::find(kRankingNames, name);
+  return found == kRankingNames.end() ? Ranking::Unrecorded
+                                      : static_cast<Ranking>(1 + found - kRankingNames.begin());
+}
+
+ManifestSummary summarize_manifest(std::string_view text) {
+  const auto skips_tables = [](int depth, Json::parse_event_t event, const Json& key) {
+    const bool is_field = depth == 1 && event == Json::parse_event_t::key;
+    return !is_field || (key != "groups" && key != "layouts" && key != "arrays" && key != "files" &&
+                         key != "nodes");
+  };
+  return read_json(text, skips_tables, [](const Json& json) {
+    require_readable(json);
+    return read_summary(json);
+  });
+}
+
 Manifest decode_manifest(std::string_view text) {
-  require(is_whole_manifest(text), "checksum");
-  try {
-    return ManifestReader().read(Json::parse(bounded_json(text)));
-  } catch (const Json::exception& error) {
-    fail_damaged("the manifest is malformed: ", error.what());
-  }
+  return read_json(text, nullptr, [](const Json& json) { return ManifestReader().read(json); });
 }
 
 }  // namespace shardkeep

@@ -140,11 +140,16 @@ std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile
             {"lanes", manifest.lanes},
             {"block_bytes", manifest.block_bytes},
             {"flat_names", manifest.flat_names},
-            {"replaces", manifest.replaces}};
+            {"replaces", manifest.replaces},
+            {"marks_cleanup", true}};
+  if (manifest.is_converted) json["converted"] = true;
   if (manifest.copies > 1) json["copies"] = manifest.copies;
   if (const auto& label = manifest.label) {
     json["step"] = label->step;
     if (label->metric) json["metric"] = *label->metric;
+    if (label->ranking != Ranking::Unrecorded) json["best"] = ranking_name(label->ranking);
+    json["abandons"] = label->abandons_higher_steps;
+    if (!label->original_id.empty()) json["original_id"] = label->original_id;
   }
   if (const auto& meta = manifest.storage_meta) {
     json["storage_meta"] = {{"checkpoint_id", meta->checkpoint_id},
@@ -163,6 +168,10 @@ std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile
          " bytes; put large collections of small values in arrays");
   }
   return seal_for(body) + body;
+}
+
+std::string_view ranking_name(Ranking ranking) {
+  return kRankingNames.at(static_cast<std::size_t>(ranking) - 1);
 }
 
 bool is_whole_manifest(std::string_view text) {

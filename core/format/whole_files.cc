@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/budget.h"
-#include "format/file_names.h"
 
 namespace shardkeep {
 namespace {
@@ -29,6 +28,10 @@ std::optional<std::string> read_stock_index_file(Store& store, const std::string
 
 std::optional<std::string> read_json_index_file(Store& store, const std::string& name) {
   return read_whole(store, name, limits::kJsonIndexBytes, "bytes in a JSON index");
+}
+
+bool is_half_written(const Store& store, const Listing& listing, const std::string& id) {
+  return store.traits().writes_in_place() && listing.is_under_way(id);
 }
 
 }  // namespace shardkeep

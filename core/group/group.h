@@ -30,6 +30,9 @@ class Link {
   /// Sends and receives at the same time. The transfers between two ranks pair up in order.
   virtual void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
                         const Poll& poll) = 0;
+
+  /// Called once all ranks have made their last transfer. It erases the link's keys in the store.
+  virtual void close(const Poll& /*poll*/) {}
 };
 
 /// What a rank remembers between calls, so that each pairs with the same call on its peers.

@@ -37,6 +37,12 @@ void Mailbox::post(const Group::Entries& messages, const Poll& poll) {
   if (!entries.empty()) group_->set(entries, poll);
 }
 
+std::string Mailbox::claim(const std::string& key, const std::string& message, const Poll& poll) {
+  std::string head;
+  append_as<PartCount>(head, 0);
+  return group_->claim(key, head + message, poll).erase(0, sizeof(PartCount));
+}
+
 Group::Values Mailbox::peek(const Group::Keys& keys, const Poll& poll) {
   if (keys.empty()) return {};
   Group::Values messages = group_->get(keys, poll);

@@ -15,6 +15,9 @@ class Mailbox {
 
   void post(const Group::Entries& messages, const Poll& poll);
 
+  /// Posts a message that fits in one value, unless the key has one. Returns the one that it has.
+  std::string claim(const std::string& key, const std::string& message, const Poll& poll);
+
   /// The messages that are there now.
   Group::Values peek(const Group::Keys& keys, const Poll& poll);
 

@@ -23,11 +23,13 @@ Session::Session(Group& group, Call call, SessionOptions options)
       next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval),
       store_poll_([this] {
         options_.interrupt();
+        options_.require_peers();
         follow_own_progress();
         check_deadline(", waiting for the rendezvous store, which rank 0 normally hosts");
       }),
       poll_([this] {
         options_.interrupt();
+        options_.require_peers();
         follow_own_progress();
         follow_others_progress();
         check_trouble();
@@ -67,6 +69,17 @@ void Session::start() {
     if (started_) history.next_number = roll.number + 1;
   }
   history.abandoned.clear();
+}
+
+Error Session::skip(const std::string& circumstance) {
+  CallHistory& history = group_->history();
+  ++history.next_number;
+  if (std::ranges::none_of(history.abandoned,
+                           [&](const Call& call) { return call.resembles(call_); }))
+    history.abandoned.push_back(call_);
+  return Error(concat("cannot ", call_.verb, " ", call_.resolved_path, ": ",
+                      time_out(", " + circumstance).what()),
+               Cause::TimedOut);
 }
 
 void Session::join() {
@@ -328,6 +341,7 @@ Traffic Session::finish() {
     for (const auto& [busy, bytes] : all) total.bytes += bytes;
     return total;
   });
+  if (link_) succeeds([&] { link_->close(grace()); });
   part();
   leave();
   return traffic;
@@ -350,6 +364,7 @@ void Session::give_notice(const Error& error) {
   Abort failure{
       concat("cannot ", call_.verb, " ", call_.resolved_path, ": ", place_of_failure(), cause),
       !commit_allowed_, missing_, error.cause()};
+  failure.missing.resize(std::min(missing_.size(), limits::kFailureBytes / 4));
   if (!id_.empty()) succeeds([&] { announce(failure, cause); });
   abort_ = std::move(failure);
 }
@@ -373,14 +388,13 @@ Error Session::abandon(const Error& error) {
 }
 
 void Session::announce(Abort& failure, const std::string& cause) {
-  const Poll poll = grace();
-  const auto earlier = mailbox_.peek({key("abort")}, poll).front();
-  if (!earlier) {
-    mailbox_.post({{key("abort"), wire::encode(failure)}}, poll);
-    return;
-  }
+  // Of ranks that fail at once, one claims the key. All raise its failure, and so all react alike.
+  failure.message.resize(std::min(failure.message.size(), limits::kFailureBytes));
+  const std::string own = wire::encode(failure);
+  const std::string first = mailbox_.claim(key("abort"), own, grace());
+  if (first == own) return;
   // The first failure may well have caused this one, so it leads.
-  failure = wire::decode<Abort>(*earlier);
+  failure = wire::decode<Abort>(first);
   if (failure.message.find(cause) == std::string::npos) {
     failure.message += concat("\nThen, ", place_of_failure(), cause);
   }
@@ -410,16 +424,32 @@ void Session::leave() {
   if (std::exchange(holds_group_, false)) group_->history().in_call = false;
 }
 
-Traffic Session::run(const std::function<void()>& work) {
+void Session::guard(const std::function<void()>& work) {
+  const auto give_up = [this](const Error& error) {
+    try {
+      return abandon(error);
+    } catch (...) {  // such as a second Ctrl-C
+      leave();
+      throw;
+    }
+  };
   try {
+    work();
+  } catch (const Error& error) {
+    throw give_up(error);
+  } catch (const std::exception& error) {
+    throw give_up(options_.translate(error));
+  }
+}
+
+Traffic Session::run(const std::function<void()>& work) {
+  Traffic traffic;
+  guard([&] {
     start();
     work();
-    return finish();
-  } catch (const Error& error) {
-    throw abandon(error);
-  } catch (const std::exception& error) {
-    throw abandon(Error(error.what()));
-  }
+    traffic = finish();
+  });
+  return traffic;
 }
 
 Poll Session::grace() const {

@@ -32,6 +32,12 @@ struct SessionOptions {
   Clock* clock = &Clock::system();
   /// If so, the call times out only once no rank has made progress for so long.
   bool waits_for_progress = false;
+  /// Throws if a rank is known to be dead. Unlike `interrupt`, it also applies in the background.
+  Poll require_peers = [] {};
+  /// Describes an exception that the caller's own code has thrown, for the other ranks.
+  std::function<Error(const std::exception&)> translate = [](const std::exception& thrown) {
+    return Error(thrown.what());
+  };
 };
 
 /// What all ranks together have moved.
@@ -65,6 +71,16 @@ class Session {
   /// Frees the group for its next call. finish(), abandon() and the destructor all do.
   void leave();
 
+  /// In place of start(), for a call whose deadline has passed while an earlier one still holds the
+  /// group. The other ranks will not mistake this rank's next call for it. Returns the error.
+  Error skip(const std::string& circumstance);
+  [[nodiscard]] bool is_overdue() const {
+    return !options_.waits_for_progress && clock().now() >= deadline_;
+  }
+
+  /// Runs a part of the call. Any failure abandons the session, and comes out as an Error.
+  void guard(const std::function<void()>& work);
+
   /// The whole life of a session around `work`. Every failure comes out as an Error.
   Traffic run(const std::function<void()>& work);
 
@@ -74,6 +90,9 @@ class Session {
 
   /// Names what this rank does from now on, for messages: "writing data".
   void enter(std::string phase) { phase_ = std::move(phase); }
+
+  /// From now on, messages name this entry of the call's path, as it is the one that is meant.
+  void narrow_path(const std::string& name) { call_.resolved_path += "/" + name; }
 
   /// For a call that goes on in the background.
   void ignore_interrupts() {

@@ -29,10 +29,12 @@ class DirectoryStore final : public Store {
     if (mount_.kind != Mount::Kind::Gcsfuse) {
       return {.is_memory = mount_.is_memory(),
               .is_on_network = mount_.is_on_network(),
-              .can_rename = mount_.kind != Mount::Kind::Mountpoint};
+              .can_rename = mount_.kind != Mount::Kind::Mountpoint,
+              .is_bucket = is_bucket()};
     }
     return {.is_on_network = true,
             .can_rename = true,
+            .is_bucket = true,
             .files_per_host = limits::kGcsfuseStreams,
             .why_invisible =
                 "; gcsfuse shows what was written to a gs:// URL only if it is mounted with "
@@ -55,6 +57,14 @@ class DirectoryStore final : public Store {
   }
 
   bool is_link(const std::string& name) override { return files_->is_link(path_of(name)); }
+
+  std::optional<int> mode(const std::string& name) override {
+    return is_bucket() ? std::nullopt : files_->mode(path_of(name));
+  }
+
+  void set_mode(const std::string& name, int mode) override {
+    if (!is_bucket()) files_->set_mode(path_of(name), mode);
+  }
 
   void make_directory(const std::string& directory) override {
     if (directory.empty() && mount_.is_fuse()) {

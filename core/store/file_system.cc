@@ -41,6 +41,19 @@ class PosixFileSystem final : public FileSystem {
     return fs::is_symlink(path, unknown);
   }
 
+  std::optional<int> mode(const Path& path) override {
+    struct stat status{};
+    if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+    return status.st_mode & ACCESSPERMS;
+  }
+
+  void set_mode(const Path& path, int mode) override {
+    // Some file systems have no modes to set.
+    if (::chmod(path.c_str(), mode) != 0 && errno != EPERM && errno != ENOTSUP && errno != ENOSYS) {
+      fail_to("set the mode of", path);
+    }
+  }
+
   std::optional<std::vector<std::string>> list(const Path& path) override {
     std::error_code error;
     std::vector<std::string> names;

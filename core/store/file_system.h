@@ -27,6 +27,10 @@ class FileSystem {
   virtual bool is_directory(const Path& path) = 0;
   virtual bool is_link(const Path& path) = 0;
 
+  /// The permission bits, or nothing if there is nothing at `path`.
+  virtual std::optional<int> mode(const Path& /*path*/) { return std::nullopt; }
+  virtual void set_mode(const Path& /*path*/, int /*mode*/) {}
+
   /// Nothing if there is no such directory.
   virtual std::optional<std::vector<std::string>> list(const Path& path) = 0;
   virtual void make_directory(const Path& path) = 0;

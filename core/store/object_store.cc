@@ -29,7 +29,7 @@ class ObjectStore final : public Store {
     return name.empty() ? url_ : url_ + "/" + name;
   }
 
-  [[nodiscard]] Traits traits() const override { return {.is_remote = true}; }
+  [[nodiscard]] Traits traits() const override { return {.is_remote = true, .is_bucket = true}; }
 
   std::string trouble() override { return requests_.trouble(); }
 
@@ -61,7 +61,7 @@ class ObjectStore final : public Store {
 
   std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
     connect();
-    return std::make_unique<Writer>(*this, name, Parts::of(plan));
+    return std::make_unique<Writer>(*this, name, plan);
   }
 
   std::unique_ptr<FileReader> open(const std::string& name) override {
@@ -141,11 +141,12 @@ class ObjectStore final : public Store {
   /// Fills one batch of parts while the one before is on its way.
   class Writer final : public FileWriter {
    public:
-    Writer(ObjectStore& store, std::string name, const Parts& parts)
+    Writer(ObjectStore& store, std::string name, const FilePlan& plan)
         : store_(&store),
           name_(std::move(name)),
-          parts_(parts),
-          filling_(copy_of({}, parts.batch * parts.bytes)) {}
+          overwrites_(plan.overwrites),
+          parts_(Parts::of(plan)),
+          filling_(copy_of({}, parts_.batch * parts_.bytes)) {}
     Writer(const Writer&) = delete;
     Writer& operator=(const Writer&) = delete;
     ~Writer() override { abort(); }
@@ -174,7 +175,7 @@ class ObjectStore final : public Store {
         send(filling_);
         complete();
       } else {
-        store_->put(name_, filling_, false);
+        store_->put(name_, filling_, overwrites_);
       }
       filling_ = {};
       sent_.reset();
@@ -234,6 +235,7 @@ class ObjectStore final : public Store {
 
     ObjectStore* store_;
     std::string name_;
+    bool overwrites_;
     Parts parts_;
     Payload filling_;
     std::shared_ptr<Buffer> sent_;

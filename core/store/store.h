@@ -18,6 +18,8 @@ struct FilePlan {
   std::int64_t bytes = 0;
   /// What its buffers may take. With none given, a remote store holds the file whole.
   std::int64_t memory = 0;
+  /// Only on a remote store: it takes the place of any file of its name, as it is closed.
+  bool overwrites = false;
 };
 
 /// A new file, written front to back. Dropped without close(), it may keep any part of its data.
@@ -71,10 +73,16 @@ class Store {
     /// Whether it is a mount of what lies on other machines, and so is one thing for all hosts.
     bool is_on_network = false;
     bool can_rename = false;
+    /// Whether it is an object store, by URL or through a mount. A file appears there only when it
+    /// is closed, and room does not run out.
+    bool is_bucket = false;
     /// How many files the ranks of one host should write at a time.
     int files_per_host = limits::kRanks;
     /// To end a message about something missing, if the storage may be hiding it.
     std::string why_invisible = {};
+
+    /// Whether a new file has to be written under its own name, where a crash may leave half of it.
+    [[nodiscard]] bool writes_in_place() const { return !can_rename && !is_remote; }
   };
 
   virtual ~Store() = default;
@@ -97,6 +105,10 @@ class Store {
 
   /// Whether the name leads elsewhere, where nothing may be deleted through it.
   virtual bool is_link(const std::string& /*name*/) { return false; }
+
+  /// A file's permission bits, where the storage has any.
+  virtual std::optional<int> mode(const std::string& /*name*/) { return std::nullopt; }
+  virtual void set_mode(const std::string& /*name*/, int /*mode*/) {}
 
   /// Durably creates a directory and its parents, unless they exist.
   virtual void make_directory(const std::string& directory) = 0;

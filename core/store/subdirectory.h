@@ -7,8 +7,8 @@
 
 namespace shardkeep {
 
-/// One directory within another Store, which must outlive it.
-class Subdirectory final : public Store {
+/// One directory within another Store, which must outlive it. With no name, it is that Store's own.
+class Subdirectory : public Store {
  public:
   Subdirectory(Store& parent, std::string name) : parent_(&parent), name_(std::move(name)) {}
 
@@ -16,6 +16,7 @@ class Subdirectory final : public Store {
     return parent_->path_of(full(name));
   }
   [[nodiscard]] Traits traits() const override { return parent_->traits(); }
+  std::string trouble() override { return parent_->trouble(); }
   std::string identity() override {
     const std::string parent = parent_->identity();
     return parent.empty() ? "" : parent + "/" + name_;
@@ -24,6 +25,8 @@ class Subdirectory final : public Store {
     return parent_->list(full(directory));
   }
   bool is_link(const std::string& name) override { return parent_->is_link(full(name)); }
+  std::optional<int> mode(const std::string& name) override { return parent_->mode(full(name)); }
+  void set_mode(const std::string& name, int mode) override { parent_->set_mode(full(name), mode); }
   void make_directory(const std::string& directory) override {
     parent_->make_directory(full(directory));
   }
@@ -48,7 +51,7 @@ class Subdirectory final : public Store {
 
  private:
   [[nodiscard]] std::string full(const std::string& name) const {
-    return name.empty() ? name_ : name_ + "/" + name;
+    return name.empty() || name_.empty() ? name_ + name : name_ + "/" + name;
   }
 
   Store* parent_;

@@ -8,8 +8,8 @@
 
 #include "engine/checkpoint.h"
 #include "engine/save.h"
-#include "engine/step_directory.h"
 #include "engine/store_scope.h"
+#include "manager/step_directory.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -266,8 +266,9 @@ class Doctor {
     for (const char* suffix : {"", ".new", ".old"})
       succeeds([&] { trial_.remove(marker() + suffix); });
     succeeds([&] {
-      retract_step(trial_, StepStyle::Own);
-      remove_step_data(trial_, StepStyle::Own);
+      const Step trial = inspect_step(trial_, StepStyle::Own, 0).value_or(Step{});
+      retract_step(trial_, StepStyle::Own, trial, trial.kind);
+      remove_step_data(trial_, StepStyle::Own, trial);
     });
     if (!existed_) succeeds([&] { store_->remove_directory(""); });
   }

@@ -120,6 +120,7 @@ void export_own(const Export& job, Store& directory) {
 
   SourceStager stager(job, std::move(sources));
   const SaveOptions options{.memory = job.context->memory / 2,
+                            .is_converted = true,
                             .piece_bytes = job.source->wave_bytes()};
   const std::string id =
       Save(*job.context->session, directory, state, &stager, options).write_and_commit().plan->id;
@@ -140,6 +141,9 @@ void gather_own(const Export& job, Store& directory) {
   }
   directory.make_directory("");
   const Predecessors before = Predecessors::in(directory);
+  // A step keeps its place in its run's history.
+  if (copy.label && copy.label->original_id.empty()) copy.label->original_id = copy.id;
+  copy.is_converted = true;
   copy.id = make_save_id(before.highest_id, session.clock().unix_time(), session.clock().random());
   copy.replaces = before.stock_indexes;
   copy.copies = 1;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/budget.h"
+#include "foreign/model_folder.h"
 #include "foreign/safetensors.h"
 #include "tools/exporters.h"
 
@@ -14,7 +15,6 @@ using Json = nlohmann::json;
 using Names = std::vector<std::string>;
 
 constexpr const char* kIndexName = "model.safetensors.index.json";
-constexpr const char* kConfigName = "config.json";
 
 struct Tensor {
   std::string name;

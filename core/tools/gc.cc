@@ -5,10 +5,9 @@
 #include <set>
 
 #include "engine/commit.h"
-#include "engine/step_directory.h"
 #include "engine/store_scope.h"
 #include "format/manifest_json.h"
-#include "format/whole_files.h"
+#include "manager/step_directory.h"
 #include "store/subdirectory.h"
 #include "tools/check_files.h"
 #include "tools/joined_store.h"
@@ -35,6 +34,7 @@ class Collector {
         published_(DcpIndexes::read(joined_, listing_).owner),
         newest_(find_newest_manifest(joined_, listing_).value_or(StoredManifest{})) {
     if (newest_.id.empty()) return;
+    returned_ = find_returned_save(joined_, listing_, newest_, published_);
     manifest_ = decode_manifest(newest_.text);
     present_ = files_present(joined_, manifest_);
   }
@@ -55,7 +55,14 @@ class Collector {
     for (const std::string& id : ids) collect_save(id);
     for (Store* part : joined_.parts()) {
       const Listing listing = list_checkpoint(*part);
-      for (const std::string& id : listing.scratch_ids) collect_file(*part, scratch_name(id), id);
+      for (const std::string& id : listing.scratch_ids) {
+        // The draft of a save's manifest goes or stays with that save.
+        if (!ids.contains(id)) collect_file(*part, scratch_name(id), id);
+      }
+      // Once nothing is left for the newest save to replace, neither is its marker needed.
+      if (has_deleted_ && listing.manifest_ids == Names{newest_.id}) {
+        part->remove(cleanup_marker_name(newest_.id));
+      }
       collect_unpublished(*part, "", listing.others);
       if (newest_.id.empty()) continue;
       const std::string directory = data_directory(newest_.id);
@@ -103,6 +110,7 @@ class Collector {
     if (id == published_) {
       return ".metadata names it, so it was committed; run `shardkeep repair`";
     }
+    if (id == returned_) return "it has been copied back here, as a backup would be";
     if (id < newest_.id) {
       const bool is_loadable = std::ranges::count(listing_.manifest_ids, id) > 0;
       if (is_loadable && (published_ > newest_.id || !is_newest_sound())) {
@@ -111,9 +119,8 @@ class Collector {
       }
       return why_in_flight(newest_.id).empty() ? "" : why_in_flight(id);
     }
-    if (read_manifest_file(joined_, id).value_or("").ends_with("}\n")) {
-      return "its manifest was written to the end, so it may be a damaged checkpoint; run "
-             "`shardkeep verify`";
+    if (open_if_present(joined_, manifest_name(id))) {
+      return "it has a manifest, so it may be a damaged checkpoint; run `shardkeep verify`";
     }
     // The commit comes first in rank 0's directory, and a crash can keep it from the others.
     if (!options_.has_all_hosts) {
@@ -141,13 +148,15 @@ class Collector {
            reason});
     }
     if (!reason.empty() || !options_.deletes) return;
-    // It may have committed since the listing.
+    // Without its draft it can no longer commit, but it may have done so since the listing.
+    for (Store* part : joined_.parts()) discard_draft(*part, id);
     if (id > newest_.id && find_successor(joined_, newest_.id)) {
       fail("a save has just finished in ", joined_.path_of(""), "; run this again");
     }
     for (Store* part : joined_.parts()) sync_manifest(*part, newest_.id);
     for (Store* part : joined_.parts()) remove_manifest(*part, id);
     for (Store* part : joined_.parts()) remove_data_directory(*part, id);
+    for (Store* part : joined_.parts()) part->remove(cleanup_marker_name(id));
     has_deleted_ = true;
   }
 
@@ -174,6 +183,7 @@ class Collector {
   Listing listing_;
   std::string published_;
   StoredManifest newest_;
+  std::string returned_;
   Manifest manifest_;
   std::vector<int> present_;
   std::optional<bool> is_newest_sound_;

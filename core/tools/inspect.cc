@@ -5,10 +5,6 @@
 #include <filesystem>
 #include <map>
 
-#include "engine/step_directory.h"
-#include "engine/store_scope.h"
-#include "format/manifest_json.h"
-#include "store/subdirectory.h"
 #include "tools/keys.h"
 #include "tools/opened.h"
 #include "tools/value_text.h"
@@ -186,50 +182,10 @@ class Inspector {
   bool is_damaged_ = false;
 };
 
-std::optional<RunStep> look_at_step(Store& root, const std::string& name) {
-  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
-    const auto number = step_number(style, name);
-    Subdirectory directory(root, name);
-    const auto step = number ? inspect_step(directory, style, *number) : std::nullopt;
-    if (!step) continue;
-    RunStep found{*step, name};
-    const Listing listing = list_checkpoint(directory);
-    found.id = listing.highest_id();
-    if (const auto stored = find_newest_manifest(directory, listing)) {
-      found.id = stored->id;
-      succeeds([&] {
-        for (const DataFile& file : decode_manifest(stored->text).files) found.bytes += file.size;
-      });
-    }
-    return found;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 Inspection inspect(const ToolContext& context, const Stores& parts, const InspectOptions& options) {
   return Inspector(context, parts).run(options);
-}
-
-std::vector<RunStep> list_run(const ToolContext& context, Store& root) {
-  const StoreScope scope(*context.session, root);
-  Listing listing;
-  try {
-    listing = list_checkpoint(root);
-  } catch (const Error& error) {
-    if (error.cause() != Cause::NotADirectory) throw;
-  }
-  if (!listing.manifest_ids.empty() || !listing.dcp_indexes.empty()) return {};
-  std::vector<std::optional<RunStep>> found(listing.others.size());
-  for_each_request(root, found.size(),
-                   [&](std::size_t i) { found[i] = look_at_step(root, listing.others[i]); });
-  std::vector<RunStep> steps;
-  for (std::optional<RunStep>& one : found) {
-    if (one) steps.push_back(std::move(*one));
-  }
-  std::ranges::sort(steps, {}, [](const RunStep& one) { return one.step.number; });
-  return steps;
 }
 
 }  // namespace shardkeep

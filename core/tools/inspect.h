@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "plan/retention.h"
 #include "tools/context.h"
 #include "tools/numbers.h"
 
@@ -66,16 +65,5 @@ struct Inspection {
 
 /// It reads no data unless values or statistics are asked for.
 Inspection inspect(const ToolContext& context, const Stores& parts, const InspectOptions& options);
-
-struct RunStep {
-  Step step;
-  std::string directory;
-  /// Of its newest save, if shardkeep made that.
-  std::string id = {};
-  std::int64_t bytes = 0;
-};
-
-/// The steps under a manager's root, in ascending order. None if this is no such root.
-std::vector<RunStep> list_run(const ToolContext& context, Store& root);
 
 }  // namespace shardkeep

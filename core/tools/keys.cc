@@ -8,8 +8,8 @@
 #include <set>
 
 #include "base/error.h"
-#include "engine/step_directory.h"
 #include "format/file_names.h"
+#include "manager/step_directory.h"
 #include "plan/version_choice.h"
 
 namespace shardkeep {

@@ -34,7 +34,7 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
   JoinedStore joined(parts);
   std::string id;
   try {
-    const Survey found = survey(*context.session, joined);
+    const Survey found = survey(*context.session, joined, Prefer::Checkpoint);
     if (found.manifest.format != Format::Own) {
       fail(
           "shardkeep did not save this checkpoint, and its format keeps nothing to repair it "
@@ -154,6 +154,7 @@ class Repairer {
     if (only_shows_) return;
     require_no_successor(part, stored_.id);
     sync_manifest(part, stored_.id);
+    if (name != kDcpIndexName) mark_cleanup(part, list_checkpoint(part), stored_.id);
     part.replace(name,
                  scratch_name(redraw_save_id(stored_.id, context_->session->clock().random())),
                  bytes_of(contents));

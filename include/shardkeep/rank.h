@@ -16,7 +16,8 @@ namespace shardkeep {
 ///
 /// No method may wait for another rank. Each throws a std::exception if it fails, and should do so
 /// within seconds, since a call's timeout cannot interrupt it. Two jobs that run at the same time
-/// must not see each other's keys. Those of an earlier run do no harm.
+/// must not see each other's keys. Those of an earlier run do no harm. A rank calls it from one
+/// thread at a time, which need not be the caller's.
 class SHARDKEEP_API KeyValueStore {
  public:
   virtual ~KeyValueStore() = default;
@@ -26,6 +27,15 @@ class SHARDKEEP_API KeyValueStore {
   virtual std::optional<std::string> get(const std::string& key) = 0;
   /// The key may be absent.
   virtual void erase(const std::string& key) = 0;
+
+  /// Sets the key unless it has a value, and returns the value that it then has. Override it if the
+  /// store can do that in one step, as Redis's SET NX can. Otherwise two ranks that fail at the
+  /// very same moment may each report its own failure, and not both the same.
+  virtual std::string set_if_absent(const std::string& key, const std::string& value) {
+    if (auto held = get(key)) return *held;
+    set(key, value);
+    return value;
+  }
 };
 
 /// One member of a group that saves and loads together. Copies of it are the same member, which

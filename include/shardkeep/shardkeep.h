@@ -47,7 +47,8 @@ SHARDKEEP_API Report save(const std::filesystem::path& path, const Tensors& tens
                           const Rank& rank = {}, const Options& options = {});
 
 /// Fills the shards, which may be any boxes of any of the saved tensors, and checks every byte that
-/// has a checksum. `path` may also be a checkpoint of stock DCP, torch.save or safetensors.
+/// has a checksum. `path` may also be a checkpoint of stock DCP, torch.save or safetensors,
+/// or the root of a run, which stands for its latest step.
 ///
 /// A wrong name, shape or dtype, or a missing file, is found before any memory changes. After any
 /// other failure the shards' contents are undefined.

@@ -8,7 +8,7 @@ from shardkeep._convert import ConvertReport, convert
 from shardkeep._errors import CheckpointError
 from shardkeep._install import install, uninstall
 from shardkeep._load import load
-from shardkeep._manager import Manager, Restored
+from shardkeep._manager import Manager, Restored, StepInfo
 from shardkeep._markers import PerRank, Sharded
 from shardkeep._open import open
 from shardkeep._pending import PendingSave
@@ -25,6 +25,7 @@ __all__ = [
     "Restored",
     "SaveReport",
     "Sharded",
+    "StepInfo",
     "async_save",
     "convert",
     "install",

@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+import operator
 import os
 import sys
 import time
@@ -12,15 +13,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError, explain, printable
+from shardkeep._errors import CheckpointError, cause_of, explain, origin_of, printable
 from shardkeep._paths import Location, PathLike, locate
-from shardkeep._pending import Lane, take_unseen_failure, wait_for_saves
+from shardkeep._pending import take_unseen_failure, wait_for_saves
 from shardkeep._ranks import require_all_processes, resolve_group
 from shardkeep._report import Figures, write_line
 from shardkeep._secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
 
 LONGEST_TIMEOUT = 1e8
+_LARGEST_COUNT = 10**18 - 1
 
 
 class Access(enum.Enum):
@@ -28,8 +30,7 @@ class Access(enum.Enum):
 
     # It waits for them all, and raises a failure that nobody has seen.
     USES = enum.auto()
-    # These raise none. The first waits for all, and the second only for those to its own path.
-    LISTS = enum.auto()
+    # It waits only for those to its own path or below it, and raises no failure.
     LOOKS = enum.auto()
 
 
@@ -39,7 +40,6 @@ class Call:
     location: Location
     store: _core.Store
     memory: int
-    channel: int
     start: float
     # If set, it is filled in and logged at the end.
     figures: Figures | None = None
@@ -50,15 +50,18 @@ class Call:
         """It is shown when the call has ended."""
         self.session.warn([printable(message)])
 
-    def finish(self, stall: Callable[[], float] | None = None) -> None:
-        moved, slowest_rank = self.session.finish()
+    def record(self, traffic: _core.Traffic, stall: float | None = None) -> None:
+        """Fills in the figures of a call that has succeeded. By default it stalled throughout."""
         if (figures := self.figures) is None:
             return
-        figures.path = os.fspath(self.location)
-        figures.bytes, figures.slowest_rank = moved, slowest_rank
+        figures.path = figures.path or os.fspath(self.location)
+        figures.bytes, figures.slowest_rank = traffic.bytes, traffic.slowest_rank
         figures.duration = time.perf_counter() - self.start
-        figures.stall = figures.duration if stall is None else stall()
-        write_line(figures, self.session.rank)
+        figures.stall = figures.duration if stall is None else stall
+
+    def log(self) -> None:
+        if self.figures is not None:
+            write_line(self.figures, self.session.rank)
 
 
 @contextmanager
@@ -67,17 +70,15 @@ def failing_together(session: _core.Session, instead: Exception | None = None) -
     try:
         yield
     except BaseException as error:
-        is_damage = isinstance(error, _core.Error) and error.is_damage
         try:
-            message, is_damage = session.abandon(explain(instead or error), is_damage)
+            message, cause = session.abandon(explain(instead or error), cause_of(error))
         finally:
             session.leave()  # also after a second Ctrl-C
         if not isinstance(error, Exception):
             raise
         failure = CheckpointError(message)
-        failure._is_damage = is_damage
-        is_ours = isinstance(error, (CheckpointError, _core.Error))
-        raise failure from (error.__cause__ if is_ours else error)
+        failure._cause = cause
+        raise failure from origin_of(error)
 
 
 @contextmanager
@@ -89,7 +90,6 @@ def collective(
     memory: int,
     storage_options: StorageOptions = None,
     find: Callable[[PathLike], Location] = locate,
-    lane: Lane | None = None,
     access: Access = Access.USES,
     waits_for_progress: bool = False,
 ) -> Iterator[Call]:
@@ -110,28 +110,25 @@ def collective(
     except Exception as error:
         obstacle = error
 
-    wait_for_saves(lane, only_to=location.resolved if access is Access.LOOKS else None)
+    session = _core.Session(
+        resolve_group(group), verb, location.typed, location.resolved, seconds, waits_for_progress
+    )
+    awaited = location.resolved if access is Access.LOOKS else None
+    if not wait_for_saves(awaited, None if waits_for_progress else seconds):
+        raise CheckpointError(session.skip("waiting for the save before it"))
     if obstacle is None and access is Access.USES and (failure := take_unseen_failure()):
         obstacle = CheckpointError(f"an earlier save failed in the background: {explain(failure)}")
-    channel = lane.channel if lane else 0
-    session = _core.Session(
-        resolve_group(group, channel),
-        verb,
-        location.typed,
-        location.resolved,
-        seconds,
-        waits_for_progress,
-    )
     with failing_together(session, obstacle):
         session.start()
         if obstacle is not None:
             raise obstacle
         if verb == "save":
             require_all_processes(group, session.size)
-        call = Call(session, location, store, memory, channel, start)
+        call = Call(session, location, store, memory, start)
         yield call
         if call.handed_over_with is None:
-            call.finish()
+            call.record(session.finish())
+            call.log()
     # Only now, so that a filter which makes them errors cannot strand the other ranks.
     so_far = call.handed_over_with
     for message in session.take_warnings() if so_far is None else so_far:
@@ -151,6 +148,16 @@ def warn(message: str) -> None:
 def check_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise CheckpointError(f"{name}= must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST_COUNT:
+            return operator.index(value)
+    except TypeError:
+        pass
+    shown = repr(value) if isinstance(value, (int, float, str)) else f"a {type(value).__name__}"
+    raise CheckpointError(f"{name} must be a whole number from {least} up, not {shown}")
 
 
 def check_positive(name: str, value: object, unit: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from shardkeep import _core
 from shardkeep._call import LONGEST_TIMEOUT, check_choice, warn
 from shardkeep._errors import CheckpointError
-from shardkeep._load import FromRank, Preference, core_from_rank
+from shardkeep._load import FromRank, Preference, StepChoice, core_from_rank
 from shardkeep._paths import PathLike, locate
 from shardkeep._storage import StorageOptions
 from shardkeep._tools import Toolbox, parse_size
@@ -43,6 +43,7 @@ def convert(
     destination: PathLike,
     *,
     to: Literal["hf", "safetensors", "torch", "shardkeep"],
+    step: StepChoice = None,
     prefix: str = "",
     rename: Mapping[str, str] | None = None,
     exclude: str | Iterable[str] = (),
@@ -59,7 +60,7 @@ def convert(
     """Writes a checkpoint of any format in another, on this rank alone and without torch.
 
     Args:
-        source: The checkpoint, or a list of the hosts' private directories of it.
+        source: The checkpoint or a run's root, or a list of the hosts' private directories of it.
         destination: A file for "torch" and "safetensors", and a directory for the others.
         prefix: The dotted name of the subtree to take. That name is stripped.
         rename: Dotted names, globs or their beginnings, as they are after that, with what they
@@ -68,7 +69,7 @@ def convert(
         dtype: For all floating-point tensors, as a name or as torch's or NumPy's dtype.
         max_shard_size: In bytes, or as "2GB". With it, "safetensors" makes a directory too.
         config_from: For "hf": a folder whose config and tokenizer files are copied.
-        force: Replace what is at the destination.
+        force: Replace an earlier output of `convert`, once the new one is whole.
         memory: Bytes for buffers.
 
     The others are as for `load`, except that there is no timeout by default.
@@ -77,7 +78,7 @@ def convert(
         CheckpointError: Nothing at the destination then looks like the whole new checkpoint.
     """
     request = Request(
-        to, prefix, rename, exclude, dtype, max_shard_size, config_from, force, from_rank
+        to, prefix, rename, exclude, dtype, max_shard_size, config_from, force, from_rank, step
     )
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
     done = request.run(Toolbox(memory, timeout, prefer, storage_options), sources, destination)
@@ -99,6 +100,7 @@ class Request:
     config_from: PathLike | None
     force: bool
     from_rank: FromRank
+    step: StepChoice
 
     def run(self, box: Toolbox, sources: Sequence[Any], destination: PathLike) -> dict[str, Any]:
         if not sources:
@@ -113,7 +115,7 @@ class Request:
             if os.path.exists(place) and not os.path.isfile(place) and not os.path.isdir(place):
                 raise CheckpointError("the destination is a device or a pipe; pass a file's path")
             done = tools.convert(
-                box.parts(sources),
+                box.checkpoint(tools, sources, self.step),
                 (
                     box.store(place),
                     box.store(place.parent() if is_file else place),

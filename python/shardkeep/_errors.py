@@ -8,8 +8,8 @@ class CheckpointError(Exception):
     """A save or load failed. Every rank of the group raises it, with the cause."""
 
     __module__ = "shardkeep"
-    # Whether the checkpoint is at fault, so that another might load.
-    _is_damage = False
+    # The kind of failure, the same on all ranks.
+    _cause = _core.Cause.OTHER
 
 
 def explain(error: BaseException) -> str:
@@ -21,6 +21,16 @@ def explain(error: BaseException) -> str:
     else:
         text = f"{type(error).__name__}: {error}"
     return printable(text)
+
+
+def cause_of(error: BaseException) -> _core.Cause:
+    """Only the core's failures have a kind. That of a user's nested call is not this call's."""
+    return error.cause if isinstance(error, _core.Error) else _core.Cause.OTHER
+
+
+def origin_of(error: BaseException) -> BaseException | None:
+    """The exception of the user's or a framework's behind a failure, to chain to ours."""
+    return error.__cause__ if isinstance(error, (CheckpointError, _core.Error)) else error
 
 
 def printable(text: str) -> str:
@@ -38,5 +48,4 @@ def naming(key: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, (CheckpointError, _core.Error)) else error
-        raise about(key(), error) from cause
+        raise about(key(), error) from origin_of(error)

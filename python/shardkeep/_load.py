@@ -1,11 +1,12 @@
+import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from shardkeep import _core
 from shardkeep._adapters import adapt_tree, state_of
-from shardkeep._call import Call, check_choice, collective
+from shardkeep._call import Call, check_choice, check_count, collective
 from shardkeep._errors import CheckpointError
 from shardkeep._fill import Filler, FillRules
 from shardkeep._optimizers.loading import OptimizerLoads
@@ -21,6 +22,7 @@ from shardkeep._storage import StorageOptions
 
 Preference: TypeAlias = Literal["shardkeep", "stock"] | None
 FromRank: TypeAlias = int | Literal["lowest"] | None
+StepChoice: TypeAlias = int | Literal["latest", "best"] | None
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
 
 _POLICIES = {
@@ -34,11 +36,15 @@ _PREFERENCES = {
     "stock": _core.Prefer.STOCK,
 }
 
+# How often a load of a run's latest or best step starts, if the trainer deletes the step meanwhile.
+_ATTEMPTS = 8
+
 
 def load(
     path: PathLike,
     into: Any = None,
     *,
+    step: StepChoice = None,
     group: Any = None,
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
@@ -62,10 +68,11 @@ def load(
 
     Args:
         path: The directory that shardkeep or stock DCP saved to, a torch.save or safetensors file,
-            or a Hugging Face folder. Any of them may be a URL.
+            a Hugging Face folder, or the root of a Manager's run. Any of them may be a URL.
         into: A state to fill. Tensors, dicts and Stateful objects are filled in place, and
             values are replaced. It may leave out top-level subtrees. Without it, the whole tree is
             built, with every tensor whole and in host memory.
+        step: For a run's root: a step's number, "best", or by default "latest".
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
         memory: Bytes of host memory for buffers, and for tensors on their way to a device.
@@ -85,39 +92,104 @@ def load(
         allow: Classes and functions, or their dotted names, that values may use beyond the
             built-in list and those of the objects in `into`. "all" trusts the checkpoint to run
             any code.
-        prefer: Whose checkpoint to load where stock DCP saved to the directory after shardkeep.
+        prefer: Whose checkpoint to load where stock DCP saved to the directory after shardkeep,
+            or where a model's weights lie beside it.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 
     Raises:
         CheckpointError: On every rank. If `into` does not match, it is left unchanged.
     """
-    with collective("load", path, group, timeout, memory, storage_options) as call:
-        check_choice("per_rank", per_rank, *_POLICIES)
-        if report is not None and not isinstance(report, LoadReport):
-            raise CheckpointError(f"report= must be a shardkeep.LoadReport, not {report!r}")
-        call.figures = report or LoadReport()
-        decoder = Decoder(allow)
+    request = LoadRequest(
+        select=select,
+        exclude=exclude,
+        rename=rename,
+        ignore_unexpected=ignore_unexpected,
+        ignore_missing=ignore_missing,
+        partial=partial,
+        report=report,
+        cast=cast,
+        per_rank=per_rank,
+        from_rank=from_rank,
+        allow=allow,
+        prefer=prefer,
+    )
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            with collective("load", path, group, timeout, memory, storage_options) as call:
+                checkpoint = request.open(call, core_step(step))
+                state = request.fill(call, checkpoint, into)
+            break
+        except CheckpointError as error:
+            if error._cause is not _core.Cause.STEP_DELETED or attempt == _ATTEMPTS:
+                raise
+    return state
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadRequest:
+    """The options of `load` that say what to load and how, as they were given."""
+
+    select: str | Iterable[str] | None = None
+    exclude: str | Iterable[str] = ()
+    rename: Rename = None
+    ignore_unexpected: bool = False
+    ignore_missing: bool = False
+    partial: bool = False
+    report: LoadReport | None = None
+    cast: bool = False
+    per_rank: Literal["skip", "all"] | None = None
+    from_rank: FromRank = None
+    allow: Allow = ()
+    prefer: Preference = None
+
+    def __post_init__(self) -> None:
+        # An iterator would be used up by the first step that is tried.
+        for name in ("select", "exclude", "allow"):
+            if isinstance(given := getattr(self, name), Iterator):
+                object.__setattr__(self, name, list(given))
+
+    def open(self, call: Call, step: _core.StepChoice | None) -> _core.Checkpoint:
+        """Collective. Without `step`, the call's path is a step that a Manager has chosen."""
+        prefer = core_preference(self.prefer)
+        if step is None and self.prefer is None:
+            prefer = _core.Prefer.CHECKPOINT
+        return _core.Checkpoint(call.session, call.store, prefer, step)
+
+    def fill(self, call: Call, checkpoint: _core.Checkpoint, into: Any) -> Any:
+        """Collective. Returns the state."""
+        check_choice("per_rank", self.per_rank, *_POLICIES)
+        if self.report is not None and not isinstance(self.report, LoadReport):
+            raise CheckpointError(f"report= must be a shardkeep.LoadReport, not {self.report!r}")
+        call.figures = self.report or LoadReport()
+        call.figures.path = os.fsdecode(checkpoint.path)
+        decoder = Decoder(self.allow)
         options = LoadOptions(
-            ignores_missing=bool(ignore_missing or partial),
-            ignores_unexpected=bool(ignore_unexpected or partial),
-            cast=bool(cast),
-            per_rank=per_rank,
-            from_rank=core_from_rank(from_rank),
-            report=report,
+            ignores_missing=bool(self.ignore_missing or self.partial),
+            ignores_unexpected=bool(self.ignore_unexpected or self.partial),
+            cast=bool(self.cast),
+            per_rank=self.per_rank,
+            from_rank=core_from_rank(self.from_rank),
+            report=self.report,
         )
-        checkpoint = open_checkpoint(call, prefer)
+        select, exclude = self.select, () if self.exclude is None else self.exclude
         chosen = None if select is None else _names("select", select, may_be_empty=False)
-        excluded = _names("exclude", () if exclude is None else exclude, may_be_empty=True)
-        if chosen or excluded or rename is not None:
-            checkpoint.select(chosen, _renames(rename, checkpoint), excluded)
+        excluded = _names("exclude", exclude, may_be_empty=True)
+        if chosen or excluded or self.rename is not None:
+            checkpoint.select(chosen, _renames(self.rename, checkpoint), excluded)
         call.session.enter("collecting the state")
         tree = Tree.empty() if into is None else Tree(into, Rules.NATIVE)
         mark_resizable(tree)
         return load_tree(call, checkpoint, tree, decoder, options)
 
 
-def open_checkpoint(call: Call, prefer: Preference) -> _core.Checkpoint:
-    return _core.Checkpoint(call.session, call.store, core_preference(prefer))
+def core_step(step: Any) -> _core.StepChoice:
+    if step is None:
+        return _core.StepChoice.unstated()
+    if not isinstance(step, str):
+        return _core.StepChoice.numbered(check_count("step=", step, 0))
+    if step not in ("latest", "best"):
+        raise CheckpointError(f'step= must be a whole number, "latest" or "best", not {step!r}')
+    return _core.StepChoice.best() if step == "best" else _core.StepChoice.latest()
 
 
 def core_preference(prefer: Preference) -> _core.Prefer:

@@ -4,50 +4,77 @@ import math
 import operator
 import os
 import signal
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from shardkeep import _core
 from shardkeep._adapters import snapshot
-from shardkeep._call import LONGEST_TIMEOUT, check_choice, check_positive, warn
-from shardkeep._core import Decision
-from shardkeep._errors import CheckpointError, explain
-from shardkeep._load import load
-from shardkeep._paths import PathLike
-from shardkeep._pending import (
-    PendingSave,
-    log_unseen_failure,
-    raise_unseen_failure,
-    wait_for_saves,
+from shardkeep._call import (
+    LONGEST_TIMEOUT,
+    Call,
+    check_choice,
+    check_count,
+    check_positive,
+    collective,
 )
-from shardkeep._ranks import preemption_notice, resolve_group
+from shardkeep._errors import CheckpointError
+from shardkeep._load import LoadRequest, StepChoice, core_step
+from shardkeep._loader_workers import protect_workers
+from shardkeep._paths import PathLike
+from shardkeep._pending import PendingSave
+from shardkeep._ranks import preemption_notice
 from shardkeep._report import SaveReport
-from shardkeep._run import Run, check_count
+from shardkeep._run import Run
 from shardkeep._saving import SaveOptions
 from shardkeep._state.tree import Rules, Tree
-from shardkeep._storage import StorageOptions
+from shardkeep._storage import StorageOptions, open_store
+
+_RANKINGS = {"min": _core.Ranking.LOWEST, "max": _core.Ranking.HIGHEST}
 
 
 class Restored(NamedTuple):
-    """What `Manager.restore` returns."""
+    """What `Manager.restore` returns, and `Manager.follow` yields."""
 
     step: int
     state: Any
 
 
-class Manager:
-    """Saves steps in the background as root/step-N, deletes old ones, and resumes from the newest.
+@dataclass(frozen=True, kw_only=True)
+class StepInfo:
+    """One directory of a run, as `Manager.history` lists it.
 
-    All ranks of the group make it together, and call `save` and `restore` alike.
+    Attributes:
+        state: "committed"; "abandoned", if the run went back to below it; "damaged"; "unfinished";
+            "unmanaged", if no manager wrote it; "linked"; or "misplaced", for a copy of another.
+        saved_at: In seconds of Unix time, if that is known.
+    """
+
+    __module__ = "shardkeep"
+
+    step: int
+    state: str
+    metric: float | None
+    pinned: bool
+    saved_at: float | None
+
+
+class Manager:
+    """Saves steps in the background as root/step-N, deletes old ones, and resumes from the latest.
+
+    All ranks of the group make it together and call its methods alike, except where one says that
+    a rank may call it alone.
 
     Args:
         root: A directory or URL, as for `shardkeep.save`. It need not exist.
         keep: How many of the newest steps to keep. By default, all.
         keep_every: Also keep the steps that are multiples of this.
         keep_best: Also keep so many steps with the best `metric`.
-        best: Whether the lowest or the highest metric is the best.
+        best: Whether the lowest or the highest metric is the best. The run records the choice.
+            Without one it is as recorded, or else the lowest.
         every: Save only the steps that are multiples of this.
         every_seconds: Save when so long has passed since the last save. With neither of the two,
             every call of `save` saves.
@@ -67,7 +94,7 @@ class Manager:
         *,
         keep_every: int | None = None,
         keep_best: int = 0,
-        best: Literal["min", "max"] = "min",
+        best: Literal["min", "max"] | None = None,
         every: int | None = None,
         every_seconds: float | None = None,
         signals: Iterable[int] = (signal.SIGTERM,),
@@ -80,37 +107,41 @@ class Manager:
         storage_options: StorageOptions = None,
     ) -> None:
         self._overlap = bool(overlap)
-        self._last: PendingSave[SaveReport] | None = None
-        self._should_stop = False
         self._is_closed = False
-        self._run = Run(
-            _core.Catalog(False, 0, 0, 0, False), group, timeout, memory, storage_options
-        )
-        with self._run.opening(root) as call:
+        with collective("open a manager on", root, group, timeout, memory, storage_options) as call:
+            self._timeout = min(timeout, LONGEST_TIMEOUT)
             self._options = SaveOptions.native(compare, copies)
-            self._run.catalog = _catalog(keep, keep_every, keep_best, best)
-            seconds = (
-                0
-                if every_seconds is None
-                else check_positive("every_seconds", every_seconds, "seconds")
+            if best is not None:
+                check_choice("best", best, *_RANKINGS)
+            numbers = _signal_numbers(signals)
+            self._run = Run(
+                call,
+                group,
+                storage_options,
+                timeout=self._timeout,
+                waits_for_progress=False,
+                **_retention(keep, keep_every, keep_best),
+                ranking=_core.Ranking.DEFAULT if best is None else _RANKINGS[best],
+                every=0 if every is None else check_count("every=", every, 1),
+                every_microseconds=_microseconds(every_seconds),
+                signals=numbers,
             )
-            self._schedule = _core.Schedule(
-                call.session,
-                resolve_group(group),
-                0 if every is None else check_count("every=", every, 1),
-                math.ceil(min(seconds, 1e12) * 1e6),
-                numbers := _signal_numbers(signals),
-            )
-            self._has_notice = preemption_notice() if signal.SIGTERM in numbers else None
+        self._has_notice = preemption_notice() if signal.SIGTERM in numbers else None
+        protect_workers(numbers)
 
     @property
     def should_stop(self) -> bool:
         """Whether a signal has come and its step is saved. It turns true at one step on all."""
-        return self._should_stop
+        return self._run.core.should_stop
 
     def should_save(self, step: int) -> bool:
         """Whether `save(step)` will save, for a loop with work to do first. All ranks call it."""
-        return self._decide(check_count("the step", step, 0)) is not Decision.SKIP
+        step = check_count("the step", step, 0)
+        self._require_open()
+        with self._run.calling() as core:
+            if self._has_notice is not None and self._has_notice(step):
+                core.note_preemption()
+            return core.should_save(step)
 
     def save(
         self, step: int, state: Any, *, metric: SupportsFloat | None = None, force: bool = False
@@ -120,116 +151,158 @@ class Manager:
         After a signal it returns only when the step is durable. A step that exists is replaced.
 
         Args:
-            metric: For `keep_best` and `best_step`. Rank 0's counts, unless it is NaN or infinite.
-                A step that is saved again without one keeps the one that it had.
+            metric: For `keep_best` and `best_step`. Rank 0's counts. With NaN or an infinity the
+                step has none. A step that is saved again without any keeps the one that it had.
             force: Save although the step is not due.
 
         Returns:
             The save, or None if the step is not due.
 
         Raises:
-            CheckpointError: Also if the save before has failed, or the step is below the newest.
+            CheckpointError: Also if the save before has failed, or the step is below the latest.
         """
-        step = check_count("the step", step, 0)
-        decision = self._decide(step)
-        if decision is Decision.SKIP and not force:
+        if not (self.should_save(step) or force):
             return None
-        is_last = decision is Decision.SAVE_AND_STOP
-        if is_last:  # nothing may stand in the way of this one
-            wait_for_saves()
-            log_unseen_failure()
-        with self._run.saving(
-            step, lambda: Tree(state, Rules.NATIVE), self._options, metric=lambda: _metric(metric)
-        ) as saving:
-            self._schedule.note_save()
-            self._last = pending = saving.in_background(overlap=self._overlap and not is_last)
-        if is_last:
-            pending.result()
-            self._schedule.note_stop()
-            self._should_stop = True
-        return pending
+        return self._run.save(
+            operator.index(step),
+            lambda: Tree(state, Rules.NATIVE),
+            self._options,
+            metric=lambda: _metric(metric),
+            overlap=self._overlap,
+        )
 
     def wait_for_snapshot(self) -> None:
         """With `overlap`, returns once the state may be changed again."""
-        if self._last is not None:
-            self._last.wait_for_snapshot()
+        if self._run.last_save is not None:
+            self._run.last_save.wait_for_snapshot()
 
     def wait(self) -> None:
-        """Returns when all saves are durable and old steps are deleted, or raises a failure."""
-        wait_for_saves()
-        raise_unseen_failure()
+        """Returns when its saves are durable and old steps are deleted, or raises a failure."""
+        with self._run.calling() as core:
+            core.wait()
 
     def restore(
         self,
         into: Any = None,
         *,
-        step: int | None = None,
+        step: StepChoice = None,
         fall_back: bool = False,
         missing_ok: bool = False,
         **options: Any,
     ) -> Restored | None:
-        """Loads the newest whole step, as `shardkeep.load` does, whose options it takes.
+        """Loads the latest step, as `shardkeep.load` does, whose options it takes.
 
         Args:
-            step: Load this one. The run may then save below the later ones, which stay until it
-                saves them again.
+            step: A step's number, or "best". If the run then trains on from it, that is a rollback:
+                the later steps are abandoned, also for every restart.
             fall_back: If a step is damaged or has lost files, warn and try the one before.
-            missing_ok: Return None if there is no step at all, as at the start of a run.
+            missing_ok: Return None if nothing in the root looks like a checkpoint, as at the start
+                of a run.
+        """
+        timeout = check_positive("timeout", options.pop("timeout", self._timeout), "seconds")
+        return self._load(
+            lambda core, load: core.restore(
+                load,
+                step=core_step(step),
+                falls_back=bool(fall_back),
+                may_be_new=bool(missing_ok),
+                timeout=min(timeout, LONGEST_TIMEOUT),
+            ),
+            into,
+            options,
+        )
+
+    def follow(
+        self,
+        into: Any = None,
+        *,
+        after: int | None = None,
+        patience: float | None = None,
+        fall_back: bool = False,
+        **options: Any,
+    ) -> Iterator[Restored]:
+        """For an evaluator: loads each step of the run in turn, and waits for new ones.
+
+        It passes over a step that the trainer deletes before it is loaded. After a rollback it goes
+        on with the new line. The other options are those of `shardkeep.load`.
+
+        Args:
+            after: Take only higher steps. By default it begins with the oldest that is kept.
+            patience: End after so many seconds without a new step. By default it waits for ever.
+            fall_back: Warn of a damaged step and go on, instead of raising.
+        """
+        if patience is not None and patience != 0:
+            patience = min(check_positive("patience", patience, "seconds"), LONGEST_TIMEOUT)
+        follower = _core.Follower(
+            after=None if after is None else check_count("after=", after, 0),
+            patience=patience,
+            falls_back=bool(fall_back),
+        )
+        # The options may hold iterators, which the first step would use up.
+        options = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+
+        def next_step() -> Restored | None:
+            return self._load(lambda core, load: core.follow(follower, load), into, dict(options))
+
+        return iter(next_step, None)
+
+    def set_metric(self, step: int, metric: SupportsFloat) -> bool:
+        """Gives a saved step a metric, in place of any that it has. Rank 0's counts.
+
+        Returns:
+            False if this manager has loaded the step, and it has been deleted or replaced since.
         """
         self._require_open()
-        if "group" in options:
-            raise CheckpointError("restore takes no group=; give it to the Manager")
-        run = self._run
-        run.scan()
-        steps = run.catalog.steps()
-        if step is not None and check_count("step=", step, 0) not in steps:
-            raise CheckpointError(
-                f"there is no step {step} in {self._root}, which has {steps[-8:] or 'none'}"
-            )
-        if not steps and missing_ok:
-            return None
-        if not steps:
-            raise CheckpointError(
-                f"there is no whole step in {self._root}; check the path, or pass missing_ok=True "
-                "to start a new run"
-            )
-        shared: dict[str, Any] = {
-            "timeout": run.timeout,
-            "memory": run.memory,
-            "storage_options": run.storage_options,
-        }
-        damage = []
-        for number in reversed([n for n in steps if step is None or n <= step]):
-            try:
-                state = load(run.location_of(number), into, group=run.group, **shared | options)
-            except CheckpointError as error:
-                if not error._is_damage:
-                    raise
-                run.catalog.note_damaged(number)
-                if not fall_back:
-                    hint = ". To try the step before, pass fall_back=True" * (number != steps[0])
-                    raise CheckpointError(f"{error}{hint}") from None
-                damage.append(str(error))
-                continue
-            run.catalog.note_restored(number)
-            if damage:
-                warn(f"fell back to step {number}: {'; '.join(damage)}")
-            return Restored(number, state)
-        raise CheckpointError("no step can be loaded: " + "; ".join(damage))
+        with self._run.calling() as core:
+            return core.set_metric(check_count("the step", step, 0), _metric(metric))
+
+    def pin(self, step: int) -> None:
+        """Keeps a step from being deleted or replaced, by any process, until it is unpinned."""
+        self._require_open()
+        with self._run.calling() as core:
+            core.set_pinned(check_count("the step", step, 0), True)
+
+    def unpin(self, step: int) -> None:
+        self._require_open()
+        with self._run.calling() as core:
+            core.set_pinned(check_count("the step", step, 0), False)
+
+    def delete(self, step: int) -> None:
+        """Deletes a step's checkpoint on all hosts. Other files in its directory stay."""
+        self._require_open()
+        with self._run.calling() as core:
+            core.remove(check_count("the step", step, 0))
 
     def steps(self) -> list[int]:
-        """The committed steps in ascending order, once pending saves have ended.
+        """The steps that `restore` takes by number, ascending, once pending saves have ended.
+
+        Abandoned and damaged ones are among them, so the highest need not be the `latest_step`.
 
         One rank may call it alone. With several ranks, it lists the root as it was at the last
-        `save` or `restore`.
+        call that all made.
         """
-        self._refresh()
-        return self._run.catalog.steps()
+        return self._history().listed()
+
+    def latest_step(self) -> int | None:
+        """Among `steps`, the last of the line that the run is following."""
+        return self._history().latest()
 
     def best_step(self) -> int | None:
-        """Among `steps`, the one with the best metric, if any has one."""
-        self._refresh()
-        return self._run.catalog.best_step()
+        """Among `steps`, the one on that line with the best metric, if any has one."""
+        return next(iter(self._history().best_first()), None)
+
+    def history(self) -> list[StepInfo]:
+        """As `steps`, with what is known of each, and with the unfinished ones too."""
+        return [
+            StepInfo(
+                step=step.number,
+                state=step.state,
+                metric=step.metric,
+                pinned=step.is_pinned,
+                saved_at=step.microseconds / 1e6 if step.microseconds else None,
+            )
+            for step in self._history().steps
+        ]
 
     def path(self, step: int) -> str:
         """The step's checkpoint, for `shardkeep.load`, `shardkeep.open` and stock DCP."""
@@ -246,7 +319,7 @@ class Manager:
 
     def __enter__(self) -> "Manager":
         self._require_open()
-        self._schedule.watch()
+        self._run.core.watch_signals()
         return self
 
     def __exit__(
@@ -265,37 +338,50 @@ class Manager:
         try:
             self.wait()
         finally:
-            unanswered = self._schedule.stop_watching()
+            unanswered = self._run.core.stop_watching()
             snapshot.free_unused()
         return unanswered
 
-    @property
-    def _root(self) -> str:
-        return os.fspath(self._run.root)
-
     def _require_open(self) -> None:
         if self._is_closed:
-            raise CheckpointError(f"the manager of {self._root} is closed; make a new one")
+            root = os.fspath(self._run.root)
+            raise CheckpointError(f"the manager of {root} is closed; make a new one")
 
-    def _decide(self, step: int) -> Decision:
+    def _history(self) -> _core.History:
+        with self._run.calling() as core:
+            return core.history(is_fresh=True)
+
+    def _load(
+        self,
+        choose: "Callable[[_core.Manager, _core._StepLoader], _core.Restored | None]",
+        into: Any,
+        options: dict[str, Any],
+    ) -> Restored | None:
+        """`choose` lets the core pick steps, and try each with the loader that it is given."""
         self._require_open()
-        if self._has_notice is not None and self._has_notice(step):
-            self._schedule.note_preemption()
-        try:
-            return self._schedule.decide(step, min(self._run.timeout, LONGEST_TIMEOUT))
-        except _core.Error as error:
-            raise CheckpointError(
-                f"cannot agree whether to save step {step}: {explain(error)}"
-            ) from None
+        if "group" in options:
+            raise CheckpointError("a Manager's load takes no group=; give it to the Manager")
+        memory = check_positive("memory", options.pop("memory", self._run.memory), "bytes")
+        storage_options = options.pop("storage_options", None)
+        request, start = LoadRequest(**options), time.perf_counter()
+        last: dict[str, Any] = {}
 
-    def _refresh(self) -> None:
-        wait_for_saves()
-        if self._schedule.is_alone:
-            self._run.scan()
+        def load(step: int, session: _core.Session, store: _core.Store) -> None:
+            location = self._run.location_of(step)
+            if storage_options is not None:
+                store = open_store(location, storage_options)
+            last["call"] = call = Call(session, location, store, int(min(memory, 2**62)), start)
+            last["state"] = request.fill(call, request.open(call, step=None), into)
+
+        with self._run.calling() as core:
+            if (restored := choose(core, load)) is None:
+                return None
+            last["call"].record(restored.traffic)
+            last["call"].log()
+        return Restored(restored.step, last["state"])
 
 
-def _catalog(keep: Any, keep_every: Any, keep_best: Any, best: Any) -> _core.Catalog:
-    check_choice("best", best, "min", "max")
+def _retention(keep: Any, keep_every: Any, keep_best: Any) -> dict[str, Any]:
     if keep is None and (keep_every or keep_best):
         raise CheckpointError(
             "keep_every= and keep_best= add to keep=; set that too, at least to 1"
@@ -304,13 +390,17 @@ def _catalog(keep: Any, keep_every: Any, keep_best: Any, best: Any) -> _core.Cat
         raise CheckpointError(
             "keep=0 would leave nothing to resume from; keep=None keeps all steps"
         )
-    return _core.Catalog(
-        False,
-        0 if keep is None else check_count("keep=", keep, 1),
-        0 if keep_every is None else check_count("keep_every=", keep_every, 1),
-        check_count("keep_best=", keep_best, 0),
-        best == "max",
-    )
+    return {
+        "keep": 0 if keep is None else check_count("keep=", keep, 1),
+        "keep_every": 0 if keep_every is None else check_count("keep_every=", keep_every, 1),
+        "keep_best": check_count("keep_best=", keep_best, 0),
+    }
+
+
+def _microseconds(every_seconds: Any) -> int:
+    if every_seconds is None:
+        return 0
+    return math.ceil(min(check_positive("every_seconds", every_seconds, "seconds"), 1e12) * 1e6)
 
 
 def _signal_numbers(signals: Any) -> list[int]:
@@ -327,9 +417,8 @@ def _signal_numbers(signals: Any) -> list[int]:
 
 def _metric(metric: Any) -> float | None:
     try:
-        number = math.nan if metric is None else float(getattr(metric, "item", lambda: metric)())
+        return None if metric is None else float(getattr(metric, "item", lambda: metric)())
     except (TypeError, ValueError, RuntimeError):
         raise CheckpointError(
             f"metric= must be one number, not a {type(metric).__name__}"
         ) from None
-    return number if math.isfinite(number) else None

@@ -15,7 +15,7 @@ from shardkeep import _core
 from shardkeep._adapters.numpy import NumpyArray
 from shardkeep._call import Access, Call, collective
 from shardkeep._errors import CheckpointError, naming
-from shardkeep._load import Preference, open_checkpoint
+from shardkeep._load import Preference, StepChoice, core_preference, core_step
 from shardkeep._paths import Location, PathLike
 from shardkeep._read import read_arrays, read_items
 from shardkeep._state.decoder import Allow, Decoder
@@ -30,6 +30,7 @@ class _UnknownKeyError(CheckpointError, KeyError):
 def open(
     path: PathLike,
     *,
+    step: StepChoice = None,
     timeout: float = _core.DEFAULT_TIMEOUT,
     memory: int = _core.DEFAULT_MEMORY,
     allow: Allow = (),
@@ -44,7 +45,9 @@ def open(
     with collective(
         "open", path, "self", timeout, memory, storage_options, access=Access.LOOKS
     ) as call:
-        checkpoint = open_checkpoint(call, prefer)
+        checkpoint = _core.Checkpoint(
+            call.session, call.store, core_preference(prefer), core_step(step)
+        )
         return Reader(checkpoint, call.location, Decoder(allow), timeout, memory)
 
 

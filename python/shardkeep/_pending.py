@@ -1,4 +1,9 @@
-"""Saves that go on in the background: their order, and that no failure of one is lost."""
+"""Saves that go on in the background: waiting for them, and that no failure of one is lost.
+
+A signal handler may save, and it can interrupt the main thread while that holds any lock, such as
+a Future's or the log's. So a save first *ends*, which takes no such lock, and only then *reports*.
+Whoever must wait for it waits for the end.
+"""
 
 import atexit
 import concurrent.futures
@@ -7,154 +12,218 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from shardkeep import _core
+from shardkeep._errors import CheckpointError
 from shardkeep._report import log
 
 T = TypeVar("T")
 
 _NICENESS = 10
-_THREAD_NAME = "shardkeep save"
+# How long a waiter gives a save that has ended to report, so that its Future is done as well.
+_REPORT_SECONDS = 1.0
 
 
-class Lane(NamedTuple):
-    """Calls on different channels may be under way together, with `beside` others at most."""
+class _Latch:
+    """An Event that can be set and waited for whatever lock an interrupted thread holds."""
 
-    channel: int = 0
-    beside: int = 0
+    def __init__(self) -> None:
+        self.is_set = False
+        self._closed = threading.Lock()
+        self._closed.acquire()
+
+    def set(self) -> None:
+        if not self.is_set:
+            self.is_set = True
+            self._closed.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        if not self.is_set and self._closed.acquire(timeout=seconds):
+            self._closed.release()
+        return self.is_set
 
 
 class PendingSave(concurrent.futures.Future[T]):
     """A save that goes on in the background. It cannot be cancelled.
 
-    If it fails, and neither `result` nor `exception` is called, the next save or load raises the
-    failure. If there is none, the process logs it at exit and ends with status 1.
+    A failure is logged when it happens. If neither `result` nor `exception` is called, the next
+    save or load raises it too; for a Manager's save, the next of that Manager. If there is none,
+    the process ends with status 1.
     """
 
     __module__ = "shardkeep"
 
     def __init__(self) -> None:
         super().__init__()
-        self._snapshot: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._snapshot, self._ended, self._reported = _Latch(), _Latch(), _Latch()
+        self._value: Any = None
+        self._failure: BaseException | None = None
         self._waited = 0.0
         self._is_seen = False
-        self._snapshot.set_running_or_notify_cancel()
         self.set_running_or_notify_cancel()
+        self.add_done_callback(lambda future: future._reported.set())  # type: ignore[attr-defined]
 
     def wait_for_snapshot(self, timeout: float | None = None) -> None:
         """Returns once the state may be changed again. That takes time only with `overlap`."""
         start = time.perf_counter()
-        self._snapshot.result(timeout)
+        if not self._snapshot.wait(timeout):
+            raise concurrent.futures.TimeoutError
         self._waited += time.perf_counter() - start
 
     def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        return super().result()
+        if failure := self.exception(timeout):
+            raise failure
+        value: T = self._value
+        return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        failure = super().exception(timeout)
+        if not self._wait(timeout):
+            raise concurrent.futures.TimeoutError
         self._is_seen = True
-        return failure
+        return self._failure
+
+    def _wait(self, timeout: float | None = None) -> bool:
+        if not self._ended.wait(timeout):
+            return False
+        self._reported.wait(_REPORT_SECONDS)
+        return True
+
+    def _end(self, value: Any, failure: BaseException | None) -> None:
+        self._value, self._failure = value, failure
+        self._snapshot.set()  # after a failure too, nothing reads the state
+        self._ended.set()
+
+    def _report(self, announce: Callable[[], None]) -> None:
+        """`announce` logs a success and shows its warnings, which a filter may make errors."""
+        try:
+            if self._failure is None:
+                announce()
+        except Exception as error:
+            self._failure = error
+        if self._failure is None:
+            self.set_result(self._value)
+            return
+        log.error("a background save failed: %s", self._failure)
+        self.set_exception(self._failure)
+
+    def _take_unseen_failure(self) -> BaseException | None:
+        was_seen, self._is_seen = self._is_seen, True
+        return None if was_seen else self._failure
 
 
-class _Entry(NamedTuple):
+@dataclass(eq=False)
+class _Entry:
     future: PendingSave[Any]
-    channel: int
     path: bytes
+    # The Manager whose queue it is in, which raises its failure. None for `async_save`.
+    owner: object
+    # The thread that is starting it, until it runs.
+    starter: int | None
 
 
-class _Process:
-    # Oldest first. One that has failed stays until somebody has seen that.
-    entries: list[_Entry] = []  # noqa: RUF012
-    lock = threading.Lock()
-    waits_at_exit = False
-
-    @classmethod
-    def forget(cls) -> None:
-        cls.entries, cls.lock = [], threading.Lock()
+# Oldest first. One that has failed stays until somebody has seen that. Only single operations on
+# the list are used, so it needs no lock.
+_entries: list[_Entry] = []
+_waits_at_exit = False
+os.register_at_fork(after_in_child=_entries.clear)
 
 
-os.register_at_fork(after_in_child=_Process.forget)
-
-
-def start(
-    future: PendingSave[T],
-    channel: int,
-    path: bytes,
-    finish_snapshot: Callable[[], None],
-    save: Callable[[], T],
+def launch(
+    future: PendingSave[Any], path: bytes, work: Callable[[], None], owner: object = None
 ) -> None:
-    """Runs both on a new thread, the second at low priority and after all earlier saves."""
+    """Runs `work`, which ends `future` and reports it, on a new thread, unless this raises."""
+    global _waits_at_exit
+    entry = _Entry(future, path, owner, starter=threading.get_ident())
+    may_begin = _Latch()
 
     def run() -> None:
-        try:
-            try:
-                finish_snapshot()
-            finally:
-                future._snapshot.set_result(None)  # after a failure too, nothing reads the state
-                concurrent.futures.wait(earlier)
-                earlier.clear()
-            with suppress(OSError):  # on Linux this is the thread's, and its own threads inherit it
-                os.nice(_NICENESS)
-            result = save()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+        may_begin.wait()
+        if entry.starter is None:
+            work()
 
-    with _Process.lock:
-        if not _Process.waits_at_exit:
-            _Process.waits_at_exit = True
+    try:
+        _forget_finished()
+        _entries.append(entry)
+        if not _waits_at_exit:
+            _waits_at_exit = True
             # The first runs while threads can still be started, and also in multiprocessing.
             with suppress(RuntimeError):  # the exit has begun
                 getattr(threading, "_register_atexit", atexit.register)(_finish_all)
-        earlier = [entry.future for entry in _Process.entries]
-        threading.Thread(target=run, name=_THREAD_NAME, daemon=False).start()
-        _Process.entries.append(_Entry(future, channel, path))
+        threading.Thread(target=run, name="shardkeep save", daemon=False).start()
+        entry.starter = None
+    except BaseException:
+        with suppress(ValueError):
+            _entries.remove(entry)
+        future._end(None, None)
+        raise
+    finally:
+        may_begin.set()
     if not threading.main_thread().is_alive():  # an exit handler saves, and nobody else will wait
         _finish_all()
 
 
-def wait_for_saves(lane: Lane | None = None, *, only_to: bytes | None = None) -> None:
-    if threading.current_thread().name == _THREAD_NAME:
-        return  # in a future's callback, which later saves may be waiting for
-    channel, beside = lane or Lane()
-    with _Process.lock:
-        entries = [entry for entry in _Process.entries if only_to in (None, entry.path)]
-    for age, entry in enumerate(reversed(entries)):
-        if age >= beside or entry.channel == channel:
-            concurrent.futures.Future.exception(entry.future)
+def lower_priority() -> None:
+    """On Linux this is the calling thread's, and the threads that it starts inherit it."""
+    with suppress(OSError):
+        os.nice(_NICENESS)
+
+
+def pending_saves(under: bytes | None = None, *, not_of: object = None) -> list[PendingSave[Any]]:
+    """Those that have not ended, to the path `under` or below it, and not of that Manager."""
+    found = []
+    for entry in list(_entries):
+        is_below = under is None or (entry.path + b"/").startswith(under.rstrip(b"/") + b"/")
+        if entry.starter == threading.get_ident():
+            raise CheckpointError(
+                "this call has interrupted the start of a background save, as a signal handler "
+                "may, and cannot wait for it; set a flag in the handler, and save in the loop"
+            )
+        is_others = not_of is None or entry.owner is not not_of
+        if is_below and is_others and not entry.future._reported.is_set:
+            found.append(entry.future)
+    return found
+
+
+def wait_for_saves(under: bytes | None = None, timeout: float | None = None) -> bool:
+    """False if one has not ended in time."""
+    end = None if timeout is None else time.monotonic() + timeout
+    return all(
+        future._wait(None if end is None else end - time.monotonic())
+        for future in pending_saves(under)
+    )
 
 
 def wait_for_snapshots() -> None:
-    for entry in list(_Process.entries):
+    for entry in list(_entries):
         entry.future.wait_for_snapshot()
 
 
 def take_unseen_failure() -> BaseException | None:
-    """The oldest that has not been raised or asked for."""
-    with _Process.lock:
-        for entry in [entry for entry in _Process.entries if entry.future.done()]:
-            _Process.entries.remove(entry)
-            if not entry.future._is_seen and (failure := entry.future.exception()):
-                return failure
+    """The oldest of `async_save` that has not been raised or asked for."""
+    for entry in list(_entries):
+        future = entry.future
+        if (
+            entry.owner is None
+            and future._ended.is_set
+            and (failure := future._take_unseen_failure())
+        ):
+            return failure
+    _forget_finished()
     return None
 
 
-def raise_unseen_failure() -> None:
-    if failure := take_unseen_failure():
-        raise failure
-
-
-def log_unseen_failure() -> bool:
-    """For where it must not be raised. Returns whether there was one."""
-    if failure := take_unseen_failure():
-        log.error("a background save failed: %s", failure)
-    return failure is not None
+def _forget_finished() -> None:
+    for entry in list(_entries):
+        future = entry.future
+        if future._reported.is_set and (future._failure is None or future._is_seen):
+            with suppress(ValueError):  # another thread was first
+                _entries.remove(entry)
 
 
 def _finish_all() -> None:
     wait_for_saves()
-    while log_unseen_failure():
+    if [entry for entry in list(_entries) if entry.future._take_unseen_failure()]:
         _core.fail_at_exit()

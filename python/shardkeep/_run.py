@@ -1,85 +1,202 @@
-"""The steps under one root: what both managers share."""
+"""Connects the core's Manager to Python's states, stores and threads. Both managers use it."""
 
-import dataclasses
-import operator
+import atexit
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from shardkeep import _core
-from shardkeep._call import Access, Call, collective
-from shardkeep._errors import CheckpointError
-from shardkeep._paths import Location, PathLike, locate
-from shardkeep._pending import Lane
+from shardkeep import _core, _pending
+from shardkeep._call import Call, warn
+from shardkeep._errors import CheckpointError, cause_of, explain, origin_of
+from shardkeep._paths import Location
+from shardkeep._pending import PendingSave
+from shardkeep._ranks import require_all_processes, resolve_group
+from shardkeep._report import SaveReport
 from shardkeep._saving import SaveOptions, Saving
 from shardkeep._state.tree import Tree
 from shardkeep._storage import StorageOptions, open_store
 
-_LARGEST_COUNT = 10**18 - 1
+
+@dataclass(eq=False)
+class _Host:
+    """What the core's Manager asks of Python. It must not refer to that, which holds it."""
+
+    root: Location
+    storage_options: StorageOptions = field(repr=False)
+    # On each thread, the exception of Python's that has last failed a call.
+    _raised: threading.local = field(default_factory=threading.local)
+
+    def open_store(self, name: str) -> _core.Store:
+        return open_store(self.root.child(name) if name else self.root, self.storage_options)
+
+    def is_root_busy(self) -> bool:
+        others = _pending.pending_saves(self.root.resolved, not_of=self)
+        return not all(save._ended.is_set for save in others)
+
+    def describe(self, error: BaseException) -> tuple[str, _core.Cause]:
+        self._raised.error = error
+        return explain(error), cause_of(error)
+
+    def take_raised(self) -> BaseException | None:
+        raised: BaseException | None = vars(self._raised).pop("error", None)
+        return raised
+
+    def failure(self, message: str) -> BaseException:
+        """What to raise for a call that has failed on this thread."""
+        raised = self.take_raised()
+        if raised is not None and not isinstance(raised, Exception):
+            return raised  # such as KeyboardInterrupt
+        failure = CheckpointError(message)
+        failure.__cause__ = raised and origin_of(raised)
+        return failure
 
 
-def check_count(name: str, value: Any, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST_COUNT:
-            return operator.index(value)
-    except TypeError:
-        pass
-    shown = repr(value) if isinstance(value, (int, float, str)) else f"a {type(value).__name__}"
-    raise CheckpointError(f"{name} must be a whole number from {least} up, not {shown}")
-
-
-@dataclass
 class Run:
-    catalog: _core.Catalog
-    group: Any
-    timeout: float = _core.DEFAULT_TIMEOUT
-    memory: int = _core.DEFAULT_MEMORY
-    storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
-    waits_for_progress: bool = False
-    root: Location = dataclasses.field(init=False)
+    """A core Manager, with its root and the options that all its calls share."""
 
-    @contextmanager
-    def opening(
-        self, root: PathLike, find: Callable[[PathLike], Location] = locate
-    ) -> Iterator[Call]:
-        """The body runs before the root is scanned. Later calls keep to where it was found."""
-        with self._call("open a manager on", root, find=find) as call:
-            self.root = call.location
-            yield call
-            self.catalog.scan(call.session, call.store)
-
-    def scan(self) -> None:
-        with self._call("list the steps in", self.root, access=Access.LISTS) as call:
-            self.catalog.scan(call.session, call.store)
+    def __init__(
+        self,
+        call: Call,
+        group: Any,
+        storage_options: StorageOptions,
+        *,
+        is_xla: bool = False,
+        **options: Any,
+    ) -> None:
+        """Collective, within `call`. `options` are those of _core.ManagerOptions."""
+        self.root, self.group, self.memory, self._is_xla = call.location, group, call.memory, is_xla
+        self.host = _Host(self.root, storage_options)
+        self.last_save: PendingSave[SaveReport] | None = None
+        settings = _core.ManagerOptions(
+            typed_root=self.root.typed, resolved_root=self.root.resolved, is_xla=is_xla, **options
+        )
+        self.core = _core.Manager.open(call.session, resolve_group(group), settings, self.host)
+        _runs.add(self)
 
     def location_of(self, step: int) -> Location:
-        return self.root.child(self.catalog.name_of(step))
+        return self.root.child(_core.step_name(step, self._is_xla))
 
     @contextmanager
-    def saving(
+    def calling(self) -> Iterator[_core.Manager]:
+        """Raises the core's failures as CheckpointError, and shows its warnings afterwards."""
+        try:
+            yield self.core
+        except _core.Error as error:
+            failure = self.host.failure(str(error))
+            raise failure from failure.__cause__
+        finally:
+            self.host.take_raised()
+            if self.last_save is not None:
+                self.last_save._wait(timeout=0)  # if the call has waited for it, it is done() too
+        for message in self.core.take_warnings():
+            warn(message)
+
+    def save(
         self,
         step: int,
         collect: Callable[[], Tree],
         options: SaveOptions,
-        lane: Lane | None = None,
+        *,
         metric: Callable[[], float | None] = lambda: None,
-    ) -> Iterator[Saving]:
-        """The body runs the save, or starts it. Old steps are deleted as its last part."""
+        in_background: bool = True,
+        overlap: bool = False,
+    ) -> PendingSave[SaveReport]:
+        """Saves the step, due or not. `collect` and `metric` run once the ranks have met."""
+        job = _StepSave(self, step, collect, metric, options, overlap)
+        with self.calling() as core:
+            outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
+        assert outcome is not None
+        self.last_save = job.future
+        if not job.is_in_background:
+            job.finish_in_foreground(outcome)
+        for message in outcome.warnings:
+            warn(message)
+        return job.future
 
-        with self._call("save", self.location_of(step), lane=lane) as call:
-            root = open_store(self.root, self.storage_options)
-            options = dataclasses.replace(
-                options,
-                label=(step, self.catalog.admit(step, metric())),
-                before_writing=lambda session: self.catalog.require_no_rival(session, root, step),
-                after_commit=lambda session, saved: self.catalog.settle(session, root, step, saved),
-            )
-            call.session.enter("collecting the state")
-            yield Saving(call, collect(), options)
 
-    def _call(self, verb: str, path: PathLike, **options: Any) -> AbstractContextManager[Call]:
-        arguments = self.group, self.timeout, self.memory, self.storage_options
-        return collective(
-            verb, path, *arguments, waits_for_progress=self.waits_for_progress, **options
-        )
+class _StepSave:
+    """Python's part of saving one step. core/manager/save_job.h has the order of the methods."""
+
+    def __init__(
+        self,
+        run: Run,
+        step: int,
+        collect: Callable[[], Tree],
+        metric: Callable[[], float | None],
+        options: SaveOptions,
+        overlap: bool,
+    ) -> None:
+        self.future = PendingSave[SaveReport]()
+        self.is_in_background = False
+        self._host, self._group, self._memory = run.host, run.group, run.memory
+        self._location = run.location_of(step)
+        self._sources = [(collect, metric)]  # taken out, as they hold the caller's state
+        self._options, self._overlap = options, overlap
+        self._start = time.perf_counter()
+        self._stall = 0.0
+        self._warnings: list[str] = []
+
+    def plan(
+        self, session: _core.Session, directory: _core.Store
+    ) -> tuple[_core.Save, float | None]:
+        require_all_processes(self._group, session.size)
+        collect, find_metric = self._sources.pop()
+        metric = find_metric()
+        session.enter("collecting the state")
+        self._call = Call(session, self._location, directory, self._memory, self._start)
+        self._saving = Saving(self._call, collect(), self._options)
+        return self._saving.planned, metric
+
+    def take_snapshot(self) -> None:
+        self._saving.take_snapshot(overlap=self._overlap)
+
+    def launch(self, work: Callable[[], None]) -> None:
+        self.is_in_background = True
+        self._stall = time.perf_counter() - self._start
+        _pending.launch(self.future, self._location.resolved, work, owner=self._host)
+
+    def finish_snapshot(self) -> None:
+        self._saving.finish_snapshot()
+        self.future._snapshot.set()
+        _pending.lower_priority()
+
+    def end(self, outcome: _core.SaveOutcome) -> None:
+        try:
+            self._saving.free_snapshot()
+        finally:
+            if outcome.failure is None:
+                self._call.record(outcome.traffic, stall=self._stall + self.future._waited)
+                self._warnings = outcome.warnings
+                self.future._end(self._saving.report, None)
+            else:
+                self.future._end(None, self._host.failure(outcome.failure))
+
+    def report(self) -> None:
+        def announce() -> None:
+            self._call.log()
+            for message in self._warnings:
+                warn(message)
+
+        self.future._report(announce)
+
+    def take_unseen_failure(self) -> bool:
+        return self.future._take_unseen_failure() is not None
+
+    def finish_in_foreground(self, outcome: _core.SaveOutcome) -> None:
+        self._call.record(outcome.traffic)
+        self.future._end(self._saving.report, None)
+        self.report()
+
+
+_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_watching_all() -> None:
+    """A watchdog's thread calls into Python, and so has to end before the interpreter does."""
+    for run in list(_runs):
+        run.core.stop_watching()

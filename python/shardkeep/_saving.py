@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +35,6 @@ class SaveOptions:
     copies: int = 1
     # For .metadata: the checkpoint's id, whether that is a Path, the save's id, and its modules.
     storage_meta: tuple[str, bool, str, list[str]] | None = None
-    # A manager's step and metric, and its work around the save.
-    label: tuple[int, float | None] | None = None
-    before_writing: Callable[[_core.Session], None] | None = None
-    after_commit: Callable[[_core.Session, _core.SaveResult], None] | None = None
 
     @classmethod
     def native(cls, compare: str, copies: int) -> "SaveOptions":
@@ -56,6 +53,7 @@ class Saving:
         self.report = call.figures = SaveReport()
         self._call = call
         self._options = options
+        self._lagging: LaggingTensors | None = None
         note_positions(tree)
         if tree.rules is Rules.NATIVE:
             add_optimizers(call.session, tree)
@@ -63,7 +61,7 @@ class Saving:
         self._held: tuple[Tree, dict[int, Array], _core.State] | None
         self._held = tree, arrays, (state := state_of(tree, arrays))
         self._stager = Stager(list(arrays.values()), for_load=False)
-        self._save = _core.Save(
+        self.planned = _core.Save(
             call.session,
             call.store,
             state,
@@ -72,17 +70,32 @@ class Saving:
             options.is_lenient,
             options.is_deduplicated,
             options.copies,
-            options.label,
             options.storage_meta,
         )
 
     def run(self) -> _core.SaveResult:
-        if self._options.before_writing is not None:
-            self._options.before_writing(self._call.session)
-        saved = self._save.write_and_commit()
-        if self._options.after_commit is not None:
-            self._options.after_commit(self._call.session, saved)
-        return saved
+        return self.planned.write_and_commit()
+
+    def take_snapshot(self, *, overlap: bool) -> None:
+        """Copies what this rank will write. With `overlap`, large tensors are left for later."""
+        assert self._held is not None
+        overlap = overlap and not has_capturable_optimizer(self._held[0])
+        late = self.planned.take_snapshot(overlap)
+        self._lagging = LaggingTensors(*self._held[:2], late) if overlap else None
+
+    def finish_snapshot(self) -> None:
+        """On any thread. Copies the rest, and lets go of the state."""
+        lagging, self._lagging = self._lagging, None
+        try:
+            self.planned.finish_snapshot()
+        finally:
+            self._stager.finish_snapshot()
+        if lagging is not None:
+            self._require_unchanged(lagging)
+        self._held = None
+
+    def free_snapshot(self) -> None:
+        self._stager.close()
 
     def in_background(
         self,
@@ -90,39 +103,49 @@ class Saving:
         overlap: bool = False,
         result_of: Callable[[_core.SaveResult], Any] | None = None,
         errors: Callable[[], AbstractContextManager[None]] = nullcontext,
+        staged: Future[None] | None = None,
     ) -> PendingSave[Any]:
-        """Takes the snapshot. It must be the last thing in the call, which it takes over."""
-        call, future = self._call, PendingSave[Any]()
-        assert self._held is not None
-        overlap = overlap and not has_capturable_optimizer(self._held[0])
-        late = self._save.take_snapshot(overlap)
-        lagging = [LaggingTensors(*self._held[:2], late)] if overlap else []
+        """Takes the snapshot. It must be the last thing in the call, which it takes over.
 
-        def finish_snapshot() -> None:
-            with errors(), failing_together(call.session):
-                try:
-                    self._save.finish_snapshot()
-                finally:
-                    self._stager.finish_snapshot()
-                if lagging:
-                    self._require_unchanged(lagging.pop())
-                self._held = None
+        `staged` is set once the state may be changed again.
+        """
+        call, future = self._call, PendingSave[Any]()
+        self.take_snapshot(overlap=overlap)
 
         def save() -> Any:
-            try:
-                with errors(), failing_together(call.session):
-                    saved = self.run()
-                    call.finish(lambda: stall + future._waited)
-            finally:
-                self._stager.close()
+            with errors(), failing_together(call.session):
+                try:
+                    self.finish_snapshot()
+                finally:
+                    future._snapshot.set()
+                    if staged is not None:
+                        staged.set_result(None)
+                _pending.lower_priority()
+                saved = self.run()
+                call.record(call.session.finish(), stall + future._waited)
+            return self.report if result_of is None else result_of(saved)
+
+        def announce() -> None:
+            call.log()
             for message in call.session.take_warnings():
                 warn(message)
-            return self.report if result_of is None else result_of(saved)
+
+        def work() -> None:
+            try:
+                try:
+                    result = save()
+                finally:
+                    self.free_snapshot()
+            except BaseException as error:
+                future._end(None, error)
+            else:
+                future._end(result, None)
+            future._report(announce)
 
         call.session.ignore_interrupts()  # to check for them takes the GIL
         warnings = call.session.take_warnings()
         stall = time.perf_counter() - call.start
-        _pending.start(future, call.channel, call.location.resolved, finish_snapshot, save)
+        _pending.launch(future, call.location.resolved, work)
         call.handed_over_with = warnings
         return future
 

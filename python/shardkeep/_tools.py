@@ -10,7 +10,7 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._call import LONGEST_TIMEOUT, Access, collective
 from shardkeep._errors import CheckpointError
-from shardkeep._load import Preference, core_preference
+from shardkeep._load import Preference, StepChoice, core_preference, core_step
 from shardkeep._paths import Location, PathLike, locate
 from shardkeep._pending import wait_for_saves
 from shardkeep._storage import StorageOptions, open_store
@@ -48,6 +48,7 @@ class Toolbox:
     storage_options: StorageOptions = field(default=None, repr=False)
     # Is around the work, and may ask for the bytes done and in all.
     watch: Callable[[Callable[[], tuple[int, int]]], AbstractContextManager[Any]] = nullcontext
+    chosen_step: str = ""
     # A session that fails uses them once more, to take back what it wrote.
     _stores: list[_core.Store] = field(default_factory=list)
 
@@ -67,9 +68,20 @@ class Toolbox:
                 yield tools
 
     def store(self, location: Location) -> _core.Store:
-        wait_for_saves(None, only_to=location.resolved)
+        wait_for_saves(location.resolved)
         self._stores.append(open_store(location, self.storage_options))
         return self._stores[-1]
+
+    def checkpoint(
+        self, tools: _core.Tools, paths: Sequence[PathLike], step: StepChoice = None
+    ) -> list[_core.Store]:
+        """As `parts`, but a run's root stands for one of its steps, which `chosen_step` names."""
+        roots = self.parts(paths)
+        self.chosen_step = tools.choose_step(roots, core_step(step))
+        if not self.chosen_step:
+            return roots
+        places = {place.resolved: place for place in map(locate_checkpoint, paths)}
+        return [self.store(place.child(self.chosen_step)) for place in places.values()]
 
     def parts(self, paths: Sequence[PathLike]) -> list[_core.Store]:
         """A shell's glob may well name one checkpoint twice."""

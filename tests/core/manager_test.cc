@@ -1,8 +1,11 @@
 // Whatever happens while a manager saves and prunes, the newest listed step loads.
+#include "manager/manager.h"
+
 #include <deque>
 
-#include "engine/catalog.h"
-#include "foreign/xla_marker.h"
+#include "group/thread_group.h"
+#include "manager/step_directory.h"
+#include "manager/xla_marker.h"
 #include "store/subdirectory.h"
 #include "support/faulty_mount.h"
 #include "support/faulty_store.h"
@@ -18,29 +21,66 @@ Model rows_on(std::size_t ranks) {
   return {Tensor::sharded("rows", {9, 8}, static_cast<int>(ranks))};
 }
 
-/// Saves version `step` as that step, with two copies, and keeps only it.
-Outcome save_step(const Stores& roots, int step, StepStyle style) {
-  std::deque<Subdirectory> directories;
-  for (Store* root : roots) directories.emplace_back(*root, step_name(style, step));
-  return run_call(static_cast<int>(roots.size()), [&](Session& session) {
-    Catalog catalog(style, {.last = 1});
-    catalog.scan(session, *roots[session.rank()]);
-    RankState mine(rows_on(roots.size()), session.rank());
-    mine.fill(step);
-    const SaveOptions options{.copies = 2, .label = StepLabel{step}};
-    const SaveResult saved =
-        Save(session, directories[session.rank()], mine.state(), &mine, options).write_and_commit();
-    catalog.settle(session, *roots[session.rank()], step, saved);
+/// Saves version `step` of a model in the foreground, with two copies.
+class RowsSave final : public SaveJob {
+ public:
+  RowsSave(const Group& group, int step) : mine_(rows_on(group.size()), group.rank()) {
+    mine_.fill(step);
+  }
+
+  Planned plan(const std::shared_ptr<Session>& session,
+               const std::shared_ptr<Store>& directory) override {
+    save_ = std::make_unique<Save>(*session, *directory, mine_.state(), &mine_,
+                                   SaveOptions{.copies = 2});
+    return {save_.get()};
+  }
+  void take_snapshot() override { FAIL(); }
+  void launch(std::function<void()> /*work*/) override { FAIL(); }
+  void finish_snapshot() override { FAIL(); }
+  void end(const SaveOutcome& /*outcome*/) override { FAIL(); }
+  void report() override { FAIL(); }
+  bool take_unseen_failure() override { return false; }
+
+ private:
+  RankState mine_;
+  std::unique_ptr<Save> save_;
+};
+
+void save_with(Manager& manager, const Group& group, int step) {
+  manager.save(step, {.is_in_background = false}, std::make_shared<RowsSave>(group, step));
+}
+
+/// Runs `work` on a rank for each root, with a manager that keeps one step.
+Outcome with_manager(const Stores& roots, StepStyle style,
+                     const std::function<void(Manager&, const Group&)>& work) {
+  const auto groups = make_thread_groups(static_cast<int>(roots.size()));
+  return run_ranks(static_cast<int>(roots.size()), [&](int rank) {
+    const ManagerOptions options{.typed_root = "run",
+                                 .resolved_root = "run",
+                                 .open_store =
+                                     [&](const std::string& name) {
+                                       return std::make_shared<Subdirectory>(*roots[rank], name);
+                                     },
+                                 .session = {std::chrono::seconds(60)},
+                                 .style = style,
+                                 .retention = {.last = 1}};
+    std::shared_ptr<Manager> manager;
+    Session session(*groups[rank], {"open", "run", "run"}, options.session);
+    session.run([&] { manager = std::make_shared<Manager>(session, *groups[rank], options); });
+    work(*manager, *groups[rank]);
   });
+}
+
+Outcome save_step(const Stores& roots, int step, StepStyle style) {
+  return with_manager(
+      roots, style, [&](Manager& manager, const Group& group) { save_with(manager, group, step); });
 }
 
 /// The listed steps, all of which must load.
 Numbers loadable_steps(const Stores& roots, StepStyle style) {
   Numbers steps;
-  EXPECT_TRUE(succeeded(run_call(static_cast<int>(roots.size()), [&](Session& session) {
-    Catalog catalog(style, {});
-    catalog.scan(session, *roots[session.rank()]);
-    if (session.rank() == 0) steps = catalog.steps();
+  EXPECT_TRUE(succeeded(with_manager(roots, style, [&](Manager& manager, const Group& group) {
+    if (group.rank() == 0) steps = manager.history(/*is_fresh=*/false).listed();
   })));
   for (const std::int64_t step : steps) {
     std::deque<Subdirectory> directories;
@@ -58,7 +98,9 @@ Numbers crash_at(int fatal, StepStyle style) {
   const std::deque<Scratch> points(2);
   FaultyMount first(points[0].path(), {});  // without rules, it only spares the tests the syncs
   FaultyMount second(points[1].path(), {});
-  const Stores real{&first.store(), &second.store()};
+  FaultyStore sound_first(first.store(), {});
+  FaultyStore sound_second(second.store(), {});
+  const Stores real{&sound_first, &sound_second};
   EXPECT_TRUE(succeeded(save_step(real, 1, style)));
   std::atomic<int> count = 0;
   const FaultyStore::Faults faults{.before = [&](const Operation& /*operation*/) {
@@ -80,24 +122,15 @@ Numbers crash_at(int fatal, StepStyle style) {
 TEST(Manager, AManifestThatLandsAfterItsStepWasPrunedIsPrunedAgain) {
   for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
     MemoryStore root;
-    Catalog catalog(style, {.last = 1});
-    const auto save = [&](int step) {
-      Subdirectory directory(root, step_name(style, step));
-      return succeeded(run_call(1, [&](Session& session) {
-        RankState mine(rows_on(1), 0);
-        mine.fill(step);
-        catalog.require_no_rival(session, root, step);
-        Save saving(session, directory, mine.state(), &mine, {.label = StepLabel{step}});
-        catalog.settle(session, root, step, saving.write_and_commit());
-      }));
-    };
-    ASSERT_TRUE(save(1));
-    const std::string name = root.files(step_name(style, 1) + "/manifest.").at(0);
-    const std::string manifest = root.contents(name);
-    ASSERT_TRUE(save(2));
-    root.make_directory(step_name(style, 1));
-    root.put(name, manifest);
-    EXPECT_TRUE(save(3));
+    EXPECT_TRUE(succeeded(with_manager({&root}, style, [&](Manager& manager, const Group& group) {
+      save_with(manager, group, 1);
+      const std::string name = root.files(step_name(style, 1) + "/manifest.").at(0);
+      const std::string manifest = root.contents(name);
+      save_with(manager, group, 2);
+      root.make_directory(step_name(style, 1));
+      root.put(name, manifest);
+      save_with(manager, group, 3);
+    })));
     EXPECT_EQ(loadable_steps({&root}, style), Numbers{3});
   }
 }
@@ -108,14 +141,6 @@ TEST(Manager, ACrashAtAnyOperationLeavesAStepThatLoadsEvenWithoutOneHost) {
     for (int fatal = 0; !outcomes.contains({}); ++fatal) outcomes.insert(crash_at(fatal, style));
     EXPECT_EQ(outcomes, (std::set<Numbers>{{}, {1}, {1, 2}, {2}}));
   }
-}
-
-TEST(Retention, ByTimeSparesTheStepJustSavedWhateverTheClockSays) {
-  using enum Step::Kind;
-  const std::vector<Step> steps{
-      {1, Managed, {}, "a"}, {2, Managed, {}, "c"}, {3, Managed, {}, "b"}};
-  EXPECT_EQ(choose_expired(steps, 1, {.last = 2, .by_time = true}), Numbers{3});
-  EXPECT_EQ(choose_expired(steps, 2, {.last = 1}), Numbers{1});
 }
 
 TEST(XlaMarker, IsReadBackAndEveryCutOfItIsRefused) {

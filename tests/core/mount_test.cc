@@ -96,7 +96,7 @@ TEST(Nfs, ALinkToNothingIsNotWaitedFor) {
 
 TEST(Mounts, ACloseThatFailsBlocksTheCommitAndIsShown) {
   for (Rules rules : {Rules::nfs(), Rules::mountpoint()}) {
-    for (const char* name : {"1.distcp", ".json"}) {
+    for (const char* name : {"1.distcp", rules.is_bucket ? ".json" : ".tmp"}) {
       rules.full_at = name;
       TwoHosts hosts(rules);
       EXPECT_TRUE(all_say(hosts.save(1), {"No space left"}));

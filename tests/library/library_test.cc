@@ -1,5 +1,6 @@
 // The public C++ library, through its own headers alone.
 #include <gtest/gtest.h>
+#include <shardkeep/manager.h>
 #include <shardkeep/shardkeep.h>
 
 #include <algorithm>
@@ -180,6 +181,50 @@ TEST(LibraryOnStock, ReadsACheckpointOfStockDcp) {
     shardkeep::load(path, {{name, tensor}});
     EXPECT_EQ(std::ranges::count(loaded, -7), 0) << name;
   }
+}
+
+TEST_F(Library, AManagerSavesInTheBackgroundAndARollbackLasts) {
+  using Steps = std::vector<std::int64_t>;
+  const auto store = std::make_shared<MapStore>();
+  const Errors errors = on_all({Rank(0, 2, store), Rank(1, 2, store)}, [&](const Rank& rank) {
+    std::vector<float> part(4);
+    const Tensors state{{"w", part_of(8, std::int64_t{4} * rank.index(), part)}};
+    const auto train = [&](shardkeep::CheckpointManager& manager, std::int64_t first,
+                           std::int64_t last) {
+      for (std::int64_t step = first; step <= last; ++step) {
+        std::ranges::fill(part, static_cast<float>(step));
+        EXPECT_EQ(manager.save(step, state, static_cast<double>(step)), step % 2 == 0);
+      }
+      std::ranges::fill(part, -1.0F);  // the pending save has its copy
+      manager.wait();
+    };
+    {
+      shardkeep::CheckpointManager manager(
+          root, {.keep = 4, .best = shardkeep::RunOptions::Best::Highest, .every = 2}, rank);
+      EXPECT_EQ(manager.restore(state, {.missing_ok = true}), std::nullopt);
+      train(manager, 1, 10);
+      manager.pin(4);
+      EXPECT_EQ(manager.restore(state, {.step = 6}), 6);
+      train(manager, 7, 7);
+    }
+    shardkeep::CheckpointManager manager(root, {.keep = 1, .every = 2}, rank);
+    EXPECT_EQ(manager.restore(state), 6);
+    EXPECT_EQ(part, std::vector(4, 6.0F));
+    train(manager, 7, 8);
+    EXPECT_EQ(manager.steps(), (Steps{4, 8, 10}));
+    EXPECT_EQ(std::pair(manager.latest_step(), manager.best_step()),
+              std::pair(std::optional(8L), std::optional(8L)));
+    EXPECT_TRUE(manager.set_metric(4, 99));
+    EXPECT_EQ(manager.best_step(), 4);
+    EXPECT_NE(error_of([&] { manager.remove(4); }), "");
+    manager.unpin(4);
+    manager.remove(4);
+    EXPECT_EQ(manager.steps(), (Steps{8, 10}));
+    shardkeep::load(root, state, rank);
+    EXPECT_EQ(part, std::vector(4, 8.0F));
+    EXPECT_TRUE(manager.take_warnings().empty());
+  });
+  EXPECT_EQ(errors, Errors(2));
 }
 
 }  // namespace

@@ -26,12 +26,12 @@ LARGE = 300_000  # above 1 MiB
 @contextlib.contextmanager
 def held_back(method="run"):
     """The background part of a save does not begin before the block ends."""
-    go = threading.Event()
+    go, process = threading.Event(), os.getpid()
     owner = _saving.Saving if method == "run" else _saving._core.Save
     original = getattr(owner, method)
 
     def wait_first(self):
-        if threading.current_thread().name == "shardkeep save":
+        if threading.current_thread().name == "shardkeep save" and os.getpid() == process:
             assert go.wait(60)
         return original(self)
 
@@ -298,12 +298,10 @@ def test_data_loaders_may_fork_during_a_save(tmp_path):
     for version in (1, 2):
         with held_back():
             shardkeep.async_save(tmp_path / "parent", state_at(version))
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("shardkeep._pending._THREAD_NAME", "not held back")
-                loader = torch.utils.data.DataLoader(
-                    SavingItself(), num_workers=2, multiprocessing_context="fork"
-                )
-                assert torch.cat(list(loader)).tolist() == [0, 1]
+            loader = torch.utils.data.DataLoader(
+                SavingItself(), num_workers=2, multiprocessing_context="fork"
+            )
+            assert torch.cat(list(loader)).tolist() == [0, 1]
         assert_same(shardkeep.load(tmp_path / "parent"), state_at(version))
 
 

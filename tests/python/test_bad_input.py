@@ -85,8 +85,8 @@ def test_a_missing_path_fails_every_rank(ranks, path):
 
 
 def test_the_parent_of_a_checkpoint_gets_a_hint(tmp_path):
-    shardkeep.save(tmp_path / "step-100", STATE)
-    with pytest.raises(CheckpointError, match="did you mean step-100/"):
+    shardkeep.save(tmp_path / "final", STATE)
+    with pytest.raises(CheckpointError, match="did you mean final/"):
         shardkeep.load(tmp_path)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import zipfile
 from collections import OrderedDict
 
@@ -130,6 +131,7 @@ def test_a_folder_of_several_checkpoints_lists_them(tmp_path):
     torch.save({}, tmp_path / "last.pt")
     with pytest.raises(CheckpointError, match=r"several checkpoints \(last\.pt, step-1/\)"):
         shardkeep.load(tmp_path)
+    shutil.rmtree(tmp_path / "step-1")
     make_folder(tmp_path)
     save_safetensors(weights(), tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"several checkpoints \(model\.safetensors, "):

@@ -1,6 +1,7 @@
 """Steps, retention and resuming."""
 
 import os
+import resource
 import shutil
 import signal
 
@@ -97,8 +98,10 @@ def test_a_rank_that_dies_during_a_step_leaves_the_step_before(ranks, path):
     def work(rank):
         with Manager(path, keep=1, timeout=2) as manager:
             manager.save(1, state_at(1)).result()
-            if rank == 1:
-                shardkeep._saving.Saving.run = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            if rank == 1:  # its first write is its last
+                signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
             manager.save(2, state_at(2))
 
     first, second = ranks.attempt(2, work)
@@ -110,7 +113,7 @@ def interrupt(step_directory):
     """Leaves what a save leaves that is killed just before its commit."""
     (step_directory / ".metadata").unlink()
     (manifest,) = step_directory.glob("manifest.*")
-    manifest.write_bytes(manifest.read_bytes()[:50])
+    manifest.rename(step_directory / f".metadata.{manifest.name.split('.')[1]}.tmp")
 
 
 @pytest.mark.parametrize("later", [[3, 4], [5]])

@@ -1,6 +1,7 @@
 #include "disk.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace shardkeep::simulation {
@@ -73,6 +74,17 @@ Inode* Disk::find(std::string_view path) {
     path.remove_prefix(end);
   }
   return inode;
+}
+
+bool Disk::is_full() const {
+  const std::function<int(const Inode&)> saves_in = [&](const Inode& directory) {
+    int count = 0;
+    for (const auto& [name, inode] : directory.entries()) {
+      count += name.starts_with("data.") && !inode->entries().empty() ? 1 : saves_in(*inode);
+    }
+    return count;
+  };
+  return room > 0 && saves_in(inodes_.front()) > room;
 }
 
 }  // namespace shardkeep::simulation

@@ -65,6 +65,11 @@ class Disk {
   void cut_power(Dice& dice, Counters& counters) {
     for (Inode& inode : inodes_) inode.cut_power(dice, counters);
   }
+  /// Whether it holds the data of more saves than it has room for.
+  [[nodiscard]] bool is_full() const;
+  /// In saves; 0 for no limit.
+  int room = 0;
+
   void wipe() { inodes_.front() = Inode(0, true); }
 
  private:

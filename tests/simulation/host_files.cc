@@ -180,6 +180,7 @@ int HostFiles::open_handle(Handle& handle, int flags) {
 
 int HostFiles::write(Handle& handle, std::string_view bytes) {
   const int code = perform("write", handle.path, [&] {
+    if (handle.path.ends_with(".distcp") && disk_->is_full()) return ENOSPC;
     handle.inode->write(handle.offset, bytes);
     return 0;
   });

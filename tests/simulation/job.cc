@@ -22,30 +22,65 @@ Store& Rank::directory(std::int64_t step) {
   return style ? steps_.emplace_back(*root_, step_name(*style, step)) : *root_;
 }
 
+SessionOptions Rank::session_options() const {
+  Scheduler& scheduler = world_->chaos->scheduler();
+  return {.timeout = world_->scenario->timeout,
+          .interrupt =
+              [process = &scheduler.process()] {
+                if (std::exchange(process->is_interrupted, false)) fail("interrupted");
+              },
+          .clock = &scheduler,
+          .translate =
+              [world = world_](const std::exception& thrown) {
+                world->report(concat("a bug showed as an exception: ", thrown.what()));
+                return Error(thrown.what());
+              }};
+}
+
+void Rank::run_session(const char* verb, std::int64_t step,
+                       const std::function<void(Session&)>& work) {
+  const std::string path = std::to_string(step);
+  Session session(*group_, {verb, path, path}, session_options());
+  session.run([&] { work(session); });
+}
+
 std::optional<Error> Rank::call(const char* verb, std::int64_t step,
                                 const std::function<void(Session&)>& work) {
+  return attempt(verb, 1, [&] { run_session(verb, step, work); });
+}
+
+std::shared_ptr<Manager> Rank::open_manager(const Schedule::Rules& schedule,
+                                            std::optional<Error>& failure) {
+  const Scenario& scenario = *world_->scenario;
+  const ManagerOptions options{
+      .typed_root = "run",
+      .resolved_root = "run",
+      .open_store = [this](const std::string& name) -> std::shared_ptr<Store> {
+        return world_->open_store(host(), name);
+      },
+      .session = session_options(),
+      .style = scenario.style.value_or(StepStyle::Own),
+      .retention = {.last = scenario.keep,
+                    .unindexed_steps = scenario.is_indexed ? 1 : limits::kUnindexedSteps},
+      .schedule = schedule};
+  std::shared_ptr<Manager> manager;
+  failure = call("open", 0, [&](Session& session) {
+    manager = std::make_shared<Manager>(session, *group_, options);
+  });
+  return failure ? nullptr : manager;
+}
+
+std::optional<Error> Rank::attempt(const char* verb, int timeouts,
+                                   const std::function<void()>& work) {
   Chaos& chaos = *world_->chaos;
   Scheduler& scheduler = chaos.scheduler();
   Process& process = scheduler.process();
-  const Time timeout = world_->scenario->timeout;
-  const Time deadline = scheduler.now() - process.excused + timeout;
+  const Time deadline = scheduler.now() - process.excused + (timeouts * world_->scenario->timeout);
   process.must_end_by = deadline + kOverrun;
-  const auto interrupt = [&] {
-    if (std::exchange(process.is_interrupted, false)) fail("interrupted");
-  };
-  const std::string path = std::to_string(step);
   chaos.note("CALL", verb);
   std::optional<Error> failure;
   try {
-    Session session(*group_, {verb, path, path}, {timeout, interrupt, &scheduler});
-    session.run([&] {
-      try {
-        work(session);
-      } catch (const std::logic_error& error) {
-        world_->report(concat("a bug showed as an exception: ", error.what()));
-        throw;
-      }
-    });
+    work();
   } catch (const Error& error) {
     failure = error;
   }

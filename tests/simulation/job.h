@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "group/session.h"
+#include "manager/manager.h"
 #include "store/subdirectory.h"
 #include "world.h"
 
@@ -30,11 +30,20 @@ class Rank {
   /// The root itself, if there is no manager.
   Store& directory(std::int64_t step);
 
+  void run_session(const char* verb, std::int64_t step, const std::function<void(Session&)>& work);
   /// Runs `work` in a session, and returns its failure.
   std::optional<Error> call(const char* verb, std::int64_t step,
                             const std::function<void(Session&)>& work);
+  /// Runs `work`, which may take so many timeouts one after the other, and returns its failure.
+  std::optional<Error> attempt(const char* verb, int timeouts, const std::function<void()>& work);
+
+  /// Collective. The core's own Manager on the root, or null if `failure` is set.
+  std::shared_ptr<Manager> open_manager(const Schedule::Rules& schedule,
+                                        std::optional<Error>& failure);
 
  private:
+  [[nodiscard]] SessionOptions session_options() const;
+
   World* world_;
   const JobPlan* plan_;
   std::unique_ptr<Group> group_;

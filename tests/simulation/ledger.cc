@@ -8,8 +8,78 @@
 
 namespace shardkeep::simulation {
 
+void Ledger::begin(int version, const Save& save) {
+  if (saves_.try_emplace(version, save).second) moves_.push_back({version});
+}
+
 bool Ledger::acknowledge(int version, const std::string& id) {
+  for (Move& move : moves_) move.is_acknowledged |= !move.job && move.version == version;
   return std::exchange(saves_.at(version).id, id).empty();
+}
+
+void Ledger::begin_rollback(int job, int version) {
+  if (std::ranges::count(moves_, job, &Move::job) == 0) moves_.push_back({version, job});
+}
+
+bool Ledger::acknowledge_rollback(int job) {
+  return !std::exchange(std::ranges::find(moves_, job, &Move::job)->is_acknowledged, true);
+}
+
+std::optional<std::int64_t> Ledger::damaged_step() const {
+  return damaged_ == 0 ? std::nullopt : std::optional(saves_.at(damaged_).step);
+}
+
+bool Ledger::has_rollbacks() const {
+  return std::ranges::any_of(moves_, [](const Move& move) { return move.job.has_value(); });
+}
+
+std::set<int> Ledger::resumable() const {
+  std::set<int> versions{0};
+  for (const Move& move : moves_) {
+    if (move.is_acknowledged) versions.clear();
+    versions.insert(move.version);
+  }
+  return versions;
+}
+
+std::optional<std::set<std::int64_t>> Ledger::steps_between(int ancestor, int version) const {
+  std::set<std::int64_t> steps;
+  for (; version > ancestor; version = saves_.at(version).parent)
+    steps.insert(saves_.at(version).step);
+  steps.erase(saves_.at(ancestor).step);
+  return version == ancestor ? std::optional(steps) : std::nullopt;
+}
+
+std::string Ledger::judge_retention(const History& history, int keep) const {
+  for (const auto& [version, save] : saves_) {
+    const bool is_owed = save.is_acknowledged() || save.is_pinned;
+    if (!is_owed || history.find(save.step) != nullptr) continue;
+    bool may_be_pruned = false;
+    bool is_replaced = false;
+    for (const auto& [later, other] : saves_) {
+      const auto between = steps_between(version, later);
+      may_be_pruned |= between && std::ssize(*between) >= keep;
+      is_replaced |= later > version && other.step == save.step;
+    }
+    const bool stays = save.is_pinned || (version == damaged_ && is_damage_found_);
+    if (is_replaced || (may_be_pruned && !stays)) continue;
+    return concat("step ", save.step, save.is_pinned ? " was pinned" : " should be kept",
+                  ", but is not listed");
+  }
+  return "";
+}
+
+std::string Ledger::judge_place(const Step& step, int version, int latest) const {
+  const Save& save = saves_.at(version);
+  if (step.is_abandoned == steps_between(version, latest).has_value()) {
+    return concat("step ", step.number,
+                  step.is_abandoned ? " is on the live line, but is called abandoned"
+                                    : " was abandoned, but counts as live");
+  }
+  if (save.is_pinned && !step.is_pinned) return concat("step ", step.number, " has lost its pin");
+  if (save.metric && step.metric != save.metric)
+    return concat("step ", step.number, " has lost its metric");
+  return "";
 }
 
 bool Ledger::owes_anything() const {

@@ -1,47 +1,19 @@
 #include "loader.h"
 
-#include "engine/catalog.h"
 #include "engine/checkpoint.h"
 #include "format/dcp_index.h"
 
 namespace shardkeep::simulation {
 namespace {
 
-using Steps = std::vector<std::int64_t>;
-
-std::optional<Error> list_steps(Rank& rank, Steps& steps) {
-  const std::optional<StepStyle> style = rank.world().scenario->style;
-  if (!style) {
-    steps = {0};
-    return std::nullopt;
-  }
-  return rank.call("scan", 0, [&](Session& session) {
-    Catalog catalog(*style, {});
-    catalog.scan(session, rank.root());
-    steps = catalog.steps();
-  });
-}
-
 std::optional<Error> load(Rank& rank, Ledger::Loaded& loaded) {
   return rank.call("load", loaded.step, [&](Session& session) {
-    Store& store = rank.directory(loaded.step);
-    const Model model = rank.make_model();
-    Checkpoint checkpoint(store, survey(session, store));
-    const State& state = model.state();
-    Destinations destinations{state.arrays, std::vector<int>(state.arrays.size())};
-    Verdict verdict;
-    for (const ResultNode& found : checkpoint.match(session, state, {}, verdict)) {
-      if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
-    }
-    checkpoint.read(session, destinations, nullptr, 16 * limits::kMiB);
-    loaded.id = checkpoint.manifest().id;
-    loaded.version = model.version();
+    loaded = load_model(rank, session, rank.directory(loaded.step), loaded.step);
   });
 }
 
 bool finds_nothing(const Error& failure) {
-  return failure.cause() == Cause::Unfinished || mentions(failure, "no such directory") ||
-         mentions(failure, "holds no checkpoint");
+  return failure.cause() == Cause::Unfinished || failure.cause() == Cause::NoCheckpoint;
 }
 
 /// Stock readers go by .metadata alone.
@@ -54,57 +26,131 @@ void judge_dcp_index(Rank& rank, const Ledger::Loaded& loaded) {
   }
 }
 
-void judge_step(Rank& rank, std::int64_t step, bool is_newest) {
+/// Returns the version that the step holds, if it loads.
+std::optional<int> judge_step(Rank& rank, std::int64_t step, bool is_newest) {
   World& world = rank.world();
   Ledger::Loaded loaded{step, "", {}};
   if (const auto failure = load(rank, loaded)) {
-    if (world.scenario->style || world.ledger.owes_anything() || !finds_nothing(*failure)) {
-      world.report(concat("a load failed: ", failure->what()));
-    }
-    return;
+    const bool is_owed =
+        world.scenario->style || world.ledger.owes_anything() || !finds_nothing(*failure);
+    const bool was_damaged =
+        step == world.ledger.damaged_step() && failure->cause() == Cause::Damaged;
+    if (is_owed && !was_damaged) world.report(concat("a load failed: ", failure->what()));
+    return std::nullopt;
   }
   const std::string violation = world.ledger.judge_load(loaded, world.ledger);
   world.report(violation);
-  if (!violation.empty() || !loaded.version) return;
+  if (!violation.empty() || !loaded.version) return std::nullopt;
   if (rank.number() == 0) world.ledger.count_load(*loaded.version, world.chaos->counters());
   // Of an older step, .metadata is the first thing that pruning takes.
   if (is_newest && world.ledger.is_last_word(*loaded.version)) judge_dcp_index(rank, loaded);
+  return loaded.version;
+}
+
+/// Restores as a restarted job would. Returns the version, if there is one.
+std::optional<int> judge_restart(Rank& rank, Manager& manager) {
+  World& world = rank.world();
+  Ledger::Loaded loaded;
+  const auto failure = rank.attempt("restore", kRestoreTimeouts, [&] {
+    manager.restore({.may_be_new = true}, loader_into(rank, loaded));
+  });
+  world.latest.reset();
+  if (failure) {
+    const bool is_expected =
+        failure->cause() == Cause::Damaged && world.ledger.may_resume_from_damage();
+    if (!is_expected) world.report(concat("a restart failed: ", failure->what()));
+    return std::nullopt;
+  }
+  if (!world.ledger.resumable().contains(loaded.version.value_or(0))) {
+    world.report(concat("a restart resumed from version ", loaded.version.value_or(0),
+                        ", which is not where the run was"));
+  }
+  if (loaded.version) world.latest = loaded;
+  return loaded.version;
+}
+
+/// `is_one_line` if no two jobs have run side by side.
+void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
+  World& world = rank.world();
+  const int keep = world.scenario->keep;
+  const History history = manager.history(/*is_fresh=*/false);
+  const bool has_lineage = is_one_line && world.scenario->style == StepStyle::Own;
+  if (rank.number() == 0) {
+    world.report(has_lineage ? world.ledger.judge_retention(history, keep)
+                             : world.ledger.judge_steps(history.listed(), keep));
+    world.ledger.count_pruned(history.listed(), world.chaos->counters());
+  }
+  const std::optional<int> latest = has_lineage ? judge_restart(rank, manager) : std::nullopt;
+
+  // A manifest's request that was given up may land after its step was pruned, and bring back the
+  // manifest alone. No client can prevent that, and retention owes only the last steps.
+  const bool has_stragglers = world.has_had_stragglers();
+  const std::vector<std::int64_t> live = history.newest_first();
+  std::vector<std::int64_t> steps = history.listed();
+  if (has_stragglers || !is_one_line) {
+    const bool owes_more = is_one_line && !world.ledger.has_rollbacks();
+    steps = live;
+    steps.resize(std::min<std::size_t>(steps.size(), owes_more ? keep : 1));
+  }
+  for (const std::int64_t step : steps) {
+    const auto version = judge_step(rank, step, !live.empty() && step == live.front());
+    if (!version || !latest || has_stragglers || rank.number() != 0) continue;
+    world.report(world.ledger.judge_place(*history.find(step), *version, *latest));
+    if (history.find(step)->is_abandoned) world.chaos->count(Event::AbandonedStep);
+  }
 }
 
 }  // namespace
 
+Ledger::Loaded load_model(Rank& rank, Session& session, Store& store, std::int64_t step) {
+  const Model model = rank.make_model();
+  Checkpoint checkpoint(store, survey(session, store));
+  const State& state = model.state();
+  Destinations destinations{state.arrays, std::vector<int>(state.arrays.size())};
+  Verdict verdict;
+  for (const ResultNode& found : checkpoint.match(session, state, {}, verdict)) {
+    if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
+  }
+  checkpoint.read(session, destinations, nullptr, 16 * limits::kMiB);
+  return {step, checkpoint.manifest().id, model.version()};
+}
+
+StepLoader loader_into(Rank& rank, Ledger::Loaded& loaded) {
+  return [&rank, &loaded](std::int64_t step, const auto& session, const auto& directory) {
+    loaded = load_model(rank, *session, *directory, step);
+  };
+}
+
 void read_beside(Rank& rank, const Ledger& earlier) {
   World& world = rank.world();
-  Steps steps;
-  if (list_steps(rank, steps) || steps.empty()) return;
-  Ledger::Loaded loaded{steps.back(), "", {}};
-  const auto failure = load(rank, loaded);
+  Ledger::Loaded loaded;
+  std::optional<Error> failure;
+  if (!world.scenario->style) {
+    failure = load(rank, loaded);
+  } else if (const auto manager = rank.open_manager({}, failure)) {
+    failure = rank.attempt("restore", kRestoreTimeouts, [&] {
+      manager->restore({.may_be_new = !earlier.owes_anything()}, loader_into(rank, loaded));
+    });
+    if (!failure && loaded.id.empty()) return;
+  }
   if (!failure) {
     world.report(world.ledger.judge_load(loaded, earlier));
-  } else if (mentions(*failure, "load it again")) {
+  } else if (mentions(*failure, "load it again") && !world.scenario->style) {
     world.chaos->count(Event::Overtaken);
-  } else if (!world.chaos->has_struck() && !world.scenario->style && earlier.owes_anything()) {
+  } else if (world.owes_readers() && earlier.owes_anything()) {
     world.report(concat("a reader failed without saying that it was overtaken: ", failure->what()));
   }
 }
 
 void judge(Rank& rank, bool has_had_rival) {
-  World& world = rank.world();
-  Steps steps;
-  if (const auto failure = list_steps(rank, steps)) world.report(failure->what());
-  if (world.scenario->style && rank.number() == 0) {
-    world.report(world.ledger.judge_steps(steps, world.scenario->keep));
-    world.ledger.count_pruned(steps, world.chaos->counters());
+  if (!rank.world().scenario->style) {
+    judge_step(rank, 0, true);
+    return;
   }
-  // A manifest's request that was given up may land after its step was pruned, and bring back the
-  // manifest alone. No client can prevent that, and retention owes only the last steps.
-  const std::ptrdiff_t surplus = std::ssize(steps) - world.scenario->keep;
-  if (world.scenario->style && world.has_had_stragglers() && surplus > 0) {
-    steps.erase(steps.begin(), steps.begin() + surplus);
-  }
-  for (const std::int64_t step : steps) {
-    if (!has_had_rival || step == steps.back()) judge_step(rank, step, step == steps.back());
-  }
+  std::optional<Error> failure;
+  if (const auto manager = rank.open_manager({}, failure))
+    judge_run(rank, *manager, !has_had_rival);
+  if (failure) rank.world().report(failure->what());
 }
 
 }  // namespace shardkeep::simulation

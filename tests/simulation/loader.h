@@ -5,6 +5,14 @@
 
 namespace shardkeep::simulation {
 
+/// A restore lists and loads anew for each step that it tries.
+inline constexpr int kRestoreTimeouts = 4;
+
+/// Collective. Loads the checkpoint in `store` into a model of this rank's.
+Ledger::Loaded load_model(Rank& rank, Session& session, Store& store, std::int64_t step);
+/// The same for a Manager, which leaves what it got in `loaded`.
+StepLoader loader_into(Rank& rank, Ledger::Loaded& loaded);
+
 /// Runs beside saves and faults. `earlier` is the ledger from before the job started.
 void read_beside(Rank& rank, const Ledger& earlier);
 

@@ -10,14 +10,16 @@ using namespace std::chrono_literals;
 
 class ObjectServer::Client final : public Bucket {
  public:
-  explicit Client(ObjectServer& server) : server_(&server), objects_(&server.objects_) {}
+  Client(ObjectServer& server, std::string directory)
+      : server_(&server), objects_(&server.objects_), directory_(std::move(directory)) {}
 
   std::string connect(const Poll& poll) override {
     server_->request("connect", "", poll);
     return std::to_string(server_->chaos_->scheduler().process().host);
   }
 
-  std::vector<Entry> list(const std::string& directory, const Poll& poll) override {
+  std::vector<Entry> list(const std::string& within, const Poll& poll) override {
+    const std::string directory = key_of(within);
     server_->request("list", directory, poll);
     const std::string prefix = directory.empty() ? "" : directory + "/";
     std::vector<Entry> entries;
@@ -31,13 +33,15 @@ class ObjectServer::Client final : public Bucket {
     return entries;
   }
 
-  std::int64_t size(const std::string& name, const Poll& poll) override {
+  std::int64_t size(const std::string& within, const Poll& poll) override {
+    const std::string name = key_of(within);
     server_->request("head", name, poll);
     return std::ssize(object(name));
   }
 
-  Received read(const std::string& name, std::int64_t offset, MutableBytes out,
+  Received read(const std::string& within, std::int64_t offset, MutableBytes out,
                 const Poll& poll) override {
+    const std::string name = key_of(within);
     server_->request("get", name, poll);
     const Bytes all = bytes_of(object(name));
     const Bytes rest = all.subspan(std::min(offset, std::ssize(all)));
@@ -46,8 +50,9 @@ class ObjectServer::Client final : public Bucket {
     return {std::ssize(sent), std::ssize(all)};
   }
 
-  void put(const std::string& name, const Payload& contents, bool overwrites,
+  void put(const std::string& within, const Payload& contents, bool overwrites,
            const Poll& poll) override {
+    const std::string name = key_of(within);
     const auto is_stored = std::make_shared<bool>();
     server_->request("put", name, poll, [=, objects = objects_] {
       *is_stored = overwrites || !objects->contains(name);
@@ -61,7 +66,8 @@ class ObjectServer::Client final : public Bucket {
                            " is too large for the simulation, which has no uploads in parts");
   }
 
-  void remove(const std::string& name, const Poll& poll) override {
+  void remove(const std::string& within, const Poll& poll) override {
+    const std::string name = key_of(within);
     server_->request("delete", name, poll, [name, objects = objects_] { objects->erase(name); });
   }
 
@@ -70,6 +76,10 @@ class ObjectServer::Client final : public Bucket {
   void remove_directory(const std::string& /*directory*/, const Poll& /*poll*/) override {}
 
  private:
+  [[nodiscard]] std::string key_of(const std::string& name) const {
+    return directory_ + (directory_.empty() || name.empty() ? "" : "/") + name;
+  }
+
   [[nodiscard]] const std::string& object(const std::string& name) const {
     const auto found = objects_->find(name);
     if (found == objects_->end()) throw Error("404 Not Found", Cause::NotFound);
@@ -78,9 +88,12 @@ class ObjectServer::Client final : public Bucket {
 
   ObjectServer* server_;
   std::map<std::string, std::string>* objects_;
+  std::string directory_;
 };
 
-std::unique_ptr<Bucket> ObjectServer::make_client() { return std::make_unique<Client>(*this); }
+std::unique_ptr<Bucket> ObjectServer::make_client(const std::string& directory) {
+  return std::make_unique<Client>(*this, directory);
+}
 
 void ObjectServer::request(std::string_view verb, const std::string& name, const Poll& poll,
                            const Effect& change) {

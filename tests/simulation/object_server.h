@@ -14,7 +14,7 @@ class ObjectServer {
  public:
   explicit ObjectServer(Chaos& chaos) : chaos_(&chaos) {}
 
-  std::unique_ptr<Bucket> make_client();
+  std::unique_ptr<Bucket> make_client(const std::string& directory);
 
   /// Whether any request was given up by its client and went on all the same.
   [[nodiscard]] bool has_had_stragglers() const { return has_had_stragglers_; }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "damage.h"
+#include "evaluator.h"
 #include "loader.h"
 #include "trainer.h"
 
@@ -10,7 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kVersionsPerJob = 10;
+constexpr int kVersionsPerJob = 30;
 constexpr Time kUsualSave = 25ms;
 
 class Director {
@@ -25,10 +27,12 @@ class Director {
     chaos_->count(kByStorage.at(static_cast<std::size_t>(scenario.storage)));
     if (scenario.copies == 2) chaos_->count(Event::TwoCopies);
     if (scenario.style) chaos_->count(Event::Manager);
+    if (scenario.room > 0) chaos_->count(Event::TightDisk);
     for (int act = 0; act < std::ssize(scenario.acts) && world_.violation().empty(); ++act) {
       if (act > 0) chaos_->count(Event::Restart);
       run_jobs(scenario.acts[act], act);
       judge_remains(scenario.acts[act]);
+      inflict_damage(scenario.acts[act]);
     }
     return world_;
   }
@@ -43,7 +47,16 @@ class Director {
     if (!act.spares_first_save || is_scripted_) arm(act);
     world_.expire_blinding_listings();
     launch_job(world_, "job", act.job, job_keys_, 0s, [&](Rank& rank) { train(rank, training); });
+    if (act.evaluator) {
+      launch_job(world_, "evaluator", *act.evaluator, fresh_keys_.emplace_back(), 0s,
+                 [earlier = world_.ledger](Rank& rank) { evaluate(rank, earlier); });
+    }
     run_to_end();
+    for (const auto& [job, steps] : std::exchange(world_.stops, {})) {
+      if (steps.size() > 1 && !chaos_->has_struck())
+        world_.report("ranks stopped at different steps");
+      if (*steps.begin() >= 0) chaos_->count(Event::Preempted);
+    }
   }
 
   void arm(const Act& act) { chaos_->arm(is_scripted_ ? 1 : act.rarity, world_.scenario->timeout); }
@@ -79,6 +92,15 @@ class Director {
     world_.expire_blinding_listings();
     launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s,
                [&](Rank& rank) { judge(rank, has_had_rival_); });
+    run_to_end();
+  }
+
+  void inflict_damage(const Act& act) {
+    if (act.damage == Damage::None || world_.ledger.damaged_step() || !world_.violation().empty())
+      return;
+    const JobPlan alone{.hosts = {0}};
+    launch_job(world_, "vandal", alone, fresh_keys_.emplace_back(), 0s,
+               [&](Rank& /*rank*/) { damage_latest_step(world_, act.damage); });
     run_to_end();
   }
 

@@ -1,5 +1,6 @@
 #include "scenario.h"
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -25,8 +26,8 @@ JobPlan draw_job(Dice& dice, const Scenario& scenario, int saves) {
   job.repeats_step = dice.one_in(4);
   job.hosts_store = dice.one_in(2);
   // Saves are ordered by the ids that a listing shows, or else by the clock: one of them must be
-  // right. torch_xla's steps are ordered by the clock alone.
-  if (saves > 0 && scenario.listing_life == 0s && scenario.style != StepStyle::Xla) {
+  // right.
+  if (saves > 0 && scenario.listing_life == 0s) {
     job.clock_error = dice.pick<Time>({0h, 0h, 0h, -1h, 1h});
   }
   return job;
@@ -52,11 +53,52 @@ Act draw_act(Dice& dice, const Scenario& scenario, bool is_first, bool is_last) 
   return act;
 }
 
+/// The lives of one run, one job at a time: with rollbacks, damage, evaluators and preemptions.
+void draw_history(Dice& dice, Scenario& scenario) {
+  scenario.style = StepStyle::Own;
+  scenario.keep = dice.pick({1, 2, 2, 3});
+  scenario.is_indexed = dice.one_in(2);
+  const int acts = dice.pick({2, 2, 3});
+  for (int number = 0; number < acts; ++number) {
+    Act act = draw_act(dice, scenario, number == 0, number == acts - 1);
+    act.rival = act.reader = std::nullopt;
+    JobPlan& job = act.job;
+    job.saves = number == 0 ? dice.pick({2, 3}) : dice.pick({0, 1, 1, 2, 3});
+    job.every = job.saves == 0 ? 100 : dice.pick({1, 1, 2});
+    job.leap = dice.pick({1, 1, 1, 4});
+    job.goes_back = number > 0 && !dice.one_in(3) ? dice.pick({1, 1, 2}) : 0;
+    if (dice.one_in(4)) {
+      job.preemption = {dice.below(std::ssize(job.hosts)), dice.below(3)};
+      job.every = dice.pick({3, 100});
+    }
+    if (dice.one_in(4)) {
+      act.evaluator = draw_job(dice, scenario, 0);
+      act.evaluator->pins = dice.one_in(2);
+    }
+    if (number == 0 && !dice.one_in(4)) act.rarity = 0;  // so that there is a history to go back in
+    act.spares_first_save = number == 0;
+    if (number < acts - 1 && dice.one_in(5))
+      act.damage = dice.pick({Damage::Data, Damage::Manifest});
+    scenario.acts.push_back(act);
+  }
+}
+
+/// Only where a save is promised to need no more: with no second job, and nothing kept besides.
+void draw_room(Dice& dice, Scenario& scenario) {
+  const bool keeps_more = std::ranges::any_of(scenario.acts, [](const Act& act) {
+    return act.rival || act.evaluator || act.job.goes_back > 0 || act.damage != Damage::None;
+  });
+  if (keeps_more || scenario.storage == Storage::Bucket || scenario.listing_life > 0s ||
+      dice.one_in(3))
+    return;
+  scenario.room = std::max(scenario.keep, 1) + 1;
+}
+
 std::string describe_job(const JobPlan& job) {
   std::string hosts;
   for (const int host : job.hosts) hosts += concat(" ", host);
   return concat("on hosts", hosts, ", ", job.saves, " saves, clock off by ", job.clock_error / 1h,
-                " h");
+                " h", job.goes_back > 0 ? ", going back" : "", job.preemption ? ", preempted" : "");
 }
 
 }  // namespace
@@ -78,14 +120,19 @@ Scenario Scenario::draw(std::uint64_t seed) {
   // Long enough for a silent request to be given up and repeated.
   if (scenario.storage == Bucket && dice.one_in(8)) scenario.timeout = 25s;
   scenario.copies = dice.one_in(scenario.storage == PrivateDisks ? 2 : 16) ? 2 : 1;
-  if (dice.one_in(4)) {
-    scenario.style = dice.one_in(4) ? StepStyle::Xla : StepStyle::Own;
-    scenario.keep = dice.pick({1, 1, 1, 2});
+  if (dice.one_in(6)) {
+    draw_history(dice, scenario);
+  } else {
+    if (dice.one_in(4)) {
+      scenario.style = dice.one_in(4) ? StepStyle::Xla : StepStyle::Own;
+      scenario.keep = dice.pick({1, 1, 1, 2});
+    }
+    const int acts = dice.pick({1, 1, 2});
+    for (int act = 0; act < acts; ++act) {
+      scenario.acts.push_back(draw_act(dice, scenario, act == 0, act == acts - 1));
+    }
   }
-  const int acts = dice.pick({1, 1, 2});
-  for (int act = 0; act < acts; ++act) {
-    scenario.acts.push_back(draw_act(dice, scenario, act == 0, act == acts - 1));
-  }
+  draw_room(dice, scenario);
   return scenario;
 }
 
@@ -96,13 +143,17 @@ std::string Scenario::describe() const {
              listing_life > 0s ? " that has stale listings" : "", ", copies=", copies);
   if (style)
     text += concat(style == StepStyle::Xla ? ", torch_xla's" : ", a", " manager with keep=", keep);
+  if (is_indexed) text += " and an index";
+  if (room > 0) text += concat(", room for ", room);
   for (const Act& act : acts) {
     text += "\n  a job " + describe_job(act.job);
     if (act.rival) text += "; a rival " + describe_job(*act.rival);
     if (act.reader) text += "; a reader";
+    if (act.evaluator) text += "; an evaluator";
     if (act.rarity > 0) text += "; faults";
     if (act.ends_in_power_cut) text += "; then a power cut";
     if (act.lost_host) text += concat("; host ", *act.lost_host, " loses its disk");
+    if (act.damage != Damage::None) text += "; then the latest step is damaged";
   }
   return text;
 }

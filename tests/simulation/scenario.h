@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "dice.h"
-#include "engine/step_directory.h"
+#include "manager/step_directory.h"
 #include "model.h"
 
 namespace shardkeep::simulation {
 
 enum class Storage : std::uint8_t { SharedDisk, PrivateDisks, CachingMount, Bucket };
+
+enum class Damage : std::uint8_t { None, Data, Manifest };
 
 struct JobPlan {
   /// The host of each rank.
@@ -23,6 +25,15 @@ struct JobPlan {
   bool has_lanes = false;
   /// Whether a manager first saves the newest step once more.
   bool repeats_step = false;
+  /// If above 0, a manager restores the step that many places before the latest, among all listed.
+  int goes_back = 0;
+  /// A manager saves the multiples of this, and sets out from the restored step plus `leap`.
+  int every = 1;
+  int leap = 1;
+  /// The rank that hears of a preemption, and after how many steps.
+  std::optional<std::pair<int, int>> preemption = {};
+  /// Whether an evaluator pins the first step that it loads.
+  bool pins = false;
   /// Whether the rendezvous store dies with rank 0.
   bool hosts_store = false;
   Time clock_error{0};
@@ -34,6 +45,7 @@ struct Act {
   /// These start at about the time of the job's last save.
   std::optional<JobPlan> rival = {};
   std::optional<JobPlan> reader = {};
+  std::optional<JobPlan> evaluator = {};
   /// See Chaos::arm.
   int rarity = 0;
   bool spares_first_save = false;
@@ -41,6 +53,8 @@ struct Act {
   /// A host whose disk is then lost for good.
   std::optional<int> lost_host = {};
   JobPlan judge;
+  /// What is then done to the latest step.
+  Damage damage = Damage::None;
 };
 
 struct Scenario {
@@ -54,6 +68,10 @@ struct Scenario {
   /// With a manager.
   std::optional<StepStyle> style = {};
   int keep = 0;
+  /// Whether the run has an index of its steps, as a long one does.
+  bool is_indexed = false;
+  /// If above 0, a disk is full when it has data of more saves than this.
+  int room = 0;
   std::vector<Act> acts;
 
   static Scenario draw(std::uint64_t seed);

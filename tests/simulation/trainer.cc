@@ -1,78 +1,185 @@
 #include "trainer.h"
 
-#include "engine/catalog.h"
+#include "loader.h"
 
 namespace shardkeep::simulation {
 namespace {
 
+using namespace std::chrono_literals;
+
+constexpr int kMostSteps = 8;
+constexpr Time kLongestStep = 3ms;
+
+/// The simulation's part of a Manager's save.
+class ModelSave final : public SaveJob {
+ public:
+  ModelSave(Model& model, SaveOptions options, std::unique_ptr<Workers>& thread)
+      : model_(&model), options_(std::move(options)), thread_(&thread) {}
+
+  Planned plan(const std::shared_ptr<Session>& session,
+               const std::shared_ptr<Store>& directory) override {
+    save_ = std::make_unique<Save>(*session, *directory, model_->state(), model_, options_);
+    return {save_.get()};
+  }
+  void take_snapshot() override { save_->take_snapshot(false); }
+  void launch(std::function<void()> work) override {
+    *thread_ = std::make_unique<Workers>(
+        1, 1, [work = std::move(work)](const Workers::Context&) { work(); });
+  }
+  void finish_snapshot() override { save_->finish_snapshot(); }
+  void end(const SaveOutcome& outcome) override { id = outcome.id; }
+  void report() override {}
+  bool take_unseen_failure() override { return true; }
+
+  /// Of a save that has succeeded in the background.
+  std::string id;
+
+ private:
+  Model* model_;
+  SaveOptions options_;
+  std::unique_ptr<Workers>* thread_;
+  std::unique_ptr<Save> save_;
+};
+
 class Trainer {
  public:
   Trainer(Rank& rank, const Training& training)
-      : rank_(&rank), world_(&rank.world()), training_(&training), model_(rank.make_model()) {
-    if (const auto style = world_->scenario->style) {
-      catalog_.emplace(
-          *style, Retention{.last = world_->scenario->keep, .by_time = style == StepStyle::Xla});
+      : rank_(&rank),
+        world_(&rank.world()),
+        plan_(&rank.plan()),
+        training_(&training),
+        job_(world_->chaos->scheduler().process().job),
+        model_(rank.make_model()) {}
+
+  /// Each save goes to the one path.
+  void overwrite() {
+    for (int made = 0; made < plan_->saves; ++made) {
+      if (rank_->number() == 0) training_->before_save(made);
+      save(training_->last_version + made + 1, 0, [&] { return save_to_root(); });
     }
   }
 
-  void run() {
-    std::int64_t step = 0;
-    if (catalog_) {
-      const auto failure =
-          rank_->call("scan", 0, [&](Session& session) { catalog_->scan(session, rank_->root()); });
-      if (failure) {
-        require_cause(*failure);
-        return;
-      }
-      const std::vector<std::int64_t> steps = catalog_->steps();
-      step = steps.empty() ? 1 : steps.back() + (rank_->plan().repeats_step ? 0 : 1);
+  void manage() {
+    std::optional<Error> failure;
+    manager_ = rank_->open_manager(
+        {.every_steps = plan_->every, .expects_notice = plan_->preemption.has_value()}, failure);
+    std::int64_t first = 1;
+    if (manager_) failure = rank_->attempt("restore", kRestoreTimeouts, [&] { first = resume(); });
+    if (failure) {
+      require_cause(*failure);
+      return;
     }
-    for (int made = 0; made < rank_->plan().saves; ++made) {
+    std::int64_t stop = -1;
+    for (int made = 0, count = 0; count < kMostSteps && stop < 0; ++count) {
+      if (count > 0 && made >= plan_->saves && !plan_->preemption) break;
+      if (plan_->preemption == std::pair(rank_->number(), count)) manager_->note_preemption();
+      if (plan_->preemption) compute();
+      const std::int64_t step = first + count;
+      const auto is_due = ask_schedule(step);
+      if (!is_due) return;
+      if (!*is_due) continue;
       if (rank_->number() == 0) training_->before_save(made);
-      save(training_->last_version + made + 1, catalog_ ? step + made : 0);
+      ++made;
+      save(training_->last_version + count + 1, step, [&] { return save_step(step); });
+      if (manager_->should_stop()) stop = step;
     }
+    if (plan_->preemption) world_->stops[job_].insert(stop);
   }
 
  private:
-  void save(int version, std::int64_t step) {
-    Chaos& chaos = *world_->chaos;
-    world_->ledger.begin(version, {training_->act, chaos.scheduler().process().job, step});
+  /// Restores the step that the plan asks for, and returns the first to train.
+  std::int64_t resume() {
+    const History before = manager_->history(/*is_fresh=*/false);
+    const std::vector<std::int64_t> steps = before.listed();
+    if (world_->scenario->style == StepStyle::Xla) {
+      return steps.empty() ? 1 : steps.back() + (plan_->repeats_step ? 0 : 1);
+    }
+    RestoreRequest request{.falls_back = true, .may_be_new = true};
+    if (plan_->goes_back > 0 && steps.size() > 1) {
+      const auto latest = std::ranges::find(steps, before.newest_first().at(0)) - steps.begin();
+      const auto place = (latest + (2 * std::ssize(steps)) - plan_->goes_back) % std::ssize(steps);
+      request.step = {StepChoice::Kind::Numbered, steps[place]};
+    }
+    Ledger::Loaded loaded;
+    if (!manager_->restore(request, loader_into(*rank_, loaded))) return 1;
+    has_fallen_back_ = !manager_->take_warnings().empty();
+    if (has_fallen_back_) world_->chaos->count(Event::FellBack);
+    parent_ = loaded.version.value_or(0);
+    is_going_back_ = manager_->history(/*is_fresh=*/false).newest_first().at(0) != loaded.step;
+    return loaded.step + (plan_->repeats_step ? 0 : plan_->leap);
+  }
+
+  /// The ranks take their own time over a step, and so drift apart.
+  void compute() {
+    Scheduler& scheduler = world_->chaos->scheduler();
+    scheduler.pass(Dice(scheduler.random()).below(kLongestStep));
+  }
+
+  /// Nothing if that fails, which ends the job.
+  std::optional<bool> ask_schedule(std::int64_t step) {
+    if (is_going_back_) world_->ledger.begin_rollback(job_, parent_);
+    bool is_due = false;
+    if (const auto failure =
+            rank_->attempt("step", 2, [&] { is_due = manager_->should_save(step); })) {
+      require_cause(*failure);
+      return std::nullopt;
+    }
+    if (std::exchange(is_going_back_, false) && world_->ledger.acknowledge_rollback(job_)) {
+      world_->chaos->count(Event::Rollback);
+    }
+    if (has_fallen_back_ && !world_->chaos->has_struck()) world_->ledger.note_damage_found();
+    return is_due;
+  }
+
+  /// `write` returns the id of the save.
+  void save(int version, std::int64_t step, const std::function<std::string()>& write) {
+    world_->ledger.begin(version, {training_->act, job_, step, std::exchange(parent_, version)});
     model_.fill(version);
+    if (plan_->saves_in_background) world_->chaos->count(Event::BackgroundSave);
     std::string id;
-    const auto failure =
-        rank_->call("save", step, [&](Session& session) { id = write(session, step); });
-    if (failure) {
+    if (const auto failure = rank_->attempt("save", 1, [&] { id = write(); })) {
       require_cause(*failure);
     } else if (world_->ledger.acknowledge(version, id)) {
-      chaos.count(Event::Acknowledged);
+      world_->chaos->count(Event::Acknowledged);
     }
   }
 
-  /// Makes the calls that the Python layer makes, and returns the id of the save.
-  std::string write(Session& session, std::int64_t step) {
+  [[nodiscard]] SaveOptions save_options() const {
     SaveOptions options{.plans = plans_, .copies = world_->scenario->copies, .block_bytes = 16};
-    if (rank_->plan().has_lanes) {
+    if (plan_->has_lanes) {
       options.piece_bytes = options.bytes_per_lane = 32;
       options.threads = 4;
     }
-    if (catalog_) options.label = StepLabel{step, catalog_->admit(step, std::nullopt)};
-    Save save(session, rank_->directory(step), model_.state(), &model_, options);
+    return options;
+  }
+
+  std::string save_step(std::int64_t step) {
+    const auto job = std::make_shared<ModelSave>(model_, save_options(), thread_);
+    const auto outcome = manager_->save(
+        step, {.is_forced = true, .is_in_background = plan_->saves_in_background}, job);
+    if (outcome && !outcome->id.empty()) return outcome->id;
+    model_.fill(0);  // training goes on
+    thread_->wait([] {});
+    manager_->wait();
+    return job->id;
+  }
+
+  std::string save_to_root() {
     SaveResult saved;
-    const auto complete = [&] {
-      if (catalog_) catalog_->require_no_rival(session, rank_->root(), step);
-      saved = save.write_and_commit();
-      if (catalog_) catalog_->settle(session, rank_->root(), step, saved);
-    };
-    if (rank_->plan().saves_in_background) {
-      world_->chaos->count(Event::BackgroundSave);
+    rank_->run_session("save", 0, [&](Session& session) {
+      Save save(session, rank_->root(), model_.state(), &model_, save_options());
+      if (!plan_->saves_in_background) {
+        saved = save.write_and_commit();
+        return;
+      }
       save.take_snapshot(false);
       save.finish_snapshot();
       model_.fill(0);  // training goes on
       session.ignore_interrupts();
-      Workers(1, 1, [&](const Workers::Context& /*context*/) { complete(); }).wait([] {});
-    } else {
-      complete();
-    }
+      Workers(1, 1, [&](const Workers::Context& /*context*/) {
+        saved = save.write_and_commit();
+      }).wait([] {});
+    });
     return saved.plan->id;
   }
 
@@ -84,21 +191,40 @@ class Trainer {
     const Scenario& scenario = *world_->scenario;
     const bool may_be_unnamed =
         training_->has_rival && (scenario.style || scenario.listing_life > Time(0));
-    if (!world_->chaos->has_struck() && !has_lost && !may_be_unnamed) {
+    const bool is_refused =
+        mentions(failure, "is pinned") ||
+        (world_->ledger.damaged_step() && mentions(failure, "no step can be loaded")) ||
+        // A request of an earlier job has landed since, or brought back a pruned step's manifest.
+        (scenario.style && world_->has_had_stragglers());
+    if (!world_->chaos->has_struck() && !has_lost && !may_be_unnamed && !is_refused) {
       world_->report(concat("a call failed without a fault: ", failure.what()));
     }
   }
 
   Rank* rank_;
   World* world_;
+  const JobPlan* plan_;
   const Training* training_;
+  int job_;
   Model model_;
   std::shared_ptr<PlanCache> plans_ = std::make_shared<PlanCache>();
-  std::optional<Catalog> catalog_;
+  /// The version that the model was last restored from or saved as.
+  int parent_ = 0;
+  bool is_going_back_ = false;
+  bool has_fallen_back_ = false;
+  std::shared_ptr<Manager> manager_;
+  std::unique_ptr<Workers> thread_;  // last, so that it ends before the rest goes
 };
 
 }  // namespace
 
-void train(Rank& rank, const Training& training) { Trainer(rank, training).run(); }
+void train(Rank& rank, const Training& training) {
+  Trainer trainer(rank, training);
+  if (rank.world().scenario->style) {
+    trainer.manage();
+  } else {
+    trainer.overwrite();
+  }
+}
 
 }  // namespace shardkeep::simulation

@@ -1,5 +1,7 @@
 #include "world.h"
 
+#include <algorithm>
+
 #include "format/file_names.h"
 #include "store/directory_store.h"
 #include "store/object_store.h"
@@ -11,16 +13,18 @@ World::World(const Scenario& scenario, Chaos& chaos)
   const HostFiles::Remoteness remoteness{scenario.storage == Storage::CachingMount,
                                          scenario.miss_life, scenario.listing_life};
   for (const int disk : scenario.disks) hosts_.emplace_back(chaos, disks_[disk], remoteness);
+  for (Disk& disk : disks_) disk.room = scenario.room;
   chaos.cut_power = [this](int host) { cut_power(host); };
 }
 
-std::unique_ptr<Store> World::open_store(int host) {
+std::unique_ptr<Store> World::open_store(int host, const std::string& name) {
+  const std::string path = name.empty() ? "/runs/a" : "/runs/a/" + name;
   if (scenario->storage == Storage::Bucket) {
-    return make_object_store("s3://runs/a", server_.make_client(), chaos->scheduler());
+    return make_object_store("s3:/" + path, server_.make_client(name), chaos->scheduler());
   }
   const bool is_local = scenario->storage != Storage::CachingMount;
   return make_directory_store(
-      "/runs/a", hosts_[host],
+      path, hosts_[host],
       {is_local ? Mount::Kind::Local : Mount::Kind::Nfs, "/", std::to_string(host)},
       chaos->scheduler());
 }
@@ -40,6 +44,13 @@ void World::lose_disk(int host) {
   chaos->count(Event::LostDisk);
   lost_disk_ = scenario->disks[host];
   disks_[lost_disk_].wipe();
+}
+
+bool World::owes_readers() const {
+  const bool has_rival =
+      std::ranges::any_of(scenario->acts, [](const Act& act) { return act.rival.has_value(); });
+  const bool is_unsure = scenario->listing_life > Time(0) || has_rival || has_had_stragglers();
+  return !chaos->has_struck() && !(scenario->style && is_unsure);
 }
 
 void World::expire_blinding_listings() {

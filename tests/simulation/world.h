@@ -16,14 +16,18 @@ class World {
  public:
   World(const Scenario& scenario, Chaos& chaos);
 
-  /// The core's own Store for the path that all jobs use, as `host` sees it.
-  std::unique_ptr<Store> open_store(int host);
+  /// The core's own Store for the path that all jobs use, or a directory in it, as `host` sees it.
+  std::unique_ptr<Store> open_store(int host, const std::string& name = "");
 
   /// Takes down the host's disk, and all hosts that use it.
   void cut_power(int host);
   void lose_disk(int host);
   [[nodiscard]] bool has_lost_disk(int host) const { return scenario->disks[host] == lost_disk_; }
   [[nodiscard]] bool has_had_stragglers() const { return server_.has_had_stragglers(); }
+
+  /// Whether a reader beside a job must get a checkpoint. Under a manager, a stale listing may go
+  /// on showing just the steps that are gone, and a rival may prune what the other has committed.
+  [[nodiscard]] bool owes_readers() const;
 
   /// A listing from before a directory's first commit hides that from any reader, and so does an
   /// old one of a manager's root. Jobs are taken to start after such ones have expired.
@@ -36,6 +40,10 @@ class World {
   const Scenario* scenario;
   Chaos* chaos;
   Ledger ledger;
+  /// For each preempted job, the step at which each of its ranks stopped, or -1.
+  std::map<int, std::set<std::int64_t>> stops;
+  /// What the last judge resumed from.
+  std::optional<Ledger::Loaded> latest;
   /// The longest that a call has gone on past its deadline, while its process could run.
   Time worst_overrun{0};
 

@@ -71,6 +71,7 @@ def _in_flags(message: str) -> str:
         ('storage_options={"anonymous": True}', "--storage-option anonymous=true"),
         ("storage_options=", "--storage-option"),
         ("timeout=", "--timeout"),
+        ("step=", "--step"),
         ("select=", "--exclude"),
         (" (in Python, force=True)", ""),
     ):

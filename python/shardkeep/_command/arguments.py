@@ -62,6 +62,21 @@ def _key(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def _step_number(text: str) -> int:
+    if not re.fullmatch(r"(step-)?[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f"it must be a step's number, not {text!r}")
+    return int(text.removeprefix("step-"))
+
+
+def _add_step_choice(add: Any) -> None:
+    add(
+        "--step",
+        type=lambda text: text if text in ("latest", "best") else _step_number(text),
+        metavar="STEP",
+        help="of a Manager's root: a number, best, or latest (the default)",
+    )
+
+
 def _verb(verbs: Any, name: str, about: str, examples: str) -> Any:
     listed = textwrap.indent(textwrap.dedent(examples).strip(), "  ")
     parser = verbs.add_parser(
@@ -110,6 +125,7 @@ def _add_inspect(verbs: Any) -> None:
     add("key", metavar="KEY-GLOB", type=_key, nargs="?", help="a dotted name, a subtree or a glob")
     add("--values", action="store_true", help="show values, and the first elements of tensors")
     add("--stats", action="store_true", help="read the tensors for their min, max, mean and std")
+    _add_step_choice(add)
 
 
 def _add_verify(verbs: Any) -> None:
@@ -124,6 +140,7 @@ def _add_verify(verbs: Any) -> None:
     )
     add("paths", metavar="PATH", nargs="+", help=_PARTS)
     add("--finite", action="store_true", help="also look for NaN and Inf")
+    _add_step_choice(add)
 
 
 def _add_diff(verbs: Any) -> None:
@@ -210,7 +227,28 @@ def _add_convert(verbs: Any) -> None:
         metavar="RANK",
         help="of replicas that differed, take this rank's, or the 'lowest'",
     )
-    add("--force", action="store_true", help="replace what is at DST")
+    add("--force", action="store_true", help="replace an earlier output of convert at DST")
+    _add_step_choice(add)
+
+
+def _add_step_verbs(verbs: Any) -> None:
+    for name, about in (
+        ("delete", "delete steps of a run"),
+        ("pin", "keep steps of a run from being deleted or replaced"),
+        ("unpin", "let pinned steps be deleted again"),
+    ):
+        add = _verb(verbs, name, about, f"shardkeep {name} run --step 200 --step 300")
+        add("paths", metavar="ROOT", nargs="+", help="a Manager's root, on each host")
+        add(
+            "--step",
+            dest="steps",
+            type=_step_number,
+            action="append",
+            required=True,
+            metavar="STEP",
+        )
+        if name == "delete":
+            add("--all-hosts", action="store_true", help="no other host has a directory of its own")
 
 
 def _add_gc(verbs: Any) -> None:
@@ -303,6 +341,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         _add_verify,
         _add_diff,
         _add_convert,
+        _add_step_verbs,
         _add_gc,
         _add_repair,
         _add_doctor,

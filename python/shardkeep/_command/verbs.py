@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import posixpath
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,26 +39,28 @@ def _shown(path: str) -> str:
 def inspect(options: Namespace, screen: Screen) -> Report:
     box = _toolbox(options, screen)
     with box.working("inspect", options.path) as tools:
-        parts, report = box.parts([options.path]), {"path": _shown(options.path)}
+        path = _shown(options.path)
         wants_keys = options.key is not None or options.values or options.stats
-        try:
-            return report | tools.inspect(parts, options.key, options.values, options.stats)
-        except Exception:
-            if wants_keys or not (steps := tools.list_run(parts[0])):
-                raise
-        return report | {"steps": steps}
+        if not wants_keys and options.step is None:
+            run = tools.list_run(*box.parts([options.path]))
+            if run["steps"]:
+                return {"path": path} | run
+        parts = box.checkpoint(tools, [options.path], options.step)
+        path = posixpath.join(path, box.chosen_step) if box.chosen_step else path
+        return {"path": path} | tools.inspect(parts, options.key, options.values, options.stats)
 
 
 def verify(options: Namespace, screen: Screen) -> Report:
     box = _toolbox(options, screen)
     with box.working("verify", options.paths[0]) as tools:
-        return tools.verify(box.parts(options.paths), options.finite)
+        parts = box.checkpoint(tools, options.paths, options.step)
+        return {"directory": box.chosen_step or None} | tools.verify(parts, options.finite)
 
 
 def diff(options: Namespace, screen: Screen) -> Report:
     box = _toolbox(options, screen)
     with box.working("compare with", options.b) as tools:
-        sides = box.parts([options.a]), box.parts([options.b])
+        sides = box.checkpoint(tools, [options.a]), box.checkpoint(tools, [options.b])
         tolerance = options.atol, options.rtol
         return tools.diff(
             *sides,
@@ -80,8 +83,23 @@ def convert(options: Namespace, screen: Screen) -> Report:
         options.config_from,
         options.force,
         options.from_rank,
+        options.step,
     )
     return request.run(_toolbox(options, screen), options.sources, options.destination)
+
+
+def delete(options: Namespace, screen: Screen) -> Report:
+    box = _toolbox(options, screen)
+    with box.working("delete from", options.paths[0], locate) as tools:
+        tools.delete_steps(box.parts(options.paths), options.steps, options.all_hosts)
+    return {"deleted": sorted(set(options.steps))}
+
+
+def pin(options: Namespace, screen: Screen) -> Report:
+    box, is_pinned = _toolbox(options, screen), options.verb == "pin"
+    with box.working(f"{options.verb} a step in", options.paths[0], locate) as tools:
+        tools.pin_steps(box.parts(options.paths), options.steps, is_pinned)
+    return {"pinned" if is_pinned else "unpinned": sorted(set(options.steps))}
 
 
 def gc(options: Namespace, screen: Screen) -> Report:
@@ -135,5 +153,6 @@ def _launched_ranks(timeout: float) -> Iterator[int]:
 
 
 VERBS: dict[str, Callable[[Namespace, Screen], Report]] = {
-    verb.__name__: verb for verb in (inspect, verify, diff, convert, gc, repair, doctor)
-}
+    verb.__name__: verb
+    for verb in (inspect, verify, diff, convert, delete, pin, gc, repair, doctor)
+} | {"unpin": pin}

@@ -16,7 +16,7 @@ _FORMATS = {
     "safetensors": "safetensors",
 }
 _LEVELS = {"fine": "green", "warning": "yellow", "problem": "bold red"}
-_STATES = {"committed": "green", "damaged": "bold red", "unfinished": "yellow"}
+_STATES = {"committed": "green", "damaged": "bold red", "unfinished": "yellow", "abandoned": "dim"}
 _STATISTICS = ("min", "max", "mean", "std", "nan", "inf")
 _MOST_ROWS = 32  # of ranks and of shards; --json has them all
 
@@ -152,7 +152,7 @@ def _show_steps(report: Report, screen: Screen) -> None:
     )
     screen.say()
     screen.table(
-        [">Step", "State", ">Size", ">Metric", "Saved", "Directory"],
+        [">Step", "State", ">Size", ">Metric", "Saved", "Directory", "Note"],
         [
             [
                 str(step["step"]),
@@ -161,13 +161,34 @@ def _show_steps(report: Report, screen: Screen) -> None:
                 _number(step["metric"]),
                 _time(step["saved_at"]),
                 step["directory"],
+                _step_notes(step, report),
             ]
             for step in report["steps"]
         ],
     )
 
 
+def _step_notes(step: Report, run: Report) -> str:
+    notes = [word for word in ("latest", "best") if run[word] == step["step"]]
+    return ", ".join(notes + ["pinned"] * step["pinned"])
+
+
+def _show_changed_steps(report: Report, screen: Screen) -> None:
+    ((deed, steps),) = report.items()
+    _verdict(
+        screen,
+        True,
+        deed.capitalize(),
+        f" step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}",
+    )
+
+
+show_delete = show_pin = show_unpin = _show_changed_steps
+
+
 def show_verify(report: Report, screen: Screen) -> None:
+    if report["directory"]:
+        screen.say("The run's ", Styled(report["directory"], "bold"), ":")
     if problems := report["problems"]:
         rows = [
             [

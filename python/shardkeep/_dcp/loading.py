@@ -92,7 +92,7 @@ def _objects_in(thing: Any, depth: int = 0) -> Iterator[Any]:
 
 def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:
     prefer = _core.Prefer.SAFETENSORS if wants_safetensors else _core.Prefer.STOCK
-    checkpoint = _core.Checkpoint(call.session, call.store, prefer)
+    checkpoint = _core.Checkpoint(call.session, call.store, prefer, None)
     if checkpoint.has_rival:
         finding = (
             "stock DCP saved to this directory after shardkeep did, so it holds two checkpoints"

@@ -46,12 +46,19 @@ def async_save(request: routing.Request, use_collectives: bool, stager: Any) -> 
         request.state_dict = staged.result() if overlap else staged
 
     def finish(saving: Saving, describe: Callable[[_core.SaveResult], stock.Metadata]) -> Any:
-        return saving.in_background(overlap=overlap, result_of=describe, errors=as_both_errors)
+        return saving.in_background(
+            overlap=overlap,
+            result_of=describe,
+            errors=as_both_errors,
+            staged=has_snapshot if overlap else None,
+        )
 
+    has_snapshot: Future[None] = Future()
+    has_snapshot.set_running_or_notify_cancel()
     pending = _take_on(request, use_collectives, "async_save", finish)
     if pending is None or not overlap:
         return pending
-    return stock.state_dict_saver.AsyncSaveResponse(pending._snapshot, pending)
+    return stock.state_dict_saver.AsyncSaveResponse(has_snapshot, pending)
 
 
 def _take_on(request: routing.Request, use_collectives: bool, verb: str, finish: _Finish) -> Any:

@@ -5,14 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep import _core
+from shardkeep._call import LONGEST_TIMEOUT, check_count, collective
 from shardkeep._dcp import loading, places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.xla_planners import SPMDLoadPlanner
 from shardkeep._errors import CheckpointError
-from shardkeep._pending import Lane, raise_unseen_failure, wait_for_saves
 from shardkeep._ranks import require_all_processes
-from shardkeep._run import Run, check_count
+from shardkeep._run import Run
 from shardkeep._saving import SaveOptions
 from shardkeep._state.tree import Rules, Tree
 
@@ -57,22 +56,31 @@ class CheckpointManager:
         self.num_of_threads = num_of_threads
         self.chkpt_on_preemption = chkpt_on_preemption
         self.pg = process_group
-        self._max_pending = max_pending_async or 1
-        self._async_saves = 0
         self._preemption: tuple[int, bool] | None = None
-        catalog = _core.Catalog(True, max_to_keep or 0, 0, 0, False)
-        self._run = Run(
-            catalog,
-            process_group,
-            settings.current.timeout_for(process_group),
-            settings.current.memory,
-            waits_for_progress=True,
-        )
+        timeout = min(settings.current.timeout_for(process_group), LONGEST_TIMEOUT)
         with (
             as_both_errors(),
-            self._run.opening(path, lambda at: places.locate_as_stock(at, None)) as call,
+            collective(
+                "open a manager on",
+                path,
+                process_group,
+                timeout,
+                settings.current.memory,
+                find=lambda at: places.locate_as_stock(at, None),
+                waits_for_progress=True,
+            ) as call,
         ):
             require_all_processes(process_group, call.session.size)
+            self._run = Run(
+                call,
+                process_group,
+                storage_options=None,
+                is_xla=True,
+                timeout=timeout,
+                waits_for_progress=True,
+                keep=max_to_keep or 0,
+                pending_saves=max_pending_async or 1,
+            )
         if chkpt_on_preemption:
             from shardkeep._adapters import xla
 
@@ -95,23 +103,15 @@ class CheckpointManager:
         if not (self.should_save(step) or force):
             return False
         step = check_count("the step", step, 0)
-        lane = Lane()
-        if is_async and self._max_pending > 1:
-            lane = Lane(1 + self._async_saves % self._max_pending, self._max_pending - 1)
-            self._async_saves += 1
         request = routing.Request(state, None, None, self.pg, False, expands_stateful=True)
         options = SaveOptions(is_lenient=not settings.current.is_strict)
         expanded = request.expand()
-        with self._run.saving(step, lambda: Tree(expanded, Rules.XLA), options, lane) as saving:
-            if is_async:
-                saving.in_background()
-            else:
-                saving.run()
+        self._run.save(step, lambda: Tree(expanded, Rules.XLA), options, in_background=is_async)
         return True
 
     def restore(self, step: int, state_dict: dict[str, Any]) -> None:
-        with as_both_errors():
-            self._run.scan()
+        with as_both_errors(), self._run.calling() as core:
+            core.refresh()
         steps = self.all_steps()
         _require(
             step in steps, f"Cannot restore from untracked step {step}. Valid steps are: {steps}"
@@ -123,13 +123,13 @@ class CheckpointManager:
         )
 
     def all_steps(self) -> list[int]:
-        return self._run.catalog.steps()
+        return self._run.core.history(is_fresh=False).listed()
 
     @as_both_errors()
     def join(self) -> None:
         """Unlike torch_xla's, it raises the failure of a save."""
-        wait_for_saves()
-        raise_unseen_failure()
+        with self._run.calling() as core:
+            core.wait()
 
     def reached_preemption(self, step: int) -> bool:
         _require(

@@ -8,8 +8,8 @@ from shardkeep import _core, _jax_private
 from shardkeep._errors import CheckpointError
 
 
-def resolve_group(group: Any, channel: int = 0) -> _core.Group:
-    """One call at a time can be under way on each channel."""
+def resolve_group(group: Any) -> _core.Group:
+    """One call at a time can be under way on it."""
     if isinstance(group, str) and group == "self":
         return _core.Group.alone()
     # A program that never imported it has no process group.
@@ -18,7 +18,7 @@ def resolve_group(group: Any, channel: int = 0) -> _core.Group:
         if isinstance(group, dist.ProcessGroup) or (group is None and dist.get_world_size() > 1):
             from shardkeep._ranks.torch import group_of
 
-            return group_of(group, channel)
+            return group_of(group)
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             raise CheckpointError("this rank is not in group=; only its members may make the call")
     if group is not None:
@@ -26,7 +26,7 @@ def resolve_group(group: Any, channel: int = 0) -> _core.Group:
     if _is_jax_distributed():
         from shardkeep._ranks import jax
 
-        return jax.group_of(channel)
+        return jax.group_of()
     return _core.Group.alone()
 
 

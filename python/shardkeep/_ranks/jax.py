@@ -16,19 +16,19 @@ _STORE_IS_GONE = "JAX's coordination service is out of reach"
 _MOST_SKIPPED_STEPS = 1000
 
 
-def group_of(channel: int) -> _core.Group:
+def group_of() -> _core.Group:
     if jax.process_count() == 1:
         return _core.Group.alone()
     _jax_private.coordination_client()  # so that a JAX which lacks it is named at once
-    process, group = _group_on(channel)
+    process, group = _world()
     if process != os.getpid():
         raise CheckpointError('a forked process is not one of the ranks; pass group="self"')
     return group
 
 
 @functools.cache
-def _group_on(channel: int) -> tuple[int, _core.Group]:
-    peers = _Peers(KeyValues(f"shardkeep/{channel}/"))
+def _world() -> tuple[int, _core.Group]:
+    peers = _Peers(KeyValues("shardkeep/"))
     return os.getpid(), _core.Group.over(jax.process_index(), jax.process_count(), peers)
 
 

@@ -38,6 +38,10 @@ class TransferLink:
         )
         return self._current
 
+    def close(self) -> Pending:
+        """It has nothing to erase: its one key, this rank's address, serves every link."""
+        return self._helper.submit(lambda: None, "")
+
     def _wait_for(self, look: Callable[[], Any]) -> Any:
         """A thread that is blocked within JAX when the interpreter ends would abort the process."""
         pause = _SHORTEST_PAUSE

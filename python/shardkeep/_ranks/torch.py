@@ -24,7 +24,7 @@ _groups: "weakref.WeakKeyDictionary[Any, tuple[int, dict[str, _core.Group]]]" = 
 )
 
 
-def group_of(process_group: Any, channel: int) -> _core.Group:
+def group_of(process_group: Any) -> _core.Group:
     world = dist.group.WORLD
     ranks = tuple(dist.get_process_group_ranks(process_group or world))
     if len(ranks) == 1:
@@ -34,7 +34,7 @@ def group_of(process_group: Any, channel: int) -> _core.Group:
         raise CheckpointError('a forked process is not one of the ranks; pass group="self"')
     # Threads that make calls side by side each have a process group, maybe of the same ranks.
     name = "" if process_group in (None, world) else process_group.group_name
-    identity = hashlib.sha256(repr((name, ranks, channel)).encode()).hexdigest()[:12]
+    identity = hashlib.sha256(repr((name, ranks)).encode()).hexdigest()[:12]
     if identity not in groups:
         rank = ranks.index(dist.get_rank())
         store = dist.distributed_c10d._get_default_store()
@@ -89,10 +89,11 @@ class _Peers:
         helper = Helper()
 
         def open_link() -> _GlooLink:
-            store = self._new_connection(f"{self._prefix}/{name}")
+            store = _RecordingStore(self._new_connection(f"{self._prefix}/{name}"))
             # A little late, so that the core times out first and names the right rank.
             limit = timedelta(seconds=max(timeout, 0) + 5)
-            return _GlooLink(dist.ProcessGroupGloo(store, self._rank, self._size, limit), helper)
+            gloo = dist.ProcessGroupGloo(store, self._rank, self._size, limit)
+            return _GlooLink(gloo, store, helper)
 
         return helper.submit(
             open_link,
@@ -101,10 +102,40 @@ class _Peers:
         )
 
 
+class _RecordingStore(dist.Store):
+    """Notes the keys by which Gloo's ranks find each other, which Gloo itself never deletes."""
+
+    def __init__(self, store: Any) -> None:
+        super().__init__()
+        self._store = store
+        self._own_keys: list[str] = []
+
+    def set(self, key: str, value: Any) -> None:
+        self._own_keys.append(key)
+        self._store.set(key, value)
+
+    def get(self, key: str) -> Any:
+        return self._store.get(key)
+
+    def wait(self, *arguments: Any) -> None:
+        self._store.wait(*arguments)
+
+    def check(self, keys: list[str]) -> Any:
+        return self._store.check(keys)
+
+    def delete_own_keys(self) -> None:
+        for key in self._own_keys:
+            self._store.delete_key(key)
+
+
 class _GlooLink:
-    def __init__(self, gloo: Any, helper: Helper) -> None:
+    def __init__(self, gloo: Any, store: _RecordingStore, helper: Helper) -> None:
         self._gloo = gloo
+        self._store = store
         self._helper = helper
+
+    def close(self) -> Pending:
+        return self._helper.submit(self._store.delete_own_keys, _STORE_IS_GONE)
 
     def exchange(
         self, send: "_core._Transfer | None", receive: "_core._Transfer | None"

@@ -170,4 +170,4 @@ def test_a_managers_root_shows_its_steps(path):
         (10, "committed", 2.5),
         (11, "unfinished", None),
     ]
-    refused("verify", path, saying=["several checkpoints", "step-10/"])
+    assert report("verify", path)["directory"] == "step-10"

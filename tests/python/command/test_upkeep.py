@@ -121,6 +121,8 @@ def test_gc_removes_a_replaced_save_only_while_its_successor_is_whole(path, tmp_
     shardkeep.save(path, {"w": WEIGHT + 1})
     new, file = files_in(path), next(path.glob("data.*/*"))
     shutil.copytree(old, path, dirs_exist_ok=True)
+    assert "copied back" in next(iter(fates(path, "--delete", "--older-than", "0").values()))
+    (path / file.parent.name.replace("data", "replacing")).touch()  # as a killed save leaves it
     file.rename(tmp_path / "aside")
     assert "not whole" in next(iter(fates(path, "--delete", "--older-than", "0").values()))
     (tmp_path / "aside").rename(file)

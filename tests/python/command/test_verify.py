@@ -110,7 +110,7 @@ def test_every_path_and_every_promise_of_a_foreign_checkpoint_is_checked(saved, 
     flip_element(copy / "__1_0.distcp", GRID, 150 + 300 * 20)
     assert run("verify", saved / "dcp", copy).status != 0
     path.mkdir()
-    (path / "model.safetensors").write_text("junk")
+    (path / "weights.safetensors").write_text("junk")
     refused("verify", saved / "dcp", path, saying=["no file of this checkpoint"])
 
     dcp.save({"step": 1}, checkpoint_id=saved / "value")

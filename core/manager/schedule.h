@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "base/signal_watch.h"
 #include "group/session.h"
+#include "manager/signal_watch.h"
 
 namespace shardkeep {
 
@@ -20,15 +20,18 @@ class Schedule {
   struct Rules {
     std::int64_t every_steps = 0;
     std::int64_t every_microseconds = 0;
-    std::vector<int> signals;
+    std::vector<int> signals = {};
+    /// Whether note_preemption() may be called although there are no signals.
+    bool expects_notice = false;
 
     static auto fields(auto& self) {
-      return std::tie(self.every_steps, self.every_microseconds, self.signals);
+      return std::tie(self.every_steps, self.every_microseconds, self.signals, self.expects_notice);
     }
   };
   enum class Decision : std::uint8_t { Skip, Save, SaveAndStop };
 
-  /// Collective. `group` is the session's, and must outlive this object.
+  /// Collective. `group` has the session's ranks and no other schedule, and must outlive this
+  /// object.
   Schedule(Session& session, Group& group, Rules rules);
 
   /// Every rank calls it with the same steps. For the same step twice in a row, the answer stands.
@@ -42,15 +45,13 @@ class Schedule {
   /// The step that answers a signal is durable.
   void note_stop();
 
-  [[nodiscard]] bool is_alone() const { return group_->size() == 1; }
-
   /// The signals are watched from the first decision on, or between these calls.
   void watch();
   /// Returns a signal that no save has answered and that would have ended the process, or 0.
   int stop_watching();
 
  private:
-  [[nodiscard]] std::string key(std::int64_t turn) const { return concat(name_, "/", turn); }
+  [[nodiscard]] static std::string key(std::int64_t turn) { return concat("schedule/", turn); }
   Decision agree(std::int64_t step, Decision wish, const Poll& poll);
   Decision claim(std::int64_t turn, std::optional<std::int64_t> step, Decision wish,
                  const Poll& poll);
@@ -58,7 +59,6 @@ class Schedule {
   Group* group_;
   Clock* clock_;
   Rules rules_;
-  std::string name_;
   std::optional<SignalWatch> watch_;
   Clock::Duration last_save_;
   std::optional<std::pair<std::int64_t, Decision>> last_;

@@ -1,4 +1,4 @@
-#include "base/signal_watch.h"
+#include "manager/signal_watch.h"
 
 #include <unistd.h>
 
@@ -83,14 +83,27 @@ SignalWatch::~SignalWatch() {
 }
 
 int SignalWatch::take() {
-  const std::scoped_lock lock(slots_mutex);
+  {
+    const std::scoped_lock lock(slots_mutex);
+    for (const int number : signals_) go_in_front(number);
+  }
+  return take_quietly();
+}
+
+int SignalWatch::take_quietly() {
   int found = 0;
   for (std::size_t i = 0; i < signals_.size(); ++i) {
-    go_in_front(signals_[i]);
     const std::uint64_t count = slots[signals_[i]].count;
     if (std::exchange(seen_[i], count) != count) found = signals_[i];
   }
   return found;
+}
+
+void SignalWatch::act_as_unwatched(int number) {
+  const std::scoped_lock lock(slots_mutex);
+  if (slots.at(number).earlier.sa_handler != SIG_DFL) return;
+  ::sigaction(number, &slots[number].earlier, nullptr);
+  ::kill(::getpid(), number);
 }
 
 bool SignalWatch::is_fatal(int number) {

@@ -1,4 +1,4 @@
-#include "group/schedule.h"
+#include "manager/schedule.h"
 
 #include <algorithm>
 #include <utility>
@@ -10,13 +10,13 @@ Schedule::Schedule(Session& session, Group& group, Rules rules)
       clock_(&session.clock()),
       rules_(std::move(rules)),
       last_save_(clock_->now()) {
-  name_ = session.exchange(wire::encode(rules_), [&](const auto& all) {
+  session.exchange(wire::encode(rules_), [&](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other != all.end()) {
       fail("rank 0 and rank ", other - all.begin(), " differ in every=, every_seconds= or ",
            "signals=; pass the same on all");
     }
-    return "schedule/" + to_hex(clock_->random(), 16);
+    return true;
   });
 }
 
@@ -35,7 +35,7 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
     decision = Decision::SaveAndStop;
   }
   if (std::exchange(is_preempted_, false)) decision = Decision::SaveAndStop;
-  if (group_->size() > 1 && (is_timed || !rules_.signals.empty())) {
+  if (group_->size() > 1 && (is_timed || !rules_.signals.empty() || rules_.expects_notice)) {
     decision = agree(step, decision, poll);
   }
   must_stop_ = decision == Decision::SaveAndStop;

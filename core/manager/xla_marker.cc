@@ -1,4 +1,4 @@
-#include "foreign/xla_marker.h"
+#include "manager/xla_marker.h"
 
 #include <ctime>
 
@@ -24,6 +24,20 @@ XlaMarker XlaMarker::at(std::int64_t step, std::chrono::microseconds unix_time) 
     marker.time += static_cast<char>(byte);
   }
   return marker;
+}
+
+std::chrono::microseconds XlaMarker::unix_time() const {
+  const auto byte = [&](std::size_t i) -> int { return static_cast<std::uint8_t>(time.at(i)); };
+  std::tm local{};
+  local.tm_year = (byte(0) * 256) + byte(1) - 1900;
+  local.tm_mon = (byte(2) % 128) - 1;  // the top bit is Python's "fold"
+  local.tm_mday = byte(3);
+  local.tm_hour = byte(4);
+  local.tm_min = byte(5);
+  local.tm_sec = byte(6);
+  local.tm_isdst = -1;
+  return std::chrono::seconds(std::mktime(&local)) +
+         std::chrono::microseconds((byte(7) * 65536) + (byte(8) * 256) + byte(9));
 }
 
 std::optional<XlaMarker> XlaMarker::decode(std::string_view bytes) {

@@ -18,6 +18,12 @@ class SignalWatch {
   /// again.
   int take();
 
+  /// The same, but it leaves the handlers as they are.
+  int take_quietly();
+
+  /// Ends the process by this signal, unless the program had a handler for it or ignored it.
+  static void act_as_unwatched(int number);
+
   /// Whether the signal would end the process now.
   static bool is_fatal(int number);
 

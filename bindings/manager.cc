@@ -1,0 +1,227 @@
+#include "manager.h"
+
+#include <nanobind/stl/shared_ptr.h>
+
+#include "conversions.h"
+#include "manager/manager.h"
+#include "manager/step_directory.h"
+#include "manager/worker_signals.h"
+#include "pending.h"
+#include "save.h"
+
+namespace shardkeep::bindings {
+namespace {
+
+/// A Python object that C++ functions can share, and any thread may drop.
+using Shared = std::shared_ptr<const Held>;
+
+Shared share(nb::object object) { return std::make_shared<const Held>(std::move(object)); }
+
+/// What Python's thread is given to run.
+struct BackgroundWork {
+  std::function<void()> run;
+};
+
+/// A _SaveJob of _core.pyi.
+class PythonSaveJob final : public SaveJob {
+ public:
+  explicit PythonSaveJob(nb::object job) : job_(std::move(job)) {}
+
+  Planned plan(const std::shared_ptr<Session>& session,
+               const std::shared_ptr<Store>& directory) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object planned = job_->attr("plan")(session, directory);
+    return {&save_in(planned[0]), nb::cast<std::optional<double>>(planned[1])};
+  }
+  void take_snapshot() override { call("take_snapshot"); }
+  void launch(std::function<void()> work) override {
+    const nb::gil_scoped_acquire gil;
+    job_->attr("launch")(BackgroundWork{std::move(work)});
+  }
+  void finish_snapshot() override { call("finish_snapshot"); }
+  void end(const SaveOutcome& outcome) override { tell("end", outcome); }
+  void report() override { tell("report"); }
+  bool take_unseen_failure() override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<bool>(job_->attr("take_unseen_failure")());
+  }
+
+ private:
+  void call(const char* method) {
+    const nb::gil_scoped_acquire gil;
+    job_->attr(method)();
+  }
+  /// The save must end in the queue whatever Python makes of it.
+  void tell(const char* method, auto... arguments) {
+    const nb::gil_scoped_acquire gil;
+    try {
+      job_->attr(method)(std::move(arguments)...);
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(method);
+    }
+  }
+
+  Held job_;
+};
+
+/// `host` is a _ManagerHost of _core.pyi.
+std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
+                                      ManagerOptions options, const nb::object& python_host) {
+  const Shared host = share(python_host);
+  options.open_store = [host](const std::string& name) {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::shared_ptr<Store>>((*host)->attr("open_store")(name));
+  };
+  options.is_root_busy = [host] {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<bool>((*host)->attr("is_root_busy")());
+  };
+  options.session.interrupt = check_signals;
+  options.session.translate = [host](const std::exception& thrown) {
+    const auto* raised = dynamic_cast<const nb::python_error*>(&thrown);
+    if (raised == nullptr) return Error(thrown.what());
+    const nb::gil_scoped_acquire gil;
+    const nb::object described = (*host)->attr("describe")(raised->value());
+    return Error(nb::cast<std::string>(described[0]), nb::cast<Cause>(described[1]));
+  };
+  // Its watchdog may be waiting for the GIL, and the group has to outlive it.
+  auto destroy = [kept = share(group)](Manager* manager) {
+    const nb::gil_scoped_acquire gil;
+    without_gil([&] { delete manager; });
+  };
+  auto& ranks = nb::cast<Group&>(group);
+  return {without_gil([&] { return new Manager(session, ranks, std::move(options)); }),
+          std::move(destroy)};
+}
+
+StepLoader loader_of(const nb::callable& load) {
+  return [&load](std::int64_t step, const std::shared_ptr<Session>& session,
+                 const std::shared_ptr<Store>& directory) {
+    const nb::gil_scoped_acquire gil;
+    load(step, session, directory);
+  };
+}
+
+Clock::Duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<Clock::Duration>(std::chrono::duration<double>(seconds));
+}
+
+std::optional<Clock::Duration> from_seconds(std::optional<double> seconds) {
+  return seconds ? std::optional(from_seconds(*seconds)) : std::nullopt;
+}
+
+void bind_options(const nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Ranking>(module, "Ranking")
+      .value("DEFAULT", Ranking::Default)
+      .value("LOWEST", Ranking::Lowest)
+      .value("HIGHEST", Ranking::Highest);
+  nb::class_<ManagerOptions>(module, "ManagerOptions")
+      .def(
+          "__init__",
+          [](ManagerOptions* self, const nb::bytes& typed_root, const nb::bytes& resolved_root,
+             double timeout, bool waits_for_progress, bool is_xla, std::int64_t keep,
+             std::int64_t keep_every, std::int64_t keep_best, Ranking ranking, std::int64_t every,
+             std::int64_t every_microseconds, const std::vector<int>& signals, int pending_saves) {
+            new (self)
+                ManagerOptions{.typed_root = from_bytes(typed_root),
+                               .resolved_root = from_bytes(resolved_root),
+                               .open_store = nullptr,
+                               .session = {.timeout = from_seconds(timeout),
+                                           .waits_for_progress = waits_for_progress},
+                               .style = is_xla ? StepStyle::Xla : StepStyle::Own,
+                               .retention = {.last = keep, .every = keep_every, .best = keep_best},
+                               .ranking = ranking,
+                               .schedule = {every, every_microseconds, signals},
+                               .pending_saves = pending_saves};
+          },
+          nb::kw_only(), "typed_root"_a, "resolved_root"_a, "timeout"_a, "waits_for_progress"_a,
+          "is_xla"_a = false, "keep"_a = 0, "keep_every"_a = 0, "keep_best"_a = 0,
+          "ranking"_a = Ranking::Default, "every"_a = 0, "every_microseconds"_a = 0,
+          "signals"_a = std::vector<int>{}, "pending_saves"_a = 1);
+  nb::class_<Follower>(module, "Follower")
+      .def(
+          "__init__",
+          [](Follower* self, std::optional<std::int64_t> after, std::optional<double> patience,
+             bool falls_back) { new (self) Follower{after, from_seconds(patience), falls_back}; },
+          nb::kw_only(), "after"_a.none(), "patience"_a.none(), "falls_back"_a);
+}
+
+void bind_results(const nb::module_& module) {
+  nb::class_<Traffic>(module, "Traffic")
+      .def_ro("bytes", &Traffic::bytes)
+      .def_ro("slowest_rank", &Traffic::slowest_rank);
+  nb::class_<SaveOutcome>(module, "SaveOutcome")
+      .def_prop_ro("failure",
+                   [](const SaveOutcome& self) -> nb::object {
+                     if (!self.failure) return nb::none();
+                     return to_text(self.failure->what());
+                   })
+      .def_ro("traffic", &SaveOutcome::traffic)
+      .def_prop_ro("warnings", [](const SaveOutcome& self) { return to_texts(self.warnings); });
+  nb::class_<Restored>(module, "Restored")
+      .def_ro("step", &Restored::step)
+      .def_ro("traffic", &Restored::traffic);
+  nb::class_<Step>(module, "Step")
+      .def_ro("number", &Step::number)
+      .def_ro("metric", &Step::metric)
+      .def_ro("is_pinned", &Step::is_pinned)
+      .def_ro("microseconds", &Step::time)
+      .def_prop_ro("state", &Step::state);
+  nb::class_<History>(module, "History")
+      .def_ro("steps", &History::steps)
+      .def("listed", &History::listed)
+      .def("latest", &History::latest)
+      .def("best_first", &History::best_first);
+  nb::class_<BackgroundWork>(module, "BackgroundWork")
+      .def("__call__", [](BackgroundWork& self) { std::exchange(self.run, nullptr)(); }, NoGil());
+}
+
+}  // namespace
+
+void bind_manager(nb::module_& module) {
+  using namespace nb::literals;
+  bind_options(module);
+  bind_results(module);
+  nb::class_<Manager>(module, "Manager")
+      .def_static("open", open_manager)
+      .def("should_save", &Manager::should_save, NoGil())
+      .def(
+          "save",
+          [](Manager& self, std::int64_t step, nb::object job, bool is_forced,
+             bool is_in_background) {
+            const auto shared = std::make_shared<PythonSaveJob>(std::move(job));
+            return without_gil(
+                [&] { return self.save(step, {is_forced, is_in_background}, shared); });
+          },
+          "step"_a, "job"_a, nb::kw_only(), "is_forced"_a, "is_in_background"_a)
+      .def("wait", &Manager::wait, NoGil())
+      .def(
+          "restore",
+          [](Manager& self, const nb::callable& load, const StepChoice& step, bool falls_back,
+             bool may_be_new, double timeout) {
+            const RestoreRequest request{step, falls_back, may_be_new, from_seconds(timeout)};
+            return without_gil([&] { return self.restore(request, loader_of(load)); });
+          },
+          "load"_a, nb::kw_only(), "step"_a, "falls_back"_a, "may_be_new"_a, "timeout"_a)
+      .def("follow",
+           [](Manager& self, Follower& follower, const nb::callable& load) {
+             return without_gil([&] { return self.follow(follower, loader_of(load)); });
+           })
+      .def("set_pinned", &Manager::set_pinned, NoGil())
+      .def("remove", &Manager::remove, NoGil())
+      .def("set_metric", &Manager::set_metric, nb::arg(), nb::arg().none(), NoGil())
+      .def("refresh", &Manager::refresh, NoGil())
+      .def("history", &Manager::history, "is_fresh"_a, NoGil())
+      .def("take_warnings", [](Manager& self) { return to_texts(self.take_warnings()); })
+      .def("watch_signals", &Manager::watch_signals)
+      .def("note_preemption", &Manager::note_preemption)
+      .def_prop_ro("should_stop", &Manager::should_stop)
+      .def("stop_watching", &Manager::stop_watching, NoGil());
+  module.def("step_name", [](std::int64_t step, bool is_xla) {
+    return step_name(is_xla ? StepStyle::Xla : StepStyle::Own, step);
+  });
+  module.def("outlive_signals", outlive_signals);
+}
+
+}  // namespace shardkeep::bindings

@@ -1,0 +1,270 @@
+// The manager's sessions, and its saves. manager_restore.cc has its loads.
+#include "manager/manager.h"
+
+#include <unistd.h>
+
+#include "manager/step_directory.h"
+#include "manager/turn.h"
+
+namespace shardkeep {
+namespace {
+
+std::deque<Channel> open_channels(Session& session, Group& group, int pending_saves) {
+  const std::string name = session.exchange(0, [&](const auto& /*arrivals*/) {
+    return "manager/" + to_hex(session.clock().random(), 16);
+  });
+  std::deque<Channel> channels;
+  channels.emplace_back(group, name);
+  for (int slot = 0; slot < pending_saves && pending_saves > 1; ++slot) {
+    channels.emplace_back(group, concat(name, "/", slot));
+  }
+  return channels;
+}
+
+}  // namespace
+
+Manager::Manager(Session& session, Group& group, ManagerOptions options)
+    : options_(std::move(options)),
+      clock_(options_.session.clock),
+      process_(::getpid()),
+      channels_(open_channels(session, group, options_.pending_saves)),
+      schedule_(session, channels_.front(), options_.schedule),
+      queue_(*clock_),
+      writer_(options_.style, options_.retention, options_.ranking) {
+  if (!options_.schedule.signals.empty()) neighbour_ = Watchdog::find_neighbour(session);
+  writer_.scan(session, *options_.open_store(""));
+  writer_.accept_history();
+  publish_history();
+}
+
+std::shared_ptr<Session> Manager::make_session(Group& channel, const char* verb,
+                                               std::optional<std::int64_t> step,
+                                               std::optional<Clock::Duration> timeout) {
+  if (::getpid() != process_ && channel.size() > 1) {
+    fail("a forked process is not one of the ranks; make a manager of its own with group=\"self\"");
+  }
+  const std::string name = step ? "/" + step_name(options_.style, *step) : "";
+  SessionOptions options = options_.session;
+  options.timeout = timeout.value_or(options.timeout);
+  if (watchdog_) {
+    options.require_peers = [watchdog = std::weak_ptr(watchdog_)] {
+      if (const auto alive = watchdog.lock()) alive->require_peers();
+    };
+  }
+  return std::make_shared<Session>(
+      channel, Call{verb, options_.typed_root + name, options_.resolved_root + name}, options);
+}
+
+/// Until no more than `allowed` saves are pending. The time counts against the session's deadline.
+void Manager::await_queue(Session& session, std::size_t allowed) {
+  sleep_until(*clock_, [&] {
+    if (queue_.pending() <= allowed && !options_.is_root_busy()) return true;
+    options_.session.interrupt();
+    if (session.is_overdue()) throw session.skip("waiting for the save before it");
+    return false;
+  });
+}
+
+void Manager::require_no_unseen_failure() {
+  if (const auto failure = queue_.take_unseen_failure()) {
+    fail("an earlier save failed in the background: ", failure->what());
+  }
+}
+
+Traffic Manager::call(const char* verb, std::optional<std::int64_t> step, const Work& work,
+                      std::optional<Clock::Duration> timeout) {
+  const auto session = make_session(channels_.front(), verb, step, timeout);
+  await_queue(*session, 0);
+  const Traffic traffic = session->run([&] { work(session); });
+  collect_warnings(session->take_warnings());
+  publish_history();
+  return traffic;
+}
+
+void Manager::call_on_root(const char* verb, const std::function<void(Session&, Store&)>& work,
+                           std::optional<Clock::Duration> timeout) {
+  call(
+      verb, std::nullopt, [&](const auto& session) { work(*session, *options_.open_store("")); },
+      timeout);
+}
+
+void Manager::collect_warnings(const std::vector<std::string>& warnings) {
+  const std::scoped_lock lock(mutex_);
+  warnings_.insert(warnings_.end(), warnings.begin(), warnings.end());
+}
+
+std::vector<std::string> Manager::take_warnings() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(warnings_, {});
+}
+
+void Manager::publish_history() {
+  History history = writer_.history();
+  const std::scoped_lock lock(mutex_);
+  history_ = std::move(history);
+}
+
+Schedule::Decision Manager::decide(std::int64_t step) {
+  watch_signals();
+  if (watchdog_) watchdog_->note_training();
+  // A rollback lasts from the first step after it, whether that is saved or not.
+  if (has_restored_ && writer_.note_training(step)) {
+    call_on_root("record the restore in",
+                 [&](Session& session, Store& root) { writer_.record_restore(session, root); });
+  }
+  has_restored_ = has_restored_ && writer_.is_restore_undecided();
+  const Clock::Duration deadline = clock_->now() + options_.session.timeout;
+  try {
+    return schedule_.decide(step, [&] {
+      options_.session.interrupt();
+      if (clock_->now() < deadline) return;
+      throw Error("the rendezvous store did not answer in time", Cause::TimedOut);
+    });
+  } catch (const Error& error) {
+    throw Error(concat("cannot agree whether to save step ", step, ": ", error.what()),
+                error.cause());
+  }
+}
+
+bool Manager::should_save(std::int64_t step) {
+  const Turn turn(*this);
+  return decide(step) != Schedule::Decision::Skip;
+}
+
+std::optional<SaveOutcome> Manager::save(std::int64_t step, const SaveRequest& request,
+                                         const std::shared_ptr<SaveJob>& job) {
+  const Turn turn(*this);
+  const Schedule::Decision decision = decide(step);
+  if (decision == Schedule::Decision::Skip && !request.is_forced) return std::nullopt;
+  // The last step races the scheduler's deadline, so it gets neither a snapshot nor a low priority.
+  const bool is_last = decision == Schedule::Decision::SaveAndStop;
+  const bool is_in_background = request.is_in_background && !is_last;
+  const bool has_slot = is_in_background && options_.pending_saves > 1;
+
+  Group& channel = channels_.at(has_slot ? 1 + (background_saves_++ % options_.pending_saves) : 0);
+  const auto session = make_session(channel, "save", step);
+  await_queue(*session, has_slot ? options_.pending_saves - 1 : 0);
+  std::shared_ptr<Store> root;
+  std::shared_ptr<Store> directory;
+  SaveJob::Planned planned;
+  SaveOutcome so_far;
+  session->guard([&] {
+    session->start();
+    while (is_last && queue_.take_unseen_failure())
+      continue;  // it is logged, and must not stop this
+    require_no_unseen_failure();
+    root = options_.open_store("");
+    directory = options_.open_store(step_name(options_.style, step));
+    require_savable(history(false), options_.style, step, /*is_fresh=*/false);
+    planned = job->plan(session, directory);
+    schedule_.note_save();
+    if (!is_in_background) {
+      so_far = write(*session, *root, step, planned);
+      return;
+    }
+    job->take_snapshot();
+    so_far.warnings = session->take_warnings();
+    session->ignore_interrupts();
+    queue_.push(job, [self = shared_from_this(), session, root, directory, step, planned,
+                      job = job.get()](const auto& await_turn) {
+      SaveOutcome outcome;
+      try {
+        session->guard([&] {
+          job->finish_snapshot();
+          await_turn();
+          outcome = self->write(*session, *root, step, planned);
+        });
+      } catch (const Error& error) {
+        outcome.failure = error;
+      }
+      return outcome;
+    });
+  });
+  if (is_last) {
+    schedule_.note_stop();
+    if (watchdog_) watchdog_->note_stop();
+    should_stop_ = true;
+  }
+  return so_far;
+}
+
+SaveOutcome Manager::write(Session& session, Store& root, std::int64_t step,
+                           const SaveJob::Planned& planned) {
+  const SaveResult saved = writer_.save(session, root, step, *planned.save, planned.metric);
+  publish_history();
+  return {.id = saved.plan->id, .traffic = session.finish(), .warnings = session.take_warnings()};
+}
+
+void Manager::await_all_saves() {
+  sleep_until(*clock_, [&] {
+    if (queue_.pending() == 0) return true;
+    options_.session.interrupt();
+    return false;
+  });
+}
+
+void Manager::wait() {
+  await_all_saves();
+  if (const auto failure = queue_.take_unseen_failure()) throw Error(*failure);
+}
+
+void Manager::set_pinned(std::int64_t step, bool is_pinned) {
+  const Turn turn(*this);
+  call_on_root(is_pinned ? "pin a step in" : "unpin a step in", [&](Session& session, Store& root) {
+    require_same_step(session, {StepChoice::Kind::Numbered, step});
+    writer_.set_pinned(session, root, step, is_pinned);
+  });
+}
+
+void Manager::remove(std::int64_t step) {
+  const Turn turn(*this);
+  call_on_root("delete a step in", [&](Session& session, Store& root) {
+    require_same_step(session, {StepChoice::Kind::Numbered, step});
+    writer_.remove(session, root, step);
+  });
+}
+
+bool Manager::set_metric(std::int64_t step, std::optional<double> metric) {
+  const Turn turn(*this);
+  bool is_set = false;
+  call_on_root("set a metric in", [&](Session& session, Store& root) {
+    require_same_step(session, {StepChoice::Kind::Numbered, step});
+    is_set = writer_.set_metric(session, root, step, metric);
+  });
+  return is_set;
+}
+
+void Manager::refresh() {
+  const Turn turn(*this);
+  call_on_root("list the steps in", [&](Session& session, Store& root) {
+    writer_.scan(session, root);
+    writer_.accept_history();
+  });
+}
+
+History Manager::history(bool is_fresh) {
+  // The caller's own code may ask from within a call, as a state_dict() that records the best step.
+  if (is_fresh && caller_ != std::this_thread::get_id()) {
+    await_all_saves();
+    if (channels_.front().size() == 1) {
+      const Turn turn(*this);
+      call_on_root("list the steps in",
+                   [&](Session& session, Store& root) { writer_.scan(session, root); });
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  return history_;
+}
+
+void Manager::watch_signals() {
+  if (watchdog_ || options_.schedule.signals.empty()) return;
+  schedule_.watch();
+  watchdog_ = std::make_shared<Watchdog>(channels_.front(), options_.schedule.signals, neighbour_);
+}
+
+int Manager::stop_watching() {
+  watchdog_.reset();
+  return schedule_.stop_watching();
+}
+
+}  // namespace shardkeep

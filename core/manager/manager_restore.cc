@@ -1,0 +1,180 @@
+// The manager's loads: for a trainer that resumes, and for an evaluator that follows a run.
+#include <algorithm>
+#include <ranges>
+
+#include "engine/store_scope.h"
+#include "foreign/folder_search.h"
+#include "manager/manager.h"
+#include "manager/step_directory.h"
+#include "manager/turn.h"
+
+namespace shardkeep {
+namespace {
+
+/// Whether the checkpoint is at fault, so that another might load.
+bool is_checkpoints_fault(Cause cause) {
+  return cause == Cause::Damaged || cause == Cause::NotFound || cause == Cause::Stale ||
+         cause == Cause::Unfinished || cause == Cause::NoCheckpoint;
+}
+
+std::string joined(const std::vector<std::string>& complaints) {
+  std::string text;
+  for (const std::string& complaint : complaints) text += (text.empty() ? "" : "; ") + complaint;
+  return text;
+}
+
+}  // namespace
+
+/// After a failure it reads the history anew, to tell a damaged step from one that a trainer has
+/// deleted or replaced meanwhile.
+Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& load,
+                                         std::optional<Clock::Duration> timeout, Restored& restored,
+                                         std::string& complaint) {
+  const auto load_step = [&](const std::shared_ptr<Session>& session) {
+    load(step.number, session, options_.open_store(step_name(options_.style, step.number)));
+  };
+  Cause cause = Cause::Other;
+  try {
+    restored = {step.number, call("load", step.number, load_step, timeout)};
+    writer_.note_loaded(step.number);
+    return LoadResult::Loaded;
+  } catch (const Error& error) {
+    if (!is_checkpoints_fault(cause = error.cause())) throw;
+    complaint = error.what();
+  }
+  call_on_root(
+      "list the steps in",
+      [&](Session& session, Store& root) { writer_.scan(session, root, step.number); }, timeout);
+  const History now = history(false);
+  const Step* same = now.find(step.number);
+  if (same == nullptr || same->time != step.time || cause == Cause::Stale)
+    return LoadResult::Overtaken;
+  writer_.note_damaged(step.number);
+  publish_history();
+  return LoadResult::Damaged;
+}
+
+/// Throws unless the root may be taken for that of a new run.
+void Manager::require_new_run(const RestoreRequest& request) {
+  std::string found;
+  call_on_root(
+      "list the steps in",
+      [&](Session& session, Store& root) {
+        const StoreScope scope(session, root);
+        const auto is_unfinished_step = [&](const std::string& name) {
+          const auto number = step_number(options_.style, name);
+          return number && writer_.is_unfinished(*number);
+        };
+        found = session.exchange(
+            writer_.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "",
+            [](const auto& all) { return std::ranges::max(all); });
+      },
+      request.timeout);
+  const std::string lack = concat("there is no whole step in ", options_.resolved_root);
+  if (!found.empty()) {
+    throw Error(
+        concat(lack, ", but ", found, " looks like a checkpoint; pass the root of the run, ",
+               "load that with shardkeep.load, or give a new run a directory of its own"),
+        Cause::NoCheckpoint);
+  }
+  if (request.may_be_new) return;
+  throw Error(lack + "; check the path, or pass missing_ok=True to start a new run",
+              Cause::NoCheckpoint);
+}
+
+std::optional<Restored> Manager::restore(const RestoreRequest& request, const StepLoader& load) {
+  const Turn turn(*this);
+  call_on_root(
+      "list the steps in",
+      [&](Session& session, Store& root) {
+        require_same_step(session, request.step);
+        require_no_unseen_failure();
+        writer_.scan(session, root, request.step.focus());
+      },
+      request.timeout);
+
+  std::set<std::pair<std::int64_t, std::int64_t>> failed;
+  std::vector<std::string> damage;
+  for (int overtaken = 0;;) {
+    const History now = writer_.recorded_history();
+    std::vector<std::int64_t> steps = candidate_steps(now, request.step, options_.resolved_root);
+    if (steps.empty() && damage.empty() && overtaken == 0) {
+      require_new_run(request);
+      writer_.accept_history();
+      return std::nullopt;
+    }
+    std::erase_if(steps, [&](std::int64_t number) {
+      return failed.contains({number, now.find(number)->time});
+    });
+    if (steps.empty())
+      fail_damaged("no step can be loaded: ", damage.empty() ? "all are gone" : joined(damage));
+
+    const Step& step = *now.find(steps.front());
+    Restored restored;
+    std::string complaint;
+    const LoadResult result = try_to_load(step, load, request.timeout, restored, complaint);
+    if (result == LoadResult::Loaded) {
+      writer_.accept_history();
+      writer_.note_restored(step.number);
+      has_restored_ = true;
+      publish_history();
+      if (!damage.empty())
+        collect_warnings({concat("fell back to step ", step.number, ": ", joined(damage))});
+      return restored;
+    }
+    if (result == LoadResult::Overtaken) {
+      if (++overtaken < limits::kOvertakenLoads) continue;
+      throw Error(
+          concat("the run has deleted ", overtaken, " steps in a row while they were being ",
+                 "loaded; have it keep more, or save less often: ", complaint),
+          Cause::Stale);
+    }
+    if (!request.falls_back) {
+      fail_damaged(complaint,
+                   steps.size() > 1 ? ". To try the step before, pass fall_back=True" : "");
+    }
+    failed.emplace(step.number, step.time);
+    damage.push_back(complaint);
+  }
+}
+
+std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& load) {
+  const Turn turn(*this);
+  const Clock::Duration start = clock_->now();
+  for (;;) {
+    bool is_out_of_patience = false;
+    call_on_root("list the steps in", [&](Session& session, Store& root) {
+      writer_.scan(session, root);
+      is_out_of_patience = session.exchange(0, [&](const auto& /*arrivals*/) {
+        return follower.patience && clock_->now() - start >= *follower.patience;
+      });
+    });
+    const History now = writer_.recorded_history();
+    const auto next = std::ranges::find_if(now.steps, [&](const Step& step) {
+      return step.is_live() && step.number > follower.after.value_or(-1) &&
+             !follower.seen.contains({step.number, step.time});
+    });
+    if (next == now.steps.end()) {
+      if (is_out_of_patience) return std::nullopt;
+      // A fixed share of the wait so far, so that a run which saves rarely is rarely listed.
+      const auto pause = std::clamp<Clock::Duration>(
+          (clock_->now() - start) / 8, limits::kPollInterval, limits::kFollowInterval);
+      const Clock::Duration end = clock_->now() + std::min(pause, options_.session.timeout / 4);
+      for (; clock_->now() < end; options_.session.interrupt())
+        clock_->sleep(limits::kPollInterval);
+      continue;
+    }
+    Restored restored;
+    std::string complaint;
+    const LoadResult result = try_to_load(*next, load, std::nullopt, restored, complaint);
+    if (result == LoadResult::Damaged && !follower.falls_back) {
+      fail_damaged(complaint, ". To pass over damaged steps, pass fall_back=True");
+    }
+    follower.seen.emplace(next->number, next->time);
+    if (result == LoadResult::Loaded) return restored;
+    if (result == LoadResult::Damaged)
+      collect_warnings({concat("passed over step ", next->number, ": ", complaint)});
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,30 @@
+// Which steps of a run are kept.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "manager/history.h"
+
+namespace shardkeep {
+
+struct Retention {
+  /// How many of the newest steps. Zero keeps all.
+  std::int64_t last = 0;
+  /// These keep further steps: the multiples of a number, and the best by their metric.
+  std::int64_t every = 0;
+  std::int64_t best = 0;
+  /// A run that keeps more steps than this has an index of them. Only tests change it.
+  std::size_t unindexed_steps = limits::kUnindexedSteps;
+};
+
+/// The steps that count for retention, the newest first. For torch_xla's manager those are the ones
+/// that were saved last, and not the highest.
+std::vector<const Step*> counted_steps(const History& history, StepStyle style);
+
+/// What to delete now that `committed` is whole: older steps of the live line, and unfinished saves
+/// below it. Never that step, a pinned, abandoned or damaged one, or one that no manager wrote.
+std::vector<std::int64_t> choose_expired(const History& history, StepStyle style,
+                                         std::int64_t committed, const Retention& retention);
+
+}  // namespace shardkeep

@@ -1,0 +1,257 @@
+#include "manager/run_root.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/contains.h"
+#include "base/fingerprint.h"
+#include "engine/directory.h"
+#include "engine/store_scope.h"
+#include "manager/step_directory.h"
+#include "store/subdirectory.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+using StepNumbers = std::vector<std::int64_t>;
+
+RootView join_views(const std::vector<RootView>& by_rank) {
+  const auto has_steps = [](const RootView& view) {
+    return !view.steps.empty() || !view.notes.empty();
+  };
+  if (std::none_of(by_rank.begin() + 1, by_rank.end(), has_steps)) return by_rank.front();
+  std::map<std::int64_t, Step> steps;
+  std::set<std::string> notes;
+  for (const RootView& view : by_rank) {
+    notes.insert(view.notes.begin(), view.notes.end());
+    for (const Step& step : view.steps) {
+      Step& so_far = steps.try_emplace(step.number, step).first->second;
+      const std::string highest_id = std::max(step.record.highest_id, so_far.record.highest_id);
+      const bool has_leftovers = step.record.has_leftovers || so_far.record.has_leftovers;
+      if (std::tie(step.kind, step.time) > std::tie(so_far.kind, so_far.time)) so_far = step;
+      so_far.record.highest_id = highest_id;
+      so_far.record.has_leftovers = has_leftovers;
+    }
+  }
+  RootView joined{{}, {notes.begin(), notes.end()}};
+  for (auto& [number, step] : steps) joined.steps.push_back(std::move(step));
+  return joined;
+}
+
+std::string digest_of(const RootListing& listing) {
+  return wire::encode(Fingerprint::of(bytes_of(wire::encode(listing))));
+}
+
+/// What rank 0 has decided to delete, and the notes that must be written first.
+struct RemovalPlan {
+  std::vector<Step> steps;
+  Names notes;
+
+  static auto fields(auto& self) { return std::tie(self.steps, self.notes); }
+};
+
+std::string deletion_note(const Step& step) {
+  // The name is the same each time, so that a place which refuses deletes does not fill with them.
+  return Note{.kind = Note::Kind::Deleting,
+              .step = step.number,
+              .id = step.record.id.empty() ? make_save_id("", {}, 0) : step.record.id,
+              .save_id = step.record.id}
+      .name();
+}
+
+/// Runs one stage of a deletion on each owner. A step for which it fails anywhere leaves `steps`.
+void run_stage(Session& session, bool is_owner, std::vector<Step>& steps, std::string& failure,
+               const std::function<void(const Step&)>& stage) {
+  using Failures = std::vector<std::pair<std::int64_t, std::string>>;
+  Failures own;
+  for (const Step& step : is_owner ? steps : std::vector<Step>{}) {
+    try {
+      stage(step);
+    } catch (const Error& error) {
+      own.emplace_back(step.number, error.what());
+      session.poll()();
+    }
+  }
+  const Failures failures = session.exchange(own, [](const auto& all) {
+    std::map<std::int64_t, std::string> first;
+    for (const Failures& some : all) first.insert(some.begin(), some.end());
+    return Failures(first.begin(), first.end());
+  });
+  for (const auto& one : failures) {
+    std::erase_if(steps, [&](const Step& step) { return step.number == one.first; });
+    if (failure.empty()) failure = one.second;
+  }
+}
+
+}  // namespace
+
+/// Finds out whether this rank owns a directory. If it does, returns the listing of that.
+std::optional<RootListing> RunRoot::claim_directory(Session& session, Store& root) {
+  std::optional<RootListing> listing;
+  if (session.rank() == 0) listing = RootListing::of(root, style_);
+  if (session.size() == 1) return listing;
+  const auto [is_leader, digest] = session.route(root.identity(), [&](const auto& identities) {
+    const std::string own = digest_of(listing.value_or(RootListing{}));
+    std::vector<std::pair<bool, std::string>> replies;
+    for (const int leader : elect_leaders(identities)) {
+      replies.emplace_back(leader == std::ssize(replies), own);
+    }
+    return replies;
+  });
+  if (session.rank() == 0 || !is_leader || follows_rank_0_) return listing;
+
+  // Each host leads its own ranks, as it may have a directory of its own. It has rank 0's if it
+  // lists the same names, and those include an index, whose name is drawn for one directory, or the
+  // storage is one that hosts share.
+  listing = RootListing::of(root, style_);
+  const Store::Traits traits = root.traits();
+  const bool is_shared = traits.is_remote || traits.is_on_network || !listing->index_ids.empty();
+  follows_rank_0_ = is_shared && !listing->steps.empty() && digest_of(*listing) == digest;
+  return follows_rank_0_ ? std::nullopt : listing;
+}
+
+void RunRoot::scan(Session& session, Store& root, const ScanOptions& options) {
+  const StoreScope scope(session, root);
+  session.enter("finding the steps");
+  std::optional<RootListing> listing;
+  if (!options.is_owner) {
+    listing = claim_directory(session, root);
+  } else {
+    follows_rank_0_ = !*options.is_owner;
+    if (*options.is_owner) listing = RootListing::of(root, style_);
+  }
+  is_owner_ = listing.has_value();
+  const RootView own =
+      listing ? reader_.look(root, std::move(*listing), options.focus) : RootView{};
+  History shared = session.exchange(own, [&](const auto& views) {
+    RootView joined = join_views(views);
+    notes_ = parse_notes(joined.notes);
+    history_ = History::of(style_, std::move(joined.steps), notes_);
+    if (session.size() == 1) return History{};
+    History brief = history_;  // the records would be most of what travels to every rank
+    for (Step& step : brief.steps) step.record = {};
+    return brief;
+  });
+  if (session.rank() != 0) history_ = std::move(shared);
+}
+
+std::string RunRoot::highest_id() const {
+  std::string highest;
+  for (const Step& step : history_.steps) highest = std::max(highest, step.record.id);
+  for (const Note& note : notes_) highest = std::max(highest, note.id);
+  return highest;
+}
+
+std::string RunRoot::next_id(Clock& clock) const {
+  return make_save_id(highest_id(), clock.unix_time(), clock.random());
+}
+
+bool RunRoot::change_notes(Session& session, Store& root,
+                           const std::function<NoteChanges()>& choose) const {
+  const StoreScope scope(session, root);
+  session.enter("writing to the run's history");
+  const NoteChanges changes =
+      session.exchange(0, [&](const auto& /*arrivals*/) { return choose(); });
+  if (changes.added.empty() && changes.removed.empty()) return false;
+  if (is_owner_) {
+    root.make_directory("");  // a host that has just joined has none
+    for (const std::string& name : changes.added) write_note(root, name);
+    for (const std::string& name : changes.removed) root.remove(name);
+    if (!changes.removed.empty()) root.sync("");
+  }
+  session.barrier();
+  return true;
+}
+
+RunRoot::Removal RunRoot::remove(Session& session, Store& root,
+                                 const std::function<StepNumbers()>& choose) {
+  const StoreScope scope(session, root);
+  session.enter("deleting old steps");
+  RemovalPlan plan = session.exchange(0, [&](const auto& /*arrivals*/) {
+    const StepNumbers numbers = choose();
+    RemovalPlan chosen;
+    std::ranges::copy_if(history_.steps, std::back_inserter(chosen.steps),
+                         [&](const Step& step) { return contains(numbers, step.number); });
+    if (numbers.empty()) return chosen;
+    for (const Note& note : history_.rollbacks_known_only_from(numbers, notes_)) {
+      chosen.notes.push_back(note.name());
+    }
+    return chosen;
+  });
+  Removal removal;
+  if (plan.steps.empty()) return removal;
+
+  // A deleter announces itself and then looks for pins, and a pinner does the reverse. So at least
+  // one of them sees the other.
+  const bool has_root = is_owner_ && root.list("").has_value();
+  Names announced;
+  run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {
+    for (; !plan.notes.empty(); plan.notes.pop_back()) write_note(root, plan.notes.back());
+    if (step.is_listed()) write_note(root, announced.emplace_back(deletion_note(step)));
+  });
+  const Names notes = has_root ? RootListing::of(root, style_).notes : Names{};
+  StepNumbers pinned;
+  for (const Note& note : parse_notes(notes)) {
+    const auto is_its = [&](const Step& step) { return step.is_listed() && note.is_about(step); };
+    if (note.kind == Note::Kind::Pinned && std::ranges::any_of(plan.steps, is_its)) {
+      pinned.push_back(note.step);
+    }
+  }
+  pinned = session.exchange(pinned, [](const auto& all) {
+    StepNumbers numbers;
+    for (const StepNumbers& some : all) numbers.insert(numbers.end(), some.begin(), some.end());
+    return numbers;
+  });
+  std::erase_if(plan.steps, [&](const Step& step) { return contains(pinned, step.number); });
+
+  run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {
+    Subdirectory directory(root, step_name(style_, step.number));
+    retract_step(directory, style_, step, reader_.forget(step.number));
+  });
+  for (const Step& step : plan.steps) removal.removed.push_back(step.number);
+  std::erase_if(history_.steps,
+                [&](const Step& step) { return contains(removal.removed, step.number); });
+  run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {
+    Subdirectory directory(root, step_name(style_, step.number));
+    remove_step_data(directory, style_, step);
+  });
+  succeeds([&] {
+    // Until the index has forgotten the steps, these notes keep readers from trusting it.
+    if (has_root && !removal.removed.empty()) reader_.write_index(root, session.clock());
+    for (const std::string& name : announced) root.remove(name);
+  });
+  return removal;
+}
+
+void RunRoot::prepare_to_change(Store& root, std::int64_t step, Clock& clock) {
+  reader_.forget(step);
+  if (is_owner_ && reader_.needs_index_before_saving(step)) reader_.write_index(root, clock);
+}
+
+/// Those about a save that has been deleted or replaced, and those of an interrupted deletion. A
+/// rollback's stays: a host that was away may come back with the steps that it abandons.
+Names RunRoot::outdated_notes() const {
+  Names names;
+  for (const Note& note : notes_) {
+    const Step* step = history_.find(note.step);
+    const bool is_current =
+        step != nullptr && step->record.id <= note.save_id && note.kind != Note::Kind::Deleting;
+    if (note.kind != Note::Kind::Rollback && !is_current) names.push_back(note.name());
+  }
+  return names;
+}
+
+void RunRoot::tidy(Session& session, Store& root) {
+  const StoreScope scope(session, root);
+  const Names outdated =
+      session.exchange(0, [&](const auto& /*arrivals*/) { return outdated_notes(); });
+  if (!is_owner_) return;
+  succeeds([&] {
+    reader_.write_index(root, session.clock());
+    for (const std::string& name : outdated) root.remove(name);
+  });
+}
+
+}  // namespace shardkeep

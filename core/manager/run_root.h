@@ -1,0 +1,78 @@
+// A run's root as all ranks see it together: its history, and changes to it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "group/session.h"
+#include "manager/root_reader.h"
+
+namespace shardkeep {
+
+/// Each directory has one owner, which reads and changes it: rank 0, and where hosts have private
+/// directories one rank of each. Rank 0 joins their views, and makes all decisions.
+///
+/// The methods that take a session are collective. One thread uses it at a time.
+class RunRoot {
+ public:
+  RunRoot(StepStyle style, const Retention& retention) : style_(style), reader_(style, retention) {}
+
+  struct ScanOptions {
+    /// A step that must be looked at, whatever the index says of it.
+    std::optional<std::int64_t> focus = {};
+    /// Whether this rank owns a directory, if a commit has just shown that. All pass it, or none.
+    std::optional<bool> is_owner = {};
+  };
+  void scan(Session& session, Store& root, const ScanOptions& options);
+
+  /// As of the last scan. The steps have their records on rank 0 alone.
+  [[nodiscard]] const History& history() const { return history_; }
+  /// On rank 0 alone.
+  [[nodiscard]] const std::vector<Note>& notes() const { return notes_; }
+  /// On rank 0: an id above those of all steps and notes.
+  [[nodiscard]] std::string next_id(Clock& clock) const;
+  [[nodiscard]] std::string highest_id() const;
+  [[nodiscard]] bool is_owner() const { return is_owner_; }
+
+  struct NoteChanges {
+    std::vector<std::string> added = {};
+    std::vector<std::string> removed = {};
+
+    static auto fields(auto& self) { return std::tie(self.added, self.removed); }
+  };
+  /// Writes and removes the notes that `choose` names on rank 0. When it returns, that is durable
+  /// in every directory, and shows in the history after the next scan. Returns whether there were
+  /// any.
+  bool change_notes(Session& session, Store& root,
+                    const std::function<NoteChanges()>& choose) const;
+
+  struct Removal {
+    std::vector<std::int64_t> removed;
+    /// The first thing that kept a step from going, other than a pin.
+    std::string failure;
+  };
+  /// Deletes the steps that `choose` names on rank 0, unless they are pinned by then.
+  Removal remove(Session& session, Store& root,
+                 const std::function<std::vector<std::int64_t>()>& choose);
+
+  /// Comes before the step's directory is changed, so that no index outlives what it says of it.
+  void prepare_to_change(Store& root, std::int64_t step, Clock& clock);
+  /// Writes the index, and removes the notes that no longer apply. It reports no failure, as they
+  /// do no harm.
+  void tidy(Session& session, Store& root);
+
+ private:
+  std::optional<RootListing> claim_directory(Session& session, Store& root);
+  [[nodiscard]] std::vector<std::string> outdated_notes() const;
+
+  StepStyle style_;
+  RootReader reader_;
+  bool is_owner_ = false;
+  /// Whether this rank has found that it sees rank 0's directory.
+  bool follows_rank_0_ = false;
+  History history_;
+  std::vector<Note> notes_;
+};
+
+}  // namespace shardkeep

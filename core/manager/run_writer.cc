@@ -1,0 +1,376 @@
+#include "manager/run_writer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/reclaim.h"
+#include "engine/store_scope.h"
+#include "format/manifest_json.h"
+#include "manager/step_directory.h"
+#include "manager/xla_marker.h"
+#include "store/subdirectory.h"
+
+namespace shardkeep {
+namespace {
+
+std::optional<double> if_finite(std::optional<double> metric) {
+  return metric && std::isfinite(*metric) ? metric : std::nullopt;
+}
+
+bool is_chosen(Ranking ranking) {
+  return ranking == Ranking::Lowest || ranking == Ranking::Highest;
+}
+
+[[noreturn]] void fail_for_pin(std::int64_t step) {
+  fail("step ", step, " is pinned; unpin it first");
+}
+
+void write_xla_marker(Session& session, Store& root, std::int64_t step, const std::string& id) {
+  const StoreScope scope(session, root);
+  Subdirectory(root, step_name(StepStyle::Xla, step))
+      .replace(XlaMarker::kName, scratch_name(redraw_save_id(id, session.clock().random())),
+               bytes_of(XlaMarker::at(step, time_of_save(id)).encode()));
+}
+
+/// What has to be done before a save has all the room that it should have.
+struct Clearance {
+  /// Steps with files of an interrupted save.
+  std::vector<std::int64_t> untidy;
+  /// If a crash kept older steps from being deleted: the newest one, and its manifest's id.
+  std::optional<std::pair<std::int64_t, std::string>> newest;
+
+  static auto fields(auto& self) { return std::tie(self.untidy, self.newest); }
+};
+
+}  // namespace
+
+void require_savable(const History& history, StepStyle style, std::int64_t step, bool is_fresh) {
+  const auto same = std::ranges::find(history.steps, step, &Step::number);
+  if (same != history.steps.end()) {
+    if (same->kind == Step::Kind::Misplaced) {
+      fail("the directory holds a copy of another step; move that away");
+    }
+    if (same->kind == Step::Kind::Linked) {
+      fail("the step is a link to a checkpoint elsewhere; remove the link, or save a later step");
+    }
+    if (same->is_pinned && is_fresh) {
+      fail("step ", step, " is pinned, and this save would replace it; unpin it, or copy it ",
+           "elsewhere and delete it");
+    }
+  }
+  const std::vector<std::int64_t> live = history.newest_first();
+  if (style == StepStyle::Xla || live.empty() || live.front() <= step) return;
+  fail("step ", step, " is lower than step ", live.front(), ", which is there already; go on ",
+       "from restore(), go back with restore(step=), or give a new run a root of its own");
+}
+
+void require_same_step(Session& session, const StepChoice& choice) {
+  session.exchange(std::pair(choice.kind, choice.number), [](const auto& all) {
+    const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
+    if (other == all.end()) return true;
+    fail("rank 0 and rank ", other - all.begin(), " ask for different steps; pass the same on all");
+  });
+}
+
+void RunWriter::scan(Session& session, Store& root, std::optional<std::int64_t> focus) {
+  run_.scan(session, root, {.focus = focus});
+  const Ranking recorded = run_.history().ranking;
+  if (is_chosen(ranking_) && is_chosen(recorded) && ranking_ != recorded) {
+    fail("the run ranks its metric by best=\"", ranking_name(recorded), "\", and not \"",
+         ranking_name(ranking_), "\"; leave best= out, or give a new run a root of its own");
+  }
+}
+
+bool RunWriter::is_unfinished(std::int64_t step) const {
+  return std::ranges::any_of(run_.history().steps, [&](const Step& other) {
+    return other.number == step && other.kind == Step::Kind::Unfinished;
+  });
+}
+
+History RunWriter::recorded_history() const {
+  History history = run_.history();
+  if (!is_chosen(history.ranking)) history.ranking = ranking_;
+  return history;
+}
+
+History RunWriter::history() const {
+  History history = recorded_history();
+  for (Step& step : history.steps) {
+    const auto damaged = damaged_.find(step.number);
+    if (damaged != damaged_.end() && damaged->second.time == step.time && step.is_listed()) {
+      step.kind = Step::Kind::Damaged;
+    }
+  }
+  return history;
+}
+
+void RunWriter::accept_history() {
+  for (const Step& step : run_.history().steps) {
+    if (step.is_listed()) known_saves_[step.number] = step.record.id;
+  }
+  for (const Note& note : run_.notes()) {
+    if (note.kind == Note::Kind::Rollback) known_rollbacks_.insert(note.id);
+  }
+}
+
+void RunWriter::require_no_other_manager(std::int64_t above) const {
+  const auto fail_for = [](const char* deed, std::int64_t step) {
+    fail("another manager has ", deed, " step ", step, " under this root meanwhile; give each run ",
+         "a root of its own, or go on from there with restore()");
+  };
+  for (const Step& step : run_.history().steps) {
+    if (!step.is_counted() || step.number <= above || attempted_.contains(step.number)) continue;
+    const auto known = known_saves_.find(step.number);
+    if (known == known_saves_.end() || known->second < step.record.id)
+      fail_for("saved", step.number);
+  }
+  for (const Note& note : run_.notes()) {
+    // One that names no higher step only keeps an earlier rollback on record.
+    const bool is_news = note.kind == Note::Kind::Rollback && note.highest_step > note.step;
+    if (is_news && !known_rollbacks_.contains(note.id)) fail_for("gone back to", note.step);
+  }
+}
+
+void RunWriter::note_loaded(std::int64_t step) {
+  damaged_.erase(step);
+  loaded_[step] = run_.history().find(step)->time;
+}
+
+void RunWriter::note_damaged(std::int64_t step) {
+  damaged_[step] = *run_.history().find(step);
+  is_record_due_ = true;
+}
+
+void RunWriter::note_restored(std::int64_t step) {
+  const Step& target = *run_.history().find(step);
+  const std::vector<std::int64_t> live = run_.history().newest_first();
+  const std::int64_t latest = live.empty() ? -1 : live.front();
+  const bool was_at_latest = rollback_ ? rollback_->was_at_latest : position_ == latest;
+  position_ = step;
+  rollback_.reset();
+  if (step != latest && style_ == StepStyle::Own) rollback_ = {target, latest, was_at_latest};
+  recovered_ = target.kind == Step::Kind::Damaged ? std::optional(target) : std::nullopt;
+  is_record_due_ = rollback_ || recovered_ || !damaged_.empty();
+}
+
+bool RunWriter::note_training(std::int64_t step) {
+  if (rollback_ && !rollback_->is_confirmed) {
+    const bool is_below_target = step < rollback_->target.number;
+    if (is_below_target && step < rollback_->latest) return false;  // a save of it is refused
+    // A trainer that loads another step and then counts on from the latest has only had a look.
+    if (is_below_target || (rollback_->was_at_latest && step > rollback_->latest)) {
+      position_ = rollback_->latest;
+      rollback_.reset();
+    } else {
+      rollback_->is_confirmed = true;
+    }
+  }
+  return std::exchange(is_record_due_, false) && (rollback_ || recovered_ || !damaged_.empty());
+}
+
+/// Rank 0 decides whether there is anything to write. What is written stays due until it is seen.
+void RunWriter::write_restore_notes(Session& session, Store& root) {
+  const bool has_changed = run_.change_notes(session, root, [&] {
+    require_no_other_manager(-1);
+    RunRoot::NoteChanges changes;
+    const std::string id = run_.next_id(session.clock());
+    const auto add = [&](Note::Kind kind, const Step& step, std::int64_t highest_step) {
+      changes.added.push_back(Note{kind, step.number, id, step.record.id, highest_step}.name());
+    };
+    // The rollback first. A restart would refuse to pass over a damaged step without it.
+    if (rollback_ && rollback_->is_confirmed) {
+      const std::vector<std::int64_t> listed = run_.history().listed();
+      known_rollbacks_.insert(id);
+      add(Note::Kind::Rollback, rollback_->target,
+          std::max(rollback_->target.number + 1, listed.empty() ? 0 : listed.back()));
+    }
+    for (const auto& [number, step] : damaged_) add(Note::Kind::Damaged, step, 0);
+    for (const Note& note : run_.notes()) {
+      const bool is_disproved =
+          recovered_ && note.kind == Note::Kind::Damaged && note.is_about(*recovered_);
+      if (is_disproved) changes.removed.push_back(note.name());
+    }
+    return changes;
+  });
+  if (rollback_ && rollback_->is_confirmed) rollback_.reset();
+  damaged_.clear();
+  recovered_.reset();
+  if (has_changed) scan(session, root);
+}
+
+void RunWriter::record_restore(Session& session, Store& root) {
+  scan(session, root);
+  write_restore_notes(session, root);
+}
+
+SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Save& save,
+                           std::optional<double> metric) {
+  scan(session, root, step);
+  write_restore_notes(session, root);
+  require_savable(run_.history(), style_, step, /*is_fresh=*/true);
+  const StepStamp stamp = stamp_for(step, metric);
+  if (!root.traits().is_bucket) make_room(session, root, step);
+  {
+    const StoreScope scope(session, root);
+    run_.prepare_to_change(root, step, session.clock());
+  }
+
+  attempted_.insert(step);
+  const SaveResult saved = save.write_and_commit(stamp);
+  position_ = step;
+  known_saves_[step] = saved.plan->id;
+  if (saved.is_keeper && style_ == StepStyle::Xla)
+    write_xla_marker(session, root, step, saved.plan->id);
+
+  run_.scan(session, root, {.focus = step, .is_owner = saved.is_keeper});
+  prune(session, root, step, std::nullopt);
+  attempted_.erase(step);
+  run_.tidy(session, root);
+  return saved;
+}
+
+StepStamp RunWriter::stamp_for(std::int64_t step, std::optional<double> metric) const {
+  const History history = this->history();
+  StepLabel label{.step = step, .metric = if_finite(metric), .ranking = history.ranking};
+  if (const Step* same = history.find(step); same != nullptr && same->is_live() && !metric) {
+    label.metric = same->metric;
+  }
+  // The rollback has a note. With this, a copy of the step directories alone tells of it too.
+  label.abandons_higher_steps = std::ranges::any_of(
+      history.steps, [&](const Step& other) { return other.number > step && other.is_abandoned; });
+  return {label, run_.highest_id()};
+}
+
+/// Does what the saves before this one would have done, had they not been killed.
+void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
+  const StoreScope scope(session, root);
+  const Clearance clearance = session.exchange(0, [&](const auto& /*arrivals*/) {
+    const History history = this->history();
+    Clearance due;
+    for (const Step& other : history.steps) {
+      const bool is_untidy = other.kind == Step::Kind::Unfinished ||
+                             (other.kind == Step::Kind::Managed && other.record.has_leftovers);
+      if (is_untidy && other.number != step) due.untidy.push_back(other.number);
+    }
+    const std::vector<const Step*> counted = counted_steps(history, style_);
+    if (counted.empty() || counted.front()->record.manifest_id.empty()) return due;
+    const Step& newest = *counted.front();
+    const auto is_listed = [&](std::int64_t number) { return history.find(number) != nullptr; };
+    if (std::ranges::any_of(choose_expired(history, style_, newest.number, retention_),
+                            is_listed)) {
+      due.newest = {newest.number, newest.record.manifest_id};
+    }
+    return due;
+  });
+  for (const std::int64_t number : clearance.untidy) {
+    Subdirectory directory(root, step_name(style_, number));
+    reclaim_directory(session, directory, run_.is_owner());
+  }
+  if (!clearance.newest) return;
+  // Nothing goes on the strength of a commit that is not durable on every host.
+  const auto& [number, id] = *clearance.newest;
+  Subdirectory directory(root, step_name(style_, number));
+  if (finish_commit(session, directory, id, run_.is_owner())) prune(session, root, number, step);
+}
+
+void RunWriter::prune(Session& session, Store& root, std::int64_t newest,
+                      std::optional<std::int64_t> spared) {
+  const RunRoot::Removal removal = run_.remove(session, root, [&] {
+    require_no_other_manager(newest);
+    std::vector<std::int64_t> expired = choose_expired(history(), style_, newest, retention_);
+    std::erase(expired, spared);
+    return expired;
+  });
+  if (!removal.failure.empty() && !spared) {
+    session.warn({"the step is saved, but old files remain: " + removal.failure});
+  }
+}
+
+const Step& RunWriter::require_step(Store& root, std::int64_t step) const {
+  candidate_steps(run_.history(), {StepChoice::Kind::Numbered, step}, root.path_of(""));
+  return *run_.history().find(step);
+}
+
+void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, bool is_pinned) {
+  const auto notes_on_it = [&](Note::Kind kind) {
+    std::vector<std::string> names;
+    for (const Note& note : run_.notes()) {
+      if (note.kind == kind && note.step == step) names.push_back(note.name());
+    }
+    return names;
+  };
+  const auto unpin = [&] {
+    return RunRoot::NoteChanges{.removed = notes_on_it(Note::Kind::Pinned)};
+  };
+  const auto pin = [&] {
+    const Step& target = require_step(root, step);
+    if (target.is_pinned) return RunRoot::NoteChanges{};
+    const Note note{Note::Kind::Pinned, step, run_.next_id(session.clock()), target.record.id};
+    return RunRoot::NoteChanges{.added = {note.name()}};
+  };
+  scan(session, root, step);
+  static_cast<void>(require_step(root, step));
+  if (!(is_pinned ? run_.change_notes(session, root, pin)
+                  : run_.change_notes(session, root, unpin)))
+    return;
+  scan(session, root, step);
+  if (!is_pinned) return;
+
+  // A deleter that looked for pins before this one was written has announced itself by now.
+  const bool holds = session.exchange(0, [&](const auto& /*arrivals*/) {
+    const Step* target = run_.history().find(step);
+    return target != nullptr && target->is_pinned && notes_on_it(Note::Kind::Deleting).empty();
+  });
+  if (holds) return;
+  run_.change_notes(session, root, unpin);
+  throw Error(concat("step ", step, " is being deleted or replaced, so it is too late to pin it"),
+              Cause::Stale);
+}
+
+void RunWriter::require_removable(Store& root, std::int64_t step) const {
+  if (is_unfinished(step)) return;
+  const Step& target = require_step(root, step);
+  if (target.kind == Step::Kind::Linked) {
+    fail("step ", step, " is a link to a checkpoint elsewhere; remove the link itself");
+  }
+  if (target.is_pinned) fail_for_pin(step);
+}
+
+void RunWriter::remove(Session& session, Store& root, std::int64_t step) {
+  scan(session, root, step);
+  require_removable(root, step);
+  const RunRoot::Removal removal = run_.remove(session, root, [&] { return std::vector{step}; });
+  if (!removal.failure.empty()) fail(removal.failure);
+  if (removal.removed.empty()) fail_for_pin(step);
+  run_.tidy(session, root);
+}
+
+bool RunWriter::set_metric(Session& session, Store& root, std::int64_t step,
+                           std::optional<double> metric) {
+  scan(session, root, step);
+  const Step* target = run_.history().find(step);
+  const auto loaded = loaded_.find(step);
+  if (loaded == loaded_.end()) target = &require_step(root, step);
+  if (target == nullptr || (loaded != loaded_.end() && loaded->second != target->time))
+    return false;
+  if (target->kind == Step::Kind::Linked) {
+    fail("step ", step, " is a link to a checkpoint elsewhere; give it a metric in its own run");
+  }
+  run_.change_notes(session, root, [&] {
+    const Note note{.kind = Note::Kind::Metric,
+                    .step = step,
+                    .id = run_.next_id(session.clock()),
+                    .save_id = target->record.id,
+                    .ranking = history().ranking,
+                    .metric = if_finite(metric)};
+    RunRoot::NoteChanges changes{.added = {note.name()}};
+    for (const Note& old : run_.notes()) {
+      if (old.kind == Note::Kind::Metric && old.step == step) changes.removed.push_back(old.name());
+    }
+    return changes;
+  });
+  scan(session, root, step);
+  return true;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,109 @@
+// The changes that a manager makes to its run, each as a sequence of steps within one session.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "engine/save.h"
+#include "manager/run_root.h"
+#include "manager/step_choice.h"
+
+namespace shardkeep {
+
+/// It also remembers where this manager stands in the run: what it has restored, found damaged and
+/// saved. The methods that take a session are collective. One thread uses it at a time.
+class RunWriter {
+ public:
+  /// `ranking` is the caller's choice, or Ranking::Default.
+  RunWriter(StepStyle style, const Retention& retention, Ranking ranking)
+      : style_(style), retention_(retention), ranking_(ranking), run_(style, retention) {}
+
+  /// Reads the history. Throws if the run ranks its metric otherwise than the caller does.
+  void scan(Session& session, Store& root, std::optional<std::int64_t> focus = {});
+  /// As of the last scan, with the caller's ranking and the damage that this manager has found.
+  [[nodiscard]] History history() const;
+  /// The same without that damage, which a new restore finds for itself.
+  [[nodiscard]] History recorded_history() const;
+  [[nodiscard]] bool is_unfinished(std::int64_t step) const;
+  [[nodiscard]] bool is_owner() const { return run_.is_owner(); }
+
+  /// The manager goes on from what the last scan saw. Any step that appears later, and that it did
+  /// not save itself, shows that another manager is writing to the root.
+  void accept_history();
+  /// A step has been loaded to train on from. If it is not the latest, that may be a rollback.
+  void note_restored(std::int64_t step);
+  /// A step has been loaded, for any purpose.
+  void note_loaded(std::int64_t step);
+  void note_damaged(std::int64_t step);
+
+  /// The training loop has reached `step`. Returns whether record_restore() is due, which it is at
+  /// most once after each restore.
+  bool note_training(std::int64_t step);
+  /// Whether no step has shown yet if the last restore was a rollback.
+  [[nodiscard]] bool is_restore_undecided() const { return rollback_ && !rollback_->is_confirmed; }
+  /// Writes down the rollback and the damage of the last restore, so that a restart respects them.
+  void record_restore(Session& session, Store& root);
+
+  /// Commits a planned save as `step`, and deletes what is no longer kept.
+  SaveResult save(Session& session, Store& root, std::int64_t step, Save& save,
+                  std::optional<double> metric);
+
+  void set_pinned(Session& session, Store& root, std::int64_t step, bool is_pinned);
+  /// As of the last scan.
+  void require_removable(Store& root, std::int64_t step) const;
+  void remove(Session& session, Store& root, std::int64_t step);
+  bool set_metric(Session& session, Store& root, std::int64_t step, std::optional<double> metric);
+
+ private:
+  /// A restore of another step than the latest.
+  struct Rollback {
+    Step target;
+    std::int64_t latest = 0;
+    /// Whether the manager had restored or saved the latest step before.
+    bool was_at_latest = false;
+    /// Whether the training loop has gone on from the target.
+    bool is_confirmed = false;
+  };
+
+  [[nodiscard]] const Step& require_step(Store& root, std::int64_t step) const;
+  void require_no_other_manager(std::int64_t above) const;
+  void write_restore_notes(Session& session, Store& root);
+  void make_room(Session& session, Store& root, std::int64_t step);
+  [[nodiscard]] StepStamp stamp_for(std::int64_t step, std::optional<double> metric) const;
+  void prune(Session& session, Store& root, std::int64_t newest,
+             std::optional<std::int64_t> spared);
+
+  StepStyle style_;
+  Retention retention_;
+  Ranking ranking_;
+  RunRoot run_;
+
+  /// The step that the caller's state was last restored from or saved as.
+  std::optional<std::int64_t> position_;
+  std::optional<Rollback> rollback_;
+  bool is_record_due_ = false;
+  /// Steps that failed to load, and one that loaded although the run calls it damaged.
+  std::map<std::int64_t, Step> damaged_;
+  std::optional<Step> recovered_;
+  /// The time of each step that was loaded, by which a late metric finds its save.
+  std::map<std::int64_t, std::int64_t> loaded_;
+
+  // To tell another manager's work from this one's. They matter on rank 0 alone.
+  /// For each step, the last save of it that this manager knows of, even if it is gone by now: on a
+  /// bucket, a request that lands late can bring back a manifest.
+  std::map<std::int64_t, std::string> known_saves_;
+  std::set<std::string> known_rollbacks_;
+  /// Its own saves that failed, and may have committed all the same.
+  std::set<std::int64_t> attempted_;
+};
+
+/// Throws unless `step` may be saved into a run with this history. A pin counts only in one that
+/// `is_fresh`, as somebody may have lifted it since.
+void require_savable(const History& history, StepStyle style, std::int64_t step, bool is_fresh);
+
+/// Collective. Throws unless all ranks ask for the same step.
+void require_same_step(Session& session, const StepChoice& choice);
+
+}  // namespace shardkeep

@@ -1,0 +1,85 @@
+// What is known of one step of a run.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "format/manifest.h"
+
+namespace shardkeep {
+
+/// How a run names its steps. Ours is root/step-7. torch_xla's is root/7, with a marker file.
+enum class StepStyle : std::uint8_t { Own, Xla };
+
+/// A directory that is named for a step.
+struct Step {
+  /// Where hosts differ, the later in this list stands.
+  enum class Kind : std::uint8_t {
+    Unfinished,  // nothing was committed there
+    Damaged,     // something was, but it cannot be loaded
+    Foreign,     // a checkpoint that no manager wrote
+    Managed,
+    Linked,     // a link to a checkpoint elsewhere
+    Misplaced,  // a copy of another step
+  };
+
+  std::int64_t number = 0;
+  Kind kind = Kind::Unfinished;
+  /// When it was saved, in microseconds of Unix time; 0 if nothing tells.
+  std::int64_t time = 0;
+  std::optional<double> metric = {};
+  /// These two follow from the whole run. See History.
+  bool is_abandoned = false;
+  bool is_pinned = false;
+
+  /// The details, which only the ranks that look at the storage need.
+  struct Record {
+    /// The id that orders it among the run's commits. Empty if shardkeep did not save it.
+    std::string id = {};
+    /// The id in its manifest's name, which is another only in a copy.
+    std::string manifest_id = {};
+    /// The highest id of any file in the directory.
+    std::string highest_id = {};
+    Ranking ranking = Ranking::Unrecorded;
+    bool abandons_higher_steps = false;
+    /// Whether the directory holds files of an interrupted save.
+    bool has_leftovers = false;
+
+    static auto fields(auto& self) {
+      return std::tie(self.id, self.manifest_id, self.highest_id, self.ranking,
+                      self.abandons_higher_steps, self.has_leftovers);
+    }
+  };
+  Record record = {};
+
+  /// Whether it can be asked for by its number.
+  [[nodiscard]] bool is_listed() const {
+    return kind != Kind::Unfinished && kind != Kind::Misplaced;
+  }
+  /// Whether it lies on the line that the run is following.
+  [[nodiscard]] bool is_live() const { return is_listed() && !is_abandoned; }
+  /// Whether it counts for retention, and may be the best.
+  [[nodiscard]] bool is_counted() const { return kind == Kind::Managed && !is_abandoned; }
+
+  /// One word for users, such as "committed" or "abandoned".
+  [[nodiscard]] const char* state() const {
+    switch (kind) {
+      case Kind::Unfinished: return "unfinished";
+      case Kind::Damaged: return "damaged";
+      case Kind::Misplaced: return "misplaced";
+      default: break;
+    }
+    if (is_abandoned) return "abandoned";
+    if (kind == Kind::Linked) return "linked";
+    return kind == Kind::Foreign ? "unmanaged" : "committed";
+  }
+
+  static auto fields(auto& self) {
+    return std::tie(self.number, self.kind, self.time, self.metric, self.is_abandoned,
+                    self.is_pinned, self.record);
+  }
+};
+
+}  // namespace shardkeep

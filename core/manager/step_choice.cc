@@ -1,0 +1,129 @@
+#include "manager/step_choice.h"
+
+#include <algorithm>
+
+#include "engine/directory.h"
+#include "engine/store_scope.h"
+#include "manager/run_root.h"
+#include "manager/step_directory.h"
+#include "store/subdirectory.h"
+
+namespace shardkeep {
+namespace {
+
+/// "[7, 8, 9]", of the highest few.
+std::string last_steps(const std::vector<std::int64_t>& numbers) {
+  std::string text;
+  for (std::size_t i = numbers.size() - std::min(numbers.size(), limits::kItemsInMessage);
+       i < numbers.size(); ++i) {
+    text += concat(text.empty() ? "" : ", ", numbers[i]);
+  }
+  return text.empty() ? "none" : "[" + text + "]";
+}
+
+std::vector<std::int64_t> best_steps(const History& history, const std::string& root) {
+  std::vector<std::int64_t> numbers = history.best_first();
+  if (numbers.empty()) {
+    fail("no step in ", root, " has a metric, so none is the best; pass metric= to the Manager's ",
+         "save, or choose a step by its number");
+  }
+  if (history.ranking == Ranking::Unrecorded) {
+    fail("the run in ", root,
+         " does not record whether its metric is best when lowest or highest; ",
+         "ask a Manager with best= for its best_step(), and pass that number");
+  }
+  return numbers;
+}
+
+std::optional<StepStyle> agree_on_style(Session& session, Store& root) {
+  const StoreScope scope(session, root);
+  session.enter("finding the steps");
+  std::optional<StepStyle> own;
+  if (Leadership::elect(session, root).is_leader) {
+    try {
+      own = step_style_in(list_checkpoint(root).others);
+    } catch (const Error& error) {
+      if (error.cause() != Cause::NotADirectory) throw;
+    }
+  }
+  return session.exchange(own, [](const auto& all) {
+    const auto first = std::ranges::find_if(all, [](const auto& one) { return one.has_value(); });
+    return first == all.end() ? std::nullopt : *first;
+  });
+}
+
+}  // namespace
+
+std::vector<std::int64_t> candidate_steps(const History& history, const StepChoice& choice,
+                                          const std::string& root) {
+  const std::vector<std::int64_t> listed = history.listed();
+  std::vector<std::int64_t> live = history.newest_first();
+  if (choice.kind == StepChoice::Kind::Numbered) {
+    if (history.find(choice.number) == nullptr) {
+      throw Error(concat("there is no step ", choice.number, " in ", root, ", which has ",
+                         last_steps(listed)),
+                  Cause::NoCheckpoint);
+    }
+    std::erase_if(live, [&](std::int64_t number) { return number >= choice.number; });
+    live.insert(live.begin(), choice.number);
+    return live;
+  }
+  if (listed.empty()) return {};
+  if (choice.kind == StepChoice::Kind::Best) return best_steps(history, root);
+  if (live.empty()) {
+    fail("all steps in ", root, " were abandoned when the run went back; choose one of ",
+         last_steps(listed), " with step=");
+  }
+  return live;
+}
+
+std::optional<StepStyle> step_style_in(const std::vector<std::string>& names) {
+  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
+    const auto is_step = [&](const std::string& name) {
+      return step_number(style, name).has_value();
+    };
+    if (std::ranges::any_of(names, is_step)) return style;
+  }
+  return std::nullopt;
+}
+
+std::string find_step_directory(Session& session, Store& root, const StepChoice& choice) {
+  const std::optional<StepStyle> style = agree_on_style(session, root);
+  if (!style) {
+    throw Error(concat("step= is for the root of a Manager's run, but ", root.path_of(""),
+                       " holds no steps; check the path, or leave step= out"),
+                Cause::NoCheckpoint);
+  }
+  RunRoot run(*style, {});
+  run.scan(session, root, {.focus = choice.focus()});
+  const std::vector<std::int64_t> steps = candidate_steps(run.history(), choice, root.path_of(""));
+  if (steps.empty()) {
+    throw Error(
+        "the folder holds no step that a Manager has finished saving; pass the very path of "
+        "a checkpoint",
+        Cause::NoCheckpoint);
+  }
+  return step_name(*style, steps.front());
+}
+
+Survey survey_path(Session& session, Store& store, const StepChoice& choice, Prefer prefer) {
+  if (choice.kind == StepChoice::Kind::Unstated) {
+    Survey found = survey(session, store, prefer, /*may_be_run=*/true);
+    if (!found.is_run) return found;
+  }
+  const std::string name = find_step_directory(session, store, choice);
+  const auto directory = std::make_shared<Subdirectory>(store, name);
+  session.narrow_path(name);
+  try {
+    Survey found =
+        survey(session, *directory, prefer == Prefer::Neither ? Prefer::Checkpoint : prefer);
+    found.step_directory = directory;
+    return found;
+  } catch (const Error& error) {
+    const Cause cause = error.cause();
+    if (cause != Cause::NoCheckpoint && cause != Cause::Unfinished && cause != Cause::Stale) throw;
+    throw Error("the step was deleted just as it was opened; load it again", Cause::StepDeleted);
+  }
+}
+
+}  // namespace shardkeep

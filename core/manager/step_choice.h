@@ -1,0 +1,44 @@
+// Which step of a run to load, and treating a run's root as the path of that step.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/survey.h"
+#include "manager/history.h"
+
+namespace shardkeep {
+
+struct StepChoice {
+  enum class Kind : std::uint8_t {
+    Unstated,  // the latest, if the path is a run's root at all
+    Latest,
+    Best,
+    Numbered,
+  };
+
+  Kind kind = Kind::Unstated;
+  std::int64_t number = 0;
+
+  [[nodiscard]] std::optional<std::int64_t> focus() const {
+    return kind == Kind::Numbered ? std::optional(number) : std::nullopt;
+  }
+};
+
+/// The chosen step, and then those to fall back to. Empty only if the run has no step at all and no
+/// number is asked for; any other lack is thrown. `root` is for messages.
+std::vector<std::int64_t> candidate_steps(const History& history, const StepChoice& choice,
+                                          const std::string& root);
+
+/// The style of the steps among these names, if there are any.
+std::optional<StepStyle> step_style_in(const std::vector<std::string>& names);
+
+/// Collective. The name of the chosen step's directory in `root`.
+std::string find_step_directory(Session& session, Store& root, const StepChoice& choice);
+
+/// Collective. As survey(), but a run's root stands for one of its steps.
+Survey survey_path(Session& session, Store& store, const StepChoice& choice, Prefer prefer);
+
+}  // namespace shardkeep

@@ -1,0 +1,144 @@
+#include "tools/run_steps.h"
+
+#include <algorithm>
+
+#include "engine/directory.h"
+#include "engine/store_scope.h"
+#include "foreign/discover.h"
+#include "format/manifest_json.h"
+#include "format/whole_files.h"
+#include "manager/run_writer.h"
+#include "manager/step_directory.h"
+#include "store/subdirectory.h"
+#include "tools/joined_store.h"
+#include "tools/verify.h"
+
+namespace shardkeep {
+namespace {
+
+/// Empty for a file.
+Listing list_if_directory(Store& store) {
+  try {
+    return list_checkpoint(store);
+  } catch (const Error& error) {
+    if (error.cause() != Cause::NotADirectory) throw;
+    return {};
+  }
+}
+
+bool holds_own_checkpoint(const Listing& listing) {
+  return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty();
+}
+
+/// Nothing unless shardkeep saved the step, and its manifest can be read.
+std::optional<Manifest> manifest_of_step(Store& directory, const Step& step) {
+  std::optional<Manifest> manifest;
+  if (step.record.manifest_id.empty()) return manifest;
+  succeeds([&] {
+    manifest = decode_manifest(read_manifest_file(directory, step.record.manifest_id).value_or(""));
+  });
+  return manifest;
+}
+
+StepStyle require_run(Store& root) {
+  const auto style = step_style_in(list_if_directory(root).others);
+  if (style) return *style;
+  fail(root.path_of(""),
+       " holds no steps; pass the root of a Manager's run, and the step with --step");
+}
+
+/// Calls `edit` for each root that has a directory for the step.
+void edit_each_root(const ToolContext& context, const Stores& roots, StepStyle style,
+                    std::int64_t step, const std::function<void(RunWriter&, Store&)>& edit) {
+  for (Store* root : roots) {
+    RunWriter writer(style, {}, Ranking::Default);
+    writer.scan(*context.session, *root, step);
+    if (writer.history().find(step) != nullptr || writer.is_unfinished(step)) edit(writer, *root);
+  }
+}
+
+}  // namespace
+
+RunListing list_run(const ToolContext& context, Store& root) {
+  const StoreScope scope(*context.session, root);
+  const Listing listing = list_if_directory(root);
+  const auto style = step_style_in(listing.others);
+  if (!style || holds_own_checkpoint(listing)) return {};
+  RunRoot run(*style, {});
+  run.scan(*context.session, root, {});
+  const History& history = run.history();
+
+  RunListing out;
+  out.latest = history.latest();
+  for (const Step& step : history.steps)
+    out.entries.push_back({step, step_name(*style, step.number)});
+  if (const auto best = history.best_first();
+      !best.empty() && history.ranking != Ranking::Unrecorded) {
+    out.best = best.front();
+  }
+  for_each_request(root, out.entries.size(), [&](std::size_t i) {
+    PollScope::poll();
+    RunListing::Entry& entry = out.entries[i];
+    Subdirectory directory(root, entry.directory);
+    const Manifest manifest = manifest_of_step(directory, entry.step).value_or(Manifest{});
+    for (const DataFile& file : manifest.files) entry.bytes += file.size;
+  });
+  return out;
+}
+
+std::string choose_step(const ToolContext& context, const Stores& roots, const StepChoice& choice) {
+  JoinedStore root(roots);
+  if (choice.kind == StepChoice::Kind::Unstated) {
+    const StoreScope scope(*context.session, root);
+    const Listing listing = list_if_directory(root);
+    if (!step_style_in(listing.others) || holds_own_checkpoint(listing) ||
+        !discover_in_directory(root, listing).is_run) {
+      return "";
+    }
+  }
+  return find_step_directory(*context.session, root, choice);
+}
+
+void pin_steps(const ToolContext& context, const Stores& roots,
+               const std::vector<std::int64_t>& steps, bool is_pinned) {
+  JoinedStore joined(roots);
+  const StoreScope scope(*context.session, joined);
+  const StepStyle style = require_run(joined);
+  for (const std::int64_t step : steps) {
+    find_step_directory(*context.session, joined, {StepChoice::Kind::Numbered, step});
+  }
+  for (const std::int64_t step : steps) {
+    edit_each_root(context, roots, style, step, [&](RunWriter& writer, Store& root) {
+      if (!writer.is_unfinished(step)) writer.set_pinned(*context.session, root, step, is_pinned);
+    });
+  }
+}
+
+void delete_steps(const ToolContext& context, const Stores& roots,
+                  const std::vector<std::int64_t>& steps, bool has_all_hosts) {
+  JoinedStore joined(roots);
+  const StoreScope scope(*context.session, joined);
+  const StepStyle style = require_run(joined);
+  RunWriter all(style, {}, Ranking::Default);
+  for (const std::int64_t number : steps) {
+    all.scan(*context.session, joined, number);
+    all.require_removable(joined, number);
+    const History history = all.history();
+    const Step* step = history.find(number);
+    if (step == nullptr || has_all_hosts) continue;
+    Subdirectory directory(joined, step_name(style, number));
+    const auto manifest = manifest_of_step(directory, *step);
+    if (manifest && files_present(directory, *manifest).size() < manifest->files.size()) {
+      fail("some files of step ", number,
+           " are not here; if each host has a directory of its own, ",
+           "pass them all, and otherwise pass --all-hosts");
+    }
+  }
+  for (const std::int64_t step : steps) {
+    edit_each_root(context, roots, style, step, [&](RunWriter& writer, Store& root) {
+      writer.remove(*context.session, root, step);
+    });
+  }
+}
+
+}  // namespace shardkeep

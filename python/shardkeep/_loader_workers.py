@@ -1,0 +1,111 @@
+"""Keeps the workers of torch's DataLoader alive while a preempted job saves its last step.
+
+torchrun and Slurm signal the workers too, and torch fails the training loop as soon as one dies.
+So each worker gets a handler that waits for its trainer: see core/manager/worker_signals.h. Workers
+often start before the Manager does, which is why this is set up as early as torch allows. Unless
+the trainer catches the signal, a worker dies of it as before.
+"""
+
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shardkeep import _core
+
+# What schedulers send, and whatever else a Manager has been told to watch for.
+_signals: set[int] = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_is_patched = False
+
+
+def protect_workers(signals: Iterable[int] = ()) -> None:
+    """For the workers that start from now on. It does nothing until torch has been imported."""
+    global _is_patched
+    _signals.update(signals)
+    loader = sys.modules.get("torch.utils.data.dataloader")
+    iterator = getattr(loader, "_MultiProcessingDataLoaderIter", None)
+    if _is_patched or iterator is None:
+        return
+    _is_patched = True
+    from torch.utils.data._utils import signal_handling, worker
+
+    # torch's own handlers, which a worker installs first thing, would replace ours.
+    signal_handling._set_worker_signal_handlers = _then_outliving(
+        signal_handling._set_worker_signal_handlers
+    )
+    iterator.__init__ = _with_signals_blocked(iterator.__init__)
+    worker._worker_loop = _WorkerLoop(worker._worker_loop)
+
+
+def _then_outliving(set_handlers: Callable[[], None]) -> Callable[[], None]:
+    def set_all_handlers() -> None:
+        trainer = multiprocessing.parent_process()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _signals)
+        set_handlers()
+        if trainer is not None and trainer.pid is not None:
+            # A handler or SIG_IGN that the program has chosen for another signal stays.
+            free = [
+                n for n in _signals if n == signal.SIGTERM or signal.getsignal(n) is signal.SIG_DFL
+            ]
+            _core.outlive_signals(trainer.pid, free)
+            if trainer.pid != os.getppid():
+                _follow_trainer(trainer)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals)
+
+    return set_all_handlers
+
+
+def _follow_trainer(trainer: multiprocessing.process.BaseProcess) -> None:
+    """A worker ends with its parent, which is too soon if that is a fork server."""
+    from torch.utils.data._utils import worker
+
+    worker.ManagerWatchdog.is_alive = lambda self: trainer.is_alive()  # type: ignore[method-assign]
+
+
+def _with_signals_blocked(start_workers: Callable[..., None]) -> Callable[..., None]:
+    """A new worker inherits the mask, so a signal that comes while it starts up waits for it."""
+
+    @functools.wraps(start_workers)
+    def start(self: Any, loader: Any) -> None:
+        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        if method == "spawn":  # as it starts this helper, Python unblocks SIGTERM
+            from multiprocessing import resource_tracker
+
+            resource_tracker.ensure_running()
+        # A fork server would pass the mask on to all its children, workers or not.
+        earlier = signal.pthread_sigmask(
+            signal.SIG_BLOCK, () if method == "forkserver" else _signals
+        )
+        try:
+            start_workers(self, loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+    return start
+
+
+class _WorkerLoop:
+    """torch's function. A worker that is a new interpreter is patched as it unpickles this."""
+
+    def __init__(self, loop: Callable[..., None]) -> None:
+        self._loop = loop
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self._loop(*arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _patched_worker_loop, (sorted(_signals),)
+
+
+def _patched_worker_loop(signals: list[int]) -> Any:
+    from torch.utils.data._utils import worker
+
+    protect_workers(signals)
+    return worker._worker_loop
+
+
+protect_workers()
+os.register_at_fork(before=protect_workers)  # if torch is imported after shardkeep

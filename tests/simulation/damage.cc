@@ -1,0 +1,36 @@
+#include "damage.h"
+
+#include "format/file_names.h"
+
+namespace shardkeep::simulation {
+namespace {
+
+void cut_short(Store& store, const std::string& name) {
+  const auto bytes = read_file(store, name, limits::kMiB);
+  if (bytes) store.replace(name, name + ".cut", bytes_of(bytes->substr(0, bytes->size() / 2)));
+}
+
+}  // namespace
+
+void damage_latest_step(World& world, Damage damage) {
+  const int version = world.latest ? world.latest->version.value_or(0) : 0;
+  if (version == 0 || !world.ledger.is_last_word(version) || world.has_had_stragglers()) return;
+  const auto& [step, id, unused] = *world.latest;
+  const std::vector<int>& disks = world.scenario->disks;
+  for (int host = 0; host < std::ssize(disks); ++host) {
+    if (host > 0 && disks[host] == disks[host - 1]) continue;
+    const auto store = world.open_store(host, step_name(StepStyle::Own, step));
+    if (damage == Damage::Manifest) {
+      store->remove(kDcpIndexName);
+      cut_short(*store, manifest_name(id));
+      continue;
+    }
+    for (const std::string& name : store->list(data_directory(id)).value_or(Group::Keys{})) {
+      cut_short(*store, data_directory(id) + "/" + name);
+    }
+  }
+  world.ledger.note_damage(version);
+  world.chaos->count(Event::DamagedStep);
+}
+
+}  // namespace shardkeep::simulation

@@ -1,0 +1,60 @@
+#include "evaluator.h"
+
+#include "loader.h"
+
+namespace shardkeep::simulation {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Time kPatience = 150ms;
+
+void record_findings(Rank& rank, Manager& manager, const Ledger::Loaded& loaded, bool pins) {
+  World& world = rank.world();
+  const int version = loaded.version.value_or(0);
+  if (manager.set_metric(loaded.step, version) && rank.number() == 0) {
+    world.ledger.at(version).metric = version;
+    world.chaos->count(Event::LateMetric);
+  }
+  if (!pins) return;
+  try {
+    manager.set_pinned(loaded.step, true);
+  } catch (const Error& error) {
+    if (error.cause() == Cause::Stale || error.cause() == Cause::NoCheckpoint) return;  // too late
+    throw;
+  }
+  // The pin is on whichever save the step has now.
+  const History history = manager.history(/*is_fresh=*/false);
+  if (rank.number() != 0 || history.find(loaded.step)->record.id != loaded.id) return;
+  world.ledger.at(version).is_pinned = true;
+  world.chaos->count(Event::Pinned);
+}
+
+}  // namespace
+
+void evaluate(Rank& rank, const Ledger& earlier) {
+  World& world = rank.world();
+  std::optional<Error> failure;
+  const auto manager = rank.open_manager({}, failure);
+  Follower follower{.patience = kPatience, .falls_back = true};
+  for (bool pins = rank.plan().pins; manager && !failure; pins = false) {
+    Ledger::Loaded loaded;
+    std::optional<Restored> next;
+    failure = rank.attempt("follow", 2 * kRestoreTimeouts,
+                           [&] { next = manager->follow(follower, loader_into(rank, loaded)); });
+    const bool may_be_damaged = world.ledger.damaged_step() || !world.owes_readers();
+    if (!manager->take_warnings().empty() && !may_be_damaged) {
+      world.report("an evaluator took a step that was deleted for a damaged one");
+    }
+    if (!next) break;
+    const std::string violation = world.ledger.judge_load(loaded, earlier);
+    world.report(violation);
+    if (!violation.empty()) return;
+    if (rank.number() == 0) world.chaos->count(Event::Followed);
+    failure = rank.attempt("evaluate", 2, [&] { record_findings(rank, *manager, loaded, pins); });
+  }
+  if (failure && world.owes_readers())
+    world.report(concat("an evaluator failed: ", failure->what()));
+}
+
+}  // namespace shardkeep::simulation
