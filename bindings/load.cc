@@ -181,6 +181,7 @@ void bind_load(nb::module_& module) {
       .def("describe",
            [](const Checkpoint& self, int number) {
              const Array& array = self.manifest().arrays.at(number);
+             self.manifest().require_known_dtype(number);
              return std::pair(std::string(array.dtype->name),
                               self.manifest().layout_of(number).shape);
            })

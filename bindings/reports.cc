@@ -83,7 +83,7 @@ nb::object describe_entry(const Inspection::Entry& entry) {
   const bool is_tensor = entry.dtype != nullptr;
   return record({{"key", entry.name},
                  {"path", entry.path},
-                 {"dtype", only_if(is_tensor, is_tensor ? std::string(entry.dtype->name) : "")},
+                 {"dtype", only_if(is_tensor, entry.dtype_name)},
                  {"shape", only_if(is_tensor, entry.shape)},
                  {"bytes", only_if(is_tensor, entry.bytes)},
                  {"pieces", entry.pieces},
@@ -150,6 +150,7 @@ nb::object report(const Verification& found) {
                                           {"file", unless_empty(one.file)},
                                           {"what", one.what}});
                          })},
+       {"also_checked", found.also_checked},
        {"advice", found.advice},
        {"unverifiable", found.unverifiable}});
 }

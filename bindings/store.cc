@@ -123,6 +123,7 @@ void bind_store(const nb::module_& module) {
       .value("UNSUPPORTED", Cause::Unsupported)
       .value("UNFINISHED", Cause::Unfinished)
       .value("NO_CHECKPOINT", Cause::NoCheckpoint)
+      .value("NOT_DOWNLOADED", Cause::NotDownloaded)
       .value("STEP_DELETED", Cause::StepDeleted)
       .value("STALE", Cause::Stale)
       .value("TRANSIENT", Cause::Transient)

@@ -21,9 +21,10 @@ enum class Cause : std::uint8_t {
   Unsupported,  // by this file system
   Transient,
   Unreachable,
-  Unfinished,    // a save has begun there, but none has committed
-  NoCheckpoint,  // the path holds none, or not the step that was asked for
-  StepDeleted,   // the step that a run's root stood for, while it was being read
+  Unfinished,     // a save has begun there, but none has committed
+  NoCheckpoint,   // the path holds none, or not the step that was asked for
+  NotDownloaded,  // a Git LFS pointer stands in for the file
+  StepDeleted,    // the step that a run's root stood for, while it was being read
 };
 
 /// Every failure that the core reports. The message names the cause and the way out.

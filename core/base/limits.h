@@ -127,7 +127,7 @@ inline constexpr std::int64_t kChecksumOnlyBytes = 8 * kMiB;
 inline constexpr std::int64_t kToolMemory = 128 * kMiB;
 inline constexpr std::int64_t kCheckedAtOnce = 20'000;  // pieces, and MiB of data
 inline constexpr std::int64_t kHuggingFaceShardBytes = 5'000'000'000;
-inline constexpr std::int64_t kCompanionBytes = 64 * kMiB;  // of a config or a tokenizer
+inline constexpr std::int64_t kCompanionBytes = 256 * kMiB;  // of a config or a tokenizer
 inline constexpr std::int64_t kDoctorsTrialBytes = 8 * kGiB;
 // Of an entry that is shown alone, and of one in a list.
 inline constexpr std::size_t kShownValueBytes = 64 * kKiB;

@@ -19,6 +19,7 @@ namespace shardkeep {
 namespace {
 
 void require_fit(const Manifest& manifest, const LocalArray& array, int source) {
+  manifest.require_known_dtype(source);
   const DType& stored = *manifest.arrays.at(source).dtype;
   const auto fits = [&](const View& shard) { return lies_within(shard.box, array.shape); };
   if (array.shape != manifest.layout_of(source).shape || !std::ranges::all_of(array.shards, fits) ||

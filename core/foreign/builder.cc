@@ -26,6 +26,13 @@ int ManifestBuilder::add_tensor(const std::string& name, const DType& dtype, con
   return add_array(dtype, false, shape, std::move(pieces));
 }
 
+int ManifestBuilder::add_unreadable(const std::string& name, const std::string& unknown_dtype,
+                                    const Dims& shape) {
+  const int array = add_tensor(name, dtype_named("uint8"), shape, {});
+  out_.arrays[array].unknown_dtype = unknown_dtype.empty() ? "?" : unknown_dtype;
+  return array;
+}
+
 int ManifestBuilder::add_value(Placement placement) {
   const Dims shape{std::max<std::int64_t>(placement.extent.bytes, 1)};
   placement.form = Placement::Form::Pickled;

@@ -32,6 +32,7 @@ class ManifestBuilder {
 
   /// These return the number of an array. The pieces need not cover the shape.
   int add_tensor(const std::string& name, const DType& dtype, const Dims& shape, Placements pieces);
+  int add_unreadable(const std::string& name, const std::string& unknown_dtype, const Dims& shape);
   int add_value(Placement placement);
 
   /// A node for an array.

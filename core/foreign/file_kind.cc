@@ -32,6 +32,7 @@ FileKind kind_of_file(std::string_view head) {
   if (head.starts_with('\x80') && head.find(kLegacyMagic) != std::string_view::npos) {
     return FileKind::TorchLegacy;
   }
+  if (head.starts_with("L119547037146038801333356")) return FileKind::TorchLegacy;  // protocol 1
   // Its header's length comes first, and the high bytes of that are zero, which text never is.
   if (head.size() > 8 && head[7] == '\0' && head[8] == '{') return FileKind::Safetensors;
   if (is_stock_dcp_index(head) || dcp_index_owner(head) || head.starts_with(R"({"crc32")")) {
@@ -47,7 +48,8 @@ FileKind kind_of_file(std::string_view head) {
 
 void require_no_lfs_pointer(std::string_view head) {
   if (head.starts_with("version https://git-lfs")) {
-    fail("it is a Git LFS pointer, and not the data itself; fetch that with 'git lfs pull'");
+    throw Error("it is a Git LFS pointer, and not the data itself; fetch that with 'git lfs pull'",
+                Cause::NotDownloaded);
   }
 }
 

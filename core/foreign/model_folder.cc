@@ -1,6 +1,7 @@
 #include "foreign/model_folder.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/contains.h"
 #include "base/error.h"
@@ -52,6 +53,21 @@ std::vector<std::size_t> config_values(std::string_view config, std::string_view
     if (start != std::string::npos) starts.push_back(start);
   }
   return starts;
+}
+
+std::vector<std::int64_t> config_numbers(std::string_view config, std::string_view field) {
+  std::vector<std::int64_t> numbers;
+  for (const std::size_t start : config_values(config, field)) {
+    std::int64_t number = 0;
+    if (std::from_chars(config.begin() + start, config.end(), number).ec == std::errc{})
+      numbers.push_back(number);
+  }
+  return numbers;
+}
+
+bool may_tie_embeddings(std::string_view config) {
+  return std::ranges::none_of(config_values(config, "tie_word_embeddings"),
+                              [&](std::size_t start) { return config[start] == 'f'; });
 }
 
 std::string config_string(std::string_view config, std::string_view field) {

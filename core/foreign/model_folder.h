@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +33,10 @@ bool is_training_file(std::string_view name);
 /// Where each value of this field starts in a config, at any depth. A config is read and edited as
 /// text: Python writes Infinity, which is no JSON, and the user's own spacing should stay.
 std::vector<std::size_t> config_values(std::string_view config, std::string_view field);
+/// Those that are whole numbers.
+std::vector<std::int64_t> config_numbers(std::string_view config, std::string_view field);
+/// False only if the config says so.
+bool may_tie_embeddings(std::string_view config);
 /// The first such value, without quotes; "" if there is none or it is no string.
 std::string config_string(std::string_view config, std::string_view field);
 

@@ -63,10 +63,9 @@ class Pickle::Parser {
   Parser(Pickle& out, std::string_view bytes) : out_(&out), bytes_(bytes), scanner_(bytes) {}
 
   void run() {
-    require_sound(bytes_.empty() || bytes_.front() == '\x80',
-                  "it does not begin as a pickle of protocol 2 or later does");
     require_few_objects(bytes_);
-    out_->protocol_ = static_cast<int>(scanner_.next().number());
+    // Protocol 1 does not state itself. What it has, protocol 2 has too.
+    out_->protocol_ = bytes_.starts_with('\x80') ? static_cast<int>(scanner_.next().number()) : 2;
     for (step_ = scanner_.next(); step_.opcode != '.'; step_ = scanner_.next()) {
       const char opcode = step_.opcode;
       if (!scalar(opcode) && !container(opcode) && !object(opcode) && !bookkeeping(opcode)) {
@@ -103,7 +102,9 @@ class Pickle::Parser {
   void push_decimal(std::string_view digits) {
     std::int64_t value = 0;
     const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    push_scalar(parsed.ec == std::errc{} ? Kind::Integer : Kind::Literal, value);
+    const Kind kind =
+        digits.starts_with("00") || digits.starts_with("01") ? Kind::Bool : Kind::Integer;
+    push_scalar(parsed.ec == std::errc{} ? kind : Kind::Literal, value);
   }
 
   [[nodiscard]] std::size_t floor() const { return marks_.empty() ? 0 : marks_.back(); }
@@ -188,7 +189,8 @@ class Pickle::Parser {
       case 'K':
       case 'M': push_scalar(Kind::Integer, static_cast<std::int64_t>(step_.number())); break;
       case 'J': push_scalar(Kind::Integer, load_as<std::int32_t>(step_.operand.data())); break;
-      case 'I': push_decimal(step_.operand); break;
+      case 'I':  // this and 'L' are protocol 1's, which spells a bool as 00 or 01
+      case 'L': push_decimal(step_.operand); break;
       case '\x8a':
       case '\x8b': push_long(step_.operand); break;
       case 'U':  // this and 'T' are the strings of Python 2

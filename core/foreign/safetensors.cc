@@ -63,6 +63,7 @@ struct Tensor {
   Dims shape;  // as far as the pieces reach, for no file has it
   ManifestBuilder::Placements pieces;
   std::string first_file;
+  std::string unknown_dtype = {};
 };
 
 class FileMerger {
@@ -86,7 +87,20 @@ class FileMerger {
     }
     std::int64_t filled = 0;
     for (const auto& [range, name] : in_file_order) {
-      auto [dtype, box] = describe(name, json[name]);
+      auto [dtype, box] = describe(json[name]);
+      if (dtype == nullptr) {  // all that can be checked is that it has a range of its own
+        if (range.size() != 2 || range.front() != filled || range.back() < filled ||
+            range.back() > header.file_size - data_start) {
+          fail_damaged("its header is damaged, or it is truncated: ", in_quotes(name),
+                       " does not fit its byte range");
+        }
+        if (tensors_
+                .try_emplace(name, Tensor{nullptr, box.sizes, {}, header.file, json[name]["dtype"]})
+                .second)
+          names_.push_back(name);
+        filled = range.back();
+        continue;
+      }
       const View packed = View::packed(box, *dtype, nullptr);
       if (range != Dims{filled, filled + packed.bytes()}) {
         fail_damaged("its header is damaged: ", in_quotes(name), " does not fit its byte range");
@@ -111,7 +125,9 @@ class FileMerger {
     for (const std::string& name : names_) {
       Tensor& tensor = tensors_[name];
       Node node = builder_.leaf(
-          builder_.add_tensor(name, *tensor.dtype, tensor.shape, std::move(tensor.pieces)));
+          tensor.dtype == nullptr
+              ? builder_.add_unreadable(name, tensor.unknown_dtype, tensor.shape)
+              : builder_.add_tensor(name, *tensor.dtype, tensor.shape, std::move(tensor.pieces)));
       node.parent = 0;
       node.key = Key::of(name);
       builder_.tree().add(std::move(node));
@@ -123,14 +139,13 @@ class FileMerger {
   }
 
  private:
-  static std::pair<const DType*, Box> describe(const std::string& name, const Json& entry) {
+  /// The dtype is null if it is unknown.
+  static std::pair<const DType*, Box> describe(const Json& entry) {
     const auto& code = entry.at("dtype").get_ref<const std::string&>();
     const auto* known = std::ranges::find(kDTypeNames, code, &NamePair::first);
-    if (known == kDTypeNames.end()) {
-      fail(in_quotes(name), " has the dtype ", code, ", which this shardkeep does not know");
-    }
     Dims shape = integers_in(entry.at("shape"));
     if (!is_valid_shape(shape)) fail_damaged("its header is damaged: a shape is impossible");
+    if (known == kDTypeNames.end()) return {nullptr, Box::whole(shape)};
     if (code == "F4" && !shape.empty()) shape.back() /= 2;  // torch counts these in pairs
     return {&dtype_named(known->second), Box::whole(shape)};
   }

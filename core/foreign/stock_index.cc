@@ -22,6 +22,8 @@ struct Entry {
   ManifestBuilder::Placements pieces;
   std::vector<Key> path;
   std::int64_t elements = 0;  // in the pieces, once they are merged
+  /// Of a tensor in several chunks, which then cannot be read.
+  std::string unknown_dtype = {};
 
   [[nodiscard]] bool resembles(const Entry& other) const {
     return dtype == other.dtype && shape == other.shape;
@@ -121,10 +123,7 @@ class IndexMerger {
       if (entry.dtype == nullptr && entry.pieces.empty()) {
         fail_damaged("the index is damaged: it does not say where ", in_quotes(name), " is stored");
       }
-      Node leaf = builder_.leaf(
-          entry.dtype == nullptr
-              ? builder_.add_value(entry.pieces.begin()->second)
-              : builder_.add_tensor(name, *entry.dtype, entry.shape, std::move(entry.pieces)));
+      Node leaf = builder_.leaf(add_array(name, entry));
       leaf.dcp_name = name;
       if (add_leaf(entry.path, leaf) || add_leaf({Key::of(name)}, leaf)) continue;
       fail("its key ", in_quotes(name), " is both an entry and a container of others");
@@ -176,8 +175,13 @@ class IndexMerger {
       if (found != placements.end()) entry.pieces.emplace(Box{}, found->second);
       return entry;
     }
-    entry.dtype = &torch_dtype(dtype);
     entry.shape = described.field("size").integers();
+    entry.dtype = find_dtype(dtype.text);
+    if (entry.dtype == nullptr) {
+      entry.dtype = &dtype_named("uint8");
+      entry.unknown_dtype = concat("torch.", dtype.text);
+      return entry;
+    }
     for (const PickleObject* chunk : described.field("chunks").items) {
       const Box box{chunk->field("offsets").integers(), chunk->field("sizes").integers()};
       if (std::ranges::count(box.sizes, 0) > 0) continue;  // its offsets may lie anywhere
@@ -195,7 +199,7 @@ class IndexMerger {
     if (is_new) names_.push_back(name);
     Entry& merged = place->second;
     if (is_new || (is_own && !entry.resembles(merged)))
-      merged = {entry.dtype, entry.shape, {}, entry.path};
+      merged = {entry.dtype, entry.shape, {}, entry.path, 0, entry.unknown_dtype};
     if (!entry.resembles(merged)) return;
     for (auto& [box, placement] : entry.pieces) {
       const auto [piece, is_added] = merged.pieces.try_emplace(box);
@@ -203,6 +207,13 @@ class IndexMerger {
         merged.elements = std::min(merged.elements + box.elements(), limits::kTensorBytes);
       if (is_added || is_own) piece->second = std::move(placement);
     }
+  }
+
+  int add_array(const std::string& name, Entry& entry) {
+    if (entry.dtype == nullptr) return builder_.add_value(entry.pieces.begin()->second);
+    if (!entry.unknown_dtype.empty())
+      return builder_.add_unreadable(name, entry.unknown_dtype, entry.shape);
+    return builder_.add_tensor(name, *entry.dtype, entry.shape, std::move(entry.pieces));
   }
 
   bool add_leaf(const std::vector<Key>& keys, const Node& leaf) {

@@ -57,4 +57,11 @@ std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) 
   return names;
 }
 
+void Manifest::require_known_dtype(int array) const {
+  if (arrays[array].unknown_dtype.empty()) return;
+  fail(array_names()[array], " has the dtype ", arrays[array].unknown_dtype,
+       ", which this shardkeep ",
+       "does not know; the other keys can be read, so leave it out, or upgrade shardkeep");
+}
+
 }  // namespace shardkeep

@@ -50,6 +50,13 @@ struct Array {
   std::vector<std::int64_t> opaque_bytes = {};
   /// In a foreign checkpoint, one for each piece.
   std::vector<Placement> placements = {};
+  /// In a foreign checkpoint, the name of a dtype that this version lacks. The array then has no
+  /// pieces, `dtype` stands for nothing, and only a read of this very array fails.
+  std::string unknown_dtype = {};
+
+  [[nodiscard]] std::string_view dtype_name() const {
+    return unknown_dtype.empty() ? dtype->name : unknown_dtype;
+  }
 };
 
 struct PieceId {
@@ -165,6 +172,8 @@ struct Manifest {
   [[nodiscard]] bool is_held_by(int node, int rank) const;
   /// Among the children of a node that has versions, the one that `rank` saved, or kNone.
   [[nodiscard]] int version_of(const std::vector<int>& versions, int rank) const;
+  /// Throws if the array has an unknown dtype.
+  void require_known_dtype(int array) const;
   /// For messages: each array's first key, in quotes.
   [[nodiscard]] std::vector<std::string> array_names() const;
   /// Those of the arrays that have a piece in one of these files.

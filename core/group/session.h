@@ -166,6 +166,9 @@ class Session {
   /// `undo` runs if the call fails while it is certain that nothing was or will be committed.
   void on_failure(std::function<void()> undo) { undo_ = std::move(undo); }
 
+  /// For something that `undo` uses, and that its maker would not keep for so long.
+  void keep_alive(std::shared_ptr<void> thing) { kept_ = std::move(thing); }
+
   /// From here on, a failure on this rank no longer rules out the commit.
   void allow_commit();
 
@@ -255,6 +258,7 @@ class Session {
 
   std::function<std::string()> trouble_;
   std::function<void()> undo_;
+  std::shared_ptr<void> kept_;
   bool commit_allowed_ = false;
   bool blame_all_ = false;  // a failure now is about the ranks together, not about this one
   std::optional<Abort> abort_;

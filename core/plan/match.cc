@@ -485,6 +485,7 @@ class Matcher {
     }
     const int array = saved_node(saved).array;
     const LocalArray& local = target_->arrays[node.array];
+    manifest_->require_known_dtype(array);
     const DType& dtype = *manifest_->arrays[array].dtype;
     const bool has_other_dtype = local.has_dtype && local.dtype != &dtype;
     const std::string& saved_type = saved_node(saved).type;

@@ -1,28 +1,32 @@
 #include "tools/convert.h"
 
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
 #include "engine/store_scope.h"
-#include "tools/exporters.h"
-#include "tools/keys.h"
+#include "store/subdirectory.h"
+#include "tools/destination.h"
 
 namespace shardkeep {
 namespace {
 
-[[noreturn]] void fail_for_existing(const std::string& what) {
-  throw Error(what +
-                  " is there already; choose another path, or pass --force (in Python, force=True) "
-                  "to replace it",
-              Cause::AlreadyExists);
-}
+/// Gives the files that a save creates a mode.
+class ModeSettingStore final : public Subdirectory {
+ public:
+  ModeSettingStore(Store& store, FileMode mode) : Subdirectory(store, ""), mode_(mode) {}
 
-std::string real_path(const std::string& path) {
-  std::error_code error;
-  const auto real = path.starts_with('/') ? std::filesystem::canonical(path, error) : "";
-  return real.empty() ? path : real.string();
-}
+  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
+    auto file = Subdirectory::create(name, plan);
+    mode_.apply(*this, name);
+    return file;
+  }
+  void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
+    Subdirectory::replace(name, scratch, contents);
+    mode_.apply(*this, name);
+  }
+
+ private:
+  FileMode mode_;
+};
 
 void warn_of_overflow(const Export& job) {
   std::vector<std::string> names;
@@ -38,8 +42,8 @@ void require_plain_tensors(const Export& job) {
   const std::vector<bool> is_opaque = job.source->find_opaque(arrays);
   if (const auto first = std::ranges::find(is_opaque, true); first != is_opaque.end()) {
     fail(job.plan->name_of(arrays[first - is_opaque.begin()]),
-         " is a tensor subclass, such as a quantized ",
-         "one, which only its own code can read; leave it out with --prefix or --exclude");
+         " is a tensor subclass, such as a quantized one or one rank's part of a DTensor, ",
+         "which only its own code can read; leave it out with --prefix or --exclude");
   }
 }
 
@@ -51,10 +55,9 @@ void export_file(const Export& job, const Destination& destination) {
          " is a directory, but this format is one file; add the file's name to the path");
   }
   Store& parent = *destination.parent;
-  std::vector<std::string> existing;
-  if (std::ranges::count(parent.list("").value_or(existing), destination.name) > 0)
-    existing.push_back(destination.name);
-  Output output = job.replacing(parent, existing);
+  const std::vector<std::string> existing = check_file_destination(job, parent, destination.name);
+  Output output = job.output(
+      parent, existing, mode_for_tensors(job, parent, existing.empty() ? "" : destination.name));
   (job.options->target == Target::Torch ? export_torch_file : export_safetensors_file)(
       job, output, destination.name);
   output.publish();
@@ -62,53 +65,14 @@ void export_file(const Export& job, const Destination& destination) {
 }
 
 void export_checkpoint(const Export& job, Store& directory, bool is_gathered) {
-  const Listing listing = list_destination(directory);
-  const auto would_be_hidden = std::ranges::find_if(listing.others, [](const std::string& name) {
-    return name.ends_with(".safetensors") || name.starts_with("pytorch_model") ||
-           is_step_name(name);
-  });
-  const bool is_taken = !listing.highest_id().empty() || !listing.dcp_indexes.empty();
-  for (const Store* part : job.source->store().parts()) {
-    if (part->path_of("") == directory.path_of(""))
-      fail("the destination is one of the sources; choose another path");
-  }
-  if (would_be_hidden != listing.others.end()) {
-    fail(directory.path_of(*would_be_hidden),
-         " is another checkpoint, which this one would hide; choose another path");
-  }
-  if (is_taken && !job.options->overwrites)
-    fail_for_existing("a checkpoint in " + directory.path_of(""));
-  (is_gathered ? gather_own : export_own)(job, directory);
+  const std::string replaced = check_checkpoint_destination(job, directory);
+  const auto store =
+      std::make_shared<ModeSettingStore>(directory, mode_for_tensors(job, directory, replaced));
+  job.context->session->keep_alive(store);
+  (is_gathered ? gather_own : export_own)(job, *store);
 }
 
 }  // namespace
-
-Listing list_destination(Store& directory) {
-  try {
-    return list_checkpoint(directory);
-  } catch (const Error& error) {
-    if (error.cause() != Cause::NotADirectory) throw;
-    fail(directory.path_of(""),
-         " is a file, or runs through one, but this format is a directory; choose another path");
-  }
-}
-
-Output Export::replacing(Store& store, std::vector<std::string> existing) const {
-  std::set<std::string> sources;
-  const Manifest& manifest = source->manifest();
-  for (int file = 0; file < std::ssize(manifest.files); ++file)
-    sources.insert(real_path(source->store().path_of(manifest.file_name(file))));
-  for (const std::string& name : existing) {
-    if (sources.contains(real_path(store.path_of(name))) ||
-        Listing::of(std::vector{name}).others.empty()) {
-      fail(store.path_of(name),
-           " is a file of a checkpoint that is being read; choose another path");
-    }
-  }
-  if (!existing.empty() && !options->overwrites)
-    fail_for_existing(concat(short_list(existing), " in ", store.path_of("")));
-  return {store, std::move(existing), context->memory / 4, context->session->clock()};
-}
 
 Conversion convert(const ToolContext& context, const Stores& parts, const Destination& destination,
                    const ConvertOptions& options) {

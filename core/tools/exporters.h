@@ -21,12 +21,11 @@ struct Export {
   [[nodiscard]] std::int64_t bytes_of(int array) const {
     return Box::whole(shape_of(array)).elements() * plan->dtypes[array]->size;
   }
-  /// Throws, unless the options allow it and none is a file of the source. Nothing goes yet.
-  [[nodiscard]] Output replacing(Store& store, std::vector<std::string> existing) const;
+  [[nodiscard]] Output output(Store& store, std::vector<std::string> obsolete,
+                              FileMode mode) const {
+    return {store, std::move(obsolete), mode, context->memory / 4, context->session->clock()};
+  }
 };
-
-/// What the destination's directory has. Throws if it is a file.
-Listing list_destination(Store& directory);
 
 void export_safetensors_file(const Export& job, Output& output, const std::string& name);
 void export_safetensors_folder(const Export& job, Store& directory);

@@ -93,6 +93,8 @@ class Inspector {
       if (manifest.arrays[leaf.array].is_value) continue;
       entry.dtype = manifest.arrays[leaf.array].dtype;
       entry.shape = manifest.layout_of(leaf.array).shape;
+      entry.dtype_name = manifest.arrays[leaf.array].dtype_name();
+      if (!manifest.arrays[leaf.array].unknown_dtype.empty()) entry.bytes = 0;
     }
     if (pattern && leaves_.empty()) fail_for_key("", *pattern, names);
   }

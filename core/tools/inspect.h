@@ -29,6 +29,7 @@ struct Inspection {
     std::vector<std::string> path = {};
     /// Null for a value.
     const DType* dtype = nullptr;
+    std::string dtype_name = {};
     Dims shape = {};
     std::int64_t bytes = 0;
     int pieces = 0;

@@ -19,6 +19,7 @@ class JoinedStore final : public Store {
   [[nodiscard]] Traits traits() const override;
   std::string trouble() override;
   std::string identity() override { return parts_.front()->identity(); }
+  bool is_link(const std::string& name) override { return parts_.front()->is_link(name); }
   std::optional<std::vector<std::string>> list(const std::string& directory) override;
   /// Of several copies it takes the first. Those of a foreign file must be alike.
   std::unique_ptr<FileReader> open(const std::string& name) override;

@@ -68,6 +68,7 @@ std::vector<Opened::Wave> Opened::plan_waves(const std::vector<Request>& request
   std::int64_t room = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const auto [array, wanted] = requests[i];
+    manifest().require_known_dtype(array);
     const DType& dtype = wanted == nullptr ? *manifest().arrays[array].dtype : *wanted;
     const std::int64_t size = std::max(dtype.size, least_element_bytes);
     // Halves of a wave leave less of it unused.

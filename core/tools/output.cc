@@ -1,8 +1,10 @@
 #include "tools/output.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
+#include "base/contains.h"
 #include "base/error.h"
 #include "base/poll.h"
 #include "format/file_names.h"
@@ -15,54 +17,92 @@ constexpr std::string_view kSuffix = ".tmp";
 
 }  // namespace
 
-Output::Output(Store& store, std::vector<std::string> obsolete, std::int64_t memory, Clock& clock)
-    : store_(&store), obsolete_(std::move(obsolete)), memory_(memory), clock_(&clock) {}
+void FileMode::apply(Store& store, const std::string& name) const {
+  if (!exact && mask == FileMode{}.mask) return;
+  if (const auto now = store.mode(name)) store.set_mode(name, exact.value_or(*now) & mask);
+}
+
+Output::Output(Store& store, std::vector<std::string> obsolete, FileMode mode, std::int64_t memory,
+               Clock& clock)
+    : store_(&store),
+      obsolete_(std::move(obsolete)),
+      mode_(mode),
+      memory_(memory),
+      clock_(&clock) {}
 
 Output::~Output() {
   // It runs after Ctrl-C too, when the session's own poll would refuse at once.
   const PollScope scope([this, end = clock_->now() + limits::kDeletePatience] {
     if (clock_->now() >= end) fail("the storage does not answer");
   });
-  for (const File& file : files_) succeeds([&] { store_->remove(file.written_as); });
-  if (has_made_directory_ && !files_.empty()) succeeds([&] { store_->remove_directory(""); });
+  for (const File& file : files_) {
+    if (!file.is_in_place) succeeds([&] { store_->remove(file.written_as); });
+  }
+  for (const std::string& directory : std::views::reverse(made_directories_)) {
+    succeeds([&] { store_->remove_directory(directory); });
+  }
 }
 
-std::unique_ptr<FileWriter> Output::create(const std::string& name, std::int64_t bytes) {
-  if (files_.empty() && !store_->list("")) {
-    store_->make_directory("");
-    has_made_directory_ = true;
-  }
-  std::string written_as = name;
-  if (store_->traits().can_rename) {
-    const std::string id = make_save_id("", clock_->unix_time(), clock_->random());
-    written_as = concat(name.substr(0, name.rfind('/') + 1), kPrefix, id, kSuffix);
-  } else {
-    remove_obsolete();
-  }
-  auto file = store_->create(written_as, {bytes, memory_});
-  files_.push_back({name, written_as, bytes});
+void Output::make_directories_for(const std::string& name) {
+  const auto make = [&](const std::string& directory) {
+    if (contains(made_directories_, directory) || store_->list(directory)) return;
+    store_->make_directory(directory);
+    made_directories_.push_back(directory);
+  };
+  if (files_.empty()) make("");
+  if (const std::size_t slash = name.rfind('/'); slash != std::string::npos)
+    make(name.substr(0, slash));
+}
+
+std::unique_ptr<FileWriter> Output::create(const std::string& name, std::int64_t bytes,
+                                           const std::optional<FileMode>& mode) {
+  make_directories_for(name);
+  const Store::Traits traits = store_->traits();
+  // A file on its own is replaced in one step, as its upload ends.
+  const bool is_in_place = traits.is_remote && files_.empty() && obsolete_ == std::vector{name};
+  const bool needs_scratch = traits.can_rename || (contains(obsolete_, name) && !is_in_place);
+  const std::string written_as =
+      needs_scratch ? name.substr(0, name.rfind('/') + 1) + unpublished_name(*clock_) : name;
+  auto file = store_->create(written_as, {bytes, memory_, is_in_place});
+  files_.push_back({name, written_as, bytes, is_in_place});
+  mode.value_or(mode_).apply(*store_, written_as);
   return file;
 }
 
-void Output::write(const std::string& name, std::string_view contents) {
-  const auto file = create(name, std::ssize(contents));
+void Output::write(const std::string& name, std::string_view contents,
+                   const std::optional<FileMode>& mode) {
+  const auto file = create(name, std::ssize(contents), mode);
   file->append(bytes_of(contents));
   file->close();
 }
 
 void Output::publish() {
   for (const File& file : files_) require_kept(*store_, file.written_as, file.bytes);
-  // A file on its own is replaced in one step. Of several, old and new must never stand together.
-  if (files_.size() == 1) std::erase(obsolete_, files_.front().name);
-  remove_obsolete();
-  // From here on they may be all that there is.
-  for (const File& file : std::exchange(files_, {})) {
-    if (file.written_as != file.name) store_->rename(file.written_as, file.name);
-  }
+  // Of several files, old and new must never stand together.
+  const File& first = files_.front();
+  if (first.is_in_place || (files_.size() == 1 && store_->traits().can_rename))
+    std::erase(obsolete_, first.name);
+  // From here on the new files may be all that there is.
+  const std::vector<File> files = std::exchange(files_, {});
+  made_directories_.clear();
+  for (const std::string& name : obsolete_) store_->remove(name);
+  for (const File& file : files) give_name(file);
 }
 
-void Output::remove_obsolete() {
-  for (const std::string& name : std::exchange(obsolete_, {})) store_->remove(name);
+void Output::give_name(const File& file) {
+  if (file.written_as == file.name) return;
+  if (store_->traits().can_rename) {
+    store_->rename(file.written_as, file.name);
+    return;
+  }
+  copy_file(*store_->open(file.written_as), *store_->create(file.name, {file.bytes, memory_}),
+            [](std::int64_t /*bytes*/) {});
+  require_kept(*store_, file.name, file.bytes);
+  store_->remove(file.written_as);
+}
+
+std::string unpublished_name(Clock& clock) {
+  return concat(kPrefix, make_save_id("", clock.unix_time(), clock.random()), kSuffix);
 }
 
 std::optional<std::string> unpublished_id(std::string_view name) {

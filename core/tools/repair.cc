@@ -140,7 +140,8 @@ class Repairer {
     if (only_shows_) return;
     context_->progress->total += 2 * manifest_.files[file].size;
     target.make_directory(data_directory(stored_.id));
-    Output output(target, {name}, context_->memory / 2, context_->session->clock());
+    Output output(target, {name}, {.exact = target.mode(name)}, context_->memory / 2,
+                  context_->session->clock());
     copy_file(*source.open(name), *output.create(name, manifest_.files[file].size),
               [&](std::int64_t bytes) { context_->progress->done += bytes; });
     output.publish();

@@ -80,7 +80,7 @@ class Verifier {
     std::int64_t faults = 0;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
       const Layout& layout = manifest_->layout_of(array);
-      if (layout.pieces.is_grid()) continue;
+      if (layout.pieces.is_grid() || !manifest_->arrays[array].unknown_dtype.empty()) continue;
       for (const auto& [kind, where] :
            find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes())) {
         require_few_tiling_faults(++faults);
@@ -199,7 +199,9 @@ class Verifier {
       const DType& dtype = *manifest_->arrays[array].dtype;
       const bool is_whole_number =
           dtype.kind != DType::Kind::Float && dtype.kind != DType::Kind::Raw;
-      if (!is_whole_number && !unsound_.contains(array)) arrays.push_back(array);
+      if (!is_whole_number && manifest_->arrays[array].unknown_dtype.empty() &&
+          !unsound_.contains(array))
+        arrays.push_back(array);
     }
     const std::vector<bool> is_opaque = opened_->find_opaque(arrays);
     std::vector<Opened::Request> requests;
@@ -242,6 +244,11 @@ class Verifier {
     } else if (out_.unchecked_bytes > 0) {
       notes.push_back(concat(out_.unchecked_bytes, " bytes were saved without a checksum."));
     }
+    for (const auto& [array, name] : names_) {
+      const std::string& dtype = manifest_->arrays[array].unknown_dtype;
+      if (!dtype.empty())
+        notes.push_back(concat(in_quotes(name), " has the unknown dtype ", dtype, "."));
+    }
     if (format == Format::TorchSave) notes.emplace_back("A zip's own headers have no checksum.");
     if (format == Format::StockDcp) {
       notes.emplace_back(
@@ -272,11 +279,12 @@ std::vector<int> files_present(Store& store, const Manifest& manifest) {
   return files;
 }
 
-Verification verify(const ToolContext& context, const Stores& parts, bool requires_finite) {
+Verification verify_one(const ToolContext& context, const Stores& parts, bool requires_finite,
+                        bool may_be_partial, std::vector<std::string>& files) {
   const StoreScope scope(*context.session, *parts.front());
   std::optional<Opened> opened;
   try {
-    opened.emplace(context, parts);
+    opened.emplace(context, parts, may_be_partial);
   } catch (const Error& error) {
     const bool is_damaged = error.cause() == Cause::Damaged;
     if (!is_damaged && error.cause() != Cause::NotFound && error.cause() != Cause::Unfinished)
@@ -288,6 +296,8 @@ Verification verify(const ToolContext& context, const Stores& parts, bool requir
     succeeds([&] { diagnose_unindexed_stock(all, failed); });
     return failed;
   }
+  for (int file = 0; file < std::ssize(opened->manifest().files); ++file)
+    files.push_back(opened->manifest().file_name(file));
   return Verifier(context, *opened).run(requires_finite);
 }
 

@@ -40,7 +40,8 @@ class Cause(enum.Enum):
     UNREACHABLE = 9
     UNFINISHED = 10
     NO_CHECKPOINT = 11
-    STEP_DELETED = 12
+    NOT_DOWNLOADED = 12
+    STEP_DELETED = 13
 
 class KeyKind(enum.Enum):
     INTEGER = 1

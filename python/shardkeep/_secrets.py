@@ -28,7 +28,10 @@ def without_secrets(text: str) -> str:
 class Secrets:
     def __init__(self, options: Mapping[str, Any], url: str = "") -> None:
         self._known: tuple[str, ...] = ()
-        self._add_options(options, is_secret=False)
+        self.add_options(options)
+        self.add_url(url)
+
+    def add_url(self, url: str) -> None:
         for pattern in (_PASSWORD, _WEB_QUERY):
             self.add(*(found[2] for found in pattern.finditer(url)))
         if password := _PASSWORD.search(url):  # a parser may cut it up, and quote a piece
@@ -46,10 +49,10 @@ class Secrets:
             text = re.sub(rf"(?<![A-Za-z]){re.escape(secret)}(?![A-Za-z])", _HIDDEN, text)
         return without_secrets(text)
 
-    def _add_options(self, options: Mapping[str, Any], *, is_secret: bool) -> None:
+    def add_options(self, options: Mapping[str, Any], *, is_secret: bool = False) -> None:
         for name, value in options.items():
             is_hidden = is_secret or bool(_SECRET_NAME.search(str(name)))
             if isinstance(value, Mapping):
-                self._add_options(value, is_secret=is_hidden)
+                self.add_options(value, is_secret=is_hidden)
             elif is_hidden:
                 self.add(value)

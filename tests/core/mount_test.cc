@@ -65,7 +65,7 @@ TEST(Mountpoint, WithItsDefaultsSavesOnceAndThenNamesTheFlags) {
   rules.allows_overwrite = rules.allows_delete = false;
   TwoHosts hosts(rules);
   ASSERT_TRUE(succeeded(hosts.save(1)));
-  EXPECT_EQ(hosts.first.store().list("").value_or(Outcome{}).size(), 3);
+  EXPECT_EQ(hosts.first.store().list("").value_or(Outcome{}).size(), 4);  // its marker stays
   EXPECT_TRUE(all_say(hosts.save(2), {"--allow-overwrite and --allow-delete"}));
   EXPECT_EQ(hosts.load(), "version 2");
   EXPECT_EQ(hosts.listing().data_ids.size(), 2);  // stock readers still get the first

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardkeep._command import views
-from shardkeep._command.arguments import parse
+from shardkeep._command.arguments import parse, secrets_in
 from shardkeep._command.screen import Screen, open_screen
 from shardkeep._command.verbs import VERBS, Report
 from shardkeep._errors import CheckpointError
@@ -46,7 +46,7 @@ def _run(arguments: Sequence[str] | None, screen: Screen) -> int:
     try:
         report = VERBS[options.verb](options, screen)
     except CheckpointError as error:
-        message = _in_flags(str(error))
+        message = secrets_in(arguments).hide(_in_flags(str(error)))
         screen.complain(message)
         if options.json:
             print(json.dumps({"ok": False, "error": message}))
@@ -74,6 +74,7 @@ def _in_flags(message: str) -> str:
         ("step=", "--step"),
         ("select=", "--exclude"),
         (" (in Python, force=True)", ""),
+        (" (in Python, prefix=)", ""),
     ):
         message = message.replace(keyword, flag)
     return message

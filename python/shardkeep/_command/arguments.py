@@ -2,15 +2,17 @@
 
 import argparse
 import math
+import os
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from shardkeep import _core
 from shardkeep._convert import TARGETS
 from shardkeep._errors import CheckpointError
+from shardkeep._secrets import Secrets
 from shardkeep._tools import parse_size
 
 _ABOUT = """\
@@ -350,9 +352,39 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     return parser, verbs.choices
 
 
+def _hiding(error: Callable[[str], NoReturn], secrets: Secrets) -> Callable[[str], NoReturn]:
+    """argparse quotes whatever it does not understand, and no value of a pair is needed there."""
+
+    def complain(message: str) -> NoReturn:
+        error(re.sub(r"(?<=\w=)(?!VALUE|NEW)[^\s']+", "***", secrets.hide(message)))
+
+    return complain
+
+
+def secrets_in(arguments: Sequence[str] | None) -> Secrets:
+    """What a message must not repeat, also where a slip has put it in the wrong place."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    secrets = Secrets({})
+    for before, word in zip(["", *given], given, strict=False):
+        secrets.add_url(word)
+        # NAME=VALUE, --flag=NAME=VALUE, and NAME VALUE after a flag that is or resembles this one.
+        name, _, value = word.partition("=")
+        secrets.add_options({name: value, value.partition("=")[0]: value.partition("=")[2]})
+        if (
+            "=" not in before
+            and (before.startswith("-") or not os.path.exists(word))
+            and not word.startswith("-")
+        ):
+            secrets.add_options({before: word} if re.fullmatch(r"[\w-]+", before) else {})
+    return secrets
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser, verbs = make_parsers()
     given = list(sys.argv[1:] if arguments is None else arguments)
+    secrets = secrets_in(given)
+    for one in (parser, *verbs.values()):
+        one.error = _hiding(one.error, secrets)  # type: ignore[method-assign, assignment]
     if not given:
         parser.exit(2, parser.format_help())
     if given[0] not in verbs:

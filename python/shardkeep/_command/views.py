@@ -1,6 +1,7 @@
 """Each verb's report, for people."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -202,6 +203,8 @@ def show_verify(report: Report, screen: Screen) -> None:
         ]
         screen.table(["Problem", "Key", "Range", "What", "File"], rows)
         screen.say()
+    if others := report["also_checked"]:
+        screen.say("Also checked: " if report["format"] else "Checked: ", ", ".join(others))
     for advice in report["advice"]:
         screen.say(advice)
     for note in report["unverifiable"]:
@@ -221,7 +224,9 @@ def show_verify(report: Report, screen: Screen) -> None:
             f": {_count(len(problems), 'problem')}{'; ' * bool(checked)}{checked}",
         )
     else:
-        _verdict(screen, True, "OK", f": {checked}")
+        _verdict(
+            screen, True, "OK", f": {checked or _count(len(report['also_checked']), 'checkpoint')}"
+        )
 
 
 def _difference(one: Report) -> list[Cell]:
@@ -266,6 +271,14 @@ def show_convert(report: Report, screen: Screen) -> None:
         _count(len(report["files"]), "file"),
     )
     _verdict(screen, True, "Wrote", f" {report['path']}: {', '.join(parts)}")
+    # Whoever publishes a folder should see what is in it besides the tensors.
+    is_folder = "model.safetensors.index.json" in report["files"]
+    if is_folder and (
+        copied := [
+            n for n in report["files"] if not re.match(r"model(-\d+-of-\d+)?\.safetensors", n)
+        ]
+    ):
+        screen.say("Copied: ", ", ".join(copied))
 
 
 def show_gc(report: Report, screen: Screen) -> None:

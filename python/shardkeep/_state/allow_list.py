@@ -15,7 +15,7 @@ _NAMES_BY_MODULE = {
     "_io": "BytesIO",
     "argparse": "Namespace",
     "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str "
-    "tuple Ellipsis",
+    "object tuple Ellipsis",
     "collections": "Counter OrderedDict defaultdict deque",
     "datetime": "date datetime time timedelta timezone",
     "decimal": "Decimal",
@@ -38,6 +38,7 @@ _LISTED = {f"{m}.{name}" for m, names in _NAMES_BY_MODULE.items() for name in na
 # The same things as pickle protocol 2, and other versions of Python and NumPy, name them.
 _MODULE_ALIASES = {
     "__builtin__": "builtins",
+    "copy_reg": "copyreg",
     "numpy.core.multiarray": "numpy._core.multiarray",
     "pathlib._local": "pathlib",
 }
@@ -57,10 +58,23 @@ def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
     return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
 
 
+def _new_object(kind: type, base: Any, state: Any) -> Any:
+    """How protocol 1 makes an object. No constructor of `kind` runs."""
+    if base is object:
+        return object.__new__(kind)
+    if base not in (dict, float, int, list, set, str, tuple):
+        raise TypeError(f"an object of {name_of(kind)} cannot be made from {base!r}")
+    made = base.__new__(kind, state)
+    if base in (dict, list, set):
+        base.__init__(made, state)
+    return made
+
+
 # These take the place of callables that can do more than their pickles need. np.ndarray, for one,
 # would make object references out of any bytes.
 _STAND_INS: dict[str, Any] = {
     "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
+    "copyreg._reconstructor": _new_object,
     "numpy.ndarray": "numpy.ndarray",
     "numpy._core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray.scalar": _numpy_scalar,

@@ -153,8 +153,10 @@ def test_a_folder_gets_its_config_and_keeps_no_stale_shard(saved, tmp_path):
         (base / name).write_text("theirs")
     common = ("convert", saved / "dcp", out, "--to", "hf", "--prefix", "model")
     assert "config.json" in run(*common, "--max-shard-size", "20").err
+    (out / "pytorch_model.bin").write_text("old")
+    refused(*common, "--force", saying=["pytorch_model.bin", "only what it has written"])
+    (out / "pytorch_model.bin").unlink()
     for name in (
-        "pytorch_model.bin",
         "pytorch_model_1.bin",
         "notes.txt",
         "adapter_model.safetensors",

@@ -1,0 +1,183 @@
+#include "tools/companions.h"
+
+#include <algorithm>
+#include <array>
+#include <sstream>
+
+#include "base/contains.h"
+#include "base/error.h"
+#include "base/limits.h"
+#include "foreign/file_kind.h"
+#include "foreign/model_folder.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr auto kKnownNames = std::to_array<std::string_view>({
+    // Models and processors.
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    // Tokenizers.
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "dict.txt",
+    "bpe.codes",
+    "normalizer.json",
+    "emoji.json",
+    "entity_vocab.json",
+    "target_vocab.json",
+    "vocab-src.json",
+    "vocab-tgt.json",
+    "byte_maps.json",
+    "word_shape.json",
+    "word_pronunciation.json",
+    "tekken.json",
+    "tokenizer.model",
+    "tiktoken.model",
+    "spiece.model",
+    "spm.model",
+    "spm_char.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
+    "prophetnet.tokenizer",
+    // sentence-transformers.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+});
+
+bool is_known_file(const std::string& name) {
+  return contains(kKnownNames, name) || (!name.starts_with('.') && name.ends_with(".tiktoken")) ||
+         name.starts_with("tokenizer.model.v");
+}
+
+constexpr std::string_view kIdentifier =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+
+std::string_view leading_identifier(std::string_view text) {
+  return text.substr(0, text.find_first_not_of(kIdentifier));
+}
+
+class CompanionReader {
+ public:
+  explicit CompanionReader(Store& folder) : folder_(&folder), top_(names_in("")) {}
+
+  Companions run() {
+    for (const std::string& name : top_) {
+      if (is_known_file(name)) add(name);
+      if (name == "additional_chat_templates") {
+        add_folder(name, [](const std::string& file) { return file.ends_with(".jinja"); });
+      }
+      // A processor with several tokenizers gives each a folder.
+      if (name.ends_with("tokenizer") || name.ends_with("_processor"))
+        add_folder(name, is_known_file);
+    }
+    if (const auto modules = found_.find("modules.json"); modules != found_.end()) {
+      add_modules(modules->second.contents);
+    }
+    for (const auto& [name, file] : Companions(found_)) {
+      if (name.ends_with("config.json")) add_code_named_in(file.contents);
+    }
+    return std::move(found_);
+  }
+
+ private:
+  Names names_in(const std::string& directory) {
+    try {
+      return folder_->list(directory).value_or(Names{});
+    } catch (const Error& error) {
+      if (error.cause() != Cause::NotADirectory) throw;
+      return {};
+    }
+  }
+
+  /// Returns whether it is new.
+  bool add(const std::string& name) {
+    if (found_.contains(name)) return false;
+    auto contents = read_file(*folder_, name, limits::kCompanionBytes + 1);
+    if (!contents) return false;
+    if (std::ssize(*contents) > limits::kCompanionBytes) {
+      fail(folder_->path_of(name),
+           " is too large for a config or a tokenizer; pass a folder without it");
+    }
+    about_file(folder_->path_of(name), [&] { require_no_lfs_pointer(*contents); });
+    found_.emplace(name, Companion{std::move(*contents), folder_->mode(name)});
+    return true;
+  }
+
+  void add_folder(const std::string& directory,
+                  const std::function<bool(const std::string&)>& is_wanted) {
+    for (const std::string& name : names_in(directory)) {
+      if (is_wanted(name)) add(concat(directory, "/", name));
+    }
+  }
+
+  /// The pooling and dense layers of a sentence-transformers model, with their small weights.
+  void add_modules(std::string_view modules) {
+    for (const std::size_t start : config_values(modules, "path")) {
+      const std::string_view rest = modules.substr(start + 1);
+      const std::string directory(rest.substr(0, rest.find('"')));
+      if (!contains(top_, directory)) continue;
+      add_folder(directory, [](const std::string& name) {
+        return is_known_file(name) || name == kSafetensorsName || name == "pytorch_model.bin";
+      });
+    }
+  }
+
+  /// auto_map has entries such as "AutoModel": "modeling_x.XModel".
+  void add_code_named_in(std::string_view config) {
+    for (const std::size_t start : config_values(config, "auto_map")) {
+      const std::string_view entries = config.substr(start, config.find('}', start) - start);
+      for (std::size_t at = entries.find('"'); at != std::string::npos;
+           at = entries.find('"', at + 1)) {
+        const std::string_view module = leading_identifier(entries.substr(at + 1));
+        if (entries.substr(at + 1 + module.size()).starts_with('.')) add_module(module);
+      }
+    }
+  }
+
+  /// With all that it imports from its own folder, as transformers finds that.
+  void add_module(std::string_view module) {
+    const std::string name = concat(module, ".py");
+    if (!contains(top_, name) || !add(name)) return;
+    std::istringstream lines(found_.at(name).contents);
+    for (std::string line; std::getline(lines, line);) {
+      std::istringstream words(line);
+      std::string keyword;
+      std::string word;
+      if (!(words >> keyword >> word) || keyword != "from" || !word.starts_with('.')) continue;
+      if (word != ".") {
+        add_module(leading_identifier(std::string_view(word).substr(1)));
+        continue;
+      }
+      while (words >> word) add_module(leading_identifier(word));  // from . import a, b
+    }
+  }
+
+  Store* folder_;
+  Names top_;
+  Companions found_;
+};
+
+}  // namespace
+
+Companions read_companions(Store& folder) { return CompanionReader(folder).run(); }
+
+}  // namespace shardkeep

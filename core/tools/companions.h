@@ -1,0 +1,25 @@
+// The files that belong with a model's weights: its config, tokenizer, processor and code.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "store/store.h"
+
+namespace shardkeep {
+
+struct Companion {
+  std::string contents;
+  /// Of the file that it was read from.
+  std::optional<int> mode = {};
+};
+/// By their names within the folder.
+using Companions = std::map<std::string, Companion>;
+
+/// Reads only files that transformers is known to use, and the Python files that a config names. A
+/// model's folder often holds logs, data and tokens too, and an export is there to be published.
+Companions read_companions(Store& folder);
+
+}  // namespace shardkeep

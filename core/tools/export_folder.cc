@@ -1,0 +1,195 @@
+// A folder of safetensors shards with their index, and for Hugging Face the model's other files.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/budget.h"
+#include "foreign/model_folder.h"
+#include "tools/companions.h"
+#include "tools/destination.h"
+#include "tools/export_safetensors.h"
+
+namespace shardkeep {
+namespace {
+
+using Aliases = decltype(SafetensorsFile::aliases);
+
+/// transformers stores a tied weight once, and not under the name of the output layer.
+Aliases drop_tied(std::vector<NamedArray>& tensors) {
+  std::map<int, std::string> kept;
+  for (const NamedArray& tensor : tensors) {
+    std::string& name = kept.try_emplace(tensor.array, tensor.name).first->second;
+    if (is_output_layer(name) && !is_output_layer(tensor.name)) name = tensor.name;
+  }
+  Aliases aliases;
+  // Which other ties a model makes again cannot be told, and a second copy does no harm.
+  std::erase_if(tensors, [&](const NamedArray& tensor) {
+    const std::string& name = kept[tensor.array];
+    return !is_output_layer(name) && is_output_layer(tensor.name) &&
+           aliases.emplace(tensor.name, name).second;
+  });
+  return aliases;
+}
+
+std::vector<std::vector<NamedArray>> cut_into_shards(const Export& job,
+                                                     const std::vector<NamedArray>& tensors) {
+  const std::int64_t limit = job.options->max_shard_bytes.value_or(limits::kHuggingFaceShardBytes);
+  std::vector<std::vector<NamedArray>> shards;
+  std::int64_t used = 0;
+  for (const NamedArray& tensor : tensors) {
+    if (shards.empty() || job.bytes_of(tensor.array) > limit - used) {
+      shards.emplace_back();
+      used = 0;
+    }
+    used += job.bytes_of(tensor.array);
+    shards.back().push_back(tensor);
+  }
+  return shards;
+}
+
+std::string shard_name(std::size_t number, std::size_t count) {
+  const auto padded = [](std::size_t n) {
+    return std::string(5 - std::min<std::size_t>(concat(n).size(), 5), '0') + concat(n);
+  };
+  return count == 1 ? "model.safetensors"
+                    : concat("model-", padded(number + 1), "-of-", padded(count), ".safetensors");
+}
+
+std::string index_text(const std::vector<std::vector<NamedArray>>& shards, std::int64_t bytes) {
+  nlohmann::json index{{"metadata", {{"total_size", bytes}}}};
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    for (const NamedArray& tensor : shards[i])
+      index["weight_map"][tensor.name] = shard_name(i, shards.size());
+  }
+  const std::string text =
+      index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  require_within(std::ssize(text), limits::kJsonIndexBytes, "bytes in a JSON index");
+  return text;
+}
+
+/// The model's files other than its weights, and the weights that they were published with.
+struct Model {
+  Companions companions;
+  Shapes reference;
+};
+
+/// From --config-from; or else from a source that is a model's folder; or else those that an
+/// earlier conversion has put at the destination.
+Model find_model(const Export& job, Store& directory, const EarlierFolder& earlier) {
+  const Format format = job.source->manifest().format;
+  Store* given = job.options->companions;
+  if (given != nullptr) {
+    Model model{read_companions(*given), read_reference_shapes(*given)};
+    if (!model.companions.empty()) return model;
+    fail(given->path_of(""),
+         " is no folder with a config or a tokenizer; pass a local folder or a URL that has ",
+         kConfigName, ", as `hf download` makes one");
+  }
+  if (format == Format::Safetensors || format == Format::TorchSave) {
+    Store& source = *job.source->store().parts().front();
+    Companions companions = read_companions(source);
+    if (companions.contains(kConfigName))
+      return {std::move(companions), read_reference_shapes(source)};
+  }
+  Model model;
+  for (const auto& [name, entry] : earlier.files) {
+    if (name == kSafetensorsIndexName) continue;
+    model.companions[name] = {read_file(directory, name, limits::kCompanionBytes).value_or(""),
+                              directory.mode(name)};
+  }
+  return model;
+}
+
+/// Checks the tensors against the config, and makes that agree with them. Returns whether an output
+/// layer that is tied may be left out.
+bool settle_config(const Export& job, Store& directory, const std::vector<NamedArray>& tensors,
+                   Model& model) {
+  Shapes shapes;
+  for (const auto& [name, array] : tensors) shapes[name] = job.shape_of(array);
+  require_real_weights(job, shapes);
+  const auto copied = model.companions.find(kConfigName);
+  std::optional<std::string> config =
+      copied == model.companions.end() ? read_file(directory, kConfigName, limits::kCompanionBytes)
+                                       : copied->second.contents;
+  if (!config) {
+    job.result->warnings.emplace_back(
+        "from_pretrained also needs config.json; pass the model's folder with --config-from");
+    return true;
+  }
+  require_whole_model(job, shapes, *config, model.reference);
+  const std::vector<std::string> changed =
+      make_config_agree(job, tensors, model.reference, *config);
+  if (copied != model.companions.end()) {
+    copied->second.contents = *config;
+  } else if (!changed.empty()) {
+    fail(directory.path_of(kConfigName), " disagrees with the tensors in ", short_list(changed),
+         ", and convert does not change a file that it did not write; correct it, or move it to ",
+         "another folder and pass that with --config-from");
+  }
+  return may_tie_embeddings(*config);
+}
+
+/// Takes out of `companions` those that the destination has already. Returns what the new weights
+/// record as convert's own, which are not those that somebody else had put there.
+FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder& earlier,
+                        Companions& companions) {
+  FileRecord record;
+  for (auto one = companions.begin(); one != companions.end();) {
+    const auto& [name, companion] = *one;
+    job.result->files.push_back(name);
+    const auto present = read_file(directory, name, limits::kCompanionBytes + 1);
+    const bool is_own = earlier.files.contains(name) || (!present && !directory.is_link(name));
+    if (!is_own && present != companion.contents) fail_for_strangers_file(directory.path_of(name));
+    if (is_own) record[name] = record_entry(companion.contents);
+    one = present == companion.contents ? companions.erase(one) : std::next(one);
+  }
+  return record;
+}
+
+/// The index comes first, so that no old set looks whole while it goes. The weights come last, as
+/// they vouch for the rest.
+std::vector<std::string> list_obsolete(const EarlierFolder& earlier, const FileRecord& record) {
+  std::vector<std::string> names;
+  if (earlier.files.contains(kSafetensorsIndexName)) names.emplace_back(kSafetensorsIndexName);
+  for (const auto& [name, entry] : earlier.files) {
+    const bool stays = record.contains(name) && record.at(name) == entry;
+    if (!stays && name != kSafetensorsIndexName) names.push_back(name);
+  }
+  names.insert(names.end(), earlier.weights.begin(), earlier.weights.end());
+  return names;
+}
+
+}  // namespace
+
+void export_safetensors_folder(const Export& job, Store& directory) {
+  std::vector<NamedArray> tensors = list_tensors(job);
+  EarlierFolder earlier = check_folder_destination(job, directory);
+  Model model;
+  Aliases aliases;
+  if (job.options->target == Target::HuggingFace) {
+    model = find_model(job, directory, earlier);
+    if (settle_config(job, directory, tensors, model)) aliases = drop_tied(tensors);
+  } else if (earlier.files.contains(kConfigName)) {
+    fail_for_strangers_file("a Hugging Face model in " + directory.path_of(""));
+  }
+  FileRecord record = skip_present(job, directory, earlier, model.companions);
+  const auto shards = cut_into_shards(job, tensors);
+  const std::string index = index_text(shards, announce_tensors(job, tensors));
+  record[kSafetensorsIndexName] = record_entry(index);
+
+  Output output = job.output(
+      directory, list_obsolete(earlier, record),
+      mode_for_tensors(job, directory, earlier.weights.empty() ? "" : earlier.weights.front()));
+  for (const auto& [name, companion] : model.companions) {
+    const FileMode mode{.exact = companion.mode,
+                        .mask = directory.mode(name).value_or(FileMode{}.mask)};
+    output.write(name, companion.contents, mode);
+  }
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const std::string& name = job.result->files.emplace_back(shard_name(i, shards.size()));
+    write_safetensors(job, output, {name, shards[i], aliases, record});
+  }
+  output.write(job.result->files.emplace_back(kSafetensorsIndexName), index);
+  output.publish();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,144 @@
+// Verifying a folder: its checkpoint, and every other one that lies in it.
+#include <algorithm>
+
+#include "base/contains.h"
+#include "engine/directory.h"
+#include "engine/store_scope.h"
+#include "foreign/file_kind.h"
+#include "foreign/model_folder.h"
+#include "store/subdirectory.h"
+#include "tools/joined_store.h"
+#include "tools/keys.h"
+#include "tools/verify.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// One file within a Store, as a Store whose root is that file.
+class OneFile final : public Subdirectory {
+ public:
+  using Subdirectory::Subdirectory;
+
+  std::optional<Names> list(const std::string& /*directory*/) override {
+    fail_for_file(path_of(""));
+  }
+};
+
+/// Nothing for a file, and for a folder that is closed to this user.
+std::optional<Listing> list_folder(Store& store) {
+  Listing listing;
+  succeeds([&] { listing = list_checkpoint(store); });
+  PollScope::poll();
+  return listing.exists ? std::optional(listing) : std::nullopt;
+}
+
+/// A name that ends in .bin says little, so the file's first bytes decide.
+bool is_worth_checking(Store& folder, const std::string& name) {
+  if (is_checkpoint_file(name)) return true;
+  if (!name.ends_with(".bin") || name.starts_with("._")) return false;
+  return succeeds([&] { kind_of_file(read_file(folder, name, kFileKindBytes).value_or("")); });
+}
+
+class FolderVerifier {
+ public:
+  FolderVerifier(const ToolContext& context, bool requires_finite, Verification& out)
+      : context_(context), requires_finite_(requires_finite), out_(&out) {}
+
+  /// `done` are the files in the folder that have been checked already.
+  void check_contents(Store& folder, const Listing& listing, const std::string& prefix,
+                      const Names& done, int depth) {
+    for (const std::string& name : listing.others) {
+      if (name.starts_with('.') || contains(done, name)) continue;
+      Subdirectory directory(folder, name);
+      if (const auto inside = list_folder(directory)) {
+        // A run's steps are verified one at a time, and a link leads out of the folder.
+        const bool is_step = name.starts_with("step-") && is_step_name(name);
+        if (depth < limits::kSearchDepth && !is_step && !folder.is_link(name)) {
+          check_subfolder(directory, *inside, prefix + name + "/", depth + 1);
+        }
+      } else if (is_worth_checking(folder, name)) {
+        OneFile file(folder, name);
+        check(file, prefix + name);
+      }
+    }
+  }
+
+ private:
+  void check_subfolder(Store& folder, const Listing& listing, const std::string& prefix,
+                       int depth) {
+    const bool has_checkpoint = !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
+                                !listing.stock_data.empty();
+    const Names done = has_checkpoint || !standard_model_file(listing.others).empty()
+                           ? check(folder, prefix)
+                           : Names{};
+    check_contents(folder, listing, prefix, done, depth);
+  }
+
+  /// Adds what it finds to the result, and returns the names of the checkpoint's files.
+  Names check(Store& store, const std::string& name) {
+    Names files;
+    Verification found;
+    try {
+      found = verify_one(context_, {&store}, requires_finite_, /*may_be_partial=*/true, files);
+    } catch (const Error& error) {  // such as TorchScript, or a bare pickle
+      context_.session->poll()();
+      if (error.cause() != Cause::NotDownloaded) {
+        out_->unverifiable.push_back(concat(name, " could not be checked: ", error.what(), "."));
+        return files;
+      }
+      found.problems.push_back({Verification::Problem::Kind::Missing, error.what()});
+    }
+    out_->also_checked.push_back(name);
+    out_->checked_bytes += found.checked_bytes;
+    out_->unchecked_bytes += found.unchecked_bytes;
+    for (Verification::Problem& problem : found.problems) {
+      if (!problem.file.starts_with(store.path_of(""))) problem.file = store.path_of(problem.file);
+      out_->problems.push_back(std::move(problem));
+    }
+    for (std::string& note : found.unverifiable) {
+      if (!contains(out_->unverifiable, note)) out_->unverifiable.push_back(std::move(note));
+    }
+    return files;
+  }
+
+  ToolContext context_;
+  bool requires_finite_;
+  Verification* out_;
+};
+
+}  // namespace
+
+Verification verify(const ToolContext& context, const Stores& parts, bool requires_finite) {
+  // All that the folder holds is checked, so there is no need to choose between kinds.
+  ToolContext lenient = context;
+  if (lenient.prefer == Prefer::Neither) lenient.prefer = Prefer::Checkpoint;
+  JoinedStore folder(parts);
+  const StoreScope scope(*context.session, folder);
+  const std::optional<Listing> listing = list_folder(folder);
+  Names done;
+  Verification out;
+  std::optional<Error> lack;
+  try {
+    out = verify_one(lenient, parts, requires_finite, /*may_be_partial=*/false, done);
+  } catch (const Error& error) {
+    // A folder with no one model, such as one of torch.save files, still has files to check.
+    const bool has_own =
+        listing && (!listing->manifest_ids.empty() || !listing->dcp_indexes.empty());
+    if (!listing || has_own || error.cause() != Cause::NoCheckpoint ||
+        std::ranges::none_of(listing->others, is_checkpoint_file)) {
+      throw;
+    }
+    lack = error;
+  }
+  if (!listing) return out;
+  if (!out.format && !lack) {  // its trouble is told already
+    std::ranges::copy_if(listing->others, std::back_inserter(done), is_model_file);
+  }
+  FolderVerifier(lenient, requires_finite, out).check_contents(folder, *listing, "", done, 0);
+  if (lack && out.also_checked.empty()) throw Error(*lack);
+  return out;
+}
+
+}  // namespace shardkeep
