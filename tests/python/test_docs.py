@@ -30,6 +30,16 @@ def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
     assert first["model"].weight.tolist() == second["model"].weight.tolist()
 
 
+def test_the_rollback_and_the_evaluator(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [one.metric for one in run_examples("history.md")["evaluator"].history()] == [
+        4,
+        10,
+        None,
+        None,
+    ]
+
+
 def test_the_fragments_for_an_exact_resume_and_a_partial_load(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = torch.nn.ModuleDict({"body": torch.nn.Linear(2, 2), "head": torch.nn.Linear(2, 1)})
