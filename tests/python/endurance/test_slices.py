@@ -10,7 +10,11 @@ import pytest
 
 @pytest.mark.parametrize(
     ("command", "verdict"),
-    [("kills.py disk 12", "12 kills on disk: none"), ("soak.py 80", "80 saves: nothing")],
+    [
+        ("kills.py disk 12", "12 kills on disk: none"),
+        ("soak.py 80", "80 saves: nothing"),
+        ("rollbacks.py 3", "3 disturbances: the weights are equal"),
+    ],
 )
 def test_a_slice(command, verdict):
     printed = subprocess.check_output(

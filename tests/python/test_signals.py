@@ -1,0 +1,159 @@
+"""SIGTERM saves the step where that can be done, and ends the process in any case."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+import torch.distributed as dist
+
+from shardkeep import CheckpointError, Manager
+from support.loader_job import Job
+from support.tools import python
+
+
+def start(code, *arguments):
+    """Returns once the process has printed a line."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    assert process.stdout.readline()
+    return process
+
+
+@pytest.mark.parametrize(
+    ("target", "method"),
+    [("torchrun", "fork"), ("groups", "spawn"), ("every_process", "forkserver")],
+)
+def test_a_job_with_loader_workers_saves_its_step_and_leaves_no_process(path, target, method):
+    with Job(path, method=method) as job:
+        job.wait_for_training()
+        getattr(job, f"signal_{target}")(signal.SIGTERM)
+        job.wait_for_end()
+        assert Manager(path).latest_step() == job.last("stopped") == job.last("trained"), (
+            job.output.read_text()
+        )
+
+
+WORKERS_FIRST = """
+    import sys, time, shardkeep, torch
+
+    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
+    next(batches)
+    with shardkeep.Manager(sys.argv[1], every=10**7, signals=eval(sys.argv[2])) as manager:
+        for step, batch in enumerate(batches, 1):
+            manager.save(step, step)
+            if step == 1:
+                print("training", flush=True)
+            if manager.should_stop:
+                print([int(next(batches)) for _ in range(20)][-1] - step)
+                break
+"""
+
+
+@pytest.mark.every_torch
+def test_workers_that_started_before_the_manager_work_on_too(path):
+    with start(WORKERS_FIRST, path, [15]) as job:
+        os.killpg(job.pid, signal.SIGTERM)
+        assert (job.stdout.read(), job.wait()) == ("20\n", 0)
+    assert len(Manager(path).steps()) == 1
+
+
+def test_workers_end_with_a_trainer_that_does_not_catch_the_signal(path):
+    with start(WORKERS_FIRST, path, []) as job:
+        os.killpg(job.pid, signal.SIGTERM)
+        job.communicate(timeout=60)  # until all that have its pipe are gone
+    assert job.returncode == -signal.SIGTERM
+
+
+def test_a_process_that_only_reads_ends_and_one_that_also_trains_saves(path):
+    code = """
+        import sys, time, shardkeep
+        with shardkeep.Manager(sys.argv[1] + "/teacher") as reader:
+            with shardkeep.Manager(sys.argv[1], every=100) as trainer:
+                if sys.argv[2] == "trains":
+                    trainer.save(1, 1)
+                print("up", flush=True)
+                time.sleep(7 if sys.argv[2] == "trains" else 600)  # longer than a reader gets
+                trainer.save(2, 2)
+    """
+    with start(code, path, "reads") as reader, start(code, path, "trains") as trainer:
+        for process in (reader, trainer):
+            process.terminate()
+        assert reader.wait(60) == -signal.SIGTERM
+        trainer.wait(60)
+    assert Manager(path).steps() == [2]
+
+
+@pytest.mark.parametrize("survivor", ["computes", "saves"])
+def test_a_rank_whose_peer_has_died_ends(ranks, path, survivor):
+    def work(rank):
+        with Manager(path, every=100) as manager:
+            manager.save(1, 1)
+            dist.barrier()
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGTERM)
+            if survivor == "saves":
+                with pytest.raises(CheckpointError, match="rank 1 has died"):
+                    manager.save(2, 2)
+                path.with_name("raised").touch()
+            time.sleep(600)  # as in a collective that never returns
+
+    assert [outcome.error for outcome in ranks.attempt(2, work)] == ["died"] * 2
+    assert path.with_name("raised").exists() == (survivor == "saves")
+
+
+def test_the_last_step_is_saved_in_the_foreground_and_without_a_snapshot(path):
+    code = """
+        import os, re, sys, threading, numpy as np, shardkeep
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        state = np.ones(1 << 28, np.uint8)
+        with shardkeep.Manager(sys.argv[1], every=100, memory=1 << 24) as manager:
+            threading.Thread.start = None
+            os.kill(os.getpid(), 15)
+            before = peak()
+            assert manager.save(1, state).done() and manager.should_stop
+            print(peak() - before < 128)
+    """
+    assert python(code, path) == "True\n"
+
+
+def test_saves_in_a_signal_handler_work_or_raise_at_whatever_moment_it_runs(path):
+    code = """
+        import collections, logging, os, random, signal, sys, shardkeep
+
+        logging.basicConfig(level=logging.INFO, filename=os.devnull)
+        root, outcomes = sys.argv[1], collections.Counter()
+        manager = shardkeep.Manager(root + "/run", keep=1)
+
+        def handler(*_):
+            for save in (
+                lambda: shardkeep.save(root + "/emergency", 1),
+                lambda: shardkeep.async_save(root + "/emergency", 2).result(),
+                lambda: manager.save(step, step).result(),
+            ):
+                try:
+                    save()
+                    outcomes["saved"] += 1
+                except shardkeep.CheckpointError as error:
+                    assert "signal handler" in str(error), error
+                    outcomes["refused"] += 1
+            if outcomes.total() < 600:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
+
+        random.seed(0)
+        step = 0
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        while outcomes.total() < 600:
+            shardkeep.async_save(root + "/plain", step)
+            logging.info("step %d", step := step + 1)
+            manager.save(step, step)
+        manager.close()
+        print(sorted(outcomes), shardkeep.load(root + "/run") == step)
+    """
+    assert python(code, path) == "['refused', 'saved'] True\n"
