@@ -144,7 +144,11 @@ void bind_options(const nb::module_& module) {
           "__init__",
           [](Follower* self, std::optional<std::int64_t> after, std::optional<double> patience,
              bool falls_back) { new (self) Follower{after, from_seconds(patience), falls_back}; },
-          nb::kw_only(), "after"_a.none(), "patience"_a.none(), "falls_back"_a);
+          nb::kw_only(), "after"_a.none(), "patience"_a.none(), "falls_back"_a)
+      .def_prop_ro("pause", [](const Follower& self) -> std::optional<double> {
+        if (!self.pause) return std::nullopt;
+        return std::chrono::duration<double>(*self.pause).count();
+      });
 }
 
 void bind_results(const nb::module_& module) {

@@ -1,6 +1,7 @@
 #include "shardkeep/manager.h"
 
 #include <array>
+#include <iostream>
 #include <mutex>
 
 #include "collective.h"
@@ -30,6 +31,7 @@ class HostStager final : public Stager {
 /// What the saves of one manager share.
 struct Background {
   SaveOptions options;
+  std::function<void(const std::string&)> log_failure;
   HostStager stager = {};
   std::mutex mutex = {};  // for the warnings
   std::vector<std::string> warnings = {};
@@ -59,8 +61,18 @@ class TensorsSave final : public SaveJob {
     background_->thread->start(std::move(work));
   }
   void finish_snapshot() override { save_->finish_snapshot(); }
-  void end(const SaveOutcome& outcome) override { background_->warn(outcome.warnings); }
-  void report() override {}
+  void end(const SaveOutcome& outcome) override {
+    background_->warn(outcome.warnings);
+    if (outcome.failure) failure_ = concat("a background save failed: ", outcome.failure->what());
+  }
+  void report() override {
+    if (failure_.empty()) return;
+    if (background_->log_failure) {
+      background_->log_failure(failure_);
+    } else {
+      std::cerr << "shardkeep: " + failure_ + "\n";
+    }
+  }
   /// The manager's own methods are the only way to hear of it.
   bool take_unseen_failure() override { return true; }
 
@@ -68,6 +80,7 @@ class TensorsSave final : public SaveJob {
   Background* background_;
   const Tensors* tensors_;
   std::optional<double> metric_;
+  std::string failure_;
   State state_;
   std::unique_ptr<Save> save_;
 };
@@ -119,10 +132,11 @@ struct CheckpointManager::Parts {
 
 CheckpointManager::CheckpointManager(const std::filesystem::path& root, const RunOptions& options,
                                      const Rank& rank)
-    : parts_(new Parts{.rank = rank,
-                       .options = options.options,
-                       .background = {{.memory = options.options.memory,
-                                       .plans = std::make_shared<PlanCache>()}}}) {
+    : parts_(new Parts{
+          .rank = rank,
+          .options = options.options,
+          .background = {{.memory = options.options.memory, .plans = std::make_shared<PlanCache>()},
+                         options.log_failure}}) {
   Collective::run(
       "open a manager on", root, rank, options.options, [&](Session& session, Store& store) {
         parts_->manager = std::make_shared<Manager>(session, Collective::group_of(rank),

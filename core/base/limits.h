@@ -147,7 +147,7 @@ inline constexpr std::chrono::seconds kFollowInterval{5};  // between two listin
 inline constexpr std::chrono::milliseconds kWatchdogTick{20};
 inline constexpr std::chrono::seconds kReaderGrace{5};  // to show that it trains, by a first step
 inline constexpr std::chrono::seconds kHeartbeatInterval{1};
-inline constexpr std::chrono::seconds kLongestSilence{20};  // of a rank that is still alive
+inline constexpr int kSilentLooks = 20;  // for a machine's heartbeat, before it counts as dead
 
 // Control messages and waits.
 inline constexpr std::size_t kControlValueBytes = 3 * kMiB;  // torch's store hangs up at 8 MiB

@@ -31,7 +31,7 @@ Manager::Manager(Session& session, Group& group, ManagerOptions options)
       schedule_(session, channels_.front(), options_.schedule),
       queue_(*clock_),
       writer_(options_.style, options_.retention, options_.ranking) {
-  if (!options_.schedule.signals.empty()) neighbour_ = Watchdog::find_neighbour(session);
+  if (!options_.schedule.signals.empty()) neighbours_ = Watchdog::find_neighbours(session);
   writer_.scan(session, *options_.open_store(""));
   writer_.accept_history();
   publish_history();
@@ -182,7 +182,6 @@ std::optional<SaveOutcome> Manager::save(std::int64_t step, const SaveRequest& r
   });
   if (is_last) {
     schedule_.note_stop();
-    if (watchdog_) watchdog_->note_stop();
     should_stop_ = true;
   }
   return so_far;
@@ -196,6 +195,7 @@ SaveOutcome Manager::write(Session& session, Store& root, std::int64_t step,
 }
 
 void Manager::await_all_saves() {
+  if (caller_ == std::this_thread::get_id() && queue_.is_launching()) Turn::fail_for_nested_call();
   sleep_until(*clock_, [&] {
     if (queue_.pending() == 0) return true;
     options_.session.interrupt();
@@ -259,7 +259,7 @@ History Manager::history(bool is_fresh) {
 void Manager::watch_signals() {
   if (watchdog_ || options_.schedule.signals.empty()) return;
   schedule_.watch();
-  watchdog_ = std::make_shared<Watchdog>(channels_.front(), options_.schedule.signals, neighbour_);
+  watchdog_ = std::make_shared<Watchdog>(channels_.front(), options_.schedule.signals, neighbours_);
 }
 
 int Manager::stop_watching() {

@@ -66,8 +66,14 @@ struct Follower {
   /// How long to wait for each new step. Without it, for ever.
   std::optional<Clock::Duration> patience = {};
   bool falls_back = false;
+
+  // The manager sets these.
   /// The number and the time of each step that it has had.
   std::set<std::pair<std::int64_t, std::int64_t>> seen = {};
+  std::optional<Clock::Duration> waiting_since = {};
+  /// If there was no step: how long to sleep before asking again; nothing once patience has run
+  /// out.
+  std::optional<Clock::Duration> pause = {};
 };
 
 struct Restored {
@@ -99,8 +105,8 @@ class Manager : public std::enable_shared_from_this<Manager> {
 
   /// Nothing for a new run. If retention deletes the step meanwhile, it chooses again.
   std::optional<Restored> restore(const RestoreRequest& request, const StepLoader& load);
-  /// Waits for the lowest live step that `follower` has not had, and loads it. Nothing if none has
-  /// come in time.
+  /// Loads the lowest live step that `follower` has not had, if there is one. The caller does the
+  /// waiting, so that the manager is free meanwhile.
   std::optional<Restored> follow(Follower& follower, const StepLoader& load);
 
   /// A pinned step is never deleted or replaced.
@@ -161,7 +167,7 @@ class Manager : public std::enable_shared_from_this<Manager> {
   /// The first is for the manager's own calls. With several pending saves, each has another.
   std::deque<Channel> channels_;
   Schedule schedule_;
-  std::optional<Watchdog::Neighbour> neighbour_;
+  Watchdog::Neighbours neighbours_;
   std::shared_ptr<Watchdog> watchdog_;
   SaveQueue queue_;
   /// Used by one call at a time: a pending save's, or else the caller's.

@@ -140,7 +140,8 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
 
 std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& load) {
   const Turn turn(*this);
-  const Clock::Duration start = clock_->now();
+  const Clock::Duration start = follower.waiting_since.value_or(clock_->now());
+  follower.waiting_since.reset();
   for (;;) {
     bool is_out_of_patience = false;
     call_on_root("list the steps in", [&](Session& session, Store& root) {
@@ -155,14 +156,13 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
              !follower.seen.contains({step.number, step.time});
     });
     if (next == now.steps.end()) {
-      if (is_out_of_patience) return std::nullopt;
       // A fixed share of the wait so far, so that a run which saves rarely is rarely listed.
-      const auto pause = std::clamp<Clock::Duration>(
+      const auto share = std::clamp<Clock::Duration>(
           (clock_->now() - start) / 8, limits::kPollInterval, limits::kFollowInterval);
-      const Clock::Duration end = clock_->now() + std::min(pause, options_.session.timeout / 4);
-      for (; clock_->now() < end; options_.session.interrupt())
-        clock_->sleep(limits::kPollInterval);
-      continue;
+      follower.pause = std::min(share, options_.session.timeout / 4);
+      follower.waiting_since = start;
+      if (is_out_of_patience) follower.pause = follower.waiting_since = std::nullopt;
+      return std::nullopt;
     }
     Restored restored;
     std::string complaint;

@@ -88,7 +88,8 @@ void run_stage(Session& session, bool is_owner, std::vector<Step>& steps, std::s
 }  // namespace
 
 /// Finds out whether this rank owns a directory. If it does, returns the listing of that.
-std::optional<RootListing> RunRoot::claim_directory(Session& session, Store& root) {
+std::optional<RootListing> RunRoot::claim_directory(Session& session, Store& root,
+                                                    bool precedes_change) {
   std::optional<RootListing> listing;
   if (session.rank() == 0) listing = RootListing::of(root, style_);
   if (session.size() == 1) return listing;
@@ -103,13 +104,13 @@ std::optional<RootListing> RunRoot::claim_directory(Session& session, Store& roo
   if (session.rank() == 0 || !is_leader || follows_rank_0_) return listing;
 
   // Each host leads its own ranks, as it may have a directory of its own. It has rank 0's if it
-  // lists the same names, and those include an index, whose name is drawn for one directory, or the
-  // storage is one that hosts share.
+  // lists the same names on storage that hosts share. Elsewhere, an index of the same name shows
+  // that it has rank 0's or a copy of that, which is as good for reading.
   listing = RootListing::of(root, style_);
-  const Store::Traits traits = root.traits();
-  const bool is_shared = traits.is_remote || traits.is_on_network || !listing->index_ids.empty();
-  follows_rank_0_ = is_shared && !listing->steps.empty() && digest_of(*listing) == digest;
-  return follows_rank_0_ ? std::nullopt : listing;
+  if (listing->steps.empty() || digest_of(*listing) != digest) return listing;
+  follows_rank_0_ = root.traits().is_remote || root.traits().is_on_network;
+  return follows_rank_0_ || (!listing->index_ids.empty() && !precedes_change) ? std::nullopt
+                                                                              : listing;
 }
 
 void RunRoot::scan(Session& session, Store& root, const ScanOptions& options) {
@@ -117,7 +118,7 @@ void RunRoot::scan(Session& session, Store& root, const ScanOptions& options) {
   session.enter("finding the steps");
   std::optional<RootListing> listing;
   if (!options.is_owner) {
-    listing = claim_directory(session, root);
+    listing = claim_directory(session, root, options.precedes_change);
   } else {
     follows_rank_0_ = !*options.is_owner;
     if (*options.is_owner) listing = RootListing::of(root, style_);

@@ -21,6 +21,8 @@ class RunRoot {
   struct ScanOptions {
     /// A step that must be looked at, whatever the index says of it.
     std::optional<std::int64_t> focus = {};
+    /// Whether the root is about to be changed, which must reach every copy of it.
+    bool precedes_change = false;
     /// Whether this rank owns a directory, if a commit has just shown that. All pass it, or none.
     std::optional<bool> is_owner = {};
   };
@@ -63,7 +65,7 @@ class RunRoot {
   void tidy(Session& session, Store& root);
 
  private:
-  std::optional<RootListing> claim_directory(Session& session, Store& root);
+  std::optional<RootListing> claim_directory(Session& session, Store& root, bool precedes_change);
   [[nodiscard]] std::vector<std::string> outdated_notes() const;
 
   StepStyle style_;

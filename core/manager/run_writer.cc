@@ -74,6 +74,15 @@ void require_same_step(Session& session, const StepChoice& choice) {
 
 void RunWriter::scan(Session& session, Store& root, std::optional<std::int64_t> focus) {
   run_.scan(session, root, {.focus = focus});
+  require_same_ranking();
+}
+
+void RunWriter::scan_to_change(Session& session, Store& root, std::optional<std::int64_t> focus) {
+  run_.scan(session, root, {.focus = focus, .precedes_change = true});
+  require_same_ranking();
+}
+
+void RunWriter::require_same_ranking() const {
   const Ranking recorded = run_.history().ranking;
   if (is_chosen(ranking_) && is_chosen(recorded) && ranking_ != recorded) {
     fail("the run ranks its metric by best=\"", ranking_name(recorded), "\", and not \"",
@@ -157,8 +166,10 @@ bool RunWriter::note_training(std::int64_t step) {
   if (rollback_ && !rollback_->is_confirmed) {
     const bool is_below_target = step < rollback_->target.number;
     if (is_below_target && step < rollback_->latest) return false;  // a save of it is refused
+    const bool counts_on = step > rollback_->latest ||
+                           (step == rollback_->latest && step > rollback_->target.number + 1);
     // A trainer that loads another step and then counts on from the latest has only had a look.
-    if (is_below_target || (rollback_->was_at_latest && step > rollback_->latest)) {
+    if (is_below_target || (rollback_->was_at_latest && counts_on)) {
       position_ = rollback_->latest;
       rollback_.reset();
     } else {
@@ -195,17 +206,17 @@ void RunWriter::write_restore_notes(Session& session, Store& root) {
   if (rollback_ && rollback_->is_confirmed) rollback_.reset();
   damaged_.clear();
   recovered_.reset();
-  if (has_changed) scan(session, root);
+  if (has_changed) scan_to_change(session, root, std::nullopt);
 }
 
 void RunWriter::record_restore(Session& session, Store& root) {
-  scan(session, root);
+  scan_to_change(session, root, std::nullopt);
   write_restore_notes(session, root);
 }
 
 SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Save& save,
                            std::optional<double> metric) {
-  scan(session, root, step);
+  scan_to_change(session, root, step);
   write_restore_notes(session, root);
   require_savable(run_.history(), style_, step, /*is_fresh=*/true);
   const StepStamp stamp = stamp_for(step, metric);
@@ -218,6 +229,7 @@ SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Sav
   attempted_.insert(step);
   const SaveResult saved = save.write_and_commit(stamp);
   position_ = step;
+  loaded_.erase(step);
   known_saves_[step] = saved.plan->id;
   if (saved.is_keeper && style_ == StepStyle::Xla)
     write_xla_marker(session, root, step, saved.plan->id);
@@ -308,12 +320,12 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
     const Note note{Note::Kind::Pinned, step, run_.next_id(session.clock()), target.record.id};
     return RunRoot::NoteChanges{.added = {note.name()}};
   };
-  scan(session, root, step);
+  scan_to_change(session, root, step);
   static_cast<void>(require_step(root, step));
   if (!(is_pinned ? run_.change_notes(session, root, pin)
                   : run_.change_notes(session, root, unpin)))
     return;
-  scan(session, root, step);
+  scan_to_change(session, root, step);
   if (!is_pinned) return;
 
   // A deleter that looked for pins before this one was written has announced itself by now.
@@ -337,7 +349,7 @@ void RunWriter::require_removable(Store& root, std::int64_t step) const {
 }
 
 void RunWriter::remove(Session& session, Store& root, std::int64_t step) {
-  scan(session, root, step);
+  scan_to_change(session, root, step);
   require_removable(root, step);
   const RunRoot::Removal removal = run_.remove(session, root, [&] { return std::vector{step}; });
   if (!removal.failure.empty()) fail(removal.failure);
@@ -347,7 +359,7 @@ void RunWriter::remove(Session& session, Store& root, std::int64_t step) {
 
 bool RunWriter::set_metric(Session& session, Store& root, std::int64_t step,
                            std::optional<double> metric) {
-  scan(session, root, step);
+  scan_to_change(session, root, step);
   const Step* target = run_.history().find(step);
   const auto loaded = loaded_.find(step);
   if (loaded == loaded_.end()) target = &require_step(root, step);
@@ -369,7 +381,7 @@ bool RunWriter::set_metric(Session& session, Store& root, std::int64_t step,
     }
     return changes;
   });
-  scan(session, root, step);
+  scan_to_change(session, root, step);
   return true;
 }
 

@@ -67,6 +67,8 @@ class RunWriter {
     bool is_confirmed = false;
   };
 
+  void scan_to_change(Session& session, Store& root, std::optional<std::int64_t> focus);
+  void require_same_ranking() const;
   [[nodiscard]] const Step& require_step(Store& root, std::int64_t step) const;
   void require_no_other_manager(std::int64_t above) const;
   void write_restore_notes(Session& session, Store& root);

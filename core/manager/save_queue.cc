@@ -27,7 +27,15 @@ void SaveQueue::push(const std::shared_ptr<SaveJob>& job, Work work) {
     sleep_until(*clock, [&] { return std::ranges::all_of(earlier, has_ended); });
   };
   try {
-    job->launch([job, entry, await_turn, work = std::move(work)] {
+    job->launch([job, entry, await_turn, clock = clock_, work = std::move(work)] {
+      // Ctrl-C can fail a launch whose thread has started. The session is then the caller's to end.
+      sleep_until(*clock, [&] { return entry->launch != Entry::Launch::UnderWay; });
+      if (entry->launch == Entry::Launch::Failed) {
+        job->end({.failure = Error("it was interrupted as it began")});
+        job->take_unseen_failure();
+        job->report();
+        return;
+      }
       const SaveOutcome outcome = work(await_turn);
       await_turn();  // one that failed early ends in its turn too
       job->end(outcome);
@@ -36,9 +44,11 @@ void SaveQueue::push(const std::shared_ptr<SaveJob>& job, Work work) {
       job->report();
     });
   } catch (...) {
+    entry->launch = Entry::Launch::Failed;
     remove(entry);
     throw;
   }
+  entry->launch = Entry::Launch::Done;
 }
 
 SaveQueue::Entries SaveQueue::entries() const {
@@ -55,6 +65,11 @@ void SaveQueue::remove(const std::shared_ptr<Entry>& entry) {
 
 std::size_t SaveQueue::pending() const {
   return std::ranges::count_if(entries(), [](const auto& entry) { return !entry->has_ended; });
+}
+
+bool SaveQueue::is_launching() const {
+  return std::ranges::any_of(
+      entries(), [](const auto& entry) { return entry->launch == Entry::Launch::UnderWay; });
 }
 
 std::optional<Error> SaveQueue::take_unseen_failure() {

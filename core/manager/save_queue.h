@@ -24,12 +24,18 @@ class SaveQueue {
   /// How many have yet to end.
   [[nodiscard]] std::size_t pending() const;
 
+  /// Whether push() is running, so that its save has not begun.
+  [[nodiscard]] bool is_launching() const;
+
   /// The oldest failure that the caller has not heard of.
   std::optional<Error> take_unseen_failure();
 
  private:
   struct Entry {
+    enum class Launch : std::uint8_t { UnderWay, Done, Failed };
+
     int process = 0;
+    std::atomic<Launch> launch = Launch::UnderWay;
     /// Both are set, for a failure, before `has_ended` is.
     std::shared_ptr<SaveJob> failed_job;
     std::optional<Error> failure;

@@ -76,14 +76,15 @@ Schedule::Decision Schedule::claim(std::int64_t turn, std::optional<std::int64_t
 
 void Schedule::note_stop() {
   must_stop_ = false;
-  has_stopped_ = true;
+  if (watch_) SignalWatch::note_answer();
 }
 
 int Schedule::stop_watching() {
   if (const int number = watch_ ? watch_->take() : 0; number != 0) signal_ = number;
+  const bool is_answered = watch_ && watch_->is_answered();
   watch_.reset();
   const int number = std::exchange(signal_, 0);
-  return number != 0 && !has_stopped_ && SignalWatch::is_fatal(number) ? number : 0;
+  return number != 0 && !is_answered && SignalWatch::is_fatal(number) ? number : 0;
 }
 
 void Schedule::note_save() {

@@ -65,7 +65,6 @@ class Schedule {
   int signal_ = 0;  // the last that came to this rank
   bool is_preempted_ = false;
   bool must_stop_ = false;
-  bool has_stopped_ = false;
   std::int64_t turn_ = 0;
   std::int64_t passed_by_all_ = 0;
   std::int64_t erased_ = 0;

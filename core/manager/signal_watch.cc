@@ -21,6 +21,7 @@ struct Slot {
 
 std::array<Slot, NSIG> slots;
 std::mutex slots_mutex;
+std::atomic<std::uint64_t> answers = 0;
 
 bool has_handler(const struct sigaction& action) {
   return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
@@ -63,16 +64,19 @@ void go_in_front(int number) {
 
 }  // namespace
 
-SignalWatch::SignalWatch(std::vector<int> signals) : signals_(std::move(signals)) {
+SignalWatch::SignalWatch(std::vector<int> signals)
+    : signals_(std::move(signals)), process_(::getpid()), earlier_answers_(answers) {
   const std::scoped_lock lock(slots_mutex);
   for (const int number : signals_) {
-    ++slots.at(number).watches;
+    if (slots.at(number).process != process_) slots[number].watches = 0;  // those were the parent's
+    ++slots[number].watches;
     seen_.push_back(slots[number].count);
     go_in_front(number);
   }
 }
 
 SignalWatch::~SignalWatch() {
+  if (::getpid() != process_) return;
   const std::scoped_lock lock(slots_mutex);
   for (const int number : signals_) {
     struct sigaction current{};
@@ -98,6 +102,10 @@ int SignalWatch::take_quietly() {
   }
   return found;
 }
+
+void SignalWatch::note_answer() { ++answers; }
+
+bool SignalWatch::is_answered() const { return answers != earlier_answers_; }
 
 void SignalWatch::act_as_unwatched(int number) {
   const std::scoped_lock lock(slots_mutex);

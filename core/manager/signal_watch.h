@@ -21,6 +21,11 @@ class SignalWatch {
   /// The same, but it leaves the handlers as they are.
   int take_quietly();
 
+  /// Some manager of this process has saved its step in answer to a signal.
+  static void note_answer();
+  /// Whether that has happened since this watch began. The program then ends in its own time.
+  [[nodiscard]] bool is_answered() const;
+
   /// Ends the process by this signal, unless the program had a handler for it or ignored it.
   static void act_as_unwatched(int number);
 
@@ -30,6 +35,8 @@ class SignalWatch {
  private:
   std::vector<int> signals_;
   std::vector<std::uint64_t> seen_;
+  int process_;
+  std::uint64_t earlier_answers_;
 };
 
 }  // namespace shardkeep

@@ -10,10 +10,7 @@ class Manager::Turn {
  public:
   explicit Turn(Manager& manager) : caller_(&manager.caller_) {
     const std::thread::id self = std::this_thread::get_id();
-    if (*caller_ == self) {
-      fail("the manager was called from within one of its own calls, as by a signal handler; pass ",
-           "the signal in signals=, and the manager saves the step itself");
-    }
+    if (*caller_ == self) fail_for_nested_call();
     sleep_until(*manager.clock_, [&] {
       std::thread::id nobody;
       if (caller_->compare_exchange_strong(nobody, self)) return true;
@@ -24,6 +21,11 @@ class Manager::Turn {
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   ~Turn() { *caller_ = std::thread::id(); }
+
+  [[noreturn]] static void fail_for_nested_call() {
+    fail("the manager was called from within one of its own calls, as by a signal handler; pass ",
+         "the signal in signals=, and the manager saves the step itself");
+  }
 
  private:
   std::atomic<std::thread::id>* caller_;

@@ -11,8 +11,12 @@
 namespace shardkeep {
 namespace {
 
-/// How many managers of this process have a training loop. One that only reads leaves it to those.
+/// How many managers have a training loop, and in which process: a forked child has none of its
+/// parent's. A manager that only reads leaves the signal to those.
+std::atomic<int> counted_process = 0;
 std::atomic<int> training_managers = 0;
+
+bool has_training_manager() { return counted_process == ::getpid() && training_managers > 0; }
 
 /// One that has ended and not been waited for still has an entry, in state Z.
 bool is_running(int process) {
@@ -33,26 +37,29 @@ std::string process_namespace() {
 
 }  // namespace
 
-std::optional<Watchdog::Neighbour> Watchdog::find_neighbour(Session& session) {
+Watchdog::Neighbours Watchdog::find_neighbours(Session& session) {
   return session.route(std::pair(process_namespace(), ::getpid()), [](const auto& all) {
-    std::map<std::string, std::vector<int>> by_namespace;
-    for (int rank = 0; rank < std::ssize(all); ++rank)
-      by_namespace[all[rank].first].push_back(rank);
-    by_namespace.erase("");
-    std::vector<std::optional<Neighbour>> neighbours(all.size());
-    for (const auto& [name, ranks] : by_namespace) {
+    std::map<std::string, std::vector<int>> machines;
+    for (int rank = 0; rank < std::ssize(all); ++rank) {
+      machines[all[rank].first.empty() ? std::to_string(rank) : all[rank].first].push_back(rank);
+    }
+    std::vector<Neighbours> neighbours(all.size());
+    int next_machine = machines.rbegin()->second.front();
+    for (const auto& [name, ranks] : machines) {
       for (std::size_t i = 0; i < ranks.size(); ++i) {
         const int next = ranks[(i + 1) % ranks.size()];
-        neighbours[ranks[i]] = {next, all[next].second};
+        neighbours[ranks[i]] = {ranks.front(), next_machine, next,
+                                ranks.size() > 1 ? all[next].second : 0};
       }
+      next_machine = ranks.front();
     }
     return neighbours;
   });
 }
 
-Watchdog::Watchdog(Group& group, std::vector<int> signals, std::optional<Neighbour> neighbour)
+Watchdog::Watchdog(Group& group, std::vector<int> signals, const Neighbours& neighbours)
     : group_(&group),
-      neighbour_(neighbour),
+      neighbours_(neighbours),
       process_(::getpid()),
       watch_(std::move(signals)),
       thread_(Threads::current().make_crew()) {
@@ -60,15 +67,19 @@ Watchdog::Watchdog(Group& group, std::vector<int> signals, std::optional<Neighbo
 }
 
 Watchdog::~Watchdog() {
+  if (::getpid() != process_) {  // a forked child has a copy of the object, and no thread to join
+    static_cast<void>(thread_.release());  // NOLINT(bugprone-unused-return-value)
+    return;
+  }
   is_closing_ = true;
+  thread_.reset();
   if (is_training_) --training_managers;
-  // A forked child has a copy of the object, and no thread to join.
-  // NOLINTNEXTLINE(bugprone-unused-return-value)
-  if (::getpid() != process_) static_cast<void>(thread_.release());
 }
 
 void Watchdog::note_training() {
-  if (!is_training_.exchange(true)) ++training_managers;
+  if (is_training_.exchange(true)) return;
+  if (counted_process.exchange(process_) != process_) training_managers = 0;
+  ++training_managers;
 }
 
 void Watchdog::require_peers() const {
@@ -82,67 +93,69 @@ void Watchdog::require_peers() const {
 void Watchdog::run() {
   Clock& clock = Clock::system();
   next_look_ = clock.now() + limits::kHeartbeatInterval;
-  while (!is_closing_) {
-    clock.sleep(limits::kWatchdogTick);
+  for (; !is_closing_; clock.sleep(limits::kWatchdogTick)) {
+    take_signal();
+    if (group_->size() > 1 && dead_rank_ == kNobody && clock.now() >= next_look_) follow_peers();
     const Time now = clock.now();
-    if (const int number = watch_.take_quietly(); number != 0 && signal_ == 0) {
-      signal_ = number;
-      signalled_at_ = now;
-    }
-    if (group_->size() > 1 && dead_rank_ == kNobody && now >= next_look_) follow_peers(now);
-    const bool is_alarmed = is_alarmed_ || signal_ != 0;
-    if (is_alarmed && dead_rank_ != kNobody && now - dead_since_ > limits::kGrace) {
-      lost_rank_ = dead_rank_;
-    }
-    if (signal_ != 0 && !has_stopped_) end_process_if_hopeless(now);
+    if (dead_rank_ != kNobody && now - dead_since_ > limits::kGrace) lost_rank_ = dead_rank_;
+    if (signal_ != 0 && !is_closing_ && !watch_.is_answered()) end_process_if_hopeless(now);
   }
 }
 
-void Watchdog::end_process_if_hopeless(Time now) {
-  const bool only_reads = training_managers == 0 && now - signalled_at_ > limits::kReaderGrace;
+void Watchdog::take_signal() {
+  const int number = watch_.take_quietly();
+  if (number == 0 || signal_ != 0) return;
+  signal_ = number;
+  signalled_at_ = next_look_ = Clock::system().now();
+}
+
+void Watchdog::end_process_if_hopeless(Time now) const {
+  const bool only_reads = !has_training_manager() && now - signalled_at_ > limits::kReaderGrace;
   // A call that waits for the dead rank has had time to fail with its name.
   const bool is_stranded =
       dead_rank_ != kNobody && now - std::max(dead_since_, signalled_at_) > 2 * limits::kGrace;
   if (only_reads || is_stranded) SignalWatch::act_as_unwatched(signal_);
 }
 
-void Watchdog::follow_peers(Time now) {
-  Clock& clock = Clock::system();
-  const Time interval =
+void Watchdog::follow_peers() {
+  Time pause =
       std::max<Time>(limits::kHeartbeatInterval, 10 * limits::kStoreTimePerLook * group_->size());
-  const Poll poll = [&] {
+  const Poll poll = [this, polls = 0]() mutable {
     if (is_closing_) fail("the manager is closed");
-    if (signal_ != 0 && clock.now() - now > limits::kLongestSilence) fail("the store is silent");
-    if (const int number = watch_.take_quietly(); number != 0 && signal_ == 0) {
-      signal_ = number;
-      signalled_at_ = now = clock.now();
-    }
+    take_signal();
+    constexpr auto kMostPolls =
+        limits::kSilentLooks * limits::kHeartbeatInterval / limits::kPollInterval / 2;
+    if (signal_ != 0 && ++polls > kMostPolls) fail("the rendezvous store is silent");
   };
   try {
     if (!is_alarmed_) {
       if (signal_ != 0) group_->set({{"alarm", "signalled"}}, poll);
       is_alarmed_ = group_->get({"alarm"}, poll).front().has_value();
-      last_heartbeat_at_ = now;
     }
-    if (is_alarmed_) dead_rank_ = find_dead_rank(now, poll);
+    if (is_alarmed_) dead_rank_ = find_dead_rank(poll);
+    failed_looks_ = 0;
   } catch (const std::exception&) {
-    dead_rank_ = 0;  // it normally hosts the store
+    if (signal_ == 0 && !is_alarmed_) {
+      pause *= limits::kSilentLooks;  // nothing hangs on it yet
+    } else if (++failed_looks_ > 1) {
+      dead_rank_ = 0;  // it normally hosts the store
+    }
   }
-  dead_since_ = clock.now();
-  next_look_ = clock.now() + interval;
+  dead_since_ = Clock::system().now();
+  next_look_ = dead_since_ + pause;
 }
 
-int Watchdog::find_dead_rank(Time now, const Poll& poll) {
-  const auto heartbeat_key = [](int rank) { return concat("heartbeat/", rank); };
-  const int next = (group_->rank() + 1) % group_->size();
-  group_->set({{heartbeat_key(group_->rank()), concat("at ", now.count())}}, poll);
-  const Group::Values found = group_->get({heartbeat_key(next), "dead"}, poll);
+int Watchdog::find_dead_rank(const Poll& poll) {
+  const auto heartbeat_key = [](int machine) { return concat("heartbeat/", machine); };
+  const std::string own = concat("rank ", group_->rank(), " at ", Clock::system().now().count());
+  group_->set({{heartbeat_key(neighbours_.machine), own}}, poll);
+  const Group::Values found = group_->get({heartbeat_key(neighbours_.next_machine), "dead"}, poll);
   if (const auto& dead = found.back()) return wire::decode<std::pair<bool, int>>(*dead).second;
 
   const std::string heartbeat = found.front().value_or("");
-  if (std::exchange(last_heartbeat_, heartbeat) != heartbeat) last_heartbeat_at_ = now;
-  int dead = now - last_heartbeat_at_ > limits::kLongestSilence ? next : kNobody;
-  if (neighbour_ && !is_running(neighbour_->process)) dead = neighbour_->rank;
+  silent_looks_ = std::exchange(last_heartbeat_, heartbeat) == heartbeat ? silent_looks_ + 1 : 0;
+  int dead = silent_looks_ > limits::kSilentLooks ? neighbours_.next_machine : kNobody;
+  if (neighbours_.process != 0 && !is_running(neighbours_.process)) dead = neighbours_.rank;
   if (dead != kNobody) group_->set({{"dead", wire::encode(std::pair(true, dead))}}, poll);
   return dead;
 }

@@ -6,7 +6,6 @@
 
 #include <atomic>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,30 +15,34 @@
 
 namespace shardkeep {
 
-/// It runs a thread of its own. Once any rank has a signal, every rank's watchdog posts heartbeats
-/// and follows those of the next rank, so a slow step or save is never taken for a dead peer.
+/// It runs a thread of its own. Once any rank has a signal, every rank's watchdog checks that the
+/// next process on its machine still runs, and that the next machine still posts heartbeats. So a
+/// slow step or save is not taken for a dead peer.
 class Watchdog {
  public:
-  /// The next rank on this rank's machine, whose death shows at once.
-  struct Neighbour {
+  /// Whom one rank watches. A machine goes by its lowest rank.
+  struct Neighbours {
+    int machine = 0;
+    int next_machine = 0;
+    /// The next rank on this machine, and its process; 0 if that is not known.
     int rank = 0;
     int process = 0;
 
-    static auto fields(auto& self) { return std::tie(self.rank, self.process); }
+    static auto fields(auto& self) {
+      return std::tie(self.machine, self.next_machine, self.rank, self.process);
+    }
   };
   /// Collective.
-  static std::optional<Neighbour> find_neighbour(Session& session);
+  static Neighbours find_neighbours(Session& session);
 
   /// `group` must outlive it, and have no keys but those of this manager.
-  Watchdog(Group& group, std::vector<int> signals, std::optional<Neighbour> neighbour);
+  Watchdog(Group& group, std::vector<int> signals, const Neighbours& neighbours);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
   /// The process has a training loop, which will answer a signal.
   void note_training();
-  /// The step that answers the signal is durable, so the program may end in its own time.
-  void note_stop() { has_stopped_ = true; }
 
   /// Throws if a signal has come and a rank has died.
   void require_peers() const;
@@ -49,15 +52,15 @@ class Watchdog {
   static constexpr int kNobody = -1;
 
   void run();
-  void end_process_if_hopeless(Time now);
-  void follow_peers(Time now);
-  int find_dead_rank(Time now, const Poll& poll);
+  void take_signal();
+  void end_process_if_hopeless(Time now) const;
+  void follow_peers();
+  int find_dead_rank(const Poll& poll);
 
   Group* group_;
-  std::optional<Neighbour> neighbour_;
+  Neighbours neighbours_;
   int process_;
   std::atomic<bool> is_training_ = false;
-  std::atomic<bool> has_stopped_ = false;
   std::atomic<bool> is_closing_ = false;
   /// Set a little after the death is seen: a peer may simply have been the first to finish.
   std::atomic<int> lost_rank_ = kNobody;
@@ -69,7 +72,10 @@ class Watchdog {
   bool is_alarmed_ = false;
   Time next_look_{0};
   std::string last_heartbeat_;
-  Time last_heartbeat_at_{0};
+  /// Looks in a row that saw no new heartbeat, and that did not reach the store. They are counted
+  /// and not timed, as this thread may itself have been kept waiting, for Python's GIL.
+  int silent_looks_ = 0;
+  int failed_looks_ = 0;
   int dead_rank_ = kNobody;
   Time dead_since_{0};
 

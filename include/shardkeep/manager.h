@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +26,9 @@ struct RunOptions {
   Best best = Best::AsRecorded;
   /// Save only the multiples of this. Zero saves every step.
   std::int64_t every = 0;
+  /// Is told of a save that fails in the background, at once and on that save's thread. It must not
+  /// throw. Without it, the failure goes to standard error.
+  std::function<void(const std::string&)> log_failure = {};
   /// For each save and load.
   Options options = {};
 };

@@ -274,6 +274,8 @@ class ManagerOptions:
 
 class Follower:
     def __init__(self, *, after: int | None, patience: float | None, falls_back: bool) -> None: ...
+    # If there was no step: the seconds to sleep before asking again, or None to give up.
+    pause: float | None
 
 class SaveOutcome:
     failure: str | None

@@ -7,11 +7,14 @@ the trainer catches the signal, a worker dies of it as before.
 """
 
 import functools
+import importlib.util
 import multiprocessing
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from shardkeep import _core
@@ -107,5 +110,25 @@ def _patched_worker_loop(signals: list[int]) -> Any:
     return worker._worker_loop
 
 
+class _ImportHook:
+    """Protects the workers as soon as torch has been imported, if that comes after shardkeep."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != "torch.utils.data":
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_protect(module: ModuleType) -> None:
+                execute(module)
+                protect_workers()
+
+            spec.loader.exec_module = execute_and_protect  # type: ignore[method-assign]
+        return spec
+
+
 protect_workers()
-os.register_at_fork(before=protect_workers)  # if torch is imported after shardkeep
+if not _is_patched:
+    sys.meta_path.insert(0, _ImportHook())

@@ -242,7 +242,14 @@ class Manager:
         options = {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
 
         def next_step() -> Restored | None:
-            return self._load(lambda core, load: core.follow(follower, load), into, dict(options))
+            while True:
+                with self._run.following:
+                    found = self._load(
+                        lambda core, load: core.follow(follower, load), into, dict(options)
+                    )
+                if found is not None or follower.pause is None:
+                    return found
+                time.sleep(follower.pause)
 
         return iter(next_step, None)
 

@@ -161,7 +161,11 @@ def launch(
         raise
     finally:
         may_begin.set()
-    if not threading.main_thread().is_alive():  # an exit handler saves, and nobody else will wait
+
+
+def wait_if_exiting() -> None:
+    """Follows `launch`. If an exit handler saves, nobody else will wait for that."""
+    if not threading.main_thread().is_alive():
         _finish_all()
 
 

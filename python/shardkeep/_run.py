@@ -20,6 +20,9 @@ from shardkeep._saving import SaveOptions, Saving
 from shardkeep._state.tree import Tree
 from shardkeep._storage import StorageOptions, open_store
 
+# Seconds that the exit waits for a thread which follows a run.
+_LONGEST_LOOK = 10.0
+
 
 @dataclass(eq=False)
 class _Host:
@@ -71,6 +74,8 @@ class Run:
         self.root, self.group, self.memory, self._is_xla = call.location, group, call.memory, is_xla
         self.host = _Host(self.root, storage_options)
         self.last_save: PendingSave[SaveReport] | None = None
+        # Held while `follow` is within the core.
+        self.following = threading.RLock()
         settings = _core.ManagerOptions(
             typed_root=self.root.typed, resolved_root=self.root.resolved, is_xla=is_xla, **options
         )
@@ -111,6 +116,7 @@ class Run:
             outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
         assert outcome is not None
         self.last_save = job.future
+        _pending.wait_if_exiting()
         if not job.is_in_background:
             job.finish_in_foreground(outcome)
         for message in outcome.warnings:
@@ -196,7 +202,9 @@ _runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 @atexit.register
-def _stop_watching_all() -> None:
-    """A watchdog's thread calls into Python, and so has to end before the interpreter does."""
+def _leave_core() -> None:
+    """No thread may be within the core when the interpreter ends: neither a watchdog's, nor a
+    daemon thread that follows a run, which stays at this lock from now on."""
     for run in list(_runs):
         run.core.stop_watching()
+        run.following.acquire(timeout=_LONGEST_LOOK)

@@ -147,6 +147,7 @@ class Saving:
         stall = time.perf_counter() - call.start
         _pending.launch(future, call.location.resolved, work)
         call.handed_over_with = warnings
+        _pending.wait_if_exiting()
         return future
 
     def _require_unchanged(self, lagging: LaggingTensors) -> None:

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <future>
 #include <mutex>
 #include <numeric>
@@ -225,6 +226,17 @@ TEST_F(Library, AManagerSavesInTheBackgroundAndARollbackLasts) {
     EXPECT_TRUE(manager.take_warnings().empty());
   });
   EXPECT_EQ(errors, Errors(2));
+}
+
+TEST_F(Library, AManagerTellsOfAFailureInTheBackgroundAtOnceAndAgainAtItsNextCall) {
+  std::ofstream(root / "step-1") << "a file";
+  std::promise<std::string> told;
+  shardkeep::CheckpointManager manager(
+      root, {.log_failure = [&](const std::string& text) { told.set_value(text); }});
+  std::vector<float> part = ramp(4);
+  EXPECT_TRUE(manager.save(1, {{"w", part_of(4, 0, part)}}));
+  EXPECT_NE(told.get_future().get().find("step-1"), std::string::npos);
+  EXPECT_NE(error_of([&] { manager.wait(); }).find("step-1"), std::string::npos);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import shardkeep
 from shardkeep import CheckpointError, Manager
+from support.tools import python
 
 
 def save_alone(root, *steps, start=None, **options):
@@ -107,3 +108,17 @@ def test_a_metric_never_goes_to_another_save_than_the_one_that_was_evaluated(pat
     save_alone(path, next_step, keep=1)
     assert not evaluator.set_metric(1, 0.5)
     assert evaluator.best_step() is None
+
+
+def test_a_thread_may_follow_the_trainers_own_manager_until_the_process_ends(path):
+    code = """
+        import queue, sys, threading, shardkeep
+        manager, seen = shardkeep.Manager(sys.argv[1]), queue.Queue()
+        threading.Thread(target=lambda: list(map(seen.put, manager.follow())), daemon=True).start()
+        for step in (1, 2):
+            manager.save(step, step)
+            print(seen.get().state, manager.set_metric(step, 0))
+        manager.save(2, 3)
+        print(manager.set_metric(2, 1))
+    """
+    assert python(code, path).split() == ["1", "True", "2", "True", "True"]

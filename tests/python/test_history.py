@@ -68,12 +68,13 @@ def test_a_rollback_that_leaps_over_the_abandoned_steps(path):
     assert states(path) == {1: "committed", 2: "abandoned", 3: "abandoned", 9: "committed"}
 
 
-def test_a_trainer_that_only_looks_at_an_earlier_step_has_not_gone_back(path):
-    with Manager(path) as manager:
-        for step in (1, 2):
+@pytest.mark.parametrize("next_step", [30, 31])
+def test_a_trainer_that_only_looks_at_an_earlier_step_has_not_gone_back(path, next_step):
+    with Manager(path, every=10) as manager:
+        for step in (10, 20, 30):
             manager.save(step, step)
-        manager.restore(step=1)
-        manager.save(3, 3)
+        manager.restore(step=10)
+        manager.should_save(next_step)
     assert set(states(path).values()) == {"committed"}
 
 
@@ -295,6 +296,14 @@ def test_the_command_pins_and_deletes_beside_a_running_trainer(path):
         trainer.save(6, 6)
     assert sorted(os.listdir(path)) == ["step-2", "step-5", "step-6"]
     assert os.listdir(path / "step-2") == ["notes.txt"]
+
+
+def test_a_change_reaches_a_host_whose_directory_is_a_copy_of_rank_0s(ranks, hosts):
+    train(hosts[0] / "run", range(20))
+    shutil.copytree(hosts[0] / "run", hosts[1] / "run")
+    assert (
+        ranks.run(2, lambda _: (Manager("run").delete(19), train("run", []))[1], hosts) == [18] * 2
+    )
 
 
 def test_the_command_deletes_from_private_directories_only_on_all_hosts(ranks, hosts):

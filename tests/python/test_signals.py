@@ -19,7 +19,8 @@ def start(code, *arguments):
     """Returns once the process has printed a line."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
-    assert process.stdout.readline()
+    process.first_line = process.stdout.readline()
+    assert process.first_line
     return process
 
 
@@ -40,7 +41,8 @@ def test_a_job_with_loader_workers_saves_its_step_and_leaves_no_process(path, ta
 WORKERS_FIRST = """
     import sys, time, shardkeep, torch
 
-    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
+    loader = torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context=sys.argv[3])
+    batches = iter(loader)
     next(batches)
     with shardkeep.Manager(sys.argv[1], every=10**7, signals=eval(sys.argv[2])) as manager:
         for step, batch in enumerate(batches, 1):
@@ -54,37 +56,50 @@ WORKERS_FIRST = """
 
 
 @pytest.mark.every_torch
-def test_workers_that_started_before_the_manager_work_on_too(path):
-    with start(WORKERS_FIRST, path, [15]) as job:
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_that_started_before_the_manager_work_on_too(path, method):
+    with start(WORKERS_FIRST, path, [15], method) as job:
         os.killpg(job.pid, signal.SIGTERM)
         assert (job.stdout.read(), job.wait()) == ("20\n", 0)
     assert len(Manager(path).steps()) == 1
 
 
 def test_workers_end_with_a_trainer_that_does_not_catch_the_signal(path):
-    with start(WORKERS_FIRST, path, []) as job:
+    with start(WORKERS_FIRST, path, [], "fork") as job:
         os.killpg(job.pid, signal.SIGTERM)
         job.communicate(timeout=60)  # until all that have its pipe are gone
     assert job.returncode == -signal.SIGTERM
 
 
-def test_a_process_that_only_reads_ends_and_one_that_also_trains_saves(path):
+def test_a_process_that_only_reads_ends_and_one_that_also_trains_ends_in_its_own_time(path):
     code = """
-        import sys, time, shardkeep
-        with shardkeep.Manager(sys.argv[1] + "/teacher") as reader:
-            with shardkeep.Manager(sys.argv[1], every=100) as trainer:
-                if sys.argv[2] == "trains":
-                    trainer.save(1, 1)
-                print("up", flush=True)
-                time.sleep(7 if sys.argv[2] == "trains" else 600)  # longer than a reader gets
-                trainer.save(2, 2)
+        import os, sys, time, shardkeep
+        root, role = sys.argv[1:]
+
+        def pause(seconds):
+            print(os.getpid(), flush=True)
+            time.sleep(seconds)
+
+        with shardkeep.Manager(root + "/teacher") as reader:
+            if role == "reads":
+                pause(600)
+            with shardkeep.Manager(root + "/" + role, every=100) as trainer:
+                trainer.save(1, 1)
+                if role == "forks" and (child := os.fork()):
+                    sys.exit(os.WTERMSIG(os.waitpid(child, 0)[1]))
+                if role == "forks":
+                    with shardkeep.Manager(root + "/teacher"):
+                        pause(600)
+                pause(7)  # longer than a reader gets
+                trainer.save(2, 2 if role == "trains" else lambda: "it cannot be saved")
+            time.sleep(0.2)
     """
-    with start(code, path, "reads") as reader, start(code, path, "trains") as trainer:
-        for process in (reader, trainer):
-            process.terminate()
-        assert reader.wait(60) == -signal.SIGTERM
-        trainer.wait(60)
-    assert Manager(path).steps() == [2]
+    statuses = {"reads": -15, "trains": 0, "fails": 1, "forks": 15}
+    processes = [start(code, path, role) for role in statuses]
+    for process in processes:
+        os.kill(int(process.first_line), signal.SIGTERM)
+    assert [process.wait(60) for process in processes] == list(statuses.values())
+    assert Manager(path / "trains").steps() == [2]
 
 
 @pytest.mark.parametrize("survivor", ["computes", "saves"])
@@ -135,6 +150,7 @@ def test_saves_in_a_signal_handler_work_or_raise_at_whatever_moment_it_runs(path
                 lambda: shardkeep.save(root + "/emergency", 1),
                 lambda: shardkeep.async_save(root + "/emergency", 2).result(),
                 lambda: manager.save(step, step).result(),
+                manager.wait,
             ):
                 try:
                     save()
@@ -142,14 +158,14 @@ def test_saves_in_a_signal_handler_work_or_raise_at_whatever_moment_it_runs(path
                 except shardkeep.CheckpointError as error:
                     assert "signal handler" in str(error), error
                     outcomes["refused"] += 1
-            if outcomes.total() < 600:
+            if outcomes.total() < 400:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
 
         random.seed(0)
         step = 0
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, 0.01)
-        while outcomes.total() < 600:
+        while outcomes.total() < 400:
             shardkeep.async_save(root + "/plain", step)
             logging.info("step %d", step := step + 1)
             manager.save(step, step)

@@ -37,7 +37,7 @@ void evaluate(Rank& rank, const Ledger& earlier) {
   std::optional<Error> failure;
   const auto manager = rank.open_manager({}, failure);
   Follower follower{.patience = kPatience, .falls_back = true};
-  for (bool pins = rank.plan().pins; manager && !failure; pins = false) {
+  for (bool pins = rank.plan().pins; manager && !failure;) {
     Ledger::Loaded loaded;
     std::optional<Restored> next;
     failure = rank.attempt("follow", 2 * kRestoreTimeouts,
@@ -46,12 +46,18 @@ void evaluate(Rank& rank, const Ledger& earlier) {
     if (!manager->take_warnings().empty() && !may_be_damaged) {
       world.report("an evaluator took a step that was deleted for a damaged one");
     }
-    if (!next) break;
+    if (!next && (failure || !follower.pause)) break;
+    if (!next) {
+      world.chaos->scheduler().pass(follower.pause.value_or(Time(0)));
+      continue;
+    }
     const std::string violation = world.ledger.judge_load(loaded, earlier);
     world.report(violation);
     if (!violation.empty()) return;
     if (rank.number() == 0) world.chaos->count(Event::Followed);
-    failure = rank.attempt("evaluate", 2, [&] { record_findings(rank, *manager, loaded, pins); });
+    failure = rank.attempt("evaluate", 2, [&] {
+      record_findings(rank, *manager, loaded, std::exchange(pins, false));
+    });
   }
   if (failure && world.owes_readers())
     world.report(concat("an evaluator failed: ", failure->what()));
