@@ -90,7 +90,9 @@ void bind_tools(nb::module_& module) {
       .def(
           "pin_steps",
           [](Tools& self, const Stores& roots, const std::vector<std::int64_t>& steps,
-             bool is_pinned) { pin_steps(self.context(), roots, steps, is_pinned); },
+             bool is_pinned, bool has_all_hosts) {
+            pin_steps(self.context(), roots, steps, is_pinned, has_all_hosts);
+          },
           NoGil())
       .def(
           "delete_steps",

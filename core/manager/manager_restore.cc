@@ -49,7 +49,20 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
   const Step* same = now.find(step.number);
   if (same == nullptr || same->time != step.time || cause == Cause::Stale)
     return LoadResult::Overtaken;
+  if (same->kind == Step::Kind::Linked) {
+    complaint = concat("step ", step.number, " is a link, and what it leads to cannot be loaded; ",
+                       "mount that place, or remove the link: ", complaint);
+  }
   writer_.note_damaged(step.number);
+  // A file that is missing proves nothing yet: it may be on a host that this job does not have.
+  if (cause == Cause::Damaged && same->kind == Step::Kind::Managed) {
+    succeeds([&] {  // a reader may have no right to write
+      call_on_root(
+          "record damage in",
+          [&](Session& session, Store& root) { writer_.record_damage(session, root, step); },
+          timeout);
+    });
+  }
   publish_history();
   return LoadResult::Damaged;
 }
@@ -162,8 +175,10 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
       follower.pause = std::min(share, options_.session.timeout / 4);
       follower.waiting_since = start;
       if (is_out_of_patience) follower.pause = follower.waiting_since = std::nullopt;
+      Watchdog::note_waiting(!is_out_of_patience && clock_->now() - start > limits::kReaderGrace);
       return std::nullopt;
     }
+    Watchdog::note_waiting(false);
     Restored restored;
     std::string complaint;
     const LoadResult result = try_to_load(*next, load, std::nullopt, restored, complaint);

@@ -150,6 +150,18 @@ void RunWriter::note_damaged(std::int64_t step) {
   is_record_due_ = true;
 }
 
+void RunWriter::record_damage(Session& session, Store& root, const Step& step) {
+  scan_to_change(session, root, step.number);
+  run_.change_notes(session, root, [&] {
+    const Step* now = run_.history().find(step.number);
+    if (now == nullptr || now->time != step.time) return RunRoot::NoteChanges{};
+    const Note note{Note::Kind::Damaged, step.number, run_.next_id(session.clock()),
+                    now->record.id};
+    return RunRoot::NoteChanges{.added = {note.name()}};
+  });
+  scan_to_change(session, root, step.number);
+}
+
 void RunWriter::note_restored(std::int64_t step) {
   const Step& target = *run_.history().find(step);
   const std::vector<std::int64_t> live = run_.history().newest_first();
@@ -179,8 +191,23 @@ bool RunWriter::note_training(std::int64_t step) {
   return std::exchange(is_record_due_, false) && (rollback_ || recovered_ || !damaged_.empty());
 }
 
+/// An interrupted deletion may have taken a step's .metadata, or its manifest on some hosts. It
+/// still loads, but it is not fit to be the run's latest until it has them back.
+void RunWriter::make_whole(Session& session, Store& root, std::int64_t step) {
+  const StoreScope scope(session, root);
+  const std::string id = session.exchange(0, [&](const auto& /*arrivals*/) {
+    require_no_other_manager(-1);
+    const Step* target = run_.history().find(step);
+    const bool is_managed = target != nullptr && target->kind == Step::Kind::Managed;
+    return is_managed ? target->record.manifest_id : "";
+  });
+  Subdirectory directory(root, step_name(style_, step));
+  if (!id.empty()) finish_commit(session, directory, id, run_.is_owner());
+}
+
 /// Rank 0 decides whether there is anything to write. What is written stays due until it is seen.
 void RunWriter::write_restore_notes(Session& session, Store& root) {
+  if (rollback_ && rollback_->is_confirmed) make_whole(session, root, rollback_->target.number);
   const bool has_changed = run_.change_notes(session, root, [&] {
     require_no_other_manager(-1);
     RunRoot::NoteChanges changes;
@@ -195,7 +222,10 @@ void RunWriter::write_restore_notes(Session& session, Store& root) {
       add(Note::Kind::Rollback, rollback_->target,
           std::max(rollback_->target.number + 1, listed.empty() ? 0 : listed.back()));
     }
-    for (const auto& [number, step] : damaged_) add(Note::Kind::Damaged, step, 0);
+    for (const auto& [number, step] : damaged_) {
+      const Step* now = run_.history().find(number);
+      if (now != nullptr && now->kind != Step::Kind::Damaged) add(Note::Kind::Damaged, step, 0);
+    }
     for (const Note& note : run_.notes()) {
       const bool is_disproved =
           recovered_ && note.kind == Note::Kind::Damaged && note.is_about(*recovered_);
@@ -341,6 +371,11 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
 
 void RunWriter::require_removable(Store& root, std::int64_t step) const {
   if (is_unfinished(step)) return;
+  const auto same = std::ranges::find(run_.history().steps, step, &Step::number);
+  if (same != run_.history().steps.end() && same->kind == Step::Kind::Misplaced) {
+    fail(root.path_of(step_name(style_, step)),
+         " is a copy of another step, which no manager made; remove the directory yourself");
+  }
   const Step& target = require_step(root, step);
   if (target.kind == Step::Kind::Linked) {
     fail("step ", step, " is a link to a checkpoint elsewhere; remove the link itself");

@@ -37,6 +37,8 @@ class RunWriter {
   /// A step has been loaded, for any purpose.
   void note_loaded(std::int64_t step);
   void note_damaged(std::int64_t step);
+  /// Tells every reader of the run that a step is damaged, so that it no longer counts for any.
+  void record_damage(Session& session, Store& root, const Step& step);
 
   /// The training loop has reached `step`. Returns whether record_restore() is due, which it is at
   /// most once after each restore.
@@ -71,6 +73,7 @@ class RunWriter {
   void require_same_ranking() const;
   [[nodiscard]] const Step& require_step(Store& root, std::int64_t step) const;
   void require_no_other_manager(std::int64_t above) const;
+  void make_whole(Session& session, Store& root, std::int64_t step);
   void write_restore_notes(Session& session, Store& root);
   void make_room(Session& session, Store& root, std::int64_t step);
   [[nodiscard]] StepStamp stamp_for(std::int64_t step, std::optional<double> metric) const;

@@ -11,9 +11,9 @@
 namespace shardkeep {
 namespace {
 
-/// "[7, 8, 9]", of the highest few.
+/// "[..., 7, 8, 9]", of the highest few.
 std::string last_steps(const std::vector<std::int64_t>& numbers) {
-  std::string text;
+  std::string text = numbers.size() > limits::kItemsInMessage ? "..." : "";
   for (std::size_t i = numbers.size() - std::min(numbers.size(), limits::kItemsInMessage);
        i < numbers.size(); ++i) {
     text += concat(text.empty() ? "" : ", ", numbers[i]);

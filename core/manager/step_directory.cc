@@ -134,8 +134,10 @@ std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t
   } catch (const Error& error) {
     if (error.cause() != Cause::NotADirectory) throw;
   }
-  if (!listing.exists) return std::nullopt;
   const bool is_link = directory.is_link("");
+  // A link that leads nowhere may be the run's last step, on a disk that is not mounted.
+  if (!listing.exists && is_link) return Step{.number = number, .kind = Step::Kind::Linked};
+  if (!listing.exists) return std::nullopt;
   // torch_xla's own manager saves a step again without changing any of these names.
   if (earlier != nullptr && style == StepStyle::Own && !is_link &&
       is_unchanged(*earlier, listing)) {

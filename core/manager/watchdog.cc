@@ -16,6 +16,9 @@ namespace {
 std::atomic<int> counted_process = 0;
 std::atomic<int> training_managers = 0;
 
+/// Those whose training loop runs in this thread.
+thread_local std::vector<std::weak_ptr<Watchdog>> training_in_this_thread;
+
 bool has_training_manager() { return counted_process == ::getpid() && training_managers > 0; }
 
 /// One that has ended and not been waited for still has an entry, in state Z.
@@ -77,9 +80,25 @@ Watchdog::~Watchdog() {
 }
 
 void Watchdog::note_training() {
-  if (is_training_.exchange(true)) return;
+  if (is_training_) return;
+  count_as_training(true);
+  std::erase_if(training_in_this_thread, [&](const std::weak_ptr<Watchdog>& other) {
+    return other.expired() || other.lock().get() == this;
+  });
+  training_in_this_thread.push_back(weak_from_this());
+}
+
+void Watchdog::note_waiting(bool is_waiting) {
+  for (const std::weak_ptr<Watchdog>& one : training_in_this_thread) {
+    const auto watchdog = one.lock();
+    if (watchdog && watchdog->process_ == ::getpid()) watchdog->count_as_training(!is_waiting);
+  }
+}
+
+void Watchdog::count_as_training(bool is_training) {
+  if (is_training_.exchange(is_training) == is_training) return;
   if (counted_process.exchange(process_) != process_) training_managers = 0;
-  ++training_managers;
+  training_managers += is_training ? 1 : -1;
 }
 
 void Watchdog::require_peers() const {

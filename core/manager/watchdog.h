@@ -18,7 +18,7 @@ namespace shardkeep {
 /// It runs a thread of its own. Once any rank has a signal, every rank's watchdog checks that the
 /// next process on its machine still runs, and that the next machine still posts heartbeats. So a
 /// slow step or save is not taken for a dead peer.
-class Watchdog {
+class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
   /// Whom one rank watches. A machine goes by its lowest rank.
   struct Neighbours {
@@ -43,6 +43,9 @@ class Watchdog {
 
   /// The process has a training loop, which will answer a signal.
   void note_training();
+  /// Whether this thread has long been waiting for another job's next step. Meanwhile no training
+  /// loop of this thread can answer a signal.
+  static void note_waiting(bool is_waiting);
 
   /// Throws if a signal has come and a rank has died.
   void require_peers() const;
@@ -51,6 +54,7 @@ class Watchdog {
   using Time = Clock::Duration;
   static constexpr int kNobody = -1;
 
+  void count_as_training(bool is_training);
   void run();
   void take_signal();
   void end_process_if_hopeless(Time now) const;

@@ -107,10 +107,10 @@ class Collector {
   }
 
   std::string why_spared(const std::string& id) {
+    if (id == returned_) return "it has been copied back here, as a backup would be";
     if (id == published_) {
       return ".metadata names it, so it was committed; run `shardkeep repair`";
     }
-    if (id == returned_) return "it has been copied back here, as a backup would be";
     if (id < newest_.id) {
       const bool is_loadable = std::ranges::count(listing_.manifest_ids, id) > 0;
       if (is_loadable && (published_ > newest_.id || !is_newest_sound())) {

@@ -46,6 +46,9 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
     if (error.cause() != Cause::Damaged && error.cause() != Cause::Unfinished) throw;
     const Listing listing = list_checkpoint(joined);
     id = DcpIndexes::read(joined, listing).owner;
+    // Only the user knows which of two whole checkpoints is wanted, and the error says so.
+    const auto newest = find_newest_manifest(joined, listing);
+    if (newest && !find_returned_save(joined, listing, *newest, id).empty()) throw;
     if (id.empty() || has_garbled_id(joined, listing)) {
       id = listing.manifest_ids.empty() ? listing.highest_id() : listing.manifest_ids.front();
     }

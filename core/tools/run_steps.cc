@@ -1,6 +1,7 @@
 #include "tools/run_steps.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "engine/directory.h"
 #include "engine/store_scope.h"
@@ -47,6 +48,21 @@ StepStyle require_run(Store& root) {
        " holds no steps; pass the root of a Manager's run, and the step with --step");
 }
 
+/// Throws if the step has files on hosts whose directories are not among those of `joined`.
+void require_all_hosts(const ToolContext& context, Store& joined, StepStyle style,
+                       std::int64_t number) {
+  RunRoot run(style, {});
+  run.scan(*context.session, joined, {.focus = number});
+  const Step* step = run.history().find(number);
+  if (step == nullptr) return;
+  Subdirectory directory(joined, step_name(style, number));
+  const auto manifest = manifest_of_step(directory, *step);
+  if (manifest && files_present(directory, *manifest).size() < manifest->files.size()) {
+    fail("some files of step ", number, " are not here; if each host has a directory of its own, ",
+         "pass them all, and otherwise pass --all-hosts");
+  }
+}
+
 /// Calls `edit` for each root that has a directory for the step.
 void edit_each_root(const ToolContext& context, const Stores& roots, StepStyle style,
                     std::int64_t step, const std::function<void(RunWriter&, Store&)>& edit) {
@@ -64,7 +80,8 @@ RunListing list_run(const ToolContext& context, Store& root) {
   const Listing listing = list_if_directory(root);
   const auto style = step_style_in(listing.others);
   if (!style || holds_own_checkpoint(listing)) return {};
-  RunRoot run(*style, {});
+  // Every step is looked at, as its size is wanted anyway.
+  RunRoot run(*style, {.unindexed_steps = std::numeric_limits<std::size_t>::max()});
   run.scan(*context.session, root, {});
   const History& history = run.history();
 
@@ -100,12 +117,14 @@ std::string choose_step(const ToolContext& context, const Stores& roots, const S
 }
 
 void pin_steps(const ToolContext& context, const Stores& roots,
-               const std::vector<std::int64_t>& steps, bool is_pinned) {
+               const std::vector<std::int64_t>& steps, bool is_pinned, bool has_all_hosts) {
   JoinedStore joined(roots);
   const StoreScope scope(*context.session, joined);
   const StepStyle style = require_run(joined);
   for (const std::int64_t step : steps) {
     find_step_directory(*context.session, joined, {StepChoice::Kind::Numbered, step});
+    // A pin holds as long as any host has it.
+    if (!is_pinned && !has_all_hosts) require_all_hosts(context, joined, style, step);
   }
   for (const std::int64_t step : steps) {
     edit_each_root(context, roots, style, step, [&](RunWriter& writer, Store& root) {
@@ -123,16 +142,7 @@ void delete_steps(const ToolContext& context, const Stores& roots,
   for (const std::int64_t number : steps) {
     all.scan(*context.session, joined, number);
     all.require_removable(joined, number);
-    const History history = all.history();
-    const Step* step = history.find(number);
-    if (step == nullptr || has_all_hosts) continue;
-    Subdirectory directory(joined, step_name(style, number));
-    const auto manifest = manifest_of_step(directory, *step);
-    if (manifest && files_present(directory, *manifest).size() < manifest->files.size()) {
-      fail("some files of step ", number,
-           " are not here; if each host has a directory of its own, ",
-           "pass them all, and otherwise pass --all-hosts");
-    }
+    if (!has_all_hosts) require_all_hosts(context, joined, style, number);
   }
   for (const std::int64_t step : steps) {
     edit_each_root(context, roots, style, step, [&](RunWriter& writer, Store& root) {

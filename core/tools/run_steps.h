@@ -30,7 +30,7 @@ RunListing list_run(const ToolContext& context, Store& root);
 std::string choose_step(const ToolContext& context, const Stores& roots, const StepChoice& choice);
 
 void pin_steps(const ToolContext& context, const Stores& roots,
-               const std::vector<std::int64_t>& steps, bool is_pinned);
+               const std::vector<std::int64_t>& steps, bool is_pinned, bool has_all_hosts);
 
 /// Nothing is deleted unless all of them can be. A step with files on hosts that are not among the
 /// roots would be left half there, and so is refused, unless the caller says that it

@@ -6,13 +6,15 @@ often start before the Manager does, which is why this is set up as early as tor
 the trainer catches the signal, a worker dies of it as before.
 """
 
+import contextlib
 import functools
 import importlib.util
 import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -22,6 +24,7 @@ from shardkeep import _core
 # What schedulers send, and whatever else a Manager has been told to watch for.
 _signals: set[int] = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _is_patched = False
+_patching = threading.Lock()
 
 
 def protect_workers(signals: Iterable[int] = ()) -> None:
@@ -78,16 +81,44 @@ def _with_signals_blocked(start_workers: Callable[..., None]) -> Callable[..., N
             from multiprocessing import resource_tracker
 
             resource_tracker.ensure_running()
-        # A fork server would pass the mask on to all its children, workers or not.
-        earlier = signal.pthread_sigmask(
-            signal.SIG_BLOCK, () if method == "forkserver" else _signals
-        )
+        if method == "forkserver":
+            with _blocking_in_new_processes():
+                return start_workers(self, loader)
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _signals)
         try:
-            start_workers(self, loader)
+            return start_workers(self, loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
     return start
+
+
+@contextlib.contextmanager
+def _blocking_in_new_processes() -> Iterator[None]:
+    """For a fork server, which would pass its own mask on to all its children, workers or not.
+
+    Instead, each child blocks the signals as it unpickles its first message, before any import.
+    """
+    from multiprocessing import spawn
+
+    thread = threading.get_ident()
+
+    def prepare_and_block(name: str) -> dict[str, Any]:
+        is_worker = threading.get_ident() == thread
+        return prepare(name) | ({"blocked": _SignalBlocker()} if is_worker else {})
+
+    with _patching:
+        prepare = spawn.get_preparation_data
+        spawn.get_preparation_data = prepare_and_block
+        try:
+            yield
+        finally:
+            spawn.get_preparation_data = prepare
+
+
+class _SignalBlocker:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, sorted(_signals))
 
 
 class _WorkerLoop:

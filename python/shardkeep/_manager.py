@@ -264,7 +264,7 @@ class Manager:
             return core.set_metric(check_count("the step", step, 0), _metric(metric))
 
     def pin(self, step: int) -> None:
-        """Keeps a step from being deleted or replaced, by any process, until it is unpinned."""
+        """Keeps every manager, and `shardkeep delete`, from deleting or replacing a step."""
         self._require_open()
         with self._run.calling() as core:
             core.set_pinned(check_count("the step", step, 0), True)

@@ -149,6 +149,45 @@ def test_a_damaged_step_stays_and_never_pushes_out_a_good_one(path):
     assert states(path) == {2: "committed", 3: "damaged", 4: "committed"}
 
 
+@pytest.mark.parametrize("finder", ["falls back", "raises", "follows"])
+def test_a_best_step_that_a_reader_found_damaged_never_pushes_out_the_next_best(path, finder):
+    with Manager(path, best="max") as manager:
+        for step, metric in {1: 1, 2: 5, 3: 9, 4: 2}.items():
+            manager.save(step, np.full(300, step), metric=metric)
+    damage(path, 3)
+    if finder == "raises":
+        with pytest.raises(CheckpointError, match="truncated"):
+            Manager(path).restore(step=3)
+    elif finder == "follows":
+        with pytest.warns(UserWarning, match="passed over step 3"):
+            list(Manager(path).follow(fall_back=True, patience=0.01))
+    else:
+        with pytest.warns(UserWarning, match="fell back to step 2"):
+            Manager(path).restore(step="best", fall_back=True)
+    with Manager(path, keep=1, keep_best=1) as manager:
+        manager.restore()
+        manager.save(5, 5, metric=0)
+    assert states(path) == {2: "committed", 3: "damaged", 5: "committed"}
+
+
+def test_a_link_that_leads_nowhere_is_never_passed_over(path, tmp_path):
+    train(path, [1, 2])
+    disk = shutil.move(path / "step-2", tmp_path / "disk")
+    (path / "step-2").symlink_to(tmp_path / "mounted")
+    assert states(path) == {1: "committed", 2: "linked"}
+    with pytest.raises(CheckpointError, match=r"step 2 is a link.*mount"):
+        train(path, [3])
+    os.rename(disk, tmp_path / "mounted")
+    assert train(path, [3]) == 2
+
+
+def test_a_half_deleted_step_is_made_whole_when_the_run_goes_back_to_it(path):
+    train(path, [1, 2])
+    (path / "step-1" / ".metadata").unlink()  # the first thing that a deletion takes
+    train(path, [2], start=1, every=100)
+    assert "w" in stock.FileSystemReader(path / "step-1").read_metadata().state_dict_metadata
+
+
 def test_a_repaired_step_counts_again_once_the_run_goes_on_from_it(path, tmp_path):
     train(path, [1, 3])
     backup = shutil.copytree(path / "step-3", tmp_path / "backup")

@@ -41,7 +41,8 @@ def test_a_job_with_loader_workers_saves_its_step_and_leaves_no_process(path, ta
 WORKERS_FIRST = """
     import sys, time, shardkeep, torch
 
-    loader = torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context=sys.argv[3])
+    options = {"num_workers": 2, "multiprocessing_context": sys.argv[3]}
+    loader = torch.utils.data.DataLoader(range(10**6), **options)
     batches = iter(loader)
     next(batches)
     with shardkeep.Manager(sys.argv[1], every=10**7, signals=eval(sys.argv[2])) as manager:
@@ -62,6 +63,29 @@ def test_workers_that_started_before_the_manager_work_on_too(path, method):
         os.killpg(job.pid, signal.SIGTERM)
         assert (job.stdout.read(), job.wait()) == ("20\n", 0)
     assert len(Manager(path).steps()) == 1
+
+
+def test_a_fork_servers_worker_outlives_a_signal_while_it_starts(path):
+    code = """
+        import multiprocessing, os, pathlib, signal, sys, time, torch, shardkeep
+
+        options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+        with shardkeep.Manager(sys.argv[1], every=100) as manager:
+            batches = iter(torch.utils.data.DataLoader(range(9), **options))
+            [worker] = multiprocessing.active_children()
+            # It has begun to import torch, and is far from its first batch.
+            while "libc10" not in pathlib.Path(f"/proc/{worker.pid}/maps").read_text():
+                time.sleep(0.01)
+            os.system(f"kill {worker.pid} {os.getpid()}")
+            manager.save(1, int(next(batches)))
+            other = multiprocessing.get_context("forkserver").Process(target=signal.pause)
+            other.start()
+            other.terminate()
+            other.join(60)
+            print(manager.should_stop, other.exitcode)
+    """
+    with start(code, path) as job:
+        assert (job.first_line, job.wait()) == ("True -15\n", 0)
 
 
 def test_workers_end_with_a_trainer_that_does_not_catch_the_signal(path):
@@ -85,6 +109,9 @@ def test_a_process_that_only_reads_ends_and_one_that_also_trains_ends_in_its_own
                 pause(600)
             with shardkeep.Manager(root + "/" + role, every=100) as trainer:
                 trainer.save(1, 1)
+                if role == "follows":
+                    print(os.getpid(), flush=True)
+                    next(reader.follow())
                 if role == "forks" and (child := os.fork()):
                     sys.exit(os.WTERMSIG(os.waitpid(child, 0)[1]))
                 if role == "forks":
@@ -94,7 +121,7 @@ def test_a_process_that_only_reads_ends_and_one_that_also_trains_ends_in_its_own
                 trainer.save(2, 2 if role == "trains" else lambda: "it cannot be saved")
             time.sleep(0.2)
     """
-    statuses = {"reads": -15, "trains": 0, "fails": 1, "forks": 15}
+    statuses = {"reads": -15, "trains": 0, "fails": 1, "forks": 15, "follows": -15}
     processes = [start(code, path, role) for role in statuses]
     for process in processes:
         os.kill(int(process.first_line), signal.SIGTERM)

@@ -1,5 +1,7 @@
 #include "evaluator.h"
 
+#include <algorithm>
+
 #include "loader.h"
 
 namespace shardkeep::simulation {
@@ -43,7 +45,10 @@ void evaluate(Rank& rank, const Ledger& earlier) {
     failure = rank.attempt("follow", 2 * kRestoreTimeouts,
                            [&] { next = manager->follow(follower, loader_into(rank, loaded)); });
     const bool may_be_damaged = world.ledger.damaged_step() || !world.owes_readers();
-    if (!manager->take_warnings().empty() && !may_be_damaged) {
+    const auto tells_of_damage = [](const std::string& warning) {
+      return warning.starts_with("passed over");
+    };
+    if (std::ranges::any_of(manager->take_warnings(), tells_of_damage) && !may_be_damaged) {
       world.report("an evaluator took a step that was deleted for a damaged one");
     }
     if (!next && (failure || !follower.pause)) break;

@@ -249,7 +249,7 @@ def _add_step_verbs(verbs: Any) -> None:
             required=True,
             metavar="STEP",
         )
-        if name == "delete":
+        if name != "pin":
             add("--all-hosts", action="store_true", help="no other host has a directory of its own")
 
 

@@ -98,7 +98,9 @@ def delete(options: Namespace, screen: Screen) -> Report:
 def pin(options: Namespace, screen: Screen) -> Report:
     box, is_pinned = _toolbox(options, screen), options.verb == "pin"
     with box.working(f"{options.verb} a step in", options.paths[0], locate) as tools:
-        tools.pin_steps(box.parts(options.paths), options.steps, is_pinned)
+        tools.pin_steps(
+            box.parts(options.paths), options.steps, is_pinned, is_pinned or options.all_hosts
+        )
     return {"pinned" if is_pinned else "unpinned": sorted(set(options.steps))}
 
 
