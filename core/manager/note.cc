@@ -1,5 +1,6 @@
 #include "manager/note.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>

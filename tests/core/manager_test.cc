@@ -1,6 +1,7 @@
 // Whatever happens while a manager saves and prunes, the newest listed step loads.
 #include "manager/manager.h"
 
+#include <array>
 #include <deque>
 
 #include "group/thread_group.h"
@@ -133,6 +134,27 @@ TEST(Manager, AManifestThatLandsAfterItsStepWasPrunedIsPrunedAgain) {
     })));
     EXPECT_EQ(loadable_steps({&root}, style), Numbers{3});
   }
+}
+
+TEST(Manager, OnlyRank0LooksIntoTheStepsOfASharedRoot) {
+  MemoryStore shared;
+  EXPECT_TRUE(succeeded(save_step({&shared}, 1, StepStyle::Own)));
+  std::array<int, 3> requests{};  // by host
+  std::deque<FaultyStore> views;
+  Stores roots;
+  for (int& count : requests) {
+    const auto count_in_steps = [&count](const Operation& operation) {
+      count += operation.name.starts_with("step-") ? 1 : 0;
+    };
+    roots.push_back(&views.emplace_back(
+        shared, FaultyStore::Faults{.before = count_in_steps, .traits = {.is_on_network = true}}));
+  }
+  EXPECT_TRUE(succeeded(with_manager(roots, StepStyle::Own, [](Manager& manager, const Group&) {
+    manager.refresh();
+    EXPECT_EQ(manager.history(/*is_fresh=*/false).latest(), 1);
+  })));
+  EXPECT_GT(requests[0], 0);
+  EXPECT_EQ(requests[1] + requests[2], 0);
 }
 
 TEST(Manager, ACrashAtAnyOperationLeavesAStepThatLoadsEvenWithoutOneHost) {

@@ -354,6 +354,9 @@ def test_the_command_deletes_from_private_directories_only_on_all_hosts(ranks, h
     ranks.run(2, work, hosts)
     roots = [host / "run" for host in hosts[:2]]
     refused("delete", roots[0], "--step", "2", saying=["pass them all"])
+    report("pin", *roots, "--step", "2")
+    refused("unpin", roots[0], "--step", "2", saying=["pass them all"])
+    report("unpin", *roots, "--step", "2")
     assert report("verify", *roots)["directory"] == "step-2"
     report("delete", *roots, "--step", "2")
     assert [os.listdir(root) for root in roots] == [["step-1"]] * 2
@@ -460,3 +463,20 @@ def test_the_index_of_a_long_run_is_only_a_cache(path, harm):
         manager.save(22, 22)
     assert states(path) == {1: "damaged", 5: "unmanaged", 19: "damaged", 22: "committed"}
     assert not list(path.glob(".*"))
+
+
+def test_inspect_looks_at_every_step_of_a_long_run(path):
+    train(path, range(1, 21))
+    flip_a_bit(*path.glob("step-3/manifest.*"))
+    assert report("inspect", path)["steps"][2]["state"] == "damaged"
+    refused("verify", path, "--step", "99", saying=["[..., 13, "])
+
+
+def test_repair_does_not_choose_between_a_checkpoint_and_its_backup(path, tmp_path):
+    shardkeep.save(path, 1)
+    backup = shutil.copytree(path, tmp_path / "backup")
+    shardkeep.save(path, 2)
+    shutil.copytree(backup, path, dirs_exist_ok=True)
+    before = files_in(path)
+    refused("repair", path, saying=["two whole checkpoints"])
+    assert files_in(path) == before

@@ -44,9 +44,13 @@ void Campaign::sweep(std::uint64_t seed, int stride) {
 
 void Campaign::run_regressions(int seeds) {
   for (const auto& [name, scenario, cues] : regressions()) {
+    bool has_met_cues = false;
     for (int seed = 0; seed < seeds && failures_ < patience_; ++seed) {
-      record(run(scenario, seed, cues, counters_), concat(seed, " ", name));
+      has_met_cues |=
+          record(run(scenario, seed, cues, counters_), concat(seed, " ", name)).has_met_cues;
     }
+    if (!has_met_cues && failures_ == 0)
+      complain(concat(name, " waits for an operation that never comes"));
   }
 }
 

@@ -1,6 +1,7 @@
 // Every operation on storage or on the network passes here, takes its time, and may meet a fault.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <optional>
@@ -52,6 +53,12 @@ class Chaos {
   };
 
   Chaos(Dice dice, Script script, Counters& counters, std::ostream* trace);
+
+  /// Whether the operation of every Cue has come.
+  [[nodiscard]] bool has_met_cues() const {
+    return !script_ ||
+           std::ranges::all_of(*script_, [](const Cue& cue) { return cue.skipped < 0; });
+  }
 
   /// An outage fails a disk's operations, and leaves the others waiting until `poll` throws.
   Fate meet(Medium medium, std::string_view verb, std::string_view object, const Poll& poll = {});

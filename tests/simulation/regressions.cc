@@ -33,7 +33,7 @@ Regression unsynced_winner() {
            {{.job = saver(2), .rival = saver(1), .ends_in_power_cut = true, .judge = loader()}}},
       {{"job0", "rename", ".metadata", 1, Fault::Pause},
        {"rival0", "list", "/runs/a", 0, Fault::Pause},
-       {"rival0", "fsync", "manifest", 0, Fault::KillJob}}};
+       {"rival0", "rename", "manifest", 0, Fault::KillJob}}};
 }
 
 /// Another job deletes the files of a save that is about to copy them. The rival pauses so that its
@@ -57,7 +57,7 @@ Regression overtaken_peer() {
            .acts = {{.job = {.hosts = {0, 1, 2}, .saves = 2},
                      .reader = JobPlan{.hosts = {0, 1, 2}},
                      .judge = {.hosts = {0, 1, 2}}}}},
-          {{"job0", "create", "manifest", 1, Fault::Pause},
+          {{"job0", "rename", "manifest", 1, Fault::Pause},
            {"reader0", "read", "distcp", 1, Fault::Pause}}};
 }
 
@@ -68,7 +68,7 @@ Regression hidden_successor() {
            .disks = {0, 0},
            .listing_life = 1s,
            .acts = {{.job = saver(2), .reader = JobPlan{.hosts = {1}}, .judge = loader()}}},
-          {{"job0", "create", "manifest", 1, Fault::Pause},
+          {{"job0", "rename", "manifest", 1, Fault::Pause},
            {"reader0", "read", ".metadata", 0, Fault::Pause},
            {"reader0", "list", "data.", 0, Fault::Pause}}};
 }
@@ -84,7 +84,7 @@ Regression cached_miss() {
            .style = StepStyle::Own,
            .keep = 1,
            .acts = {{.job = saver(2), .reader = JobPlan{.hosts = {1}}, .judge = loader()}}},
-          {{"job0", "create", "manifest", 1, Fault::Pause},
+          {{"job0", "rename", "manifest", 1, Fault::Pause},
            {"reader0", "open", "manifest", 0, Fault::Pause}}};
 }
 
@@ -105,24 +105,29 @@ Regression vanished_directory() {
           {{"job", "stat", "data.", 0, Fault::Pause}}};
 }
 
-/// Of two hosts that share a private directory, one waits for the manifest that the other wrote,
-/// and another job deletes that.
-Regression deleted_twin() {
-  const JobPlan job{.hosts = {0, 1, 2}, .saves = 1};
-  return {
-      "deleted-twin",
-      {.storage = Storage::PrivateDisks,
-       .disks = {0, 1, 1},
-       .acts = {{.job = job, .rival = job, .judge = {.hosts = job.hosts}}}},
-      {{"job2", "open", "manifest", 1, Fault::Pause}, {"rival0", "mkdir", "", 0, Fault::Pause}}};
+/// A bucket reports that it has not taken the manifest, and takes it later.
+Regression late_manifest() {
+  return {"late-manifest",
+          {.storage = Storage::Bucket, .acts = {{.job = saver(3), .judge = loader()}}},
+          {{"job0", "put", "manifest", 0, Fault::Delay}}};
+}
+
+/// The run goes back to a step whose deletion has got no further than its .metadata.
+Regression half_deleted_target() {
+  return {"half-deleted-target",
+          {.style = StepStyle::Own,
+           .keep = 1,
+           .acts = {{.job = saver(2), .judge = loader()},
+                    {.job = {.hosts = {0}, .goes_back = 1, .every = 100}, .judge = loader()}}},
+          {{"job0", "remove", "manifest", 0, Fault::KillJob}}};
 }
 
 }  // namespace
 
 std::vector<Regression> regressions() {
-  return {unsynced_parent(),    half_pruned_step(), unsynced_winner(), copy_of_deleted_file(),
-          overtaken_peer(),     hidden_successor(), cached_miss(),     crossed_indexes(),
-          vanished_directory(), deleted_twin()};
+  return {unsynced_parent(),    half_pruned_step(), unsynced_winner(),    copy_of_deleted_file(),
+          overtaken_peer(),     hidden_successor(), cached_miss(),        crossed_indexes(),
+          vanished_directory(), late_manifest(),    half_deleted_target()};
 }
 
 }  // namespace shardkeep::simulation

@@ -127,7 +127,8 @@ RunResult run(const Scenario& scenario, std::uint64_t seed, const Script& script
   Chaos chaos(Dice(seed), script, counters, trace);
   Director director(scenario, chaos, script.has_value());
   const World& world = director.play();
-  return {world.violation(), chaos.trace().hash(), chaos.exposed_operations(), world.worst_overrun};
+  return {world.violation(), chaos.trace().hash(), chaos.exposed_operations(), world.worst_overrun,
+          chaos.has_met_cues()};
 }
 
 }  // namespace shardkeep::simulation

@@ -16,6 +16,8 @@ struct RunResult {
   /// How many a Cue can choose from.
   std::int64_t exposed_operations = 0;
   Time worst_overrun{0};
+  /// Whether the operation of every Cue came.
+  bool has_met_cues = true;
 };
 
 RunResult run(const Scenario& scenario, std::uint64_t seed, const Script& script,

@@ -28,6 +28,7 @@ class FaultyStore final : public Store {
     bool caches = false;
     /// Data files silently lose the end of every write.
     bool shortens_data = false;
+    Traits traits = {};
   };
 
   FaultyStore(Store& real, Faults faults) : real_(&real), faults_(std::move(faults)) {}
@@ -35,6 +36,7 @@ class FaultyStore final : public Store {
   [[nodiscard]] std::string path_of(const std::string& name) const override {
     return real_->path_of(name);
   }
+  [[nodiscard]] Traits traits() const override { return faults_.traits; }
   std::string identity() override;
   std::optional<std::vector<std::string>> list(const std::string& directory) override;
   void make_directory(const std::string& directory) override;

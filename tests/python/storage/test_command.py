@@ -15,6 +15,28 @@ def state():
     return {"model": {"w": ramp(3001, 1999), "b": ramp(3)}, "step": 3}
 
 
+def change_a_history(root):
+    with shardkeep.Manager(root, best="max") as manager:
+        for step in (1, 2, 3, 4):
+            manager.save(step, "diverged", metric=step)
+    report("pin", root, "--step", "1")
+    report("delete", root, "--step", "4")
+    refused("delete", root, "--step", "1", saying=["pinned"])
+    with shardkeep.Manager(root, keep=1) as manager:
+        manager.restore(step=2)
+        manager.should_save(3)
+    with shardkeep.Manager(root, keep=1) as manager:
+        assert manager.restore().step == 2
+        manager.save(5, "good")
+        assert manager.set_metric(5, 1.5)
+    states = {one["step"]: one["state"] for one in report("inspect", root)["steps"]}
+    assert states == {1: "committed", 3: "abandoned", 5: "committed"}
+    assert shardkeep.load(root, step="best") == "good"
+    report("unpin", root, "--step", "1")
+    shardkeep.Manager(root).delete(1)
+    assert shardkeep.Manager(root).steps() == [3, 5]
+
+
 def use_every_verb(root, local):
     own = f"{root}/own"
     shardkeep.save(own, state())
@@ -67,3 +89,11 @@ def test_a_bucket_is_repaired_from_a_disk_and_a_disk_from_a_bucket(url, path):
     data.unlink()
     report("repair", path, "--from", url)
     assert_same(shardkeep.load(path), state())
+
+
+def test_a_runs_history_on_a_bucket(url):
+    change_a_history(url)
+
+
+def test_a_runs_history_on_a_mount(mounts):
+    change_a_history(mounts[0] / "run")

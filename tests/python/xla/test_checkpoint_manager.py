@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +69,19 @@ def test_the_same_calls_have_the_same_results(ranks, tmp_path):
     (first, theirs), (second, _) = both  # the original's other ranks never forget a step
     assert first == second == theirs
     assert first[1] == ["1", "6"]
+
+
+def test_the_oldest_step_is_pruned_although_the_clocks_have_gone_back(ranks, path):
+    def work(rank):
+        manager = manager_of(ours, path, 1, max_to_keep=2)
+        for step, zone in enumerate(["SUMMER-2", "WINTER-1", "WINTER-1"]):
+            with mock.patch.dict(os.environ, TZ=zone):
+                time.tzset()
+                manager.save(step, state_at(step))
+        time.tzset()
+        return manager.all_steps()
+
+    assert ranks.run(2, work) == [[1, 2]] * 2
 
 
 def test_each_resumes_from_the_others_directories_and_prunes_them(ranks, path):
