@@ -85,7 +85,7 @@ nb::object describe_entry(const Inspection::Entry& entry) {
                  {"path", entry.path},
                  {"dtype", only_if(is_tensor, entry.dtype_name)},
                  {"shape", only_if(is_tensor, entry.shape)},
-                 {"bytes", only_if(is_tensor, entry.bytes)},
+                 {"bytes", only_if(is_tensor && entry.bytes, entry.bytes.value_or(0))},
                  {"pieces", entry.pieces},
                  {"tied_to", unless_empty(entry.tied_to)},
                  {"value", entry.value},
@@ -182,6 +182,7 @@ nb::object report(const Conversion& done) {
   return record({{"files", done.files},
                  {"tensors", done.tensors},
                  {"bytes", done.bytes},
+                 {"unchecked_because", unless_empty(done.unchecked_because)},
                  {"warnings", done.warnings}});
 }
 

@@ -35,10 +35,30 @@ class Tools {
   ToolContext context_;
 };
 
+/// The plain tuples of Fit and TrialResult in _model_trial.py.
+using NamedShapes = std::vector<std::pair<std::string, Dims>>;
+using PlainFit = std::tuple<std::string, std::vector<std::string>, std::vector<std::string>,
+                            NamedShapes, std::string, decltype(ModelFit::ties), bool>;
+using PlainTrialResult = std::tuple<std::string, bool, std::vector<PlainFit>>;
+
+TrialResult run_trial(nb::handle trial, const std::string& config, const Shapes& shapes) {
+  const nb::gil_scoped_acquire gil;
+  nb::list tensors;
+  for (const auto& [name, shape] : shapes) tensors.append(nb::make_tuple(to_text(name), shape));
+  const auto [obstacle, is_first_named, fits] =
+      nb::cast<PlainTrialResult>(trial(to_text(config), tensors));
+  TrialResult result{obstacle, is_first_named};
+  for (const auto& [architecture, missing, unused, mismatched, error, ties, computes] : fits) {
+    const Shapes expected(mismatched.begin(), mismatched.end());
+    result.fits.push_back({architecture, missing, unused, expected, error, ties, computes});
+  }
+  return result;
+}
+
 nb::object run_convert(Tools& self, const Stores& parts,
                        const std::tuple<Store*, Store*, nb::bytes>& where, Target target,
                        const Choice& choice, std::optional<std::int64_t> max_shard_bytes,
-                       Store* companions, bool overwrites) {
+                       Store* companions, bool overwrites, nb::handle trial) {
   const auto& [excluded, prefix, renames, dtype, from_rank] = choice;
   return self.run(
       convert, parts,
@@ -48,7 +68,10 @@ nb::object run_convert(Tools& self, const Stores& parts,
           {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr, from_rank},
           max_shard_bytes,
           companions,
-          overwrites});
+          overwrites,
+          [trial](const std::string& config, const Shapes& shapes) {
+            return run_trial(trial, config, shapes);
+          }});
 }
 
 nb::object run_doctor(Tools& self, Store& store, const std::optional<nb::bytes>& path,
@@ -109,7 +132,8 @@ void bind_tools(nb::module_& module) {
                  diff, a, b,
                  DiffOptions{{absolute, relative}, ignores_dtype, {prefix_a, prefix_b}, excluded});
            })
-      .def("convert", run_convert, arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg())
+      .def("convert", run_convert, arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg(),
+           arg())
       .def("gc",
            [](Tools& self, const Stores& parts, bool deletes, double least_seconds,
               bool has_all_hosts) {

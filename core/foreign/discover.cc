@@ -258,6 +258,20 @@ std::size_t size_of_set(const std::string& name) {
   return std::max<std::size_t>(numbered->count, name.starts_with("shard-") ? 2 : 1);
 }
 
+Names describe_partial_sets(const Names& names) {
+  std::map<std::string, Names> sets;
+  for (const std::string& name : names) {
+    if (const auto numbered = Numbered::of(name)) sets[numbered->set].push_back(name);
+  }
+  Names sentences;
+  for (const auto& [set, files] : sets) {
+    // DCP's writer numbers the files of all ranks together.
+    if (set.starts_with("shard-") || files.size() >= size_of_set(files.front())) continue;
+    sentences.push_back(concat("the folder has only ", files.size(), " of the files ", set));
+  }
+  return sentences;
+}
+
 TypedHeader read_header(Store& store, const std::string& name) {
   return about_file(name, [&]() -> TypedHeader {
     const auto file = open_if_present(store, name);

@@ -32,6 +32,9 @@ Discovery discover_all_safetensors(const Listing& listing);
 /// The size of the set that a file is one of, as its name tells; otherwise 1.
 std::size_t size_of_set(const std::string& name);
 
+/// For each numbered set of which `names` has too few files, a sentence that says so.
+std::vector<std::string> describe_partial_sets(const std::vector<std::string>& names);
+
 /// A Header, and the format that it is of.
 using TypedHeader = std::pair<Format, Header>;
 

@@ -17,7 +17,11 @@ std::string standard_model_file(const std::vector<std::string>& names) {
 
 bool is_model_file(std::string_view name) {
   const auto is_shard = [&](std::string_view start, std::string_view end) {
-    return name.starts_with(start) && name.ends_with(end) && name.find("-of-") != std::string::npos;
+    if (!name.starts_with(start) || !name.ends_with(end)) return false;
+    const std::size_t of = name.find("-of-");
+    // transformers puts just the number there, and DCP's writer also the rank and a name.
+    return of != std::string::npos &&
+           (start == "shard-" || name.find_first_not_of("0123456789", start.size()) == of);
   };
   return contains(kStandardModelFiles, name) || is_shard("model-", ".safetensors") ||
          is_shard("shard-", ".safetensors") || is_shard("pytorch_model-", ".bin");
@@ -68,6 +72,19 @@ std::vector<std::int64_t> config_numbers(std::string_view config, std::string_vi
 bool may_tie_embeddings(std::string_view config) {
   return std::ranges::none_of(config_values(config, "tie_word_embeddings"),
                               [&](std::size_t start) { return config[start] == 'f'; });
+}
+
+bool ties_embeddings(std::string_view config) {
+  const std::vector<std::size_t> starts = config_values(config, "tie_word_embeddings");
+  return !starts.empty() &&
+         std::ranges::all_of(starts, [&](std::size_t start) { return config[start] == 't'; });
+}
+
+bool names_own_model_code(std::string_view config) {
+  return std::ranges::any_of(config_values(config, "auto_map"), [&](std::size_t start) {
+    return config.substr(start, config.find('}', start) - start).find("\"AutoModel") !=
+           std::string::npos;
+  });
 }
 
 std::string config_string(std::string_view config, std::string_view field) {

@@ -37,6 +37,10 @@ std::vector<std::size_t> config_values(std::string_view config, std::string_view
 std::vector<std::int64_t> config_numbers(std::string_view config, std::string_view field);
 /// False only if the config says so.
 bool may_tie_embeddings(std::string_view config);
+/// True only if the config says so. Otherwise the model's own default decides.
+bool ties_embeddings(std::string_view config);
+/// Whether its auto_map names a model class in the folder's own Python files.
+bool names_own_model_code(std::string_view config);
 /// The first such value, without quotes; "" if there is none or it is no string.
 std::string config_string(std::string_view config, std::string_view field);
 

@@ -63,9 +63,29 @@ constexpr auto kKnownNames = std::to_array<std::string_view>({
     "config_sentence_transformers.json",
 });
 
+/// A processor or a tokenizer that has several tokenizers gives each further one a folder.
+constexpr auto kTokenizerFolders = std::to_array<std::string_view>({
+    "alignment_tokenizer",
+    "bpe_tokenizer",
+    "char_tokenizer",
+    "decoder_tokenizer",
+    "generator_tokenizer",
+    "instruct_tokenizer",
+    "protein_tokenizer",
+    "qformer_tokenizer",
+    "question_encoder_tokenizer",
+    "wp_tokenizer",
+});
+
+/// Mistral's names, such as tokenizer.model.v3 and tokenizer.model.v7m1.
+bool is_versioned_tokenizer(const std::string& name) {
+  constexpr std::string_view kStart = "tokenizer.model.v";
+  return name.starts_with(kStart) && name.size() > kStart.size() &&
+         name.find_first_not_of("0123456789m", kStart.size()) == std::string::npos;
+}
+
 bool is_known_file(const std::string& name) {
-  return contains(kKnownNames, name) || (!name.starts_with('.') && name.ends_with(".tiktoken")) ||
-         name.starts_with("tokenizer.model.v");
+  return contains(kKnownNames, name) || name.ends_with(".tiktoken") || is_versioned_tokenizer(name);
 }
 
 constexpr std::string_view kIdentifier =
@@ -85,9 +105,7 @@ class CompanionReader {
       if (name == "additional_chat_templates") {
         add_folder(name, [](const std::string& file) { return file.ends_with(".jinja"); });
       }
-      // A processor with several tokenizers gives each a folder.
-      if (name.ends_with("tokenizer") || name.ends_with("_processor"))
-        add_folder(name, is_known_file);
+      if (contains(kTokenizerFolders, name)) add_folder(name, is_known_file);
     }
     if (const auto modules = found_.find("modules.json"); modules != found_.end()) {
       add_modules(modules->second.contents);
@@ -99,9 +117,12 @@ class CompanionReader {
   }
 
  private:
+  /// Without the hidden ones.
   Names names_in(const std::string& directory) {
     try {
-      return folder_->list(directory).value_or(Names{});
+      Names names = folder_->list(directory).value_or(Names{});
+      std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
+      return names;
     } catch (const Error& error) {
       if (error.cause() != Cause::NotADirectory) throw;
       return {};
@@ -125,7 +146,8 @@ class CompanionReader {
   void add_folder(const std::string& directory,
                   const std::function<bool(const std::string&)>& is_wanted) {
     for (const std::string& name : names_in(directory)) {
-      if (is_wanted(name)) add(concat(directory, "/", name));
+      const std::string path = concat(directory, "/", name);
+      if (is_wanted(name) && add(path)) found_.at(path).folder_mode = folder_->mode(directory);
     }
   }
 

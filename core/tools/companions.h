@@ -14,6 +14,8 @@ struct Companion {
   std::string contents;
   /// Of the file that it was read from.
   std::optional<int> mode = {};
+  /// Of the subfolder that it lay in.
+  std::optional<int> folder_mode = {};
 };
 /// By their names within the folder.
 using Companions = std::map<std::string, Companion>;

@@ -56,8 +56,7 @@ void export_file(const Export& job, const Destination& destination) {
   }
   Store& parent = *destination.parent;
   const std::vector<std::string> existing = check_file_destination(job, parent, destination.name);
-  Output output = job.output(
-      parent, existing, mode_for_tensors(job, parent, existing.empty() ? "" : destination.name));
+  Output output = job.output(parent, existing, mode_for_tensors(job, parent, ""));
   (job.options->target == Target::Torch ? export_torch_file : export_safetensors_file)(
       job, output, destination.name);
   output.publish();

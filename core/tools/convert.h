@@ -6,6 +6,7 @@
 
 #include "tools/context.h"
 #include "tools/export_plan.h"
+#include "tools/model_trial.h"
 
 namespace shardkeep {
 
@@ -20,6 +21,8 @@ struct ConvertOptions {
   /// has them.
   Store* companions = nullptr;
   bool overwrites = false;
+  /// For HuggingFace. Without it, the export gets only the checks that need no transformers.
+  ModelTrial trial = {};
 };
 
 /// The path to write to, as a directory and as a name in its parent. One of them is used.
@@ -35,6 +38,8 @@ struct Conversion {
   int tensors = 0;
   std::int64_t bytes = 0;
   std::vector<std::string> warnings;
+  /// For HuggingFace: why transformers has not checked the export against its config, or "".
+  std::string unchecked_because;
 };
 
 Conversion convert(const ToolContext& context, const Stores& parts, const Destination& destination,

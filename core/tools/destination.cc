@@ -8,7 +8,9 @@
 #include "foreign/file_kind.h"
 #include "foreign/model_folder.h"
 #include "format/manifest_json.h"
+#include "store/subdirectory.h"
 #include "tools/keys.h"
+#include "tools/verify.h"
 
 namespace shardkeep {
 namespace {
@@ -23,7 +25,7 @@ void require_force(const Export& job, const std::string& what) {
   if (job.options->overwrites) return;
   throw Error(what +
                   " is there already; choose another path, or pass --force (in Python, "
-                  "force=True) to replace it",
+                  "force=True) to replace an earlier output of convert",
               Cause::AlreadyExists);
 }
 
@@ -46,6 +48,8 @@ void require_no_source(const Export& job, Store& directory, const Names& names) 
   if (manifest.format != Format::Safetensors && manifest.format != Format::TorchSave) return;
   for (const std::string& name : names) {
     const std::int64_t size = directory.open(name)->size();
+    const std::size_t slash = name.rfind('/');
+    Subdirectory folder(directory, slash == std::string::npos ? "" : name.substr(0, slash));
     for (int file = 0; file < std::ssize(manifest.files); ++file) {
       const std::string own = manifest.file_name(file);
       for (Store* part : job.source->store().parts()) {
@@ -54,7 +58,7 @@ void require_no_source(const Export& job, Store& directory, const Names& names) 
             sample_file(*part, own) != sample_file(directory, name))
           continue;
         // The same bytes, as far as a sample shows. Where a link leads is not known.
-        if (part->is_link(own) || is_same_directory(job, directory, *part, own)) {
+        if (part->is_link(own) || is_same_directory(job, folder, *part, own)) {
           fail_for_source(directory.path_of(name));
         }
       }
@@ -67,13 +71,46 @@ bool holds_checkpoint(const Listing& listing) {
          !listing.stock_data.empty();
 }
 
+/// Whether a file of the checkpoint in `directory` has other bytes than its save wrote.
+bool has_changed_bytes(const Export& job, Store& directory) {
+  ToolContext context = *job.context;
+  context.prefer = Prefer::Checkpoint;
+  Names files;
+  return std::ranges::any_of(
+      verify_one(context, {&directory}, /*requires_finite=*/false, /*may_be_partial=*/false, files)
+          .problems,
+      [](const auto& problem) { return problem.kind == Verification::Problem::Kind::Damaged; });
+}
+
+/// The mode of a source's file, without the read bits of those who cannot reach it. Directories
+/// that hold the `destination` too do not count, as they guard both alike.
+int reachable_mode(Store& source, const std::string& file, const std::string& destination) {
+  int mode = source.mode(file).value_or(FileMode{}.source);
+  const auto pass_through = [&](const std::string& directory) {
+    const int search_bits = source.mode(directory).value_or(FileMode{}.source) & 0111;
+    mode &= search_bits << 2;
+  };
+  const std::size_t slash = file.rfind('/');
+  if (slash != std::string::npos && !file.starts_with("../"))
+    pass_through(file.substr(0, slash + 1));
+  std::string path = source.path_of("");
+  std::string up;
+  for (; path.starts_with('/') && !(destination + "/").starts_with(path + "/"); up += "../") {
+    const bool is_file = up.empty() && (file.empty() || file.starts_with("../"));
+    if (!is_file) pass_through(up);
+    path.erase(path.rfind('/'));
+  }
+  return mode;
+}
+
 }  // namespace
 
 void fail_for_strangers_file(const std::string& path) {
-  throw Error(path +
-                  " is there already, and convert replaces only what it has written itself, in "
-                  "the same format; choose another path, or move that away",
-              Cause::AlreadyExists);
+  throw Error(
+      path +
+          " is there already, and convert replaces only what it has written itself, in "
+          "the same format, with no byte changed since; choose another path, or move that away",
+      Cause::AlreadyExists);
 }
 
 Listing list_destination(Store& directory) {
@@ -101,13 +138,16 @@ Names check_file_destination(const Export& job, Store& parent, const std::string
   }
   if (!contains(names, name)) return {};
   if (!parent.is_link(name)) require_no_source(job, parent, {name});
-  const bool is_empty = !parent.is_link(name) && parent.open(name)->size() == 0;
-  const bool is_own = job.options->target == Target::Torch
-                          ? has_torch_stamp(parent, name)
-                          : read_safetensors_stamp(parent, name).has_value();
-  if (!is_own && !is_empty) fail_for_strangers_file(parent.path_of(name));
   require_force(job, parent.path_of(name));
+  const bool is_empty = !parent.is_link(name) && parent.open(name)->size() == 0;
+  const bool is_own = job.options->target == Target::Torch ? has_torch_stamp(parent, name)
+                                                           : has_safetensors_stamp(parent, name);
+  if (!is_own && !is_empty) fail_for_strangers_file(parent.path_of(name));
   return {name};
+}
+
+const char* folder_kind(const Export& job) {
+  return job.options->target == Target::HuggingFace ? "hf" : "safetensors";
 }
 
 EarlierFolder check_folder_destination(const Export& job, Store& directory) {
@@ -118,29 +158,30 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory) {
     fail(directory.path_of(""), " holds a checkpoint of another format, and a load could not tell ",
          "which is meant; choose another path");
   }
+  const FolderRecord record = read_folder_record(directory).value_or(FolderRecord{});
   EarlierFolder earlier;
-  FileRecord recorded;
   for (const std::string& name : listing.others) {
-    if (!is_model_file(name) || name == kSafetensorsIndexName) continue;
-    auto record = read_safetensors_stamp(directory, name);
-    if (!record) fail_for_strangers_file(directory.path_of(name));
-    recorded.merge(*record);
-    earlier.weights.push_back(name);
+    if (!is_model_file(name)) continue;
+    if (!record.files.contains(name) || record.kind != folder_kind(job))
+      fail_for_strangers_file(directory.path_of(name));
+    if (name != kSafetensorsIndexName) earlier.weights.push_back(name);
   }
-  for (const auto& [name, entry] : recorded) {
-    require_name_within(name);
-    const auto contents = directory.is_link(name)
-                              ? std::nullopt
-                              : read_file(directory, name, limits::kJsonIndexBytes);
-    if (contents && record_entry(*contents) == entry) earlier.files.emplace(name, entry);
+  if (record.files.empty()) return earlier;
+  Names present;
+  for (const auto& [name, entry] : record.files) {
+    if (!leads_through_link(directory, name) && open_if_present(directory, name))
+      present.push_back(name);
   }
-  if (contains(listing.others, kSafetensorsIndexName) &&
-      !earlier.files.contains(kSafetensorsIndexName)) {
-    fail_for_strangers_file(directory.path_of(kSafetensorsIndexName));
+  require_no_source(job, directory, present);
+  require_force(job, "a model in " + directory.path_of(""));
+  for (const auto& [name, entry] : record.files) {
+    const bool is_unchanged = matches_record(directory, name, entry);
+    if (!contains(earlier.weights, name)) {
+      if (is_unchanged) earlier.files.emplace(name, entry);
+    } else if (!is_unchanged) {
+      fail_for_strangers_file(directory.path_of(name));
+    }
   }
-  if (earlier.weights.empty()) return earlier;
-  require_no_source(job, directory, earlier.weights);
-  require_force(job, concat(short_list(earlier.weights), " in ", directory.path_of("")));
   return earlier;
 }
 
@@ -177,16 +218,17 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
   }
   if (earlier.id.empty()) return "";
   require_force(job, "a checkpoint in " + directory.path_of(""));
+  if (has_changed_bytes(job, directory))
+    fail_for_strangers_file("a checkpoint in " + directory.path_of(""));
   return manifest_name(earlier.id);
 }
 
 FileMode mode_for_tensors(const Export& job, Store& directory, const std::string& replaced) {
-  if (!replaced.empty()) return {.exact = directory.mode(replaced)};
-  constexpr int kOwner = 0700;
   FileMode mode;
+  if (!replaced.empty()) mode.exact = directory.mode(replaced);
   const Manifest& manifest = job.source->manifest();
   for (Store* part : manifest.files.empty() ? Stores{} : job.source->store().parts()) {
-    mode.mask &= kOwner | part->mode(manifest.file_name(0)).value_or(mode.mask);
+    mode.source &= reachable_mode(*part, manifest.file_name(0), directory.path_of(""));
   }
   return mode;
 }

@@ -22,9 +22,11 @@ std::vector<std::string> check_file_destination(const Export& job, Store& parent
 /// The earlier output in a folder of safetensors.
 struct EarlierFolder {
   std::vector<std::string> weights;
-  /// The other files that were written with those, and have not been changed since.
+  /// The other files that were written with those, and have not been changed since, with the index.
   FileRecord files;
 };
+/// What the index of a folder records as its kind.
+const char* folder_kind(const Export& job);
 EarlierFolder check_folder_destination(const Export& job, Store& directory);
 
 /// For a checkpoint of shardkeep's. Returns the name of the earlier one's manifest, or "".
@@ -32,8 +34,8 @@ std::string check_checkpoint_destination(const Export& job, Store& directory);
 
 [[noreturn]] void fail_for_strangers_file(const std::string& path);
 
-/// The permissions of new files with tensors: those of `replaced`, if that is not empty. Otherwise
-/// no more for the group and for others than the source allows them.
+/// The permissions of new files with tensors: those of `replaced`, if that is not empty. The group
+/// and others get none if the source's file, or a directory on the way to it, keeps them out.
 FileMode mode_for_tensors(const Export& job, Store& directory, const std::string& replaced);
 
 }  // namespace shardkeep

@@ -59,11 +59,14 @@ class Side {
     const Array& stored = opened.manifest().arrays[array];
     return stored.is_value ? nullptr : stored.dtype;
   }
+  [[nodiscard]] bool has_unknown_dtype(int array) const {
+    return !opened.manifest().arrays[array].unknown_dtype.empty();
+  }
   [[nodiscard]] const Layout& layout(int array) const { return opened.manifest().layout_of(array); }
   [[nodiscard]] std::string summary(int array) const {
-    return dtype(array) == nullptr
-               ? "a value"
-               : concat(dtype(array)->name, " ", shape_text(layout(array).shape));
+    return dtype(array) == nullptr ? "a value"
+                                   : concat(opened.manifest().arrays[array].dtype_name(), " ",
+                                            shape_text(layout(array).shape));
   }
 
   /// A name of the same array that `other` has, if there is one.
@@ -150,8 +153,10 @@ class Differ {
     const DType* b = b_.dtype(pair.b);
     if (a == nullptr && b == nullptr) {
       items_.push_back(pair);
-    } else if (a == nullptr || b == nullptr) {
-      report(pair, Difference::Kind::Unknown);  // a NumPy array is a value in all formats but ours
+    } else if (a == nullptr || b == nullptr || a_.has_unknown_dtype(pair.a) ||
+               b_.has_unknown_dtype(pair.b)) {
+      // A NumPy array is a value in all formats but ours.
+      report(pair, Difference::Kind::Unknown);
     } else if (a_.layout(pair.a).shape != b_.layout(pair.b).shape) {
       report(pair, Difference::Kind::Shape);
     } else {

@@ -3,30 +3,33 @@
 #include <nlohmann/json.hpp>
 
 #include "base/budget.h"
+#include "base/contains.h"
 #include "foreign/model_folder.h"
 #include "tools/companions.h"
 #include "tools/destination.h"
 #include "tools/export_safetensors.h"
+#include "tools/model_fit.h"
 
 namespace shardkeep {
 namespace {
 
 using Aliases = decltype(SafetensorsFile::aliases);
 
-/// transformers stores a tied weight once, and not under the name of the output layer.
-Aliases drop_tied(std::vector<NamedArray>& tensors) {
-  std::map<int, std::string> kept;
-  for (const NamedArray& tensor : tensors) {
-    std::string& name = kept.try_emplace(tensor.array, tensor.name).first->second;
-    if (is_output_layer(name) && !is_output_layer(tensor.name)) name = tensor.name;
-  }
+/// Tells whether a load is known to tie the output layer `head` to the tensor `stored`.
+using TieTest = std::function<bool(const std::string& head, const std::string& stored)>;
+
+/// transformers stores a tied weight once, and not under the name of the output layer. Other ties
+/// keep all their names, as a second copy does no harm.
+Aliases drop_tied(std::vector<NamedArray>& tensors, const TieTest& is_tied) {
   Aliases aliases;
-  // Which other ties a model makes again cannot be told, and a second copy does no harm.
-  std::erase_if(tensors, [&](const NamedArray& tensor) {
-    const std::string& name = kept[tensor.array];
-    return !is_output_layer(name) && is_output_layer(tensor.name) &&
-           aliases.emplace(tensor.name, name).second;
-  });
+  for (const NamedArray& head : tensors) {
+    if (!is_output_layer(head.name)) continue;
+    const auto stored = std::ranges::find_if(tensors, [&](const NamedArray& one) {
+      return one.array == head.array && !is_output_layer(one.name) && is_tied(head.name, one.name);
+    });
+    if (stored != tensors.end()) aliases.emplace(head.name, stored->name);
+  }
+  std::erase_if(tensors, [&](const NamedArray& tensor) { return aliases.contains(tensor.name); });
   return aliases;
 }
 
@@ -54,15 +57,20 @@ std::string shard_name(std::size_t number, std::size_t count) {
                     : concat("model-", padded(number + 1), "-of-", padded(count), ".safetensors");
 }
 
-std::string index_text(const std::vector<std::vector<NamedArray>>& shards, std::int64_t bytes) {
-  nlohmann::json index{{"metadata", {{"total_size", bytes}}}};
+std::string index_text(const Export& job, const std::vector<std::vector<NamedArray>>& shards,
+                       std::int64_t bytes, const FileRecord& record) {
+  nlohmann::json index{{"metadata",
+                        {{"total_size", bytes},
+                         {kStampKey, blank_stamp()},
+                         {kFolderKindKey, folder_kind(job)},
+                         {kRecordKey, record}}}};
   for (std::size_t i = 0; i < shards.size(); ++i) {
     for (const NamedArray& tensor : shards[i])
       index["weight_map"][tensor.name] = shard_name(i, shards.size());
   }
-  const std::string text =
-      index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  std::string text = index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   require_within(std::ssize(text), limits::kJsonIndexBytes, "bytes in a JSON index");
+  fill_stamp(text, record_entry(text));
   return text;
 }
 
@@ -99,13 +107,32 @@ Model find_model(const Export& job, Store& directory, const EarlierFolder& earli
   return model;
 }
 
-/// Checks the tensors against the config, and makes that agree with them. Returns whether an output
-/// layer that is tied may be left out.
-bool settle_config(const Export& job, Store& directory, const std::vector<NamedArray>& tensors,
-                   Model& model) {
-  Shapes shapes;
-  for (const auto& [name, array] : tensors) shapes[name] = job.shape_of(array);
-  require_real_weights(job, shapes);
+/// Checks the tensors against the config, and makes that agree with them. Adds the fields that it
+/// changes to `changed`.
+TieTest make_config_agree(const Export& job, const std::vector<NamedArray>& tensors,
+                          const Shapes& reference, std::string& config,
+                          std::vector<std::string>& changed) {
+  if (config.starts_with("\xEF\xBB\xBF")) config.erase(0, 3);  // transformers would refuse a BOM
+  if (set_dtype(job, tensors, config)) changed.emplace_back("dtype");
+  if (set_weights_file(config)) changed.emplace_back("transformers_weights");
+  if (auto fit = fit_model(job, tensors, reference, config, changed)) {
+    return [ties = std::move(fit->ties)](const std::string& head, const std::string& stored) {
+      return contains(ties, std::pair(head, stored));
+    };
+  }
+  if (set_vocabulary(job, tensors, reference, config)) changed.emplace_back("vocab_size");
+  if (untie_by_names(job, tensors, config)) changed.emplace_back("tie_word_embeddings");
+  require_whole_model(job, shapes_of(job, tensors), config, reference);
+  return
+      [is_tied = ties_embeddings(config)](const std::string& /*head*/, const std::string& stored) {
+        return is_tied && is_token_embedding(stored);
+      };
+}
+
+/// Does that with the config that the export will have, and leaves out a tied output layer.
+Aliases settle_config(const Export& job, Store& directory, std::vector<NamedArray>& tensors,
+                      Model& model) {
+  require_real_weights(job, shapes_of(job, tensors));
   const auto copied = model.companions.find(kConfigName);
   std::optional<std::string> config =
       copied == model.companions.end() ? read_file(directory, kConfigName, limits::kCompanionBytes)
@@ -113,11 +140,10 @@ bool settle_config(const Export& job, Store& directory, const std::vector<NamedA
   if (!config) {
     job.result->warnings.emplace_back(
         "from_pretrained also needs config.json; pass the model's folder with --config-from");
-    return true;
+    return {};
   }
-  require_whole_model(job, shapes, *config, model.reference);
-  const std::vector<std::string> changed =
-      make_config_agree(job, tensors, model.reference, *config);
+  std::vector<std::string> changed;
+  const TieTest is_tied = make_config_agree(job, tensors, model.reference, *config, changed);
   if (copied != model.companions.end()) {
     copied->second.contents = *config;
   } else if (!changed.empty()) {
@@ -125,11 +151,11 @@ bool settle_config(const Export& job, Store& directory, const std::vector<NamedA
          ", and convert does not change a file that it did not write; correct it, or move it to ",
          "another folder and pass that with --config-from");
   }
-  return may_tie_embeddings(*config);
+  return drop_tied(tensors, is_tied);
 }
 
-/// Takes out of `companions` those that the destination has already. Returns what the new weights
-/// record as convert's own, which are not those that somebody else had put there.
+/// Takes out of `companions` those that the destination has already. Returns what the new index
+/// records as convert's own, which are not those that somebody else had put there.
 FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder& earlier,
                         Companions& companions) {
   FileRecord record;
@@ -137,7 +163,8 @@ FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder
     const auto& [name, companion] = *one;
     job.result->files.push_back(name);
     const auto present = read_file(directory, name, limits::kCompanionBytes + 1);
-    const bool is_own = earlier.files.contains(name) || (!present && !directory.is_link(name));
+    const bool is_own =
+        earlier.files.contains(name) || (!present && !leads_through_link(directory, name));
     if (!is_own && present != companion.contents) fail_for_strangers_file(directory.path_of(name));
     if (is_own) record[name] = record_entry(companion.contents);
     one = present == companion.contents ? companions.erase(one) : std::next(one);
@@ -145,8 +172,7 @@ FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder
   return record;
 }
 
-/// The index comes first, so that no old set looks whole while it goes. The weights come last, as
-/// they vouch for the rest.
+/// The index comes first, so that no old set looks whole while it goes.
 std::vector<std::string> list_obsolete(const EarlierFolder& earlier, const FileRecord& record) {
   std::vector<std::string> names;
   if (earlier.files.contains(kSafetensorsIndexName)) names.emplace_back(kSafetensorsIndexName);
@@ -167,28 +193,27 @@ void export_safetensors_folder(const Export& job, Store& directory) {
   Aliases aliases;
   if (job.options->target == Target::HuggingFace) {
     model = find_model(job, directory, earlier);
-    if (settle_config(job, directory, tensors, model)) aliases = drop_tied(tensors);
-  } else if (earlier.files.contains(kConfigName)) {
-    fail_for_strangers_file("a Hugging Face model in " + directory.path_of(""));
+    aliases = settle_config(job, directory, tensors, model);
   }
   FileRecord record = skip_present(job, directory, earlier, model.companions);
   const auto shards = cut_into_shards(job, tensors);
-  const std::string index = index_text(shards, announce_tensors(job, tensors));
-  record[kSafetensorsIndexName] = record_entry(index);
+  const std::int64_t bytes = announce_tensors(job, tensors);
 
   Output output = job.output(
       directory, list_obsolete(earlier, record),
       mode_for_tensors(job, directory, earlier.weights.empty() ? "" : earlier.weights.front()));
   for (const auto& [name, companion] : model.companions) {
     const FileMode mode{.exact = companion.mode,
-                        .mask = directory.mode(name).value_or(FileMode{}.mask)};
+                        .source = companion.mode.value_or(FileMode{}.source),
+                        .folder = companion.folder_mode};
     output.write(name, companion.contents, mode);
   }
   for (std::size_t i = 0; i < shards.size(); ++i) {
     const std::string& name = job.result->files.emplace_back(shard_name(i, shards.size()));
-    write_safetensors(job, output, {name, shards[i], aliases, record});
+    record[name] = write_safetensors(job, output, {name, shards[i], aliases});
   }
-  output.write(job.result->files.emplace_back(kSafetensorsIndexName), index);
+  output.write(job.result->files.emplace_back(kSafetensorsIndexName),
+               index_text(job, shards, bytes, record));
   output.publish();
 }
 

@@ -48,9 +48,9 @@ std::int64_t announce_tensors(const Export& job, const std::vector<NamedArray>& 
   return bytes;
 }
 
-void write_safetensors(const Export& job, Output& output, SafetensorsFile file) {
+std::string write_safetensors(const Export& job, Output& output, SafetensorsFile file) {
   using Json = nlohmann::json;
-  auto& [name, tensors, aliases, record] = file;
+  auto& [name, tensors, aliases, is_stamped] = file;
   // The widest first, so that every tensor is aligned.
   std::ranges::sort(tensors, {}, [&](const NamedArray& one) {
     return std::tuple(-job.plan->dtypes[one.array]->size, one.array, std::string_view(one.name));
@@ -74,24 +74,37 @@ void write_safetensors(const Export& job, Output& output, SafetensorsFile file) 
     if (names.contains(stored)) header["__metadata__"][alias] = stored;
   }
   header["__metadata__"]["format"] = "pt";
-  header["__metadata__"][kStampKey] = blank_stamp();
-  if (!record.empty()) header["__metadata__"][kRecordKey] = encode_record(record);
+  if (is_stamped) header["__metadata__"][kStampKey] = blank_stamp();
   std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
-  stamp_header(text);
+  text.resize(round_up(std::ssize(text), 8), ' ');
   require_short_safetensors_header(std::ssize(text));
   std::string head;
   append_as<std::uint64_t>(head, text.size());
   const auto out = output.create(name, std::ssize(head += text) + end);
-  out->append(bytes_of(head));
-  job.source->stream(requests, [&](const Slab& slab) { out->append(slab.bytes()); });
+  const auto pass_over_file = [&](const std::function<void(Bytes)>& take) {
+    RunningFingerprint fingerprint;
+    const auto add = [&](Bytes data) {
+      fingerprint.add(data);
+      take(data);
+    };
+    add(bytes_of(head));
+    job.source->stream(requests, [&](const Slab& slab) { add(slab.bytes()); });
+    return fingerprint.hex();
+  };
+  if (is_stamped) {
+    job.context->progress->total += end;
+    fill_stamp(head, pass_over_file([](Bytes /*data*/) {}));
+  }
+  std::string entry = pass_over_file([&](Bytes data) { out->append(data); });
   out->close();
   job.result->bytes += std::ssize(head) + end;
+  return entry;
 }
 
 void export_safetensors_file(const Export& job, Output& output, const std::string& name) {
   const std::vector<NamedArray> tensors = list_tensors(job);
   announce_tensors(job, tensors);
-  write_safetensors(job, output, {name, tensors});
+  write_safetensors(job, output, {.name = name, .tensors = tensors, .is_stamped = true});
 }
 
 }  // namespace shardkeep

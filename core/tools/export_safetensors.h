@@ -15,7 +15,8 @@ struct SafetensorsFile {
   std::vector<NamedArray> tensors;
   /// A name that is not stored, and the stored one that it is tied to.
   std::map<std::string, std::string> aliases = {};
-  FileRecord record = {};
+  /// For a file on its own. The stamp precedes the tensors, so those are read twice.
+  bool is_stamped = false;
 };
 
 /// The plan's tensors. Throws if safetensors cannot hold them, and warns of the values.
@@ -24,6 +25,7 @@ std::vector<NamedArray> list_tensors(const Export& job);
 /// Counts these tensors as the conversion's work, and returns their bytes.
 std::int64_t announce_tensors(const Export& job, const std::vector<NamedArray>& tensors);
 
-void write_safetensors(const Export& job, Output& output, SafetensorsFile file);
+/// Returns the file's entry for a FileRecord.
+std::string write_safetensors(const Export& job, Output& output, SafetensorsFile file);
 
 }  // namespace shardkeep

@@ -8,7 +8,6 @@
 #include "format/pickle_writer.h"
 #include "format/torch_item.h"
 #include "tools/exporters.h"
-#include "tools/provenance.h"
 #include "tools/zip_writer.h"
 
 namespace shardkeep {
@@ -143,10 +142,8 @@ class TreePickler {
 
 void export_torch_file(const Export& job, Output& output, const std::string& name) {
   TreePickler pickler(job);
-  std::vector<std::pair<std::string, std::string>> small{{"data.pkl", pickler.run()},
-                                                         {"byteorder", "little"},
-                                                         {"version", "3\n"},
-                                                         {kStampEntry, "convert"}};
+  std::vector<std::pair<std::string, std::string>> small{
+      {"data.pkl", pickler.run()}, {"byteorder", "little"}, {"version", "3\n"}};
   for (auto& [key, contents] : pickler.storages)
     small.emplace_back("data/" + key, std::move(contents));
   std::vector<ZipWriter::Entry> entries;

@@ -94,7 +94,7 @@ class Inspector {
       entry.dtype = manifest.arrays[leaf.array].dtype;
       entry.shape = manifest.layout_of(leaf.array).shape;
       entry.dtype_name = manifest.arrays[leaf.array].dtype_name();
-      if (!manifest.arrays[leaf.array].unknown_dtype.empty()) entry.bytes = 0;
+      if (!manifest.arrays[leaf.array].unknown_dtype.empty()) entry.bytes.reset();
     }
     if (pattern && leaves_.empty()) fail_for_key("", *pattern, names);
   }
@@ -170,7 +170,7 @@ class Inspector {
     std::vector<Opened::Request> requests;
     for (const std::size_t i : tensors) {
       requests.push_back({leaves_[i].array});
-      context_->progress->total += entries_[i].bytes;
+      context_->progress->total += entries_[i].bytes.value_or(0);
     }
     std::vector<Statistics> found(tensors.size());
     opened_.stream(requests, [&](const Slab& slab) { found[slab.request].add(slab.view); });

@@ -31,7 +31,8 @@ struct Inspection {
     const DType* dtype = nullptr;
     std::string dtype_name = {};
     Dims shape = {};
-    std::int64_t bytes = 0;
+    /// Nothing for a dtype that shardkeep does not know.
+    std::optional<std::int64_t> bytes = {};
     int pieces = 0;
     std::string tied_to = {};
     std::optional<std::string> value = {};

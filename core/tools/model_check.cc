@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "base/contains.h"
 #include "engine/directory.h"
 #include "foreign/discover.h"
 #include "foreign/model_folder.h"
@@ -58,45 +59,24 @@ std::optional<std::int64_t> stated_layers(const std::string& config) {
   return std::nullopt;
 }
 
-/// Old files store these, and today's models make them anew or do without.
-bool is_optional(const std::string& name) {
-  return ends_in_any(name,
-                     {".inv_freq", ".position_ids", ".masked_bias", ".attn.bias", ".attention.bias",
-                      ".causal_mask", ".num_batches_tracked", ".embed_positions.weight"}) ||
-         has_any(name, {".pooler.", ".mtp."});
-}
-
 [[noreturn]] void fail_for_random_weights(const std::string& finding, const std::string& way_out) {
   fail(finding, ", so from_pretrained would leave weights random; ", way_out);
 }
 
-void require_model_at_top(const Export& job, const Shapes& exported, const Shapes& reference) {
-  const std::string moment = first_name(exported, [](const std::string& name) {
-    return has_any(name, {".exp_avg.", ".momentum_buffer.", ".param_groups."});
-  });
-  if (!moment.empty()) {
-    fail_for_random_weights(
-        concat(in_quotes(moment), " belongs to an optimizer, and the model lies beside that"),
-        "take the model with --prefix (in Python, prefix=)");
-  }
-  // from_pretrained adds or strips the base model's one word, but nothing that all names have.
+/// The first word of every name, if they all have the same; otherwise "".
+std::string common_first_word(const Shapes& exported) {
   const std::string first = exported.begin()->first.substr(0, exported.begin()->first.find('.'));
-  const auto is_below_first = [&](const auto& one) { return one.first.starts_with(first + "."); };
-  const auto fits_without_it = [&](const auto& one) {
-    return find_counterpart(reference, without_first_word(one.first)) != nullptr;
-  };
-  const auto fits_as_it_is = [&](const auto& one) { return reference.contains(one.first); };
+  const auto is_below = [&](const auto& one) { return one.first.starts_with(first + "."); };
+  return std::ranges::all_of(exported, is_below) ? first : "";
+}
+
+/// A whole language model has its output layer beside its base model, and not in one subtree.
+void require_model_at_top(const Export& job, const Shapes& exported) {
+  const std::string first = common_first_word(exported);
   const bool is_subtree = std::ranges::any_of(job.plan->nodes, [&](const Node& node) {
     return node.parent == 0 && node.key.text == first && is_container(node.kind);
   });
-  if (!std::ranges::all_of(exported, is_below_first) ||
-      std::ranges::any_of(exported, fits_as_it_is))
-    return;
-  const bool is_wrapped = reference.empty()
-                              ? is_subtree && !first_name(exported, is_output_layer).empty()
-                              : std::ranges::any_of(exported, fits_without_it) &&
-                                    (is_subtree || (first != "model" && first != "transformer"));
-  if (!is_wrapped) return;
+  if (!is_subtree || first_name(exported, is_output_layer).empty()) return;
   fail_for_random_weights(concat("every name begins with '", first, ".', which the model's do not"),
                           concat("strip that with --prefix ", first, " (in Python, prefix=)"));
 }
@@ -107,11 +87,11 @@ void require_all_layers(const Shapes& exported, const std::string& config) {
     if (const auto layer = layer_of(name)) layers.insert(*layer);
   }
   const std::int64_t count = stated_layers(config).value_or(0);
-  for (std::int64_t layer = 0; layer < count && !layers.empty(); ++layer) {
+  for (std::int64_t layer = 0; layer < count; ++layer) {
     if (layers.contains(layer)) continue;
     fail_for_random_weights(
         concat("the config has ", count, " layers, but no tensor is of layer ", layer),
-        "export the whole model, or pass the config that belongs to it");
+        kPassOwnConfig);
   }
 }
 
@@ -125,63 +105,45 @@ void require_output_layer(const Shapes& exported, const std::string& config) {
   if (generates && !may_tie_embeddings(config) && first_name(exported, is_head).empty()) {
     fail_for_random_weights(
         "the config does not tie the output layer to the embeddings, and there is none",
-        "export the whole model, or pass the config that belongs to it");
+        kPassOwnConfig);
   }
 }
 
-/// The tensors of one side that the other lacks, within numbered layers and outside them.
-struct Unmatched {
-  Names in_layers;
-  std::int64_t elements_in_layers = 0;
-  Names outside;
-
-  void add(const std::string& name, const Dims& shape) {
-    (layer_of(name) ? in_layers : outside).push_back(in_quotes(name));
-    if (layer_of(name)) elements_in_layers += Box::whole(shape).elements();
-  }
-};
-
-void require_reference_covered(const Shapes& exported, const std::string& config,
+/// Names must be the reference's exactly, as only transformers knows which ones it renames.
+void require_reference_covered(const Export& job, const Shapes& exported, const std::string& config,
                                const Shapes& reference) {
-  std::set<const Dims*> covered;
-  Unmatched extra;
+  const bool is_tied = ties_embeddings(config) && !first_name(exported, is_token_embedding).empty();
+  Names missing;
+  for (const auto& [name, shape] : reference) {
+    if (exported.contains(name) || is_obsolete_buffer(name)) continue;
+    if (!is_tied || !is_output_layer(name)) missing.push_back(name);
+  }
+  if (!missing.empty()) {
+    fail_for_missing(exported, missing, "model",
+                     concat(". This goes by the weights in the config's folder, because ",
+                            job.result->unchecked_because,
+                            "; if they only have other names, pass a folder without them"));
+  }
+  const std::vector<std::int64_t> vocabularies = config_numbers(config, "vocab_size");
+  Names unused;
   for (const auto& [name, shape] : exported) {
-    const Dims* expected = find_counterpart(reference, name);
-    covered.insert(expected);
-    if (expected == nullptr) {
-      if (!is_output_layer(name)) extra.add(name, shape);
+    const auto expected = reference.find(name);
+    if (expected == reference.end()) {
+      if (!is_output_layer(name) && !is_token_embedding(name) && !is_obsolete_buffer(name))
+        unused.push_back(name);
       continue;
     }
-    // A new vocabulary changes the rows, and a new task the head. Some layers are stored
-    // transposed.
-    const bool may_differ =
-        !layer_of(name) || Box::whole(shape).elements() == Box::whole(*expected).elements();
-    if (may_differ || is_optional(name)) continue;
-    fail(in_quotes(name), " has the shape ", shape_text(shape),
-         ", but the model of that config has ", shape_text(*expected),
-         "; export the whole model, or pass the config that belongs to it");
+    Dims resized = expected->second;
+    if (!layer_of(name) && !shape.empty() && !resized.empty() && contains(vocabularies, shape[0]))
+      resized[0] = shape[0];
+    if (shape != resized) fail_for_shape(exported, name, expected->second);
   }
-  Unmatched lacking;
-  const std::optional<std::int64_t> layers = stated_layers(config);
-  const bool has_embedding = !first_name(exported, is_token_embedding).empty();
-  for (const auto& [name, shape] : reference) {
-    const bool is_tied = (is_output_layer(name) || is_token_embedding(name)) && has_embedding &&
-                         may_tie_embeddings(config);
-    const bool is_unused = layers && layer_of(name) >= layers;
-    if (!covered.contains(&shape) && !is_optional(name) && !is_tied && !is_unused)
-      lacking.add(name, shape);
-  }
-  // transformers renames and fuses some layers as it loads them. Their elements are still all
-  // there.
-  Names missing =
-      lacking.elements_in_layers > extra.elements_in_layers ? lacking.in_layers : Names{};
-  if (extra.outside.empty())
-    missing.insert(missing.end(), lacking.outside.begin(), lacking.outside.end());
-  if (missing.empty()) return;
-  fail_for_random_weights(
-      concat("the model of that config has ", short_list(missing), ", which the export lacks"),
-      "check --prefix, --exclude and --rename, or pass a folder with the config of this very "
-      "model");
+  require_layers_used(job, unused);
+}
+
+Names quoted(Names names) {
+  std::ranges::transform(names, names.begin(), in_quotes);
+  return names;
 }
 
 }  // namespace
@@ -197,12 +159,50 @@ bool is_token_embedding(const std::string& name) {
                             ".token_embedding.weight", ".backbone.embeddings.weight"});
 }
 
-const Dims* find_counterpart(const Shapes& reference, const std::string& name) {
-  for (const std::string& form :
-       {name, without_first_word(name), "model." + name, "transformer." + name}) {
-    if (const auto found = reference.find(form); found != reference.end()) return &found->second;
+bool is_obsolete_buffer(const std::string& name) {
+  return ends_in_any(name, {".inv_freq", ".position_ids", ".masked_bias", ".attn.bias",
+                            ".attention.bias", ".causal_mask", ".num_batches_tracked"});
+}
+
+void fail_for_missing(const Shapes& exported, const Names& missing, const std::string& model,
+                      const std::string& more) {
+  // A tensor whose name ends in a missing one shows what has to be stripped.
+  const std::string end = "." + missing.front();
+  const std::string wrapped =
+      first_name(exported, [&](const std::string& name) { return name.ends_with(end); });
+  const std::string start =
+      wrapped.substr(0, wrapped.size() - std::min(wrapped.size(), end.size()));
+  fail_for_random_weights(
+      concat("the ", model, " of that config has ", short_list(quoted(missing)),
+             ", which the export lacks"),
+      (wrapped.empty() ? concat("check --prefix, --exclude and --rename, and ", kPassOwnConfig)
+                       : concat("the export has ", in_quotes(wrapped), ", so add '", start,
+                                "' to --prefix (in Python, prefix=)")) +
+          more);
+}
+
+void fail_for_shape(const Shapes& exported, const std::string& name, const Dims& expected) {
+  const auto found = exported.find(name);
+  fail(in_quotes(name), " has ",
+       found == exported.end() ? "another shape" : "the shape " + shape_text(found->second),
+       ", but in the model of that config it has ", shape_text(expected), "; ", kPassOwnConfig);
+}
+
+void require_layers_used(const Export& job, const Names& unused) {
+  Names in_layers;
+  // The parts of an extra head may be numbered too, as in "value_head.0.weight".
+  std::ranges::copy_if(unused, std::back_inserter(in_layers), [](const std::string& name) {
+    return layer_of(name) && !name.substr(0, name.find('.')).ends_with("head");
+  });
+  if (!in_layers.empty()) {
+    fail("the model of that config has no place for ", short_list(quoted(in_layers)),
+         ", so from_pretrained would drop a part of the layers; pass a folder with the config of "
+         "this very model, or check --prefix and --exclude");
   }
-  return nullptr;
+  if (!unused.empty()) {
+    job.result->warnings.push_back(
+        concat("the model of that config has no place for ", short_list(quoted(unused))));
+  }
 }
 
 Shapes read_reference_shapes(Store& folder) {
@@ -210,7 +210,10 @@ Shapes read_reference_shapes(Store& folder) {
   // A config may well come without weights, or with pointers to ones that were never downloaded.
   succeeds([&] {
     const Listing listing = list_checkpoint(folder);
-    if (standard_model_file(listing.others).empty()) return;
+    const std::string config = read_file(folder, kConfigName, limits::kCompanionBytes).value_or("");
+    if (standard_model_file(listing.others).empty() &&
+        config_string(config, "transformers_weights").empty())
+      return;
     std::vector<TypedHeader> headers;
     for (const std::string& file : discover_in_directory(folder, listing).files) {
       headers.push_back(read_header(folder, file));
@@ -248,7 +251,8 @@ void require_real_weights(const Export& job, const Shapes& exported) {
         "save the model with shardkeep or DCP on all ranks, and convert that");
   }
   const std::string wrapped = first_name(exported, [](const std::string& name) {
-    return has_any(name, {".base_layer.", "._flat_param."});
+    return has_any(name, {".base_layer.", "._flat_param."}) ||
+           name.starts_with("base_model.model.");
   });
   if (wrapped.empty()) return;
   fail_for_random_weights(
@@ -258,7 +262,15 @@ void require_real_weights(const Export& job, const Shapes& exported) {
 
 void require_whole_model(const Export& job, const Shapes& exported, const std::string& config,
                          const Shapes& reference) {
-  require_model_at_top(job, exported, reference);
+  const std::string moment = first_name(exported, [](const std::string& name) {
+    return has_any(name, {".exp_avg.", ".momentum_buffer.", ".param_groups."});
+  });
+  if (!moment.empty()) {
+    fail_for_random_weights(
+        concat(in_quotes(moment), " belongs to an optimizer, and the model lies beside that"),
+        "take the model with --prefix (in Python, prefix=)");
+  }
+  if (reference.empty()) require_model_at_top(job, exported);
   require_all_layers(exported, config);
   require_output_layer(exported, config);
   const auto is_quantizers = [](const std::string& name) {
@@ -269,7 +281,7 @@ void require_whole_model(const Export& job, const Shapes& exported, const std::s
     fail_for_random_weights("the config is that of a quantized model, but no tensor is quantized",
                             "pass a config without quantization_config");
   }
-  if (!reference.empty()) require_reference_covered(exported, config, reference);
+  if (!reference.empty()) require_reference_covered(job, exported, config, reference);
 }
 
 }  // namespace shardkeep

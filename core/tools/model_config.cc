@@ -20,7 +20,9 @@ bool replace_values(std::string& config, const char* field, const std::string& t
   bool has_changed = false;
   const std::vector<std::size_t> starts = config_values(config, field);
   for (const std::size_t start : std::views::reverse(starts)) {
-    const std::size_t length = config.find_first_of(",} \t\r\n", start) - start;
+    const std::size_t end = config[start] == '"' ? config.find('"', start + 1) + 1
+                                                 : config.find_first_of(",} \t\r\n", start);
+    const std::size_t length = end - start;
     const std::string value = config.substr(start, length);
     if (value == to || !is_wrong(value)) continue;
     config.replace(start, length, to);
@@ -45,6 +47,14 @@ const DType* main_dtype(const Export& job, const Tensors& tensors) {
   return most == elements.end() ? nullptr : find_dtype(most->first);
 }
 
+}  // namespace
+
+Shapes shapes_of(const Export& job, const Tensors& tensors) {
+  Shapes shapes;
+  for (const auto& [name, array] : tensors) shapes[name] = job.shape_of(array);
+  return shapes;
+}
+
 bool set_dtype(const Export& job, const Tensors& tensors, std::string& config) {
   const DType* dtype = main_dtype(job, tensors);
   if (dtype == nullptr) return false;
@@ -54,28 +64,28 @@ bool set_dtype(const Export& job, const Tensors& tensors, std::string& config) {
   return replace_values(config, "torch_dtype", name, is_name) || has_changed;
 }
 
-bool set_vocabulary(const Export& job, const Tensors& tensors, const Shapes& reference,
+bool set_vocabulary(const Export& job, const Tensors& tensors, const Shapes& expected,
                     std::string& config) {
   const std::vector<std::int64_t> stated = config_numbers(config, "vocab_size");
   std::set<std::int64_t> rows;
-  std::set<std::pair<std::int64_t, std::int64_t>> resized;  // from the reference's rows to these
-  bool has_reference = false;
+  std::set<std::pair<std::int64_t, std::int64_t>> resized;  // from the expected rows to these
+  bool is_known = false;
   const bool has_embedding = std::ranges::any_of(tensors, is_token_embedding, &NamedArray::name);
   for (const auto& [name, array] : tensors) {
     const Dims& shape = job.shape_of(array);
     const bool has_vocabulary = is_token_embedding(name) || name.ends_with("lm_head.weight");
     if (!has_embedding || !has_vocabulary || shape.size() != 2) continue;
     rows.insert(shape.front());
-    const Dims* before = find_counterpart(reference, name);
-    has_reference |= before != nullptr;
-    if (before != nullptr && before->size() == 2 && before->front() != shape.front()) {
-      resized.emplace(before->front(), shape.front());
-    }
+    const auto before = expected.find(name);
+    if (before == expected.end()) continue;
+    is_known = true;
+    if (before->second.size() == 2 && before->second.front() != shape.front())
+      resized.emplace(before->second.front(), shape.front());
   }
   // Some models have a few rows more than their config states, but not in all of these tensors.
   const auto is_stated = [&](std::int64_t count) { return contains(stated, count); };
   if (stated.empty() || rows.empty() ||
-      (has_reference ? resized.empty() : std::ranges::any_of(rows, is_stated)))
+      (is_known ? resized.empty() : std::ranges::any_of(rows, is_stated)))
     return false;
   const std::int64_t from = resized.empty() ? stated.front() : resized.begin()->first;
   const std::int64_t to = resized.empty() ? *rows.begin() : resized.begin()->second;
@@ -93,7 +103,6 @@ bool set_vocabulary(const Export& job, const Tensors& tensors, const Shapes& ref
                         [&](std::string_view value) { return value == std::to_string(from); });
 }
 
-/// Compares them as they will be written.
 bool have_same_elements(const Export& job, int one, int other) {
   if (one == other) return true;
   if (job.shape_of(one) != job.shape_of(other) || job.plan->dtypes[one] != job.plan->dtypes[other])
@@ -106,8 +115,36 @@ bool have_same_elements(const Export& job, int one, int other) {
   return slabs.front() == slabs.back();
 }
 
-/// from_pretrained would put the embeddings in the place of an output layer that was trained apart.
-bool untie(const Export& job, const Tensors& tensors, std::string& config) {
+bool set_weights_file(std::string& config) {
+  return replace_values(config, "transformers_weights", concat('"', kSafetensorsIndexName, '"'),
+                        [](std::string_view value) { return value.starts_with('"'); });
+}
+
+void set_architecture(std::string& config, const std::string& architecture) {
+  // The model's own list is the one that is nested least.
+  const auto depth = [&](std::size_t start) {
+    const std::string_view before = std::string_view(config).substr(0, start);
+    return std::ranges::count(before, '{') - std::ranges::count(before, '}');
+  };
+  const std::size_t start = std::ranges::min(config_values(config, "architectures"), {}, depth);
+  config.replace(start, config.find(']', start) - start, concat("[\"", architecture, '"'));
+}
+
+void set_untied(std::string& config) {
+  if (config_values(config, "tie_word_embeddings").empty()) {
+    const std::size_t first = config.find('"');
+    if (first != std::string::npos) config.insert(first, "\"tie_word_embeddings\": false,\n  ");
+  }
+  replace_values(config, "tie_word_embeddings", "false", [](auto /*value*/) { return true; });
+}
+
+void warn_of_kept_tie(const Export& job, const std::string& name) {
+  job.result->warnings.push_back(
+      concat(in_quotes(name), " differs from the weight that the config ties it to, and untying ",
+             "would change the model; both are stored, and transformers 5 keeps them apart"));
+}
+
+bool untie_by_names(const Export& job, const Tensors& tensors, std::string& config) {
   const auto head = std::ranges::find_if(tensors, [](const NamedArray& one) {
     return one.name.ends_with("lm_head.weight") || one.name.ends_with("embed_out.weight") ||
            one.name.ends_with("predictions.decoder.weight") ||
@@ -121,23 +158,16 @@ bool untie(const Export& job, const Tensors& tensors, std::string& config) {
     has_embedding = true;
   }
   if (!has_embedding) return false;
-  if (replace_values(config, "tie_word_embeddings", "false", [](auto /*value*/) { return true; }))
-    return true;
-  const std::size_t first = config.find('"');  // the model's own default may be either
-  if (first != std::string::npos) config.insert(first, "\"tie_word_embeddings\": false,\n  ");
-  return false;
-}
-
-}  // namespace
-
-std::vector<std::string> make_config_agree(const Export& job, const Tensors& tensors,
-                                           const Shapes& reference, std::string& config) {
-  if (config.starts_with("\xEF\xBB\xBF")) config.erase(0, 3);  // transformers would refuse a BOM
-  std::vector<std::string> changed;
-  if (set_dtype(job, tensors, config)) changed.emplace_back("dtype");
-  if (set_vocabulary(job, tensors, reference, config)) changed.emplace_back("vocab_size");
-  if (untie(job, tensors, config)) changed.emplace_back("tie_word_embeddings");
-  return changed;
+  // T5 and its kin scale their logits by the flag.
+  if (std::ranges::any_of(config_values(config, "is_encoder_decoder"),
+                          [&](std::size_t start) { return config[start] == 't'; })) {
+    warn_of_kept_tie(job, head->name);
+    return false;
+  }
+  // A config that is silent may be untied already, by its model's default.
+  const bool was_tied = ties_embeddings(config);
+  set_untied(config);
+  return was_tied;
 }
 
 }  // namespace shardkeep

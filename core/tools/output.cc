@@ -18,7 +18,11 @@ constexpr std::string_view kSuffix = ".tmp";
 }  // namespace
 
 void FileMode::apply(Store& store, const std::string& name) const {
-  if (!exact && mask == FileMode{}.mask) return;
+  int mask = 0700;
+  for (const int others : {0070, 0007}) {
+    if ((source & others & 0444) != 0) mask |= others;
+  }
+  if (!exact && mask == FileMode{}.source) return;
   if (const auto now = store.mode(name)) store.set_mode(name, exact.value_or(*now) & mask);
 }
 
@@ -43,20 +47,24 @@ Output::~Output() {
   }
 }
 
-void Output::make_directories_for(const std::string& name) {
+void Output::make_directories_for(const std::string& name, std::optional<int> mode) {
   const auto make = [&](const std::string& directory) {
-    if (contains(made_directories_, directory) || store_->list(directory)) return;
+    if (contains(made_directories_, directory) || store_->list(directory)) return false;
     store_->make_directory(directory);
     made_directories_.push_back(directory);
+    return true;
   };
   if (files_.empty()) make("");
-  if (const std::size_t slash = name.rfind('/'); slash != std::string::npos)
-    make(name.substr(0, slash));
+  const std::size_t slash = name.rfind('/');
+  if (slash != std::string::npos && make(name.substr(0, slash)) && mode)
+    store_->set_mode(name.substr(0, slash), *mode | 0700);  // the owner has to write into it
 }
 
 std::unique_ptr<FileWriter> Output::create(const std::string& name, std::int64_t bytes,
                                            const std::optional<FileMode>& mode) {
-  make_directories_for(name);
+  FileMode wanted = mode.value_or(mode_);
+  if (contains(obsolete_, name)) wanted.exact = store_->mode(name);
+  make_directories_for(name, wanted.folder);
   const Store::Traits traits = store_->traits();
   // A file on its own is replaced in one step, as its upload ends.
   const bool is_in_place = traits.is_remote && files_.empty() && obsolete_ == std::vector{name};
@@ -65,7 +73,7 @@ std::unique_ptr<FileWriter> Output::create(const std::string& name, std::int64_t
       needs_scratch ? name.substr(0, name.rfind('/') + 1) + unpublished_name(*clock_) : name;
   auto file = store_->create(written_as, {bytes, memory_, is_in_place});
   files_.push_back({name, written_as, bytes, is_in_place});
-  mode.value_or(mode_).apply(*store_, written_as);
+  wanted.apply(*store_, written_as);
   return file;
 }
 

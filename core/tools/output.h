@@ -13,10 +13,13 @@ namespace shardkeep {
 
 /// The permission bits that a new file gets.
 struct FileMode {
-  /// Without it, they are what the umask gives.
+  /// Without it, they are what the umask gives. An Output takes those of a file that it replaces.
   std::optional<int> exact = {};
-  /// It gets no others than these.
-  int mask = 0777;
+  /// Whoever may not read this mode's file gets no access to the new one.
+  int source = 0777;
+
+  /// For the subfolder that the file lies in, if that has to be made.
+  std::optional<int> folder = {};
 
   void apply(Store& store, const std::string& name) const;
 };
@@ -51,7 +54,7 @@ class Output {
     bool is_in_place;
   };
 
-  void make_directories_for(const std::string& name);
+  void make_directories_for(const std::string& name, std::optional<int> mode);
   void give_name(const File& file);
 
   Store* store_;

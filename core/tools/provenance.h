@@ -1,4 +1,7 @@
-// How `convert` knows its own files again, which are the only ones that it may replace.
+// How `convert` proves that it wrote every byte of a file, which it must before it replaces one.
+//
+// A single file carries a stamp: the fingerprint of the whole file, taken while the stamp's own
+// digits were zeros. In a folder the index has the stamp, and a record of all the other files.
 #pragma once
 
 #include <map>
@@ -9,24 +12,51 @@
 
 namespace shardkeep {
 
-/// The other files that were written with a folder's weights: each name with its fingerprint.
+/// A fingerprint of data that arrives in portions of any size. It holds at most one segment.
+class RunningFingerprint {
+ public:
+  void add(Bytes data);
+  /// Of all data so far, as 32 hexadecimal digits.
+  [[nodiscard]] std::string hex() const;
+
+ private:
+  /// Of all whole segments.
+  std::string folded_;
+  /// The start of the next segment.
+  std::string rest_;
+};
+
+/// The files of a folder that `convert` wrote: each name with its fingerprint.
 using FileRecord = std::map<std::string, std::string>;
 std::string record_entry(std::string_view contents);
+/// Reads the whole file. False also if it is missing, a link, or reached through a link.
+bool matches_record(Store& store, const std::string& name, const std::string& entry);
+/// Whether the name, or the subfolder that it lies in, is a link.
+bool leads_through_link(Store& store, const std::string& name);
 
-/// The keys of a safetensors file's metadata. The stamp covers the very text of the header, so it
-/// does not survive another program's saving the file again, even with the same metadata.
+/// The keys in the metadata of a safetensors file or an index.
 inline constexpr const char* kStampKey = "shardkeep";
 inline constexpr const char* kRecordKey = "shardkeep.files";
+inline constexpr const char* kFolderKindKey = "shardkeep.to";
+
+/// A stamp whose digits are zeros.
 std::string blank_stamp();
-std::string encode_record(const FileRecord& record);
-/// Pads a header that has a blank stamp, and fills that in.
-void stamp_header(std::string& header);
+/// Puts the fingerprint of the whole file into the last blank stamp of `text`, a part of that file.
+void fill_stamp(std::string& text, const std::string& fingerprint);
 
-/// Nothing unless `convert` wrote this safetensors file.
-std::optional<FileRecord> read_safetensors_stamp(Store& store, const std::string& name);
-
-/// An entry in the zip of a torch.save file, which torch ignores and does not write again.
-inline constexpr const char* kStampEntry = ".shardkeep";
+/// Whether `convert` wrote this as a file of its own, and no byte has changed. They read it all.
+bool has_safetensors_stamp(Store& store, const std::string& name);
+/// The stamp is the comment of the last entry in the zip's directory.
 bool has_torch_stamp(Store& store, const std::string& name);
+
+/// What the index of a folder says of the conversion that wrote it.
+struct FolderRecord {
+  /// "hf" or "safetensors".
+  std::string kind;
+  /// With the index itself.
+  FileRecord files;
+};
+/// Nothing unless `convert` wrote the folder's index, and no byte of that has changed.
+std::optional<FolderRecord> read_folder_record(Store& directory);
 
 }  // namespace shardkeep

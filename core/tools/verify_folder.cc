@@ -4,6 +4,7 @@
 #include "base/contains.h"
 #include "engine/directory.h"
 #include "engine/store_scope.h"
+#include "foreign/discover.h"
 #include "foreign/file_kind.h"
 #include "foreign/model_folder.h"
 #include "store/subdirectory.h"
@@ -34,10 +35,11 @@ std::optional<Listing> list_folder(Store& store) {
   return listing.exists ? std::optional(listing) : std::nullopt;
 }
 
-/// A name that ends in .bin says little, so the file's first bytes decide.
+/// A name that ends in .bin or .pkl says little, so the file's first bytes decide.
 bool is_worth_checking(Store& folder, const std::string& name) {
   if (is_checkpoint_file(name)) return true;
-  if (!name.ends_with(".bin") || name.starts_with("._")) return false;
+  if (name.starts_with("random_states_") && name.ends_with(".pkl")) return true;  // accelerate's
+  if ((!name.ends_with(".bin") && !name.ends_with(".pkl")) || name.starts_with("._")) return false;
   return succeeds([&] { kind_of_file(read_file(folder, name, kFileKindBytes).value_or("")); });
 }
 
@@ -49,6 +51,7 @@ class FolderVerifier {
   /// `done` are the files in the folder that have been checked already.
   void check_contents(Store& folder, const Listing& listing, const std::string& prefix,
                       const Names& done, int depth) {
+    Names loose;
     for (const std::string& name : listing.others) {
       if (name.starts_with('.') || contains(done, name)) continue;
       Subdirectory directory(folder, name);
@@ -59,13 +62,28 @@ class FolderVerifier {
           check_subfolder(directory, *inside, prefix + name + "/", depth + 1);
         }
       } else if (is_worth_checking(folder, name)) {
-        OneFile file(folder, name);
-        check(file, prefix + name);
+        loose.push_back(name);
+        check_file(folder, name, prefix);
       }
     }
+    for (const std::string& sentence : describe_partial_sets(loose))
+      report_missing(sentence, folder.path_of(""));
   }
 
  private:
+  void report_missing(const std::string& what, const std::string& file) {
+    out_->problems.push_back({Verification::Problem::Kind::Missing, what, {}, {}, file});
+  }
+
+  void check_file(Store& folder, const std::string& name, const std::string& prefix) {
+    if (folder.is_link(name) && !folder.mode(name)) {
+      report_missing("it is a link that leads nowhere", folder.path_of(name));
+      return;
+    }
+    OneFile file(folder, name);
+    check(file, prefix + name);
+  }
+
   void check_subfolder(Store& folder, const Listing& listing, const std::string& prefix,
                        int depth) {
     const bool has_checkpoint = !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
@@ -123,13 +141,11 @@ Verification verify(const ToolContext& context, const Stores& parts, bool requir
   try {
     out = verify_one(lenient, parts, requires_finite, /*may_be_partial=*/false, done);
   } catch (const Error& error) {
-    // A folder with no one model, such as one of torch.save files, still has files to check.
+    // A folder with no one model, such as one of torch.save files or of a Trainer's checkpoints,
+    // may still have some to check.
     const bool has_own =
         listing && (!listing->manifest_ids.empty() || !listing->dcp_indexes.empty());
-    if (!listing || has_own || error.cause() != Cause::NoCheckpoint ||
-        std::ranges::none_of(listing->others, is_checkpoint_file)) {
-      throw;
-    }
+    if (!listing || has_own || error.cause() != Cause::NoCheckpoint) throw;
     lack = error;
   }
   if (!listing) return out;
@@ -137,7 +153,7 @@ Verification verify(const ToolContext& context, const Stores& parts, bool requir
     std::ranges::copy_if(listing->others, std::back_inserter(done), is_model_file);
   }
   FolderVerifier(lenient, requires_finite, out).check_contents(folder, *listing, "", done, 0);
-  if (lack && out.also_checked.empty()) throw Error(*lack);
+  if (lack && out.also_checked.empty() && out.problems.empty()) throw Error(*lack);
   return out;
 }
 

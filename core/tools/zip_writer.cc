@@ -54,24 +54,36 @@ std::int64_t ZipWriter::size() const { return offsets_.back() + std::ssize(direc
 void ZipWriter::append(FileWriter& file, Bytes data) {
   for (; current_ < entries_.size(); ++current_) {
     if (left_ < 0) {
-      file.append(bytes_of(header(current_, offsets_[current_])));
+      write(file, bytes_of(header(current_, offsets_[current_])));
       left_ = entries_[current_].bytes;
     }
     while (left_ > 0 &&
            !data.empty()) {  // in parts that stay in the cache from the checksum to the copy
       const Bytes part = data.first(std::min({left_, std::ssize(data), limits::kWriteBytes}));
       crcs_[current_] = crc32(part, crcs_[current_]);
-      file.append(part);
+      write(file, part);
       data = data.subspan(part.size());
       left_ -= std::ssize(part);
     }
     if (left_ > 0) return;
     left_ = -1;
-    file.append(bytes_of(descriptor(current_)));
-    if (current_ + 1 == entries_.size()) file.append(bytes_of(directory()));
+    write(file, bytes_of(descriptor(current_)));
+    if (current_ + 1 == entries_.size()) write_directory(file);
   }
   if (!data.empty())
     fail("a zip was given more than it was planned for; this is a bug in shardkeep");
+}
+
+void ZipWriter::write(FileWriter& file, Bytes data) {
+  written_.add(data);
+  file.append(data);
+}
+
+void ZipWriter::write_directory(FileWriter& file) {
+  std::string text = directory();
+  written_.add(bytes_of(text));
+  fill_stamp(text, written_.hex());
+  file.append(bytes_of(text));
 }
 
 std::string ZipWriter::header(std::size_t entry, std::int64_t offset) const {
@@ -110,9 +122,11 @@ std::string ZipWriter::directory() const {
     append_as<U32>(out, std::min(bytes, kSeeZip64));
     append_as<U16>(out, name.size());
     append_as<U16>(out, extra.size());
-    out.append(10, '\0');  // no comment, disk number or attributes
+    const std::string comment = i + 1 == entries_.size() ? blank_stamp() : "";
+    append_as<U16>(out, comment.size());
+    out.append(8, '\0');  // no disk number or attributes
     append_as<U32>(out, std::min(offsets_[i], kSeeZip64));
-    (out += name) += extra;
+    ((out += name) += extra) += comment;
   }
   const std::int64_t bytes = std::ssize(out);
   const std::int64_t count = std::ssize(entries_);

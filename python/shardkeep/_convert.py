@@ -1,9 +1,10 @@
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardkeep import _core
+from shardkeep import _core, _model_trial
 from shardkeep._call import LONGEST_TIMEOUT, check_choice, warn
 from shardkeep._errors import CheckpointError
 from shardkeep._load import FromRank, Preference, StepChoice, core_from_rank
@@ -28,6 +29,8 @@ class ConvertReport:
         files: Their names within it, or for a single file its own.
         tensors: How many names of tensors it has.
         bytes: Of the files with tensors.
+        unchecked_because: For "hf" with a config: why transformers has not checked that the
+            export fills its model, or None if it has.
     """
 
     __module__ = "shardkeep"
@@ -36,6 +39,7 @@ class ConvertReport:
     files: list[str]
     tensors: int
     bytes: int
+    unchecked_because: str | None = None
 
 
 def convert(
@@ -126,6 +130,7 @@ class Request:
                 None if size is None else parse_size("the largest shard size", size),
                 None if self.config_from is None else box.store(locate(self.config_from)),
                 bool(self.force),
+                functools.partial(_model_trial.try_in_new_process, timeout=box.timeout),
             )
         return {"path": os.fspath(place), **done}
 

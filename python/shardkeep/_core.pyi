@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep._model_trial import NamedShapes, TrialResult
 from shardkeep._storage.client import Client
 
 DEFAULT_MEMORY: int
@@ -474,6 +475,7 @@ class Tools:
         max_shard_bytes: int | None,
         companions: Store | None,
         overwrites: bool,
+        trial: Callable[[str, NamedShapes], TrialResult],
         /,
     ) -> _Report: ...
     def gc(

@@ -18,6 +18,11 @@ def is_signed(url: str) -> bool:
     return bool(_SIGNATURE.search(url))
 
 
+def is_secret_name(name: object) -> bool:
+    """Whether an option of this name is likely to hold a credential."""
+    return bool(_SECRET_NAME.search(str(name)))
+
+
 def without_secrets(text: str) -> str:
     """Hides the passwords and signatures of URLs."""
     for pattern in (_PASSWORD, _WEB_QUERY, _SIGNATURE):
@@ -51,7 +56,7 @@ class Secrets:
 
     def add_options(self, options: Mapping[str, Any], *, is_secret: bool = False) -> None:
         for name, value in options.items():
-            is_hidden = is_secret or bool(_SECRET_NAME.search(str(name)))
+            is_hidden = is_secret or is_secret_name(name)
             if isinstance(value, Mapping):
                 self.add_options(value, is_secret=is_hidden)
             elif is_hidden:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from shardkeep import _core
 from shardkeep._convert import TARGETS
 from shardkeep._errors import CheckpointError
-from shardkeep._secrets import Secrets
+from shardkeep._secrets import Secrets, is_secret_name
 from shardkeep._tools import parse_size
 
 _ABOUT = """\
@@ -367,6 +367,10 @@ def secrets_in(arguments: Sequence[str] | None) -> Secrets:
     secrets = Secrets({})
     for before, word in zip(["", *given], given, strict=False):
         secrets.add_url(word)
+        if re.fullmatch(r"-[A-Za-z].+", word):  # -sVALUE; no short flag takes a value
+            secrets.add(word)
+        if before.endswith("=") and not word.startswith("--"):  # NAME= VALUE
+            secrets.add_options({before: word})
         # NAME=VALUE, --flag=NAME=VALUE, and NAME VALUE after a flag that is or resembles this one.
         name, _, value = word.partition("=")
         secrets.add_options({name: value, value.partition("=")[0]: value.partition("=")[2]})
@@ -390,6 +394,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if given[0] not in verbs:
         parser.parse_args(given)
         parser.error("a verb comes first")
+    for flag, pair, word in zip(["", *given], given, given[1:], strict=False):
+        is_option = flag == "--storage-option" or pair.startswith("--storage-option=")
+        name, _, value = pair.removeprefix("--storage-option=").partition("=")
+        # Otherwise the value would count as a path or a key, and be shown or even created.
+        if is_option and "=" in pair and not value and is_secret_name(name) and word[:2] != "--":
+            verbs[given[0]].error("argument --storage-option: no space may follow the =")
     # So that an option may stand between two paths.
     options: argparse.Namespace = verbs[given[0]].parse_intermixed_args(given[1:])
     options.verb = given[0]

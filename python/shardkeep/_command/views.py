@@ -103,7 +103,7 @@ def _summary(report: Report) -> str:
         _FORMATS[report["format"]],
         _count(len(tensors), "tensor"),
         _count(sum(math.prod(entry["shape"]) for entry in stored), "element"),
-        size(sum(entry["bytes"] for entry in stored)),
+        size(sum(entry["bytes"] or 0 for entry in stored)),
         _count(len(entries) - len(tensors), "other value") if len(entries) > len(tensors) else "",
         f"step {report['step']}" if report["step"] is not None else "",
         f"saved by {_count(report['ranks'], 'rank')} on {_time(report['saved_at'])}"
@@ -128,7 +128,7 @@ def _entry_rows(entries: list[Report], *, as_tree: bool) -> Iterator[list[Cell]]
             name,
             Styled(entry["dtype"], "cyan") if is_tensor else Styled("value", "dim"),
             str(tuple(entry["shape"])) if is_tensor else "",
-            size(entry["bytes"]) if is_tensor else "",
+            "" if entry["bytes"] is None else size(entry["bytes"]),
             _number(entry["pieces"]) if is_tensor else "",
             *(_number(statistics.get(field)) for field in _STATISTICS[:4]),
             *(
@@ -265,6 +265,8 @@ def show_diff(report: Report, screen: Screen) -> None:
 def show_convert(report: Report, screen: Screen) -> None:
     for warning in report["warnings"]:
         screen.complain(f"warning: {warning}")
+    if reason := report["unchecked_because"]:
+        screen.complain(f"note: transformers has not checked this export, because {reason}")
     parts = (
         _count(report["tensors"], "tensor"),
         size(report["bytes"]),

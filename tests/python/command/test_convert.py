@@ -105,13 +105,14 @@ def test_a_torch_export_keeps_keys_ties_and_values_that_hold_tensors(tmp_path, p
 def test_pipeline_stages_with_a_tied_weight_go_to_two_files(ranks, path, tmp_path):
     def save(rank):
         tied = ramp(10, 4)
-        ends = {"lm_head.weight": tied, "embed.weight": tied}
+        ends = {"lm_head.weight": tied, "wte.weight": tied}
         shardkeep.save(
             path, {"model": ends | {f"layers.{rank}.w": ramp(40, start=rank)}, "step": 1}
         )
 
     ranks.run(2, save)
-    out = tmp_path / "out"
+    (out := tmp_path / "out").mkdir()
+    (out / "config.json").write_text('{"tie_word_embeddings": true}')
     done = report(
         "convert", path, out, "--to", "hf", "--prefix", "model", "--max-shard-size", "320B"
     )
@@ -120,7 +121,7 @@ def test_pipeline_stages_with_a_tied_weight_go_to_two_files(ranks, path, tmp_pat
         "model.safetensors.index.json",
     ]
     expected = {
-        "embed.weight": ramp(10, 4),
+        "wte.weight": ramp(10, 4),
         "layers.0.w": ramp(40),
         "layers.1.w": ramp(40, start=1),
     }

@@ -58,7 +58,7 @@ def test_a_file_inside_a_checkpoint_stands_for_it(saved, kind, inner):
 def test_a_parent_or_a_config_gets_a_hint(saved, tmp_path):
     refused("inspect", saved, saying=["several checkpoints", "dcp/", "shardkeep/"])
     shardkeep.save(tmp_path / "run/only", {"a": 1})
-    refused("verify", tmp_path / "run", saying=["did you mean only/"])
+    refused("inspect", tmp_path / "run", saying=["did you mean only/"])
     (tmp_path / "config.json").write_text('{"a": 1}')
     refused("inspect", tmp_path / "config.json", saying=["pass the folder"])
 

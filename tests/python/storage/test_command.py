@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import shardkeep
-from support.command import refused, report
+from support.command import flip_element, refused, report
 from support.servers import gcsfs_options
 from support.tools import assert_same, ramp
 
 pytestmark = pytest.mark.storage
+
+ALIASES = {"s3": "s3a", "gs": "gcs"}
 
 
 def state():
@@ -97,3 +99,26 @@ def test_a_runs_history_on_a_bucket(url):
 
 def test_a_runs_history_on_a_mount(mounts):
     change_a_history(mounts[0] / "run")
+
+
+@pytest.mark.parametrize("target", ["hf", "safetensors", "torch", "shardkeep"])
+def test_a_forced_conversion_that_fails_leaves_the_earlier_output_whole(url, path, target):
+    shardkeep.save(path, state())
+    arguments = ("convert", path, f"{url}/out", "--to", target, "--prefix", "model")
+    report(*arguments)
+    flip_element(next(path.glob("data.*/0.distcp")), state()["model"]["w"], 5_000_000)
+    refused(*arguments, "--force", "--dtype", "bf16", saying=["damaged"])
+    assert_same(shardkeep.load(f"{url}/out"), state()["model"])
+
+
+@pytest.mark.parametrize("target", ["hf", "torch", "shardkeep"])
+def test_a_source_is_not_replaced_under_another_url(url, path, target):
+    shardkeep.save(path, {"w": ramp(9)})
+    out = f"{url}/out"
+    report("convert", path, out, "--to", target)
+    scheme, _, rest = out.partition("://")
+    alias = f"{ALIASES[scheme]}://{rest}"
+    for source, destination in ((alias, out), (out, alias)):
+        forced = ("--to", target, "--force", "--dtype", "bf16")
+        refused("convert", source, destination, *forced, saying=["choose another path"])
+    assert_same(shardkeep.load(out), {"w": ramp(9)})
