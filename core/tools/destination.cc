@@ -71,15 +71,18 @@ bool holds_checkpoint(const Listing& listing) {
          !listing.stock_data.empty();
 }
 
-/// Whether a file of the checkpoint in `directory` has other bytes than its save wrote.
-bool has_changed_bytes(const Export& job, Store& directory) {
+/// Whether a file of the checkpoint `id` has other bytes than its save wrote, or is now a link.
+bool has_been_changed(const Export& job, Store& directory, const std::string& id) {
   ToolContext context = *job.context;
   context.prefer = Prefer::Checkpoint;
-  Names files;
-  return std::ranges::any_of(
-      verify_one(context, {&directory}, /*requires_finite=*/false, /*may_be_partial=*/false, files)
-          .problems,
-      [](const auto& problem) { return problem.kind == Verification::Problem::Kind::Damaged; });
+  Names files{manifest_name(id), kDcpIndexName, data_directory(id)};
+  const Verification found =
+      verify_one(context, {&directory}, /*requires_finite=*/false, /*may_be_partial=*/false, files);
+  const auto is_link = [&](const std::string& name) { return directory.is_link(name); };
+  const auto is_damage = [](const Verification::Problem& problem) {
+    return problem.kind == Verification::Problem::Kind::Damaged;
+  };
+  return std::ranges::any_of(files, is_link) || std::ranges::any_of(found.problems, is_damage);
 }
 
 /// The mode of a source's file, without the read bits of those who cannot reach it. Directories
@@ -218,7 +221,7 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
   }
   if (earlier.id.empty()) return "";
   require_force(job, "a checkpoint in " + directory.path_of(""));
-  if (has_changed_bytes(job, directory))
+  if (has_been_changed(job, directory, earlier.id))
     fail_for_strangers_file("a checkpoint in " + directory.path_of(""));
   return manifest_name(earlier.id);
 }
