@@ -73,6 +73,17 @@ def test_a_torch_file_with_an_added_entry_is_not_replaced(tmp_path):
     assert_refused_and_untouched(tmp_path, "ckpt", "out.pt", "--to", "torch", saying="only what")
 
 
+@pytest.mark.parametrize(
+    ("target", "pattern"),
+    [("hf", "model.safetensors"), ("shardkeep", "data.*"), ("shardkeep", "manifest.*")],
+)
+def test_a_link_in_an_output_is_not_replaced(tmp_path, target, pattern):
+    report("convert", "ckpt", "out", "--to", target)
+    (moved,) = (tmp_path / "out").glob(pattern)
+    moved.symlink_to(moved.rename(tmp_path / "elsewhere"))
+    assert_refused_and_untouched(tmp_path, "ckpt", "out", "--to", target, saying="only what")
+
+
 def test_an_output_of_another_kind_is_not_replaced(tmp_path):
     shards = ("--max-shard-size", "100")
     report("convert", "ckpt", "whole", "--to", "hf")
