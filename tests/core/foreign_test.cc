@@ -123,7 +123,10 @@ TEST(Safetensors, AHeaderMustAccountForEveryByte) {
         R"("dtype":"F32","shape":[2],"data_offsets":[8])", R"("dtype":"F32","shape":"2")"}) {
     EXPECT_TRUE(all_say(outcome(entry, 8), {"f: ", "damaged"})) << entry;
   }
-  EXPECT_TRUE(all_say(outcome(R"("dtype":"F3","shape":[],"data_offsets":[0,0])", 0), {"F3"}));
+  // A dtype that is unknown fails only the reading of its own tensor.
+  const std::string unknown = R"("dtype":"F3","shape":[8],"data_offsets":[0,3])";
+  EXPECT_TRUE(succeeded(outcome(unknown, 3)));
+  EXPECT_TRUE(all_say(outcome(unknown, 2), {"'w'", "truncated"}));
 }
 
 }  // namespace

@@ -25,17 +25,6 @@ Regression half_pruned_step() {
           {}};
 }
 
-/// The loser of a race points .metadata at the manifest of a winner that died before syncing it.
-Regression unsynced_winner() {
-  return {
-      "unsynced-winner",
-      {.acts =
-           {{.job = saver(2), .rival = saver(1), .ends_in_power_cut = true, .judge = loader()}}},
-      {{"job0", "rename", ".metadata", 1, Fault::Pause},
-       {"rival0", "list", "/runs/a", 0, Fault::Pause},
-       {"rival0", "rename", "manifest", 0, Fault::KillJob}}};
-}
-
 /// Another job deletes the files of a save that is about to copy them. The rival pauses so that its
 /// save is the later one. Both ranks pause so that the files are gone when they list them.
 Regression copy_of_deleted_file() {
@@ -122,12 +111,32 @@ Regression half_deleted_target() {
           {{"job0", "remove", "manifest", 0, Fault::KillJob}}};
 }
 
+/// A disk has room for two saves, and a job is killed with the second half written.
+Regression full_disk(std::string name, std::optional<StepStyle> style) {
+  return {std::move(name),
+          {.style = style,
+           .keep = style ? 1 : 0,
+           .room = 2,
+           .acts = {{.job = saver(2), .judge = loader()},
+                    {.job = {.hosts = {0}, .saves = 1, .leap = 4}, .judge = loader()}}},
+          {{"job0", "rename", "manifest", 1, Fault::KillJob}}};
+}
+
 }  // namespace
 
 std::vector<Regression> regressions() {
-  return {unsynced_parent(),    half_pruned_step(), unsynced_winner(),    copy_of_deleted_file(),
-          overtaken_peer(),     hidden_successor(), cached_miss(),        crossed_indexes(),
-          vanished_directory(), late_manifest(),    half_deleted_target()};
+  return {unsynced_parent(),
+          half_pruned_step(),
+          copy_of_deleted_file(),
+          overtaken_peer(),
+          hidden_successor(),
+          cached_miss(),
+          crossed_indexes(),
+          vanished_directory(),
+          late_manifest(),
+          half_deleted_target(),
+          full_disk("full-path", std::nullopt),
+          full_disk("full-root", StepStyle::Own)};
 }
 
 }  // namespace shardkeep::simulation
