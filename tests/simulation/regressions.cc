@@ -112,8 +112,8 @@ Regression half_deleted_target() {
 }
 
 /// A disk has room for two saves, and a job is killed with the second half written.
-Regression full_disk(std::string name, std::optional<StepStyle> style) {
-  return {std::move(name),
+Regression full_disk(const char* name, std::optional<StepStyle> style) {
+  return {name,
           {.style = style,
            .keep = style ? 1 : 0,
            .room = 2,
