@@ -78,12 +78,6 @@ std::vector<Portion> cut_into_portions(const std::vector<LocalArray>& arrays,
   return portions;
 }
 
-/// A mount's listing may lag behind, but then .metadata tells.
-bool is_replaced(Store& store, const std::string& id) {
-  const Listing listing = list_checkpoint(store);
-  return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);
-}
-
 }  // namespace
 
 Checkpoint::Checkpoint(Store& store, Survey found)

@@ -46,6 +46,11 @@ std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& 
   return std::nullopt;
 }
 
+bool is_replaced(Store& store, const std::string& id) {
+  const Listing listing = list_checkpoint(store);
+  return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);
+}
+
 std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
                                const std::string& published) {
   const auto is_unexplained = [&](const Listing& seen, const std::string& id) {

@@ -38,6 +38,9 @@ struct StoredManifest {
 std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
                                                    const std::string& floor = "");
 
+/// Whether a save after `id` has committed. It also asks .metadata, as a listing may be stale.
+bool is_replaced(Store& store, const std::string& id);
+
 /// A manifest above `id` in a fresh listing, which means that another save has replaced that one.
 inline std::optional<StoredManifest> find_successor(Store& store, const std::string& id) {
   return find_newest_manifest(store, list_checkpoint(store), id);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/directory.h"
 #include "engine/reclaim.h"
 #include "engine/store_scope.h"
 #include "format/manifest_json.h"
@@ -333,6 +334,17 @@ const Step& RunWriter::require_step(Store& root, std::int64_t step) const {
   return *run_.history().find(step);
 }
 
+/// Whether the step has been saved again, which a mount's cached listing may have hidden from a
+/// scan.
+bool RunWriter::is_outdated(Session& session, Store& root, const Step& step) const {
+  const StoreScope scope(session, root);
+  Subdirectory directory(root, step_name(style_, step.number));
+  return session.exchange(0, [&](const auto& /*arrivals*/) {
+    return step.kind == Step::Kind::Managed && !step.record.manifest_id.empty() &&
+           is_replaced(directory, step.record.manifest_id);
+  });
+}
+
 void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, bool is_pinned) {
   const auto notes_on_it = [&](Note::Kind kind) {
     std::vector<std::string> names;
@@ -363,7 +375,7 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
     const Step* target = run_.history().find(step);
     return target != nullptr && target->is_pinned && notes_on_it(Note::Kind::Deleting).empty();
   });
-  if (holds) return;
+  if (holds && !is_outdated(session, root, *run_.history().find(step))) return;
   run_.change_notes(session, root, unpin);
   throw Error(concat("step ", step, " is being deleted or replaced, so it is too late to pin it"),
               Cause::Stale);
@@ -403,6 +415,7 @@ bool RunWriter::set_metric(Session& session, Store& root, std::int64_t step,
   if (target->kind == Step::Kind::Linked) {
     fail("step ", step, " is a link to a checkpoint elsewhere; give it a metric in its own run");
   }
+  if (is_outdated(session, root, *target)) return false;
   run_.change_notes(session, root, [&] {
     const Note note{.kind = Note::Kind::Metric,
                     .step = step,

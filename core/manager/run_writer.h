@@ -72,6 +72,7 @@ class RunWriter {
   void scan_to_change(Session& session, Store& root, std::optional<std::int64_t> focus);
   void require_same_ranking() const;
   [[nodiscard]] const Step& require_step(Store& root, std::int64_t step) const;
+  [[nodiscard]] bool is_outdated(Session& session, Store& root, const Step& step) const;
   void require_no_other_manager(std::int64_t above) const;
   void make_whole(Session& session, Store& root, std::int64_t step);
   void write_restore_notes(Session& session, Store& root);

@@ -9,6 +9,7 @@ def snippets(page, language="python"):
 
 
 def run_examples(page, **names):
-    (code,) = snippets(f"docs/{page}")
-    exec(code, names)
+    first, *others = snippets(f"docs/{page}")
+    for code in (first, *others):
+        exec(code, names)
     return names
