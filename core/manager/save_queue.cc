@@ -76,7 +76,9 @@ std::optional<Error> SaveQueue::take_unseen_failure() {
   for (const std::shared_ptr<Entry>& entry : entries()) {
     if (!entry->has_ended) break;
     remove(entry);
-    if (entry->failure && entry->failed_job->take_unseen_failure()) return entry->failure;
+    if (!entry->failure || !entry->failed_job->take_unseen_failure()) continue;
+    // A plain copy would share its text with the saving thread's, by a count that TSan cannot see.
+    return Error(entry->failure->what(), entry->failure->cause());
   }
   return std::nullopt;
 }

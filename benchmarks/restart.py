@@ -54,7 +54,7 @@ def main() -> None:
         for length in (SHORT, LONG):
             root = Path(place) / "run"
             jobs[THIS].run(make_run, root, length)
-            times = defaultdict(list)
+            times: dict[str, list[float]] = defaultdict(list)
             for name, counts in harness.in_turns(list(turns), arguments.rounds):
                 job, measure = turns[name]
                 times[name] += [1000 * job.run(measure, root, length)] * counts
