@@ -10,7 +10,7 @@
 #include "store/directory_store.h"
 
 namespace shardkeep {
-namespace library {
+namespace {
 
 /// Gives a snapshot its memory. The tensors lie in host memory, so nothing needs staging.
 class HostStager final : public Stager {
@@ -85,10 +85,6 @@ class TensorsSave final : public SaveJob {
   std::unique_ptr<Save> save_;
 };
 
-}  // namespace library
-
-namespace {
-
 auto as_public_errors(auto work) {
   try {
     return work();
@@ -127,7 +123,7 @@ struct CheckpointManager::Parts {
   Rank rank;  // it keeps the group alive
   Options options;
   std::shared_ptr<Manager> manager = nullptr;
-  library::Background background;
+  Background background;
 };
 
 CheckpointManager::CheckpointManager(const std::filesystem::path& root, const RunOptions& options,
@@ -150,7 +146,7 @@ bool CheckpointManager::save(std::int64_t step, const Tensors& tensors,
                              std::optional<double> metric, bool force) {
   return as_public_errors([&] {
     require_step_number(step);
-    const auto job = std::make_shared<library::TensorsSave>(parts_->background, tensors, metric);
+    const auto job = std::make_shared<TensorsSave>(parts_->background, tensors, metric);
     const auto so_far = parts_->manager->save(step, {.is_forced = force}, job);
     if (so_far) parts_->background.warn(so_far->warnings);
     return so_far.has_value();
@@ -204,7 +200,7 @@ std::optional<std::int64_t> CheckpointManager::best_step() {
 }
 
 std::vector<std::string> CheckpointManager::take_warnings() {
-  library::Background& background = parts_->background;
+  Background& background = parts_->background;
   background.warn(parts_->manager->take_warnings());
   const std::scoped_lock lock(background.mutex);
   return std::exchange(background.warnings, {});

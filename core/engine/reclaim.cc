@@ -51,8 +51,8 @@ void discard_uncommitted(Session& session, Store& store, const Ids& ids, bool is
 }  // namespace
 
 bool finish_commit(Session& session, Store& store, const std::string& id, bool is_leader) {
-  std::string own = is_leader ? read_manifest_file(store, id).value_or("") : "";
-  const std::string text = session.exchange(std::move(own), [](const auto& copies) {
+  const std::string own = is_leader ? read_manifest_file(store, id).value_or("") : "";
+  const std::string text = session.exchange(own, [](const auto& copies) {
     const auto whole = std::ranges::find_if(copies, is_whole_manifest);
     return whole == copies.end() ? "" : *whole;
   });

@@ -94,20 +94,20 @@ bool has_returned_stock(const Listing& listing, const Sighting& sighting, const 
          !listing.is_under_way(sighting.newest) && summarize_manifest(text).marks_cleanup;
 }
 
-Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
+/// Finds the newest commit. It lists the directory anew if an overwrite gets in the way.
+Sighting look_for_commit(Store& store, Listing& listing, Notes& notes) {
   Sighting sighting;
   for (int attempt = 1;; ++attempt, listing = list_checkpoint(store)) {
     StoredManifest newest;
     DcpIndexes indexes;
     const std::string likely = listing.manifest_ids.empty() ? "" : listing.manifest_ids.front();
-    for_each_request(store, notes.lists_data_early && !likely.empty() ? 3 : 2,
-                     [&](std::size_t request) {
-                       if (request == 0)
-                         newest = find_newest_manifest(store, listing).value_or(StoredManifest{});
-                       if (request == 1) indexes = DcpIndexes::read(store, listing);
-                       if (request == 2)
-                         notes.data_names[likely] = store.list(data_directory(likely));
-                     });
+    std::vector<std::function<void()>> requests{
+        [&] { newest = find_newest_manifest(store, listing).value_or(StoredManifest{}); },
+        [&] { indexes = DcpIndexes::read(store, listing); }};
+    if (notes.lists_data_early && !likely.empty()) {
+      requests.emplace_back([&] { notes.data_names[likely] = store.list(data_directory(likely)); });
+    }
+    for_each_request(store, requests.size(), [&](std::size_t i) { requests[i](); });
     if (indexes.owner > newest.id) {  // a mount may cache its listings too
       listing.manifest_ids = {indexes.owner};
       newest = find_newest_manifest(store, listing).value_or(std::move(newest));
@@ -122,8 +122,12 @@ Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
     // Anything else may be an overwrite that came between the listing and the reads.
     const bool is_settled = sighting.published <= sighting.newest &&
                             (!newest.id.empty() || listing.manifest_ids.empty());
-    if (is_settled || attempt == limits::kSurveyAttempts) break;
+    if (is_settled || attempt == limits::kSurveyAttempts) return sighting;
   }
+}
+
+Sighting look_in_directory(Store& store, Listing listing, Notes& notes) {
+  Sighting sighting = look_for_commit(store, listing, notes);
   if (!sighting.newest.empty()) {
     sighting.has_returned_stock = has_returned_stock(listing, sighting, notes.manifest_text);
   }

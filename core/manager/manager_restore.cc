@@ -39,7 +39,8 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
     writer_.note_loaded(step.number);
     return LoadResult::Loaded;
   } catch (const Error& error) {
-    if (!is_checkpoints_fault(cause = error.cause())) throw;
+    cause = error.cause();
+    if (!is_checkpoints_fault(cause)) throw;
     complaint = error.what();
   }
   call_on_root(

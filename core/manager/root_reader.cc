@@ -97,7 +97,8 @@ bool RootReader::read_index(Store& root) {
       const auto old = known_.find(step.number);
       const bool is_first_hand = old != known_.end() && old->second.is_first_hand &&
                                  old->second.step.record.manifest_id == step.record.manifest_id;
-      known.emplace_hint(known.end(), step.number,
+      const std::int64_t number = step.number;
+      known.emplace_hint(known.end(), number,
                          is_first_hand ? std::move(old->second) : Known{std::move(step)});
     }
     known_ = std::move(known);

@@ -39,7 +39,8 @@ void SaveQueue::push(const std::shared_ptr<SaveJob>& job, Work work) {
       const SaveOutcome outcome = work(await_turn);
       await_turn();  // one that failed early ends in its turn too
       job->end(outcome);
-      if ((entry->failure = outcome.failure)) entry->failed_job = job;
+      entry->failure = outcome.failure;
+      if (entry->failure) entry->failed_job = job;
       entry->has_ended = true;
       job->report();
     });

@@ -67,7 +67,8 @@ std::optional<Step> step_of_xla_marker(Store& directory, const Listing& listing,
   // A marker has local time, which repeats an hour when the clocks go back. An id has not.
   const std::chrono::microseconds written = marker->unix_time();
   const bool is_from_id =
-      (written - std::chrono::microseconds(step.time)) % std::chrono::minutes(15) == written.zero();
+      (written - std::chrono::microseconds(step.time)) % std::chrono::minutes(15) ==
+      std::chrono::microseconds(0);
   if (step.time == 0 || !is_from_id) step.time = written.count();
   return step;
 }

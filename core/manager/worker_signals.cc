@@ -37,6 +37,7 @@ bool trainer_catches(int number) {
   return ((caught >> static_cast<unsigned>(number - 1)) & 1U) != 0;
 }
 
+// NOLINTNEXTLINE(misc-const-correctness): sigaction prescribes the signature
 void on_worker_signal(int number, siginfo_t* details, void* /*context*/) {
   const int earlier_errno = errno;
   const bool is_worker = ::getpid() == worker_process;  // and not a child that it has forked

@@ -13,9 +13,11 @@ void cut_short(Store& store, const std::string& name) {
 }  // namespace
 
 void damage_latest_step(World& world, Damage damage) {
-  const int version = world.latest ? world.latest->version.value_or(0) : 0;
+  if (!world.latest) return;
+  const Ledger::Loaded latest = *world.latest;
+  const int version = latest.version.value_or(0);
   if (version == 0 || !world.ledger.is_last_word(version) || world.has_had_stragglers()) return;
-  const auto& [step, id, unused] = *world.latest;
+  const auto& [step, id, unused] = latest;
   const std::vector<int>& disks = world.scenario->disks;
   for (int host = 0; host < std::ssize(disks); ++host) {
     if (host > 0 && disks[host] == disks[host - 1]) continue;

@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 
 constexpr Time kPatience = 150ms;
 
-void record_findings(Rank& rank, Manager& manager, const Ledger::Loaded& loaded, bool pins) {
+void record_findings(const Rank& rank, Manager& manager, const Ledger::Loaded& loaded, bool pins) {
   World& world = rank.world();
   const int version = loaded.version.value_or(0);
   if (manager.set_metric(loaded.step, version) && rank.number() == 0) {

@@ -42,8 +42,9 @@ std::set<int> Ledger::resumable() const {
   return versions;
 }
 
-std::optional<std::set<std::int64_t>> Ledger::steps_between(int ancestor, int version) const {
+std::optional<std::set<std::int64_t>> Ledger::steps_between(int ancestor, int descendant) const {
   std::set<std::int64_t> steps;
+  int version = descendant;
   for (; version > ancestor; version = saves_.at(version).parent)
     steps.insert(saves_.at(version).step);
   steps.erase(saves_.at(ancestor).step);

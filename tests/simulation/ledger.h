@@ -92,7 +92,7 @@ class Ledger {
 
   /// The higher steps on the way from `ancestor` to `version`; nothing if there is no such way.
   [[nodiscard]] std::optional<std::set<std::int64_t>> steps_between(int ancestor,
-                                                                    int version) const;
+                                                                    int descendant) const;
 
   std::map<int, Save> saves_;
   std::vector<Move> moves_;

@@ -102,7 +102,7 @@ void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
 
 }  // namespace
 
-Ledger::Loaded load_model(Rank& rank, Session& session, Store& store, std::int64_t step) {
+Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std::int64_t step) {
   const Model model = rank.make_model();
   Checkpoint checkpoint(store, survey(session, store));
   const State& state = model.state();

@@ -9,7 +9,7 @@ namespace shardkeep::simulation {
 inline constexpr int kRestoreTimeouts = 4;
 
 /// Collective. Loads the checkpoint in `store` into a model of this rank's.
-Ledger::Loaded load_model(Rank& rank, Session& session, Store& store, std::int64_t step);
+Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std::int64_t step);
 /// The same for a Manager, which leaves what it got in `loaded`.
 StepLoader loader_into(Rank& rank, Ledger::Loaded& loaded);
 

@@ -71,8 +71,8 @@ def test_a_neighbour_with_the_same_beginning_is_left_alone(url):
 def test_what_is_no_checkpoint_says_so(url):
     with pytest.raises(CheckpointError, match="no such directory or file"):
         shardkeep.load(url)
-    shardkeep.save(f"{url}/step-100", STATE)
-    with pytest.raises(CheckpointError, match="did you mean step-100/"):
+    shardkeep.save(f"{url}/final", STATE)
+    with pytest.raises(CheckpointError, match="did you mean final/"):
         shardkeep.load(url)
     files_of(url).pipe_file(f"{url}/notes", b"precious")
     with pytest.raises(CheckpointError, match="runs through a file"):
