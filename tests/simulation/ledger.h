@@ -90,7 +90,7 @@ class Ledger {
     bool is_acknowledged = false;
   };
 
-  /// The higher steps on the way from `ancestor` to `version`; nothing if there is no such way.
+  /// The higher steps on the way from `ancestor` to `descendant`; nothing if there is no such way.
   [[nodiscard]] std::optional<std::set<std::int64_t>> steps_between(int ancestor,
                                                                     int descendant) const;
 
