@@ -84,7 +84,8 @@ std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
     const nb::object described = (*host)->attr("describe")(raised->value());
     return Error(nb::cast<std::string>(described[0]), nb::cast<Cause>(described[1]));
   };
-  // Its watchdog may be waiting for the GIL, and the group has to outlive it.
+  // The manager is deleted without the GIL, which its watchdog thread may be waiting for. The
+  // deleter holds the group, which has to outlive the manager.
   auto destroy = [kept = share(group)](Manager* manager) {
     const nb::gil_scoped_acquire gil;
     without_gil([&] { delete manager; });

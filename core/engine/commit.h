@@ -55,7 +55,7 @@ void remove_data_directory(Store& store, const std::string& id);
 
 /// Throws if another job has committed a later save than `id` in this directory.
 void require_no_successor(Store& store, const std::string& id);
-/// The same, if one has only begun.
+/// Throws if another job has begun a later save than `id` in this directory, committed or not.
 void require_no_later_save(Store& store, const std::string& id);
 
 }  // namespace shardkeep

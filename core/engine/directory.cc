@@ -46,6 +46,15 @@ std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& 
   return std::nullopt;
 }
 
+Listing list_if_directory(Store& store) {
+  try {
+    return list_checkpoint(store);
+  } catch (const Error& error) {
+    if (error.cause() != Cause::NotADirectory) throw;
+    return {};
+  }
+}
+
 bool is_replaced(Store& store, const std::string& id) {
   const Listing listing = list_checkpoint(store);
   return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);

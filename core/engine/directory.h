@@ -38,6 +38,9 @@ struct StoredManifest {
 std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
                                                    const std::string& floor = "");
 
+/// Like list_checkpoint(), but the path of a file gives an empty listing and no error.
+Listing list_if_directory(Store& store);
+
 /// Whether a save after `id` has committed. It also asks .metadata, as a listing may be stale.
 bool is_replaced(Store& store, const std::string& id);
 

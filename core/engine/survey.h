@@ -25,7 +25,7 @@ struct Survey {
   Availability availability;
   /// Whether there were two to choose from.
   bool has_rival = false;
-  /// If so, nothing else is set: the directory holds a run's steps, and no checkpoint itself.
+  /// Whether the directory holds a run's steps, and no checkpoint itself. Then nothing else is set.
   bool is_run = false;
   /// Where the checkpoint lies, if that is a step of the run that was asked for.
   std::shared_ptr<Store> step_directory = nullptr;

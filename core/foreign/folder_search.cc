@@ -53,7 +53,7 @@ std::string find_anything_like_checkpoint(
     std::vector<Listing> listings(level.size());
     for_each_request(folder, level.size(), [&](std::size_t i) {
       PollScope::poll();
-      // It may be a file, or closed to this user.
+      // An entry may be a file, or a folder that this user cannot read. Both count as empty.
       succeeds([&] { listings[i] = Listing::of(folder.list(level[i])); });
     });
     PollScope::poll();

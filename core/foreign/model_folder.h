@@ -33,7 +33,7 @@ bool is_training_file(std::string_view name);
 /// Where each value of this field starts in a config, at any depth. A config is read and edited as
 /// text: Python writes Infinity, which is no JSON, and the user's own spacing should stay.
 std::vector<std::size_t> config_values(std::string_view config, std::string_view field);
-/// Those that are whole numbers.
+/// The values of this field in a config that are whole numbers.
 std::vector<std::int64_t> config_numbers(std::string_view config, std::string_view field);
 /// False only if the config says so.
 bool may_tie_embeddings(std::string_view config);

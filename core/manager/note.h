@@ -25,7 +25,7 @@ struct Note {
 
   Kind kind = Kind::Pinned;
   std::int64_t step = 0;
-  /// Its own id, which orders it among the other notes and the saves.
+  /// The note's id, which orders it among the other notes and the saves.
   std::string id = {};
   /// Step::Record::id of the save that it is about.
   std::string save_id = {};

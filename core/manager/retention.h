@@ -11,8 +11,9 @@ namespace shardkeep {
 struct Retention {
   /// How many of the newest steps. Zero keeps all.
   std::int64_t last = 0;
-  /// These keep further steps: the multiples of a number, and the best by their metric.
+  /// Steps whose number is a multiple of this are kept too. Zero adds none.
   std::int64_t every = 0;
+  /// How many of the best steps, by their metric, are kept too.
   std::int64_t best = 0;
   /// A run that keeps more steps than this has an index of them. Only tests change it.
   std::size_t unindexed_steps = limits::kUnindexedSteps;

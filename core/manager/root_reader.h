@@ -72,7 +72,7 @@ class RootReader {
   std::map<std::int64_t, Known> known_;
   /// The index that `known_` agrees with.
   std::string index_id_;
-  /// Its text, and so the steps that it has.
+  /// The text of that index, which tells what steps it lists.
   std::string index_text_;
 };
 

@@ -231,8 +231,9 @@ void RunRoot::prepare_to_change(Store& root, std::int64_t step, Clock& clock) {
   if (is_owner_ && reader_.needs_index_before_saving(step)) reader_.write_index(root, clock);
 }
 
-/// Those about a save that has been deleted or replaced, and those of an interrupted deletion. A
-/// rollback's stays: a host that was away may come back with the steps that it abandons.
+/// The notes that no longer apply: those about a deleted or replaced save, and those of an
+/// interrupted deletion. A rollback's note stays: a host that was away may come back with the steps
+/// that it abandons.
 Names RunRoot::outdated_notes() const {
   Names names;
   for (const Note& note : notes_) {

@@ -12,8 +12,9 @@
 
 namespace shardkeep {
 
-/// It also remembers where this manager stands in the run: what it has restored, found damaged and
-/// saved. The methods that take a session are collective. One thread uses it at a time.
+/// Writes to a run for one manager, and remembers where that manager stands in the run: what it has
+/// restored, found damaged and saved. The methods that take a session are collective. One thread
+/// uses it at a time.
 class RunWriter {
  public:
   /// `ranking` is the caller's choice, or Ranking::Default.
@@ -24,7 +25,7 @@ class RunWriter {
   void scan(Session& session, Store& root, std::optional<std::int64_t> focus = {});
   /// As of the last scan, with the caller's ranking and the damage that this manager has found.
   [[nodiscard]] History history() const;
-  /// The same without that damage, which a new restore finds for itself.
+  /// Like history(), but with only the damage that the run records. A restore finds the rest anew.
   [[nodiscard]] History recorded_history() const;
   [[nodiscard]] bool is_unfinished(std::int64_t step) const;
   [[nodiscard]] bool is_owner() const { return run_.is_owner(); }
@@ -101,7 +102,7 @@ class RunWriter {
   /// bucket, a request that lands late can bring back a manifest.
   std::map<std::int64_t, std::string> known_saves_;
   std::set<std::string> known_rollbacks_;
-  /// Its own saves that failed, and may have committed all the same.
+  /// The steps whose save by this manager failed, and may have committed all the same.
   std::set<std::int64_t> attempted_;
 };
 

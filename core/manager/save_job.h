@@ -15,7 +15,7 @@ namespace shardkeep {
 /// How a save ended.
 struct SaveOutcome {
   std::optional<Error> failure = {};
-  /// These only without a failure.
+  /// The save's id, its traffic and its warnings are set only if there was no failure.
   std::string id = {};
   Traffic traffic = {};
   std::vector<std::string> warnings = {};
@@ -26,7 +26,7 @@ struct SaveOutcome {
 class SaveJob {
  public:
   struct Planned {
-    /// It lives as long as the job.
+    /// The planned save, which the job owns.
     Save* save = nullptr;
     /// NaN or an infinity means that the step has none. Without any, a step that is saved again
     /// keeps the one that it had.

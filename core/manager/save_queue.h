@@ -11,8 +11,9 @@
 
 namespace shardkeep {
 
-/// They write one at a time, in the order in which they were pushed. A failure stays in the queue
-/// until it is taken. Any thread may call it, and in a forked child it is empty.
+/// A manager's background saves. They write one at a time, in the order in which they were pushed.
+/// A failure stays in the queue until it is taken. Any thread may call it, and in a forked child it
+/// is empty.
 class SaveQueue {
  public:
   explicit SaveQueue(Clock& clock) : clock_(&clock) {}

@@ -18,7 +18,7 @@ class SignalWatch {
   /// again.
   int take();
 
-  /// The same, but it leaves the handlers as they are.
+  /// Like take(), but leaves the signal handlers as they are.
   int take_quietly();
 
   /// Some manager of this process has saved its step in answer to a signal.

@@ -30,7 +30,7 @@ struct Step {
   /// When it was saved, in microseconds of Unix time; 0 if nothing tells.
   std::int64_t time = 0;
   std::optional<double> metric = {};
-  /// These two follow from the whole run. See History.
+  /// `is_abandoned` and `is_pinned` follow from the whole run, so History sets them.
   bool is_abandoned = false;
   bool is_pinned = false;
 

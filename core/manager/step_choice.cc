@@ -40,11 +40,7 @@ std::optional<StepStyle> agree_on_style(Session& session, Store& root) {
   session.enter("finding the steps");
   std::optional<StepStyle> own;
   if (Leadership::elect(session, root).is_leader) {
-    try {
-      own = step_style_in(list_checkpoint(root).others);
-    } catch (const Error& error) {
-      if (error.cause() != Cause::NotADirectory) throw;
-    }
+    own = step_style_in(list_if_directory(root).others);
   }
   return session.exchange(own, [](const auto& all) {
     const auto first = std::ranges::find_if(all, [](const auto& one) { return one.has_value(); });

@@ -129,12 +129,7 @@ std::optional<std::int64_t> step_number(StepStyle style, std::string_view name) 
 
 std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t number,
                                  const Step* earlier) {
-  Listing listing;
-  try {
-    listing = list_checkpoint(directory);
-  } catch (const Error& error) {
-    if (error.cause() != Cause::NotADirectory) throw;
-  }
+  const Listing listing = list_if_directory(directory);
   const bool is_link = directory.is_link("");
   // A link that leads nowhere may be the run's last step, on a disk that is not mounted.
   if (!listing.exists && is_link) return Step{.number = number, .kind = Step::Kind::Linked};

@@ -16,7 +16,7 @@ namespace {
 std::atomic<int> counted_process = 0;
 std::atomic<int> training_managers = 0;
 
-/// Those whose training loop runs in this thread.
+/// The watchdogs of the managers whose training loop runs in this thread.
 thread_local std::vector<std::weak_ptr<Watchdog>> training_in_this_thread;
 
 bool has_training_manager() { return counted_process == ::getpid() && training_managers > 0; }

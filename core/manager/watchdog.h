@@ -15,9 +15,9 @@
 
 namespace shardkeep {
 
-/// It runs a thread of its own. Once any rank has a signal, every rank's watchdog checks that the
-/// next process on its machine still runs, and that the next machine still posts heartbeats. So a
-/// slow step or save is not taken for a dead peer.
+/// A thread that watches for signals and dead ranks. Once any rank has a signal, every rank's
+/// watchdog checks that the next process on its machine still runs, and that the next machine still
+/// posts heartbeats. So a slow step or save is not taken for a dead peer.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
   /// Whom one rank watches. A machine goes by its lowest rank.

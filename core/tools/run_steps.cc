@@ -17,16 +17,6 @@
 namespace shardkeep {
 namespace {
 
-/// Empty for a file.
-Listing list_if_directory(Store& store) {
-  try {
-    return list_checkpoint(store);
-  } catch (const Error& error) {
-    if (error.cause() != Cause::NotADirectory) throw;
-    return {};
-  }
-}
-
 bool holds_own_checkpoint(const Listing& listing) {
   return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty();
 }

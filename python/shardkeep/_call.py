@@ -30,7 +30,7 @@ class Access(enum.Enum):
 
     # It waits for them all, and raises a failure that nobody has seen.
     USES = enum.auto()
-    # It waits only for those to its own path or below it, and raises no failure.
+    # The call waits only for saves to its own path or below it, and raises no failure of theirs.
     LOOKS = enum.auto()
 
 

@@ -176,7 +176,7 @@ def lower_priority() -> None:
 
 
 def pending_saves(under: bytes | None = None, *, not_of: object = None) -> list[PendingSave[Any]]:
-    """Those that have not ended, to the path `under` or below it, and not of that Manager."""
+    """The unfinished saves to the path `under` or below it, except those that `not_of` owns."""
     found = []
     for entry in list(_entries):
         is_below = under is None or (entry.path + b"/").startswith(under.rstrip(b"/") + b"/")

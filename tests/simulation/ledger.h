@@ -64,7 +64,7 @@ class Ledger {
   // Where one job ran at a time:
 
   /// What a restart may resume from: the last acknowledged save or rollback, or any begun since.
-  /// It has 0 if that may be nothing.
+  /// Version 0 stands for a fresh start.
   [[nodiscard]] std::set<int> resumable() const;
   [[nodiscard]] bool may_resume_from_damage() const {
     return damaged_ != 0 && resumable().contains(damaged_);

@@ -39,7 +39,7 @@ class TransferLink:
         return self._current
 
     def close(self) -> Pending:
-        """It has nothing to erase: its one key, this rank's address, serves every link."""
+        """Erases nothing: the link's one key, this rank's address, serves every link."""
         return self._helper.submit(lambda: None, "")
 
     def _wait_for(self, look: Callable[[], Any]) -> Any:
