@@ -46,10 +46,12 @@ struct Step {
     bool abandons_higher_steps = false;
     /// Whether the directory holds files of an interrupted save.
     bool has_leftovers = false;
+    /// Whether it has a .metadata. A save writes that only once its manifest is durable.
+    bool has_dcp_index = true;
 
     static auto fields(auto& self) {
       return std::tie(self.id, self.manifest_id, self.highest_id, self.ranking,
-                      self.abandons_higher_steps, self.has_leftovers);
+                      self.abandons_higher_steps, self.has_leftovers, self.has_dcp_index);
     }
   };
   Record record = {};

@@ -31,7 +31,8 @@ Step step_saved_as(std::int64_t number, Step::Kind kind, const std::string& id,
           .record = {.id = id,
                      .manifest_id = id,
                      .highest_id = listing.highest_id(),
-                     .has_leftovers = has_leftovers(listing, id)}};
+                     .has_leftovers = has_leftovers(listing, id),
+                     .has_dcp_index = !listing.dcp_indexes.empty()}};
 }
 
 Step step_of_manifest(Store& directory, const Listing& listing, const StoredManifest& stored,
@@ -113,7 +114,7 @@ bool is_unchanged(const Step& earlier, const Listing& listing) {
   const std::string& id = earlier.record.manifest_id;
   return earlier.kind == Step::Kind::Managed && contains(listing.manifest_ids, id) &&
          listing.highest_id() == earlier.record.highest_id && !earlier.record.has_leftovers &&
-         !has_leftovers(listing, id);
+         !has_leftovers(listing, id) && earlier.record.has_dcp_index != listing.dcp_indexes.empty();
 }
 
 }  // namespace

@@ -52,7 +52,8 @@ std::optional<std::string> step_index_id(std::string_view name) {
 
 bool is_settled(const Step& step) {
   return (step.kind == Step::Kind::Managed || step.kind == Step::Kind::Foreign) &&
-         !step.record.has_leftovers && step.record.highest_id == step.record.manifest_id;
+         step.record.has_dcp_index && !step.record.has_leftovers &&
+         step.record.highest_id == step.record.manifest_id;
 }
 
 std::string encode_step_index(const std::vector<Step>& steps) {

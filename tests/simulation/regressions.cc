@@ -111,6 +111,21 @@ Regression half_deleted_target() {
           {{"job0", "remove", "manifest", 0, Fault::KillJob}}};
 }
 
+/// A save fails between renaming its manifest and syncing that. The next job goes back to an
+/// earlier step and indexes the run, and then a power cut undoes the rename.
+Regression unsynced_indexed_step() {
+  constexpr int kSyncsBeforeRename = 5;
+  return {"unsynced-indexed-step",
+          {.style = StepStyle::Own,
+           .is_indexed = true,
+           .acts = {{.job = saver(1), .judge = loader()},
+                    {.job = {.hosts = {0}, .saves = 1, .leap = 4}, .judge = loader()},
+                    {.job = {.hosts = {0}, .saves = 1, .goes_back = 1},
+                     .ends_in_power_cut = true,
+                     .judge = loader()}}},
+          {{"job0", "fsync", "step-5", kSyncsBeforeRename, Fault::Failure}}};
+}
+
 /// A disk has room for two saves, and a job is killed with the second half written.
 Regression full_disk(const char* name, std::optional<StepStyle> style) {
   return {name,
@@ -135,6 +150,7 @@ std::vector<Regression> regressions() {
           vanished_directory(),
           late_manifest(),
           half_deleted_target(),
+          unsynced_indexed_step(),
           full_disk("full-path", std::nullopt),
           full_disk("full-root", StepStyle::Own)};
 }
