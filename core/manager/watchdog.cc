@@ -128,8 +128,10 @@ void Watchdog::take_signal() {
   signalled_at_ = next_look_ = Clock::system().now();
 }
 
-void Watchdog::end_process_if_hopeless(Time now) const {
-  const bool only_reads = !has_training_manager() && now - signalled_at_ > limits::kReaderGrace;
+void Watchdog::end_process_if_hopeless(Time now) {
+  // A loop that has just ended in an error needs a moment to report it.
+  if (has_training_manager()) trained_at_ = now;
+  const bool only_reads = now - std::max(signalled_at_, trained_at_) > limits::kReaderGrace;
   // A call that waits for the dead rank has had time to fail with its name.
   const bool is_stranded =
       dead_rank_ != kNobody && now - std::max(dead_since_, signalled_at_) > 2 * limits::kGrace;

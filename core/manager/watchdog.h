@@ -57,7 +57,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void count_as_training(bool is_training);
   void run();
   void take_signal();
-  void end_process_if_hopeless(Time now) const;
+  void end_process_if_hopeless(Time now);
   void follow_peers();
   int find_dead_rank(const Poll& poll);
 
@@ -73,6 +73,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   SignalWatch watch_;
   int signal_ = 0;
   Time signalled_at_{0};
+  /// When the process last had a training loop, since the signal came.
+  Time trained_at_{0};
   bool is_alarmed_ = false;
   Time next_look_{0};
   std::string last_heartbeat_;

@@ -97,14 +97,15 @@ def test_workers_end_with_a_trainer_that_does_not_catch_the_signal(path):
 
 def test_a_process_that_only_reads_ends_and_one_that_also_trains_ends_in_its_own_time(path):
     code = """
-        import os, sys, time, shardkeep
+        import contextlib, os, sys, time, shardkeep
         root, role = sys.argv[1:]
 
         def pause(seconds):
             print(os.getpid(), flush=True)
             time.sleep(seconds)
 
-        with shardkeep.Manager(root + "/teacher") as reader:
+        with shardkeep.Manager(root + "/teacher") as reader, contextlib.ExitStack() as clean_up:
+            clean_up.callback(time.sleep, 0.2)
             if role == "reads":
                 pause(600)
             with shardkeep.Manager(root + "/" + role, every=100) as trainer:
@@ -119,7 +120,6 @@ def test_a_process_that_only_reads_ends_and_one_that_also_trains_ends_in_its_own
                         pause(600)
                 pause(7)  # longer than a reader gets
                 trainer.save(2, 2 if role == "trains" else lambda: "it cannot be saved")
-            time.sleep(0.2)
     """
     statuses = {"reads": -15, "trains": 0, "fails": 1, "forks": 15, "follows": -15}
     processes = [start(code, path, role) for role in statuses]
