@@ -104,7 +104,8 @@ class Job:
         return self
 
     def __exit__(self, *_):
-        self.signal_every_process(signal.SIGKILL)
+        while self.processes():  # a rank may start a worker just before it is killed
+            self.signal_every_process(signal.SIGKILL)
         self.torchrun.wait()
 
     def processes(self):
