@@ -193,6 +193,7 @@ NB_MODULE(_core, module) {
   module.def("fail_at_exit", bindings::fail_at_exit);
   module.attr("PIECE_BYTES") = limits::kPieceBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
+  module.attr("OVERTAKEN_LOADS") = limits::kOvertakenLoads;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("FINGERPRINT_BLOCK_BYTES") = kFingerprintBlockBytes;
   module.attr("LOWEST_RANK") = kLowestRank;

@@ -138,7 +138,7 @@ inline constexpr std::int64_t kListedElements = 4;
 // A manager's run.
 inline constexpr std::size_t kUnindexedSteps = 16;  // a longer run has an index of its steps
 inline constexpr std::int64_t kStepIndexBytes = kGiB;
-inline constexpr int kOvertakenLoads = 8;  // in a row, before a restore gives up
+inline constexpr int kOvertakenLoads = 8;  // in a row, before a load or restore gives up
 inline constexpr int kSearchDepth = 3;     // folders below a root that is taken for a new one
 inline constexpr std::chrono::milliseconds kQueuePollInterval{2};
 inline constexpr std::chrono::seconds kFollowInterval{5};  // between two listings, at most

@@ -160,7 +160,7 @@ std::optional<Discovery> find_other_safetensors(Store& store, const Names& names
 bool seems_checkpoint(Store& store, const std::string& directory) {
   try {
     const Listing listing = Listing::of(store.list(directory));
-    return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
+    return listing.has_commit() ||
            !ending_in(listing.others, {".safetensors", "pytorch_model.bin"}).empty();
   } catch (const Error&) {
     return false;  // it is a file, or closed to this user

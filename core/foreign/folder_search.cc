@@ -26,8 +26,7 @@ bool is_other_stacks_file(const std::string& name) {
 
 /// The name that gives the directory away: "." for one that is a checkpoint itself, or "".
 std::string telltale(const Listing& listing) {
-  if (!listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
-      !listing.stock_data.empty() || !listing.data_ids.empty()) {
+  if (listing.has_commit() || !listing.stock_data.empty() || !listing.data_ids.empty()) {
     return ".";
   }
   const auto file = std::ranges::find_if(listing.others, [](const std::string& name) {

@@ -52,6 +52,9 @@ struct Listing {
 
   static Listing of(const std::optional<std::vector<std::string>>& names);
 
+  /// Whether there is a manifest or a DCP index, the files that a save commits with.
+  [[nodiscard]] bool has_commit() const { return !manifest_ids.empty() || !dcp_indexes.empty(); }
+
   /// Whether save `id` has yet to end, as its marker shows.
   [[nodiscard]] bool is_under_way(const std::string& id) const;
 

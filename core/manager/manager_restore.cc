@@ -176,7 +176,7 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
       follower.pause = std::min(share, options_.session.timeout / 4);
       follower.waiting_since = start;
       if (is_out_of_patience) follower.pause = follower.waiting_since = std::nullopt;
-      Watchdog::note_waiting(!is_out_of_patience && clock_->now() - start > limits::kReaderGrace);
+      Watchdog::note_waiting(!is_out_of_patience);
       return std::nullopt;
     }
     Watchdog::note_waiting(false);

@@ -43,7 +43,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   /// The process has a training loop, which will answer a signal.
   void note_training();
-  /// Whether this thread has long been waiting for another job's next step. Meanwhile no training
+  /// Whether this thread is waiting for another job's next step. Meanwhile no training
   /// loop of this thread can answer a signal.
   static void note_waiting(bool is_waiting);
 

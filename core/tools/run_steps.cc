@@ -17,10 +17,6 @@
 namespace shardkeep {
 namespace {
 
-bool holds_own_checkpoint(const Listing& listing) {
-  return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty();
-}
-
 /// Nothing unless shardkeep saved the step, and its manifest can be read.
 std::optional<Manifest> manifest_of_step(Store& directory, const Step& step) {
   std::optional<Manifest> manifest;
@@ -39,11 +35,9 @@ StepStyle require_run(Store& root) {
 }
 
 /// Throws if the step has files on hosts whose directories are not among those of `joined`.
-void require_all_hosts(const ToolContext& context, Store& joined, StepStyle style,
+void require_all_hosts(Store& joined, const History& history, StepStyle style,
                        std::int64_t number) {
-  RunRoot run(style, {});
-  run.scan(*context.session, joined, {.focus = number});
-  const Step* step = run.history().find(number);
+  const Step* step = history.find(number);
   if (step == nullptr) return;
   Subdirectory directory(joined, step_name(style, number));
   const auto manifest = manifest_of_step(directory, *step);
@@ -69,7 +63,7 @@ RunListing list_run(const ToolContext& context, Store& root) {
   const StoreScope scope(*context.session, root);
   const Listing listing = list_if_directory(root);
   const auto style = step_style_in(listing.others);
-  if (!style || holds_own_checkpoint(listing)) return {};
+  if (!style || listing.has_commit()) return {};
   // Every step is looked at, as its size is wanted anyway.
   RunRoot run(*style, {.unindexed_steps = std::numeric_limits<std::size_t>::max()});
   run.scan(*context.session, root, {});
@@ -98,7 +92,7 @@ std::string choose_step(const ToolContext& context, const Stores& roots, const S
   if (choice.kind == StepChoice::Kind::Unstated) {
     const StoreScope scope(*context.session, root);
     const Listing listing = list_if_directory(root);
-    if (!step_style_in(listing.others) || holds_own_checkpoint(listing) ||
+    if (!step_style_in(listing.others) || listing.has_commit() ||
         !discover_in_directory(root, listing).is_run) {
       return "";
     }
@@ -111,10 +105,12 @@ void pin_steps(const ToolContext& context, const Stores& roots,
   JoinedStore joined(roots);
   const StoreScope scope(*context.session, joined);
   const StepStyle style = require_run(joined);
+  RunRoot all(style, {});
   for (const std::int64_t step : steps) {
-    find_step_directory(*context.session, joined, {StepChoice::Kind::Numbered, step});
+    all.scan(*context.session, joined, {.focus = step});
+    candidate_steps(all.history(), {StepChoice::Kind::Numbered, step}, joined.path_of(""));
     // A pin holds as long as any host has it.
-    if (!is_pinned && !has_all_hosts) require_all_hosts(context, joined, style, step);
+    if (!is_pinned && !has_all_hosts) require_all_hosts(joined, all.history(), style, step);
   }
   for (const std::int64_t step : steps) {
     edit_each_root(context, roots, style, step, [&](RunWriter& writer, Store& root) {
@@ -132,7 +128,7 @@ void delete_steps(const ToolContext& context, const Stores& roots,
   for (const std::int64_t number : steps) {
     all.scan(*context.session, joined, number);
     all.require_removable(joined, number);
-    if (!has_all_hosts) require_all_hosts(context, joined, style, number);
+    if (!has_all_hosts) require_all_hosts(joined, all.history(), style, number);
   }
   for (const std::int64_t step : steps) {
     edit_each_root(context, roots, style, step, [&](RunWriter& writer, Store& root) {

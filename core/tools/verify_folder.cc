@@ -86,8 +86,7 @@ class FolderVerifier {
 
   void check_subfolder(Store& folder, const Listing& listing, const std::string& prefix,
                        int depth) {
-    const bool has_checkpoint = !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
-                                !listing.stock_data.empty();
+    const bool has_checkpoint = listing.has_commit() || !listing.stock_data.empty();
     const Names done = has_checkpoint || !standard_model_file(listing.others).empty()
                            ? check(folder, prefix)
                            : Names{};
@@ -143,9 +142,7 @@ Verification verify(const ToolContext& context, const Stores& parts, bool requir
   } catch (const Error& error) {
     // A folder with no one model, such as one of torch.save files or of a Trainer's checkpoints,
     // may still have some to check.
-    const bool has_own =
-        listing && (!listing->manifest_ids.empty() || !listing->dcp_indexes.empty());
-    if (!listing || has_own || error.cause() != Cause::NoCheckpoint) throw;
+    if (!listing || listing->has_commit() || error.cause() != Cause::NoCheckpoint) throw;
     lack = error;
   }
   if (!listing) return out;

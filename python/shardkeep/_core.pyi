@@ -12,6 +12,7 @@ from shardkeep._storage.client import Client
 
 DEFAULT_MEMORY: int
 DEFAULT_TIMEOUT: float
+OVERTAKEN_LOADS: int
 TOOL_MEMORY: int
 MAX_NESTING: int
 FINGERPRINT_BLOCK_BYTES: int

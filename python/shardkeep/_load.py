@@ -36,9 +36,6 @@ _PREFERENCES = {
     "stock": _core.Prefer.STOCK,
 }
 
-# How often a load of a run's latest or best step starts, if the trainer deletes the step meanwhile.
-_ATTEMPTS = 8
-
 
 def load(
     path: PathLike,
@@ -113,14 +110,15 @@ def load(
         allow=allow,
         prefer=prefer,
     )
-    for attempt in range(1, _ATTEMPTS + 1):
+    # A run's trainer may delete the step that was chosen, and then the load chooses again.
+    for attempt in range(1, _core.OVERTAKEN_LOADS + 1):
         try:
             with collective("load", path, group, timeout, memory, storage_options) as call:
                 checkpoint = request.open(call, core_step(step))
                 state = request.fill(call, checkpoint, into)
             break
         except CheckpointError as error:
-            if error._cause is not _core.Cause.STEP_DELETED or attempt == _ATTEMPTS:
+            if error._cause is not _core.Cause.STEP_DELETED or attempt == _core.OVERTAKEN_LOADS:
                 raise
     return state
 
