@@ -309,6 +309,7 @@ Survey survey(Session& session, Store& store, Prefer prefer, bool may_be_run) {
   Choice choice = session.exchange(
       sighting, [&](const auto& all) { return choose(all, store, prefer, may_be_run); });
 
+  if (choice.is_run && !may_be_run) fail("another rank takes the path for the root of a run");
   Survey found;
   found.is_run = choice.is_run;
   if (found.is_run) return found;

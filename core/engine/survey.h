@@ -32,6 +32,7 @@ struct Survey {
 };
 
 /// Collective. Throws if there is no checkpoint, or the last one committed cannot be read.
+/// Only with `may_be_run` can the result be a run's root.
 Survey survey(Session& session, Store& store, Prefer prefer = Prefer::Neither,
               bool may_be_run = false);
 
