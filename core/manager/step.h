@@ -46,7 +46,7 @@ struct Step {
     bool abandons_higher_steps = false;
     /// Whether the directory holds files of an interrupted save.
     bool has_leftovers = false;
-    /// Whether it has a .metadata. A save writes that only once its manifest is durable.
+    /// Whether the directory has a .metadata, which a save writes once its manifest is durable.
     bool has_dcp_index = true;
 
     static auto fields(auto& self) {

@@ -112,9 +112,10 @@ std::optional<Step> inspect_contents(Store& directory, const Listing& listing, S
 
 bool is_unchanged(const Step& earlier, const Listing& listing) {
   const std::string& id = earlier.record.manifest_id;
+  const bool has_dcp_index = !listing.dcp_indexes.empty();
   return earlier.kind == Step::Kind::Managed && contains(listing.manifest_ids, id) &&
          listing.highest_id() == earlier.record.highest_id && !earlier.record.has_leftovers &&
-         !has_leftovers(listing, id) && earlier.record.has_dcp_index != listing.dcp_indexes.empty();
+         !has_leftovers(listing, id) && has_dcp_index == earlier.record.has_dcp_index;
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ std::string step_index_name(const std::string& id);
 std::optional<std::string> step_index_id(std::string_view name);
 
 /// Whether the step stays as it is until somebody saves or deletes it, and so may be indexed.
-/// A step whose save failed in the middle of its commit does not: a power cut may still undo it.
+/// One without a .metadata is not settled: a power cut may still undo its commit.
 bool is_settled(const Step& step);
 
 /// Of the steps that are settled.

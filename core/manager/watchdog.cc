@@ -129,7 +129,7 @@ void Watchdog::take_signal() {
 }
 
 void Watchdog::end_process_if_hopeless(Time now) {
-  // A loop that has just ended in an error needs a moment to report it.
+  // The grace starts anew when training ends, so that a loop which has failed can report its error.
   if (has_training_manager()) trained_at_ = now;
   const bool only_reads = now - std::max(signalled_at_, trained_at_) > limits::kReaderGrace;
   // A call that waits for the dead rank has had time to fail with its name.

@@ -117,7 +117,7 @@ class CompanionReader {
   }
 
  private:
-  /// Without the hidden ones.
+  /// The names in a directory of the folder, without the hidden ones.
   Names names_in(const std::string& directory) {
     try {
       Names names = folder_->list(directory).value_or(Names{});

@@ -12,9 +12,9 @@ namespace shardkeep {
 
 struct Companion {
   std::string contents;
-  /// Of the file that it was read from.
+  /// The permissions of the file that was read.
   std::optional<int> mode = {};
-  /// Of the subfolder that it lay in.
+  /// The permissions of the subfolder that the file lay in.
   std::optional<int> folder_mode = {};
 };
 /// By their names within the folder.

@@ -129,7 +129,8 @@ TieTest make_config_agree(const Export& job, const std::vector<NamedArray>& tens
       };
 }
 
-/// Does that with the config that the export will have, and leaves out a tied output layer.
+/// Makes the config that the export will have agree with the tensors, and takes a tied output layer
+/// out of `tensors`.
 Aliases settle_config(const Export& job, Store& directory, std::vector<NamedArray>& tensors,
                       Model& model) {
   require_real_weights(job, shapes_of(job, tensors));

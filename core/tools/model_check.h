@@ -1,7 +1,8 @@
 // Refusing an export that from_pretrained would fill with random or empty weights.
 //
-// These checks need no transformers. They go by the export's own names and shapes, by the config,
-// and by the weights that the config was published with (the "reference"), where those are at hand.
+// The checks in this file work without the transformers package; model_fit.h has those that use it.
+// They go by the export's own names and shapes, by the config, and by the weights that the config
+// was published with (the "reference"), where those are at hand.
 #pragma once
 
 #include <string>

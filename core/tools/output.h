@@ -15,10 +15,10 @@ namespace shardkeep {
 struct FileMode {
   /// Without it, they are what the umask gives. An Output takes those of a file that it replaces.
   std::optional<int> exact = {};
-  /// Whoever may not read this mode's file gets no access to the new one.
+  /// The permissions of the source. Whoever may not read that gets no access to the new file.
   int source = 0777;
 
-  /// For the subfolder that the file lies in, if that has to be made.
+  /// The permissions of the subfolder that the file lies in, if that has to be made.
   std::optional<int> folder = {};
 
   void apply(Store& store, const std::string& name) const;

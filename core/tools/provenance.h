@@ -16,11 +16,11 @@ namespace shardkeep {
 class RunningFingerprint {
  public:
   void add(Bytes data);
-  /// Of all data so far, as 32 hexadecimal digits.
+  /// The fingerprint of all data so far, as 32 hexadecimal digits.
   [[nodiscard]] std::string hex() const;
 
  private:
-  /// Of all whole segments.
+  /// The fingerprint of all whole segments.
   std::string folded_;
   /// The start of the next segment.
   std::string rest_;
@@ -44,16 +44,16 @@ std::string blank_stamp();
 /// Puts the fingerprint of the whole file into the last blank stamp of `text`, a part of that file.
 void fill_stamp(std::string& text, const std::string& fingerprint);
 
-/// Whether `convert` wrote this as a file of its own, and no byte has changed. They read it all.
+/// Whether `convert` wrote this single file, and no byte has changed. Reads the whole file.
 bool has_safetensors_stamp(Store& store, const std::string& name);
-/// The stamp is the comment of the last entry in the zip's directory.
+/// Likewise for a torch.save file, whose stamp is the comment of the last entry in its zip.
 bool has_torch_stamp(Store& store, const std::string& name);
 
 /// What the index of a folder says of the conversion that wrote it.
 struct FolderRecord {
   /// "hf" or "safetensors".
   std::string kind;
-  /// With the index itself.
+  /// The files that it wrote, including the index.
   FileRecord files;
 };
 /// Nothing unless `convert` wrote the folder's index, and no byte of that has changed.

@@ -108,6 +108,7 @@ void pin_steps(const ToolContext& context, const Stores& roots,
   RunRoot all(style, {});
   for (const std::int64_t step : steps) {
     all.scan(*context.session, joined, {.focus = step});
+    // Throws if the run has no such step.
     candidate_steps(all.history(), {StepChoice::Kind::Numbered, step}, joined.path_of(""));
     // A pin holds as long as any host has it.
     if (!is_pinned && !has_all_hosts) require_all_hosts(joined, all.history(), style, step);

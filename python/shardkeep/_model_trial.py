@@ -149,7 +149,8 @@ def _load(model_class: Any, config: Any, state: dict[str, Any]) -> Any:
 
     import torch
 
-    # That check only insists on the accelerate package, which a single device does not need.
+    # transformers' check of `device_map` is skipped: it only insists on the accelerate package,
+    # which a single device does not need.
     check = "transformers.modeling_utils.check_and_set_device_map"
     with mock.patch(check, lambda device_map: device_map, create=True):
         return model_class.from_pretrained(
