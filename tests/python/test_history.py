@@ -321,6 +321,7 @@ def test_the_command_pins_and_deletes_beside_a_running_trainer(path):
     with Manager(path, keep=2) as trainer:
         for step in (1, 2):
             trainer.save(step, step)
+        trainer.wait()
         stock.save({"w": torch.ones(1)}, checkpoint_id=path / "step-0")
         (path / "step-2/notes.txt").write_text("precious")
         report("pin", path, "--step", "1")
