@@ -101,7 +101,7 @@ std::optional<Step> inspect_contents(Store& directory, const Listing& listing, S
     return step_saved_as(number, is_stocks ? Step::Kind::Foreign : Step::Kind::Damaged, "",
                          listing);
   }
-  // Only a manager leaves an empty one, but one with other files alone is somebody else's.
+  // A killed save may leave an empty directory. One with other files alone is somebody else's.
   if (listing.highest_id().empty() && !(listing.others.empty() && listing.stock_data.empty())) {
     return std::nullopt;
   }
