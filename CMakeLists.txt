@@ -43,15 +43,15 @@ if(NOT NLOHMANN_JSON_INCLUDE)
                       "or add the folder above their include/ to CMAKE_PREFIX_PATH")
 endif()
 
-file(GLOB core_sources CONFIGURE_DEPENDS core/*/*.cc)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.cc)
 add_library(shardkeep_core STATIC ${core_sources})
-# With CMAKE_UNITY_BUILD, each layer is compiled as one file, which is several times faster.
+# With CMAKE_UNITY_BUILD, each folder is compiled as one file, which is several times faster.
 set_target_properties(shardkeep_core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS core_sources)
-  string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" layer "${source}")
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${layer}")
+  string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" folder "${source}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
 endforeach()
-target_include_directories(shardkeep_core PUBLIC core)
+target_include_directories(shardkeep_core PUBLIC core include)
 target_include_directories(shardkeep_core SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE}")
 target_compile_options(shardkeep_core PRIVATE ${SHARDKEEP_WARNINGS})
 target_link_libraries(shardkeep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -63,7 +63,12 @@ if(SHARDKEEP_PYTHON)
   target_link_libraries(_core PRIVATE shardkeep_core)
   # Nothing of ours may collide with a framework's libraries in the same process.
   target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map")
-  install(TARGETS _core LIBRARY DESTINATION shardkeep)
+  target_compile_definitions(_core PRIVATE SHARDKEEP_VERSION="${PROJECT_VERSION}")
+  # The module's type stub is generated from the bindings.
+  nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core>
+                    DEPENDS _core)
+  install(TARGETS _core LIBRARY DESTINATION shardkeep COMPONENT python)
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_core.pyi" DESTINATION shardkeep COMPONENT python)
 endif()
 
 if(SHARDKEEP_LIBRARY)

@@ -101,24 +101,24 @@ nb::list from_result(const std::vector<ResultNode>& result) {
   return nodes;
 }
 
-void PythonStager::stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) {
+void PythonStager::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) {
   using Places = std::vector<std::pair<std::uintptr_t, Dims>>;
   const nb::gil_scoped_acquire gil;
-  nb::list portions;
-  for (const Portion* portion : wave) {
-    const Box box = portion->shard == kNone ? Box{} : portion->views.front().box;
-    portions.append(nb::make_tuple(portion->array, portion->shard, box.offsets, box.sizes));
+  nb::list slices;
+  for (const StagedSlice* slice : batch) {
+    const Box box = slice->shard == kNone ? Box{} : slice->views.front().box;
+    slices.append(nb::make_tuple(slice->array, slice->shard, box.offsets, box.sizes));
   }
-  auto staged = nb::cast<std::vector<Places>>(stager_.attr("stage")(portions, peak_bytes));
-  for (std::size_t i = 0; i < wave.size(); ++i) {
-    for (std::size_t view = 0; view < wave[i]->views.size(); ++view) {
+  auto staged = nb::cast<std::vector<Places>>(stager_.attr("stage")(slices, peak_bytes));
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    for (std::size_t view = 0; view < batch[i]->views.size(); ++view) {
       auto& [address, strides] = staged.at(i).at(view);
-      place(wave[i]->views[view], address, std::move(strides));
+      place(batch[i]->views[view], address, std::move(strides));
     }
   }
 }
 
-void PythonStager::release(const std::vector<Portion*>& /*wave*/) {
+void PythonStager::release(const std::vector<StagedSlice*>& /*batch*/) {
   const nb::gil_scoped_acquire gil;
   stager_.attr("release")();
 }
@@ -141,8 +141,9 @@ void PythonStager::extract(const std::vector<Extract>& extracts) {
   if (extracts.empty()) return;
   const nb::gil_scoped_acquire gil;
   nb::list all;
-  for (const auto& [array, shard, box, offset, may_lag] : extracts) {
-    all.append(nb::make_tuple(array, shard, std::pair(box.offsets, box.sizes), offset, may_lag));
+  for (const auto& [array, shard, box, offset, may_be_deferred] : extracts) {
+    all.append(
+        nb::make_tuple(array, shard, std::pair(box.offsets, box.sizes), offset, may_be_deferred));
   }
   stager_.attr("extract")(all);
 }

@@ -13,9 +13,9 @@
 #include <utility>
 #include <vector>
 
-#include "engine/staging.h"
-#include "plan/match.h"
-#include "plan/state.h"
+#include "load/match/match.h"
+#include "state/staging.h"
+#include "state/state.h"
 
 namespace shardkeep::bindings {
 
@@ -39,8 +39,8 @@ class PythonStager final : public Stager {
  public:
   explicit PythonStager(nb::handle stager) : stager_(stager) {}
 
-  void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
-  void release(const std::vector<Portion*>& wave) override;
+  void stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) override;
+  void release(const std::vector<StagedSlice*>& batch) override;
   std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
   std::byte* reserve(std::int64_t bytes) override;
   void extract(const std::vector<Extract>& extracts) override;

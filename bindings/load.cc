@@ -1,12 +1,12 @@
 #include "load.h"
 
 #include "conversions.h"
-#include "engine/checkpoint.h"
-#include "engine/matching.h"
+#include "load/checkpoint.h"
+#include "load/match/aliases.h"
+#include "load/matching.h"
 #include "manager/step_choice.h"
 #include "optimizers.h"
-#include "plan/aliases.h"
-#include "plan/stock_plan.h"
+#include "save/plan/stock_plan.h"
 #include "tools/keys.h"
 
 namespace shardkeep::bindings {
@@ -23,12 +23,13 @@ std::vector<Box> to_boxes(const Boxes& pairs) {
 
 nb::tuple match(const Checkpoint& self, Session& session, const State& target,
                 const MatchOptions& options) {
-  Verdict verdict;
-  const auto result = without_gil([&] { return self.match(session, target, options, verdict); });
-  session.warn(verdict.warnings);
+  MatchReport match_report;
+  const auto result =
+      without_gil([&] { return self.match(session, target, options, match_report); });
+  session.warn(match_report.warnings);
   return nb::make_tuple(from_result(result), find_aliases(target, result),
-                        to_texts(verdict.missing), to_texts(verdict.unexpected),
-                        to_texts(verdict.skipped));
+                        to_texts(match_report.missing), to_texts(match_report.unexpected),
+                        to_texts(match_report.skipped));
 }
 
 std::vector<int> choose_versions(const Checkpoint& self, Session& session,
@@ -117,8 +118,7 @@ void bind_match_options(const nb::module_& module) {
       .def_rw("cast", &MatchOptions::cast)
       .def_rw("per_rank", &MatchOptions::per_rank)
       .def_rw("from_rank", &MatchOptions::from_rank, nb::arg().none())
-      .def_rw("lenient", &MatchOptions::lenient)
-      .def_rw("strict", &MatchOptions::strict)
+      .def_rw("policy", &MatchOptions::policy)
       .def_rw("lists_all", &MatchOptions::lists_all);
 }
 
@@ -131,7 +131,7 @@ void bind_load(nb::module_& module) {
       .value("ALL", PerRankPolicy::All);
   nb::enum_<Prefer>(module, "Prefer")
       .value("NEITHER", Prefer::Neither)
-      .value("OWN", Prefer::Own)
+      .value("NATIVE", Prefer::Native)
       .value("STOCK", Prefer::Stock)
       .value("SAFETENSORS", Prefer::Safetensors)
       .value("CHECKPOINT", Prefer::Checkpoint);
@@ -150,13 +150,13 @@ void bind_load(nb::module_& module) {
           [](Checkpoint* self, Session& session, Store& store, Prefer prefer,
              const std::optional<StepChoice>& step) {
             new (self) Checkpoint(store, without_gil([&] {
-                                    return step ? survey_path(session, store, *step, prefer)
-                                                : survey(session, store, prefer);
+                                    return step ? resolve_path(session, store, *step, prefer)
+                                                : resolve_checkpoint(session, store, prefer);
                                   }));
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 3>())
       .def_prop_ro("path", [](const Checkpoint& self) { return to_bytes(self.path()); })
-      .def_prop_ro("has_rival", &Checkpoint::has_rival)
+      .def_prop_ro("has_second_checkpoint", &Checkpoint::has_second_checkpoint)
       .def_prop_ro("may_have_opaque_pieces", &Checkpoint::may_have_opaque_pieces)
       .def("entry_names",
            [](const Checkpoint& self) { return to_texts(entry_names(self.manifest().nodes)); })

@@ -3,6 +3,7 @@
 #include <nanobind/stl/shared_ptr.h>
 
 #include "conversions.h"
+#include "errors.h"
 #include "manager/manager.h"
 #include "manager/step_directory.h"
 #include "manager/worker_signals.h"
@@ -82,7 +83,7 @@ std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
     if (raised == nullptr) return Error(thrown.what());
     const nb::gil_scoped_acquire gil;
     const nb::object described = (*host)->attr("describe")(raised->value());
-    return Error(nb::cast<std::string>(described[0]), nb::cast<Cause>(described[1]));
+    return Error(nb::cast<std::string>(described[0]), nb::cast<ErrorDetails>(described[1]));
   };
   // The manager is deleted without the GIL, which its watchdog thread may be waiting for. The
   // deleter holds the group, which has to outlive the manager.
@@ -153,20 +154,20 @@ void bind_options(const nb::module_& module) {
 }
 
 void bind_results(const nb::module_& module) {
-  nb::class_<Traffic>(module, "Traffic")
-      .def_ro("bytes", &Traffic::bytes)
-      .def_ro("slowest_rank", &Traffic::slowest_rank);
+  nb::class_<Totals>(module, "Totals")
+      .def_ro("bytes", &Totals::bytes)
+      .def_ro("slowest_rank", &Totals::slowest_rank);
   nb::class_<SaveOutcome>(module, "SaveOutcome")
       .def_prop_ro("failure",
                    [](const SaveOutcome& self) -> nb::object {
                      if (!self.failure) return nb::none();
-                     return to_text(self.failure->what());
+                     return nb::cast(to_failure(*self.failure));
                    })
-      .def_ro("traffic", &SaveOutcome::traffic)
+      .def_ro("totals", &SaveOutcome::totals)
       .def_prop_ro("warnings", [](const SaveOutcome& self) { return to_texts(self.warnings); });
   nb::class_<Restored>(module, "Restored")
       .def_ro("step", &Restored::step)
-      .def_ro("traffic", &Restored::traffic);
+      .def_ro("totals", &Restored::totals);
   nb::class_<Step>(module, "Step")
       .def_ro("number", &Step::number)
       .def_ro("metric", &Step::metric)

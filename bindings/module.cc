@@ -6,38 +6,23 @@
 #include <set>
 
 #include "base/crc32.h"
+#include "communication/session.h"
+#include "communication/thread_group.h"
 #include "conversions.h"
-#include "foreign/torch_file.h"
-#include "format/torch_item.h"
-#include "group/session.h"
-#include "group/thread_group.h"
+#include "errors.h"
+#include "formats/torch/item_writer.h"
+#include "formats/torch/torch_file.h"
 #include "load.h"
+#include "load/match/wrappers.h"
 #include "manager.h"
-#include "plan/wrappers.h"
 #include "python_group.h"
 #include "save.h"
+#include "state/policy.h"
 #include "store.h"
 #include "tools.h"
 
 namespace shardkeep::bindings {
 namespace {
-
-void bind_errors(const nb::module_& module) {
-  const nb::object type = nb::steal(PyErr_NewException("shardkeep._core.Error", nullptr, nullptr));
-  module.attr("Error") = type;
-  nb::register_exception_translator(
-      [](const std::exception_ptr& thrown, void* python_type) {
-        try {
-          std::rethrow_exception(thrown);
-        } catch (const Error& error) {
-          const nb::handle kind(static_cast<PyObject*>(python_type));
-          const nb::object raised = kind(to_text(error.what()));
-          raised.attr("cause") = error.cause();
-          PyErr_SetObject(kind.ptr(), raised.ptr());
-        }
-      },
-      type.ptr());
-}
 
 nb::tuple open_value(const nb::bytes& item) {
   const Zip zip({item.c_str(), item.size()});
@@ -71,6 +56,13 @@ void bind_state(nb::module_& module) {
       .value("IF_SAVED", Fit::IfSaved)
       .value("UNSAVED", Fit::Unsaved)
       .value("IGNORED", Fit::Ignored);
+  nb::class_<Policy>(module, "Policy")
+      .def_static("native", &Policy::native)
+      .def_static("dcp", &Policy::dcp, nb::arg("is_strict"))
+      .def_ro("allows_pickled_shards", &Policy::allows_pickled_shards)
+      .def_ro("allows_change_before_snapshot", &Policy::allows_change_before_snapshot)
+      .def_ro("framework_casts", &Policy::framework_casts)
+      .def_ro("refuses_doubtful_loads", &Policy::refuses_doubtful_loads);
   nb::class_<State>(module, "State")
       .def("__init__", [](State* self, nb::handle nodes,
                           nb::handle arrays) { new (self) State(to_state(nodes, arrays)); })
@@ -107,7 +99,7 @@ void bind_state(nb::module_& module) {
 nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& decide) {
   const std::string own = from_bytes(message);
   return to_bytes(without_gil([&] {
-    return session.route(own, [&](const std::vector<std::string>& all) {
+    return session.gather_scatter(own, [&](const std::vector<std::string>& all) {
       const nb::gil_scoped_acquire gil;
       nb::list messages;
       for (const std::string& one : all) messages.append(to_bytes(one));
@@ -124,7 +116,7 @@ nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& 
 
 std::vector<std::pair<std::string, std::string>> unite(
     Session& session, const std::vector<std::pair<std::string, std::string>>& own) {
-  return session.exchange(own, [](const auto& all) {
+  return session.gather(own, [](const auto& all) {
     std::set<std::pair<std::string, std::string>> distinct;
     for (const auto& some : all) distinct.insert(some.begin(), some.end());
     return std::vector(distinct.begin(), distinct.end());
@@ -159,11 +151,11 @@ void bind_seams(const nb::module_& module) {
       .def("finish", &Session::finish, NoGil())
       .def("leave", &Session::leave)
       .def("skip",
-           [](Session& self, const std::string& what) { return to_text(self.skip(what).what()); })
-      .def("abandon", [](Session& self, const std::string& message, Cause cause) {
-        const Error own(message, cause);
+           [](Session& self, const std::string& what) { return to_failure(self.skip(what)); })
+      .def("abandon", [](Session& self, const std::string& message, const ErrorDetails& details) {
+        const Error own(message, details);
         const Error first = without_gil([&] { return self.abandon(own); });
-        return nb::make_tuple(to_text(first.what()), first.cause());
+        return to_failure(first);
       });
 }
 
@@ -202,6 +194,6 @@ NB_MODULE(_core, module) {
   module.attr("PLAIN_NOTE") = std::string(kPlainNote);
   module.attr("MAX_NESTING") = limits::kNesting;
   module.attr("STAGING_ALIGNMENT") = limits::kStagingAlignment;
-  module.attr("PATHS_DIFFER") = kPathsDiffer;
+  module.attr("VERSION") = SHARDKEEP_VERSION;
   module.attr("CRC_KERNEL") = std::string(crc_kernels().front().name);
 }

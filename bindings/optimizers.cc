@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/parameters.h"
+#include "load/match/parameters.h"
 
 namespace shardkeep::bindings {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conversions.h"
-#include "engine/checkpoint.h"
+#include "load/checkpoint.h"
 
 namespace shardkeep::bindings {
 

@@ -17,7 +17,7 @@ nb::object await(const nb::object& pending, const Poll& poll) {
   }
   const nb::object failure = pending.attr("failure");
   if (failure.is_none()) return pending.attr("result");
-  throw Error(nb::cast<std::string>(failure), nb::cast<Cause>(pending.attr("cause")));
+  throw Error(nb::cast<std::string>(failure), nb::cast<ErrorCode>(pending.attr("cause")));
 }
 
 nb::object lend(const std::shared_ptr<Buffer>& buffer, std::int64_t bytes) {

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "group/group.h"
+#include "communication/group.h"
 
 namespace shardkeep::bindings {
 

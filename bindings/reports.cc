@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "format/file_names.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep::bindings {
 namespace {
@@ -98,7 +98,7 @@ nb::object describe_entry(const Inspection::Entry& entry) {
 }  // namespace
 
 nb::object report(const Inspection& found) {
-  const bool is_own = found.format == Format::Own;
+  const bool is_own = found.format == Format::Native;
   const StepLabel label = found.label.value_or(StepLabel{});
   return record({{"ok", !found.is_damaged},
                  {"format", format_name(found.format)},
@@ -136,7 +136,7 @@ nb::object report(const Verification& found) {
   return record(
       {{"ok", found.problems.empty()},
        {"format",
-        only_if(found.format.has_value(), format_name(found.format.value_or(Format::Own)))},
+        only_if(found.format.has_value(), format_name(found.format.value_or(Format::Native)))},
        {"keys", found.keys},
        {"files", found.files},
        {"checked_bytes", found.checked_bytes},

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conversions.h"
-#include "tools/convert.h"
+#include "tools/convert/convert.h"
 #include "tools/diff.h"
 #include "tools/doctor.h"
 #include "tools/gc.h"

@@ -1,9 +1,9 @@
 #include "save.h"
 
 #include "conversions.h"
-#include "engine/save.h"
-#include "format/dcp_index.h"
-#include "plan/stock_plan.h"
+#include "formats/dcp/index_writer.h"
+#include "save/plan/stock_plan.h"
+#include "save/save.h"
 
 namespace shardkeep::bindings {
 namespace {
@@ -21,9 +21,10 @@ struct StagedSave {
 };
 
 void plan(StagedSave* self, Session& session, Store& store, const State& state, nb::handle stager,
-          std::int64_t memory, bool lenient, bool is_deduplicated, int copies, const Meta& meta) {
+          std::int64_t memory, const Policy& policy, bool is_deduplicated, int copies,
+          const Meta& meta) {
   static const auto plans = std::make_shared<PlanCache>();
-  SaveOptions options{memory, lenient, is_deduplicated, plans, copies};
+  SaveOptions options{memory, policy, is_deduplicated, plans, copies};
   if (meta) options.storage_meta = std::make_from_tuple<StorageMeta>(*meta);
   without_gil([&] { new (self) StagedSave(session, store, state, stager, options); });
 }

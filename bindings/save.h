@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "engine/save.h"
+#include "save/save.h"
 
 namespace shardkeep::bindings {
 

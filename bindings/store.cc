@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "conversions.h"
-#include "engine/store_scope.h"
+#include "directory/store_scope.h"
 #include "pending.h"
 #include "store/contract.h"
 #include "store/directory_store.h"
@@ -113,21 +113,6 @@ class PythonBucket final : public Bucket {
 }  // namespace
 
 void bind_store(const nb::module_& module) {
-  nb::enum_<Cause>(module, "Cause")
-      .value("OTHER", Cause::Other)
-      .value("NOT_FOUND", Cause::NotFound)
-      .value("ALREADY_EXISTS", Cause::AlreadyExists)
-      .value("NOT_A_DIRECTORY", Cause::NotADirectory)
-      .value("DAMAGED", Cause::Damaged)
-      .value("TIMED_OUT", Cause::TimedOut)
-      .value("UNSUPPORTED", Cause::Unsupported)
-      .value("UNFINISHED", Cause::Unfinished)
-      .value("NO_CHECKPOINT", Cause::NoCheckpoint)
-      .value("NOT_DOWNLOADED", Cause::NotDownloaded)
-      .value("STEP_DELETED", Cause::StepDeleted)
-      .value("STALE", Cause::Stale)
-      .value("TRANSIENT", Cause::Transient)
-      .value("UNREACHABLE", Cause::Unreachable);
   nb::class_<Store>(module, "Store")
       .def_static("directory",
                   [](const nb::bytes& root) { return make_directory_store(from_bytes(root)); })

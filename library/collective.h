@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "engine/survey.h"
-#include "plan/plan_cache.h"
+#include "load/resolve.h"
+#include "save/plan/plan_cache.h"
 #include "shardkeep/shardkeep.h"
 #include "store/store.h"
 
@@ -26,7 +26,7 @@ class Collective {
 
 /// Collective. Fills `into` from the checkpoint that `found` describes, and returns how many bytes
 /// could not be verified.
-std::int64_t fill_tensors(Session& session, Store& store, Survey found, const Tensors& into,
-                          const Options& options);
+std::int64_t fill_tensors(Session& session, Store& store, ResolvedCheckpoint found,
+                          const Tensors& into, const Options& options);
 
 }  // namespace shardkeep

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/state.h"
+#include "state/state.h"
 #include "shardkeep/tensor.h"
 
 namespace shardkeep {

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "group/mailbox.h"
+#include "communication/mailbox.h"
 
 namespace shardkeep {
 namespace {

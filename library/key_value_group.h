@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "group/group.h"
+#include "communication/group.h"
 #include "shardkeep/rank.h"
 
 namespace shardkeep {

@@ -6,6 +6,7 @@
 
 #include "collective.h"
 #include "describe.h"
+#include "errors.h"
 #include "manager/manager.h"
 #include "store/directory_store.h"
 
@@ -20,8 +21,8 @@ class HostStager final : public Stager {
     return memory_->data();
   }
   void extract(const std::vector<Extract>& /*extracts*/) override {}
-  void stage(const std::vector<Portion*>& /*wave*/, std::int64_t /*peak_bytes*/) override {}
-  void release(const std::vector<Portion*>& /*wave*/) override {}
+  void stage(const std::vector<StagedSlice*>& /*batch*/, std::int64_t /*peak_bytes*/) override {}
+  void release(const std::vector<StagedSlice*>& /*batch*/) override {}
   std::vector<BlockSums> sum_blocks(const std::vector<int>& /*arrays*/) override { return {}; }
 
  private:
@@ -35,7 +36,7 @@ struct Background {
   HostStager stager = {};
   std::mutex mutex = {};  // for the warnings
   std::vector<std::string> warnings = {};
-  std::unique_ptr<Crew> thread = {};  // last, so that it ends before the rest goes
+  std::unique_ptr<ThreadSet> thread = {};  // last, so that it ends before the rest goes
 
   void warn(const std::vector<std::string>& more) {
     const std::scoped_lock lock(mutex);
@@ -57,7 +58,7 @@ class TensorsSave final : public SaveJob {
   }
   void take_snapshot() override { save_->take_snapshot(/*overlaps=*/false); }
   void launch(std::function<void()> work) override {
-    background_->thread = Threads::current().make_crew();
+    background_->thread = Threads::current().make_thread_set();
     background_->thread->start(std::move(work));
   }
   void finish_snapshot() override { save_->finish_snapshot(); }
@@ -89,7 +90,7 @@ auto as_public_errors(auto work) {
   try {
     return work();
   } catch (const Error& error) {
-    throw CheckpointError(error.what());
+    throw to_public(error);
   }
 }
 
@@ -162,8 +163,8 @@ std::optional<std::int64_t> CheckpointManager::restore(const Tensors& into,
   RestoreRequest request{.falls_back = options.fall_back, .may_be_new = options.missing_ok};
   if (options.step) request.step = {StepChoice::Kind::Numbered, *options.step};
   const auto load = [&](std::int64_t /*step*/, const auto& session, const auto& directory) {
-    fill_tensors(*session, *directory, survey(*session, *directory, Prefer::Checkpoint), into,
-                 parts_->options);
+    fill_tensors(*session, *directory, resolve_checkpoint(*session, *directory, Prefer::Checkpoint),
+                 into, parts_->options);
   };
   const auto restored = as_public_errors([&] { return parts_->manager->restore(request, load); });
   return restored ? std::optional(restored->step) : std::nullopt;

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "group/group.h"
-#include "plan/plan_cache.h"
+#include "communication/group.h"
+#include "save/plan/plan_cache.h"
 #include "shardkeep/rank.h"
 
 namespace shardkeep {

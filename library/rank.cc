@@ -2,7 +2,8 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "group/thread_group.h"
+#include "communication/thread_group.h"
+#include "errors.h"
 #include "key_value_group.h"
 #include "member.h"
 
@@ -11,7 +12,8 @@ namespace {
 
 void require_count(int count) {
   if (count >= 1 && count <= limits::kRanks) return;
-  throw CheckpointError(concat("a group has 1 to ", limits::kRanks, " ranks, not ", count));
+  throw to_public(
+      Error(concat("a group has 1 to ", limits::kRanks, " ranks, not ", count), ErrorCode::Usage));
 }
 
 }  // namespace
@@ -23,9 +25,10 @@ Rank::Rank() : Rank(for_threads(1).front()) {}
 Rank::Rank(int index, int count, std::shared_ptr<KeyValueStore> store) {
   require_count(count);
   if (index < 0 || index >= count) {
-    throw CheckpointError(concat("there is no rank ", index, " among ", count, "; count from 0"));
+    throw to_public(Error(concat("there is no rank ", index, " among ", count, "; count from 0"),
+                          ErrorCode::Usage));
   }
-  if (store == nullptr) throw CheckpointError("the KeyValueStore is null");
+  if (store == nullptr) throw to_public(Error("the KeyValueStore is null", ErrorCode::Usage));
   member_ = std::make_shared<Member>(make_key_value_group(index, count, std::move(store)));
 }
 

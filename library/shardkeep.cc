@@ -2,10 +2,11 @@
 
 #include "collective.h"
 #include "describe.h"
-#include "engine/checkpoint.h"
-#include "engine/save.h"
+#include "errors.h"
+#include "load/checkpoint.h"
 #include "manager/step_choice.h"
 #include "member.h"
+#include "save/save.h"
 #include "store/directory_store.h"
 
 namespace shardkeep {
@@ -43,6 +44,7 @@ SessionOptions Collective::session_options(const Options& options) {
 
 Report Collective::run(const char* verb, const std::filesystem::path& path, const Rank& rank,
                        const Options& options, const Work& work) {
+  use_library_advice();
   std::error_code ignored;  // the Store names what is wrong with the place
   const std::filesystem::path absolute = std::filesystem::absolute(path, ignored);
   std::string root = std::filesystem::weakly_canonical(absolute, ignored);
@@ -52,34 +54,35 @@ Report Collective::run(const char* verb, const std::filesystem::path& path, cons
   std::unique_ptr<Store> store;  // outlives the session, which may take back a failed save
   Session session(group_of(rank), {verb, path, root}, session_options(options));
   try {
-    const Traffic traffic = session.run([&] {
+    const Totals totals = session.run([&] {
       if (options.timeout.count() <= 0) fail("the timeout must be positive");
       if (options.memory <= 0) fail("the memory must be a positive number of bytes");
       require_local(path);
       store = make_directory_store(root);
       work(session, *store);
     });
-    return {traffic.bytes, session.take_warnings()};
+    return {totals.bytes, session.take_warnings()};
   } catch (const Error& error) {
-    throw CheckpointError(error.what());
+    throw to_public(error);
   }
 }
 
-std::int64_t fill_tensors(Session& session, Store& store, Survey found, const Tensors& into,
-                          const Options& options) {
+std::int64_t fill_tensors(Session& session, Store& store, ResolvedCheckpoint found,
+                          const Tensors& into, const Options& options) {
   const State target = state_of(into, true);
   Checkpoint checkpoint(store, std::move(found));
-  Verdict verdict;
+  MatchReport match_report;
   const std::vector<ResultNode> matched = checkpoint.match(session, target,
                                                            {.ignores_missing = true,
                                                             .ignores_unexpected = true,
                                                             .cast = options.cast,
                                                             .from_rank = options.from_rank},
-                                                           verdict);
-  if (!verdict.missing.empty()) {
-    fail("the checkpoint lacks ", short_list(verdict.missing), "; list() gives the saved names");
+                                                           match_report);
+  if (!match_report.missing.empty()) {
+    fail("the checkpoint lacks ", short_list(match_report.missing),
+         "; list() gives the saved names");
   }
-  session.warn(verdict.warnings);
+  session.warn(match_report.warnings);
 
   Destinations destinations;
   for (const ResultNode& one : matched) {
@@ -106,7 +109,7 @@ Report load(const std::filesystem::path& path, const Tensors& into, const Rank& 
             const Options& options) {
   std::int64_t unverified = 0;
   Report report = Collective::run("load", path, rank, options, [&](Session& session, Store& store) {
-    unverified = fill_tensors(session, store, survey_path(session, store, {}, Prefer::Neither),
+    unverified = fill_tensors(session, store, resolve_path(session, store, {}, Prefer::Neither),
                               into, options);
   });
   report.unverified_bytes = unverified;
@@ -116,7 +119,7 @@ Report load(const std::filesystem::path& path, const Tensors& into, const Rank& 
 Tensors list(const std::filesystem::path& path, const Rank& rank, const Options& options) {
   Tensors tensors;
   Collective::run("list", path, rank, options, [&](Session& session, Store& store) {
-    const Checkpoint checkpoint(store, survey_path(session, store, {}, Prefer::Neither));
+    const Checkpoint checkpoint(store, resolve_path(session, store, {}, Prefer::Neither));
     const Manifest& manifest = checkpoint.manifest();
     for (int number = 0; number < std::ssize(manifest.nodes); ++number) {
       const Node& node = manifest.nodes[number];

@@ -58,6 +58,18 @@ install_wheel() {
   "$1/bin/python" -m pip install -q "$wheel"
 }
 
+# configure_tests DIRECTORY FLAGS OPTION...: makes a build tree that has the C++ tests.
+configure_tests() {
+  local probe='#include <gtest/gtest.h>\n#include <rapidcheck.h>\n#include <zlib.h>\n' json
+  printf "$probe" | "${CXX:-c++}" -std=c++20 -E -x c++ - >/dev/null 2>&1 ||
+    apt_install libgtest-dev librapidcheck-dev zlib1g-dev || return 1
+  json=$(python -c 'import nlohmann_json as j; print(*j.__path__)')
+  cmake -S . -B "$1" -G Ninja -DCMAKE_BUILD_TYPE=Checked -DCMAKE_UNITY_BUILD=ON \
+    -DCMAKE_CXX_FLAGS="-D_GLIBCXX_ASSERTIONS $2" -DCMAKE_PREFIX_PATH="$json" \
+    -DSHARDKEEP_TESTS=ON "${@:3}" >/dev/null || die "CMake failed"
+}
+test_libraries="the C++ tests need GoogleTest, RapidCheck and zlib"
+
 # conda_create DIRECTORY PACKAGE...: fails if there is no conda of any kind.
 conda_create() {
   local conda

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/state.h"
+#include "state/state.h"
 
 namespace shardkeep::scale {
 

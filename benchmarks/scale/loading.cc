@@ -4,12 +4,12 @@
 #include <map>
 #include <mutex>
 
-#include "engine/checkpoint.h"
-#include "format/data_file.h"
-#include "format/file_names.h"
-#include "format/manifest_json.h"
-#include "group/thread_group.h"
-#include "plan/sources.h"
+#include "communication/thread_group.h"
+#include "formats/native/data_file.h"
+#include "formats/native/manifest_json.h"
+#include "load/checkpoint.h"
+#include "manifest/file_names.h"
+#include "save/plan/sources.h"
 #include "support/faulty_store.h"
 #include "support/memory_store.h"
 
@@ -86,11 +86,11 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
 }  // namespace
 
 void load(Session& session, Store& store, const State& state) {
-  Checkpoint checkpoint(store, survey(session, store));
-  Verdict verdict;
+  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
+  MatchReport match_report;
   Destinations destinations;
   for (const ResultNode& found : checkpoint.match(
-           session, state, {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
+           session, state, {.ignores_missing = true, .ignores_unexpected = true}, match_report)) {
     if (found.node.kind != NodeKind::Tensor) continue;
     destinations.arrays.push_back(state.arrays[state.nodes[found.target].array]);
     destinations.sources.push_back(found.node.array);

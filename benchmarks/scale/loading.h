@@ -1,7 +1,7 @@
 #pragma once
 
-#include "format/manifest.h"
-#include "group/session.h"
+#include "manifest/manifest.h"
+#include "communication/session.h"
 #include "job.h"
 #include "store/store.h"
 

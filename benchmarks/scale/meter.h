@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "group/group.h"
+#include "communication/group.h"
 
 namespace shardkeep::scale {
 

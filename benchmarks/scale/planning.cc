@@ -4,14 +4,14 @@
 #include <latch>
 #include <map>
 
-#include "engine/agenda.h"
-#include "engine/audit.h"
-#include "engine/planning.h"
-#include "engine/replicas.h"
-#include "format/dcp_index.h"
-#include "format/manifest_json.h"
-#include "group/thread_group.h"
+#include "communication/thread_group.h"
+#include "formats/dcp/index_writer.h"
+#include "formats/native/manifest_json.h"
 #include "loading.h"
+#include "save/planning.h"
+#include "save/replicas.h"
+#include "save/verify_writes.h"
+#include "save/write_tasks.h"
 
 namespace shardkeep::scale {
 namespace {
@@ -50,10 +50,10 @@ ReplicaComparison::Digests digests_of(const State& state, int rank, const Manife
 Evidence evidence_of(const State& state, int rank, const Manifest& plan,
                      const PlacedItems& placed) {
   const Fingerprints prints = fingerprints_of(state);
-  const Agenda agenda(plan, state, prints, {}, {rank});
+  const WriteTasks write_tasks(plan, state, prints, {}, {rank});
   std::map<int, WrittenFile> files;
-  for (const Duty& duty : agenda.duties) {
-    for (const Duty::Write& write : duty.writes) {
+  for (const SliceWrites& duty : write_tasks.writes_by_slice) {
+    for (const SliceWrites::Write& write : duty.writes) {
       const int number = plan.file_of(write.id);
       WrittenFile& file = files[number];
       Item item = placed.empty() ? Item{} : placed[number].at(file.items.size());
@@ -119,8 +119,8 @@ class Simulation {
     std::string text;
     const Cost proof = cost_of([&] {
       ReplicaComparison::find_divided_groups(session, evidence_[rank].replicas);
-      text = audit(session, *plan_, evidence_[rank].written,
-                   [&]() -> const PlacedItems& { return dcp_index_.placed; });
+      text = verify_writes(session, *plan_, evidence_[rank].written,
+                           [&]() -> const PlacedItems& { return dcp_index_.placed; });
     });
     session.finish();
     if (rank != 0) return;
@@ -144,7 +144,7 @@ class Simulation {
   const Job* job_;
   std::vector<std::unique_ptr<Group>> groups_;
   SlowClock clock_;
-  std::vector<Pool::Parts> descriptions_;
+  std::vector<DedupGather::Parts> descriptions_;
   std::vector<Evidence> evidence_;
   std::latch started_;
   std::latch done_;

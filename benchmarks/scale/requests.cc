@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "engine/save.h"
-#include "group/thread_group.h"
+#include "save/save.h"
+#include "communication/thread_group.h"
 #include "loading.h"
 #include "meter.h"
 #include "support/faulty_store.h"

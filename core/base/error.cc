@@ -6,6 +6,43 @@
 
 namespace shardkeep {
 
+ErrorKind kind_of(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::NoCheckpoint:
+    case ErrorCode::Unfinished: return ErrorKind::NotFound;
+    case ErrorCode::Damaged:
+    case ErrorCode::FileLost:
+    case ErrorCode::NotDownloaded: return ErrorKind::Damaged;
+    case ErrorCode::Mismatch:
+    case ErrorCode::PathsDiffer: return ErrorKind::Mismatch;
+    case ErrorCode::TimedOut:
+    case ErrorCode::RankMissing: return ErrorKind::TimedOut;
+    case ErrorCode::StorageFailed:
+    case ErrorCode::FileNotFound:
+    case ErrorCode::NotADirectory:
+    case ErrorCode::UnsupportedByStore:
+    case ErrorCode::Transient:
+    case ErrorCode::Unreachable: return ErrorKind::Storage;
+    case ErrorCode::Conflict:
+    case ErrorCode::AlreadyExists:
+    case ErrorCode::Stale:
+    case ErrorCode::StepDeleted: return ErrorKind::Conflict;
+    case ErrorCode::Untrusted: return ErrorKind::Untrusted;
+    case ErrorCode::Unsupported: return ErrorKind::Unsupported;
+    case ErrorCode::Usage: return ErrorKind::Usage;
+    case ErrorCode::Other: break;
+  }
+  return ErrorKind::Other;
+}
+
+Error Error::within(const std::string& context, const std::string& key,
+                    const std::string& path) const {
+  ErrorDetails wider = details();
+  if (wider.key.empty()) wider.key = key;
+  if (wider.path.empty()) wider.path = path;
+  return {context + what(), std::move(wider)};
+}
+
 bool succeeds(const std::function<void()>& step) {
   try {
     step();

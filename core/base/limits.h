@@ -171,7 +171,7 @@ inline constexpr int kUnlistedFilesTried = 64;
 // All holders read what is replicated. Above this many, its small tensors go in few files.
 inline constexpr std::size_t kFewHolders = 16;
 inline constexpr std::size_t kSampledPieces = 4;  // to tell that two ranks read the same
-inline constexpr int kSurveyAttempts = 5;
+inline constexpr int kAttemptsInRace = 5;
 inline constexpr int kSourcesTried = 3;  // hosts, for a block that is damaged
 inline constexpr std::size_t kCachedPlans = 4;
 inline constexpr std::size_t kItemsInMessage = 8;

@@ -14,7 +14,7 @@
 namespace shardkeep {
 namespace {
 
-class SystemCrew final : public Crew {
+class SystemCrew final : public ThreadSet {
  public:
   ~SystemCrew() override {
     for (std::thread& thread : threads_) thread.join();
@@ -53,7 +53,7 @@ int Threads::usable() {
   return std::clamp(cores, 1, limits::kThreads);
 }
 
-std::unique_ptr<Crew> Threads::make_crew() { return std::make_unique<SystemCrew>(); }
+std::unique_ptr<ThreadSet> Threads::make_thread_set() { return std::make_unique<SystemCrew>(); }
 
 Threads& Threads::current() {
   // Never destroyed, as a background save may outlast main().

@@ -8,9 +8,9 @@
 namespace shardkeep {
 
 /// Threads that are waited for together. The destructor joins them.
-class Crew {
+class ThreadSet {
  public:
-  virtual ~Crew() = default;
+  virtual ~ThreadSet() = default;
 
   /// `body` must not throw.
   virtual void start(std::function<void()> body) = 0;
@@ -24,7 +24,7 @@ class Threads {
 
   /// How many this process can keep busy, up to limits::kThreads.
   virtual int usable();
-  virtual std::unique_ptr<Crew> make_crew();
+  virtual std::unique_ptr<ThreadSet> make_thread_set();
 
   static Threads& current();
   /// For the whole process, while no Workers exist. Null brings back the system's.

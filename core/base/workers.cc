@@ -12,7 +12,7 @@ struct Cancelled : std::exception {};
 }  // namespace
 
 Workers::Workers(int threads, std::size_t count, Task task)
-    : task_(std::move(task)), count_(count), crew_(Threads::current().make_crew()) {
+    : task_(std::move(task)), count_(count), crew_(Threads::current().make_thread_set()) {
   try {
     for (int thread = 0; thread < threads && std::cmp_less(thread, count); ++thread) {
       crew_->start([this, thread] { run(thread); });

@@ -44,7 +44,7 @@ class Workers {
   std::atomic<bool> cancelled_{false};
   std::mutex mutex_;
   std::exception_ptr failure_;
-  std::unique_ptr<Crew> crew_;  // last, so that its threads end before the rest goes
+  std::unique_ptr<ThreadSet> crew_;  // last, so that its threads end before the rest goes
 };
 
 }  // namespace shardkeep

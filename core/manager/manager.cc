@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "base/advice.h"
 #include "manager/step_directory.h"
 #include "manager/turn.h"
 
@@ -10,9 +11,8 @@ namespace shardkeep {
 namespace {
 
 std::deque<Channel> open_channels(Session& session, Group& group, int pending_saves) {
-  const std::string name = session.exchange(0, [&](const auto& /*arrivals*/) {
-    return "manager/" + to_hex(session.clock().random(), 16);
-  });
+  const std::string name =
+      session.broadcast([&] { return "manager/" + to_hex(session.clock().random(), 16); });
   std::deque<Channel> channels;
   channels.emplace_back(group, name);
   for (int slot = 0; slot < pending_saves && pending_saves > 1; ++slot) {
@@ -41,7 +41,7 @@ std::shared_ptr<Session> Manager::make_session(Group& channel, const char* verb,
                                                std::optional<std::int64_t> step,
                                                std::optional<Clock::Duration> timeout) {
   if (::getpid() != process_ && channel.size() > 1) {
-    fail("a forked process is not one of the ranks; make a manager of its own with group=\"self\"");
+    fail("a forked process is not one of the ranks", advice(Advice::ManageAlone));
   }
   const std::string name = step ? "/" + step_name(options_.style, *step) : "";
   SessionOptions options = options_.session;
@@ -71,14 +71,14 @@ void Manager::require_no_unseen_failure() {
   }
 }
 
-Traffic Manager::call(const char* verb, std::optional<std::int64_t> step, const Work& work,
-                      std::optional<Clock::Duration> timeout) {
+Totals Manager::call(const char* verb, std::optional<std::int64_t> step, const Work& work,
+                     std::optional<Clock::Duration> timeout) {
   const auto session = make_session(channels_.front(), verb, step, timeout);
   await_queue(*session, 0);
-  const Traffic traffic = session->run([&] { work(session); });
+  const Totals totals = session->run([&] { work(session); });
   collect_warnings(session->take_warnings());
   publish_history();
-  return traffic;
+  return totals;
 }
 
 void Manager::call_on_root(const char* verb, const std::function<void(Session&, Store&)>& work,
@@ -118,11 +118,11 @@ Schedule::Decision Manager::decide(std::int64_t step) {
     return schedule_.decide(step, [&] {
       options_.session.interrupt();
       if (clock_->now() < deadline) return;
-      throw Error("the rendezvous store did not answer in time", Cause::TimedOut);
+      throw Error("the rendezvous store did not answer in time", ErrorCode::TimedOut);
     });
   } catch (const Error& error) {
     throw Error(concat("cannot agree whether to save step ", step, ": ", error.what()),
-                error.cause());
+                error.code());
   }
 }
 
@@ -191,7 +191,7 @@ SaveOutcome Manager::write(Session& session, Store& root, std::int64_t step,
                            const SaveJob::Planned& planned) {
   const SaveResult saved = writer_.save(session, root, step, *planned.save, planned.metric);
   publish_history();
-  return {.id = saved.plan->id, .traffic = session.finish(), .warnings = session.take_warnings()};
+  return {.id = saved.plan->id, .totals = session.finish(), .warnings = session.take_warnings()};
 }
 
 void Manager::await_all_saves() {

@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "group/channel.h"
+#include "communication/channel.h"
 #include "manager/run_writer.h"
 #include "manager/save_queue.h"
 #include "manager/schedule.h"
@@ -78,7 +78,7 @@ struct Follower {
 
 struct Restored {
   std::int64_t step = 0;
-  Traffic traffic = {};
+  Totals totals = {};
 };
 
 /// Collective. Loads the checkpoint in `directory` into the caller's state.
@@ -144,8 +144,8 @@ class Manager : public std::enable_shared_from_this<Manager> {
   void await_queue(Session& session, std::size_t allowed);
   void await_all_saves();
   void require_no_unseen_failure();
-  Traffic call(const char* verb, std::optional<std::int64_t> step, const Work& work,
-               std::optional<Clock::Duration> timeout = {});
+  Totals call(const char* verb, std::optional<std::int64_t> step, const Work& work,
+              std::optional<Clock::Duration> timeout = {});
   void call_on_root(const char* verb, const std::function<void(Session&, Store&)>& work,
                     std::optional<Clock::Duration> timeout = {});
   void collect_warnings(const std::vector<std::string>& warnings);

@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <ranges>
 
-#include "engine/store_scope.h"
-#include "foreign/folder_search.h"
+#include "base/advice.h"
+#include "directory/store_scope.h"
+#include "formats/folder_search.h"
 #include "manager/manager.h"
 #include "manager/step_directory.h"
 #include "manager/turn.h"
@@ -12,9 +13,10 @@ namespace shardkeep {
 namespace {
 
 /// Whether the checkpoint is at fault, so that another might load.
-bool is_checkpoints_fault(Cause cause) {
-  return cause == Cause::Damaged || cause == Cause::NotFound || cause == Cause::Stale ||
-         cause == Cause::Unfinished || cause == Cause::NoCheckpoint;
+bool is_checkpoints_fault(ErrorCode cause) {
+  return cause == ErrorCode::Damaged || cause == ErrorCode::FileNotFound ||
+         cause == ErrorCode::Stale || cause == ErrorCode::Unfinished ||
+         cause == ErrorCode::NoCheckpoint;
 }
 
 std::string joined(const std::vector<std::string>& complaints) {
@@ -33,13 +35,13 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
   const auto load_step = [&](const std::shared_ptr<Session>& session) {
     load(step.number, session, options_.open_store(step_name(options_.style, step.number)));
   };
-  Cause cause = Cause::Other;
+  ErrorCode cause = ErrorCode::Other;
   try {
     restored = {step.number, call("load", step.number, load_step, timeout)};
     writer_.note_loaded(step.number);
     return LoadResult::Loaded;
   } catch (const Error& error) {
-    cause = error.cause();
+    cause = error.code();
     if (!is_checkpoints_fault(cause)) throw;
     complaint = error.what();
   }
@@ -48,7 +50,7 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
       [&](Session& session, Store& root) { writer_.scan(session, root, step.number); }, timeout);
   const History now = history(false);
   const Step* same = now.find(step.number);
-  if (same == nullptr || same->time != step.time || cause == Cause::Stale)
+  if (same == nullptr || same->time != step.time || cause == ErrorCode::Stale)
     return LoadResult::Overtaken;
   if (same->kind == Step::Kind::Linked) {
     complaint = concat("step ", step.number, " is a link, and what it leads to cannot be loaded; ",
@@ -56,7 +58,7 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
   }
   writer_.note_damaged(step.number);
   // A file that is missing proves nothing yet: it may be on a host that this job does not have.
-  if (cause == Cause::Damaged && same->kind == Step::Kind::Managed) {
+  if (cause == ErrorCode::Damaged && same->kind == Step::Kind::Managed) {
     succeeds([&] {  // a reader may have no right to write
       call_on_root(
           "record damage in",
@@ -79,7 +81,7 @@ void Manager::require_new_run(const RestoreRequest& request) {
           const auto number = step_number(options_.style, name);
           return number && writer_.is_unfinished(*number);
         };
-        found = session.exchange(
+        found = session.gather(
             writer_.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "",
             [](const auto& all) { return std::ranges::max(all); });
       },
@@ -87,13 +89,11 @@ void Manager::require_new_run(const RestoreRequest& request) {
   const std::string lack = concat("there is no whole step in ", options_.resolved_root);
   if (!found.empty()) {
     throw Error(
-        concat(lack, ", but ", found, " looks like a checkpoint; pass the root of the run, ",
-               "load that with shardkeep.load, or give a new run a directory of its own"),
-        Cause::NoCheckpoint);
+        concat(lack, ", but ", found, " looks like a checkpoint", advice(Advice::LoadDirectly)),
+        ErrorCode::NoCheckpoint);
   }
   if (request.may_be_new) return;
-  throw Error(lack + "; check the path, or pass missing_ok=True to start a new run",
-              Cause::NoCheckpoint);
+  throw Error(lack + advice(Advice::StartNewRun), ErrorCode::NoCheckpoint);
 }
 
 std::optional<Restored> Manager::restore(const RestoreRequest& request, const StepLoader& load) {
@@ -141,11 +141,10 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
       throw Error(
           concat("the run has deleted ", overtaken, " steps in a row while they were being ",
                  "loaded; have it keep more, or save less often: ", complaint),
-          Cause::Stale);
+          ErrorCode::Stale);
     }
     if (!request.falls_back) {
-      fail_damaged(complaint,
-                   steps.size() > 1 ? ". To try the step before, pass fall_back=True" : "");
+      fail_damaged(complaint, steps.size() > 1 ? advice(Advice::FallBack) : "");
     }
     failed.emplace(step.number, step.time);
     damage.push_back(complaint);
@@ -160,9 +159,8 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
     bool is_out_of_patience = false;
     call_on_root("list the steps in", [&](Session& session, Store& root) {
       writer_.scan(session, root);
-      is_out_of_patience = session.exchange(0, [&](const auto& /*arrivals*/) {
-        return follower.patience && clock_->now() - start >= *follower.patience;
-      });
+      is_out_of_patience = session.broadcast(
+          [&] { return follower.patience && clock_->now() - start >= *follower.patience; });
     });
     const History now = writer_.recorded_history();
     const auto next = std::ranges::find_if(now.steps, [&](const Step& step) {
@@ -184,7 +182,7 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
     std::string complaint;
     const LoadResult result = try_to_load(*next, load, std::nullopt, restored, complaint);
     if (result == LoadResult::Damaged && !follower.falls_back) {
-      fail_damaged(complaint, ". To pass over damaged steps, pass fall_back=True");
+      fail_damaged(complaint, advice(Advice::FallBack));
     }
     follower.seen.emplace(next->number, next->time);
     if (result == LoadResult::Loaded) return restored;

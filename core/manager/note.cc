@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "format/file_names.h"
-#include "format/manifest_json.h"
+#include "formats/native/manifest_json.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
@@ -80,7 +80,7 @@ void write_note(Store& root, const std::string& name) {
   try {
     root.create(name, {})->close();
   } catch (const Error& error) {
-    if (error.cause() != Cause::AlreadyExists) throw;
+    if (error.code() != ErrorCode::AlreadyExists) throw;
     root.sync("");
   }
 }

@@ -6,9 +6,9 @@
 
 #include "base/error.h"
 #include "base/poll.h"
-#include "format/file_names.h"
 #include "manager/step_directory.h"
 #include "manager/step_index.h"
+#include "manifest/file_names.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -42,7 +42,7 @@ RootView RootReader::look(Store& root, RootListing listing, std::optional<std::i
   // A trainer may commit one step and delete another while they are inspected in turn.
   for (int attempt = 1;; ++attempt) {
     listing_ = std::move(listing);
-    if (update(root, focus) || attempt == limits::kSurveyAttempts) break;
+    if (update(root, focus) || attempt == limits::kAttemptsInRace) break;
     listing = RootListing::of(root, style_);
     if (listing == listing_) break;
   }

@@ -6,8 +6,8 @@
 
 #include "base/contains.h"
 #include "base/fingerprint.h"
-#include "engine/directory.h"
-#include "engine/store_scope.h"
+#include "directory/contents.h"
+#include "directory/store_scope.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"
 
@@ -74,7 +74,7 @@ void run_stage(Session& session, bool is_owner, std::vector<Step>& steps, std::s
       session.poll()();
     }
   }
-  const Failures failures = session.exchange(own, [](const auto& all) {
+  const Failures failures = session.gather(own, [](const auto& all) {
     std::map<std::int64_t, std::string> first;
     for (const Failures& some : all) first.insert(some.begin(), some.end());
     return Failures(first.begin(), first.end());
@@ -93,14 +93,15 @@ std::optional<RootListing> RunRoot::claim_directory(Session& session, Store& roo
   std::optional<RootListing> listing;
   if (session.rank() == 0) listing = RootListing::of(root, style_);
   if (session.size() == 1) return listing;
-  const auto [is_leader, digest] = session.route(root.identity(), [&](const auto& identities) {
-    const std::string own = digest_of(listing.value_or(RootListing{}));
-    std::vector<std::pair<bool, std::string>> replies;
-    for (const int leader : elect_leaders(identities)) {
-      replies.emplace_back(leader == std::ssize(replies), own);
-    }
-    return replies;
-  });
+  const auto [is_leader, digest] =
+      session.gather_scatter(root.identity(), [&](const auto& identities) {
+        const std::string own = digest_of(listing.value_or(RootListing{}));
+        std::vector<std::pair<bool, std::string>> replies;
+        for (const int leader : elect_leaders(identities)) {
+          replies.emplace_back(leader == std::ssize(replies), own);
+        }
+        return replies;
+      });
   if (session.rank() == 0 || !is_leader || follows_rank_0_) return listing;
 
   // Each host leads its own ranks, as it may have a directory of its own. It has rank 0's if it
@@ -126,7 +127,7 @@ void RunRoot::scan(Session& session, Store& root, const ScanOptions& options) {
   is_owner_ = listing.has_value();
   const RootView own =
       listing ? reader_.look(root, std::move(*listing), options.focus) : RootView{};
-  History shared = session.exchange(own, [&](const auto& views) {
+  History shared = session.gather(own, [&](const auto& views) {
     RootView joined = join_views(views);
     notes_ = parse_notes(joined.notes);
     history_ = History::of(style_, std::move(joined.steps), notes_);
@@ -153,8 +154,7 @@ bool RunRoot::change_notes(Session& session, Store& root,
                            const std::function<NoteChanges()>& choose) const {
   const StoreScope scope(session, root);
   session.enter("writing to the run's history");
-  const NoteChanges changes =
-      session.exchange(0, [&](const auto& /*arrivals*/) { return choose(); });
+  const NoteChanges changes = session.broadcast([&] { return choose(); });
   if (changes.added.empty() && changes.removed.empty()) return false;
   if (is_owner_) {
     root.make_directory("");  // a host that has just joined has none
@@ -170,7 +170,7 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
                                  const std::function<StepNumbers()>& choose) {
   const StoreScope scope(session, root);
   session.enter("deleting old steps");
-  RemovalPlan plan = session.exchange(0, [&](const auto& /*arrivals*/) {
+  RemovalPlan plan = session.broadcast([&] {
     const StepNumbers numbers = choose();
     RemovalPlan chosen;
     std::ranges::copy_if(history_.steps, std::back_inserter(chosen.steps),
@@ -200,7 +200,7 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
       pinned.push_back(note.step);
     }
   }
-  pinned = session.exchange(pinned, [](const auto& all) {
+  pinned = session.gather(pinned, [](const auto& all) {
     StepNumbers numbers;
     for (const StepNumbers& some : all) numbers.insert(numbers.end(), some.begin(), some.end());
     return numbers;
@@ -247,8 +247,7 @@ Names RunRoot::outdated_notes() const {
 
 void RunRoot::tidy(Session& session, Store& root) {
   const StoreScope scope(session, root);
-  const Names outdated =
-      session.exchange(0, [&](const auto& /*arrivals*/) { return outdated_notes(); });
+  const Names outdated = session.broadcast([&] { return outdated_notes(); });
   if (!is_owner_) return;
   succeeds([&] {
     reader_.write_index(root, session.clock());

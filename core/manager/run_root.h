@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "group/session.h"
+#include "communication/session.h"
 #include "manager/root_reader.h"
 
 namespace shardkeep {

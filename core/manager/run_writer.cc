@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/directory.h"
-#include "engine/reclaim.h"
-#include "engine/store_scope.h"
-#include "format/manifest_json.h"
+#include "base/advice.h"
+#include "directory/contents.h"
+#include "directory/store_scope.h"
+#include "formats/native/manifest_json.h"
 #include "manager/step_directory.h"
 #include "manager/xla_marker.h"
+#include "save/reclaim.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -61,12 +62,12 @@ void require_savable(const History& history, StepStyle style, std::int64_t step,
   }
   const std::vector<std::int64_t> live = history.newest_first();
   if (style == StepStyle::Xla || live.empty() || live.front() <= step) return;
-  fail("step ", step, " is lower than step ", live.front(), ", which is there already; go on ",
-       "from restore(), go back with restore(step=), or give a new run a root of its own");
+  fail("step ", step, " is lower than step ", live.front(), ", which is there already",
+       advice(Advice::RollBack));
 }
 
 void require_same_step(Session& session, const StepChoice& choice) {
-  session.exchange(std::pair(choice.kind, choice.number), [](const auto& all) {
+  session.gather(std::pair(choice.kind, choice.number), [](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other == all.end()) return true;
     fail("rank 0 and rank ", other - all.begin(), " ask for different steps; pass the same on all");
@@ -86,8 +87,8 @@ void RunWriter::scan_to_change(Session& session, Store& root, std::optional<std:
 void RunWriter::require_same_ranking() const {
   const Ranking recorded = run_.history().ranking;
   if (is_chosen(ranking_) && is_chosen(recorded) && ranking_ != recorded) {
-    fail("the run ranks its metric by best=\"", ranking_name(recorded), "\", and not \"",
-         ranking_name(ranking_), "\"; leave best= out, or give a new run a root of its own");
+    fail("the run ranks its metric by \"", ranking_name(recorded), "\", and not by \"",
+         ranking_name(ranking_), "\"", advice(Advice::KeepRanking));
   }
 }
 
@@ -196,7 +197,7 @@ bool RunWriter::note_training(std::int64_t step) {
 /// still loads, but it is not fit to be the run's latest until it has them back.
 void RunWriter::make_whole(Session& session, Store& root, std::int64_t step) {
   const StoreScope scope(session, root);
-  const std::string id = session.exchange(0, [&](const auto& /*arrivals*/) {
+  const std::string id = session.broadcast([&] {
     require_no_other_manager(-1);
     const Step* target = run_.history().find(step);
     const bool is_managed = target != nullptr && target->kind == Step::Kind::Managed;
@@ -262,10 +263,10 @@ SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Sav
   position_ = step;
   loaded_.erase(step);
   known_saves_[step] = saved.plan->id;
-  if (saved.is_keeper && style_ == StepStyle::Xla)
+  if (saved.owns_directory && style_ == StepStyle::Xla)
     write_xla_marker(session, root, step, saved.plan->id);
 
-  run_.scan(session, root, {.focus = step, .is_owner = saved.is_keeper});
+  run_.scan(session, root, {.focus = step, .is_owner = saved.owns_directory});
   prune(session, root, step, std::nullopt);
   attempted_.erase(step);
   run_.tidy(session, root);
@@ -287,7 +288,7 @@ StepStamp RunWriter::stamp_for(std::int64_t step, std::optional<double> metric) 
 /// Does what the saves before this one would have done, had they not been killed.
 void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
   const StoreScope scope(session, root);
-  const Clearance clearance = session.exchange(0, [&](const auto& /*arrivals*/) {
+  const Clearance clearance = session.broadcast([&] {
     const History history = this->history();
     Clearance due;
     for (const Step& other : history.steps) {
@@ -339,7 +340,7 @@ const Step& RunWriter::require_step(Store& root, std::int64_t step) const {
 bool RunWriter::is_outdated(Session& session, Store& root, const Step& step) const {
   const StoreScope scope(session, root);
   Subdirectory directory(root, step_name(style_, step.number));
-  return session.exchange(0, [&](const auto& /*arrivals*/) {
+  return session.broadcast([&] {
     return step.kind == Step::Kind::Managed && !step.record.manifest_id.empty() &&
            is_replaced(directory, step.record.manifest_id);
   });
@@ -371,14 +372,14 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
   if (!is_pinned) return;
 
   // A deleter that looked for pins before this one was written has announced itself by now.
-  const bool holds = session.exchange(0, [&](const auto& /*arrivals*/) {
+  const bool holds = session.broadcast([&] {
     const Step* target = run_.history().find(step);
     return target != nullptr && target->is_pinned && notes_on_it(Note::Kind::Deleting).empty();
   });
   if (holds && !is_outdated(session, root, *run_.history().find(step))) return;
   run_.change_notes(session, root, unpin);
   throw Error(concat("step ", step, " is being deleted or replaced, so it is too late to pin it"),
-              Cause::Stale);
+              ErrorCode::Stale);
 }
 
 void RunWriter::require_removable(Store& root, std::int64_t step) const {

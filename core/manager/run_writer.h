@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "engine/save.h"
+#include "save/save.h"
 #include "manager/run_root.h"
 #include "manager/step_choice.h"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/save.h"
+#include "save/save.h"
 
 namespace shardkeep {
 
@@ -17,7 +17,7 @@ struct SaveOutcome {
   std::optional<Error> failure = {};
   /// The save's id, its traffic and its warnings are set only if there was no failure.
   std::string id = {};
-  Traffic traffic = {};
+  Totals totals = {};
   std::vector<std::string> warnings = {};
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/advice.h"
+
 namespace shardkeep {
 
 Schedule::Schedule(Session& session, Group& group, Rules rules)
@@ -10,11 +12,11 @@ Schedule::Schedule(Session& session, Group& group, Rules rules)
       clock_(&session.clock()),
       rules_(std::move(rules)),
       last_save_(clock_->now()) {
-  session.exchange(wire::encode(rules_), [&](const auto& all) {
+  session.gather(wire::encode(rules_), [&](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other != all.end()) {
-      fail("rank 0 and rank ", other - all.begin(), " differ in every=, every_seconds= or ",
-           "signals=; pass the same on all");
+      fail("rank 0 and rank ", other - all.begin(), " differ in when they save",
+           advice(Advice::SameSchedule));
     }
     return true;
   });
@@ -63,7 +65,7 @@ Schedule::Decision Schedule::claim(std::int64_t turn, std::optional<std::int64_t
   try {
     stored = group_->claim(key(turn), wire::encode(claimed), poll);
   } catch (const Error& error) {
-    if (error.cause() == Cause::TimedOut) throw;
+    if (error.code() == ErrorCode::TimedOut) throw;
     return wish;  // rank 0 may have ended its loop and taken the store along. A save would tell.
   }
   claimed = wire::decode<decltype(claimed)>(stored);

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "group/session.h"
+#include "communication/session.h"
 #include "manager/signal_watch.h"
 
 namespace shardkeep {

@@ -6,7 +6,7 @@
 #include <string>
 #include <tuple>
 
-#include "format/manifest.h"
+#include "manifest/manifest.h"
 
 namespace shardkeep {
 

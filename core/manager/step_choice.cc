@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "engine/directory.h"
-#include "engine/store_scope.h"
+#include "base/advice.h"
+#include "directory/contents.h"
+#include "directory/store_scope.h"
 #include "manager/run_root.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"
@@ -24,13 +25,11 @@ std::string last_steps(const std::vector<std::int64_t>& numbers) {
 std::vector<std::int64_t> best_steps(const History& history, const std::string& root) {
   std::vector<std::int64_t> numbers = history.best_first();
   if (numbers.empty()) {
-    fail("no step in ", root, " has a metric, so none is the best; pass metric= to the Manager's ",
-         "save, or choose a step by its number");
+    fail("no step in ", root, " has a metric, so none is the best", advice(Advice::RecordMetric));
   }
   if (history.ranking == Ranking::Unrecorded) {
-    fail("the run in ", root,
-         " does not record whether its metric is best when lowest or highest; ",
-         "ask a Manager with best= for its best_step(), and pass that number");
+    fail("the run in ", root, " does not record whether its metric is best when lowest or highest",
+         advice(Advice::AskManagerForBest));
   }
   return numbers;
 }
@@ -42,7 +41,7 @@ std::optional<StepStyle> agree_on_style(Session& session, Store& root) {
   if (Leadership::elect(session, root).is_leader) {
     own = step_style_in(list_if_directory(root).others);
   }
-  return session.exchange(own, [](const auto& all) {
+  return session.gather(own, [](const auto& all) {
     const auto first = std::ranges::find_if(all, [](const auto& one) { return one.has_value(); });
     return first == all.end() ? std::nullopt : *first;
   });
@@ -58,7 +57,7 @@ std::vector<std::int64_t> candidate_steps(const History& history, const StepChoi
     if (history.find(choice.number) == nullptr) {
       throw Error(concat("there is no step ", choice.number, " in ", root, ", which has ",
                          last_steps(listed)),
-                  Cause::NoCheckpoint);
+                  ErrorCode::NoCheckpoint);
     }
     std::erase_if(live, [&](std::int64_t number) { return number >= choice.number; });
     live.insert(live.begin(), choice.number);
@@ -67,8 +66,8 @@ std::vector<std::int64_t> candidate_steps(const History& history, const StepChoi
   if (listed.empty()) return {};
   if (choice.kind == StepChoice::Kind::Best) return best_steps(history, root);
   if (live.empty()) {
-    fail("all steps in ", root, " were abandoned when the run went back; choose one of ",
-         last_steps(listed), " with step=");
+    fail("all steps in ", root, " were abandoned when the run went back; it has ",
+         last_steps(listed), advice(Advice::ChooseStep));
   }
   return live;
 }
@@ -86,9 +85,9 @@ std::optional<StepStyle> step_style_in(const std::vector<std::string>& names) {
 std::string find_step_directory(Session& session, Store& root, const StepChoice& choice) {
   const std::optional<StepStyle> style = agree_on_style(session, root);
   if (!style) {
-    throw Error(concat("step= is for the root of a Manager's run, but ", root.path_of(""),
-                       " holds no steps; check the path, or leave step= out"),
-                Cause::NoCheckpoint);
+    throw Error(concat("a step can be chosen only at the root of a Manager's run, but ",
+                       root.path_of(""), " holds no steps", advice(Advice::LeaveStepOut)),
+                ErrorCode::NoCheckpoint);
   }
   RunRoot run(*style, {});
   run.scan(session, root, {.focus = choice.focus()});
@@ -97,28 +96,32 @@ std::string find_step_directory(Session& session, Store& root, const StepChoice&
     throw Error(
         "the folder holds no step that a Manager has finished saving; pass the very path of "
         "a checkpoint",
-        Cause::NoCheckpoint);
+        ErrorCode::NoCheckpoint);
   }
   return step_name(*style, steps.front());
 }
 
-Survey survey_path(Session& session, Store& store, const StepChoice& choice, Prefer prefer) {
+ResolvedCheckpoint resolve_path(Session& session, Store& store, const StepChoice& choice,
+                                Prefer prefer) {
   if (choice.kind == StepChoice::Kind::Unstated) {
-    Survey found = survey(session, store, prefer, /*may_be_run=*/true);
+    ResolvedCheckpoint found = resolve_checkpoint(session, store, prefer, /*may_be_run=*/true);
     if (!found.is_run) return found;
   }
   const std::string name = find_step_directory(session, store, choice);
   const auto directory = std::make_shared<Subdirectory>(store, name);
   session.narrow_path(name);
   try {
-    Survey found =
-        survey(session, *directory, prefer == Prefer::Neither ? Prefer::Checkpoint : prefer);
+    ResolvedCheckpoint found = resolve_checkpoint(
+        session, *directory, prefer == Prefer::Neither ? Prefer::Checkpoint : prefer);
     found.step_directory = directory;
     return found;
   } catch (const Error& error) {
-    const Cause cause = error.cause();
-    if (cause != Cause::NoCheckpoint && cause != Cause::Unfinished && cause != Cause::Stale) throw;
-    throw Error("the step was deleted just as it was opened; load it again", Cause::StepDeleted);
+    const ErrorCode cause = error.code();
+    if (cause != ErrorCode::NoCheckpoint && cause != ErrorCode::Unfinished &&
+        cause != ErrorCode::Stale)
+      throw;
+    throw Error("the step was deleted just as it was opened; load it again",
+                ErrorCode::StepDeleted);
   }
 }
 

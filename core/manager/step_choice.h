@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/survey.h"
+#include "load/resolve.h"
 #include "manager/history.h"
 
 namespace shardkeep {
@@ -38,7 +38,8 @@ std::optional<StepStyle> step_style_in(const std::vector<std::string>& names);
 /// Collective. The name of the chosen step's directory in `root`.
 std::string find_step_directory(Session& session, Store& root, const StepChoice& choice);
 
-/// Collective. As survey(), but a run's root stands for one of its steps.
-Survey survey_path(Session& session, Store& store, const StepChoice& choice, Prefer prefer);
+/// Collective. As resolve_checkpoint(), but a run's root stands for one of its steps.
+ResolvedCheckpoint resolve_path(Session& session, Store& store, const StepChoice& choice,
+                                Prefer prefer);
 
 }  // namespace shardkeep

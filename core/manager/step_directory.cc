@@ -5,9 +5,9 @@
 
 #include "base/contains.h"
 #include "base/error.h"
-#include "engine/commit.h"
-#include "format/manifest_json.h"
-#include "format/whole_files.h"
+#include "save/commit.h"
+#include "formats/native/manifest_json.h"
+#include "formats/native/whole_files.h"
 #include "manager/note.h"
 #include "manager/xla_marker.h"
 

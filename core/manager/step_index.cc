@@ -4,7 +4,7 @@
 #include "manager/step_index.h"
 
 #include "base/crc32.h"
-#include "format/file_names.h"
+#include "manifest/file_names.h"
 #include "manager/note.h"
 
 namespace shardkeep {

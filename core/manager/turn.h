@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/advice.h"
 #include "manager/manager.h"
 
 namespace shardkeep {
@@ -23,8 +24,8 @@ class Manager::Turn {
   ~Turn() { *caller_ = std::thread::id(); }
 
   [[noreturn]] static void fail_for_nested_call() {
-    fail("the manager was called from within one of its own calls, as by a signal handler; pass ",
-         "the signal in signals=, and the manager saves the step itself");
+    fail("the manager was called from within one of its own calls, as by a signal handler",
+         advice(Advice::WatchSignal));
   }
 
  private:

@@ -41,7 +41,7 @@ std::string process_namespace() {
 }  // namespace
 
 Watchdog::Neighbours Watchdog::find_neighbours(Session& session) {
-  return session.route(std::pair(process_namespace(), ::getpid()), [](const auto& all) {
+  return session.gather_scatter(std::pair(process_namespace(), ::getpid()), [](const auto& all) {
     std::map<std::string, std::vector<int>> machines;
     for (int rank = 0; rank < std::ssize(all); ++rank) {
       machines[all[rank].first.empty() ? std::to_string(rank) : all[rank].first].push_back(rank);
@@ -65,7 +65,7 @@ Watchdog::Watchdog(Group& group, std::vector<int> signals, const Neighbours& nei
       neighbours_(neighbours),
       process_(::getpid()),
       watch_(std::move(signals)),
-      thread_(Threads::current().make_crew()) {
+      thread_(Threads::current().make_thread_set()) {
   thread_->start([this] { run(); });
 }
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/threads.h"
-#include "group/session.h"
+#include "communication/session.h"
 #include "manager/signal_watch.h"
 
 namespace shardkeep {
@@ -85,7 +85,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   int dead_rank_ = kNobody;
   Time dead_since_{0};
 
-  std::unique_ptr<Crew> thread_;  // last, so that it ends before the rest goes
+  std::unique_ptr<ThreadSet> thread_;  // last, so that it ends before the rest goes
 };
 
 }  // namespace shardkeep

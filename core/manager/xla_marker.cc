@@ -2,8 +2,8 @@
 
 #include <ctime>
 
-#include "foreign/pickle.h"
-#include "format/pickle_writer.h"
+#include "formats/torch/pickle.h"
+#include "formats/torch/pickle_writer.h"
 
 namespace shardkeep {
 namespace {

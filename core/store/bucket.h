@@ -31,7 +31,7 @@ class Upload {
 };
 
 /// Names are those of Store. Any thread may call it. When `poll` throws, the request is given up.
-/// A failure that may pass has Cause::Transient. Only connect() throws Cause::Unreachable.
+/// A failure that may pass has ErrorCode::Transient. Only connect() throws ErrorCode::Unreachable.
 class Bucket {
  public:
   struct Entry {
@@ -55,7 +55,8 @@ class Bucket {
   virtual Received read(const std::string& name, std::int64_t offset, MutableBytes out,
                         const Poll& poll) = 0;
 
-  /// Without `overwrites`, it throws Cause::AlreadyExists if it can tell that the name is taken.
+  /// Without `overwrites`, it throws ErrorCode::AlreadyExists if it can tell that the name is
+  /// taken.
   virtual void put(const std::string& name, const Payload& contents, bool overwrites,
                    const Poll& poll) = 0;
   /// Sends nothing yet.

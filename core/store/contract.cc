@@ -14,11 +14,11 @@ void require(bool holds, const char* what) {
   if (!holds) fail("expected ", what);
 }
 
-bool fails_with(Cause cause, const std::function<void()>& work) {
+bool fails_with(ErrorCode cause, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
-    if (error.cause() != cause) throw;
+    if (error.code() != cause) throw;
     return true;
   }
   return false;
@@ -32,7 +32,7 @@ Names names_in(Store& store, const std::string& directory) {
 
 void check_missing(Store& store) {
   require(!store.list("") && !store.list("d"), "no listing");
-  require(fails_with(Cause::NotFound, [&] { store.open("f"); }), "no file");
+  require(fails_with(ErrorCode::FileNotFound, [&] { store.open("f"); }), "no file");
   store.make_directory("");
   store.make_directory("");
   require(names_in(store, "").empty(), "an empty directory");
@@ -49,7 +49,8 @@ void check_ranges(Store& store) {
   const auto reader = store.open("d/f");
   require(reader->size() == 7 && read_range(*reader, 2, 3) == "cde", "its bytes");
   require(read_range(*reader, 7, 0).empty(), "an empty range to be no error");
-  require(fails_with(Cause::Damaged, [&] { read_range(*reader, 5, 3); }), "an error past the end");
+  require(fails_with(ErrorCode::Damaged, [&] { read_range(*reader, 5, 3); }),
+          "an error past the end");
   reader->expect({{4, 2}, {0, 1}, {6, 9}});
   require(read_range(*reader, 4, 2) + read_range(*reader, 0, 2) == "efab", "the expected ranges");
 }
@@ -66,7 +67,7 @@ void check_removal(Store& store) {
 
 void check_replacement(Store& store) {
   store.replace("r", "scratch1", bytes_of("one"));
-  require(fails_with(Cause::AlreadyExists, [&] { write_file(store, "r", bytes_of("two")); }),
+  require(fails_with(ErrorCode::AlreadyExists, [&] { write_file(store, "r", bytes_of("two")); }),
           "the name to be taken");
   require(read_file(store, "r", 100) == "one", "the first contents");
   store.replace("r", "scratch2", bytes_of("three"));

@@ -27,12 +27,12 @@ const char* way_out(int code) {
 }  // namespace
 
 void fail_to(const char* action, const std::filesystem::path& path, int code) {
-  Cause cause = Cause::Other;
+  ErrorCode cause = ErrorCode::Other;
   if (code == ENOTDIR) fail_for_file(path.string());
-  if (code == ENOENT) cause = Cause::NotFound;
-  if (code == ESTALE) cause = Cause::Stale;
-  if (code == EEXIST) cause = Cause::AlreadyExists;
-  if (code == ENOSYS || code == ENOTSUP || code == EXDEV) cause = Cause::Unsupported;
+  if (code == ENOENT) cause = ErrorCode::FileNotFound;
+  if (code == ESTALE) cause = ErrorCode::Stale;
+  if (code == EEXIST) cause = ErrorCode::AlreadyExists;
+  if (code == ENOSYS || code == ENOTSUP || code == EXDEV) cause = ErrorCode::UnsupportedByStore;
   throw Error(concat("cannot ", action, " ", path.string(), ": ",
                      std::generic_category().message(code), way_out(code)),
               cause);

@@ -29,7 +29,7 @@ class Descriptor {
   // A direct transfer may be refused for its alignment. These then go on through the page cache.
   /// At the end of what was written before.
   void write(Bytes data);
-  /// Fills at least `needed` bytes of `out`, or throws Cause::Damaged.
+  /// Fills at least `needed` bytes of `out`, or throws ErrorCode::Damaged.
   void read(std::int64_t offset, MutableBytes out, std::int64_t needed);
 
   /// Asks the page cache to let go of what is not dirty. A length of 0 runs to the end.

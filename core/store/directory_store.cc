@@ -82,7 +82,7 @@ class DirectoryStore final : public Store {
       return start_file(path, Existing::Refuse, plan);
     } catch (const Error& error) {
       // NFS may have sent the request twice. A twin host would write the very same bytes.
-      if (error.cause() != Cause::AlreadyExists || mount_.kind != Mount::Kind::Nfs ||
+      if (error.code() != ErrorCode::AlreadyExists || mount_.kind != Mount::Kind::Nfs ||
           open(name)->size() > 0) {
         throw;
       }
@@ -126,7 +126,7 @@ class DirectoryStore final : public Store {
     try {
       files_->sync(path_of(name));
     } catch (const Error& error) {
-      if (error.cause() != Cause::NotFound && error.cause() != Cause::Stale) throw;
+      if (error.code() != ErrorCode::FileNotFound && error.code() != ErrorCode::Stale) throw;
     }
   }
 
@@ -150,10 +150,10 @@ class DirectoryStore final : public Store {
       try {
         file_->close();
       } catch (const Error& error) {
-        if (error.cause() != Cause::Stale) throw;
+        if (error.code() != ErrorCode::Stale) throw;
         // gcsfuse lets two hosts create one name, and tells the second only now.
         throw Error(error.what(),
-                    store_->is_listed(path_) ? Cause::AlreadyExists : Cause::NotFound);
+                    store_->is_listed(path_) ? ErrorCode::AlreadyExists : ErrorCode::FileNotFound);
       }
       store_->files_->sync(path_.parent_path());
     }
@@ -240,11 +240,11 @@ class DirectoryStore final : public Store {
         access();
         return;
       } catch (const Error& error) {
-        if (error.cause() != Cause::NotFound && error.cause() != Cause::Stale) throw;
+        if (error.code() != ErrorCode::FileNotFound && error.code() != ErrorCode::Stale) throw;
         const bool is_missing =
-            error.cause() == Cause::NotFound && (was_absent(path) || files_->is_link(path));
+            error.code() == ErrorCode::FileNotFound && (was_absent(path) || files_->is_link(path));
         if (is_missing || !is_listed(path) || backoff.elapsed() > limits::kMountCacheLife) {
-          throw Error(error.what(), Cause::NotFound);
+          throw Error(error.what(), ErrorCode::FileNotFound);
         }
       }
     }
@@ -256,17 +256,17 @@ class DirectoryStore final : public Store {
         files_->make_directory(path);
         break;
       } catch (const Error& error) {
-        if (error.cause() == Cause::NotFound && attempt == 1 && path.has_relative_path()) {
+        if (error.code() == ErrorCode::FileNotFound && attempt == 1 && path.has_relative_path()) {
           make_directories(path.parent_path());
           continue;
         }
         if (files_->is_directory(path)) break;
         if (!is_local()) refresh(path.parent_path());  // another host may have just made it
         if (files_->is_directory(path)) break;
-        if (error.cause() != Cause::AlreadyExists) throw;
+        if (error.code() != ErrorCode::AlreadyExists) throw;
         // Another job may have removed it since.
         const bool is_gone = files_->identity(path).empty() && !files_->is_link(path);
-        if (!is_gone || attempt == limits::kSurveyAttempts) fail_for_file(path.string());
+        if (!is_gone || attempt == limits::kAttemptsInRace) fail_for_file(path.string());
       }
     }
     files_->sync(path.parent_path());  // also if it existed: its maker may not have
@@ -290,7 +290,7 @@ class DirectoryStore final : public Store {
     } catch (const Error& error) {
       if (is_local()) throw;
       succeeds([&] { remove(scratch); });
-      if (error.cause() == Cause::Unsupported) return false;
+      if (error.code() == ErrorCode::UnsupportedByStore) return false;
       // NFS can report a failure for a rename that it has made.
       if (!is_listed(path) ||
           read_file(*this, name, std::ssize(contents) + 1) != text_of(contents)) {

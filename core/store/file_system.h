@@ -13,7 +13,7 @@
 
 namespace shardkeep {
 
-/// Failures have the Cause that fits their errno. Nothing here retries or looks behind a cache.
+/// Failures have the ErrorCode that fits their errno. Nothing here retries or looks behind a cache.
 class FileSystem {
  public:
   using Path = std::filesystem::path;

@@ -31,7 +31,7 @@ class ObjectStore final : public Store {
 
   [[nodiscard]] Traits traits() const override { return {.is_remote = true, .is_bucket = true}; }
 
-  std::string trouble() override { return requests_.trouble(); }
+  std::string stall_reason() override { return requests_.stall_reason(); }
 
   std::string identity() override { return concat(machine_identity(), "/", connect(), "/", url_); }
 
@@ -280,7 +280,7 @@ class ObjectStore final : public Store {
           [&](const Poll& poll) { bucket_->put(name, contents, overwrites, poll); });
     } catch (const Error& error) {
       // The name may be taken by an attempt whose reply was lost, or by a twin host.
-      if (error.cause() != Cause::AlreadyExists) throw;
+      if (error.code() != ErrorCode::AlreadyExists) throw;
       const std::string_view ours = text_of(contents.buffer->slice(0, contents.bytes));
       if (read_file(*this, name, contents.bytes + 1) != ours) throw;
     }
@@ -293,7 +293,7 @@ class ObjectStore final : public Store {
       ask({"delete " + path_of(name), 0, limits::kDeletePatience},
           [&](const Poll& poll) { (*bucket_.*call)(name, poll); });
     } catch (const Error& error) {
-      if (error.cause() != Cause::NotFound) throw;
+      if (error.code() != ErrorCode::FileNotFound) throw;
     }
   }
 

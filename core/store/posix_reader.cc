@@ -34,7 +34,7 @@ class PosixReader final : public FileReader {
 
   [[nodiscard]] std::int64_t size() const override { return size_; }
 
-  void expect_company() override {
+  void expect_shared_reads() override {
     if (mode_ == IoMode::Auto) mode_ = IoMode::Plain;
   }
 

@@ -44,7 +44,7 @@ class Requests::Entry {
       if (is_polling) throw;
       const std::scoped_lock lock(requests_->mutex_);
       open_->last_failure = error.what();
-      return Error(concat("cannot ", open_->action, ": ", error.what()), error.cause());
+      return Error(concat("cannot ", open_->action, ": ", error.what()), error.code());
     }
   }
 
@@ -64,12 +64,12 @@ void Requests::repeat(const Terms& terms, const Attempt& attempt) {
       if (clock_->now() - start < allowed) return;
       throw Error(concat("the server did not answer within ",
                          seconds(std::exchange(allowed, 2 * allowed)), " s"),
-                  Cause::Transient);
+                  ErrorCode::Transient);
     });
     if (!failure) return;
-    const bool is_unreachable = failure->cause() == Cause::Unreachable;
+    const bool is_unreachable = failure->code() == ErrorCode::Unreachable;
     if (is_unreachable && !silent_since) silent_since = clock_->now();
-    if ((failure->cause() != Cause::Transient && !is_unreachable) ||
+    if ((failure->code() != ErrorCode::Transient && !is_unreachable) ||
         (terms.patience && backoff.elapsed() >= *terms.patience) ||
         (is_unreachable && clock_->now() - *silent_since >= limits::kFirstContact)) {
       throw Error(*failure);
@@ -81,7 +81,7 @@ void Requests::once(const std::string& action, const Attempt& attempt) {
   if (const auto failure = Entry(*this, action).run(attempt, [] {})) throw Error(*failure);
 }
 
-std::string Requests::trouble() {
+std::string Requests::stall_reason() {
   const std::scoped_lock lock(mutex_);
   const Clock::Duration now = clock_->now();
   const auto slow = std::ranges::find_if(open_, [&](const Open& open) {

@@ -28,14 +28,14 @@ class Requests {
   explicit Requests(Clock& clock) : clock_(&clock) {}
 
   /// Repeats `attempt` until it succeeds, or fails for good. An address that has never been heard
-  /// from is more likely wrong than down, so Cause::Unreachable is borne only briefly.
+  /// from is more likely wrong than down, so ErrorCode::Unreachable is borne only briefly.
   void repeat(const Terms& terms, const Attempt& attempt);
 
   /// For what cannot be repeated or given up.
   void once(const std::string& action, const Attempt& attempt);
 
-  /// See Store::trouble().
-  std::string trouble();
+  /// See Store::stall_reason().
+  std::string stall_reason();
 
   [[nodiscard]] Clock& clock() const { return *clock_; }
 

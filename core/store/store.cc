@@ -8,14 +8,14 @@
 namespace shardkeep {
 
 void Store::rename(const std::string& from, const std::string& /*to*/) {
-  throw Error("this storage cannot rename " + path_of(from), Cause::Unsupported);
+  throw Error("this storage cannot rename " + path_of(from), ErrorCode::UnsupportedByStore);
 }
 
 std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& name) {
   try {
     return store.open(name);
   } catch (const Error& error) {
-    if (error.cause() != Cause::NotFound) throw;
+    if (error.code() != ErrorCode::FileNotFound) throw;
     return nullptr;
   }
 }
@@ -33,8 +33,8 @@ std::optional<std::string> read_file(Store& store, const std::string& name,
       const auto file = store.open(name);
       return read_range(*file, 0, std::min(file->size(), max_bytes));
     } catch (const Error& error) {
-      if (error.cause() == Cause::NotFound) return std::nullopt;
-      if (error.cause() != Cause::Stale || attempt == limits::kSurveyAttempts) throw;
+      if (error.code() == ErrorCode::FileNotFound) return std::nullopt;
+      if (error.code() != ErrorCode::Stale || attempt == limits::kAttemptsInRace) throw;
     }
   }
 }
@@ -67,11 +67,11 @@ void for_each_request(const Store& store, std::size_t count,
 
 void fail_for_file(const std::string& path) {
   throw Error("a checkpoint is a directory, but " + path + " is or runs through a file",
-              Cause::NotADirectory);
+              ErrorCode::NotADirectory);
 }
 
 void fail_for_change(const std::string& path) {
-  throw Error(path + " was replaced while it was being read; load it again", Cause::Stale);
+  throw Error(path + " was replaced while it was being read; load it again", ErrorCode::Stale);
 }
 
 void fail_truncated(const std::string& path, std::int64_t end) {

@@ -46,15 +46,15 @@ class FileReader {
 
   [[nodiscard]] virtual std::int64_t size() const = 0;
 
-  /// Fills `out`, or throws Cause::Damaged if the file ends first. It may throw Cause::Stale if the
-  /// name has come to mean another file.
+  /// Fills `out`, or throws ErrorCode::Damaged if the file ends first. It may throw
+  /// ErrorCode::Stale if the name has come to mean another file.
   virtual void read(std::int64_t offset, MutableBytes out) = 0;
 
   /// Announces many small reads, so that a remote store can make them all at once.
   // NOLINTNEXTLINE(performance-unnecessary-value-param)
   virtual void expect(std::vector<Range> /*ranges*/) {}
   /// Announces that other processes of this machine read the same bytes.
-  virtual void expect_company() {}
+  virtual void expect_shared_reads() {}
 };
 
 /// One checkpoint directory as one rank sees it. Names are relative to it, and "" is the
@@ -93,14 +93,14 @@ class Store {
   [[nodiscard]] virtual Traits traits() const { return {}; }
 
   /// What it has been waiting for, if that takes long or keeps failing: "trying to list ...".
-  virtual std::string trouble() { return ""; }
+  virtual std::string stall_reason() { return ""; }
 
   /// Equal on two ranks only if they see the same directory through the same caches.
   /// It may be empty while the directory does not exist.
   virtual std::string identity() = 0;
 
   /// The names in a directory, as fresh as the storage allows; nothing if it does not exist.
-  /// An empty one need not. Throws Cause::NotADirectory if the root is a file.
+  /// An empty one need not. Throws ErrorCode::NotADirectory if the root is a file.
   virtual std::optional<std::vector<std::string>> list(const std::string& directory) = 0;
 
   /// Whether the name leads elsewhere, where nothing may be deleted through it.
@@ -113,11 +113,11 @@ class Store {
   /// Durably creates a directory and its parents, unless they exist.
   virtual void make_directory(const std::string& directory) = 0;
 
-  /// Throws Cause::AlreadyExists, here or at close, if other bytes have the name. An object store
-  /// cannot tell that for a large file.
+  /// Throws ErrorCode::AlreadyExists, here or at close, if other bytes have the name. An object
+  /// store cannot tell that for a large file.
   virtual std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) = 0;
 
-  /// Throws Cause::NotFound if there is no such file.
+  /// Throws ErrorCode::FileNotFound if there is no such file.
   virtual std::unique_ptr<FileReader> open(const std::string& name) = 0;
 
   /// Durably gives a file new contents in one step. The unused name `scratch` may serve for that.

@@ -16,7 +16,7 @@ class Subdirectory : public Store {
     return parent_->path_of(full(name));
   }
   [[nodiscard]] Traits traits() const override { return parent_->traits(); }
-  std::string trouble() override { return parent_->trouble(); }
+  std::string stall_reason() override { return parent_->stall_reason(); }
   std::string identity() override {
     const std::string parent = parent_->identity();
     return parent.empty() ? "" : parent + "/" + name_;

@@ -5,10 +5,10 @@
 #include <map>
 
 #include "base/crc32.h"
-#include "engine/fetch.h"
-#include "engine/store_scope.h"
-#include "foreign/zip.h"
-#include "foreign/zstd.h"
+#include "directory/store_scope.h"
+#include "formats/dcp/zstd.h"
+#include "formats/torch/zip.h"
+#include "transfer/fetch.h"
 
 namespace shardkeep {
 namespace {
@@ -56,8 +56,8 @@ class Checker {
         store_(&store),
         manifest_(&manifest),
         out_(&out),
-        reader_(*context.session, store, manifest, availability_, context.memory, checksums_),
-        locator_(store, manifest, availability_) {}
+        reader_(*context.session, store, manifest, locations_, context.memory, checksums_),
+        locator_(store, manifest, locations_) {}
 
   void run(const std::vector<std::vector<PieceId>>& pieces, std::span<const int> files) {
     std::set<PieceId> all;
@@ -69,7 +69,7 @@ class Checker {
         add(id);
     }
     read_all();
-    for (const Stretch& stretch : stretches_) judge(stretch);
+    for (const Stretch& stretch : stretches_) check_match(stretch);
   }
 
  private:
@@ -79,7 +79,7 @@ class Checker {
       work();
       return "";
     } catch (const Error& error) {
-      if (error.cause() != Cause::Damaged) throw;
+      if (error.code() != ErrorCode::Damaged) throw;
       return error.what();
     }
   }
@@ -88,7 +88,7 @@ class Checker {
     std::vector<PieceId> located;
     std::string of_file =
         attempt([&] { require_size(*store_->open(manifest_->file_name(file)), *manifest_, file); });
-    if (of_file.empty() && manifest_->format == Format::Own &&
+    if (of_file.empty() && manifest_->format == Format::Native &&
         !attempt([&] { locator_.locate(reader_, {pieces.begin(), pieces.end()}); }).empty()) {
       of_file = "its index fails its checksum, so it is damaged or is another file";
     }
@@ -111,7 +111,7 @@ class Checker {
 
   void add(PieceId id) {
     const Placement& placement = locator_.at(id);
-    if (manifest_->format == Format::Own) {
+    if (manifest_->format == Format::Native) {
       add_own(id, placement);
     } else if (!placement.pickle.empty()) {
       for (const auto& [key, extent] : placement.storages)
@@ -207,16 +207,17 @@ class Checker {
     };
     std::mutex mutex;
     const auto tolerate = [&](const Read& read, const Error& error) {
-      if (error.cause() != Cause::Damaged && error.cause() != Cause::Other) throw Error(error);
+      if (error.code() != ErrorCode::Damaged && error.code() != ErrorCode::Other)
+        throw Error(error);
       const std::scoped_lock lock(mutex);
       for (const Read::Span& span : read.spans)
         unreadable_.emplace(&stretches_[span.source.id.piece], error.what());
     };
-    fetch(*context_->session, *store_, *manifest_, availability_,
+    fetch(*context_->session, *store_, *manifest_, locations_,
           {plan_reads(wants, block, sizes), deliver, tolerate}, context_->memory);
   }
 
-  void judge(const Stretch& stretch) {
+  void check_match(const Stretch& stretch) {
     const Extent& extent = stretch.stored.extent;
     const bool has_checksum = stretch.stored.block_crcs != nullptr || extent.crc;
     (has_checksum ? out_->checked_bytes : out_->unchecked_bytes) += extent.bytes;
@@ -263,10 +264,10 @@ class Checker {
   Store* store_;
   const Manifest* manifest_;
   FileCheck* out_;
-  Availability availability_;
+  FileLocations locations_;
   ChunkChecksums checksums_;
-  Reader reader_;
-  Locator locator_;
+  PieceReader reader_;
+  PieceLocator locator_;
   TensorFrames frames_;
   std::map<int, std::int64_t> ends_;  // of the items so far, by file
   std::deque<Stretch> stretches_;

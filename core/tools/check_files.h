@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/checkpoint.h"
+#include "load/checkpoint.h"
 #include "tools/context.h"
 
 namespace shardkeep {

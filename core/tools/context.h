@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/survey.h"
+#include "load/resolve.h"
 
 namespace shardkeep {
 

@@ -5,7 +5,7 @@
 
 #include "base/fingerprint.h"
 #include "geometry/cast.h"
-#include "plan/wrappers.h"
+#include "load/match/wrappers.h"
 #include "tools/keys.h"
 #include "tools/opened.h"
 #include "tools/value_text.h"
@@ -37,7 +37,7 @@ class Side {
     }
     if (!has_prefix) fail_for_key(option, prefix, all);
   } catch (const Error& error) {
-    throw Error(concat(parts.front()->path_of(""), ": ", error.what()), error.cause());
+    throw Error(concat(parts.front()->path_of(""), ": ", error.what()), error.code());
   }
 
   /// Takes the other side's name for each key that differs from it only in its wrappers.
@@ -257,20 +257,20 @@ class Differ {
       context_->progress->total += a_.opened.bytes_of(pair.a);
     }
     std::vector<Discrepancy> found(tensors_.size());
-    const Buffer first(a_.opened.wave_bytes());
-    const Buffer second(a_.opened.wave_bytes());
-    for (Opened::Wave& wave : a_.opened.plan_waves(requests, widest)) {
-      Opened::Wave same;
-      for (const Slab& slab : wave) {
+    const Buffer first(a_.opened.batch_bytes());
+    const Buffer second(a_.opened.batch_bytes());
+    for (Opened::Batch& batch : a_.opened.plan_batches(requests, widest)) {
+      Opened::Batch same;
+      for (const Slab& slab : batch) {
         const int array = tensors_[slab.request].b;
         same.push_back(
             {slab.request, array, View::packed(slab.view.box, *b_.dtype(array), nullptr)});
       }
-      a_.opened.read(wave, first);
+      a_.opened.read(batch, first);
       b_.opened.read(same, second);
-      for (std::size_t i = 0; i < wave.size(); ++i) {
-        found[wave[i].request].add(wave[i].view, same[i].view, options_.tolerance);
-        context_->progress->done += wave[i].view.bytes();
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        found[batch[i].request].add(batch[i].view, same[i].view, options_.tolerance);
+        context_->progress->done += batch[i].view.bytes();
       }
     }
     for (std::size_t i = 0; i < found.size(); ++i) {

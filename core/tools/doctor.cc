@@ -6,10 +6,10 @@
 #include <map>
 #include <set>
 
-#include "engine/checkpoint.h"
-#include "engine/save.h"
-#include "engine/store_scope.h"
+#include "directory/store_scope.h"
+#include "load/checkpoint.h"
 #include "manager/step_directory.h"
+#include "save/save.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -72,7 +72,7 @@ class Doctor {
         store_(&store),
         options_(std::move(options)),
         existed_(may_exist(store)),
-        trial_(store, session_->exchange(0, [&](const auto& /*arrivals*/) {
+        trial_(store, session_->broadcast([&] {
           return ".shardkeep-doctor-" + to_hex(session_->clock().random(), 16);
         })) {}
 
@@ -121,7 +121,7 @@ class Doctor {
       return {Level::Fine, "access", "files can be listed, written, replaced, read and deleted"};
     } catch (const Error& error) {
       session_->poll()();
-      if (error.cause() == Cause::NotADirectory)
+      if (error.code() == ErrorCode::NotADirectory)
         return {Level::Problem, "access", error.what(), "pass a directory"};
       return {Level::Problem, "access", concat("cannot ", step, " here: ", error.what()),
               "give the job's user the right to list, read, write and delete here, or choose "
@@ -131,7 +131,7 @@ class Doctor {
 
   /// What only some ranks find names their hosts.
   void share(const std::vector<Finding>& own) {
-    findings_ = session_->exchange(std::pair(host_name(), own), [](const auto& all) {
+    findings_ = session_->gather(std::pair(host_name(), own), [](const auto& all) {
       std::vector<Finding> joined;
       std::map<Finding, std::pair<std::size_t, std::set<std::string>>> finders;
       for (std::size_t topic = 0; topic < 3; ++topic) {
@@ -162,7 +162,7 @@ class Doctor {
       if (is_number(number) && number.size() < 9) lowest = std::min(lowest, std::stoi(number));
     }
     findings_.push_back(
-        session_->exchange(std::pair(lowest, host_name()), [](const auto& all) -> Finding {
+        session_->gather(std::pair(lowest, host_name()), [](const auto& all) -> Finding {
           std::map<int, std::pair<Ranks, std::set<std::string>>> groups;
           for (int rank = 0; rank < std::ssize(all); ++rank) {
             groups[all[rank].first].first.push_back(rank);
@@ -221,7 +221,7 @@ class Doctor {
         [&] { Save(*session_, trial_, state, nullptr, {.memory = memory_}).write_and_commit(); });
     std::memset(buffer.data(), 0, bytes);
     const double loading = timed([&] {
-      Checkpoint(trial_, survey(*session_, trial_))
+      Checkpoint(trial_, resolve_checkpoint(*session_, trial_))
           .read(*session_, {{part_of(next)}, {0}}, nullptr, memory_);
     });
     for (std::int64_t at = 0; at + 8 <= bytes; at += 8) {
@@ -253,7 +253,7 @@ class Doctor {
     work();
     const auto own = (session_->clock().now() - start).count();
     return static_cast<double>(
-               session_->exchange(own, [](const auto& all) { return std::ranges::max(all); })) /
+               session_->gather(own, [](const auto& all) { return std::ranges::max(all); })) /
            1e6;
   }
 

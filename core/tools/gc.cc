@@ -4,15 +4,15 @@
 #include <deque>
 #include <set>
 
-#include "engine/commit.h"
-#include "engine/store_scope.h"
-#include "format/manifest_json.h"
+#include "save/commit.h"
+#include "directory/store_scope.h"
+#include "formats/native/manifest_json.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"
 #include "tools/check_files.h"
 #include "tools/joined_store.h"
 #include "tools/keys.h"
-#include "tools/output.h"
+#include "tools/convert/output.h"
 #include "tools/verify.h"
 
 namespace shardkeep {

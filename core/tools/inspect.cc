@@ -15,7 +15,7 @@ namespace {
 using Entry = Inspection::Entry;
 
 int writer_of(const Manifest& manifest, int file) {
-  if (manifest.format == Format::Own) return manifest.files[file].stream.rank;
+  if (manifest.format == Format::Native) return manifest.files[file].stream.rank;
   const std::string& name = manifest.files[file].name;
   int rank = kNone;
   if (manifest.format == Format::StockDcp && name.starts_with("__")) {
@@ -105,7 +105,7 @@ class Inspector {
       const int file = manifest.file_of(id);
       entries_.front().shards.push_back(
           {manifest.box_of(id), writer_of(manifest, file),
-           manifest.format == Format::Own ? manifest.holders_of(id).size() : 0,
+           manifest.format == Format::Native ? manifest.holders_of(id).size() : 0,
            shown_name(opened_.store(), manifest, file)});
     }
   }
@@ -123,7 +123,7 @@ class Inspector {
     } catch (const Error& error) {
       context_->session->poll()();
       entries_[i].remark = error.what();
-      is_damaged_ |= error.cause() == Cause::Damaged;
+      is_damaged_ |= error.code() == ErrorCode::Damaged;
     }
   }
 
@@ -154,13 +154,13 @@ class Inspector {
     const std::int64_t count = std::min(
         whole.elements(), leaves_.size() == 1 ? limits::kShownElements : limits::kListedElements);
     if (count == 0) return;
-    Opened::Wave wave;
+    Opened::Batch batch;
     for_each_box_in_range(whole, 0, count, [&](const Box& box, std::int64_t /*first*/) {
-      wave.push_back({i, leaves_[i].array, View::packed(box, *entries_[i].dtype, nullptr)});
+      batch.push_back({i, leaves_[i].array, View::packed(box, *entries_[i].dtype, nullptr)});
     });
     const Buffer buffer(limits::kReadBytes);
-    opened_.read(wave, buffer);
-    for (const Slab& slab : wave) {
+    opened_.read(batch, buffer);
+    for (const Slab& slab : batch) {
       std::ranges::move(first_elements(slab.view, count),
                         std::back_inserter(entries_[i].first_elements));
     }

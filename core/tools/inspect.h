@@ -51,7 +51,7 @@ struct Inspection {
     std::int64_t bytes = 0;
   };
 
-  Format format = Format::Own;
+  Format format = Format::Native;
   // Only for shardkeep's own:
   std::string id;
   int world_size = 0;

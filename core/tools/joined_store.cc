@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "engine/file_identity.h"
-#include "format/dcp_index.h"
-#include "format/manifest_json.h"
+#include "formats/dcp/index_writer.h"
+#include "formats/native/manifest_json.h"
+#include "transfer/file_identity.h"
 
 namespace shardkeep {
 namespace {
@@ -57,7 +57,7 @@ JoinedStore::JoinedStore(Stores parts) : parts_(std::move(parts)) {
     try {
       listings.push_back(list_checkpoint(*part));
     } catch (const Error& error) {
-      if (error.cause() != Cause::NotADirectory) throw;
+      if (error.code() != ErrorCode::NotADirectory) throw;
       fail(part->path_of(""),
            " is a file, but several paths count as the hosts' directories of one ",
            "checkpoint; pass one checkpoint at a time, or the folder of a set of files");
@@ -79,9 +79,9 @@ Store::Traits JoinedStore::traits() const {
   return (remote == parts_.end() ? parts_.front() : *remote)->traits();
 }
 
-std::string JoinedStore::trouble() {
+std::string JoinedStore::stall_reason() {
   for (Store* part : parts_) {
-    if (std::string trouble = part->trouble(); !trouble.empty()) return trouble;
+    if (std::string stall_reason = part->stall_reason(); !stall_reason.empty()) return stall_reason;
   }
   return "";
 }

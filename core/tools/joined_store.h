@@ -17,7 +17,7 @@ class JoinedStore final : public Store {
 
   [[nodiscard]] std::string path_of(const std::string& name) const override;
   [[nodiscard]] Traits traits() const override;
-  std::string trouble() override;
+  std::string stall_reason() override;
   std::string identity() override { return parts_.front()->identity(); }
   bool is_link(const std::string& name) override { return parts_.front()->is_link(name); }
   std::optional<std::vector<std::string>> list(const std::string& directory) override;

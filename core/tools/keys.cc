@@ -8,9 +8,9 @@
 #include <set>
 
 #include "base/error.h"
-#include "format/file_names.h"
+#include "load/match/version_choice.h"
 #include "manager/step_directory.h"
-#include "plan/version_choice.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
@@ -54,7 +54,7 @@ std::vector<Leaf> list_leaves(const Manifest& manifest) {
     if (!is_leaf(nodes[i].kind)) continue;
     std::string name = nodes[i].dcp_name.value_or("");
     if (!nodes[i].dcp_name) {
-      name = concat(dotted_name(nodes, i), "@rank", manifest.groups[nodes[i].holders].front());
+      name = concat(dotted_name(nodes, i), "@rank", manifest.holder_sets[nodes[i].holders].front());
       // A rank whose devices differed has saved several.
       if (const int uses = ++version_names[name]; uses > 1) name += concat("#", uses);
     }
@@ -77,7 +77,7 @@ std::vector<Leaf> list_unambiguous_leaves(const Manifest& manifest, const TreeIn
     const Node& node = nodes[leaf.node];
     if (!node.dcp_name && !needs_choice[leaf.node]) continue;
     if (node.dcp_name && needs_choice[leaf.node]) {
-      leaf.name += concat("@rank", manifest.groups[node.holders].front());
+      leaf.name += concat("@rank", manifest.holder_sets[node.holders].front());
     }
     while (!taken.insert(leaf.name).second) leaf.name += "#2";
     leaves.push_back(std::move(leaf));

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "format/manifest.h"
+#include "manifest/manifest.h"
 
 namespace shardkeep {
 

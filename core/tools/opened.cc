@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "foreign/discover.h"
+#include "formats/discover.h"
 #include "tools/numbers.h"
 
 namespace shardkeep {
@@ -11,10 +11,10 @@ namespace shardkeep {
 Opened::Opened(const ToolContext& context, Stores parts, bool may_be_partial)
     : context_(context),
       store_(std::move(parts)),
-      checkpoint_(store_, survey(*context.session, store_, context.prefer)) {
+      checkpoint_(store_, resolve_checkpoint(*context.session, store_, context.prefer)) {
   if (files_beside() > 0 && !may_be_partial)
     fail("this file is one of a set, and has only a part of the checkpoint; pass its folder");
-  if (manifest().format != Format::Own && store_.parts().size() > 1) require_all_parts_used();
+  if (manifest().format != Format::Native && store_.parts().size() > 1) require_all_parts_used();
 }
 
 int Opened::files_beside() const {
@@ -58,38 +58,38 @@ void Opened::read_items(const std::vector<PieceId>& pieces,
   checkpoint_.read_items(*context_.session, pieces, context_.memory / 2, take);
 }
 
-std::int64_t Opened::wave_bytes() const {
+std::int64_t Opened::batch_bytes() const {
   return std::clamp(context_.memory / 8, limits::kReadBytes, limits::kPieceBytes);
 }
 
-std::vector<Opened::Wave> Opened::plan_waves(const std::vector<Request>& requests,
-                                             std::int64_t least_element_bytes) const {
-  std::vector<Wave> waves;
+std::vector<Opened::Batch> Opened::plan_batches(const std::vector<Request>& requests,
+                                                std::int64_t least_element_bytes) const {
+  std::vector<Batch> batches;
   std::int64_t room = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const auto [array, wanted] = requests[i];
     manifest().require_known_dtype(array);
     const DType& dtype = wanted == nullptr ? *manifest().arrays[array].dtype : *wanted;
     const std::int64_t size = std::max(dtype.size, least_element_bytes);
-    // Halves of a wave leave less of it unused.
+    // Halves of a batch leave less of it unused.
     for (const Box& box :
-         split(Box::whole(manifest().layout_of(array).shape), wave_bytes() / 2 / size)) {
+         split(Box::whole(manifest().layout_of(array).shape), batch_bytes() / 2 / size)) {
       const std::int64_t bytes = round_up(box.elements() * size, limits::kStagingAlignment);
-      if (waves.empty() || bytes > room) {
-        waves.emplace_back();
-        room = wave_bytes();
+      if (batches.empty() || bytes > room) {
+        batches.emplace_back();
+        room = batch_bytes();
       }
       room -= bytes;
-      waves.back().push_back({i, array, View::packed(box, dtype, nullptr)});
+      batches.back().push_back({i, array, View::packed(box, dtype, nullptr)});
     }
   }
-  return waves;
+  return batches;
 }
 
-void Opened::read(Wave& wave, const Buffer& buffer) {
+void Opened::read(Batch& batch, const Buffer& buffer) {
   Destinations destinations;
   std::int64_t used = 0;
-  for (Slab& slab : wave) {
+  for (Slab& slab : batch) {
     slab.view.data = buffer.data() + used;
     used += round_up(slab.view.bytes(), limits::kStagingAlignment);
     destinations.sources.push_back(slab.array);
@@ -97,7 +97,7 @@ void Opened::read(Wave& wave, const Buffer& buffer) {
         {slab.view.dtype, manifest().layout_of(slab.array).shape, {slab.view}, 0, "", false});
   }
   checkpoint_.read(*context_.session, destinations, nullptr, context_.memory / 2);
-  for (const Slab& slab : wave) {
+  for (const Slab& slab : batch) {
     if (slab.view.dtype->format.exponent_bits >=
         manifest().arrays[slab.array].dtype->format.exponent_bits)
       continue;
@@ -109,14 +109,14 @@ void Opened::read(Wave& wave, const Buffer& buffer) {
 
 void Opened::stream(const std::vector<Request>& requests,
                     const std::function<void(const Slab&)>& take) {
-  std::vector<Wave> waves = plan_waves(requests);
-  const std::array buffers{Buffer(wave_bytes()), Buffer(wave_bytes())};
+  std::vector<Batch> batches = plan_batches(requests);
+  const std::array buffers{Buffer(batch_bytes()), Buffer(batch_bytes())};
   std::optional<Workers> taker;
-  for (std::size_t i = 0; i < waves.size(); ++i) {
-    read(waves[i], buffers.at(i % 2));
+  for (std::size_t i = 0; i < batches.size(); ++i) {
+    read(batches[i], buffers.at(i % 2));
     if (taker) taker->wait(context_.session->poll());
     taker.emplace(1, 1, [&, i](const Workers::Context& /*worker*/) {
-      for (const Slab& slab : waves[i]) {
+      for (const Slab& slab : batches[i]) {
         take(slab);
         context_.progress->done += slab.view.bytes();
       }

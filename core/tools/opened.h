@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/checkpoint.h"
+#include "load/checkpoint.h"
 #include "tools/joined_store.h"
 
 namespace shardkeep {
@@ -27,7 +27,7 @@ class Opened {
     /// Null for the stored one.
     const DType* dtype = nullptr;
   };
-  using Wave = std::vector<Slab>;
+  using Batch = std::vector<Slab>;
 
   /// One file of a numbered set is refused, unless it `may_be_partial`.
   Opened(const ToolContext& context, Stores parts, bool may_be_partial = false);
@@ -43,13 +43,13 @@ class Opened {
   void read_items(const std::vector<PieceId>& pieces,
                   const std::function<void(std::size_t, std::string)>& take);
 
-  /// Cuts whole tensors into slabs, and those into waves of at most wave_bytes() for elements of at
-  /// least `least_element_bytes`. The slabs have no memory yet.
-  [[nodiscard]] std::vector<Wave> plan_waves(const std::vector<Request>& requests,
-                                             std::int64_t least_element_bytes = 1) const;
-  [[nodiscard]] std::int64_t wave_bytes() const;
-  /// Gives the slabs places in `buffer`, which has wave_bytes(), and fills them.
-  void read(Wave& wave, const Buffer& buffer);
+  /// Cuts whole tensors into slabs, and those into batches of at most batch_bytes() for elements of
+  /// at least `least_element_bytes`. The slabs have no memory yet.
+  [[nodiscard]] std::vector<Batch> plan_batches(const std::vector<Request>& requests,
+                                                std::int64_t least_element_bytes = 1) const;
+  [[nodiscard]] std::int64_t batch_bytes() const;
+  /// Gives the slabs places in `buffer`, which has batch_bytes(), and fills them.
+  void read(Batch& batch, const Buffer& buffer);
   /// Hands over all slabs in order, on another thread, while the next ones are read.
   void stream(const std::vector<Request>& requests, const std::function<void(const Slab&)>& take);
   /// After the last read: a checksum may cover more than was asked for. stream() calls it.

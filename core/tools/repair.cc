@@ -4,14 +4,14 @@
 #include <map>
 #include <numeric>
 
-#include "engine/commit.h"
-#include "engine/store_scope.h"
-#include "format/dcp_index.h"
-#include "format/manifest_json.h"
-#include "format/whole_files.h"
+#include "directory/store_scope.h"
+#include "formats/dcp/index_writer.h"
+#include "formats/native/manifest_json.h"
+#include "formats/native/whole_files.h"
+#include "save/commit.h"
 #include "tools/check_files.h"
+#include "tools/convert/output.h"
 #include "tools/opened.h"
-#include "tools/output.h"
 #include "tools/verify.h"
 
 namespace shardkeep {
@@ -34,8 +34,9 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
   JoinedStore joined(parts);
   std::string id;
   try {
-    const Survey found = survey(*context.session, joined, Prefer::Checkpoint);
-    if (found.manifest.format != Format::Own) {
+    const ResolvedCheckpoint found =
+        resolve_checkpoint(*context.session, joined, Prefer::Checkpoint);
+    if (found.manifest.format != Format::Native) {
       fail(
           "shardkeep did not save this checkpoint, and its format keeps nothing to repair it "
           "with; ",
@@ -43,7 +44,7 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
     }
     id = found.manifest.id;
   } catch (const Error& error) {
-    if (error.cause() != Cause::Damaged && error.cause() != Cause::Unfinished) throw;
+    if (error.code() != ErrorCode::Damaged && error.code() != ErrorCode::Unfinished) throw;
     const Listing listing = list_checkpoint(joined);
     id = DcpIndexes::read(joined, listing).owner;
     // Only the user knows which of two whole checkpoints is wanted, and the error says so.

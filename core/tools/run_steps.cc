@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/directory.h"
-#include "engine/store_scope.h"
-#include "foreign/discover.h"
-#include "format/manifest_json.h"
-#include "format/whole_files.h"
+#include "directory/contents.h"
+#include "directory/store_scope.h"
+#include "formats/discover.h"
+#include "formats/native/manifest_json.h"
+#include "formats/native/whole_files.h"
 #include "manager/run_writer.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"

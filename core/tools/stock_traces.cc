@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "foreign/pickle.h"
+#include "formats/torch/pickle.h"
 
 namespace shardkeep {
 namespace {

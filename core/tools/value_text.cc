@@ -6,8 +6,8 @@
 #include <set>
 
 #include "base/fingerprint.h"
-#include "foreign/torch_file.h"
-#include "foreign/torch_tensor.h"
+#include "formats/torch/torch_file.h"
+#include "formats/torch/torch_tensor.h"
 
 namespace shardkeep {
 namespace {

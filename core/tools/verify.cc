@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/store_scope.h"
-#include "foreign/safetensors.h"
-#include "format/dcp_index.h"
-#include "format/manifest_json.h"
-#include "format/whole_files.h"
+#include "directory/store_scope.h"
+#include "formats/dcp/index_writer.h"
+#include "formats/native/manifest_json.h"
+#include "formats/native/whole_files.h"
+#include "formats/safetensors/safetensors.h"
 #include "geometry/tiling.h"
 #include "tools/check_files.h"
 #include "tools/keys.h"
@@ -44,7 +44,7 @@ class Verifier {
   }
 
   Verification run(bool requires_finite) {
-    const bool is_own = manifest_->format == Format::Own;
+    const bool is_own = manifest_->format == Format::Native;
     check_tiling();
     check_data(opened_->store().parts());
     if (is_own) check_records();
@@ -119,7 +119,7 @@ class Verifier {
   }
 
   void account_for(int file, int copies, int good_copies) {
-    const bool is_own = manifest_->format == Format::Own;
+    const bool is_own = manifest_->format == Format::Native;
     if (copies == 0) {
       const std::string what =
           is_own ? concat("the file, which rank ", manifest_->files[file].stream.rank,
@@ -186,7 +186,7 @@ class Verifier {
     };
     for (Store* part : opened_->store().parts()) {
       check(*part, name, "this copy of the manifest", is_whole_manifest);
-      if (opened_->checkpoint().has_rival()) continue;
+      if (opened_->checkpoint().has_second_checkpoint()) continue;
       check(*part, kDcpIndexName, "the index for stock DCP", [&](const std::string& text) {
         return text == index || text == build_dcp_index(*manifest_, limits::kTensorBytes).pickle;
       });
@@ -286,8 +286,9 @@ Verification verify_one(const ToolContext& context, const Stores& parts, bool re
   try {
     opened.emplace(context, parts, may_be_partial);
   } catch (const Error& error) {
-    const bool is_damaged = error.cause() == Cause::Damaged;
-    if (!is_damaged && error.cause() != Cause::NotFound && error.cause() != Cause::Unfinished)
+    const bool is_damaged = error.code() == ErrorCode::Damaged;
+    if (!is_damaged && error.code() != ErrorCode::FileNotFound &&
+        error.code() != ErrorCode::Unfinished)
       throw;
     Verification failed;
     failed.problems.push_back(

@@ -2,11 +2,11 @@
 #include <algorithm>
 
 #include "base/contains.h"
-#include "engine/directory.h"
-#include "engine/store_scope.h"
-#include "foreign/discover.h"
-#include "foreign/file_kind.h"
-#include "foreign/model_folder.h"
+#include "directory/contents.h"
+#include "directory/store_scope.h"
+#include "formats/discover.h"
+#include "formats/file_kind.h"
+#include "formats/model_folder.h"
 #include "store/subdirectory.h"
 #include "tools/joined_store.h"
 #include "tools/keys.h"
@@ -101,7 +101,7 @@ class FolderVerifier {
       found = verify_one(context_, {&store}, requires_finite_, /*may_be_partial=*/true, files);
     } catch (const Error& error) {  // such as TorchScript, or a bare pickle
       context_.session->poll()();
-      if (error.cause() != Cause::NotDownloaded) {
+      if (error.code() != ErrorCode::NotDownloaded) {
         out_->unverifiable.push_back(concat(name, " could not be checked: ", error.what(), "."));
         return files;
       }
@@ -142,7 +142,7 @@ Verification verify(const ToolContext& context, const Stores& parts, bool requir
   } catch (const Error& error) {
     // A folder with no one model, such as one of torch.save files or of a Trainer's checkpoints,
     // may still have some to check.
-    if (!listing || listing->has_commit() || error.cause() != Cause::NoCheckpoint) throw;
+    if (!listing || listing->has_commit() || error.code() != ErrorCode::NoCheckpoint) throw;
     lack = error;
   }
   if (!listing) return out;

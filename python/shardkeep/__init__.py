@@ -4,28 +4,53 @@ A save that returns can be loaded, bit for bit, on any layout. A save that does 
 a whole checkpoint behind: the previous one or the new one.
 """
 
-from shardkeep._convert import ConvertReport, convert
-from shardkeep._errors import CheckpointError
-from shardkeep._install import install, uninstall
-from shardkeep._load import load
-from shardkeep._manager import Manager, Restored, StepInfo
-from shardkeep._markers import PerRank, Sharded
-from shardkeep._open import open
-from shardkeep._pending import PendingSave
-from shardkeep._report import LoadReport, SaveReport
-from shardkeep._save import async_save, save
+from shardkeep import _core
+from shardkeep._dcp.install import install, uninstall
+from shardkeep._errors import (
+    CheckpointError,
+    ConflictError,
+    DamagedError,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+    TimedOutError,
+    UnsupportedError,
+    UntrustedError,
+    UsageError,
+)
+from shardkeep._load.api import load
+from shardkeep._load.reader import open
+from shardkeep._manager.api import Manager, Restored, StepInfo
+from shardkeep._runtime.advice import PYTHON_ADVICE as _PYTHON_ADVICE
+from shardkeep._runtime.reports import LoadReport, SaveReport
+from shardkeep._save.api import async_save, save
+from shardkeep._save.pending import PendingSave
+from shardkeep._tools.convert import ConvertReport, convert
+from shardkeep._tree.markers import PerRank, Sharded
+
+__version__: str = _core.VERSION
+_core.set_advice(_PYTHON_ADVICE)
 
 __all__ = [
     "CheckpointError",
+    "ConflictError",
     "ConvertReport",
+    "DamagedError",
     "LoadReport",
     "Manager",
+    "MismatchError",
+    "NotFoundError",
     "PendingSave",
     "PerRank",
     "Restored",
     "SaveReport",
     "Sharded",
     "StepInfo",
+    "StorageError",
+    "TimedOutError",
+    "UnsupportedError",
+    "UntrustedError",
+    "UsageError",
     "async_save",
     "convert",
     "install",

@@ -2,8 +2,9 @@ find_package(GTest REQUIRED)
 find_package(ZLIB REQUIRED)
 find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.cc support/*.cc)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
 add_executable(core_tests ${test_sources})
+target_include_directories(core_tests PRIVATE .)
 target_compile_options(core_tests PRIVATE ${SHARDKEEP_WARNINGS})
 # Test code is slow to optimise, and gains nothing from it but where it walks every element.
 target_compile_options(core_tests PRIVATE -O0)

@@ -1,8 +1,8 @@
 // The input is the index of one data file, and the manifest is given its size and checksum.
 #include "base/crc32.h"
-#include "format/data_file.h"
-#include "format/file_names.h"
-#include "format/manifest_json.h"
+#include "formats/native/data_file.h"
+#include "manifest/file_names.h"
+#include "formats/native/manifest_json.h"
 #include "support/memory_store.h"
 #include "support/sample.h"
 #include "targets.h"

@@ -4,17 +4,17 @@
 #include <future>
 #include <set>
 
-#include "engine/directory.h"
-#include "engine/replicas.h"
-#include "group/thread_group.h"
+#include "communication/thread_group.h"
+#include "directory/contents.h"
 #include "manager/retention.h"
 #include "manager/schedule.h"
-#include "plan/outline.h"
-#include "plan/proof.h"
-#include "plan/read_plan.h"
 #include "samples.h"
+#include "save/plan/coverage_check.h"
+#include "save/plan/description.h"
+#include "save/replicas.h"
 #include "support/sample.h"
 #include "targets.h"
+#include "transfer/read_plan.h"
 
 namespace shardkeep::fuzz {
 namespace {
@@ -121,10 +121,10 @@ Message message(const T& seed) {
 const std::vector<Message>& messages() {
   const Node leaf{0, Key::of("w"), NodeKind::Tensor, "torch", 0, kNone, {}};
   static const std::vector<Message> all{
-      message(Outline{{Node{}, leaf}, {{"float32", {4, 6}, 0, 1}}}),
-      message(Contents{{{{0, Fingerprint{96, 7, 8}}}, {}}, {{0, {300}}}}),
-      message(Cuts{{Box::whole({4, 6})}}),
-      message(std::vector{Receipt{1, 900, 800, 5, 6, 7}}),
+      message(TreeSection{{Node{}, leaf}, {{"float32", {4, 6}, 0, 1}}}),
+      message(SectionHashes{{{{0, Fingerprint{96, 7, 8}}}, {}}, {{0, {300}}}}),
+      message(LocalBoxes{{Box::whole({4, 6})}}),
+      message(std::vector{FileReceipt{1, 900, 800, 5, 6, 7}}),
       message(ReplicaComparison::Digests{{1, Fingerprint{2, 3, 4}}}),
       message(Predecessors{"id", {"10:00"}, {}}),
       message(std::vector{Step{}}),

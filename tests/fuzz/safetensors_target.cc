@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "foreign/safetensors.h"
+#include "formats/safetensors/safetensors.h"
 #include "samples.h"
 #include "support/sample.h"
 #include "targets.h"

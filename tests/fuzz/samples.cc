@@ -1,7 +1,7 @@
 #include "samples.h"
 
-#include "foreign/stock_index.h"
-#include "format/file_names.h"
+#include "formats/dcp/index_reader.h"
+#include "manifest/file_names.h"
 #include "store/directory_store.h"
 #include "support/sample.h"
 #include "targets.h"

@@ -1,9 +1,9 @@
 // The input is a zip: a torch.save file, or an item of stock DCP.
 #include <algorithm>
 
-#include "foreign/stock_item.h"
-#include "foreign/zip.h"
-#include "format/torch_item.h"
+#include "formats/dcp/item_reader.h"
+#include "formats/torch/zip.h"
+#include "formats/torch/item_writer.h"
 #include "samples.h"
 #include "targets.h"
 #include "tools/value_text.h"

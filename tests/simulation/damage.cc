@@ -1,6 +1,6 @@
 #include "damage.h"
 
-#include "format/file_names.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep::simulation {
 namespace {

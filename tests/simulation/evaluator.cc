@@ -22,7 +22,8 @@ void record_findings(const Rank& rank, Manager& manager, const Ledger::Loaded& l
   try {
     manager.set_pinned(loaded.step, true);
   } catch (const Error& error) {
-    if (error.cause() == Cause::Stale || error.cause() == Cause::NoCheckpoint) return;  // too late
+    if (error.code() == ErrorCode::Stale || error.code() == ErrorCode::NoCheckpoint)
+      return;  // too late
     throw;
   }
   // The pin is on whichever save the step has now.

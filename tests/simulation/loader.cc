@@ -1,7 +1,7 @@
 #include "loader.h"
 
-#include "engine/checkpoint.h"
-#include "format/dcp_index.h"
+#include "formats/dcp/index_writer.h"
+#include "load/checkpoint.h"
 
 namespace shardkeep::simulation {
 namespace {
@@ -13,7 +13,7 @@ std::optional<Error> load(Rank& rank, Ledger::Loaded& loaded) {
 }
 
 bool finds_nothing(const Error& failure) {
-  return failure.cause() == Cause::Unfinished || failure.cause() == Cause::NoCheckpoint;
+  return failure.code() == ErrorCode::Unfinished || failure.code() == ErrorCode::NoCheckpoint;
 }
 
 /// Stock readers go by .metadata alone.
@@ -34,7 +34,7 @@ std::optional<int> judge_step(Rank& rank, std::int64_t step, bool is_newest) {
     const bool is_owed =
         world.scenario->style || world.ledger.owes_anything() || !finds_nothing(*failure);
     const bool was_damaged =
-        step == world.ledger.damaged_step() && failure->cause() == Cause::Damaged;
+        step == world.ledger.damaged_step() && failure->code() == ErrorCode::Damaged;
     if (is_owed && !was_damaged) world.report(concat("a load failed: ", failure->what()));
     return std::nullopt;
   }
@@ -57,7 +57,7 @@ std::optional<int> judge_restart(Rank& rank, Manager& manager) {
   world.latest.reset();
   if (failure) {
     const bool is_expected =
-        failure->cause() == Cause::Damaged && world.ledger.may_resume_from_damage();
+        failure->code() == ErrorCode::Damaged && world.ledger.may_resume_from_damage();
     if (!is_expected) world.report(concat("a restart failed: ", failure->what()));
     return std::nullopt;
   }
@@ -104,11 +104,11 @@ void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
 
 Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std::int64_t step) {
   const Model model = rank.make_model();
-  Checkpoint checkpoint(store, survey(session, store));
+  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
   const State& state = model.state();
   Destinations destinations{state.arrays, std::vector<int>(state.arrays.size())};
-  Verdict verdict;
-  for (const ResultNode& found : checkpoint.match(session, state, {}, verdict)) {
+  MatchReport match_report;
+  for (const ResultNode& found : checkpoint.match(session, state, {}, match_report)) {
     if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
   }
   checkpoint.read(session, destinations, nullptr, 16 * limits::kMiB);
@@ -142,7 +142,7 @@ void read_beside(Rank& rank, const Ledger& earlier) {
   }
 }
 
-void judge(Rank& rank, bool has_had_rival) {
+void check_match(Rank& rank, bool has_had_rival) {
   if (!rank.world().scenario->style) {
     judge_step(rank, 0, true);
     return;

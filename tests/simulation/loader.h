@@ -18,6 +18,6 @@ void read_beside(Rank& rank, const Ledger& earlier);
 
 /// Runs when all is quiet, and loads every listed step. `has_had_rival` excuses all but the newest:
 /// a manager may prune an unfinished step that another is just committing.
-void judge(Rank& rank, bool has_had_rival);
+void check_match(Rank& rank, bool has_had_rival);
 
 }  // namespace shardkeep::simulation

@@ -63,11 +63,11 @@ void Model::extract(const std::vector<Extract>& extracts) {
   if (!extracts.empty()) fail_for_device();
 }
 
-void Model::stage(const std::vector<Portion*>& /*wave*/, std::int64_t /*peak_bytes*/) {
+void Model::stage(const std::vector<StagedSlice*>& /*batch*/, std::int64_t /*peak_bytes*/) {
   fail_for_device();
 }
 
-void Model::release(const std::vector<Portion*>& /*wave*/) { fail_for_device(); }
+void Model::release(const std::vector<StagedSlice*>& /*batch*/) { fail_for_device(); }
 
 std::vector<BlockSums> Model::sum_blocks(const std::vector<int>& /*arrays*/) { fail_for_device(); }
 

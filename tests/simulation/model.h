@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/bytes.h"
-#include "engine/staging.h"
+#include "state/staging.h"
 
 namespace shardkeep::simulation {
 
@@ -32,8 +32,8 @@ class Model final : public Stager {
 
   std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
   void extract(const std::vector<Extract>& extracts) override;
-  void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
-  void release(const std::vector<Portion*>& wave) override;
+  void stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) override;
+  void release(const std::vector<StagedSlice*>& batch) override;
   std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
 
  private:

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "chaos.h"
-#include "group/group.h"
+#include "communication/group.h"
 
 namespace shardkeep::simulation {
 

@@ -58,7 +58,7 @@ class ObjectServer::Client final : public Bucket {
       *is_stored = overwrites || !objects->contains(name);
       if (*is_stored) (*objects)[name] = text_of(contents.buffer->slice(0, contents.bytes));
     });
-    if (!*is_stored) throw Error("412 Precondition Failed", Cause::AlreadyExists);
+    if (!*is_stored) throw Error("412 Precondition Failed", ErrorCode::AlreadyExists);
   }
 
   std::unique_ptr<Upload> upload(const std::string& name, std::int64_t /*part_bytes*/) override {
@@ -82,7 +82,7 @@ class ObjectServer::Client final : public Bucket {
 
   [[nodiscard]] const std::string& object(const std::string& name) const {
     const auto found = objects_->find(name);
-    if (found == objects_->end()) throw Error("404 Not Found", Cause::NotFound);
+    if (found == objects_->end()) throw Error("404 Not Found", ErrorCode::FileNotFound);
     return found->second;
   }
 
@@ -112,7 +112,7 @@ void ObjectServer::request(std::string_view verb, const std::string& name, const
   }
   if (change && (fate == Succeeds || fate == LosesReply)) change();
   if (fate == Fails && dice.one_in(2)) fail("403 Forbidden");
-  if (fate != Succeeds) throw Error("the connection was reset", Cause::Transient);
+  if (fate != Succeeds) throw Error("the connection was reset", ErrorCode::Transient);
 }
 
 }  // namespace shardkeep::simulation

@@ -41,8 +41,8 @@ Act draw_act(Dice& dice, const Scenario& scenario, bool is_first, bool is_last) 
   act.job = draw_job(dice, scenario, saves);
   if (dice.one_in(7) && scenario.style != StepStyle::Xla) act.rival = draw_job(dice, scenario, 1);
   if (dice.one_in(7)) act.reader = draw_job(dice, scenario, 0);
-  const bool has_company = act.rival || act.reader;
-  act.rarity = dice.one_in(has_company || !is_first ? 2 : 16) ? 0 : dice.pick({15, 30, 60});
+  const bool is_shared_read = act.rival || act.reader;
+  act.rarity = dice.one_in(is_shared_read || !is_first ? 2 : 16) ? 0 : dice.pick({15, 30, 60});
   act.spares_first_save = saves > 1 && !dice.one_in(4);
   act.ends_in_power_cut = dice.one_in(2);
   if (is_last && scenario.copies == 2 && scenario.storage == Storage::PrivateDisks &&

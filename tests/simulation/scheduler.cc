@@ -13,7 +13,7 @@ std::vector<std::unique_ptr<Fiber>> idle_fibers;
 
 }  // namespace
 
-class Scheduler::FiberCrew final : public Crew {
+class Scheduler::FiberCrew final : public ThreadSet {
  public:
   explicit FiberCrew(Scheduler& scheduler) : scheduler_(&scheduler) {}
   FiberCrew(const FiberCrew&) = delete;
@@ -115,6 +115,8 @@ Time Scheduler::unix_time() { return std::chrono::years(56) + now_ + process().c
 
 void Scheduler::sleep(Time duration) { pass(duration + dice_.below(6 * duration + 600us)); }
 
-std::unique_ptr<Crew> Scheduler::make_crew() { return std::make_unique<FiberCrew>(*this); }
+std::unique_ptr<ThreadSet> Scheduler::make_thread_set() {
+  return std::make_unique<FiberCrew>(*this);
+}
 
 }  // namespace shardkeep::simulation

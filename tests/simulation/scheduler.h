@@ -63,7 +63,7 @@ class Scheduler final : public Clock, public Threads {
   std::uint64_t random() override { return dice_.bits(); }
 
   int usable() override { return process().cores; }
-  std::unique_ptr<Crew> make_crew() override;
+  std::unique_ptr<ThreadSet> make_thread_set() override;
 
  private:
   class FiberCrew;

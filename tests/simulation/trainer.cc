@@ -184,13 +184,14 @@ class Trainer {
   }
 
   void require_cause(const Error& failure) {
-    const bool has_lost = training_->has_rival && (mentions(failure, "another job saved") ||
-                                                   mentions(failure, "another manager"));
+    const bool has_lost =
+        training_->has_second_checkpoint &&
+        (mentions(failure, "another job saved") || mentions(failure, "another manager"));
     if (has_lost) world_->chaos->count(Event::LostRace);
     // A rival may also prune a step, or be hidden by a stale listing.
     const Scenario& scenario = *world_->scenario;
     const bool may_be_unnamed =
-        training_->has_rival && (scenario.style || scenario.listing_life > Time(0));
+        training_->has_second_checkpoint && (scenario.style || scenario.listing_life > Time(0));
     const bool is_refused =
         mentions(failure, "is pinned") ||
         (world_->ledger.damaged_step() && mentions(failure, "no step can be loaded")) ||

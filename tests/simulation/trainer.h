@@ -10,7 +10,7 @@ struct Training {
   int act = 0;
   /// Its saves have the versions after this one.
   int last_version = 0;
-  bool has_rival = false;
+  bool has_second_checkpoint = false;
   /// Called on rank 0, with the number of saves that it has made.
   std::function<void(int)> before_save = [](int /*made*/) {};
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "format/file_names.h"
+#include "manifest/file_names.h"
 #include "store/directory_store.h"
 #include "store/object_store.h"
 
@@ -47,9 +47,10 @@ void World::lose_disk(int host) {
 }
 
 bool World::owes_readers() const {
-  const bool has_rival =
+  const bool has_second_checkpoint =
       std::ranges::any_of(scenario->acts, [](const Act& act) { return act.rival.has_value(); });
-  const bool is_unsure = scenario->listing_life > Time(0) || has_rival || has_had_stragglers();
+  const bool is_unsure =
+      scenario->listing_life > Time(0) || has_second_checkpoint || has_had_stragglers();
   return !chaos->has_struck() && !(scenario->style && is_unsure);
 }
 

@@ -12,14 +12,14 @@ from shardkeep import _core
 from shardkeep._adapters import numpy as numpy_adapter
 from shardkeep._adapters.base import Array, Dims, key_type
 from shardkeep._adapters.stager import Stager
-from shardkeep._collector import collector_paused
 from shardkeep._errors import CheckpointError, about, printable
-from shardkeep._markers import Sharded
-from shardkeep._state import containers
-from shardkeep._state.tree import NONE, Tree
+from shardkeep._runtime.garbage_collection import collector_paused
+from shardkeep._tree import containers
+from shardkeep._tree.markers import Sharded
+from shardkeep._tree.tree import NONE, Tree
 
 if TYPE_CHECKING:
-    from shardkeep._adapters.layouts import KnownBoxes
+    from shardkeep._adapters.torch.layouts import KnownBoxes
     from shardkeep._optimizers.moments import Moment
 
 __all__ = ["Array", "Stager", "adapt_tree", "allocate", "as_saved", "state_of"]
@@ -32,7 +32,7 @@ def adapt_tree(tree: Tree, *, for_load: bool, first: int = 0) -> dict[int, Array
     tensors = {number: node.content for number, node in nodes if node.kind is kind}
     on_xla = {}
     if "torch_xla" in sys.modules:
-        from shardkeep._adapters import xla
+        from shardkeep._xla import arrays as xla
 
         unwrapped = ((number, xla.unwrap(tensor)) for number, tensor in tensors.items())
         on_xla = {number: t for number, t in unwrapped if xla.is_plain_xla(t)}
@@ -82,10 +82,10 @@ def _adapter_for(kind: type, *, for_load: bool, known: "KnownBoxes") -> Callable
     if issubclass(kind, np.ndarray):
         return functools.partial(numpy_adapter.adapt, for_load=for_load)
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
-        from shardkeep._adapters import jax
+        from shardkeep._adapters.jax import arrays as jax
 
         return functools.partial(jax.adapt, for_load=for_load)
-    from shardkeep._adapters import torch as torch_adapter
+    from shardkeep._adapters.torch import arrays as torch_adapter
 
     return torch_adapter.adapter_for(kind, for_load=for_load, known=known)
 
@@ -108,7 +108,7 @@ def _adapt_sharded(sharded: Sharded, *, for_load: bool) -> Array:
         raise CheckpointError("a Sharded that has no pieces needs dtype=")
     if not _is_torch(dtype, "dtype"):
         return numpy_adapter.adapt_pieces(dtype, shape, pieces, for_load=for_load)
-    from shardkeep._adapters import torch as torch_adapter
+    from shardkeep._adapters.torch import arrays as torch_adapter
 
     return torch_adapter.adapt_pieces(dtype, shape, pieces, for_load=for_load)
 

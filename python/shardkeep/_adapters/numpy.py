@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardkeep._adapters.base import Array, Dims, Place
 from shardkeep._errors import CheckpointError
-from shardkeep._state.raw_arrays import dtype_name, numpy_dtype
+from shardkeep._tree.raw_arrays import dtype_name, numpy_dtype
 
 
 class NumpyArray(Array):

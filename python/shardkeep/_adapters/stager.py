@@ -14,13 +14,13 @@ class Stager:
         self._arrays = arrays
         self._for_load = for_load
         self._movers: dict[Callable[..., Mover], Mover] = {}
-        # For each staged wave: the arrays that are staged whole, and the movers of the others.
+        # For each staged batch: the arrays that are staged whole, and the movers of the others.
         self._waves: collections.deque[tuple[list[Array], list[Mover]]] = collections.deque()
         self._snapshot: snapshot.SnapshotMemory | None = None
         self._lagging_extracts: list[Callable[[], None]] = []
 
-    def stage(self, wave: "list[_core._Portion]", peak_bytes: int) -> list[list[Place]]:
-        arrays = [self._arrays[number] for number, *_ in wave]
+    def stage(self, batch: "list[_core._Portion]", peak_bytes: int) -> list[list[Place]]:
+        arrays = [self._arrays[number] for number, *_ in batch]
         whole = [array for array in arrays if not array.is_sliceable]
         if self._for_load:
             for array in whole:
@@ -28,7 +28,7 @@ class Stager:
         else:
             for kind in dict.fromkeys(type(array) for array in whole):
                 kind.fetch([array for array in whole if type(array) is kind])
-        parts = [self._parts_of(portion) for portion in wave]
+        parts = [self._parts_of(portion) for portion in batch]
         sliced: dict[Mover, list[Any]] = collections.defaultdict(list)
         for array, some in zip(arrays, parts, strict=True):
             if some:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from shardkeep import _core
-from shardkeep._convert import TARGETS
 from shardkeep._errors import CheckpointError
-from shardkeep._secrets import Secrets, is_secret_name
-from shardkeep._tools import parse_size
+from shardkeep._runtime.secrets import Secrets, is_secret_name
+from shardkeep._tools.convert import TARGETS
+from shardkeep._tools.toolbox import parse_size
 
 _ABOUT = """\
 Opens, checks, compares and converts checkpoints: shardkeep's, stock DCP's, torch.save files,

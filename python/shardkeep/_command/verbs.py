@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from shardkeep._call import LONGEST_TIMEOUT
 from shardkeep._command.screen import Screen
-from shardkeep._convert import Request
 from shardkeep._errors import CheckpointError, explain
-from shardkeep._paths import locate
-from shardkeep._tools import Toolbox, locate_checkpoint
+from shardkeep._runtime.collective import LONGEST_TIMEOUT
+from shardkeep._runtime.paths import locate
+from shardkeep._tools.convert import Request
+from shardkeep._tools.toolbox import Toolbox, locate_checkpoint
 
 Report: TypeAlias = dict[str, Any]
 _WORDS = {"true": True, "false": False}

@@ -11,16 +11,16 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from shardkeep import _core
 from shardkeep._adapters.base import Array, Box
-from shardkeep._adapters.delivered import DeliveredBox
-from shardkeep._adapters.layouts import narrow, relative
-from shardkeep._call import Call
+from shardkeep._adapters.torch.delivered import DeliveredBox
+from shardkeep._adapters.torch.layouts import narrow, relative
 from shardkeep._dcp import places, settings
 from shardkeep._dcp.planning import plan_together
 from shardkeep._dcp.routing import Request, xla_planners
 from shardkeep._dcp.vetting import load_vetted
 from shardkeep._errors import CheckpointError, naming
-from shardkeep._read import find_opaque, read_arrays, read_items
-from shardkeep._state.decoder import Decoder
+from shardkeep._load.read import find_opaque, read_arrays, read_items
+from shardkeep._runtime.collective import Call
+from shardkeep._tree.decoder import Decoder
 
 
 def set_up_planner(

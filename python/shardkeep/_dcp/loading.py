@@ -5,17 +5,17 @@ import torch
 import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
-from shardkeep._adapters.layouts import is_sharded_tensor
-from shardkeep._call import Call
+from shardkeep._adapters.torch.layouts import is_sharded_tensor
 from shardkeep._dcp import places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.load_hooks import run_load_planner, set_up_planner
 from shardkeep._dcp.vetting import vetting_for_stock
 from shardkeep._errors import CheckpointError
-from shardkeep._load import LoadOptions, classes_held_by, load_tree
-from shardkeep._report import LoadReport
-from shardkeep._state.decoder import Decoder
-from shardkeep._state.tree import Rules, Tree
+from shardkeep._load.api import LoadOptions, classes_held_by, load_tree
+from shardkeep._runtime.collective import Call
+from shardkeep._runtime.reports import LoadReport
+from shardkeep._tree.decoder import Decoder
+from shardkeep._tree.tree import Dialect, Tree
 
 
 @as_both_errors()
@@ -45,7 +45,6 @@ def load(request: routing.Request) -> None:
 
 
 def _load(request: routing.Request) -> Any:
-    is_strict = settings.current.is_strict
     rules = routing.rules_of(request.planner, stock.DefaultLoadPlanner, "SPMDLoadPlanner")
     is_partial = bool(getattr(request.planner, "allow_partial_load", False))
     with request.meeting("load", request.expand) as (call, state):
@@ -63,8 +62,7 @@ def _load(request: routing.Request) -> Any:
                 ignores_missing=is_partial,
                 ignores_unexpected=is_partial,
                 from_rank=settings.current.from_rank,
-                is_lenient=True,
-                is_strict=is_strict,
+                policy=settings.current.policy,
                 handed_keys=frozenset(request.statefuls()),
             )
             tree = _tree_as_for_stock(state, rules, options.handed_keys)
@@ -77,7 +75,7 @@ def _decoder_for(state: dict[str, Any]) -> Decoder:
     decoder = settings.current.decoder()
     # Stock's planner puts None in place of the objects that it does not know.
     held = list(_objects_in(state))
-    decoder.admit_held(lambda: classes_held_by(Tree(held, Rules.DCP)))
+    decoder.admit_held(lambda: classes_held_by(Tree(held, Dialect.DCP)))
     return decoder
 
 
@@ -93,7 +91,7 @@ def _objects_in(thing: Any, depth: int = 0) -> Iterator[Any]:
 def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:
     prefer = _core.Prefer.SAFETENSORS if wants_safetensors else _core.Prefer.STOCK
     checkpoint = _core.Checkpoint(call.session, call.store, prefer, None)
-    if checkpoint.has_rival:
+    if checkpoint.has_second_checkpoint:
         finding = (
             "stock DCP saved to this directory after shardkeep did, so it holds two checkpoints"
         )
@@ -103,12 +101,12 @@ def _open(call: Call, *, wants_safetensors: bool) -> _core.Checkpoint:
     return checkpoint
 
 
-def _tree_as_for_stock(state: dict[str, Any], rules: Rules, handed_keys: frozenset[Any]) -> Tree:
+def _tree_as_for_stock(state: dict[str, Any], rules: Dialect, handed_keys: frozenset[Any]) -> Tree:
     """Stock's planner puts real tensors in place of those on the meta device. On its way it also
     makes every list anew, and an object's load_state_dict may rely on that."""
     from torch.distributed.checkpoint.planner_helpers import _init_state_dict
 
-    if rules is Rules.DCP:
+    if rules is Dialect.DCP:
         handed = {key: state[key] for key in handed_keys}
         _init_state_dict(handed)
         for key, renewed in handed.items():

@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from shardkeep._errors import CheckpointError
-from shardkeep._paths import Location, is_url, locate
-from shardkeep._secrets import without_secrets
+from shardkeep._runtime.paths import Location, is_url, locate
+from shardkeep._runtime.secrets import without_secrets
 
 
 def fsspec_class(name: str) -> Any:

@@ -4,8 +4,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep._call import Call
 from shardkeep._errors import CheckpointError, explain
+from shardkeep._runtime.collective import Call
 
 
 def plan_together(call: Call, own: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:

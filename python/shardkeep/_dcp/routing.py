@@ -12,10 +12,10 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
 
 from shardkeep import _core
-from shardkeep._call import Call, collective, warn
 from shardkeep._dcp import places, settings
 from shardkeep._errors import CheckpointError
-from shardkeep._state.tree import Rules
+from shardkeep._runtime.collective import Call, collective, warn
+from shardkeep._tree.tree import Dialect
 
 # Taken before install() can replace them.
 STOCK_SAVE = state_dict_saver._save_state_dict
@@ -139,11 +139,11 @@ def stock_class(name: str) -> Any:
     return getattr(stock, name, None)
 
 
-def rules_of(planner: Any, default_type: type, xla_name: str) -> Rules | None:
+def rules_of(planner: Any, default_type: type, xla_name: str) -> Dialect | None:
     """None for a planner whose hooks have to be run."""
     if planner is None or (type(planner) is default_type and vars(planner)["flatten_state_dict"]):
-        return Rules.DCP
-    return Rules.XLA if type(planner) in xla_planners(xla_name) else None
+        return Dialect.DCP
+    return Dialect.XLA if type(planner) in xla_planners(xla_name) else None
 
 
 def xla_planners(name: str) -> tuple[type, ...]:
@@ -152,7 +152,7 @@ def xla_planners(name: str) -> tuple[type, ...]:
 
 
 def has_paths_by_rank(error: CheckpointError) -> bool:
-    return _core.PATHS_DIFFER in str(error)
+    return error._code is _core.ErrorCode.PATHS_DIFFER
 
 
 def leave_to_stock(verb: str, obstacle: str) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as stock
 
-from shardkeep._adapters.layouts import layout_of, narrow
-from shardkeep._call import Call
+from shardkeep._adapters.torch.layouts import layout_of, narrow
 from shardkeep._core import Kind
 from shardkeep._dcp.planning import plan_together
 from shardkeep._errors import CheckpointError, naming
-from shardkeep._markers import Sharded
-from shardkeep._state.tree import Rules, Tree
-from shardkeep._state.values import Encoded
+from shardkeep._runtime.collective import Call
+from shardkeep._tree.markers import Sharded
+from shardkeep._tree.tree import Dialect, Tree
+from shardkeep._tree.values import Encoded
 
 _Paths = dict[str, Sequence[str | int]]
 
@@ -128,7 +128,7 @@ def _resolve(planner: Any, items: list[Any], lasting: set[int]) -> dict[str, Any
 
 def _storages_in(state: dict[str, Any]) -> set[int]:
     storages = set()
-    for node in Tree(state, Rules.DCP).nodes:
+    for node in Tree(state, Dialect.DCP).nodes:
         if node.kind is Kind.TENSOR and isinstance(node.content, torch.Tensor):
             with contextlib.suppress(CheckpointError):  # the planner may know what to do with it
                 pieces = layout_of(node.content, for_load=False).pieces

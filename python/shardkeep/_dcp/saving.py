@@ -7,21 +7,23 @@ from typing import Any
 import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
-from shardkeep._collector import collector_paused
 from shardkeep._dcp import places, routing, settings
 from shardkeep._dcp.errors import as_both_errors
 from shardkeep._dcp.save_hooks import keeps_replicas, run_save_planner
 from shardkeep._errors import CheckpointError, printable
-from shardkeep._saving import SaveOptions, Saving
-from shardkeep._state.tree import Tree
+from shardkeep._runtime.garbage_collection import collector_paused
+from shardkeep._save.operation import SaveOperation, SaveOptions
+from shardkeep._tree.tree import Tree
 
 # Runs a planned save or starts it. Its second argument makes torch's result of the core's.
-_Finish = Callable[[Saving, Callable[[_core.SaveResult], stock.Metadata]], Any]
+_Finish = Callable[[SaveOperation, Callable[[_core.SaveResult], stock.Metadata]], Any]
 
 
 @as_both_errors()
 def save(request: routing.Request, use_collectives: bool) -> stock.Metadata:
-    def finish(saving: Saving, describe: Callable[[_core.SaveResult], stock.Metadata]) -> Any:
+    def finish(
+        saving: SaveOperation, describe: Callable[[_core.SaveResult], stock.Metadata]
+    ) -> Any:
         saved = saving.run()
         return lambda: describe(saved)  # it takes a while, which the other ranks need not wait out
 
@@ -45,7 +47,9 @@ def async_save(request: routing.Request, use_collectives: bool, stager: Any) -> 
             stager.synchronize_staging()
         request.state_dict = staged.result() if overlap else staged
 
-    def finish(saving: Saving, describe: Callable[[_core.SaveResult], stock.Metadata]) -> Any:
+    def finish(
+        saving: SaveOperation, describe: Callable[[_core.SaveResult], stock.Metadata]
+    ) -> Any:
         return saving.in_background(
             overlap=overlap,
             result_of=describe,
@@ -98,7 +102,7 @@ def _save(request: routing.Request, use_collectives: bool, finish: _Finish) -> A
             return None
         tree.note_expanded(request.statefuls())
         options = SaveOptions(
-            is_lenient=not settings.current.is_strict,
+            policy=settings.current.policy,
             is_deduplicated=rules is None
             and use_collectives
             and not keeps_replicas(request.planner),
@@ -117,4 +121,4 @@ def _save(request: routing.Request, use_collectives: bool, finish: _Finish) -> A
             metadata.storage_meta = about
             return metadata
 
-        return finish(Saving(call, tree, options), describe)
+        return finish(SaveOperation(call, tree, options), describe)

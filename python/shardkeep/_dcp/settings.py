@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem, metadata
 
 from shardkeep import _core
-from shardkeep._state.decoder import Allow, Decoder
+from shardkeep._tree.decoder import Allow, Decoder
 
 ALLOW_VARIABLE = "SHARDKEEP_ALLOW"
 _WAY_OUT = f"call shardkeep.install(allow=[{{0!r}}]), or set {ALLOW_VARIABLE}={{0}}"
@@ -30,6 +30,10 @@ class Settings:
     timeout: float | None = None
     memory: int = _core.DEFAULT_MEMORY
     from_rank: int | None = None
+
+    @property
+    def policy(self) -> _core.Policy:
+        return _core.Policy.dcp(is_strict=self.is_strict)
 
     def decoder(self) -> Decoder:
         named = [name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")]

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as stock
 
 from shardkeep._dcp.routing import xla_planners
 from shardkeep._errors import naming
-from shardkeep._state import values
-from shardkeep._state.decoder import Decoder
+from shardkeep._tree import values
+from shardkeep._tree.decoder import Decoder
 
 
 def load_vetted(load_bytes: Callable[..., None], item: Any, data: bytes, decoder: Decoder) -> None:

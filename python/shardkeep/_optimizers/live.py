@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardkeep._state.held import optimizers_held_by
+from shardkeep._tree.held import optimizers_held_by
 
 # The fields of a group that list its parameters. All others are its options, such as "lr".
 MEMBER_FIELDS = ("params", "param_names")

@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardkeep import _core
-from shardkeep._call import Call
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._optimizers.groups import MatchedGroups, SavedGroups
 from shardkeep._optimizers.live import LiveOptimizer, Parameter, options_of
 from shardkeep._optimizers.names import ParameterNames, Place, names_outside_the_state
-from shardkeep._state import containers
-from shardkeep._state.decoder import Decoder
-from shardkeep._state.held import optimizers_held_by
-from shardkeep._state.result import Result
-from shardkeep._state.tree import NONE, Tree
+from shardkeep._runtime.collective import Call
+from shardkeep._tree import containers
+from shardkeep._tree.decoder import Decoder
+from shardkeep._tree.held import optimizers_held_by
+from shardkeep._tree.result import Result
+from shardkeep._tree.tree import NONE, Tree
 
 if TYPE_CHECKING:
     from shardkeep._optimizers.moments import Moment

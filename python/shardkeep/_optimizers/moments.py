@@ -19,8 +19,8 @@ import torch
 
 from shardkeep import _core
 from shardkeep._adapters.base import Array, Dims
-from shardkeep._adapters.layouts import is_dtensor, is_sharded_tensor
-from shardkeep._adapters.torch import adapt, is_subclass
+from shardkeep._adapters.torch.arrays import adapt, is_subclass
+from shardkeep._adapters.torch.layouts import is_dtensor, is_sharded_tensor
 from shardkeep._errors import CheckpointError
 
 LIKE = "like its parameter"
@@ -102,7 +102,7 @@ def allocate(dtype: str, shape: Dims, moment: Moment | None) -> tuple[Any, Array
         if not moment.parameter.is_xla:
             tensor = _placed_beside(moment.parameter, torch_dtype, shape, moment.note)
         elif list(moment.parameter.shape) == list(shape):
-            from shardkeep._adapters import xla
+            from shardkeep._xla import arrays as xla
 
             if allocated := xla.allocate_like(xla.unwrap(moment.parameter), torch_dtype):
                 return allocated

@@ -8,10 +8,10 @@ from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 from shardkeep import _core
-from shardkeep._collector import collector_paused
 from shardkeep._core import Kind
-from shardkeep._state import modules
-from shardkeep._state.tree import NONE, Tree
+from shardkeep._runtime.garbage_collection import collector_paused
+from shardkeep._tree import modules
+from shardkeep._tree.tree import NONE, Tree
 
 
 class Place(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._errors import CheckpointError, naming
 from shardkeep._optimizers.names import ParameterNames
-from shardkeep._state.held import optimizers_held_by
-from shardkeep._state.tree import NONE, Tree
+from shardkeep._tree.held import optimizers_held_by
+from shardkeep._tree.tree import NONE, Tree
 
 _HOLDER_NOTE = "moments by position"
 _POSITION_NOTE = "at position"

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._collector import collector_paused
 from shardkeep._errors import naming
 from shardkeep._optimizers.live import LiveOptimizer
 from shardkeep._optimizers.names import ParameterNames, Place
-from shardkeep._state.tree import Tree
+from shardkeep._runtime.garbage_collection import collector_paused
+from shardkeep._tree.tree import Tree
 
 
 def add_optimizers(session: _core.Session, tree: Tree) -> None:

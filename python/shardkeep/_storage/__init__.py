@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from shardkeep import _core
 from shardkeep._errors import CheckpointError
-from shardkeep._paths import Location
+from shardkeep._runtime.paths import Location
 from shardkeep._storage import (
     obstore_threads as obstore_threads,
 )  # it watches from the first import on

@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from typing import Any, ClassVar
 
 from shardkeep._errors import CheckpointError, explain
-from shardkeep._secrets import Secrets
+from shardkeep._runtime.secrets import Secrets
 
 _COMMON_OPTIONS = ("endpoint", "anonymous", "credential_provider", "client_options", "allow_http")
 _COMMON_ALIASES = {"endpoint_url": "endpoint", "anon": "anonymous", "skip_signature": "anonymous"}

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep._core import Cause
+from shardkeep._core import ErrorCode
 from shardkeep._errors import printable
-from shardkeep._secrets import Secrets
+from shardkeep._runtime.secrets import Secrets
 
 T = TypeVar("T")
 # The core does not change one until the last reference to it is gone.
@@ -63,7 +63,7 @@ class Client(abc.ABC):
     @abc.abstractmethod
     async def remove_directory(self, directory: str) -> None: ...
     @abc.abstractmethod
-    def diagnose(self, error: BaseException, verb: str) -> tuple[Cause, str]:
+    def diagnose(self, error: BaseException, verb: str) -> tuple[ErrorCode, str]:
         """What a failure of the method named `verb` means."""
 
     def key(self, name: str) -> str:
@@ -81,7 +81,7 @@ class Request:
     ) -> None:
         self.result: Any = None
         self.failure: str | None = None
-        self.cause = Cause.OTHER
+        self.cause = ErrorCode.OTHER
         self._running = threading.Lock()
         self._running.acquire()
         self._future = asyncio.run_coroutine_threadsafe(

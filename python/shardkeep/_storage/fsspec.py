@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
-from shardkeep._core import Cause
+from shardkeep._core import ErrorCode
 from shardkeep._errors import CheckpointError, explain
-from shardkeep._paths import Url
-from shardkeep._secrets import Secrets
+from shardkeep._runtime.paths import Url
+from shardkeep._runtime.secrets import Secrets
 from shardkeep._storage.client import (
     TRANSIENT_STATUSES,
     Client,
@@ -150,24 +150,29 @@ class FsspecClient(Client):
             with suppress(OSError):  # another rank was first, or wrote to it
                 await self.call(lambda: self.files.rmdir(self.key(directory)))
 
-    def diagnose(self, error: BaseException, verb: str) -> tuple[Cause, str]:
+    def diagnose(self, error: BaseException, verb: str) -> tuple[ErrorCode, str]:
         text = explain(error).partition("\n")[0]
         # Over HTTP, any failure comes as a FileNotFoundError with a cause.
         chain = [error, *filter(None, [error.__cause__])]
         statuses = {getattr(one, name, None) for one in chain for name in ("status", "code")}
         if any(_BROKEN_CONNECTION.search(kind.__name__) for e in chain for kind in type(e).__mro__):
             if verb == "connect":
-                return Cause.UNREACHABLE, f"{text}; check the address and the network"
-            return Cause.TRANSIENT, text
+                return ErrorCode.UNREACHABLE, f"{text}; check the address and the network"
+            return ErrorCode.TRANSIENT, text
         if statuses & {*TRANSIENT_STATUSES} or getattr(error, "errno", 0) in _TRANSIENT_NUMBERS:
-            return Cause.TRANSIENT, text
+            return ErrorCode.TRANSIENT, text
         if isinstance(error, PermissionError) or statuses & {401, 403}:
-            return Cause.OTHER, f"access is denied ({text}); check the credentials"
+            return ErrorCode.OTHER, f"access is denied ({text}); check the credentials"
         if isinstance(error, NotImplementedError):
-            return Cause.OTHER, f"{type(self.files).__name__} cannot do that; use another storage"
+            return (
+                ErrorCode.OTHER,
+                f"{type(self.files).__name__} cannot do that; use another storage",
+            )
         if isinstance(error, FileNotFoundError):
-            return Cause.NOT_FOUND, text
-        return Cause.ALREADY_EXISTS if isinstance(error, FileExistsError) else Cause.OTHER, text
+            return ErrorCode.FILE_NOT_FOUND, text
+        return ErrorCode.ALREADY_EXISTS if isinstance(
+            error, FileExistsError
+        ) else ErrorCode.OTHER, text
 
 
 class _Upload(Upload):

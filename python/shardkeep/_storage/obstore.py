@@ -11,10 +11,10 @@ from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
 
-from shardkeep._core import Cause
+from shardkeep._core import ErrorCode
 from shardkeep._errors import CheckpointError, explain
-from shardkeep._paths import Url
-from shardkeep._secrets import Secrets
+from shardkeep._runtime.paths import Url
+from shardkeep._runtime.secrets import Secrets
 from shardkeep._storage import obstore_threads
 from shardkeep._storage.access import Access
 from shardkeep._storage.access_az import Azure
@@ -181,14 +181,14 @@ class ObstoreClient(Client):
     async def remove_directory(self, directory: str) -> None:
         pass
 
-    def diagnose(self, error: BaseException, verb: str) -> tuple[Cause, str]:
+    def diagnose(self, error: BaseException, verb: str) -> tuple[ErrorCode, str]:
         if isinstance(error, CheckpointError):
-            return Cause.OTHER, explain(error)
+            return ErrorCode.OTHER, explain(error)
         reply = Reply.of(error)
         if reply.is_denial and verb != "connect":
             with suppress(ValueError):
                 _connections.remove(self._connection)
-            return Cause.OTHER, f"{reply.text}; {self._connection.access.about_denial()}"
+            return ErrorCode.OTHER, f"{reply.text}; {self._connection.access.about_denial()}"
         return reply.meaning(verb, self._url.bucket)
 
 

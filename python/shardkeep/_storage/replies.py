@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from shardkeep._core import Cause
+from shardkeep._core import ErrorCode
 from shardkeep._errors import explain
 from shardkeep._storage.client import TRANSIENT_STATUSES
 
@@ -66,22 +66,22 @@ class Reply:
     def is_unsupported(self) -> bool:
         return self.status == 501 or isinstance(self.error, NotImplementedError)
 
-    def meaning(self, verb: str, bucket: str) -> tuple[Cause, str]:
+    def meaning(self, verb: str, bucket: str) -> tuple[ErrorCode, str]:
         if self.is_broken and verb == "connect":
-            return Cause.UNREACHABLE, f"{self.text}; {_CHECK_ENDPOINT} and the network"
+            return ErrorCode.UNREACHABLE, f"{self.text}; {_CHECK_ENDPOINT} and the network"
         if self.is_broken or self.is_transient:
-            return Cause.TRANSIENT, self.text
+            return ErrorCode.TRANSIENT, self.text
         if self.status == 404 and verb == "list":
             advice = f"there is no bucket '{bucket}' there; create it, or {_CHECK_ENDPOINT}"
-            return Cause.OTHER, f"{self.text}, so {advice}"
+            return ErrorCode.OTHER, f"{self.text}, so {advice}"
         if self.status == 404 or isinstance(self.error, FileNotFoundError):
-            return Cause.NOT_FOUND, self.text
+            return ErrorCode.FILE_NOT_FOUND, self.text
         if self.status in (409, 412) and verb == "put":
-            return Cause.ALREADY_EXISTS, self.text
+            return ErrorCode.ALREADY_EXISTS, self.text
         if self.status == 416:
-            return Cause.STALE, "it was replaced by a shorter file while it was being read"
+            return ErrorCode.STALE, "it was replaced by a shorter file while it was being read"
         if type(self.error).__name__ == "InvalidPathError":
-            return Cause.OTHER, f"{self.text}; delete or rename that object"
+            return ErrorCode.OTHER, f"{self.text}; delete or rename that object"
         if verb == "list" and (self.status or "list response" in self.text):
-            return Cause.OTHER, f"{self.text}; check the bucket's name, and the endpoint"
-        return Cause.OTHER, self.text
+            return ErrorCode.OTHER, f"{self.text}; check the bucket's name, and the endpoint"
+        return ErrorCode.OTHER, self.text

@@ -47,7 +47,7 @@ class FaultyMount::StaleReader final : public FileReader {
 
   [[nodiscard]] std::int64_t size() const override { return size_; }
   void read(std::int64_t /*offset*/, MutableBytes /*out*/) override {
-    throw Error("Stale file handle", Cause::Stale);
+    throw Error("Stale file handle", ErrorCode::Stale);
   }
 
  private:
@@ -77,7 +77,7 @@ std::optional<std::vector<std::string>> FaultyMount::list(const Path& path) {
 void FaultyMount::make_directory(const Path& path) {
   const std::scoped_lock lock(mutex_);
   if (!rules_.is_bucket || is_directory(path) || !is_directory(path.parent_path())) {
-    if (local_directories_.contains(path)) throw Error("File exists", Cause::AlreadyExists);
+    if (local_directories_.contains(path)) throw Error("File exists", ErrorCode::AlreadyExists);
     real_->make_directory(path);
   } else {
     local_directories_.insert(path);
@@ -92,9 +92,9 @@ std::unique_ptr<FileWriter> FaultyMount::create(const Path& path, Existing exist
     real_->create(path, existing, plan);
     if (rules_.repeats_requests) real_->create(path, existing, plan);
   } else if (!is_directory(path.parent_path())) {
-    throw Error("No such directory", Cause::NotFound);
+    throw Error("No such directory", ErrorCode::FileNotFound);
   } else if (fs::exists(path)) {
-    if (existing == Existing::Refuse) throw Error("File exists", Cause::AlreadyExists);
+    if (existing == Existing::Refuse) throw Error("File exists", ErrorCode::AlreadyExists);
     if (existing == Existing::Keep || !rules_.allows_overwrite) refuse(path);
   }
   being_written_.insert(path);
@@ -105,7 +105,7 @@ std::unique_ptr<FileReader> FaultyMount::open(const Path& path) {
   const std::scoped_lock lock(mutex_);
   if (rules_.is_bucket && being_written_.contains(path)) refuse(path);
   if (misses_.contains(path) && clock_.now() < misses_[path]) {
-    throw Error("No such file", Cause::NotFound);
+    throw Error("No such file", ErrorCode::FileNotFound);
   }
   if (rules_.caches_misses && !fs::exists(path)) {
     misses_[path] = clock_.now() + std::chrono::minutes(1);
@@ -118,7 +118,7 @@ std::unique_ptr<FileReader> FaultyMount::open(const Path& path) {
 
 void FaultyMount::rename(const Path& from, const Path& to) {
   const std::scoped_lock lock(mutex_);
-  if (rules_.is_bucket) throw Error("Function not implemented", Cause::Unsupported);
+  if (rules_.is_bucket) throw Error("Function not implemented", ErrorCode::UnsupportedByStore);
   misses_.erase(to);
   real_->rename(from, to);
   if (rules_.repeats_requests) real_->rename(from, to);

@@ -71,7 +71,7 @@ std::unique_ptr<FileReader> FaultyStore::open(const std::string& name) {
   perform({"open", name}, [&] { file = open_if_present(*real_, name); });
   const std::scoped_lock lock(mutex_);
   if (!file && faults_.caches) misses_.insert(name);
-  if (!file || misses_.contains(name)) throw Error(name + " is missing", Cause::NotFound);
+  if (!file || misses_.contains(name)) throw Error(name + " is missing", ErrorCode::FileNotFound);
   return std::make_unique<Reader>(*this, name, std::move(file));
 }
 

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <thread>
 
-#include "engine/checkpoint.h"
-#include "group/thread_group.h"
+#include "communication/thread_group.h"
+#include "load/checkpoint.h"
 
 namespace shardkeep::test {
 namespace {
@@ -104,32 +104,31 @@ bool RankState::holds(int version) const {
   return all_equal;
 }
 
-const View& RankState::on_device(const Portion& portion, std::size_t view) const {
-  return views_[portion.array][portion.shard == kNone ? view : portion.shard];
+const View& RankState::on_device(const StagedSlice& slice, std::size_t view) const {
+  return views_[slice.array][slice.shard == kNone ? view : slice.shard];
 }
 
-void RankState::stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) {
-  for (Portion* portion : wave) {
-    if (staged_.contains(portion)) fail("a portion was staged twice");
-    for (std::size_t view = 0; view < portion->views.size(); ++view) {
-      View& host = portion->views[view];
-      host =
-          View::packed(host.box, *host.dtype, staged_[portion].emplace_back(host.bytes()).data());
-      copy_box(on_device(*portion, view), host, host.box);
+void RankState::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) {
+  for (StagedSlice* slice : batch) {
+    if (staged_.contains(slice)) fail("a portion was staged twice");
+    for (std::size_t view = 0; view < slice->views.size(); ++view) {
+      View& host = slice->views[view];
+      host = View::packed(host.box, *host.dtype, staged_[slice].emplace_back(host.bytes()).data());
+      copy_box(on_device(*slice, view), host, host.box);
     }
-    staged_bytes_ += portion->staged_bytes;
+    staged_bytes_ += slice->staged_bytes;
   }
   if (staged_bytes_ > peak_bytes) fail("more is staged than was announced");
   peak_staged_ = std::max(peak_staged_, staged_bytes_);
 }
 
-void RankState::release(const std::vector<Portion*>& wave) {
-  for (const Portion* portion : wave) {
-    for (std::size_t view = 0; view < portion->views.size(); ++view) {
-      copy_box(portion->views[view], on_device(*portion, view), portion->views[view].box);
+void RankState::release(const std::vector<StagedSlice*>& batch) {
+  for (const StagedSlice* slice : batch) {
+    for (std::size_t view = 0; view < slice->views.size(); ++view) {
+      copy_box(slice->views[view], on_device(*slice, view), slice->views[view].box);
     }
-    staged_bytes_ -= portion->staged_bytes;
-    staged_.erase(portion);
+    staged_bytes_ -= slice->staged_bytes;
+    staged_.erase(slice);
   }
 }
 
@@ -196,12 +195,12 @@ Outcome save_model(const Stores& stores, const Model& model, int version,
 }
 
 void load_into(Session& session, Store& store, RankState& target, std::int64_t memory) {
-  Checkpoint checkpoint(store, survey(session, store));
-  Verdict verdict;
+  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
+  MatchReport match_report;
   Destinations destinations{target.state().arrays, std::vector<int>(target.state().arrays.size())};
   for (const auto& found :
        checkpoint.match(session, target.state(),
-                        {.ignores_missing = true, .ignores_unexpected = true}, verdict)) {
+                        {.ignores_missing = true, .ignores_unexpected = true}, match_report)) {
     if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
   }
   checkpoint.read(session, destinations, &target, memory);

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/save.h"
+#include "save/save.h"
 
 namespace shardkeep::test {
 
@@ -39,8 +39,8 @@ class RankState final : public Stager {
   State& state() { return state_; }
   [[nodiscard]] std::int64_t peak_staged_bytes() const { return peak_staged_; }
 
-  void stage(const std::vector<Portion*>& wave, std::int64_t peak_bytes) override;
-  void release(const std::vector<Portion*>& wave) override;
+  void stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) override;
+  void release(const std::vector<StagedSlice*>& batch) override;
   std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
   std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
   void extract(const std::vector<Extract>& extracts) override;
@@ -50,12 +50,12 @@ class RankState final : public Stager {
   using Visit = std::function<void(std::byte* element, Bytes expected)>;
   void for_each_element(int version, const Visit& visit) const;
 
-  [[nodiscard]] const View& on_device(const Portion& portion, std::size_t view) const;
+  [[nodiscard]] const View& on_device(const StagedSlice& slice, std::size_t view) const;
 
   State state_;
   std::vector<std::vector<View>> views_;
   std::vector<std::vector<std::byte>> memory_;
-  std::map<const Portion*, std::vector<std::vector<std::byte>>> staged_;
+  std::map<const StagedSlice*, std::vector<std::vector<std::byte>>> staged_;
   std::optional<Buffer> snapshot_;
   std::int64_t staged_bytes_ = 0;
   std::int64_t peak_staged_ = 0;

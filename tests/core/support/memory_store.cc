@@ -79,16 +79,17 @@ void MemoryStore::make_directory(const std::string& directory) {
 
 std::unique_ptr<FileWriter> MemoryStore::create(const std::string& name, const FilePlan& /*plan*/) {
   const std::scoped_lock lock(mutex_);
-  if (!directories_.contains(directory_of(name))) throw Error("no directory", Cause::NotFound);
+  if (!directories_.contains(directory_of(name)))
+    throw Error("no directory", ErrorCode::FileNotFound);
   const auto [entry, is_new] = files_.emplace(name, std::make_shared<File>());
-  if (!is_new) throw Error(name + " exists", Cause::AlreadyExists);
+  if (!is_new) throw Error(name + " exists", ErrorCode::AlreadyExists);
   return std::make_unique<Writer>(mutex_, entry->second);
 }
 
 std::unique_ptr<FileReader> MemoryStore::open(const std::string& name) {
   const std::scoped_lock lock(mutex_);
   const auto found = files_.find(name);
-  if (found == files_.end()) throw Error(name + " is missing", Cause::NotFound);
+  if (found == files_.end()) throw Error(name + " is missing", ErrorCode::FileNotFound);
   return std::make_unique<Reader>(mutex_, found->second);
 }
 

@@ -3,10 +3,10 @@
 #include <deque>
 #include <future>
 
-#include "engine/checkpoint.h"
-#include "engine/save.h"
-#include "format/torch_item.h"
-#include "group/thread_group.h"
+#include "communication/thread_group.h"
+#include "formats/torch/item_writer.h"
+#include "load/checkpoint.h"
+#include "save/save.h"
 
 namespace shardkeep::test {
 namespace {
@@ -172,10 +172,10 @@ void save_sample(Store& store, int ranks, int number) {
 }
 
 std::string read_everything(Session& session, Store& store, std::int64_t most_bytes) {
-  Checkpoint checkpoint(store, survey(session, store));
-  Verdict verdict;
+  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
+  MatchReport match_report;
   const std::vector<ResultNode> tree =
-      checkpoint.match(session, {}, {.per_rank = PerRankPolicy::All}, verdict);
+      checkpoint.match(session, {}, {.per_rank = PerRankPolicy::All}, match_report);
   ArrayReader reader(checkpoint, most_bytes);
   for (const ResultNode& result : tree) {
     if (result.node.array != kNone) reader.want(result.node.array);

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
-#include "group/session.h"
-#include "plan/state.h"
+#include "communication/session.h"
+#include "state/state.h"
 #include "store/store.h"
 
 namespace shardkeep::test {

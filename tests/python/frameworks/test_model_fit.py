@@ -9,10 +9,11 @@ import torch
 from torch.nn.utils import prune
 
 import shardkeep
-from shardkeep import CheckpointError, _model_trial
+from shardkeep import CheckpointError
+from shardkeep._tools import model_trial
 from support.tools import assert_same, require_package
 
-IN_NEW_PROCESS = _model_trial.try_in_new_process
+IN_NEW_PROCESS = model_trial.try_in_new_process
 SIZES = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -28,7 +29,7 @@ def _trial_in_this_process(monkeypatch):
     """To import transformers anew would take seconds for each export."""
     require_package("transformers")
     monkeypatch.setattr(
-        _model_trial, "try_in_new_process", lambda *given, timeout: _model_trial.try_here(*given)
+        model_trial, "try_in_new_process", lambda *given, timeout: model_trial.try_here(*given)
     )
 
 
@@ -96,7 +97,7 @@ def test_a_sound_model_is_exported_from_a_checkpoint_and_from_its_folder(hub, na
 
 
 def test_the_trial_runs_in_a_process_of_its_own(hub, monkeypatch):
-    monkeypatch.setattr(_model_trial, "try_in_new_process", IN_NEW_PROCESS)
+    monkeypatch.setattr(model_trial, "try_in_new_process", IN_NEW_PROCESS)
     model = hub.publish(make(LLAMA))
     hub.assert_refused(model, "'model.norm.weight'", exclude="model.model.norm")
     monkeypatch.setitem(sys.modules, "transformers", None)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from shardkeep import PerRank, Sharded
-from shardkeep._state.raw_arrays import numpy_dtype
+from shardkeep._tree.raw_arrays import numpy_dtype
 from support.scaled import Scaled
 
 RANKS = 8

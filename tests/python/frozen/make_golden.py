@@ -11,9 +11,9 @@ import golden_states as states
 import torch.distributed.checkpoint as stock
 
 import shardkeep
-from shardkeep._call import collective
-from shardkeep._saving import SaveOptions, Saving
-from shardkeep._state.tree import Rules, Tree
+from shardkeep._runtime.collective import collective
+from shardkeep._save.operation import SaveOperation, SaveOptions
+from shardkeep._tree.tree import Dialect, Tree
 from support.ranks import Ranks
 
 
@@ -27,7 +27,7 @@ def save_all(root):
     (root / "over-stock/.metadata").write_bytes(index)  # as a crash just after the commit leaves it
 
     with collective("save", root / "for-xla", None, 60, 1 << 20) as call:
-        Saving(call, Tree(states.plain(0), Rules.XLA), SaveOptions()).run()
+        SaveOperation(call, Tree(states.plain(0), Dialect.XLA), SaveOptions()).run()
 
     shardkeep.save("memory://uploaded", states.large())
     fsspec.filesystem("memory").get("/uploaded", str(root / "uploaded"), recursive=True)

@@ -78,7 +78,7 @@ def as_on_accelerators():
     """Stages CPU arrays as any others are. Yields the bytes of each copy from a device."""
     from unittest import mock
 
-    from shardkeep._adapters import jax as adapter
+    from shardkeep._adapters.jax import arrays as adapter
 
     copies, fetch = [], adapter.fetch
 

@@ -7,7 +7,7 @@ import pytest
 from jax_job import as_on_accelerators, assert_holds, like, on_mesh, ramp
 
 import shardkeep
-from shardkeep._adapters.jax_sums import sum_blocks
+from shardkeep._adapters.jax.block_sums import sum_blocks
 from support.block_sums import noise, sums_of
 
 

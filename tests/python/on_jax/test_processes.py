@@ -154,7 +154,9 @@ def test_messages_of_many_megabytes_pass_and_leave_no_keys_behind(two_by_four, p
     def save(rank):
         for _ in range(3):
             shardkeep.save(path, {str(rank) * 5_000_000: 1})
-        return shardkeep._jax_private.coordination_client().key_value_dir_get_bytes("shardkeep")
+        return shardkeep._adapters.jax.private.coordination_client().key_value_dir_get_bytes(
+            "shardkeep"
+        )
 
     assert sum(len(value) for _, value in two_by_four.run(save)[0]) < 10_000
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from shardkeep._paths import locate
+from shardkeep._runtime.paths import locate
 from shardkeep._storage import open_store
 from support.azure_server import Azure
 from support.servers import BUCKET, gcsfs_options

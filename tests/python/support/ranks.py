@@ -14,6 +14,8 @@ from datetime import timedelta
 
 import cloudpickle
 
+import shardkeep
+
 PATIENCE = 120
 
 
@@ -23,6 +25,8 @@ class Outcome:
     error: str | None = None
     error_type: str | None = None
     trace: str = ""
+    # The exception itself, if it is one of shardkeep's.
+    raised: shardkeep.CheckpointError | None = None
     warnings: list = field(default_factory=list)
 
 
@@ -39,6 +43,8 @@ def outcome_of(work, rank):
             outcome = Outcome(work(rank))
         except BaseException as error:
             outcome = Outcome(None, str(error), type(error).__name__, traceback.format_exc())
+            if isinstance(error, shardkeep.CheckpointError):
+                outcome.raised = error
     outcome.warnings = [str(w.message) for w in caught if "shardkeep" in str(w.message)]
     return outcome
 
@@ -109,10 +115,10 @@ class Ranks:
             assert not outcome.warnings, outcome.warnings
         return [outcome.value for outcome in outcomes]
 
-    def fail(self, size, work, *phrases, directories=None):
-        """Every rank must raise a CheckpointError that has all the phrases."""
+    def fail(self, size, work, *facts, directories=None, **expected):
+        """Every rank must fail alike. assert_failed() describes the arguments."""
         for outcome in self.attempt(size, work, directories):
-            assert_failed(outcome, *phrases)
+            assert_failed(outcome, *facts, **expected)
 
     def warn(self, size, work, *phrases):
         """Each rank's result. Every rank must get one warning, which has all the phrases."""
@@ -159,6 +165,11 @@ class Ranks:
         pipe.close()
 
 
-def assert_failed(outcome, *phrases):
-    assert outcome.error_type == "CheckpointError", outcome.trace or outcome
-    assert all(phrase in outcome.error for phrase in phrases), outcome.error
+def assert_failed(outcome, *facts, kind=shardkeep.CheckpointError, **attributes):
+    """The rank must have raised `kind`, with these values of its `key`, `rank` or `path`.
+
+    `facts` are what the message must name for its reader, such as a shape or an option.
+    """
+    assert isinstance(outcome.raised, kind), outcome.trace or outcome
+    assert {name: getattr(outcome.raised, name) for name in attributes} == attributes, outcome.error
+    assert all(fact in outcome.error for fact in facts), outcome.error

@@ -15,7 +15,7 @@ from support.tools import bits, ramp
 @pytest.mark.parametrize("spec", [None, ("x", None), (None, "y")])
 def test_each_device_sums_its_own_shard_exactly(ranks, dtype, spec):
     def work(rank):
-        from shardkeep._adapters import xla
+        from shardkeep._xla import arrays as xla
 
         # Without this bit there is no NaN, whose bits a transfer need not keep.
         raw = torch.from_numpy(noise(80_000) & 0xBF)

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "communication/group.h"
+
+namespace shardkeep {
+
+/// The ranks of another Group, with keys and a count of calls of their own. A call on it can run
+/// beside a call on that Group, or on another channel. The Group must outlive it.
+class Channel final : public Group {
+ public:
+  /// All ranks pass the same `name`, which no other channel has.
+  Channel(Group& group, const std::string& name) : group_(&group), prefix_(name + "/") {}
+
+  [[nodiscard]] int rank() const override { return group_->rank(); }
+  [[nodiscard]] int size() const override { return group_->size(); }
+
+  void set(const Entries& entries, const Poll& poll) override {
+    Entries prefixed = entries;
+    for (auto& [key, value] : prefixed) key.insert(0, prefix_);
+    group_->set(prefixed, poll);
+  }
+  Values get(const Keys& keys, const Poll& poll) override { return group_->get(own(keys), poll); }
+  void erase(const Keys& keys, const Poll& poll) override { group_->erase(own(keys), poll); }
+  std::string claim(const std::string& key, const std::string& value, const Poll& poll) override {
+    return group_->claim(prefix_ + key, value, poll);
+  }
+  std::unique_ptr<Link> connect(const std::string& name, std::chrono::microseconds timeout,
+                                const Poll& poll) override {
+    return group_->connect(prefix_ + name, timeout, poll);
+  }
+
+ private:
+  [[nodiscard]] Keys own(Keys keys) const {
+    for (std::string& key : keys) key.insert(0, prefix_);
+    return keys;
+  }
+
+  Group* group_;
+  std::string prefix_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,110 @@
+#include "directory/contents.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/contains.h"
+#include "base/limits.h"
+#include "formats/dcp/index_writer.h"
+#include "formats/model_folder.h"
+#include "formats/native/manifest_json.h"
+#include "formats/native/whole_files.h"
+
+namespace shardkeep {
+
+std::vector<int> elect_leaders(const std::vector<std::string>& identities) {
+  std::unordered_map<std::string, int> first_with;
+  std::vector<int> leaders;
+  for (const std::string& identity : identities) {
+    const auto rank = static_cast<int>(leaders.size());
+    leaders.push_back(identity.empty() ? rank : first_with.emplace(identity, rank).first->second);
+  }
+  return leaders;
+}
+
+Leadership Leadership::elect(Session& session, Store& store) {
+  std::vector<int> leaders;
+  Leadership own = session.gather_scatter(store.identity(), [&](const auto& identities) {
+    leaders = elect_leaders(identities);
+    const bool is_united = std::ranges::max(leaders) == 0;
+    std::vector<Leadership> all;
+    all.reserve(leaders.size());
+    for (const int leader : leaders) all.push_back({leader == std::ssize(all), is_united});
+    return all;
+  });
+  own.leaders = std::move(leaders);
+  return own;
+}
+
+std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
+                                                   const std::string& floor) {
+  for (const std::string& id : listing.manifest_ids) {
+    if (id <= floor) break;
+    auto text = read_manifest_file(store, id);
+    if (text && is_whole_manifest(*text)) return StoredManifest{id, std::move(*text)};
+  }
+  return std::nullopt;
+}
+
+Listing list_if_directory(Store& store) {
+  try {
+    return list_checkpoint(store);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::NotADirectory) throw;
+    return {};
+  }
+}
+
+bool is_replaced(Store& store, const std::string& id) {
+  const Listing listing = list_checkpoint(store);
+  return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);
+}
+
+std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
+                               const std::string& published) {
+  const auto is_unexplained = [&](const Listing& seen, const std::string& id) {
+    return id < newest.id && contains(seen.manifest_ids, id) && contains(seen.data_ids, id) &&
+           contains(seen.manifest_ids, newest.id) && !seen.is_under_way(newest.id);
+  };
+  for (const std::string& id : listing.manifest_ids) {
+    if (!is_unexplained(listing, id)) continue;
+    // The first release had no markers. But once it had returned, .metadata named its save.
+    if (id != published && !summarize_manifest(newest.text).marks_cleanup) continue;
+    // A listing is no snapshot, and may have missed a marker that was just being written.
+    if (is_unexplained(list_checkpoint(store), id)) return id;
+  }
+  return "";
+}
+
+DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
+  DcpIndexes indexes;
+  for (const std::string& name : listing.dcp_indexes) {
+    const std::string head = read_file(store, name, kDcpIndexHeadBytes).value_or("");
+    if (name == kDcpIndexName) indexes.owner = dcp_index_owner(head).value_or("");
+    if (!is_stock_dcp_index(head)) continue;
+    if (const auto index = read_stock_index_file(store, name)) {
+      indexes.stock.emplace_back(name, dcp_index_fingerprint(*index));
+    }
+  }
+  return indexes;
+}
+
+Predecessors Predecessors::in(Store& store) {
+  const Listing listing = list_checkpoint(store);
+  Predecessors found{listing.highest_id(), {}, {}};
+  const DcpIndexes indexes = DcpIndexes::read(store, listing);
+  for (const auto& [name, fingerprint] : indexes.stock) found.stock_indexes.push_back(fingerprint);
+  if (!found.stock_indexes.empty()) found.stock_data = listing.stock_data;
+  found.model_file = standard_model_file(listing.others);
+
+  Leftovers& leftovers = found.leftovers;
+  std::ranges::copy_if(listing.data_ids, std::back_inserter(leftovers.uncommitted),
+                       [&](const std::string& id) {
+                         return !contains(listing.manifest_ids, id) && id != indexes.owner;
+                       });
+  if (!listing.manifest_ids.empty()) leftovers.last_commit = listing.manifest_ids.front();
+  leftovers.is_cleanup_due = listing.is_under_way(leftovers.last_commit);
+  return found;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,181 @@
+#include <algorithm>
+
+#include "base/crc32.h"
+#include "base/error.h"
+#include "formats/native/json_lists.h"
+#include "formats/native/manifest_json.h"
+
+namespace shardkeep {
+namespace {
+
+using json_lists::encode_column;
+using json_lists::encode_runs;
+using json_lists::Json;
+
+constexpr std::size_t kSealBytes = 20;
+
+std::string seal_for(std::string_view body) {
+  return R"({"crc32":")" + to_hex(crc32(bytes_of(body)), 8) + R"(",)";
+}
+
+Json encode_ints(const std::vector<int>& numbers) {
+  return encode_column(numbers, std::identity{});
+}
+
+/// The distinct words of the items, and for each item the position of its own.
+Json encode_words(const auto& items, auto word_of) {
+  std::map<std::string_view, int> positions;
+  Json words = Json::array();
+  Json uses = encode_column(items, [&](const auto& item) {
+    const auto [entry, is_new] = positions.try_emplace(word_of(item), positions.size());
+    if (is_new) words.push_back(entry->first);
+    return entry->second;
+  });
+  return {{"words", std::move(words)}, {"uses", std::move(uses)}};
+}
+
+/// Groups that are each the one before, shifted by the same number, become one entry.
+Json encode_groups(const std::vector<Ranks>& groups) {
+  Json json = Json::array();
+  for (std::size_t first = 0, end = 0; first < groups.size(); first = end) {
+    const int shift = first + 1 < groups.size() ? groups[first + 1][0] - groups[first][0] : 0;
+    const auto is_shifted = [&](int before, int rank) { return rank == before + shift; };
+    end = first + 1;
+    while (end < groups.size() && std::ranges::equal(groups[end - 1], groups[end], is_shifted))
+      ++end;
+    if (end - first < 3) {
+      end = first + 1;
+      json.push_back(encode_ints(groups[first]));
+    } else {
+      json.push_back(
+          {{"first", encode_ints(groups[first])}, {"shift", shift}, {"count", end - first}});
+    }
+  }
+  return json;
+}
+
+Json encode_layouts(const std::vector<Layout>& layouts) {
+  Json all = Json::array();
+  for (const Layout& layout : layouts) {
+    Json& json = all.emplace_back();
+    json["shape"] = layout.shape;
+    json["holders"] = encode_ints(layout.holders);
+    if (!layout.pieces.is_grid()) {
+      Json& boxes = json["boxes"] = Json::array();
+      for (const Box& box : layout.pieces.boxes()) boxes.push_back({box.offsets, box.sizes});
+    } else if (layout.pieces.size() > 1) {
+      for (const Dims& starts : layout.pieces.cuts()) json["cuts"].push_back(encode_runs(starts));
+    }
+  }
+  return all;
+}
+
+Json encode_arrays(const std::vector<Array>& arrays) {
+  Json json;
+  json["dtype"] = encode_words(arrays, [](const Array& array) {
+    return array.is_value ? std::string_view("value") : array.dtype->name;
+  });
+  json["layout"] = encode_column(arrays, &Array::layout);
+  json["lane"] = encode_column(arrays, &Array::lane);
+  json["rotation_length"] =
+      encode_column(arrays, [](const Array& array) { return std::ssize(array.rotation); });
+  Dims rotations;
+  Json& opaque = json["opaque"] = Json::array();
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    rotations.insert(rotations.end(), arrays[i].rotation.begin(), arrays[i].rotation.end());
+    if (!arrays[i].opaque_bytes.empty()) opaque.push_back({i, encode_runs(arrays[i].opaque_bytes)});
+  }
+  json["rotations"] = encode_runs(rotations);
+  return json;
+}
+
+Json encode_files(const std::vector<DataFile>& files, std::int64_t lanes) {
+  Json json;
+  json["stream"] = encode_column(
+      files, [&](const DataFile& file) { return (file.stream.rank * lanes) + file.stream.lane; });
+  json["size"] = encode_column(files, &DataFile::size);
+  json["index_size"] =
+      encode_column(files, [](const DataFile& file) { return file.size - file.index_offset; });
+  json["index_crc"] = encode_column(files, &DataFile::index_crc);
+  return json;
+}
+
+Json encode_key(const Key& key) {
+  if (key.kind == Key::Kind::Text) return key.text;
+  if (key.kind == Key::Kind::Integer) return std::stoll(key.text);
+  return {{"text", key.text}, {"pickle", key.pickle}};
+}
+
+Json encode_nodes(const std::vector<Node>& nodes) {
+  Json json;
+  json["kind"] = encode_words(nodes, [](const Node& node) { return kind_name(node.kind); });
+  json["type"] = encode_words(nodes, [](const Node& node) { return std::string_view(node.type); });
+  if (std::ranges::any_of(nodes, [](const Node& node) { return !node.note.empty(); })) {
+    json["note"] =
+        encode_words(nodes, [](const Node& node) { return std::string_view(node.note); });
+  }
+  json["parent"] = encode_column(nodes, &Node::parent);
+  json["holders"] = encode_column(nodes, &Node::holders);
+  json["array"] = encode_column(nodes, &Node::array);
+  Json& keys = json["key"] = Json::array();
+  Json& names = json["dcp_names"] = Json::array();
+  for (int i = 0; i < std::ssize(nodes); ++i) {
+    const Node& node = nodes[i];
+    const bool has_key = node.parent != kNone && is_container(nodes[node.parent].kind);
+    keys.push_back(has_key ? encode_key(node.key) : Json());
+    const bool is_usual =
+        is_leaf(node.kind) ? node.dcp_name == dotted_name(nodes, i) : !node.dcp_name;
+    if (!is_usual) names.push_back({i, node.dcp_name ? Json(*node.dcp_name) : Json()});
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile>& files) {
+  Json json{{"format", kFormatVersion},
+            {"required_features", Json::array()},
+            {"id", manifest.id},
+            {"world_size", manifest.world_size},
+            {"lanes", manifest.lanes},
+            {"block_bytes", manifest.block_bytes},
+            {"flat_names", manifest.flat_names},
+            {"replaces", manifest.replaces},
+            {"marks_cleanup", true}};
+  if (manifest.is_converted) json["converted"] = true;
+  if (manifest.copies > 1) json["copies"] = manifest.copies;
+  if (const auto& label = manifest.label) {
+    json["step"] = label->step;
+    if (label->metric) json["metric"] = *label->metric;
+    if (label->ranking != Ranking::Unrecorded) json["best"] = ranking_name(label->ranking);
+    json["abandons"] = label->abandons_higher_steps;
+    if (!label->original_id.empty()) json["original_id"] = label->original_id;
+  }
+  if (const auto& meta = manifest.storage_meta) {
+    json["storage_meta"] = {{"checkpoint_id", meta->checkpoint_id},
+                            {"is_path", meta->is_path},
+                            {"save_id", meta->save_id},
+                            {"modules", meta->modules}};
+  }
+  json["groups"] = encode_groups(manifest.holder_sets);
+  json["layouts"] = encode_layouts(manifest.layouts);
+  json["arrays"] = encode_arrays(manifest.arrays);
+  json["files"] = encode_files(files, manifest.lanes);
+  json["nodes"] = encode_nodes(manifest.nodes);
+  const std::string body = json.dump().substr(1) + "\n";  // the seal opens the object
+  if (std::ssize(body) > limits::kManifestBytes - std::int64_t{kSealBytes}) {
+    fail("the state has too many entries: its manifest would pass ", limits::kManifestBytes,
+         " bytes; put large collections of small values in arrays");
+  }
+  return seal_for(body) + body;
+}
+
+std::string_view ranking_name(Ranking ranking) {
+  return kRankingNames.at(static_cast<std::size_t>(ranking) - 1);
+}
+
+bool is_whole_manifest(std::string_view text) {
+  return text.size() > kSealBytes && text.starts_with(seal_for(text.substr(kSealBytes)));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,221 @@
+#include "formats/torch/torch_tree.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/budget.h"
+#include "base/bytes.h"
+#include "formats/torch/pickle_excerpt.h"
+#include "formats/torch/torch_tensor.h"
+#include "manifest/tree_budget.h"
+
+namespace shardkeep {
+namespace {
+
+using Kind = PickleObject::Kind;
+
+bool is_plain_mapping(const PickleObject& object) {
+  return object.kind == Kind::Dict || object.is_call_of("collections", "OrderedDict");
+}
+
+bool may_be_entered(const PickleObject& object) {
+  return is_plain_mapping(object) || !object.pairs.empty() || object.kind == Kind::List ||
+         object.kind == Kind::Tuple;
+}
+
+std::string class_name(const PickleObject& mapping) {
+  if (mapping.kind == Kind::Dict) return "";
+  std::string name = concat(mapping.callable->source, ".", mapping.callable->text);
+  if (mapping.is_call_of("collections", "defaultdict") && !mapping.arguments->items.empty()) {
+    name += concat("[", mapping.argument(0).text, "]");
+  }
+  return name;
+}
+
+/// Python's str() of the usual keys.
+std::string key_text(const PickleObject& key, bool is_nested) {
+  if (key.kind == Kind::None) return "None";
+  if (key.kind == Kind::Bool) return key.number == 0 ? "False" : "True";
+  if (key.kind == Kind::Integer) return std::to_string(key.number);
+  if (key.kind == Kind::Text) return in_quotes(key.string());
+  if (key.kind != Kind::Tuple || is_nested) return "?";
+  std::string text;
+  for (const PickleObject* item : key.items) {
+    text += (text.empty() ? "" : ", ") + key_text(*item, true);
+    require_within(std::ssize(text), limits::kNameBytes, "bytes in the names of all entries");
+  }
+  return concat("(", text, key.items.size() == 1 ? ",)" : ")");
+}
+
+class TreeReader {
+ public:
+  TreeReader(ManifestBuilder& builder, int protocol, int file,
+             const std::map<std::string, Extent>& storages)
+      : builder_(&builder), protocol_(protocol), file_(file), storages_(&storages) {}
+
+  void add(const PickleObject& object, int parent, const Key& key, int depth) {
+    const bool is_entered = enters(object, depth);
+    const bool is_sequence =
+        is_entered && (object.kind == Kind::List || object.kind == Kind::Tuple);
+    const bool is_mapping = is_entered && !is_sequence;
+    Node node;
+    if (is_mapping) {
+      node.type = class_name(object);
+    } else if (is_sequence) {
+      node.kind = object.kind == Kind::List ? NodeKind::List : NodeKind::Tuple;
+    } else {
+      node = builder_->leaf(array_for(object, key));
+    }
+    node.parent = parent;
+    node.key = key;
+    const int number = place(std::move(node));
+    if (!is_entered) return;
+    is_open_[&object] = true;
+    for (const auto& [name, value] : pairs_of(object))
+      add(*value, number, key_of(*name), depth + 1);
+    for (std::int64_t i = 0; is_sequence && i < std::ssize(object.items); ++i) {
+      add(*object.items[i], number, Key::of(i), depth + 1);
+    }
+    is_open_[&object] = false;
+  }
+
+ private:
+  /// Python 2 gave an OrderedDict its items as a list of pairs.
+  std::vector<PickleObject::Pair> pairs_of(const PickleObject& object) {
+    std::vector<PickleObject::Pair> pairs = object.pairs;
+    if (object.is_call_of("collections", "OrderedDict") && !object.arguments->items.empty()) {
+      copies_.spend(std::ssize(object.argument(0).items));
+      for (const PickleObject* pair : object.argument(0).items) {
+        if (pair->items.size() == 2) pairs.emplace_back(pair->items[0], pair->items[1]);
+      }
+    }
+    return pairs;
+  }
+
+  /// What is not entered is one value, which serves for any object.
+  bool enters(const PickleObject& object, int depth) {
+    const auto seen = is_open_.find(&object);
+    const bool leads_back = seen != is_open_.end() && seen->second;
+    if (!may_be_entered(object) || leads_back || depth + 1 >= limits::kNesting) return false;
+    if (const std::int64_t entries = entries_to_tensors(object, depth); entries > 0) {
+      require_few_entries(entries);
+      return true;
+    }
+    if (object.kind == Kind::List) {  // such as an optimizer's groups
+      const auto is_dict = [](const PickleObject* item) { return item->kind == Kind::Dict; };
+      return seen == is_open_.end() && object.items.size() <= limits::kPlainKeys &&
+             std::ranges::any_of(object.items, is_dict);
+    }
+    if (!is_plain_mapping(object)) return false;
+    // Only so that its keys can be chosen one by one.
+    const auto is_simple = [](const PickleObject* key) {
+      return key->kind == Kind::Text || key->kind == Kind::Integer;
+    };
+    return depth == 0 || object.pairs.empty() ||
+           (seen == is_open_.end() && object.pairs.size() <= limits::kPlainKeys &&
+            std::ranges::all_of(object.pairs, is_simple, &PickleObject::Pair::first));
+  }
+
+  int place(Node node) {
+    const std::vector<Node>& nodes = builder_->tree().nodes();
+    if (node.parent == kNone && !nodes.empty()) {
+      if (node.kind == NodeKind::Mapping && nodes.front().kind == NodeKind::Mapping) return 0;
+      fail("it is one of several files, but not all of them hold a dict");
+    }
+    const std::string key = node.key.text;
+    const int number = builder_->tree().add(std::move(node));
+    if (number == kNone) fail("the key ", in_quotes(key), " is there twice");
+    return number;
+  }
+
+  /// 0 if it holds no tensor. Otherwise the entries that it takes to reach them all. What a pickle
+  /// shares counts each time, so a small one can have any number.
+  std::int64_t entries_to_tensors(const PickleObject& object, int depth) {
+    if (object.items.empty() && object.pairs.empty() && !is_plain_mapping(object)) {
+      return TorchTensor::of(object) ? 1 : 0;
+    }
+    // While an object is being looked through, a way back to it finds nothing.
+    if (const auto [known, is_new] = entries_.try_emplace(&object, 0); !is_new) {
+      return known->second;
+    }
+    if (depth >= limits::kNesting) return 0;
+    std::int64_t inner = 0;
+    for (const PickleObject* item : object.items) inner += entries_to_tensors(*item, depth + 1);
+    for (const auto& [key, value] : pairs_of(object))
+      inner += entries_to_tensors(*value, depth + 1);
+    if (inner == 0) return 0;
+    return entries_[&object] = 1 + (may_be_entered(object) ? std::min(inner, limits::kEntries) : 0);
+  }
+
+  [[nodiscard]] Key key_of(const PickleObject& key) const {
+    if (key.kind == Kind::Text) return Key::of(key.string());
+    if (key.kind == Kind::Integer) return Key::of(key.number);
+    Key pickled{Key::Kind::Pickled, key_text(key, false), ""};
+    for (const char byte : make_excerpt(key, protocol_).pickle) {
+      pickled.pickle += to_hex(static_cast<std::uint8_t>(byte), 2);
+    }
+    return pickled;
+  }
+
+  [[nodiscard]] const Extent& extent_of(const TorchStorage& storage) const {
+    const auto found = storages_->find(storage.key);
+    if (found == storages_->end() || found->second.bytes < storage.bytes) {
+      fail_damaged("it is damaged: a tensor's storage is missing or too short");
+    }
+    return found->second;
+  }
+
+  Placement pickled(const PickleObject& object) {
+    Excerpt excerpt = make_excerpt(object, protocol_);
+    copies_.spend(std::ssize(excerpt.pickle));
+    std::map<std::string, Extent> storages;
+    for (const PickleObject* id : excerpt.persistent_ids) {
+      const TorchStorage storage = TorchStorage::of(*id);
+      copies_.spend(std::ssize(storage.key));
+      storages.emplace(storage.key, extent_of(storage));
+    }
+    Placement placement{Placement::Form::Pickled, {file_}};
+    placement.pickle = std::move(excerpt.pickle);
+    placement.storages.assign(storages.begin(), storages.end());
+    return placement;
+  }
+
+  int array_for(const PickleObject& object, const Key& key) {
+    const auto tensor = TorchTensor::of(object);
+    if (!tensor) return builder_->add_value(pickled(object));
+    const Arrangement& elements = tensor->elements;
+    const auto add_tensor = [&](const Placement& placement) {
+      return builder_->add_tensor(key.text, *elements.dtype, tensor->shape,
+                                  {{Box::whole(tensor->shape), placement}});
+    };
+    if (!tensor->storage) return add_tensor(pickled(object));
+    const std::string identity =
+        concat(tensor->storage->key, " ", elements.dtype->name, " ", elements.start,
+               shape_text(tensor->shape), shape_text(elements.strides), elements.is_conjugated,
+               elements.is_negated);
+    const auto [tied, is_new] = tied_.try_emplace(identity, kNone);
+    if (is_new) {
+      tied->second = add_tensor({Placement::Form::Elements, extent_of(*tensor->storage), elements});
+    }
+    return tied->second;
+  }
+
+  ManifestBuilder* builder_;
+  int protocol_;
+  int file_;
+  const std::map<std::string, Extent>* storages_;
+  std::unordered_map<const PickleObject*, std::int64_t> entries_;
+  // All containers that have been entered, and whether they are yet to be left.
+  std::unordered_map<const PickleObject*, bool> is_open_;
+  std::unordered_map<std::string, int> tied_;
+  Budget copies_{limits::kValueBytes, "bytes in all values of a torch.save file"};
+};
+
+}  // namespace
+
+void add_torch_tree(ManifestBuilder& builder, const Pickle& pickle, int file,
+                    const std::map<std::string, Extent>& storages) {
+  TreeReader(builder, pickle.protocol(), file, storages).add(pickle.root(), kNone, {}, 0);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,52 @@
+// Which version a load takes of state that differed between the ranks that saved it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "manifest/manifest.h"
+
+namespace shardkeep {
+
+/// Whose version the caller wants wherever a rank has none of its own: a rank of the job that
+/// saved, or kLowestRank. Nothing if the caller has not said.
+using FromRank = std::optional<int>;
+inline constexpr int kLowestRank = -1;
+
+/// The versions of one node of the kind Differs. Its arguments must outlive it.
+class Versions {
+ public:
+  Versions(const Manifest& manifest, const TreeIndex& tree, int node)
+      : manifest_(&manifest), tree_(&tree), node_(node) {}
+
+  /// The one that `rank` saved. kNone if it saved none, or several because its devices differed.
+  [[nodiscard]] int saved_by(int rank) const;
+
+  /// Whether a version is above limits::kSmallBytes, so that no load takes another rank's unasked.
+  [[nodiscard]] bool are_large() const;
+
+  /// The one for a rank that has none of its own. kNone if the caller has to choose, and has not.
+  [[nodiscard]] int substitute(const FromRank& choice) const;
+
+  /// The error for a substitute() that is kNone.
+  [[nodiscard]] std::string explain_choice(const FromRank& choice) const;
+
+ private:
+  [[nodiscard]] std::int64_t bytes_below(int node) const;
+
+  const Manifest* manifest_;
+  const TreeIndex* tree_;
+  int node_;
+};
+
+/// For messages: "2 versions (ranks 0, 1 | rank 2)".
+std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions);
+
+/// For a load that takes the lowest rank's version of these keys unasked.
+std::string lowest_rank_warning(const Manifest& manifest, const std::vector<std::string>& keys);
+
+/// Whether `boxes` are just the parts of a stored tensor that `rank` held.
+bool are_boxes_held(const Manifest& manifest, int array, int rank, std::vector<Box> boxes);
+
+}  // namespace shardkeep

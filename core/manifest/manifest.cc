@@ -1,0 +1,67 @@
+#include "manifest/manifest.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "manifest/file_names.h"
+
+namespace shardkeep {
+
+int Manifest::file_of(PieceId id) const {
+  if (format != Format::Native) return arrays[id.array].placements[id.piece].extent.file;
+  const Stream stream = stream_of(id);
+  const auto found = std::ranges::lower_bound(files, stream, {}, &DataFile::stream);
+  if (found == files.end() || found->stream != stream) {
+    fail_damaged("the manifest lists no file for ", array_names()[id.array]);
+  }
+  return static_cast<int>(found - files.begin());
+}
+
+std::string Manifest::file_name(int file) const {
+  return format == Format::Native ? data_file_name(id, file) : files[file].name;
+}
+
+bool Manifest::is_held_by(int node, int rank) const {
+  return std::ranges::binary_search(holder_sets[nodes[node].holders], rank);
+}
+
+int Manifest::version_of(const std::vector<int>& versions, int rank) const {
+  const auto found =
+      std::ranges::find_if(versions, [&](int version) { return is_held_by(version, rank); });
+  return found == versions.end() ? kNone : *found;
+}
+
+std::vector<std::string> Manifest::array_names() const {
+  std::vector<std::string> names(arrays.size());
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    const int array = nodes[node].array;
+    if (array != kNone && names[array].empty()) names[array] = in_quotes(dotted_name(nodes, node));
+  }
+  return names;
+}
+
+std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) const {
+  const std::vector<std::string> all = array_names();
+  std::vector<std::string> names;
+  // Of millions of pieces, most are ruled out more cheaply by their writer.
+  std::vector<bool> is_writer(world_size);
+  for (const int file : numbers) {
+    if (format == Format::Native) is_writer[files[file].stream.rank] = true;
+  }
+  for_each_piece([&](PieceId piece) {
+    if (format == Format::Native && !is_writer[stream_of(piece).rank]) return;
+    if (numbers.contains(file_of(piece)) && (names.empty() || names.back() != all[piece.array])) {
+      names.push_back(all[piece.array]);
+    }
+  });
+  return names;
+}
+
+void Manifest::require_known_dtype(int array) const {
+  if (arrays[array].unknown_dtype.empty()) return;
+  fail(array_names()[array], " has the dtype ", arrays[array].unknown_dtype,
+       ", which this shardkeep ",
+       "does not know; the other keys can be read, so leave it out, or upgrade shardkeep");
+}
+
+}  // namespace shardkeep

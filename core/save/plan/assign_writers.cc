@@ -1,0 +1,163 @@
+#include "save/plan/assign_writers.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+namespace shardkeep {
+namespace {
+
+/// Pieces [first, end) of an array, whose writers one number decides.
+struct Choice {
+  bool is_free;
+  std::int64_t bytes;
+  PieceId largest;
+  int first;
+  int end;
+};
+
+class Balancer {
+ public:
+  Balancer(Manifest& manifest, const std::vector<int>& host_of)
+      : manifest_(&manifest),
+        host_of_(&host_of),
+        rank_load_(manifest.world_size),
+        host_load_(manifest.world_size) {
+    for (const Layout& layout : manifest.layouts) {
+      Dims& elements = elements_.emplace_back(layout.pieces.size());
+      for (int i = 0; i < layout.pieces.size(); ++i) elements[i] = layout.pieces.elements(i);
+    }
+  }
+
+  /// Returns the most bytes that any rank writes.
+  std::int64_t choose_rotations() {
+    for (const Choice& choice : list_choices()) {
+      const auto count = static_cast<int>(manifest_->holders_of(choice.largest).size());
+      manifest_->arrays[choice.largest.array].rotation[choice.first] =
+          (choose_holder(choice) + count - (choice.largest.piece % count)) % count;
+      for (PieceId id{choice.largest.array, choice.first}; id.piece < choice.end; ++id.piece) {
+        const int writer = manifest_->stream_of(id).rank;
+        const std::int64_t bytes = bytes_of(id);
+        rank_load_[writer] += bytes;
+        host_load_[(*host_of_)[writer]] += bytes;
+      }
+    }
+    return std::ranges::max(rank_load_);
+  }
+
+  void choose_lanes() {
+    const int lanes = manifest_->lanes;
+    Dims load = lanes == 1 ? rank_load_ : fill_lanes();
+    for (int stream = 0; stream < std::ssize(load); ++stream) {
+      if (load[stream] > 0) manifest_->files.push_back({{stream / lanes, stream % lanes}});
+    }
+  }
+
+ private:
+  /// The small tensors that one holder of a large group has taken in a row.
+  struct Bundle {
+    int holder = 0;
+    std::int64_t bytes = 0;
+  };
+
+  [[nodiscard]] std::int64_t bytes_of(PieceId id) const {
+    const Array& array = manifest_->arrays[id.array];
+    const std::int64_t opaque = manifest_->opaque_bytes(id);
+    return opaque > 0 ? opaque : elements_[array.layout][id.piece] * array.dtype->size;
+  }
+
+  [[nodiscard]] Choice choice_of(int array, int first, int end) const {
+    Choice choice{false, 0, {array, first}, first, end};
+    for (PieceId id{array, first}; id.piece < end; ++id.piece) {
+      if (const std::int64_t bytes = bytes_of(id); bytes > choice.bytes) {
+        choice.bytes = bytes;
+        choice.largest = id;
+      }
+    }
+    choice.is_free = manifest_->holders_of(choice.largest).size() > 1;
+    return choice;
+  }
+
+  std::vector<Choice> list_choices() {
+    std::vector<Choice> choices;
+    for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
+      const std::vector<int>& holders = manifest_->layout_of(array).holders;
+      const auto pieces = static_cast<int>(holders.size());
+      if (pieces == 0) continue;
+      // A sharded tensor has pieces in proportion to the ranks, and one rotation keeps the manifest
+      // small. A replicated one has few, and can afford a rotation for each.
+      if (manifest_->holder_sets[holders[0]].size() == 1 ||
+          std::ranges::adjacent_find(holders, std::not_equal_to{}) != holders.end()) {
+        choices.push_back(choice_of(array, 0, pieces));
+        continue;
+      }
+      manifest_->arrays[array].rotation.assign(pieces, 0);
+      for (int i = 0; i < pieces; ++i) choices.push_back(choice_of(array, i, i + 1));
+    }
+    std::ranges::sort(choices, {}, [](const Choice& choice) {
+      return std::tuple(choice.is_free, -choice.bytes, choice.largest);
+    });
+    return choices;
+  }
+
+  /// A position among the holders of the largest piece.
+  int choose_holder(const Choice& choice) {
+    const Ranks& holders = manifest_->holders_of(choice.largest);
+    const auto idlest = [&] {
+      const auto found = std::ranges::min_element(holders, {}, [&](int rank) {
+        return std::pair(host_load_[(*host_of_)[rank]], rank_load_[rank]);
+      });
+      return static_cast<int>(found - holders.begin());
+    };
+    if (holders.size() <= limits::kFewHolders || choice.bytes > limits::kSmallBytes)
+      return idlest();
+    Bundle& bundle = bundles_[&holders];
+    if (bundle.bytes == 0 || bundle.bytes >= limits::kBytesPerExtraFile) bundle = {idlest(), 0};
+    bundle.bytes += choice.bytes;
+    return bundle.holder;
+  }
+
+  /// Returns the bytes of each lane of each rank in turn.
+  Dims fill_lanes() {
+    std::vector<std::pair<std::int64_t, int>> largest_first;
+    for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
+      if (manifest_->layout_of(array).pieces.empty()) continue;
+      largest_first.emplace_back(-bytes_of({array, 0}), array);
+    }
+    std::ranges::sort(largest_first);
+    const std::int64_t lanes = manifest_->lanes;
+    Dims load(manifest_->world_size * lanes);
+    for (const auto& [negated_bytes, array] : largest_first) {
+      const auto first = load.begin() + (manifest_->stream_of({array, 0}).rank * lanes);
+      manifest_->arrays[array].lane =
+          static_cast<int>(std::min_element(first, first + lanes) - first);
+      const int pieces = manifest_->layout_of(array).pieces.size();
+      for (PieceId id{array, 0}; id.piece < pieces; ++id.piece) {
+        const Stream stream = manifest_->stream_of(id);
+        load[(stream.rank * lanes) + stream.lane] += bytes_of(id);
+      }
+    }
+    return load;
+  }
+
+  Manifest* manifest_;
+  const std::vector<int>* host_of_;
+  std::vector<Dims> elements_;  // by layout and piece
+  Dims rank_load_;
+  Dims host_load_;
+  std::map<const Ranks*, Bundle> bundles_;
+};
+
+}  // namespace
+
+void assign_writers(Manifest& manifest, const std::vector<int>& host_of,
+                    const BalanceOptions& options) {
+  Balancer balancer(manifest, host_of);
+  const std::int64_t most_bytes = balancer.choose_rotations();
+  manifest.lanes = static_cast<int>(
+      std::clamp<std::int64_t>(most_bytes / options.bytes_per_lane, 1, options.max_lanes));
+  balancer.choose_lanes();
+}
+
+}  // namespace shardkeep

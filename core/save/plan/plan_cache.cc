@@ -1,0 +1,70 @@
+#include "save/plan/plan_cache.h"
+
+#include <map>
+
+#include "base/wire.h"
+
+namespace shardkeep {
+
+std::string cache_key_of(const GatheredState& gathered) {
+  wire::Encoder cache_key;
+  cache_key.put(gathered.cuts);
+  cache_key.put(gathered.cuts_of);
+  for (const GatheredState::Section& section : gathered.sections) {
+    cache_key.put(section.outline);
+    cache_key.put(section.ranks);
+    cache_key.put(section.contents);
+  }
+  std::map<Fingerprint, std::size_t> labels;
+  for (const SectionHashes& one : gathered.contents) {
+    cache_key.put(one.opaque_bytes);
+    for (const BoxFingerprints& prints : one.fingerprints) {
+      const bool is_compared = gathered.cuts_of.size() > 1 || prints.size() > 1;
+      cache_key.put(prints.size());
+      for (const auto& [box, print] : prints) {
+        cache_key.put(box);
+        cache_key.put(is_compared ? labels.try_emplace(print, labels.size()).first->second : 0);
+        // Replicas of a tensor subclass are pickles, whose sizes are part of the plan.
+        if (prints.size() > 1) cache_key.put(print.bytes);
+      }
+    }
+  }
+  return cache_key.take();
+}
+
+Dims value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered) {
+  Dims sizes;
+  for (const auto& [contents, array] : sources) {
+    sizes.push_back(gathered.contents.at(contents).fingerprints.at(array).at(0).second.bytes);
+  }
+  return sizes;
+}
+
+void resize_values(Manifest& manifest, const Dims& sizes) {
+  std::map<Layout, int> added;
+  std::size_t next = 0;
+  for (Array& array : manifest.arrays) {
+    if (!array.is_value) continue;
+    const Dims shape{sizes.at(next++)};
+    if (manifest.layouts[array.layout].shape == shape) continue;
+    const auto [entry, is_new] =
+        added.try_emplace(Layout::whole(shape, manifest.layouts[array.layout].holders.front()),
+                          manifest.layouts.size());
+    if (is_new) manifest.layouts.push_back(entry->first);
+    array.layout = entry->second;
+  }
+}
+
+PlanCache::Plans PlanCache::all() {
+  const std::scoped_lock lock(mutex_);
+  return plans_;
+}
+
+void PlanCache::use(const std::shared_ptr<const CachedPlan>& plan) {
+  const std::scoped_lock lock(mutex_);
+  std::erase(plans_, plan);
+  plans_.insert(plans_.begin(), plan);
+  if (plans_.size() > limits::kCachedPlans) plans_.pop_back();
+}
+
+}  // namespace shardkeep

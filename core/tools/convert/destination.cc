@@ -1,0 +1,239 @@
+#include "tools/convert/destination.h"
+
+#include <algorithm>
+
+#include "base/contains.h"
+#include "directory/contents.h"
+#include "formats/file_kind.h"
+#include "formats/model_folder.h"
+#include "formats/native/manifest_json.h"
+#include "store/subdirectory.h"
+#include "tools/keys.h"
+#include "tools/verify.h"
+#include "transfer/file_identity.h"
+
+namespace shardkeep {
+namespace {
+
+using Names = std::vector<std::string>;
+
+[[noreturn]] void fail_for_source(const std::string& path) {
+  fail(path, " is a file of a checkpoint that is being read; choose another path");
+}
+
+void require_force(const Export& job, const std::string& what) {
+  if (job.options->overwrites) return;
+  throw Error(what +
+                  " is there already; choose another path, or pass --force (in Python, "
+                  "force=True) to replace an earlier output of convert",
+              ErrorCode::AlreadyExists);
+}
+
+/// Whether `directory` is the one in which `source` has the file `name`. No comparison of paths can
+/// tell, with mounts and URLs, so it writes a file on one side and looks for it on the other.
+bool is_same_directory(const Export& job, Store& directory, Store& source,
+                       const std::string& name) {
+  const std::string probe = unpublished_name(job.context->session->clock());
+  write_file(directory, probe, bytes_of("?"));
+  const std::string beside = name.empty() ? "../" : name.substr(0, name.rfind('/') + 1);
+  bool is_same = true;  // unless it is known not to be
+  succeeds([&] { is_same = open_if_present(source, beside + probe) != nullptr; });
+  directory.remove(probe);
+  return is_same;
+}
+
+/// Throws if one of these files in `directory` is a file of the source.
+void require_no_source(const Export& job, Store& directory, const Names& names) {
+  const Manifest& manifest = job.source->manifest();
+  if (manifest.format != Format::Safetensors && manifest.format != Format::TorchSave) return;
+  for (const std::string& name : names) {
+    const std::int64_t size = directory.open(name)->size();
+    const std::size_t slash = name.rfind('/');
+    Subdirectory folder(directory, slash == std::string::npos ? "" : name.substr(0, slash));
+    for (int file = 0; file < std::ssize(manifest.files); ++file) {
+      const std::string own = manifest.file_name(file);
+      for (Store* part : job.source->store().parts()) {
+        const auto opened = open_if_present(*part, own);
+        if (!opened || opened->size() != size ||
+            sample_file(*part, own) != sample_file(directory, name))
+          continue;
+        // The same bytes, as far as a sample shows. Where a link leads is not known.
+        if (part->is_link(own) || is_same_directory(job, folder, *part, own)) {
+          fail_for_source(directory.path_of(name));
+        }
+      }
+    }
+  }
+}
+
+bool holds_checkpoint(const Listing& listing) {
+  return !listing.highest_id().empty() || !listing.dcp_indexes.empty() ||
+         !listing.stock_data.empty();
+}
+
+/// Whether a file of the checkpoint `id` has other bytes than its save wrote, or is now a link.
+bool has_been_changed(const Export& job, Store& directory, const std::string& id) {
+  ToolContext context = *job.context;
+  context.prefer = Prefer::Checkpoint;
+  Names files{manifest_name(id), kDcpIndexName, data_directory(id)};
+  const Verification found =
+      verify_one(context, {&directory}, /*requires_finite=*/false, /*may_be_partial=*/false, files);
+  const auto is_link = [&](const std::string& name) { return directory.is_link(name); };
+  const auto is_damage = [](const Verification::Problem& problem) {
+    return problem.kind == Verification::Problem::Kind::Damaged;
+  };
+  return std::ranges::any_of(files, is_link) || std::ranges::any_of(found.problems, is_damage);
+}
+
+/// The mode of a source's file, without the read bits of those who cannot reach it. Directories
+/// that hold the `destination` too do not count, as they guard both alike.
+int reachable_mode(Store& source, const std::string& file, const std::string& destination) {
+  int mode = source.mode(file).value_or(FileMode{}.source);
+  const auto pass_through = [&](const std::string& directory) {
+    const int search_bits = source.mode(directory).value_or(FileMode{}.source) & 0111;
+    mode &= search_bits << 2;
+  };
+  const std::size_t slash = file.rfind('/');
+  if (slash != std::string::npos && !file.starts_with("../"))
+    pass_through(file.substr(0, slash + 1));
+  std::string path = source.path_of("");
+  std::string up;
+  for (; path.starts_with('/') && !(destination + "/").starts_with(path + "/"); up += "../") {
+    const bool is_file = up.empty() && (file.empty() || file.starts_with("../"));
+    if (!is_file) pass_through(up);
+    path.erase(path.rfind('/'));
+  }
+  return mode;
+}
+
+}  // namespace
+
+void fail_for_strangers_file(const std::string& path) {
+  throw Error(
+      path +
+          " is there already, and convert replaces only what it has written itself, in "
+          "the same format, with no byte changed since; choose another path, or move that away",
+      ErrorCode::AlreadyExists);
+}
+
+Listing list_destination(Store& directory) {
+  try {
+    return list_checkpoint(directory);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::NotADirectory) throw;
+    fail(directory.path_of(""),
+         " is a file, or runs through one, but this format is a directory; choose another path");
+  }
+}
+
+Names check_file_destination(const Export& job, Store& parent, const std::string& name) {
+  const Names names = parent.list("").value_or(Names{});
+  if (Listing::of(Names{name}).others.empty()) {
+    fail(name, " is the name of one of a checkpoint's own files; choose another path");
+  }
+  const bool is_second_model =
+      (contains(kStandardModelFiles, name) && holds_checkpoint(Listing::of(names))) ||
+      (name == kSafetensorsName && contains(names, kSafetensorsIndexName) &&
+       !contains(names, name));
+  if (is_second_model) {
+    fail(parent.path_of(""), " holds a checkpoint, and with ", name, " beside it a load could not ",
+         "tell which is meant; choose another path");
+  }
+  if (!contains(names, name)) return {};
+  if (!parent.is_link(name)) require_no_source(job, parent, {name});
+  require_force(job, parent.path_of(name));
+  const bool is_empty = !parent.is_link(name) && parent.open(name)->size() == 0;
+  const bool is_own = job.options->target == Target::Torch ? has_torch_stamp(parent, name)
+                                                           : has_safetensors_stamp(parent, name);
+  if (!is_own && !is_empty) fail_for_strangers_file(parent.path_of(name));
+  return {name};
+}
+
+const char* folder_kind(const Export& job) {
+  return job.options->target == Target::HuggingFace ? "hf" : "safetensors";
+}
+
+EarlierFolder check_folder_destination(const Export& job, Store& directory) {
+  const Listing listing = list_destination(directory);
+  if (holds_checkpoint(listing) || std::ranges::any_of(listing.others, [](const std::string& name) {
+        return name.starts_with("step-") && is_step_name(name);
+      })) {
+    fail(directory.path_of(""), " holds a checkpoint of another format, and a load could not tell ",
+         "which is meant; choose another path");
+  }
+  const FolderRecord record = read_folder_record(directory).value_or(FolderRecord{});
+  EarlierFolder earlier;
+  for (const std::string& name : listing.others) {
+    if (!is_model_file(name)) continue;
+    if (!record.files.contains(name) || record.kind != folder_kind(job))
+      fail_for_strangers_file(directory.path_of(name));
+    if (name != kSafetensorsIndexName) earlier.weights.push_back(name);
+  }
+  if (record.files.empty()) return earlier;
+  Names present;
+  for (const auto& [name, entry] : record.files) {
+    if (!leads_through_link(directory, name) && open_if_present(directory, name))
+      present.push_back(name);
+  }
+  require_no_source(job, directory, present);
+  require_force(job, "a model in " + directory.path_of(""));
+  for (const auto& [name, entry] : record.files) {
+    const bool is_unchanged = matches_record(directory, name, entry);
+    if (!contains(earlier.weights, name)) {
+      if (is_unchanged) earlier.files.emplace(name, entry);
+    } else if (!is_unchanged) {
+      fail_for_strangers_file(directory.path_of(name));
+    }
+  }
+  return earlier;
+}
+
+std::string check_checkpoint_destination(const Export& job, Store& directory) {
+  const Listing listing = list_destination(directory);
+  const auto other = std::ranges::find_if(listing.others, [](const std::string& name) {
+    return name.ends_with(".safetensors") || name.starts_with("pytorch_model") ||
+           is_step_name(name);
+  });
+  if (other != listing.others.end()) {
+    fail(directory.path_of(*other),
+         " is another checkpoint, which this one would hide; choose another path");
+  }
+  if (!holds_checkpoint(listing)) return "";
+  // No two saves have one id, so this is the source, or a plain copy that cannot be told from it.
+  const std::string& source = job.source->manifest().id;
+  if (contains(listing.manifest_ids, source) || contains(listing.data_ids, source)) {
+    fail("the destination is one of the sources; choose another path");
+  }
+  const StoredManifest earlier =
+      find_newest_manifest(directory, listing).value_or(StoredManifest{});
+  const auto is_other = [&](const std::string& id) { return id != earlier.id; };
+  const bool is_own = !earlier.id.empty() && summarize_manifest(earlier.text).is_converted;
+  if (!listing.stock_data.empty() || (!is_own && !listing.manifest_ids.empty()) ||
+      (!listing.dcp_indexes.empty() && DcpIndexes::read(directory, listing).owner != earlier.id) ||
+      (earlier.id.empty() && !listing.dcp_indexes.empty())) {
+    fail_for_strangers_file("a checkpoint in " + directory.path_of(""));
+  }
+  if (std::ranges::any_of(listing.manifest_ids, is_other) ||
+      std::ranges::any_of(listing.data_ids, is_other)) {
+    fail(directory.path_of(""),
+         " holds files of an interrupted save; choose another path, or remove ",
+         "them with `shardkeep gc`");
+  }
+  if (earlier.id.empty()) return "";
+  require_force(job, "a checkpoint in " + directory.path_of(""));
+  if (has_been_changed(job, directory, earlier.id))
+    fail_for_strangers_file("a checkpoint in " + directory.path_of(""));
+  return manifest_name(earlier.id);
+}
+
+FileMode mode_for_tensors(const Export& job, Store& directory, const std::string& replaced) {
+  FileMode mode;
+  if (!replaced.empty()) mode.exact = directory.mode(replaced);
+  const Manifest& manifest = job.source->manifest();
+  for (Store* part : manifest.files.empty() ? Stores{} : job.source->store().parts()) {
+    mode.source &= reachable_mode(*part, manifest.file_name(0), directory.path_of(""));
+  }
+  return mode;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,236 @@
+#include "tools/convert/export_plan.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+#include "load/match/parameters.h"
+#include "load/match/pattern.h"
+#include "load/match/selection.h"
+#include "load/match/wrappers.h"
+#include "tools/keys.h"
+
+namespace shardkeep {
+namespace {
+
+std::string without_final_dot(std::string name) {
+  if (name.ends_with('.')) name.pop_back();
+  return name;
+}
+
+/// Drops the nodes that are left out, and all below them.
+std::vector<Node> pruned(const std::vector<Node>& nodes) {
+  std::vector<Node> kept;
+  std::vector<int> numbers(nodes.size(), kNone);
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    const Node& node = nodes[i];
+    if (i > 0 && (node.is_left_out || numbers[node.parent] == kNone)) continue;
+    numbers[i] = static_cast<int>(kept.size());
+    kept.push_back(node);
+    if (i > 0) kept.back().parent = numbers[node.parent];
+  }
+  return kept;
+}
+
+void exclude(std::vector<Node>& nodes, const std::vector<std::string>& patterns) {
+  const std::vector<std::string> names = entry_names(nodes);
+  for (const std::string& pattern : patterns) {
+    bool has_matched = false;
+    for (int i = 1; i < std::ssize(nodes); ++i) {
+      if (!matches(pattern, dotted_name(nodes, i))) continue;
+      has_matched = nodes[i].is_left_out = true;
+    }
+    if (!has_matched) fail_for_key("the exclusion", pattern, names);
+  }
+  nodes = pruned(nodes);
+  if (std::ranges::all_of(nodes, is_container, &Node::kind))
+    fail("the exclusions leave nothing to write");
+}
+
+void require_subtree(const char* option, const std::string& subtree,
+                     const std::vector<Node>& nodes) {
+  const std::vector<std::string> names = entry_names(nodes);
+  const auto is_within = [&](const std::string& name) {
+    return name == subtree || name.starts_with(subtree + ".");
+  };
+  if (!subtree.empty() && std::ranges::none_of(names, is_within))
+    fail_for_key(option, subtree, names);
+}
+
+void take_subtree(std::vector<Node>& nodes, const std::string& prefix) {
+  require_subtree("the prefix", prefix, nodes);
+  if (std::ranges::count(entry_names(nodes), prefix) > 0) {
+    fail("the prefix ", in_quotes(prefix),
+         " is a single entry, which would be left without a name; pass the subtree that holds it");
+  }
+  nodes = pruned(apply_selection(nodes, {{{prefix}}, {{prefix, ""}}}));
+}
+
+/// For each node, the optimizer that it lies in, or kNone.
+std::vector<int> find_optimizers(const std::vector<Node>& nodes) {
+  std::vector<int> optimizers(nodes.size(), kNone);
+  for (const Node& node : nodes) {
+    if (node.key.text == "param_groups") optimizers[node.parent] = node.parent;
+  }
+  for (std::size_t i = 1; i < nodes.size(); ++i) {
+    if (optimizers[i] == kNone) optimizers[i] = optimizers[nodes[i].parent];
+  }
+  return optimizers;
+}
+
+/// Moments keep the names that the optimizer's groups list. So each weight that `renamed` has under
+/// a new name notes its former one, by which a load finds its moments.
+void keep_moments_with_weights(const std::vector<Node>& before, std::vector<Node>& renamed) {
+  const std::vector<int> optimizers = find_optimizers(before);
+  if (std::ranges::count(optimizers, kNone) == std::ssize(optimizers)) return;
+  for (int i = 1; i < std::ssize(renamed); ++i) {
+    Node& node = renamed[i];
+    if (node.origin == kNone || is_container(node.kind)) continue;
+    const std::string former = dotted_name(before, node.origin);
+    const std::string name = dotted_name(renamed, i);
+    const int optimizer = optimizers[node.origin];
+    if (optimizer == kNone && node.note.empty() && name != former) {
+      node.note = FormerName{former, before[node.origin].key.text}.to_note();
+    }
+    if (optimizer == kNone) continue;
+    const std::string within = former.substr(dotted_name(before, optimizer).size());
+    if (optimizer != 0 && within.starts_with(".state.") && !name.ends_with(within)) {
+      fail("the rename would part ", in_quotes(former), " from its parameter; rename only the ",
+           "weights, which their moments follow, or leave the optimizer out");
+    }
+  }
+}
+
+void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
+  const std::vector<std::string> names = entry_names(nodes);
+  const std::set<std::string> known(names.begin(), names.end());
+  for (auto& [from, to] : renames) {
+    from = without_final_dot(from);
+    to = without_final_dot(to);
+    if (!known.contains(from) && !Pattern::fitting(from, names))
+      require_subtree("the rename of", from, nodes);
+  }
+  const bool was_flat = std::ranges::all_of(
+      nodes, [](const Node& node) { return node.parent == kNone || is_leaf(node.kind); });
+  const std::vector<Node> before = std::exchange(nodes, apply_selection(nodes, {{}, renames}));
+  keep_moments_with_weights(before, nodes);
+  if (!was_flat) return;
+  // A model's state dict stays one.
+  std::vector<Node> flat{nodes.front()};
+  for (int i = 1; i < std::ssize(nodes); ++i) {
+    if (!is_leaf(nodes[i].kind)) continue;
+    Node& leaf = flat.emplace_back(nodes[i]);
+    if (std::exchange(leaf.parent, 0) != 0) leaf.key = Key::of(dotted_name(nodes, i));
+  }
+  nodes = std::move(flat);
+}
+
+void drop_wrappers(std::vector<Node>& nodes) {
+  const std::vector<std::string> names = entry_names(nodes);
+  const std::vector<std::string> bare = unwrap_model(names);
+  decltype(Selection::renames) renames;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (bare[i] != names[i]) renames.emplace_back(names[i], bare[i]);
+  }
+  if (!renames.empty()) rename(nodes, std::move(renames));
+}
+
+/// Puts one version in the place of each node that has several. Returns the names of those for
+/// which it took the lowest rank's unasked.
+std::vector<std::string> settle_versions(const Manifest& source, std::vector<Node>& nodes,
+                                         const FromRank& from_rank) {
+  Manifest view;  // the source, with the tree as it has been chosen
+  std::tie(view.arrays, view.layouts, view.holder_sets) =
+      std::tie(source.arrays, source.layouts, source.holder_sets);
+  view.nodes = std::exchange(nodes, {});
+  const TreeIndex tree(view.nodes);
+  std::vector<std::string> names;
+  const auto choose = [&](int number) {
+    const Versions versions(view, tree, number);
+    const bool is_declared = view.nodes[number].kind == NodeKind::PerRank;
+    const int chosen = versions.substitute(is_declared && !from_rank ? kLowestRank : from_rank);
+    if (chosen == kNone) fail(versions.explain_choice(from_rank), " (in the command, --from-rank)");
+    if (!from_rank && tree.children(number).size() > 1) {
+      names.push_back(in_quotes(dotted_name(view.nodes, number)));
+    }
+    return chosen;
+  };
+  const std::function<void(int, int)> add = [&](int number, int parent) {
+    const Key key = view.nodes[number].key;
+    while (has_versions(view.nodes[number].kind)) number = choose(number);
+    const Node& node = view.nodes[number];
+    const auto added = static_cast<int>(nodes.size());
+    const int array = is_leaf(node.kind) ? node.array : kNone;
+    nodes.push_back({parent, key, node.kind, node.type, array, kNone, {}, node.note});
+    for (const int child : tree.children(number)) add(child, added);
+  };
+  add(0, kNone);
+  return names;
+}
+
+}  // namespace
+
+ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) {
+  ExportPlan plan{manifest.nodes, {}, {}};
+  for (const auto& [alias, stored] : manifest.aliases) {
+    const auto original = std::ranges::find(manifest.nodes, stored, &Node::dcp_name);
+    if (original == manifest.nodes.end()) continue;
+    Node twin = *original;
+    twin.key = Key::of(alias);
+    plan.nodes.push_back(std::move(twin));
+  }
+  if (!choice.excluded.empty()) exclude(plan.nodes, choice.excluded);
+  if (const std::string prefix = without_final_dot(choice.prefix); !prefix.empty())
+    take_subtree(plan.nodes, prefix);
+  if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
+  if (choice.drops_wrappers) drop_wrappers(plan.nodes);
+  for (Node& node : plan.nodes) {
+    // It names a module, whose name may have changed.
+    const bool is_renamed = !choice.prefix.empty() || !choice.renames.empty();
+    if (is_renamed && node.note.starts_with(kOptimizerNote)) node.note.clear();
+  }
+  if (const auto names = settle_versions(manifest, plan.nodes, choice.from_rank); !names.empty()) {
+    plan.warnings.push_back(concat("each rank saved its own ", short_list(names),
+                                   ", and only the lowest rank's is taken"));
+  }
+  for (const Array& array : manifest.arrays) {
+    const bool is_cast = choice.dtype != nullptr && array.dtype->kind == DType::Kind::Float;
+    plan.dtypes.push_back(is_cast ? choice.dtype : array.dtype);
+  }
+  return plan;
+}
+
+std::vector<int> ExportPlan::arrays_of(NodeKind kind) const {
+  std::set<int> arrays;
+  for (const Node& node : nodes) {
+    if (node.kind == kind) arrays.insert(node.array);
+  }
+  return {arrays.begin(), arrays.end()};
+}
+
+std::string ExportPlan::name_of(int array) const {
+  const auto node = std::ranges::find(nodes, array, &Node::array);
+  return in_quotes(dotted_name(nodes, static_cast<int>(node - nodes.begin())));
+}
+
+const DType& float_dtype_named(std::string name) {
+  const std::string typed = name;
+  for (char& letter : name)
+    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  if (name.starts_with("torch.")) name.erase(0, name.find('.') + 1);
+  const std::map<std::string, std::string> aliases{
+      {"bf16", "bfloat16"}, {"fp16", "float16"},  {"f16", "float16"},   {"half", "float16"},
+      {"fp32", "float32"},  {"f32", "float32"},   {"float", "float32"}, {"fp64", "float64"},
+      {"f64", "float64"},   {"double", "float64"}};
+  const DType* dtype = find_dtype(aliases.contains(name) ? aliases.at(name) : name);
+  if (dtype == nullptr || dtype->kind != DType::Kind::Float) {
+    fail(in_quotes(typed),
+         " is no floating-point dtype; pass one such as bfloat16, float16 or float32");
+  }
+  return *dtype;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,183 @@
+#include "transfer/read_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "base/error.h"
+#include "geometry/tiling.h"
+
+namespace shardkeep {
+namespace {
+
+/// [first, second), in blocks.
+using BlockRange = std::pair<std::int64_t, std::int64_t>;
+
+/// The blocks that a part of a piece touches.
+class BlockFinder {
+ public:
+  BlockFinder(const Source& source, std::int64_t block_bytes)
+      : box_(source.box),
+        elements_(&source.placement->elements),
+        axes_(box_->axes()),
+        block_bytes_(block_bytes) {
+    std::iota(axes_.begin(), axes_.end(), 0);
+    std::ranges::sort(axes_, std::greater{}, [&](std::size_t axis) { return stride(axis); });
+  }
+
+  void add(const Box& part, std::vector<BlockRange>& out) const {
+    add(part, out, 0, elements_->start);
+  }
+
+ private:
+  void add(const Box& part, std::vector<BlockRange>& out, std::size_t depth,
+           std::int64_t start) const {
+    // Rows that start no more than a block apart leave no block between them untouched.
+    if (depth == axes_.size() || stride(axes_[depth]) <= block_bytes_) {
+      std::int64_t last = start;
+      for (const std::size_t axis : std::span(axes_).subspan(depth)) {
+        start += distance(axis, part.offsets[axis]);
+        last += distance(axis, part.end(axis) - 1);
+      }
+      out.emplace_back(start / block_bytes_, (last / block_bytes_) + 1);
+      return;
+    }
+    const std::size_t axis = axes_[depth];
+    for (std::int64_t row = part.offsets[axis]; row < part.end(axis); ++row) {
+      add(part, out, depth + 1, start + distance(axis, row));
+    }
+  }
+
+  [[nodiscard]] std::int64_t stride(std::size_t axis) const { return elements_->strides[axis]; }
+  [[nodiscard]] std::int64_t distance(std::size_t axis, std::int64_t position) const {
+    return (position - box_->offsets[axis]) * stride(axis);
+  }
+
+  const Box* box_;
+  const Arrangement* elements_;
+  std::vector<std::size_t> axes_;  // outermost first
+  std::int64_t block_bytes_;
+};
+
+std::vector<BlockRange> coalesce(std::vector<BlockRange> ranges) {
+  std::ranges::sort(ranges);
+  std::vector<BlockRange> joined;
+  for (const BlockRange& range : ranges) {
+    if (!joined.empty() && range.first <= joined.back().second) {
+      joined.back().second = std::max(joined.back().second, range.second);
+    } else {
+      joined.push_back(range);
+    }
+  }
+  return joined;
+}
+
+void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads) {
+  const Placement& placement = *span.source.placement;
+  const int file = placement.extent.file;
+  const FileRange range{file, placement.extent.offset + span.begin, span.end - span.begin};
+  std::byte* in_place = nullptr;
+  if (span.targets.size() == 1 && range.bytes >= sizes.in_place && span.source.is_packed()) {
+    in_place = find_in_place({span.source.box, placement.elements.dtype, span.begin, span.end},
+                             *span.targets.front());
+  }
+  if (in_place == nullptr && !reads.empty() && reads.back().in_place == nullptr) {
+    FileRange& last = reads.back().range;
+    // Views of one storage overlap.
+    const std::int64_t gap = range.offset - (last.offset + last.bytes);
+    const std::int64_t joined = last.bytes + std::max<std::int64_t>(gap + range.bytes, 0);
+    if (last.file == file && gap <= sizes.gap && joined <= sizes.request) {
+      last.bytes = joined;
+      reads.back().spans.push_back(std::move(span));
+      return;
+    }
+  }
+  reads.push_back({range, {std::move(span)}, in_place});
+}
+
+}  // namespace
+
+bool Source::is_packed() const {
+  const Arrangement& elements = placement->elements;
+  if (placement->is_compressed || elements.is_conjugated || elements.is_negated) return false;
+  const std::int64_t size = elements.dtype->size;
+  return is_row_major(*box, elements.strides, size) && elements.start == 0 &&
+         placement->extent.bytes == box->elements() * size;
+}
+
+std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box) {
+  std::vector<PieceId> found;
+  for (const int piece : manifest.layout_of(array).pieces.within(box)) {
+    found.push_back({array, piece});
+  }
+  return found;
+}
+
+void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays) {
+  if (manifest.format == Format::Native) return;  // its manifest is valid only if they do
+  std::map<int, std::vector<TilingFault>> by_layout;
+  std::vector<std::string> names;
+  std::vector<std::string> lost;
+  for (const int array : arrays) {
+    const Layout& layout = manifest.layout_of(array);
+    const auto [faults, is_new] = by_layout.try_emplace(manifest.arrays[array].layout);
+    if (is_new && !layout.pieces.is_grid()) {
+      faults->second = find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes());
+    }
+    require_few_tiling_faults(std::ssize(lost) + std::ssize(faults->second));
+    for (const auto& [kind, where] : faults->second) {
+      if (names.empty()) names = manifest.array_names();
+      lost.push_back(concat(box_text(where), " of ", names[array]));
+      if (kind == TilingFault::Kind::Gap) continue;
+      fail_damaged("the checkpoint has two copies of ", lost.back(),
+                   ", so it holds files of several saves; remove the stale ones");
+    }
+  }
+  if (lost.empty()) return;
+  fail_damaged("the checkpoint has gaps: it lacks ", short_list(lost),
+               ". That data was never written, or a file is missing; load an earlier checkpoint, "
+               "or leave these keys out");
+}
+
+std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes,
+                             const ReadSizes& sizes) {
+  struct Demand {
+    Source source{};
+    std::vector<BlockRange> blocks;
+    std::vector<const View*> targets;
+  };
+  std::map<const Placement*, Demand> demands;
+  for (const auto& [source, view] : wants) {
+    const auto part = intersect(*source.box, view->box);
+    if (!part) continue;
+    const Placement& placement = *source.placement;
+    Demand& demand = demands[&placement];
+    demand.source = source;
+    demand.targets.push_back(view);
+    if (!placement.is_compressed) BlockFinder(source, block_bytes).add(*part, demand.blocks);
+  }
+
+  const std::int64_t step = std::max<std::int64_t>(sizes.request / block_bytes, 1) * block_bytes;
+  std::vector<Read::Span> spans;
+  for (auto& [placement, demand] : demands) {
+    const std::int64_t bytes = placement->extent.bytes;
+    if (placement->is_compressed) {
+      spans.push_back({demand.source, 0, bytes, demand.targets});
+    }
+    for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {
+      const std::int64_t end = std::min(last * block_bytes, bytes);
+      for (std::int64_t begin = first * block_bytes; begin < end; begin += step) {
+        spans.push_back({demand.source, begin, std::min(begin + step, end), demand.targets});
+      }
+    }
+  }
+  std::ranges::sort(spans, {}, [](const Read::Span& span) {
+    const Extent& extent = span.source.placement->extent;
+    return std::pair(extent.file, extent.offset + span.begin);
+  });
+  std::vector<Read> reads;
+  for (Read::Span& span : spans) add_span(std::move(span), sizes, reads);
+  return reads;
+}
+
+}  // namespace shardkeep

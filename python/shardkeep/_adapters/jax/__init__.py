@@ -1,0 +1,1 @@
+"""The adapter for JAX arrays. Only a program that uses JAX imports it."""

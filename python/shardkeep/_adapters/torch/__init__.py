@@ -1,0 +1,1 @@
+"""The adapter for torch tensors. Only a program that uses torch imports it."""

@@ -1,0 +1,62 @@
+"""The ranks that take part in a call."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._adapters.jax import private as jax_private
+from shardkeep._errors import CheckpointError
+
+
+def resolve_group(group: Any) -> _core.Group:
+    """One call at a time can be under way on it."""
+    if isinstance(group, str) and group == "self":
+        return _core.Group.alone()
+    # A program that never imported it has no process group.
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        if isinstance(group, dist.ProcessGroup) or (group is None and dist.get_world_size() > 1):
+            from shardkeep._communication.torch import group_of
+
+            return group_of(group)
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise CheckpointError("this rank is not in group=; only its members may make the call")
+    if group is not None:
+        raise CheckpointError(f'group= must be a torch process group or "self", not {group!r}')
+    if _is_jax_distributed():
+        from shardkeep._communication import jax
+
+        return jax.group_of()
+    return _core.Group.alone()
+
+
+def require_all_processes(group: Any, ranks: int) -> None:
+    """For a save by so many ranks. torch_xla's processes can train with no process group."""
+    if group is not None or ranks > 1 or "torch_xla" not in sys.modules:
+        return
+    from shardkeep._xla import arrays as xla
+
+    if (count := xla.process_count()) > 1:
+        raise CheckpointError(
+            f"torch_xla has {count} processes, but they have no process group, and each would save "
+            'over the others; call torch.distributed.init_process_group("gloo", '
+            'init_method="xla://") first, or pass group="self" (to DCP, no_dist=True) if this one '
+            "is to save alone"
+        )
+
+
+def preemption_notice() -> Callable[[int], bool]:
+    """Tells at each step whether a framework that catches SIGTERM itself has done so."""
+    if not _is_jax_distributed():
+        return lambda step: False
+    from shardkeep._communication.jax import NOTICE
+
+    return NOTICE.has_come_by
+
+
+def _is_jax_distributed() -> bool:
+    if getattr(sys.modules.get("jax.distributed"), "is_initialized", bool)():
+        return True
+    # Processes that cannot reach each other must not each save alone to one path.
+    return jax_private.has_started() and sys.modules["jax"].process_count() > 1

@@ -1,0 +1,1 @@
+"""`Manager`, which keeps the checkpoints of a long run."""

@@ -1,0 +1,1 @@
+"""What all calls share: meeting the other ranks, paths, reports and hiding credentials."""

@@ -1,0 +1,68 @@
+"""The advice for Python's callers after a failure. core/base/advice.h has the situations."""
+
+from shardkeep._core import Advice
+
+PYTHON_ADVICE = {
+    Advice.RAISE_TIMEOUT: "raise timeout=",
+    Advice.RAISE_PROGRESS_TIMEOUT: (
+        "raise the process group's timeout or shardkeep.install(timeout=)"
+    ),
+    Advice.ACT_ALONE: ('every rank must make the call, or pass group="self" to act alone'),
+    Advice.PASS_SAME_PATH: (
+        'pass the same path on all, or group="self" (to DCP, no_dist=True) for a checkpoint of '
+        "one rank alone"
+    ),
+    Advice.PREFER_NATIVE: (
+        'pass the path of that file for the one, or prefer="shardkeep" for the other'
+    ),
+    Advice.PREFER_STOCK: (
+        'pass the path of that file for the one, or prefer="stock" for the other'
+    ),
+    Advice.PREFER_EITHER: (
+        'pass prefer="shardkeep" for the earlier one, or prefer="stock" for the later'
+    ),
+    Advice.PREFER_ON_LOAD: ('a load has to choose this checkpoint with prefer="shardkeep"'),
+    Advice.MARK_PER_RANK: "if this is meant, wrap such state in shardkeep.PerRank",
+    Advice.MARK_PER_RANK_OR_SHARDED: (
+        "wrap it in shardkeep.PerRank if each rank has its own, or in shardkeep.Sharded if these "
+        "are parts of one tensor"
+    ),
+    Advice.COPIES_ARE_PRIVATE: ("copies=2 is for directories that are private to each host"),
+    Advice.CAST: "pass cast=True to convert it",
+    Advice.CAST_NARROWED: (
+        "JAX narrows it while its 64-bit mode is off, so set jax_enable_x64, or pass cast=True to"
+        " convert it"
+    ),
+    Advice.SAME_KEY_TYPE: "make it with the same impl=",
+    Advice.RECEIVE_ANYTHING: "put None here to receive whatever was saved",
+    Advice.SKIP_OR_LIST_PER_RANK: (
+        'pass per_rank="skip" to leave it, or per_rank="all" for a list by rank'
+    ),
+    Advice.LIST_PER_RANK: ('put None in its place and pass per_rank="all", for a list by rank'),
+    Advice.CHOOSE_VERSION: ('from_rank="lowest" takes the first, and from_rank=N that of rank N'),
+    Advice.CHOOSE_SAVED_RANK: 'choose one of those ranks, or from_rank="lowest"',
+    Advice.IGNORE_UNEXPECTED: ("pass ignore_unexpected=True to load the state without those keys"),
+    Advice.START_MOMENTS_FRESH: "pass partial=True to start those parameters fresh",
+    Advice.RENAME: "if keys have new names, shardkeep.load takes rename=",
+    Advice.RENAME_OR_EXCLUDE: "rename that too, or leave it out with exclude=",
+    Advice.STRICT_REFUSES: "install(strict=True) does not allow this",
+    Advice.CHOOSE_STEP: "choose a step with step=",
+    Advice.LEAVE_STEP_OUT: "check the path, or leave step= out",
+    Advice.RECORD_METRIC: ("pass metric= to the Manager's save, or choose a step by its number"),
+    Advice.ASK_MANAGER_FOR_BEST: (
+        "ask a Manager with best= for its best_step(), and pass that number"
+    ),
+    Advice.LOAD_DIRECTLY: (
+        "pass the root of the run, load that with shardkeep.load, or give a new run a directory "
+        "of its own"
+    ),
+    Advice.START_NEW_RUN: ("check the path, or pass missing_ok=True to start a new run"),
+    Advice.FALL_BACK: "to pass over damaged steps, pass fall_back=True",
+    Advice.ROLL_BACK: (
+        "go on from restore(), go back with restore(step=), or give a new run a root of its own"
+    ),
+    Advice.KEEP_RANKING: "leave best= out, or give a new run a root of its own",
+    Advice.SAME_SCHEDULE: ("pass the same every=, every_seconds= and signals= on all"),
+    Advice.WATCH_SIGNAL: ("pass the signal in signals=, and the manager saves the step itself"),
+    Advice.MANAGE_ALONE: 'make a manager of its own with group="self"',
+}

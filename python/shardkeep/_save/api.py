@@ -1,0 +1,80 @@
+from typing import Any, Literal
+
+from shardkeep import _core
+from shardkeep._runtime.collective import Call, collective
+from shardkeep._runtime.paths import PathLike
+from shardkeep._runtime.reports import SaveReport
+from shardkeep._save.operation import SaveOperation, SaveOptions
+from shardkeep._save.pending import PendingSave
+from shardkeep._storage import StorageOptions
+from shardkeep._tree.tree import Dialect, Tree
+
+
+def save(
+    path: PathLike,
+    state: Any,
+    *,
+    group: Any = None,
+    timeout: float = _core.DEFAULT_TIMEOUT,
+    memory: int = _core.DEFAULT_MEMORY,
+    compare: Literal["full", "sample"] = "full",
+    copies: int = 1,
+    storage_options: StorageOptions = None,
+) -> SaveReport:
+    """Saves `state` to the directory `path`, replacing any checkpoint there in one step.
+
+    All ranks of the group call it together. When it returns, the checkpoint is whole and durable.
+
+    Args:
+        path: A directory that the hosts share, one that each has for itself, or a URL.
+        state: Any tree of dicts, lists and tuples that holds arrays, picklable values, and
+            objects with `state_dict` and `load_state_dict`.
+        group: A torch process group, or "self" for this rank alone. By default, all ranks.
+        timeout: Seconds for the whole call.
+        memory: Bytes of host memory for buffers, and for tensors on their way from a device.
+        compare: Replicas are always compared in every byte, whichever of the two is given.
+        copies: With 2, each data file in a private directory also goes to another host.
+        storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
+
+    Raises:
+        CheckpointError: On every rank. `path` then holds the previous checkpoint or the new one.
+    """
+    with collective("save", path, group, timeout, memory, storage_options) as call:
+        saving = _plan(call, state, SaveOptions.native(compare, copies))
+        saving.run()
+    return saving.report
+
+
+def async_save(
+    path: PathLike,
+    state: Any,
+    *,
+    overlap: bool = False,
+    group: Any = None,
+    timeout: float = _core.DEFAULT_TIMEOUT,
+    memory: int = _core.DEFAULT_MEMORY,
+    compare: Literal["full", "sample"] = "full",
+    copies: int = 1,
+    storage_options: StorageOptions = None,
+) -> PendingSave[SaveReport]:
+    """As `save`, but returns a Future as soon as it has copied what this rank will write.
+
+    It first waits for the save before it. The process waits for it at exit.
+
+    Args:
+        overlap: Return before tensors above 1 MiB are copied. Those must not change until the
+            result's `wait_for_snapshot` has returned, as it has before any step of a torch
+            optimizer.
+
+    Raises:
+        CheckpointError: If the state cannot be saved, or the save before failed unseen. Any
+            failure of the storage comes from the Future.
+    """
+    with collective("save", path, group, timeout, memory, storage_options) as call:
+        saving = _plan(call, state, SaveOptions.native(compare, copies))
+        return saving.in_background(overlap=bool(overlap))
+
+
+def _plan(call: Call, state: Any, options: SaveOptions) -> SaveOperation:
+    call.session.enter("collecting the state")
+    return SaveOperation(call, Tree(state, Dialect.NATIVE), options)

@@ -1,0 +1,239 @@
+"""torch_xla tensors, SPMD-sharded or not. Every private call into torch_xla is in this file."""
+
+import inspect
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+
+from shardkeep._adapters.base import Array, Dims
+from shardkeep._adapters.block_sums import BlockSums
+from shardkeep._adapters.torch.arrays import TorchArray, dtype_name
+from shardkeep._errors import CheckpointError
+from shardkeep._xla import block_sums as xla_sums
+
+_XLAC = torch_xla._XLAC
+_UNMARKED_OR_REPLICATED = (None, 0)
+_TILED = (3, 5)  # without and with replicas
+_BATCH_BYTES = 16 << 20
+
+
+def unwrap(tensor: Any) -> Any:
+    return getattr(tensor, "global_tensor", tensor)
+
+
+def is_plain_xla(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_xla
+
+
+def settle(tensors: list[Any]) -> None:
+    """Runs what is pending. Until then a tensor may have stale shards, or no sharding yet."""
+    for tensor in tensors:
+        if torch._is_functional_tensor(tensor):
+            torch._sync(tensor)
+    is_recent = "wait" in inspect.signature(torch_xla.sync).parameters
+    (torch_xla.sync if is_recent else xm.mark_step)(wait=True)
+    xm.wait_device_ops()
+
+
+class _XlaArray(Array):
+    framework = "torch"
+    place_of = staticmethod(TorchArray.place_of)
+
+    def __init__(self, tensor: Any, boxes: list[tuple[Dims, Dims]], host_shape: Dims) -> None:
+        super().__init__(dtype_name(tensor.dtype), tuple(tensor.shape), boxes)
+        self.tensor = tensor
+        self.host_shape = host_shape
+        self.staged_bytes = max(len(boxes) * math.prod(host_shape) * tensor.element_size(), 1)
+        # Views share the storage and report no offset, so it takes the id to tell them apart.
+        storage = tensor.untyped_storage()._cdata
+        self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
+        # The padding of a short shard may hold anything.
+        is_unpadded = all(tuple(sizes) == tuple(host_shape) for _, sizes in boxes)
+        self.is_hashed_on_device = is_unpadded and tensor.numel() > 0 and xla_sums.can_sum(tensor)
+
+    def blank(self) -> None:
+        shape, dtype = tuple(self.host_shape), self.tensor.dtype
+        self.host = [torch.empty(shape, dtype=dtype, device="cpu") for _ in self.boxes]
+        for host, (_, sizes) in zip(self.host, self.boxes, strict=True):
+            if tuple(sizes) != shape:  # the load leaves the padding, which reaches the device too
+                host.zero_()
+
+    def _take(self, host: list[torch.Tensor]) -> None:
+        # The core trusts these addresses, so nothing about them is left unchecked.
+        for shard, (_, sizes) in zip(host, self.boxes, strict=True):
+            fits = all(have >= need for have, need in zip(shard.shape, sizes, strict=True))
+            if not fits:
+                raise CheckpointError(f"torch_xla gave a shard of shape {shard.shape} for {sizes}")
+        # XLA_USE_BF16 and the like make the device's dtype narrower than the tensor's.
+        self.host = [shard.to(self.tensor.dtype) for shard in host]
+
+
+class _WholeArray(_XlaArray):
+    def __init__(self, tensor: Any) -> None:
+        shape = tuple(tensor.shape)
+        super().__init__(tensor, [((0,) * len(shape), shape)], shape)
+
+    @classmethod
+    def fetch(cls, arrays: list["_WholeArray"]) -> None:
+        for array, copy in _in_batches(_XLAC._xla_get_cpu_tensors, arrays):
+            array._take([copy])
+
+    @classmethod
+    def sum_blocks(cls, arrays: list["_WholeArray"]) -> list[BlockSums]:
+        weights = xla_sums.weights_on(arrays[0].tensor.device)
+        lazy = [xla_sums.sum_blocks_lazily(array.tensor.detach(), weights) for array in arrays]
+        _XLAC._xla_sync_multi(lazy, devices=[], wait=True)
+        return [sums.numpy() for sums in _XLAC._xla_get_cpu_tensors(lazy)]
+
+    def upload(self) -> None:
+        with torch.no_grad():
+            self.tensor.copy_(self.host[0])
+
+
+class _TiledArray(_XlaArray):
+    def __init__(self, tensor: Any, *, for_load: bool) -> None:
+        (indices,) = _XLAC._get_local_shard_replica_and_indices([tensor])
+        self._by_device = [_box(slices, tensor.shape) for _, slices in indices]
+        # A save compares the replicas that devices hold, but a load reads each box once.
+        boxes = list(dict.fromkeys(self._by_device)) if for_load else self._by_device
+        super().__init__(tensor, list(boxes), _padded_shape(tensor))
+        # All hosts must run the same program, also those whose own shards are all full.
+        tiles = _tile_counts(tensor)
+        self.is_hashed_on_device &= not any(
+            n % k for n, k in zip(tensor.shape, tiles, strict=False)
+        )
+
+    @classmethod
+    def sum_blocks(cls, arrays: list["_TiledArray"]) -> list[BlockSums]:
+        weights = xla_sums.weights_on(arrays[0].tensor.device)
+        lazy = [_sum_on_each_device(array.tensor, weights) for array in arrays]
+        _XLAC._xla_sync_multi(lazy, devices=[], wait=True)
+        return [sums.numpy() for shards in _XLAC._get_local_shards(lazy) for sums, _ in shards]
+
+    @classmethod
+    def fetch(cls, arrays: list["_TiledArray"]) -> None:
+        for array, shards in _in_batches(_XLAC._get_local_shards, arrays):
+            array._take([shard for shard, _ in shards])
+
+    def upload(self) -> None:
+        by_box = dict(zip(self.boxes, self.host, strict=True))
+        shards = [by_box[box] for box in self._by_device]
+        _XLAC._load_local_shards(self.tensor, shards, _XLAC._xla_get_runtime_devices())
+        # An XLA view is a copy, whose changes reach its base only when they are announced.
+        if torch._is_functional_tensor(self.tensor):
+            torch._functionalize_commit_update(self.tensor)
+
+
+def _sum_on_each_device(tensor: Any, weights: Any) -> Any:
+    """Each device's shard of the result has the sums of its own shard of the tensor.
+
+    That takes manual sharding. Otherwise XLA would take replicas for equal, and read only one.
+    """
+    devices = xr.global_runtime_device_count()
+    sums = xla_sums.sum_blocks_lazily(_XLAC._spmd_full_to_shard_shape(tensor), weights)
+    _XLAC._mark_manual_sharding(sums, _XLAC.OpSharding([], [], [], xs.ShardingType.MANUAL))
+    by_device = xs.Mesh(np.arange(devices), (devices,)).get_op_sharding((0, None))
+    whole_shape = [devices * sums.shape[0], sums.shape[1]]
+    return _XLAC._spmd_shard_to_full_shape(sums, by_device, whole_shape, sums.dtype)
+
+
+def hash_on_host_unless_all_take_part(arrays: Iterable[Array], ranks: int) -> None:
+    """An SPMD program hangs unless every process runs it, so a save by just some can run none."""
+    if process_count() > ranks and xr.is_spmd():
+        for array in arrays:
+            array.is_hashed_on_device &= not isinstance(array, _XlaArray)
+
+
+def process_count() -> int:
+    """1 if XLA's runtime has not started, so that to ask starts nothing."""
+    return int(xr.process_count()) if _XLAC._xla_runtime_is_initialized() else 1
+
+
+def _in_batches(copy: Any, arrays: Sequence[_XlaArray]) -> Iterator[tuple[_XlaArray, Any]]:
+    """Each array with its copy. torch_xla holds all that one call copies twice over."""
+    batches: list[list[_XlaArray]] = []
+    room = 0
+    for array in arrays:
+        if array.staged_bytes > room:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(array)
+        room -= array.staged_bytes
+    for batch in batches:
+        yield from zip(batch, copy([array.tensor for array in batch]), strict=True)
+
+
+def _box(slices: list[slice], shape: Dims) -> tuple[Dims, Dims]:
+    spans = [range(size)[part] for part, size in zip(slices, shape, strict=True)]
+    return tuple(span.start for span in spans), tuple(map(len, spans))
+
+
+def _tile_counts(tensor: Any) -> list[int]:
+    """For each axis, and then for any replicas."""
+    spec = _XLAC._get_xla_sharding_spec(tensor)
+    found = re.search(r"devices=\[([\d,]+)\]", spec)
+    if found is None:
+        raise CheckpointError(f"its sharding {spec} is not supported")
+    return [int(count) for count in found[1].split(",")]
+
+
+def _padded_shape(tensor: Any) -> Dims:
+    """The local boxes do not reveal it: a host may hold only short ones."""
+    tiles = _tile_counts(tensor)
+    return tuple(-(-size // count) for size, count in zip(tensor.shape, tiles, strict=False))
+
+
+def adapt(tensor: Any, *, for_load: bool) -> Array:
+    """`tensor` is unwrapped and settled."""
+    sharding = _XLAC._get_xla_sharding_type(tensor)
+    array: _XlaArray
+    if sharding in _TILED:
+        array = _TiledArray(tensor, for_load=for_load)
+    elif sharding in _UNMARKED_OR_REPLICATED:
+        array = _WholeArray(tensor)
+    else:
+        spec = _XLAC._get_xla_sharding_spec(tensor)
+        raise CheckpointError(f"its sharding {spec} is not supported; mark it with mark_sharding")
+    return array
+
+
+def allocate_like(parameter: Any, dtype: torch.dtype) -> tuple[Any, Array] | None:
+    """A new tensor that is sharded as `parameter` is. None if that is not cut into tiles."""
+    if _XLAC._get_xla_sharding_type(parameter) not in _TILED:
+        return None
+    # zeros_like() would give a replicated tensor, which every device has to hold whole.
+    shard = torch.zeros(tuple(_padded_shape(parameter)), dtype=dtype, device="cpu")
+    tensor = _XLAC._global_tensor_from_cpu_shards(
+        [shard] * len(_XLAC._xla_get_runtime_devices()),
+        _XLAC._get_xla_op_sharding(parameter),
+        parameter.shape,
+    )
+    return tensor, _TiledArray(tensor, for_load=True)
+
+
+def zeros_like(parameter: Any) -> Any:
+    sharded = allocate_like(parameter, parameter.dtype) if parameter.is_xla else None
+    return torch.zeros_like(parameter) if sharded is None else sharded[0]
+
+
+def watch_for_preemption() -> None:
+    try:
+        host = xr.get_master_ip()
+    except RuntimeError:  # it knows only a TPU's
+        host = os.environ.get("MASTER_ADDR", "localhost")
+    port = filter(None, [os.environ.get("XLA_COORDINATOR_PORT")])
+    _XLAC._ensure_xla_coordinator_initialized(xr.process_index(), xr.process_count(), host, *port)
+    _XLAC._activate_preemption_sync_manager()
+
+
+def reached_preemption(step: int) -> bool:
+    return bool(_XLAC._sync_point_reached(step))
