@@ -1,6 +1,40 @@
-"""The advice for Python's callers after a failure. core/base/advice.h has the situations."""
+"""The words with which a front end tells its users the way out of a failure.
 
+Python's callers and the command spell the same option differently, so no message that both can see
+spells one itself. core/base/advice.h lists the situations for which the core asks for advice.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardkeep import _core
 from shardkeep._core import Advice
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionNames:
+    """How a front end spells the options that Python's own messages name. These are Python's."""
+
+    storage_options: str = "storage_options="
+    # The storage option that asks for access without credentials, with its value.
+    anonymous: str = 'storage_options={"anonymous": True}'
+    timeout: str = "timeout="
+
+
+_option_names = OptionNames()
+
+
+def use_advice(table: Mapping[Advice, str], names: OptionNames) -> None:
+    """Sets the front end's words for all later messages of this process, the core's included."""
+    global _option_names
+    _option_names = names
+    _core.set_advice(dict(table))
+
+
+def option_names() -> OptionNames:
+    """The spellings of the front end that is in use."""
+    return _option_names
+
 
 PYTHON_ADVICE = {
     Advice.RAISE_TIMEOUT: "raise timeout=",

@@ -23,6 +23,7 @@ from shardkeep._errors import (
     printable,
     reworded,
 )
+from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.paths import Location, PathLike, locate
 from shardkeep._runtime.reports import Figures, write_line
 from shardkeep._runtime.secrets import without_secrets
@@ -109,7 +110,7 @@ def collective(
     location = _unchecked_location(path)
     seconds = _core.DEFAULT_TIMEOUT
     try:
-        seconds = min(check_positive("timeout", timeout, "seconds"), LONGEST_TIMEOUT)
+        seconds = min(_check_timeout(timeout), LONGEST_TIMEOUT)
         location = path if isinstance(path, Location) else find(path)
         store = open_store(location, storage_options)
         memory = int(min(check_positive("memory", memory, "bytes"), sys.maxsize))
@@ -167,8 +168,16 @@ def check_count(name: str, value: Any, least: int) -> int:
 
 
 def check_positive(name: str, value: object, unit: str) -> float:
+    return _check_positive(f"{name}=", value, unit)
+
+
+def _check_timeout(value: object) -> float:
+    return _check_positive(option_names().timeout, value, "seconds")
+
+
+def _check_positive(option: str, value: object, unit: str) -> float:
     if not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise CheckpointError(f"{name}= must be a positive number of {unit}, not {value!r}")
+        raise CheckpointError(f"{option} must be a positive number of {unit}, not {value!r}")
     return float(value)
 
 

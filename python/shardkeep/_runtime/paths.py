@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 from shardkeep._errors import CheckpointError
+from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.secrets import is_signed, without_secrets
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -116,7 +117,9 @@ def _locate_url(text: str, *, has_lost_a_slash: bool) -> Location:
     cloud = _CLOUDS[scheme]
     bucket, _, key = (slashes[2:] + rest).partition("/")
     if re.match(r"[^/]*:.*@", rest) or is_signed(rest):
-        raise CheckpointError("credentials do not go in this URL; pass them in storage_options=")
+        raise CheckpointError(
+            f"credentials do not go in this URL; pass them in {option_names().storage_options}"
+        )
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or not bucket.strip("."):
         raise CheckpointError(
             f"'{bucket}' is not the name of a bucket; write {cloud}://bucket/path"

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from shardkeep import _core
 from shardkeep._errors import CheckpointError
+from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.paths import Location
 from shardkeep._storage import (
     obstore_threads as obstore_threads,
@@ -18,7 +19,9 @@ def open_store(location: Location, options: StorageOptions = None) -> _core.Stor
     if options is not None and not (
         isinstance(options, Mapping) and all(isinstance(key, str) for key in options)
     ):
-        raise CheckpointError("storage_options= must be a dict from names to values")
+        raise CheckpointError(
+            f"{option_names().storage_options} must be a dict from names to values"
+        )
     url = location.url
     if url is None:  # options are no error, so that the path is all that changes
         return _core.Store.directory(location.resolved)

@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 from typing import Any, ClassVar
 
 from shardkeep._errors import CheckpointError, explain
+from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.secrets import Secrets
 
 _COMMON_OPTIONS = ("endpoint", "anonymous", "credential_provider", "client_options", "allow_http")
@@ -62,7 +63,7 @@ class Access(abc.ABC):
         self.options = self._normalise(options)
         self.config = {k: v for k, v in self.options.items() if k in self.passed_options}
         self.provider = self.options.get("credential_provider")
-        self.identity = "the credentials in storage_options="
+        self.identity = f"the credentials in {option_names().storage_options}"
 
     def _normalise(self, options: dict[str, Any]) -> dict[str, Any]:
         known = (*self.own_options, *_COMMON_OPTIONS, *self.passed_options)
@@ -74,10 +75,11 @@ class Access(abc.ABC):
             name = (_COMMON_ALIASES | self.aliases).get(name, name)
             if name not in known:
                 raise CheckpointError(
-                    f"storage_options= has no '{key}' for this cloud; it takes {', '.join(known)}"
+                    f"{option_names().storage_options} has no '{key}' for this cloud; "
+                    f"it takes {', '.join(known)}"
                 )
             if value == "" and name != "session_token" and name in self.own_options:
-                raise CheckpointError(f"'{key}' in storage_options= is empty")
+                raise CheckpointError(f"'{key}' in {option_names().storage_options} is empty")
             if value is not None:
                 normal[name] = value
         return normal

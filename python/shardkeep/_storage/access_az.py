@@ -4,6 +4,7 @@ import re
 from typing import ClassVar
 
 from shardkeep._errors import CheckpointError
+from shardkeep._runtime.advice import option_names
 from shardkeep._storage.access import Access, from_environment
 
 
@@ -34,7 +35,7 @@ class Azure(Access):
         if not re.fullmatch(r"\w+", str(account), re.ASCII):
             raise CheckpointError(
                 "az:// URLs need the name of the storage account; set AZURE_STORAGE_ACCOUNT_NAME, "
-                "or account_name in storage_options="
+                f"or account_name in {option_names().storage_options}"
             )
         self.config["account_name"] = account
         suffix = fields.get("endpointsuffix", "core.windows.net")

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Any, ClassVar
 
 from shardkeep._errors import CheckpointError
+from shardkeep._runtime.advice import option_names
 from shardkeep._storage.access import Access, from_environment
 
 
@@ -65,7 +66,8 @@ class Amazon(Access):
         if any(part is not None for part in (key, secret, token)):
             if not (key and secret):
                 raise CheckpointError(
-                    "storage_options= needs both access_key_id and secret_access_key"
+                    f"{option_names().storage_options} needs both access_key_id and "
+                    "secret_access_key"
                 )
             self._use_fixed(access_key_id=key, secret_access_key=secret, token=token)
             return
@@ -73,7 +75,7 @@ class Amazon(Access):
         if credentials is None:
             raise CheckpointError(
                 "there are no AWS credentials; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
-                'AWS_SECRET_ACCESS_KEY, or pass storage_options={"anonymous": True}'
+                f"AWS_SECRET_ACCESS_KEY, or pass {option_names().anonymous}"
             )
         self.identity = f"the AWS credentials from {credentials.method}"
 
@@ -113,7 +115,7 @@ class Amazon(Access):
             )
         if "region" in self.options:
             raise CheckpointError(
-                f"the bucket is in the region {region}, but storage_options= says {tried}; correct "
-                "that, or leave it out"
+                f"the bucket is in the region {region}, but {option_names().storage_options} "
+                f"says {tried}; correct that, or leave it out"
             )
         self.config["region"] = region
