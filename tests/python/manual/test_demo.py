@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-DEMO = Path(__file__).parents[2] / "examples/two_hosts.py"
+DEMO = Path(__file__).parents[3] / "examples/two_hosts.py"
 
 
 def run_demo(**environment):

@@ -1,6 +1,5 @@
-"""The code in the manual runs."""
+"""The code in the README and the reference runs, and the manual's links lead somewhere."""
 
-import random
 import re
 
 import numpy as np
@@ -9,13 +8,16 @@ import torch
 
 import shardkeep
 from shardkeep import Sharded
-from support.docs import ROOT, run_examples, snippets
+from support.docs import PAGES, ROOT, read_page, run_examples, snippets
 from support.tools import flip_a_bit, ramp
 
 
-def test_the_first_example(tmp_path, monkeypatch):
+def test_a_whole_load_and_a_partial_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_examples("usage.md")["state"]["model"]["weight"].trace() == 3
+    names = run_examples("save-and-load.md")
+    assert names["state"]["model"]["weight"].trace() == 3
+    assert names["encoder"].weight.tolist() == names["model"]["body"].weight.tolist()
+    assert names["encoder"].bias.tolist() != names["model"]["body"].bias.tolist()
 
 
 def test_the_example_of_a_reordered_optimizer(tmp_path, monkeypatch):
@@ -25,37 +27,15 @@ def test_the_example_of_a_reordered_optimizer(tmp_path, monkeypatch):
 
 def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = (run_examples("long-runs.md") for _ in range(2))
+    first, second = (run_examples("manager.md") for _ in range(2))
     assert (first["manager"].steps(), second["restored"].step) == ([30, 40, 50], 50)
     assert first["model"].weight.tolist() == second["model"].weight.tolist()
 
 
 def test_the_rollback_and_the_evaluator(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [one.metric for one in run_examples("history.md")["evaluator"].history()] == [
-        4,
-        10,
-        None,
-        None,
-    ]
-
-
-def test_the_fragments_for_an_exact_resume_and_a_partial_load(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    model = torch.nn.ModuleDict({"body": torch.nn.Linear(2, 2), "head": torch.nn.Linear(2, 1)})
-    optimizer = torch.optim.Adam(model.parameters())
-    names = {"shardkeep": shardkeep, "torch": torch, "random": random, "np": np, "loader": 3}
-    names |= {"model": model, "optimizer": optimizer, "encoder": torch.nn.Linear(2, 2).double()}
-    names["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    resume, partial = snippets("docs/usage.md", "py")
-    exec(
-        resume.replace("shardkeep.load", "shardkeep.save").replace('"step": 0', '"step": 9'), names
-    )
-    exec(resume + partial, names)
-    assert names["state"]["step"] == 9
-    assert names["encoder"].weight.tolist() == model["body"].weight.tolist()
-    assert names["encoder"].bias.tolist() != model["body"].bias.tolist()
-    assert capsys.readouterr().out == "[] []\n"
+    history = run_examples("history.md")["evaluator"].history()
+    assert [one.metric for one in history] == [4, 10, None, None]
 
 
 def test_the_readmes_fragments(tmp_path, monkeypatch):
@@ -70,7 +50,7 @@ def test_the_readmes_fragments(tmp_path, monkeypatch):
 
 
 def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
             target = page.parent / file if file else page
@@ -81,11 +61,22 @@ def test_every_link_leads_somewhere():
                 assert anchor in anchors, (page.name, file, anchor)
 
 
+def test_the_readme_lists_every_page():
+    readme = read_page("README.md")
+    others = [page.relative_to(ROOT) for page in PAGES if page != ROOT / "README.md"]
+    assert [page for page in others if f"]({page})" not in readme] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    assert [name for name in shardkeep.__all__ if not re.search(rf"[`.]{name}\b", reference)] == []
+
+
 def test_the_line_that_moves_a_job(path):
     import torch.distributed.checkpoint as dcp
 
     try:
-        run_examples("migration.md")
+        run_examples("dcp.md")
         dcp.save({"step": 1}, checkpoint_id=path)
     finally:
         shardkeep.uninstall()
