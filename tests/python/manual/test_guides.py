@@ -9,6 +9,7 @@ import re
 import zlib
 
 import numpy as np
+import pytest
 
 import shardkeep
 from support.docs import follow_guide, run_examples, run_shell, snippets, write_files
@@ -54,6 +55,27 @@ def test_the_files_are_what_the_page_of_concepts_says(tmp_path):
     (later,) = checkpoint.glob("manifest.*.json")
     assert later.name > manifest_file.name
     assert not (checkpoint / f"data.{manifest['id']}").exists()
+
+
+def test_a_private_directory_has_its_own_data_file_and_the_manifest(ranks, hosts):
+    def save(rank):
+        row = shardkeep.Sharded((2, 4), [((rank, 0), np.ones((1, 4)))])
+        shardkeep.save("ckpt", {"weight": row})
+
+    ranks.run(2, save, hosts)
+    first, second = (host / "ckpt" for host in hosts[:2])
+    assert [file.name for file in first.glob("data.*/*")] == ["0.distcp"]
+    assert [file.name for file in second.glob("data.*/*")] == ["1.distcp"]
+    (manifest,) = first.glob("manifest.*")
+    assert (second / manifest.name).read_bytes() == manifest.read_bytes()
+
+
+@pytest.mark.parametrize(("size", "pieces"), [(64 << 20, 1), ((64 << 20) + 1, 2)])
+def test_a_shard_above_64_mib_becomes_several_pieces(path, size, pieces):
+    shardkeep.save(path, {"weight": np.zeros(size, np.uint8)})
+    reader = run_examples("format.md")
+    (layout,) = reader["read_manifest"](path)["layouts"]
+    assert len(list(reader["boxes_of"](layout))) == pieces
 
 
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
