@@ -1,153 +1,205 @@
 #include "tools.h"
 
-#include "reports.h"
-#include "tools/keys.h"
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+
+#include "conversions.h"
+#include "tools/paths.h"
+#include "tools/reports.h"
 
 namespace shardkeep::bindings {
 namespace {
 
-using Choice = std::tuple<std::vector<std::string>, std::string, decltype(ExportChoice::renames),
-                          std::optional<std::string>, FromRank>;
+using namespace nb::literals;
 
-class Tools {
- public:
+/// A ToolContext with the Progress that it points to. Python has the tools as its methods.
+struct Tools {
   Tools(Session& session, std::int64_t memory, Prefer prefer)
-      : context_{&session, &progress_, memory, prefer} {}
+      : context{.session = &session, .progress = &progress, .memory = memory, .prefer = prefer} {}
 
-  [[nodiscard]] std::pair<std::int64_t, std::int64_t> progress() const {
-    return {progress_.done, progress_.total};
-  }
-
-  nb::object run(auto tool, const auto&... arguments) {
-    return report(without_gil([&] { return tool(context_, arguments...); }));
-  }
-  nb::object run_on(auto tool, Store& store, const auto&... arguments) {
-    return report(without_gil([&] { return tool(context_, store, arguments...); }));
-  }
-  [[nodiscard]] const ToolContext& context() const { return context_; }
-  /// For a step of a run, which is the checkpoint even if a model was exported into its directory.
-  void prefer_checkpoint() {
-    if (context_.prefer == Prefer::Neither) context_.prefer = Prefer::Checkpoint;
-  }
-
- private:
-  Progress progress_;
-  ToolContext context_;
+  Progress progress;
+  ToolContext context;
 };
 
-/// The plain tuples of Fit and TrialResult in _model_trial.py.
-using NamedShapes = std::vector<std::pair<std::string, Dims>>;
-using PlainFit = std::tuple<std::string, std::vector<std::string>, std::vector<std::string>,
-                            NamedShapes, std::string, decltype(ModelFit::ties), bool>;
-using PlainTrialResult = std::tuple<std::string, bool, std::vector<PlainFit>>;
+using PythonShapes = nb::typed<nb::dict, nb::str, Dims>;
+using PythonTrial = std::function<TrialResult(nb::str, PythonShapes)>;
 
-TrialResult run_trial(nb::handle trial, const std::string& config, const Shapes& shapes) {
-  const nb::gil_scoped_acquire gil;
-  nb::list tensors;
-  for (const auto& [name, shape] : shapes) tensors.append(nb::make_tuple(to_text(name), shape));
-  const auto [obstacle, is_first_named, fits] =
-      nb::cast<PlainTrialResult>(trial(to_text(config), tensors));
-  TrialResult result{obstacle, is_first_named};
-  for (const auto& [architecture, missing, unused, mismatched, error, ties, computes] : fits) {
-    const Shapes expected(mismatched.begin(), mismatched.end());
-    result.fits.push_back({architecture, missing, unused, expected, error, ties, computes});
-  }
-  return result;
+/// Adapts a Python function, which must outlive the result. Names need not be valid UTF-8.
+ModelTrial to_model_trial(const PythonTrial& trial) {
+  return [&trial](const std::string& config, const Shapes& shapes) {
+    const nb::gil_scoped_acquire gil;
+    PythonShapes tensors;
+    for (const auto& [name, shape] : shapes) tensors[to_text(name)] = shape;
+    return trial(to_text(config), tensors);
+  };
 }
 
-nb::object run_convert(Tools& self, const Stores& parts,
-                       const std::tuple<Store*, Store*, nb::bytes>& where, Target target,
-                       const Choice& choice, std::optional<std::int64_t> max_shard_bytes,
-                       Store* companions, bool overwrites, nb::handle trial) {
-  const auto& [excluded, prefix, renames, dtype, from_rank] = choice;
-  return self.run(
-      convert, parts,
-      Destination{std::get<0>(where), std::get<1>(where), from_bytes(std::get<2>(where))},
-      ConvertOptions{
-          target,
-          {excluded, prefix, renames, dtype ? &float_dtype_named(*dtype) : nullptr, from_rank},
-          max_shard_bytes,
-          companions,
-          overwrites,
-          [trial](const std::string& config, const Shapes& shapes) {
-            return run_trial(trial, config, shapes);
-          }});
-}
+void bind_convert_arguments(const nb::module_& module) {
+  using Names = std::vector<std::string>;
+  using NamePairs = std::vector<std::pair<std::string, std::string>>;
+  using Text = std::string;
 
-nb::object run_doctor(Tools& self, Store& store, const std::optional<nb::bytes>& path,
-                      std::optional<std::int64_t> checkpoint_bytes, std::int64_t trial_bytes) {
-  return self.run_on(diagnose, store,
-                     DoctorOptions{path ? std::optional(from_bytes(*path)) : std::nullopt,
-                                   checkpoint_bytes, trial_bytes});
-}
-
-}  // namespace
-
-void bind_tools(nb::module_& module) {
   nb::enum_<Target>(module, "Target")
       .value("HUGGING_FACE", Target::HuggingFace)
       .value("SAFETENSORS", Target::Safetensors)
       .value("TORCH", Target::Torch)
       .value("SHARDKEEP", Target::Shardkeep);
-
-  using nb::arg;
-  nb::class_<Tools>(module, "Tools")
-      .def(nb::init<Session&, std::int64_t, Prefer>(), nb::keep_alive<1, 2>())
-      .def_prop_ro("progress", &Tools::progress)
+  nb::class_<Destination>(module, "Destination")
       .def(
-          "inspect",
-          [](Tools& self, const Stores& parts, const std::optional<std::string>& pattern,
-             bool values, bool statistics) {
-            return self.run(inspect, parts, InspectOptions{pattern, values, statistics});
+          "__init__",
+          [](Destination* self, Store& directory, Store& parent, const nb::bytes& name) {
+            new (self)
+                Destination{.directory = &directory, .parent = &parent, .name = from_bytes(name)};
           },
-          arg(), arg().none(), arg(), arg())
-      .def("list_run", [](Tools& self, Store& root) { return self.run_on(list_run, root); })
+          "directory"_a, "parent"_a, "name"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+  nb::class_<ExportChoice>(module, "ExportChoice")
+      .def(
+          "__init__",
+          [](ExportChoice* self, const Names& excluded, const Text& prefix,
+             const NamePairs& renames, const std::optional<Text>& dtype, FromRank from_rank) {
+            new (self) ExportChoice{.excluded = excluded,
+                                    .prefix = prefix,
+                                    .renames = renames,
+                                    .dtype = dtype ? &float_dtype_named(*dtype) : nullptr,
+                                    .from_rank = from_rank};
+          },
+          "excluded"_a, "prefix"_a, "renames"_a, "dtype"_a.none(), "from_rank"_a.none());
+  nb::class_<ConvertOptionNames>(module, "ConvertOptionNames")
+      .def(nb::init<Text, Text, Text, Text, Text>(), "prefix"_a, "exclude"_a, "rename"_a,
+           "config_from"_a, "force"_a);
+  nb::class_<ModelFit>(module, "ModelFit")
+      .def(nb::init<Text, Names, Names, Shapes, Text, NamePairs, bool>(), "architecture"_a,
+           "missing"_a, "unused"_a, "mismatched"_a, "error"_a, "ties"_a,
+           "computes_with_tie_flag"_a);
+  nb::class_<TrialResult>(module, "TrialResult")
+      .def(nb::init<Text, bool, std::vector<ModelFit>>(), "skip_reason"_a, "is_first_named"_a,
+           "fits"_a);
+}
+
+void bind_run_tools(nb::class_<Tools>& tools) {
+  using Steps = std::vector<std::int64_t>;
+  tools
+      .def(
+          "list_run",
+          [](Tools& self, Store& root) { return json_report(list_run(self.context, root)); },
+          "root"_a, NoGil())
       .def(
           "choose_step",
           [](Tools& self, const Stores& roots, const StepChoice& choice) {
-            const std::string name = choose_step(self.context(), roots, choice);
-            if (!name.empty()) self.prefer_checkpoint();
-            return name;
+            return choose_step(self.context, roots, choice);
           },
-          NoGil())
+          "roots"_a, "choice"_a, NoGil())
       .def(
           "pin_steps",
-          [](Tools& self, const Stores& roots, const std::vector<std::int64_t>& steps,
-             bool is_pinned, bool has_all_hosts) {
-            pin_steps(self.context(), roots, steps, is_pinned, has_all_hosts);
+          [](Tools& self, const Stores& roots, const Steps& steps, bool is_pinned,
+             bool has_all_hosts) {
+            pin_steps(self.context, roots, steps, is_pinned, has_all_hosts);
           },
-          NoGil())
+          "roots"_a, "steps"_a, "is_pinned"_a, "has_all_hosts"_a, NoGil())
       .def(
           "delete_steps",
-          [](Tools& self, const Stores& roots, const std::vector<std::int64_t>& steps,
-             bool has_all_hosts) { delete_steps(self.context(), roots, steps, has_all_hosts); },
-          NoGil())
-      .def("verify", [](Tools& self, const Stores& parts,
-                        bool requires_finite) { return self.run(verify, parts, requires_finite); })
-      .def("diff",
-           [](Tools& self, const Stores& a, const Stores& b, double absolute, double relative,
-              bool ignores_dtype, const std::string& prefix_a, const std::string& prefix_b,
-              const std::vector<std::string>& excluded) {
-             return self.run(
-                 diff, a, b,
-                 DiffOptions{{absolute, relative}, ignores_dtype, {prefix_a, prefix_b}, excluded});
-           })
-      .def("convert", run_convert, arg(), arg(), arg(), arg(), arg().none(), arg().none(), arg(),
-           arg())
-      .def("gc",
-           [](Tools& self, const Stores& parts, bool deletes, double least_seconds,
-              bool has_all_hosts) {
-             const std::chrono::duration<double> age(least_seconds);
-             return self.run(collect_garbage, parts,
-                             GcOptions{deletes, std::chrono::duration_cast<Clock::Duration>(age),
-                                       has_all_hosts});
-           })
-      .def("repair", [](Tools& self, const Stores& parts, const Stores& backups,
-                        bool only_shows) { return self.run(repair, parts, backups, only_shows); })
-      .def("doctor", run_doctor, arg(), arg().none(), arg().none(), arg());
-  module.def("enclosing_checkpoint", [](const nb::bytes& path) {
-    return to_bytes(enclosing_checkpoint(from_bytes(path)));
-  });
+          [](Tools& self, const Stores& roots, const Steps& steps, bool has_all_hosts) {
+            delete_steps(self.context, roots, steps, has_all_hosts);
+          },
+          "roots"_a, "steps"_a, "has_all_hosts"_a, NoGil());
+}
+
+void bind_checkpoint_tools(nb::class_<Tools>& tools) {
+  tools
+      .def(
+          "inspect",
+          [](Tools& self, const Stores& host_dirs, const std::optional<std::string>& pattern,
+             bool with_values, bool with_statistics) {
+            const InspectOptions options{
+                .pattern = pattern, .with_values = with_values, .with_statistics = with_statistics};
+            return json_report(inspect(self.context, host_dirs, options));
+          },
+          "host_dirs"_a, "pattern"_a.none(), "with_values"_a, "with_statistics"_a, NoGil())
+      .def(
+          "verify",
+          [](Tools& self, const Stores& host_dirs, bool requires_finite) {
+            return json_report(verify(self.context, host_dirs, requires_finite));
+          },
+          "host_dirs"_a, "requires_finite"_a, NoGil())
+      .def(
+          "diff",
+          [](Tools& self, const Stores& a, const Stores& b, double atol, double rtol,
+             bool ignores_dtype, const std::string& prefix_a, const std::string& prefix_b,
+             const std::vector<std::string>& excluded) {
+            const DiffOptions options{.tolerance = {.absolute = atol, .relative = rtol},
+                                      .ignores_dtype = ignores_dtype,
+                                      .prefixes = {prefix_a, prefix_b},
+                                      .excluded = excluded};
+            return json_report(diff(self.context, a, b, options));
+          },
+          "a"_a, "b"_a, "atol"_a, "rtol"_a, "ignores_dtype"_a, "prefix_a"_a, "prefix_b"_a,
+          "excluded"_a, NoGil())
+      .def(
+          "convert",
+          [](Tools& self, const Stores& host_dirs, const Destination& destination, Target target,
+             const ExportChoice& choice, std::optional<std::int64_t> max_shard_bytes,
+             Store* companions, bool overwrites, const PythonTrial& trial,
+             const ConvertOptionNames& names) {
+            const ConvertOptions options{.target = target,
+                                         .choice = choice,
+                                         .max_shard_bytes = max_shard_bytes,
+                                         .companions = companions,
+                                         .overwrites = overwrites,
+                                         .trial = to_model_trial(trial),
+                                         .names = names};
+            return json_report(convert(self.context, host_dirs, destination, options));
+          },
+          "host_dirs"_a, "destination"_a, "target"_a, "choice"_a, "max_shard_bytes"_a.none(),
+          "companions"_a.none(), "overwrites"_a, "trial"_a, "names"_a, NoGil())
+      .def(
+          "gc",
+          [](Tools& self, const Stores& host_dirs, bool deletes, double least_seconds,
+             bool has_all_hosts) {
+            const auto age = std::chrono::duration_cast<Clock::Duration>(
+                std::chrono::duration<double>(least_seconds));
+            const GcOptions options{
+                .deletes = deletes, .least_age = age, .has_all_hosts = has_all_hosts};
+            return json_report(collect_garbage(self.context, host_dirs, options));
+          },
+          "host_dirs"_a, "deletes"_a, "least_seconds"_a, "has_all_hosts"_a, NoGil())
+      .def(
+          "repair",
+          [](Tools& self, const Stores& host_dirs, const Stores& backups, bool is_dry_run) {
+            return json_report(repair(self.context, host_dirs, backups, is_dry_run));
+          },
+          "host_dirs"_a, "backups"_a, "is_dry_run"_a, NoGil())
+      .def(
+          "doctor",
+          [](Tools& self, Store& store, const std::optional<nb::bytes>& local_path,
+             std::optional<std::int64_t> checkpoint_bytes, std::int64_t trial_bytes) {
+            DoctorOptions options{.checkpoint_bytes = checkpoint_bytes, .trial_bytes = trial_bytes};
+            if (local_path) options.local_path = from_bytes(*local_path);
+            return json_report(without_gil([&] { return diagnose(self.context, store, options); }));
+          },
+          "store"_a, "local_path"_a.none(), "checkpoint_bytes"_a.none(), "trial_bytes"_a);
+}
+
+}  // namespace
+
+void bind_tools(nb::module_& module) {
+  bind_convert_arguments(module);
+  nb::class_<Tools> tools(module, "Tools",
+                          "The tools. Each report is JSON, as core/tools/reports.h defines it.");
+  tools
+      .def(nb::init<Session&, std::int64_t, Prefer>(), "session"_a, "memory"_a, "prefer"_a,
+           nb::keep_alive<1, 2>())
+      .def_prop_ro(
+          "progress",
+          [](const Tools& self) {
+            return std::pair(self.progress.done.load(), self.progress.total.load());
+          },
+          "The bytes done, and in all. Any thread may ask.");
+  bind_run_tools(tools);
+  bind_checkpoint_tools(tools);
+  module.def(
+      "enclosing_checkpoint",
+      [](const nb::bytes& path) { return to_bytes(enclosing_checkpoint(from_bytes(path))); },
+      "path"_a);
   module.attr("TOOL_MEMORY") = limits::kToolMemory;
 }
 

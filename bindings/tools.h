@@ -1,10 +1,10 @@
+// Binds the tools of core/tools, for the command and for shardkeep.convert().
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 namespace shardkeep::bindings {
 
-/// Tools in _core.pyi.
 void bind_tools(nanobind::module_& module);
 
 }  // namespace shardkeep::bindings

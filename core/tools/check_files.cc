@@ -3,29 +3,36 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <mutex>
+#include <optional>
+#include <set>
 
 #include "base/crc32.h"
 #include "directory/store_scope.h"
 #include "formats/dcp/zstd.h"
+#include "formats/format_table.h"
 #include "formats/torch/zip.h"
 #include "transfer/fetch.h"
 
 namespace shardkeep {
 namespace {
 
-/// Bytes of a file, and the checksums that their blocks turn out to have.
-struct Stretch {
+/// A run of bytes in a data file that is checked as one.
+struct Range {
   PieceId id;
   Placement stored;
+  /// Whether these are the zip records around a native piece, and not its data.
   bool is_framing = false;
-  // The same as plain bytes, for the plan of reads:
+  /// plan_reads() plans for tensors, so these two present the range as a tensor of bytes.
   View view = {};
   Placement as_bytes = {};
+  /// The checksum that each block turns out to have.
   std::vector<std::uint32_t> crcs = {};
 };
 
-std::uint32_t combine(std::span<const std::uint32_t> crcs, std::int64_t bytes,
-                      std::int64_t block_bytes) {
+/// The checksum of `bytes` bytes, from those of their blocks.
+std::uint32_t combine_crcs(std::span<const std::uint32_t> crcs, std::int64_t bytes,
+                           std::int64_t block_bytes) {
   std::uint32_t whole = 0;
   for (const std::uint32_t crc : crcs) {
     whole = crc32_combine(whole, crc, std::min(bytes, block_bytes));
@@ -48,10 +55,18 @@ Box box_around(const Box& box, std::int64_t begin, std::int64_t end) {
   return around.value_or(box);
 }
 
-/// Checks a batch of files.
-class Checker {
+/// Whether a failed read counts as a flaw of its file, as an I/O error of a dying disk does. Any
+/// other failure, such as a timeout or a lost connection, says nothing about the file.
+bool is_flaw_of_file(const Error& error) {
+  const ErrorCode code = error.code();
+  return code == ErrorCode::Damaged || code == ErrorCode::StorageFailed ||
+         code == ErrorCode::Unsupported || code == ErrorCode::Other;
+}
+
+/// Checks one batch of files: it locates the pieces, reads all their bytes, and compares checksums.
+class FileChecker {
  public:
-  Checker(const ToolContext& context, Store& store, const Manifest& manifest, FileCheck& out)
+  FileChecker(const ToolContext& context, Store& store, const Manifest& manifest, FileCheck& out)
       : context_(&context),
         store_(&store),
         manifest_(&manifest),
@@ -62,19 +77,20 @@ class Checker {
   void run(const std::vector<std::vector<PieceId>>& pieces, std::span<const int> files) {
     std::set<PieceId> all;
     for (const int file : files) all.insert(pieces[file].begin(), pieces[file].end());
-    // All at once is fastest, and a failure is then narrowed down.
-    const bool is_located = attempt([&] { locator_.locate(reader_, all); }).empty();
+    // Locating all pieces at once is fastest. Only if that fails is each tried by itself.
+    const bool is_located = damage_in([&] { locator_.locate(reader_, all); }).empty();
     for (const int file : files) {
       for (const PieceId id : is_located ? pieces[file] : locate_what_can_be(file, pieces[file]))
         add(id);
     }
     read_all();
-    for (const Stretch& stretch : stretches_) check_match(stretch);
+    for (const Range& range : ranges_) compare_checksums(range);
   }
 
  private:
-  /// Returns the failure, if it is the checkpoint's.
-  static std::string attempt(const std::function<void()>& work) {
+  /// Runs `work`, and returns the message of the damage that it meets, or "". Other failures are
+  /// thrown.
+  static std::string damage_in(const std::function<void()>& work) {
     try {
       work();
       return "";
@@ -84,69 +100,78 @@ class Checker {
     }
   }
 
+  /// Returns the pieces of `file` that can be located, and reports the others.
   std::vector<PieceId> locate_what_can_be(int file, const std::vector<PieceId>& pieces) {
     std::vector<PieceId> located;
-    std::string of_file =
-        attempt([&] { require_size(*store_->open(manifest_->file_name(file)), *manifest_, file); });
-    if (of_file.empty() && manifest_->format == Format::Native &&
-        !attempt([&] { locator_.locate(reader_, {pieces.begin(), pieces.end()}); }).empty()) {
-      of_file = "its index fails its checksum, so it is damaged or is another file";
+    std::string file_damage = damage_in(
+        [&] { require_size(*store_->open(manifest_->file_name(file)), *manifest_, file); });
+    if (file_damage.empty() && traits_of(manifest_->format).has_file_indexes &&
+        !damage_in([&] { locator_.locate(reader_, {pieces.begin(), pieces.end()}); }).empty()) {
+      file_damage = "its index fails its checksum, so it is damaged or is another file";
     }
     for (const PieceId id : pieces) {
       const bool is_sound =
-          of_file.empty() && attempt([&] { locator_.locate(reader_, {id}); }).empty();
+          file_damage.empty() && damage_in([&] { locator_.locate(reader_, {id}); }).empty();
       if (is_sound) {
         located.push_back(id);
       } else {
-        report(id, of_file.empty() ? "its zip is damaged, or does not fit the index" : of_file);
+        report(id,
+               file_damage.empty() ? "its zip is damaged, or does not fit the index" : file_damage);
       }
     }
     return located;
   }
 
   void report(PieceId id, std::string what) {
-    out_->flaws.push_back(
-        {manifest_->file_of(id), std::move(what), id.array, manifest_->box_of(id)});
+    out_->flaws.push_back({.file = manifest_->file_of(id),
+                           .what = std::move(what),
+                           .array = id.array,
+                           .where = manifest_->box_of(id)});
   }
 
+  /// Queues the bytes of a located piece for read_all(), or checks them now if they have to be read
+  /// whole.
   void add(PieceId id) {
     const Placement& placement = locator_.at(id);
-    if (manifest_->format == Format::Native) {
-      add_own(id, placement);
+    if (traits_of(manifest_->format).has_file_indexes) {
+      add_native(id, placement);
     } else if (!placement.pickle.empty()) {
       for (const auto& [key, extent] : placement.storages)
-        add_stretch(id, {Placement::Form::Pickled, extent});
+        add_range(id, {.form = Placement::Form::Pickled, .extent = extent});
     } else if (placement.form == Placement::Form::Elements && !placement.is_compressed) {
-      add_stretch(id, placement);
+      add_range(id, placement);
     } else {
       check_item(id, placement);
     }
   }
 
-  void add_own(PieceId id, const Placement& placement) {
+  /// Queues a native piece, and the zip records around it that make it an item for stock DCP.
+  /// Requires that the pieces of a file come in order.
+  void add_native(PieceId id, const Placement& placement) {
     const auto [file, offset, bytes, crc] = placement.extent;
-    add_stretch(id, placement);
+    add_range(id, placement);
     const std::int64_t start = std::exchange(ends_[file], offset + bytes);
     if (manifest_->is_pickled(id)) return;
-    // Only stock readers need the framing, which follows from the rest.
+    // The framing has no stored checksum, so it is built anew and compared with the file.
     const TensorFrame& frame =
         frames_.of(*manifest_->arrays[id.array].dtype, manifest_->box_of(id).sizes);
     const std::span crcs(placement.block_crcs, ceil_div(bytes, manifest_->block_bytes));
     std::string head;
     std::string tail;
     frame.append_head(head, start);
-    frame.append_tail(tail, start, combine(crcs, bytes, manifest_->block_bytes));
+    frame.append_tail(tail, start, combine_crcs(crcs, bytes, manifest_->block_bytes));
     for (const auto& [at, text] : {std::pair(start, &head), std::pair(offset + bytes, &tail)}) {
-      add_stretch(id,
-                  {Placement::Form::Pickled, {file, at, std::ssize(*text), crc32(bytes_of(*text))}},
-                  true);
+      const Extent framing{
+          .file = file, .offset = at, .bytes = std::ssize(*text), .crc = crc32(bytes_of(*text))};
+      add_range(id, {.form = Placement::Form::Pickled, .extent = framing}, /*is_framing=*/true);
     }
     ends_[file] += std::ssize(tail);
   }
 
+  /// Reads a pickled or compressed item of stock DCP's whole, and checks it as a zip.
   void check_item(PieceId id, const Placement& placement) {
     bool has_checksums = true;
-    const std::string failure = attempt([&] {
+    const std::string failure = damage_in([&] {
       reader_.read_bundles(
           {{id, {placement.extent}}}, [&](std::size_t /*position*/, const auto& parts) {
             const std::string item = placement.is_compressed
@@ -166,95 +191,99 @@ class Checker {
     context_->progress->done += placement.extent.bytes;
   }
 
-  void add_stretch(PieceId id, const Placement& stored, bool is_framing = false) {
+  void add_range(PieceId id, const Placement& stored, bool is_framing = false) {
     const Extent& extent = stored.extent;
     if (extent.bytes == 0) return;
-    // Views of one storage are all affected, but it is read once.
-    const auto [known, is_new] = first_stretch_at_.try_emplace(
-        {extent.file, extent.offset, extent.bytes}, stretches_.size());
+    // Tensors that are views of one storage share a range, which is read once.
+    const auto [known, is_new] =
+        range_at_.try_emplace({extent.file, extent.offset, extent.bytes}, ranges_.size());
     if (!is_new) {
-      sharers_.emplace(&stretches_[known->second], id);
+      sharers_.emplace(&ranges_[known->second], id);
       return;
     }
-    Stretch& stretch =
-        stretches_.emplace_back(id, stored, is_framing, View::of_bytes(nullptr, extent.bytes));
-    stretch.as_bytes = {
-        Placement::Form::Elements, extent, {stretch.view.dtype, 0, stretch.view.strides}};
-    stretch.crcs.resize(ceil_div(extent.bytes, manifest_->block_bytes));
+    Range& range =
+        ranges_.emplace_back(id, stored, is_framing, View::of_bytes(nullptr, extent.bytes));
+    range.as_bytes = {.form = Placement::Form::Elements,
+                      .extent = extent,
+                      .elements = {.dtype = range.view.dtype, .strides = range.view.strides}};
+    range.crcs.resize(ceil_div(extent.bytes, manifest_->block_bytes));
   }
 
+  /// Reads all queued ranges, and takes the checksum of each block.
   void read_all() {
     std::vector<Want> wants;
-    wants.reserve(stretches_.size());
-    // The plan has no use for the piece, so that carries the stretch's position.
-    for (const Stretch& one : stretches_) {
-      wants.push_back(
-          {{{0, static_cast<int>(wants.size())}, &one.view.box, &one.as_bytes}, &one.view});
+    wants.reserve(ranges_.size());
+    // plan_reads() only passes a piece's number on, so that carries the range's position.
+    for (const Range& one : ranges_) {
+      const PieceId position{.array = 0, .piece = static_cast<int>(wants.size())};
+      wants.push_back({.source = {.id = position, .box = &one.view.box, .placement = &one.as_bytes},
+                       .view = &one.view});
     }
     ReadSizes sizes = read_sizes(*store_, context_->memory);
-    sizes.in_place = limits::kTensorBytes;
+    sizes.in_place = limits::kTensorBytes;  // never, as the views have no memory
     const std::int64_t block = manifest_->block_bytes;
     const auto deliver = [&](const Read& read, Bytes bytes) {
       for (const Read::Span& span : read.spans) {
-        Stretch& stretch = stretches_[span.source.id.piece];
-        const std::int64_t start = stretch.stored.extent.offset - read.range.offset;
+        Range& range = ranges_[span.source.id.piece];
+        const std::int64_t start = range.stored.extent.offset - read.range.offset;
         for (std::int64_t at = span.begin; at < span.end; at += block) {
-          stretch.crcs[at / block] =
-              crc32(bytes.subspan(start + at, std::min(block, span.end - at)));
+          range.crcs[at / block] = crc32(bytes.subspan(start + at, std::min(block, span.end - at)));
         }
       }
       context_->progress->done += read.range.bytes;
     };
     std::mutex mutex;
     const auto tolerate = [&](const Read& read, const Error& error) {
-      if (error.code() != ErrorCode::Damaged && error.code() != ErrorCode::Other)
-        throw Error(error);
+      if (!is_flaw_of_file(error)) throw Error(error);
       const std::scoped_lock lock(mutex);
       for (const Read::Span& span : read.spans)
-        unreadable_.emplace(&stretches_[span.source.id.piece], error.what());
+        unreadable_.emplace(&ranges_[span.source.id.piece], error.what());
     };
     fetch(*context_->session, *store_, *manifest_, locations_,
-          {plan_reads(wants, block, sizes), deliver, tolerate}, context_->memory);
+          {.reads = plan_reads(wants, block, sizes), .deliver = deliver, .tolerate = tolerate},
+          context_->memory);
   }
 
-  void check_match(const Stretch& stretch) {
-    const Extent& extent = stretch.stored.extent;
-    const bool has_checksum = stretch.stored.block_crcs != nullptr || extent.crc;
+  /// Reports a range that could not be read or fails its checksum, for every piece that lies in it.
+  void compare_checksums(const Range& range) {
+    const Extent& extent = range.stored.extent;
+    const bool has_checksum = range.stored.block_crcs != nullptr || extent.crc;
     (has_checksum ? out_->checked_bytes : out_->unchecked_bytes) += extent.bytes;
     std::string what;
-    if (const auto failure = unreadable_.find(&stretch); failure != unreadable_.end()) {
+    if (const auto failure = unreadable_.find(&range); failure != unreadable_.end()) {
       what = failure->second;
-    } else if (stretch.stored.block_crcs != nullptr) {
-      judge_blocks(stretch);
+    } else if (range.stored.block_crcs != nullptr) {
+      compare_blocks(range);
     } else if (extent.crc &&
-               extent.crc != combine(stretch.crcs, extent.bytes, manifest_->block_bytes)) {
+               extent.crc != combine_crcs(range.crcs, extent.bytes, manifest_->block_bytes)) {
       what = concat("the ",
-                    stretch.is_framing ? "zip framing, which only stock DCP reads, is damaged"
-                                       : "zip entry fails its checksum",
+                    range.is_framing ? "zip framing, which only stock DCP reads, is damaged"
+                                     : "zip entry fails its checksum",
                     " at byte ", extent.offset);
     }
     if (what.empty()) return;
-    report(stretch.id, what);
-    if (stretch.is_framing) out_->flaws.back().array = kNone;
-    const auto [first, end] = sharers_.equal_range(&stretch);
+    report(range.id, what);
+    if (range.is_framing) out_->flaws.back().array = kNone;
+    const auto [first, end] = sharers_.equal_range(&range);
     std::for_each(first, end, [&](const auto& sharer) { report(sharer.second, what); });
   }
 
-  void judge_blocks(const Stretch& stretch) {
+  /// Reports each run of bad blocks, with a box around the elements in it.
+  void compare_blocks(const Range& range) {
     const std::int64_t block = manifest_->block_bytes;
-    const Extent& extent = stretch.stored.extent;
+    const Extent& extent = range.stored.extent;
     const auto is_bad = [&](std::int64_t i) {
-      return i < std::ssize(stretch.crcs) && stretch.crcs[i] != stretch.stored.block_crcs[i];
+      return i < std::ssize(range.crcs) && range.crcs[i] != range.stored.block_crcs[i];
     };
-    for (std::int64_t i = 0; i < std::ssize(stretch.crcs); ++i) {
+    for (std::int64_t i = 0; i < std::ssize(range.crcs); ++i) {
       if (!is_bad(i)) continue;
       const std::int64_t begin = i * block;
       while (is_bad(i + 1)) ++i;
       const std::int64_t end = std::min((i + 1) * block, extent.bytes);
-      report(stretch.id, concat("bytes ", extent.offset + begin, " to ", extent.offset + end,
-                                " fail their checksum"));
-      if (manifest_->is_pickled(stretch.id)) continue;
-      const std::int64_t size = stretch.stored.elements.dtype->size;
+      report(range.id, concat("bytes ", extent.offset + begin, " to ", extent.offset + end,
+                              " fail their checksum"));
+      if (manifest_->is_pickled(range.id)) continue;
+      const std::int64_t size = range.stored.elements.dtype->size;
       Box& where = out_->flaws.back().where;
       where = box_around(where, begin / size, end / size);
     }
@@ -269,11 +298,15 @@ class Checker {
   PieceReader reader_;
   PieceLocator locator_;
   TensorFrames frames_;
-  std::map<int, std::int64_t> ends_;  // of the items so far, by file
-  std::deque<Stretch> stretches_;
-  std::map<std::tuple<int, std::int64_t, std::int64_t>, std::size_t> first_stretch_at_;
-  std::multimap<const Stretch*, PieceId> sharers_;
-  std::map<const Stretch*, std::string> unreadable_;
+  /// For each native file, where the last piece that was queued ends.
+  std::map<int, std::int64_t> ends_;
+  std::deque<Range> ranges_;
+  /// The position in `ranges_` of each file, offset and length.
+  std::map<std::tuple<int, std::int64_t, std::int64_t>, std::size_t> range_at_;
+  /// The pieces that lie in a range besides its first.
+  std::multimap<const Range*, PieceId> sharers_;
+  /// The ranges whose read has failed, with the message.
+  std::map<const Range*, std::string> unreadable_;
 };
 
 }  // namespace
@@ -284,17 +317,28 @@ std::vector<std::vector<PieceId>> pieces_by_file(const Manifest& manifest) {
   return pieces;
 }
 
+std::vector<int> files_present(Store& store, const Manifest& manifest) {
+  std::vector<int> files;
+  const FileRanges absent = find_absent_files(store, manifest, {});
+  auto range = absent.begin();
+  for (int file = 0; file < std::ssize(manifest.files); ++file) {
+    if (range != absent.end() && file == range->second) ++range;
+    if (range == absent.end() || file < range->first) files.push_back(file);
+  }
+  return files;
+}
+
 FileCheck check_files(const ToolContext& context, Store& store, const Manifest& manifest,
                       const std::vector<std::vector<PieceId>>& pieces,
                       const std::vector<int>& files) {
   const StoreScope scope(*context.session, store);
   FileCheck check;
   for (std::size_t begin = 0, end = 0; begin < files.size(); begin = end) {
-    // What is known of a batch takes memory for each piece and each block.
+    // A checker takes memory for each piece and each block, so it gets a bounded batch of files.
     for (std::int64_t weight = 0; end < files.size() && weight < limits::kCheckedAtOnce; ++end) {
       weight += std::ssize(pieces[files[end]]) + (manifest.files[files[end]].size / limits::kMiB);
     }
-    Checker(context, store, manifest, check)
+    FileChecker(context, store, manifest, check)
         .run(pieces, std::span(files).subspan(begin, end - begin));
   }
   return check;

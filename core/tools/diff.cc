@@ -15,11 +15,13 @@ namespace {
 
 using Difference = Comparison::Difference;
 
+/// One of the two checkpoints, with the keys that take part in the comparison.
 class Side {
  public:
-  Side(const ToolContext& context, const Stores& parts, const std::string& prefix,
+  /// `option` is the flag that gave the prefix. A failure begins with the path of this side.
+  Side(const ToolContext& context, const Stores& host_dirs, const std::string& prefix,
        const char* option, const std::vector<std::string>& excluded) try
-      : opened(context, parts) {
+      : opened(context, host_dirs) {
     const std::string start = prefix.empty() || prefix.ends_with('.') ? prefix : prefix + ".";
     std::vector<std::string> all;
     bool has_prefix = start.empty();
@@ -37,7 +39,8 @@ class Side {
     }
     if (!has_prefix) fail_for_key(option, prefix, all);
   } catch (const Error& error) {
-    throw Error(concat(parts.front()->path_of(""), ": ", error.what()), error.code());
+    const std::string path = host_dirs.front()->path_of("");
+    throw error.within(path + ": ", /*key=*/"", path);
   }
 
   /// Takes the other side's name for each key that differs from it only in its wrappers.
@@ -54,7 +57,7 @@ class Side {
     }
   }
 
-  /// Null for a value.
+  /// The dtype of a tensor, or null for a value.
   [[nodiscard]] const DType* dtype(int array) const {
     const Array& stored = opened.manifest().arrays[array];
     return stored.is_value ? nullptr : stored.dtype;
@@ -63,20 +66,22 @@ class Side {
     return !opened.manifest().arrays[array].unknown_dtype.empty();
   }
   [[nodiscard]] const Layout& layout(int array) const { return opened.manifest().layout_of(array); }
+  /// "float32 (2, 3)" or "a value".
   [[nodiscard]] std::string summary(int array) const {
     return dtype(array) == nullptr ? "a value"
                                    : concat(opened.manifest().arrays[array].dtype_name(), " ",
                                             shape_text(layout(array).shape));
   }
 
-  /// A name of the same array that `other` has, if there is one.
-  [[nodiscard]] const std::string* twin_in(const Side& other, int array) const {
+  /// Another name of `array` that the other side has too, or null.
+  [[nodiscard]] const std::string* tied_name_in(const Side& other, int array) const {
     const auto [first, end] = names_by_array_.equal_range(array);
     const auto found = std::find_if(
         first, end, [&](const auto& one) { return other.arrays.contains(one.second); });
     return found == end ? nullptr : &found->second;
   }
 
+  /// Whether this side has pickled, as one value, a container that `name` would lie in.
   [[nodiscard]] bool has_value_around(const std::string& name) const {
     for (std::size_t dot = name.find('.'); dot != std::string::npos;
          dot = name.find('.', dot + 1)) {
@@ -91,6 +96,7 @@ class Side {
   }
 
   Opened opened;
+  /// The keys in their saved order, and the array of each.
   std::vector<std::string> names;
   std::map<std::string, int> arrays;
 
@@ -98,7 +104,8 @@ class Side {
   std::multimap<int, std::string> names_by_array_;
 };
 
-struct Pair {
+/// A key that both sides have, with its array on each.
+struct KeyPair {
   std::string name;
   int a;
   int b;
@@ -110,14 +117,17 @@ struct ItemText {
   Fingerprint digest;
 
   static ItemText of(const std::string& item) {
-    // Only references that repeat can make the text so much longer. Then the bytes decide.
+    // Equal values may be pickled differently, so their text decides. Only references that repeat
+    // can make the text reach this limit, and then the bytes decide.
     const std::size_t limit = (16 * item.size()) + limits::kShownValueBytes;
     const std::string text = value_text(item, limit);
-    const std::string& telling = text.size() >= limit ? item : text;
-    return {value_text(item, limits::kListedValueBytes), Fingerprint::of(bytes_of(telling))};
+    const std::string& decisive = text.size() >= limit ? item : text;
+    return {.shown = value_text(item, limits::kListedValueBytes),
+            .digest = Fingerprint::of(bytes_of(decisive))};
   }
 };
 
+/// Pairs up the keys, and then compares the pickled items and the tensors' elements.
 class Differ {
  public:
   Differ(const ToolContext& context, const Stores& a, const Stores& b, DiffOptions options)
@@ -129,7 +139,8 @@ class Differ {
   Comparison run() {
     b_.adopt_names_of(a_);
     for (const std::string& name : a_.names) {
-      if (b_.arrays.contains(name)) pair_up({name, a_.arrays.at(name), b_.arrays.at(name)});
+      if (b_.arrays.contains(name))
+        pair_up({.name = name, .a = a_.arrays.at(name), .b = b_.arrays.at(name)});
     }
     list_unshared(a_, b_, Difference::Kind::OnlyInA);
     list_unshared(b_, a_, Difference::Kind::OnlyInB);
@@ -147,7 +158,8 @@ class Differ {
   }
 
  private:
-  void pair_up(const Pair& pair) {
+  /// Reports what the manifests alone show of a pair, and queues it if its data can be compared.
+  void pair_up(const KeyPair& pair) {
     ++out_.shared;
     const DType* a = a_.dtype(pair.a);
     const DType* b = b_.dtype(pair.b);
@@ -155,8 +167,8 @@ class Differ {
       items_.push_back(pair);
     } else if (a == nullptr || b == nullptr || a_.has_unknown_dtype(pair.a) ||
                b_.has_unknown_dtype(pair.b)) {
-      // A NumPy array is a value in all formats but ours.
-      report(pair, Difference::Kind::Unknown);
+      // A NumPy array is a value in all formats but the native one.
+      report(pair, Difference::Kind::NotComparable);
     } else if (a_.layout(pair.a).shape != b_.layout(pair.b).shape) {
       report(pair, Difference::Kind::Shape);
     } else {
@@ -167,41 +179,43 @@ class Differ {
     }
   }
 
-  Difference& report(const Pair& pair, Difference::Kind kind) {
+  Difference& report(const KeyPair& pair, Difference::Kind kind) {
     return out_.differences.emplace_back(pair.name, kind, a_.summary(pair.a), b_.summary(pair.b));
   }
 
+  /// Reports the keys of `side` that `other` lacks.
   void list_unshared(const Side& side, const Side& other, Difference::Kind kind) {
     for (const std::string& name : side.names) {
       if (other.arrays.contains(name)) continue;
       const int array = side.arrays.at(name);
-      if (const std::string* twin =
-              side.twin_in(other, array)) {  // an export keeps one of a tied pair
+      // An export stores only one name of a tied weight.
+      if (const std::string* tied_name = side.tied_name_in(other, array)) {
         out_.notes.push_back(concat(in_quotes(name), " is only in ",
                                     kind == Difference::Kind::OnlyInA ? "A" : "B",
-                                    ", where it is tied to ", in_quotes(*twin)));
+                                    ", where it is tied to ", in_quotes(*tied_name)));
         continue;
       }
       // Formats differ in which containers they pickle whole.
       if (other.has_value_around(name)) continue;
       const bool is_split = side.dtype(array) == nullptr && other.has_keys_within(name);
       Difference& found =
-          out_.differences.emplace_back(name, is_split ? Difference::Kind::Unknown : kind);
+          out_.differences.emplace_back(name, is_split ? Difference::Kind::NotComparable : kind);
       (kind == Difference::Kind::OnlyInA ? found.a : found.b) = side.summary(array);
       if (is_split) (kind == Difference::Kind::OnlyInA ? found.b : found.a) = "keys of its own";
     }
   }
 
-  /// Tensor subclasses can be compared only as pickles, piece by piece.
+  /// Takes tensor subclasses out of `tensors_`. They can be compared only as pickles, piece by
+  /// piece, so both sides must be cut alike.
   void set_opaque_aside() {
-    const auto opaque_in = [&](Side& side, int Pair::* array) {
+    const auto opaque_in = [&](Side& side, int KeyPair::* array) {
       std::vector<int> arrays(tensors_.size());
       std::ranges::transform(tensors_, arrays.begin(), array);
       return side.opened.find_opaque(arrays);
     };
-    const std::vector<bool> in_a = opaque_in(a_, &Pair::a);
-    const std::vector<bool> in_b = opaque_in(b_, &Pair::b);
-    const std::vector<Pair> all = std::exchange(tensors_, {});
+    const std::vector<bool> in_a = opaque_in(a_, &KeyPair::a);
+    const std::vector<bool> in_b = opaque_in(b_, &KeyPair::b);
+    const std::vector<KeyPair> all = std::exchange(tensors_, {});
     for (std::size_t i = 0; i < all.size(); ++i) {
       if (!in_a[i] && !in_b[i]) {
         tensors_.push_back(all[i]);
@@ -210,7 +224,7 @@ class Differ {
                  a_.layout(all[i].a).pieces == b_.layout(all[i].b).pieces) {
         items_.push_back(all[i]);
       } else {
-        report(all[i], Difference::Kind::Unknown);
+        report(all[i], Difference::Kind::NotComparable);
       }
     }
   }
@@ -222,9 +236,9 @@ class Differ {
     return true;
   }
 
-  std::vector<ItemText> item_texts(Side& side, int Pair::* array) {
+  std::vector<ItemText> item_texts(Side& side, int KeyPair::* array) {
     std::vector<PieceId> pieces;
-    for (const Pair& pair : items_) {
+    for (const KeyPair& pair : items_) {
       for (PieceId id{pair.*array, 0}; id.piece < side.layout(id.array).pieces.size(); ++id.piece)
         pieces.push_back(id);
     }
@@ -236,22 +250,25 @@ class Differ {
   }
 
   void compare_items() {
-    const std::vector<ItemText> a = item_texts(a_, &Pair::a);
-    const std::vector<ItemText> b = item_texts(b_, &Pair::b);
+    const std::vector<ItemText> a = item_texts(a_, &KeyPair::a);
+    const std::vector<ItemText> b = item_texts(b_, &KeyPair::b);
     std::size_t end = 0;
-    for (const Pair& pair : items_) {
+    for (const KeyPair& pair : items_) {
       std::size_t i = std::exchange(end, end + a_.layout(pair.a).pieces.size());
       while (i < end && a[i].digest == b[i].digest) ++i;
       if (i < end)
-        out_.differences.push_back({pair.name, Difference::Kind::Value, a[i].shown, b[i].shown});
+        out_.differences.push_back(
+            {.name = pair.name, .kind = Difference::Kind::Value, .a = a[i].shown, .b = b[i].shown});
     }
   }
 
+  /// Reads the same slabs from both sides, a batch at a time. Batches are planned for the wider of
+  /// the two dtypes, so that B's fit their buffer too.
   void compare_elements() {
     std::vector<Opened::Request> requests;
     std::int64_t widest = 1;
-    for (const Pair& pair : tensors_) {
-      requests.push_back({pair.a});
+    for (const KeyPair& pair : tensors_) {
+      requests.push_back({.array = pair.a});
       widest = std::max(
           widest, b_.dtype(pair.b)->size > a_.dtype(pair.a)->size ? b_.dtype(pair.b)->size : 1);
       context_->progress->total += a_.opened.bytes_of(pair.a);
@@ -263,8 +280,9 @@ class Differ {
       Opened::Batch same;
       for (const Slab& slab : batch) {
         const int array = tensors_[slab.request].b;
-        same.push_back(
-            {slab.request, array, View::packed(slab.view.box, *b_.dtype(array), nullptr)});
+        same.push_back({.request = slab.request,
+                        .array = array,
+                        .view = View::packed(slab.view.box, *b_.dtype(array), nullptr)});
       }
       a_.opened.read(batch, first);
       b_.opened.read(same, second);
@@ -289,8 +307,9 @@ class Differ {
   DiffOptions options_;
   Side a_;
   Side b_;
-  std::vector<Pair> tensors_;
-  std::vector<Pair> items_;
+  /// The pairs whose data has yet to be compared: by elements, and as pickles.
+  std::vector<KeyPair> tensors_;
+  std::vector<KeyPair> items_;
   Comparison out_;
 };
 

@@ -1,6 +1,8 @@
 #include "tools/doctor.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <filesystem>
 #include <iomanip>
 #include <map>
@@ -10,6 +12,7 @@
 #include "load/checkpoint.h"
 #include "manager/step_directory.h"
 #include "save/save.h"
+#include "store/mount.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -31,7 +34,39 @@ std::string host_name() {
   return machine.substr(0, machine.find('/'));
 }
 
-Finding judge_space(fs::path path, const Mount& mount, std::optional<std::int64_t> needed) {
+/// Warns of storage that is volatile, or whose caches can mislead a reader.
+Finding check_mount(const Mount& mount) {
+  const std::string text =
+      concat(mount.type.empty() ? "a file system" : mount.type, " at ", mount.point.string());
+  const auto warning = [&](const char* danger, const char* remedy) {
+    return Finding{Level::Warning, "storage", text + danger, remedy};
+  };
+  if (mount.is_memory()) {
+    return warning(", which takes the job's memory and is gone after a reboot",
+                   "save to a disk or a bucket");
+  }
+  if (mount.type == "overlay") {
+    return warning(", which is gone with its container", "save to a mounted volume or a bucket");
+  }
+  switch (mount.kind) {
+    case Mount::Kind::Gcsfuse:
+      return warning(", whose caches can make stock DCP miss or mix checkpoints",
+                     "load with shardkeep, and leave --kernel-list-cache-ttl-secs off; the gs:// "
+                     "URL needs no mount");
+    case Mount::Kind::Mountpoint:
+      return warning(" (Mountpoint for S3), which cannot rename",
+                     "mount with --allow-overwrite and --allow-delete, or pass the s3:// URL");
+    case Mount::Kind::OtherFuse:
+      return warning(", a kind of mount whose caches and syncs are unknown",
+                     "pass the storage's own URL, if it has one");
+    case Mount::Kind::Nfs: return {Level::Fine, "storage", text + ", over the network"};
+    case Mount::Kind::Local: break;
+  }
+  return {Level::Fine, "storage", text};
+}
+
+/// Compares the free space with `needed`, the size of one checkpoint. `path` need not exist yet.
+Finding check_space(fs::path path, const Mount& mount, std::optional<std::int64_t> needed) {
   if (mount.kind == Mount::Kind::Gcsfuse || mount.kind == Mount::Kind::Mountpoint)
     return {Level::Fine, "space", "a bucket has no limit"};
   std::error_code error;
@@ -58,12 +93,14 @@ Finding judge_space(fs::path path, const Mount& mount, std::optional<std::int64_
   return {Level::Fine, "space", text + "; pass --size to compare that with a checkpoint"};
 }
 
+/// False only if the directory is known to be missing.
 bool may_exist(Store& store) {
   bool exists = true;
   succeeds([&] { exists = store.list("").has_value(); });
   return exists;
 }
 
+/// One rank's part in diagnose(). The constructor and run() are collective.
 class Doctor {
  public:
   Doctor(const ToolContext& context, Store& store, DoctorOptions options)
@@ -72,19 +109,19 @@ class Doctor {
         store_(&store),
         options_(std::move(options)),
         existed_(may_exist(store)),
-        trial_(store, session_->broadcast([&] {
+        trial_dir_(store, session_->broadcast([&] {
           return ".shardkeep-doctor-" + to_hex(session_->clock().random(), 16);
         })) {}
 
   std::vector<Finding> run() {
-    std::vector<Finding> own{{Level::Fine, "storage", "a bucket or another URL"}};
+    std::vector<Finding> local{{Level::Fine, "storage", "a bucket or another URL"}};
     if (options_.local_path) {
       const Mount mount = Mount::of(*options_.local_path);
-      own = {judge_mount(mount),
-             judge_space(*options_.local_path, mount, options_.checkpoint_bytes)};
+      local = {check_mount(mount),
+               check_space(*options_.local_path, mount, options_.checkpoint_bytes)};
     }
-    own.push_back(try_access());
-    share(own);
+    local.push_back(try_access());
+    merge_findings(local);
     const bool has_access = std::ranges::none_of(findings_, [](const Finding& one) {
       return one.topic == "access" && one.level == Level::Problem;
     });
@@ -101,26 +138,28 @@ class Doctor {
   }
 
  private:
+  /// The name of the file that this rank writes into the trial's directory.
   [[nodiscard]] std::string marker() const { return "rank-" + std::to_string(session_->rank()); }
 
+  /// Tries each kind of request that a save and a load make, and leaves this rank's marker behind.
   Finding try_access() {
     const char* step = "list";
     try {
       store_->list("");
       step = "write";
-      trial_.make_directory("");
-      write_file(trial_, marker(), bytes_of("first"));
+      trial_dir_.make_directory("");
+      write_file(trial_dir_, marker(), bytes_of("first"));
       step = "replace a file";
-      trial_.replace(marker(), marker() + ".new", bytes_of("second"));
+      trial_dir_.replace(marker(), marker() + ".new", bytes_of("second"));
       step = "read back";
-      if (read_file(trial_, marker(), limits::kBlockBytes) != "second")
-        fail("a file does not hold what was written");
+      if (read_file(trial_dir_, marker(), limits::kBlockBytes) != "second")
+        fail(ErrorCode::StorageFailed, "a file does not hold what was written");
       step = "delete";
-      write_file(trial_, marker() + ".old", bytes_of("third"));
-      trial_.remove(marker() + ".old");
+      write_file(trial_dir_, marker() + ".old", bytes_of("third"));
+      trial_dir_.remove(marker() + ".old");
       return {Level::Fine, "access", "files can be listed, written, replaced, read and deleted"};
     } catch (const Error& error) {
-      session_->poll()();
+      session_->poll()();  // a timeout or Ctrl-C is no finding
       if (error.code() == ErrorCode::NotADirectory)
         return {Level::Problem, "access", error.what(), "pass a directory"};
       return {Level::Problem, "access", concat("cannot ", step, " here: ", error.what()),
@@ -129,9 +168,10 @@ class Doctor {
     }
   }
 
-  /// What only some ranks find names their hosts.
-  void share(const std::vector<Finding>& own) {
-    findings_ = session_->gather(std::pair(host_name(), own), [](const auto& all) {
+  /// Gives all ranks the findings of all. One that only some ranks have made names their hosts.
+  /// Collective.
+  void merge_findings(const std::vector<Finding>& local) {
+    findings_ = session_->gather(std::pair(host_name(), local), [](const auto& all) {
       std::vector<Finding> joined;
       std::map<Finding, std::pair<std::size_t, std::set<std::string>>> finders;
       for (std::size_t topic = 0; topic < 3; ++topic) {
@@ -154,10 +194,11 @@ class Doctor {
     });
   }
 
-  /// A rank sees the markers of those that share its directory.
+  /// Groups the ranks by their directory: a rank sees the markers of those that share it.
+  /// Collective.
   void find_sharing() {
     int lowest = session_->rank();
-    for (const std::string& name : trial_.list("").value_or(Names{})) {
+    for (const std::string& name : trial_dir_.list("").value_or(Names{})) {
       const std::string number = name.substr(name.find('-') + 1);
       if (is_number(number) && number.size() < 9) lowest = std::min(lowest, std::stoi(number));
     }
@@ -183,6 +224,7 @@ class Doctor {
         }));
   }
 
+  /// Runs the trial. For a single rank, its failure is a finding.
   void try_round_trip() {
     try {
       time_round_trip();
@@ -195,34 +237,42 @@ class Doctor {
     }
   }
 
-  /// Each rank loads what the next one saved, which between private directories tries the network.
+  /// Saves one tensor and loads it again. Each rank loads the next one's shard, so with private
+  /// directories this tries the network too. Collective.
   void time_round_trip() {
     const std::int64_t bytes = options_.trial_bytes;
     const Buffer buffer(bytes);
     const auto word_at = [](int rank, std::int64_t at) {
       return (static_cast<std::uint64_t>(at) + rank + 1) * 0x9E3779B97F4A7C15U;
     };
-    const auto part_of = [&](int rank) {
+    const auto shard_of = [&](int rank) {
       const DType& dtype = dtype_named("uint8");
-      return LocalArray{&dtype,
-                        {session_->size() * bytes},
-                        {View::packed({{rank * bytes}, {bytes}}, dtype, buffer.data())},
-                        0,
-                        "",
-                        false};
+      const Box box{.offsets = {rank * bytes}, .sizes = {bytes}};
+      return LocalArray{.dtype = &dtype,
+                        .shape = {session_->size() * bytes},
+                        .shards = {View::packed(box, dtype, buffer.data())},
+                        .device_identity = ""};
     };
     for (std::int64_t at = 0; at + 8 <= bytes; at += 8)
       store_as(buffer.data() + at, word_at(session_->rank(), at));
-    const State state{{{}, {0, Key::of("trial"), NodeKind::Tensor, "", 0, kNone, {}}},
-                      {part_of(session_->rank())},
-                      {}};
+    const Node tensor{.parent = 0,
+                      .key = Key::of("trial"),
+                      .kind = NodeKind::Tensor,
+                      .type = "",
+                      .array = 0,
+                      .dcp_name = {}};
+    const State state{
+        .nodes = {Node{}, tensor}, .arrays = {shard_of(session_->rank())}, .fits = {}};
     const int next = (session_->rank() + 1) % session_->size();
-    const double saving = timed(
-        [&] { Save(*session_, trial_, state, nullptr, {.memory = memory_}).write_and_commit(); });
+    const double saving = timed([&] {
+      Save(*session_, trial_dir_, state, /*stager=*/nullptr, {.memory = memory_})
+          .write_and_commit();
+    });
     std::memset(buffer.data(), 0, bytes);
     const double loading = timed([&] {
-      Checkpoint(trial_, resolve_checkpoint(*session_, trial_))
-          .read(*session_, {{part_of(next)}, {0}}, nullptr, memory_);
+      Checkpoint(trial_dir_, resolve_checkpoint(*session_, trial_dir_))
+          .read(*session_, {.arrays = {shard_of(next)}, .sources = {0}}, /*stager=*/nullptr,
+                memory_);
     });
     for (std::int64_t at = 0; at + 8 <= bytes; at += 8) {
       if (load_as<std::uint64_t>(buffer.data() + at) != word_at(next, at))
@@ -246,29 +296,29 @@ class Doctor {
     findings_.push_back(std::move(found));
   }
 
-  /// By the slowest rank.
+  /// The seconds that the slowest rank takes for `work`. Collective.
   double timed(const std::function<void()>& work) {
     session_->barrier();
     const Clock::Duration start = session_->clock().now();
     work();
-    const auto own = (session_->clock().now() - start).count();
-    return static_cast<double>(
-               session_->gather(own, [](const auto& all) { return std::ranges::max(all); })) /
-           1e6;
+    const Clock::Duration slowest(session_->maximum((session_->clock().now() - start).count()));
+    return std::chrono::duration<double>(slowest).count();
   }
 
+  /// Removes all that the trial has written. It also runs after a timeout or Ctrl-C, so it has a
+  /// deadline of its own, and ignores failures.
   void clean_up() {
-    session_->on_failure(nullptr);  // this does its work, and its store will be gone
+    session_->on_failure(nullptr);  // the save's own clean-up would outlive `trial_dir_`
     Clock& clock = session_->clock();
     const PollScope scope([&clock, end = clock.now() + limits::kFirstAttempt] {
-      if (clock.now() >= end) fail("the storage does not answer");
+      if (clock.now() >= end) fail(ErrorCode::TimedOut, "the storage does not answer");
     });
     for (const char* suffix : {"", ".new", ".old"})
-      succeeds([&] { trial_.remove(marker() + suffix); });
+      succeeds([&] { trial_dir_.remove(marker() + suffix); });
     succeeds([&] {
-      const Step trial = inspect_step(trial_, StepStyle::Own, 0).value_or(Step{});
-      retract_step(trial_, StepStyle::Own, trial, trial.kind);
-      remove_step_data(trial_, StepStyle::Own, trial);
+      const Step trial = inspect_step(trial_dir_, StepStyle::Own, /*number=*/0).value_or(Step{});
+      retract_step(trial_dir_, StepStyle::Own, trial, trial.kind);
+      remove_step_data(trial_dir_, StepStyle::Own, trial);
     });
     if (!existed_) succeeds([&] { store_->remove_directory(""); });
   }
@@ -277,49 +327,21 @@ class Doctor {
   std::int64_t memory_;
   Store* store_;
   DoctorOptions options_;
-  bool existed_;  // before the ranks meet to name the next, and so before any makes it
-  Subdirectory trial_;
+  /// Whether the place was there before. It is declared ahead of `trial_dir_`, whose broadcast is
+  /// also a barrier, so every rank looks before any creates the place.
+  bool existed_;
+  Subdirectory trial_dir_;
   std::vector<Finding> findings_;
 };
 
 }  // namespace
 
-Finding judge_mount(const Mount& mount) {
-  const std::string text =
-      concat(mount.type.empty() ? "a file system" : mount.type, " at ", mount.point.string());
-  const auto finding = [&](Level level, const char* more, const char* remedy) {
-    return Finding{level, "storage", text + more, remedy};
-  };
-  if (mount.is_memory()) {
-    return finding(Level::Warning, ", which takes the job's memory and is gone after a reboot",
-                   "save to a disk or a bucket");
-  }
-  if (mount.type == "overlay") {
-    return finding(Level::Warning, ", which is gone with its container",
-                   "save to a mounted volume or a bucket");
-  }
-  switch (mount.kind) {
-    case Mount::Kind::Gcsfuse:
-      return finding(Level::Warning, ", whose caches can make stock DCP miss or mix checkpoints",
-                     "load with shardkeep, and leave --kernel-list-cache-ttl-secs off; the gs:// "
-                     "URL needs no mount");
-    case Mount::Kind::Mountpoint:
-      return finding(Level::Warning, " (Mountpoint for S3), which cannot rename",
-                     "mount with --allow-overwrite and --allow-delete, or pass the s3:// URL");
-    case Mount::Kind::OtherFuse:
-      return finding(Level::Warning, ", a kind of mount whose caches and syncs are unknown",
-                     "pass the storage's own URL, if it has one");
-    case Mount::Kind::Nfs: return finding(Level::Fine, ", over the network", "");
-    case Mount::Kind::Local: break;
-  }
-  return finding(Level::Fine, "", "");
-}
-
 std::vector<Finding> diagnose(const ToolContext& context, Store& store,
                               const DoctorOptions& options) {
   const StoreScope scope(*context.session, store);
   if (options.trial_bytes > limits::kDoctorsTrialBytes)
-    fail("each rank holds its trial in memory; pass a --trial-size of 8GiB at most");
+    fail(ErrorCode::Usage,
+         "each rank holds its trial in memory; pass a --trial-size of 8GiB at most");
   return Doctor(context, store, options).run();
 }
 

@@ -1,24 +1,24 @@
-// Whether a place is fit for the checkpoints of a long run.
+// `shardkeep doctor`: tells whether a place is fit for the checkpoints of a long run.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "store/mount.h"
 #include "tools/context.h"
 
 namespace shardkeep {
 
 struct DoctorOptions {
-  /// Unless it is a URL.
+  /// The place's path on this machine, or nothing for a URL.
   std::optional<std::string> local_path = {};
-  /// Of one checkpoint, if the user knows it.
+  /// The size of one real checkpoint, if the user knows it.
   std::optional<std::int64_t> checkpoint_bytes = {};
-  /// What each rank saves and loads.
+  /// The bytes that each rank saves and loads in the trial.
   std::int64_t trial_bytes = 0;
 };
 
+/// The outcome of one check. Its topic is "storage", "space", "access", "sharing" or "speed".
 struct Finding {
   enum class Level : std::uint8_t { Fine, Warning, Problem };
 
@@ -33,9 +33,8 @@ struct Finding {
   }
 };
 
-Finding judge_mount(const Mount& mount);
-
-/// Collective, and all ranks get the same. It works in a directory of its own, which it removes.
+/// Checks the kind of storage, its free space and the right to use it, and then times a save and a
+/// load in a directory of its own, which it removes. Collective: all ranks get the same findings.
 std::vector<Finding> diagnose(const ToolContext& context, Store& store,
                               const DoctorOptions& options);
 

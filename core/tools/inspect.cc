@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 
+#include "formats/format_table.h"
 #include "tools/keys.h"
 #include "tools/opened.h"
 #include "tools/value_text.h"
@@ -14,8 +15,9 @@ namespace {
 
 using Entry = Inspection::Entry;
 
+/// The rank that wrote a file, or kNone. Stock DCP has it only in the name, as in __3_0.distcp.
 int writer_of(const Manifest& manifest, int file) {
-  if (manifest.format == Format::Native) return manifest.files[file].stream.rank;
+  if (traits_of(manifest.format).records_holders) return manifest.files[file].stream.rank;
   const std::string& name = manifest.files[file].name;
   int rank = kNone;
   if (manifest.format == Format::StockDcp && name.starts_with("__")) {
@@ -24,6 +26,8 @@ int writer_of(const Manifest& manifest, int file) {
   return rank;
 }
 
+/// The name of a data file. For a checkpoint that is given as a file, the manifest has only "" or
+/// "../name".
 std::string shown_name(const Store& store, const Manifest& manifest, int file) {
   const std::string name = manifest.file_name(file);
   return name.empty() || name.starts_with("../")
@@ -46,10 +50,11 @@ std::vector<Inspection::Writer> list_writers(const Store& store, const Manifest&
   return all;
 }
 
+/// Builds an Inspection. `entries_[i]` describes `leaves_[i]`.
 class Inspector {
  public:
-  Inspector(const ToolContext& context, const Stores& parts)
-      : context_(&context), opened_(context, parts, /*may_be_partial=*/true) {}
+  Inspector(const ToolContext& context, const Stores& host_dirs)
+      : context_(&context), opened_(context, host_dirs, /*may_be_partial=*/true) {}
 
   Inspection run(const InspectOptions& options) {
     const Manifest& manifest = opened_.manifest();
@@ -63,18 +68,19 @@ class Inspector {
     int absent = opened_.files_beside();
     for (int file = 0; file < std::ssize(manifest.files); ++file)
       absent += opened_.checkpoint().has_file(file) ? 0 : 1;
-    return {manifest.format,
-            manifest.id,
-            manifest.world_size,
-            manifest.copies,
-            manifest.label,
-            std::move(entries_),
-            list_writers(opened_.store(), manifest),
-            absent,
-            is_damaged_};
+    return {.format = manifest.format,
+            .id = manifest.id,
+            .world_size = manifest.world_size,
+            .copies = manifest.copies,
+            .label = manifest.label,
+            .entries = std::move(entries_),
+            .writers = list_writers(opened_.store(), manifest),
+            .absent_files = absent,
+            .is_damaged = is_damaged_};
   }
 
  private:
+  /// Makes an entry for each key that matches, from the manifest alone.
   void choose(const std::optional<std::string>& pattern) {
     const Manifest& manifest = opened_.manifest();
     std::vector<std::string> names;
@@ -96,17 +102,19 @@ class Inspector {
       entry.dtype_name = manifest.arrays[leaf.array].dtype_name();
       if (!manifest.arrays[leaf.array].unknown_dtype.empty()) entry.bytes.reset();
     }
-    if (pattern && leaves_.empty()) fail_for_key("", *pattern, names);
+    if (pattern && leaves_.empty()) fail_for_key(/*option=*/"", *pattern, names);
   }
 
   void list_shards() {
     const Manifest& manifest = opened_.manifest();
     for (PieceId id{leaves_.front().array, 0}; id.piece < entries_.front().pieces; ++id.piece) {
       const int file = manifest.file_of(id);
-      entries_.front().shards.push_back(
-          {manifest.box_of(id), writer_of(manifest, file),
-           manifest.format == Format::Native ? manifest.holders_of(id).size() : 0,
-           shown_name(opened_.store(), manifest, file)});
+      entries_.front().shards.push_back({.box = manifest.box_of(id),
+                                         .writer = writer_of(manifest, file),
+                                         .holders = traits_of(manifest.format).records_holders
+                                                        ? manifest.holders_of(id).size()
+                                                        : 0,
+                                         .file = shown_name(opened_.store(), manifest, file)});
     }
   }
 
@@ -116,18 +124,20 @@ class Inspector {
 
   [[nodiscard]] bool is_value(std::size_t i) const { return entries_[i].dtype == nullptr; }
 
-  /// What is wrong with one entry does not hide the others.
+  /// Runs `work` for entry `i`, and makes a failure its remark. A missing file is not counted as
+  /// damage, since it may lie on another host.
   void attempt(std::size_t i, const std::function<void()>& work) {
     try {
       work();
     } catch (const Error& error) {
-      context_->session->poll()();
+      context_->session->poll()();  // a timeout or Ctrl-C ends the call
       entries_[i].remark = error.what();
       is_damaged_ |= error.code() == ErrorCode::Damaged;
     }
   }
 
-  /// All at once is fastest, and a failure is then narrowed down.
+  /// Calls `read` for the entries that `applies` to: for all at once, which is fastest, and if that
+  /// fails for each by itself.
   void read_all(bool (Inspector::*applies)(std::size_t) const,
                 void (Inspector::*read)(const std::vector<std::size_t>&)) {
     std::vector<std::size_t> chosen;
@@ -141,7 +151,7 @@ class Inspector {
   void read_values(const std::vector<std::size_t>& values) {
     std::vector<PieceId> pieces;
     pieces.reserve(values.size());
-    for (const std::size_t i : values) pieces.push_back({leaves_[i].array, 0});
+    for (const std::size_t i : values) pieces.push_back({.array = leaves_[i].array, .piece = 0});
     const std::size_t limit =
         leaves_.size() == 1 ? limits::kShownValueBytes : limits::kListedValueBytes;
     opened_.read_items(pieces, [&](std::size_t position, const std::string& item) {
@@ -156,7 +166,9 @@ class Inspector {
     if (count == 0) return;
     Opened::Batch batch;
     for_each_box_in_range(whole, 0, count, [&](const Box& box, std::int64_t /*first*/) {
-      batch.push_back({i, leaves_[i].array, View::packed(box, *entries_[i].dtype, nullptr)});
+      batch.push_back({.request = i,
+                       .array = leaves_[i].array,
+                       .view = View::packed(box, *entries_[i].dtype, nullptr)});
     });
     const Buffer buffer(limits::kReadBytes);
     opened_.read(batch, buffer);
@@ -169,7 +181,7 @@ class Inspector {
   void read_statistics(const std::vector<std::size_t>& tensors) {
     std::vector<Opened::Request> requests;
     for (const std::size_t i : tensors) {
-      requests.push_back({leaves_[i].array});
+      requests.push_back({.array = leaves_[i].array});
       context_->progress->total += entries_[i].bytes.value_or(0);
     }
     std::vector<Statistics> found(tensors.size());
@@ -186,8 +198,9 @@ class Inspector {
 
 }  // namespace
 
-Inspection inspect(const ToolContext& context, const Stores& parts, const InspectOptions& options) {
-  return Inspector(context, parts).run(options);
+Inspection inspect(const ToolContext& context, const Stores& host_dirs,
+                   const InspectOptions& options) {
+  return Inspector(context, host_dirs).run(options);
 }
 
 }  // namespace shardkeep

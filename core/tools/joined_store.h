@@ -1,3 +1,4 @@
+// Lets one process read a checkpoint whose files lie in the private directories of several hosts.
 #pragma once
 
 #include <map>
@@ -7,21 +8,24 @@
 
 namespace shardkeep {
 
-/// The hosts' parts of a checkpoint, seen as one directory that cannot be written to.
+/// The union of the hosts' directories, as one read-only Store. Whoever changes a checkpoint does
+/// so in each of host_dirs().
 class JoinedStore final : public Store {
  public:
-  /// Throws if, of several parts, one is missing or is a file.
-  explicit JoinedStore(Stores parts);
+  /// Of several directories, each must exist and all must belong to one checkpoint, or this throws.
+  /// A single path is not checked, and may be a file.
+  explicit JoinedStore(Stores host_dirs);
 
-  [[nodiscard]] const Stores& parts() const { return parts_; }
+  [[nodiscard]] const Stores& host_dirs() const { return host_dirs_; }
 
   [[nodiscard]] std::string path_of(const std::string& name) const override;
   [[nodiscard]] Traits traits() const override;
   std::string stall_reason() override;
-  std::string identity() override { return parts_.front()->identity(); }
-  bool is_link(const std::string& name) override { return parts_.front()->is_link(name); }
+  std::string identity() override { return host_dirs_.front()->identity(); }
+  bool is_link(const std::string& name) override { return host_dirs_.front()->is_link(name); }
   std::optional<std::vector<std::string>> list(const std::string& directory) override;
-  /// Of several copies it takes the first. Those of a foreign file must be alike.
+  /// Of several copies of a native file, opens the one that looks best. Throws if the copies of a
+  /// foreign file differ.
   std::unique_ptr<FileReader> open(const std::string& name) override;
 
   void make_directory(const std::string& /*directory*/) override { refuse(); }
@@ -37,12 +41,17 @@ class JoinedStore final : public Store {
   void remove_directory(const std::string& /*directory*/) override { refuse(); }
 
  private:
-  [[noreturn]] static void refuse() { fail("several directories cannot be written to as one"); }
+  [[noreturn]] static void refuse() {
+    fail(ErrorCode::Other, "several directories cannot be written to as one");
+  }
+  /// A file's home is the directory whose copy is read. Null until the file has been opened.
   [[nodiscard]] Store* known_home(const std::string& name) const;
+  /// Chooses among the copies of a file, and remembers the choice.
   Store* find_home(const std::string& name);
 
-  Stores parts_;
+  Stores host_dirs_;
   mutable std::mutex mutex_;
+  /// For each name that list() has seen, the directories that have it.
   std::map<std::string, Stores> listed_in_;
   std::map<std::string, Store*> homes_;
 };

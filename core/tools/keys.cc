@@ -9,13 +9,11 @@
 
 #include "base/error.h"
 #include "load/match/version_choice.h"
-#include "manager/step_directory.h"
-#include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
 
-/// The fewest edits that make `pattern` a part of `name`.
+/// The Levenshtein distance from `pattern` to the substring of `name` that is nearest to it.
 int edits_to_fit(std::string_view pattern, std::string_view name) {
   std::vector<int> edits(pattern.size() + 1);
   std::iota(edits.begin(), edits.end(), 0);
@@ -31,7 +29,7 @@ int edits_to_fit(std::string_view pattern, std::string_view name) {
   return fewest;
 }
 
-/// The names, and all that leads to them.
+/// The names and the subtrees that hold them. Very long ones are left out, to bound the search.
 std::set<std::string_view> with_subtrees(const std::vector<std::string>& names) {
   constexpr std::size_t kLongest = 300;
   std::set<std::string_view> all;
@@ -58,7 +56,7 @@ std::vector<Leaf> list_leaves(const Manifest& manifest) {
       // A rank whose devices differed has saved several.
       if (const int uses = ++version_names[name]; uses > 1) name += concat("#", uses);
     }
-    leaves.push_back({std::move(name), i, nodes[i].array});
+    leaves.push_back({.name = std::move(name), .node = i, .array = nodes[i].array});
   }
   return leaves;
 }
@@ -110,24 +108,9 @@ void fail_for_key(const std::string& option, const std::string& pattern,
     if (edits > std::get<0>(*near.begin()) + 1) break;
     hint += concat(hint.empty() ? "did you mean '" : " or '", name, "'");
   }
-  fail(option, option.empty() ? "" : " ", in_quotes(pattern), " matches no key; ",
+  fail({.code = ErrorCode::Mismatch, .key = pattern}, option, option.empty() ? "" : " ",
+       in_quotes(pattern), " matches no key; ",
        hint.empty() ? "the top-level keys are " + short_list(top) : hint + "?");
-}
-
-bool is_step_name(const std::string& name) {
-  return step_number(StepStyle::Own, name) || step_number(StepStyle::Xla, name);
-}
-
-std::string enclosing_checkpoint(const std::string& path) {
-  const std::size_t slash = path.rfind('/');
-  if (slash == std::string::npos || slash == 0) return path;
-  const std::string parent = path.substr(0, slash);
-  const std::string name = path.substr(slash + 1);
-  if (data_file_number(name)) {
-    const std::string above = enclosing_checkpoint(parent);
-    return above == parent ? path : above;
-  }
-  return Listing::of(std::vector{name}).others.empty() ? parent : path;
 }
 
 }  // namespace shardkeep

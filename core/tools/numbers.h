@@ -1,4 +1,4 @@
-// Looking at the elements of tensors as numbers.
+// The elements of tensors as numbers: their text, their statistics, and how two tensors differ.
 #pragma once
 
 #include <cstdint>
@@ -11,45 +11,46 @@
 
 namespace shardkeep {
 
-/// Whether its elements can be had as doubles. A complex one gives two.
+/// Whether the elements of `dtype` can be converted to doubles. A complex element gives two.
 bool is_numeric(const DType& dtype);
-
-/// The position of an element that is `index` into a box in row-major order.
-Dims position_in(const Box& box, std::int64_t index);
 
 /// The first elements of a packed view, as text.
 std::vector<std::string> first_elements(const View& view, std::int64_t count);
 
+/// Running statistics of one tensor, which arrives a slab at a time.
 struct Statistics {
   // Of the finite numbers:
   std::int64_t count = 0;
   double least = std::numeric_limits<double>::infinity();
   double most = -std::numeric_limits<double>::infinity();
   double mean = 0;
-  double squares = 0;  // of the distances from the mean
+  double squares = 0;  // the sum of the squared distances from the mean
 
   std::int64_t nans = 0;
   std::int64_t infinities = 0;
   Dims first_not_finite;
 
-  /// A packed view of a numeric dtype.
+  /// Requires a packed view of a numeric dtype.
   void add(const View& view);
 };
 
+/// Elements a and b count as equal if |a - b| <= absolute + relative * |b|.
 struct Tolerance {
   double absolute = 0;
-  double relative = 0;  // to the second
+  double relative = 0;
 };
 
+/// How the elements of two tensors differ. They arrive a slab at a time.
 struct Discrepancy {
-  /// Without a tolerance, elements of one dtype must have the same bits. Otherwise two NaNs are
-  /// equal.
+  /// How many differ. Without a tolerance, elements of one dtype must have the same bits. Otherwise
+  /// two NaNs are equal.
   std::int64_t elements = 0;
-  /// Also if it is within the tolerance. NaN beside a number counts as infinite.
+  /// The largest distance, even if it is within the tolerance, and its position. A NaN is
+  /// infinitely far from a number.
   double largest = 0;
   Dims where;
 
-  /// Packed views of one box. Their dtypes are equal, or can be cast to each other.
+  /// Requires packed views of one box, whose dtypes are equal or can be cast to each other.
   void add(const View& a, const View& b, const Tolerance& tolerance);
 };
 

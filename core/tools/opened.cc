@@ -4,17 +4,21 @@
 #include <array>
 
 #include "formats/discover.h"
+#include "formats/format_table.h"
+#include "tools/check_files.h"
 #include "tools/numbers.h"
 
 namespace shardkeep {
 
-Opened::Opened(const ToolContext& context, Stores parts, bool may_be_partial)
+Opened::Opened(const ToolContext& context, Stores host_dirs, bool may_be_partial)
     : context_(context),
-      store_(std::move(parts)),
+      store_(std::move(host_dirs)),
       checkpoint_(store_, resolve_checkpoint(*context.session, store_, context.prefer)) {
   if (files_beside() > 0 && !may_be_partial)
-    fail("this file is one of a set, and has only a part of the checkpoint; pass its folder");
-  if (manifest().format != Format::Native && store_.parts().size() > 1) require_all_parts_used();
+    fail(ErrorCode::Usage,
+         "this file is one of a set, and has only a part of the checkpoint; pass its folder");
+  if (!traits_of(manifest().format).has_unique_file_names && store_.host_dirs().size() > 1)
+    require_all_directories_used();
 }
 
 int Opened::files_beside() const {
@@ -23,13 +27,14 @@ int Opened::files_beside() const {
   return static_cast<int>(size_of_set(path.substr(path.rfind('/') + 1))) - 1;
 }
 
-void Opened::require_all_parts_used() {
-  for (Store* part : store_.parts()) {
-    const Listing listing = list_checkpoint(*part);
-    if (listing.others.empty() || !listing.stock_data.empty() ||
-        find_absent_files(*part, manifest(), {}) != FileRanges{{0, std::ssize(manifest().files)}})
+void Opened::require_all_directories_used() {
+  for (Store* host_dir : store_.host_dirs()) {
+    const Listing listing = list_checkpoint(*host_dir);
+    if (listing.others.empty() || !listing.stock_data.empty() || manifest().files.empty() ||
+        !files_present(*host_dir, manifest()).empty())
       continue;
-    fail(part->path_of(""), " has no file of this checkpoint; pass one checkpoint at a time");
+    fail({.code = ErrorCode::Usage, .path = host_dir->path_of("")}, host_dir->path_of(""),
+         " has no file of this checkpoint; pass one checkpoint at a time");
   }
 }
 
@@ -41,12 +46,13 @@ std::int64_t Opened::bytes_of(int array) const {
 std::vector<bool> Opened::find_opaque(const std::vector<int>& arrays) {
   std::vector<bool> is_opaque(arrays.size());
   if (!checkpoint_.may_have_opaque_pieces()) return is_opaque;
-  Destinations wholes{{}, arrays};
+  Destinations wholes{.arrays = {}, .sources = arrays};
   for (const int array : arrays) {
     const DType* dtype = manifest().arrays[array].dtype;
     const Dims& shape = manifest().layout_of(array).shape;
+    const View whole = View::packed(Box::whole(shape), *dtype, nullptr);
     wholes.arrays.push_back(
-        {dtype, shape, {{Box::whole(shape), dtype, nullptr, {}}}, 0, "", false});
+        {.dtype = dtype, .shape = shape, .shards = {whole}, .device_identity = ""});
   }
   const auto found = checkpoint_.find_opaque(*context_.session, wholes, context_.memory / 2);
   for (std::size_t i = 0; i < found.size(); ++i) is_opaque[i] = !found[i].empty();
@@ -71,7 +77,7 @@ std::vector<Opened::Batch> Opened::plan_batches(const std::vector<Request>& requ
     manifest().require_known_dtype(array);
     const DType& dtype = wanted == nullptr ? *manifest().arrays[array].dtype : *wanted;
     const std::int64_t size = std::max(dtype.size, least_element_bytes);
-    // Halves of a batch leave less of it unused.
+    // Slabs of half a batch leave less of each batch unused than whole ones would.
     for (const Box& box :
          split(Box::whole(manifest().layout_of(array).shape), batch_bytes() / 2 / size)) {
       const std::int64_t bytes = round_up(box.elements() * size, limits::kStagingAlignment);
@@ -80,7 +86,8 @@ std::vector<Opened::Batch> Opened::plan_batches(const std::vector<Request>& requ
         room = batch_bytes();
       }
       room -= bytes;
-      batches.back().push_back({i, array, View::packed(box, dtype, nullptr)});
+      batches.back().push_back(
+          {.request = i, .array = array, .view = View::packed(box, dtype, nullptr)});
     }
   }
   return batches;
@@ -93,10 +100,13 @@ void Opened::read(Batch& batch, const Buffer& buffer) {
     slab.view.data = buffer.data() + used;
     used += round_up(slab.view.bytes(), limits::kStagingAlignment);
     destinations.sources.push_back(slab.array);
-    destinations.arrays.push_back(
-        {slab.view.dtype, manifest().layout_of(slab.array).shape, {slab.view}, 0, "", false});
+    destinations.arrays.push_back({.dtype = slab.view.dtype,
+                                   .shape = manifest().layout_of(slab.array).shape,
+                                   .shards = {slab.view},
+                                   .device_identity = ""});
   }
-  checkpoint_.read(*context_.session, destinations, nullptr, context_.memory / 2);
+  checkpoint_.read(*context_.session, destinations, /*stager=*/nullptr, context_.memory / 2);
+  // A cast to a narrower range may have overflowed.
   for (const Slab& slab : batch) {
     if (slab.view.dtype->format.exponent_bits >=
         manifest().arrays[slab.array].dtype->format.exponent_bits)
@@ -111,18 +121,18 @@ void Opened::stream(const std::vector<Request>& requests,
                     const std::function<void(const Slab&)>& take) {
   std::vector<Batch> batches = plan_batches(requests);
   const std::array buffers{Buffer(batch_bytes()), Buffer(batch_bytes())};
-  std::optional<Workers> taker;
+  std::optional<Workers> consumer;
   for (std::size_t i = 0; i < batches.size(); ++i) {
     read(batches[i], buffers.at(i % 2));
-    if (taker) taker->wait(context_.session->poll());
-    taker.emplace(1, 1, [&, i](const Workers::Context& /*worker*/) {
+    if (consumer) consumer->wait(context_.session->poll());
+    consumer.emplace(1, 1, [&, i](const Workers::Context& /*worker*/) {
       for (const Slab& slab : batches[i]) {
         take(slab);
         context_.progress->done += slab.view.bytes();
       }
     });
   }
-  if (taker) taker->wait(context_.session->poll());
+  if (consumer) consumer->wait(context_.session->poll());
   finish_checks();
 }
 

@@ -11,7 +11,7 @@
 #include "save/commit.h"
 #include "tools/check_files.h"
 #include "tools/convert/output.h"
-#include "tools/opened.h"
+#include "tools/joined_store.h"
 #include "tools/verify.h"
 
 namespace shardkeep {
@@ -29,22 +29,24 @@ bool has_garbled_id(Store& store, const Listing& listing) {
                             std::not_equal_to{}) <= kFew;
 }
 
-/// The last save that the parts know of, which a backup may have the manifest of.
-StoredManifest find_manifest(const ToolContext& context, const Stores& parts, const Stores& all) {
-  JoinedStore joined(parts);
+/// The manifest of the last save that the hosts' directories know of. Its text comes from the first
+/// store of `all` that has it whole, which may be a backup.
+StoredManifest find_manifest(const ToolContext& context, const Stores& host_dirs,
+                             const Stores& all) {
+  JoinedStore joined(host_dirs);
   std::string id;
   try {
     const ResolvedCheckpoint found =
         resolve_checkpoint(*context.session, joined, Prefer::Checkpoint);
     if (found.manifest.format != Format::Native) {
-      fail(
-          "shardkeep did not save this checkpoint, and its format keeps nothing to repair it "
-          "with; ",
-          "`shardkeep verify` names what is damaged");
+      fail(ErrorCode::Unsupported,
+           "shardkeep did not save this checkpoint, and its format keeps nothing to repair it "
+           "with; ",
+           "`shardkeep verify` names what is damaged");
     }
     id = found.manifest.id;
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::Damaged && error.code() != ErrorCode::Unfinished) throw;
+    if (!is_broken_checkpoint(error)) throw;
     const Listing listing = list_checkpoint(joined);
     id = DcpIndexes::read(joined, listing).owner;
     // Only the user knows which of two whole checkpoints is wanted, and the error says so.
@@ -57,19 +59,22 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& parts, co
   }
   for (Store* store : all) {
     auto text = read_manifest_file(*store, id);
-    if (text && is_whole_manifest(*text)) return {id, std::move(*text)};
+    if (text && is_whole_manifest(*text)) return {.id = id, .text = std::move(*text)};
   }
   fail_damaged("there is no good copy of ", manifest_name(id),
                ", without which the data cannot be read; ",
                "pass the other hosts' directories too, or a backup with --from");
 }
 
+/// Checks every copy of every data file, replaces the bad ones, and then rewrites the manifest and
+/// .metadata where they are wrong.
 class Repairer {
  public:
-  Repairer(const ToolContext& context, const Stores& parts, const Stores& backups, bool only_shows)
-      : context_(&context), parts_(parts), all_(parts), only_shows_(only_shows) {
+  Repairer(const ToolContext& context, const Stores& host_dirs, const Stores& backups,
+           bool is_dry_run)
+      : context_(&context), host_dirs_(host_dirs), all_(host_dirs), is_dry_run_(is_dry_run) {
     all_.insert(all_.end(), backups.begin(), backups.end());
-    stored_ = find_manifest(context, parts_, all_);
+    stored_ = find_manifest(context, host_dirs_, all_);
     manifest_ = decode_manifest(stored_.text);
     pieces_ = pieces_by_file(manifest_);
     good_.resize(manifest_.files.size());
@@ -77,31 +82,33 @@ class Repairer {
   }
 
   Repair run() {
-    for (Store* part : parts_) check(*part, files_present(*part, manifest_));
-    for (Store* backup : std::span(all_).subspan(parts_.size())) {
+    for (Store* host_dir : host_dirs_) check(*host_dir, files_present(*host_dir, manifest_));
+    for (Store* backup : std::span(all_).subspan(host_dirs_.size())) {
       std::vector<int> needed = files_present(*backup, manifest_);
       if (needed.empty()) {
-        fail(backup->path_of(""), " has no file of this checkpoint (", manifest_name(stored_.id),
+        fail({.code = ErrorCode::Usage, .path = backup->path_of("")}, backup->path_of(""),
+             " has no file of this checkpoint (", manifest_name(stored_.id),
              "); pass a copy of the very same save to --from");
       }
       std::erase_if(needed, [&](int file) { return !good_[file].empty(); });
       check(*backup, needed);
     }
-    const bool has_all = std::ranges::none_of(good_, &Stores::empty);
-    for (int file = 0; file < std::ssize(good_); ++file) mend(file, has_all);
+    const bool has_all_files = std::ranges::none_of(good_, &Stores::empty);
+    for (int file = 0; file < std::ssize(good_); ++file) mend(file, has_all_files);
     const std::string index = build_dcp_index(manifest_, limits::kTensorBytes).pickle;
-    for (Store* part : parts_) {
-      rewrite(*part, manifest_name(stored_.id), stored_.text);
-      rewrite(*part, kDcpIndexName, index);
+    for (Store* host_dir : host_dirs_) {
+      rewrite(*host_dir, manifest_name(stored_.id), stored_.text);
+      rewrite(*host_dir, kDcpIndexName, index);
     }
     return std::move(out_);
   }
 
  private:
-  [[nodiscard]] bool is_part(const Store* store) const {
-    return std::ranges::count(parts_, store) > 0;
+  [[nodiscard]] bool is_host_dir(const Store* store) const {
+    return std::ranges::count(host_dirs_, store) > 0;
   }
 
+  /// Sorts the store's copies of these files into the good and the damaged.
   void check(Store& store, const std::vector<int>& files) {
     for (const int file : files) context_->progress->total += manifest_.files[file].size;
     std::set<int> flawed;
@@ -109,39 +116,42 @@ class Repairer {
       flawed.insert(flaw.file);
     for (const int file : files) {
       if (!flawed.contains(file)) good_[file].push_back(&store);
-      if (flawed.contains(file) && is_part(&store)) damaged_[file].push_back(&store);
+      if (flawed.contains(file) && is_host_dir(&store)) damaged_[file].push_back(&store);
       bytes_in_[&store] += manifest_.files[file].size;
     }
     context_->progress->done = context_->progress->total.load();
   }
 
-  /// `has_all` tells that these are not just a few of the hosts.
-  void mend(int file, bool has_all) {
+  /// Replaces the damaged copies of a file, and adds missing ones to the emptiest hosts. A second
+  /// copy is added only with `has_all_files`, as otherwise it may lie on a host that was not given.
+  void mend(int file, bool has_all_files) {
     if (good_[file].empty()) {
-      out_.lost.emplace_back(manifest_.file_name(file), manifest_.names_in_files({file}));
+      out_.lost.push_back(
+          {.file = manifest_.file_name(file), .keys = manifest_.names_in_files({file})});
       return;
     }
-    for (Store* part : damaged_[file]) copy(file, *part);
+    for (Store* host_dir : damaged_[file]) copy(file, *host_dir);
     const auto copies = [&] {
-      return std::ranges::count_if(good_[file], [&](Store* one) { return is_part(one); });
+      return std::ranges::count_if(good_[file], [&](Store* one) { return is_host_dir(one); });
     };
     const auto wanted =
-        std::min<std::ptrdiff_t>(has_all ? manifest_.copies : 1, std::ssize(parts_));
+        std::min<std::ptrdiff_t>(has_all_files ? manifest_.copies : 1, std::ssize(host_dirs_));
     while (copies() < wanted) {
-      Store* emptiest = std::ranges::min(parts_, {}, [&](Store* part) {
-        return std::pair(std::ranges::count(good_[file], part), bytes_in_[part]);
+      Store* emptiest = std::ranges::min(host_dirs_, {}, [&](Store* host_dir) {
+        return std::pair(std::ranges::count(good_[file], host_dir), bytes_in_[host_dir]);
       });
       copy(file, *emptiest);
       bytes_in_[emptiest] += manifest_.files[file].size;
     }
   }
 
+  /// Copies a good copy of the file to `target`, and checks the result.
   void copy(int file, Store& target) {
     const std::string name = manifest_.file_name(file);
     Store& source = *good_[file].front();
-    out_.actions.push_back({target.path_of(name), source.path_of(name)});
+    out_.actions.push_back({.file = target.path_of(name), .source = source.path_of(name)});
     good_[file].push_back(&target);
-    if (only_shows_) return;
+    if (is_dry_run_) return;
     context_->progress->total += 2 * manifest_.files[file].size;
     target.make_directory(data_directory(stored_.id));
     Output output(target, {name}, {.exact = target.mode(name)}, context_->memory / 2,
@@ -150,29 +160,33 @@ class Repairer {
               [&](std::int64_t bytes) { context_->progress->done += bytes; });
     output.publish();
     if (check_files(*context_, target, manifest_, pieces_, {file}).flaws.empty()) return;
-    fail_damaged("the new copy at ", target.path_of(name), " is damaged too; check that disk");
+    fail({.code = ErrorCode::Damaged, .path = target.path_of(name)}, "the new copy at ",
+         target.path_of(name), " is damaged too; check that disk");
   }
 
-  void rewrite(Store& part, const std::string& name, const std::string& contents) {
-    if (read_file(part, name, std::ssize(contents) + 1) == contents) return;
-    out_.actions.push_back({part.path_of(name), ""});
-    if (only_shows_) return;
-    require_no_successor(part, stored_.id);
-    sync_manifest(part, stored_.id);
-    if (name != kDcpIndexName) mark_cleanup(part, list_checkpoint(part), stored_.id);
-    part.replace(name,
-                 scratch_name(redraw_save_id(stored_.id, context_->session->clock().random())),
-                 bytes_of(contents));
+  /// Gives a manifest or a .metadata these contents, unless it has them. Throws if a later save has
+  /// committed meanwhile.
+  void rewrite(Store& host_dir, const std::string& name, const std::string& contents) {
+    if (read_file(host_dir, name, std::ssize(contents) + 1) == contents) return;
+    out_.actions.push_back({.file = host_dir.path_of(name), .source = ""});
+    if (is_dry_run_) return;
+    require_no_successor(host_dir, stored_.id);
+    sync_manifest(host_dir, stored_.id);
+    if (name != kDcpIndexName) mark_cleanup(host_dir, list_checkpoint(host_dir), stored_.id);
+    host_dir.replace(name,
+                     scratch_name(redraw_save_id(stored_.id, context_->session->clock().random())),
+                     bytes_of(contents));
   }
 
   const ToolContext* context_;
-  Stores parts_;
+  Stores host_dirs_;
+  /// The hosts' directories, followed by the backups.
   Stores all_;
-  bool only_shows_;
+  bool is_dry_run_;
   StoredManifest stored_;
   Manifest manifest_;
   std::vector<std::vector<PieceId>> pieces_;
-  // For each file, the stores with such a copy:
+  /// For each file, the stores with a good copy, and the hosts' directories with a damaged one.
   std::vector<Stores> good_;
   std::vector<Stores> damaged_;
   std::map<const Store*, std::int64_t> bytes_in_;
@@ -181,10 +195,10 @@ class Repairer {
 
 }  // namespace
 
-Repair repair(const ToolContext& context, const Stores& parts, const Stores& backups,
-              bool only_shows) {
-  const StoreScope scope(*context.session, *parts.front());
-  return Repairer(context, parts, backups, only_shows).run();
+Repair repair(const ToolContext& context, const Stores& host_dirs, const Stores& backups,
+              bool is_dry_run) {
+  const StoreScope scope(*context.session, *host_dirs.front());
+  return Repairer(context, host_dirs, backups, is_dry_run).run();
 }
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// `shardkeep repair`: restores the files of a native checkpoint from other copies.
 #pragma once
 
 #include <string>
@@ -7,21 +8,29 @@
 
 namespace shardkeep {
 
+/// What a repair has written, and what it could not restore.
 struct Repair {
+  /// One file that was written.
   struct Action {
     std::string file;
-    /// Empty for a file that is built anew.
+    /// The copy that it came from. Empty for a manifest or a .metadata.
     std::string source;
   };
 
+  /// A data file that has no good copy, and the keys in it.
+  struct LostFile {
+    std::string file;
+    std::vector<std::string> keys;
+  };
+
   std::vector<Action> actions;
-  /// Each is a file of which no copy is good, with the keys in it.
-  std::vector<std::pair<std::string, std::vector<std::string>>> lost;
+  std::vector<LostFile> lost;
 };
 
-/// Mends the hosts' `parts` of a checkpoint of shardkeep's, from each other and from `backups`,
-/// which are only read. With copies=2, a file that has one copy left gets another.
-Repair repair(const ToolContext& context, const Stores& parts, const Stores& backups,
-              bool only_shows);
+/// Mends the hosts' directories from each other and from `backups`, which are only read. If the
+/// save kept two copies, a file that has one left gets another. A dry run writes nothing, and
+/// returns the same result. Throws if no copy of the manifest is whole.
+Repair repair(const ToolContext& context, const Stores& host_dirs, const Stores& backups,
+              bool is_dry_run);
 
 }  // namespace shardkeep

@@ -11,8 +11,8 @@
 #include "manager/run_writer.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"
+#include "tools/check_files.h"
 #include "tools/joined_store.h"
-#include "tools/verify.h"
 
 namespace shardkeep {
 namespace {
@@ -27,10 +27,11 @@ std::optional<Manifest> manifest_of_step(Store& directory, const Step& step) {
   return manifest;
 }
 
+/// How the run at `root` names its steps. Throws if it has none.
 StepStyle require_run(Store& root) {
   const auto style = step_style_in(list_if_directory(root).others);
   if (style) return *style;
-  fail(root.path_of(""),
+  fail(ErrorCode::Usage, root.path_of(""),
        " holds no steps; pass the root of a Manager's run, and the step with --step");
 }
 
@@ -42,7 +43,8 @@ void require_all_hosts(Store& joined, const History& history, StepStyle style,
   Subdirectory directory(joined, step_name(style, number));
   const auto manifest = manifest_of_step(directory, *step);
   if (manifest && files_present(directory, *manifest).size() < manifest->files.size()) {
-    fail("some files of step ", number, " are not here; if each host has a directory of its own, ",
+    fail(ErrorCode::Usage, "some files of step ", number,
+         " are not here; if each host has a directory of its own, ",
          "pass them all, and otherwise pass --all-hosts");
   }
 }
@@ -72,7 +74,7 @@ RunListing list_run(const ToolContext& context, Store& root) {
   RunListing out;
   out.latest = history.latest();
   for (const Step& step : history.steps)
-    out.entries.push_back({step, step_name(*style, step.number)});
+    out.entries.push_back({.step = step, .directory = step_name(*style, step.number)});
   if (const auto best = history.best_first();
       !best.empty() && history.ranking != Ranking::Unrecorded) {
     out.best = best.front();
@@ -87,7 +89,7 @@ RunListing list_run(const ToolContext& context, Store& root) {
   return out;
 }
 
-std::string choose_step(const ToolContext& context, const Stores& roots, const StepChoice& choice) {
+std::string choose_step(ToolContext& context, const Stores& roots, const StepChoice& choice) {
   JoinedStore root(roots);
   if (choice.kind == StepChoice::Kind::Unstated) {
     const StoreScope scope(*context.session, root);
@@ -97,7 +99,9 @@ std::string choose_step(const ToolContext& context, const Stores& roots, const S
       return "";
     }
   }
-  return find_step_directory(*context.session, root, choice);
+  std::string name = find_step_directory(*context.session, root, choice);
+  if (!name.empty() && context.prefer == Prefer::Neither) context.prefer = Prefer::Checkpoint;
+  return name;
 }
 
 void pin_steps(const ToolContext& context, const Stores& roots,
@@ -110,7 +114,6 @@ void pin_steps(const ToolContext& context, const Stores& roots,
     all.scan(*context.session, joined, {.focus = step});
     // Throws if the run has no such step.
     candidate_steps(all.history(), {StepChoice::Kind::Numbered, step}, joined.path_of(""));
-    // A pin holds as long as any host has it.
     if (!is_pinned && !has_all_hosts) require_all_hosts(joined, all.history(), style, step);
   }
   for (const std::int64_t step : steps) {

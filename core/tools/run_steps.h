@@ -10,14 +10,15 @@
 
 namespace shardkeep {
 
+/// The steps of a run, as `shardkeep inspect` shows them.
 struct RunListing {
   struct Entry {
     Step step;
     std::string directory;
-    /// Of its data files, if shardkeep saved it.
+    /// The size of its data files, or 0 unless it has a native manifest.
     std::int64_t bytes = 0;
   };
-  /// In ascending order. None if the path is no run's root.
+  /// The steps in ascending order. Empty if the path is no run's root.
   std::vector<Entry> entries;
   std::optional<std::int64_t> latest;
   std::optional<std::int64_t> best;
@@ -26,15 +27,20 @@ struct RunListing {
 RunListing list_run(const ToolContext& context, Store& root);
 
 /// The name of the chosen step's directory, or "" if none is chosen and the path is no run's root.
-/// `roots` are the hosts' directories of one path.
-std::string choose_step(const ToolContext& context, const Stores& roots, const StepChoice& choice);
+/// `roots` are the hosts' directories of one path. Throws if the run has no such step.
+///
+/// A step stands for its checkpoint even if a model was exported into its directory. So once a step
+/// is chosen, `context` prefers checkpoints, unless the user has a preference.
+std::string choose_step(ToolContext& context, const Stores& roots, const StepChoice& choice);
 
+/// Pins or unpins steps in every root. Nothing changes unless the run has them all. A pin holds
+/// while any host has it, so unpinning needs all hosts, as delete_steps() does.
 void pin_steps(const ToolContext& context, const Stores& roots,
                const std::vector<std::int64_t>& steps, bool is_pinned, bool has_all_hosts);
 
-/// Nothing is deleted unless all of them can be. A step with files on hosts that are not among the
-/// roots would be left half there, and so is refused, unless the caller says that it
-/// `has_all_hosts`.
+/// Deletes steps from every root. Nothing is deleted unless all of them can be. A step with files
+/// on hosts that are not among the roots would be left half there, and so is refused, unless the
+/// caller says that it `has_all_hosts`.
 void delete_steps(const ToolContext& context, const Stores& roots,
                   const std::vector<std::int64_t>& steps, bool has_all_hosts);
 

@@ -15,6 +15,7 @@ constexpr const char* kDroppedShards =
     "success (pytorch/xla#7919). What it dropped was never written. Save with shardkeep.install() "
     "or shardkeep.xla from now on.";
 
+/// The keys that the save's planner was given, and that the index has no entry for.
 std::vector<std::string> keys_without_data(const Manifest& manifest) {
   std::vector<std::string> lost;
   if (manifest.stock_index.empty()) return lost;
@@ -35,15 +36,19 @@ std::vector<std::string> keys_without_data(const Manifest& manifest) {
   return lost;
 }
 
-/// The data files that no index names: those that are empty, and the others.
-std::pair<std::vector<std::string>, std::vector<std::string>> unused_files(
-    Store& store, const std::vector<DataFile>& used) {
+/// The data files of stock DCP's in a directory that its index does not name.
+struct UnusedFiles {
+  std::vector<std::string> empty;
+  std::vector<std::string> filled;
+};
+
+UnusedFiles unused_files(Store& store, const std::vector<DataFile>& used) {
   std::set<std::string> names;
   for (std::string& name : list_checkpoint(store).stock_data) names.insert(std::move(name));
   for (const DataFile& file : used) names.erase(file.name);
-  std::pair<std::vector<std::string>, std::vector<std::string>> unused;
+  UnusedFiles unused;
   for (const std::string& name : names)
-    (store.open(name)->size() == 0 ? unused.first : unused.second).push_back(name);
+    (store.open(name)->size() == 0 ? unused.empty : unused.filled).push_back(name);
   return unused;
 }
 
@@ -51,9 +56,9 @@ std::pair<std::vector<std::string>, std::vector<std::string>> unused_files(
 
 void diagnose_stock(Store& store, const Manifest& manifest, Verification& out) {
   for (std::string& key : keys_without_data(manifest)) {
-    out.problems.push_back({ProblemKind::Missing,
-                            "the save was given this key, but stored nothing of it",
-                            std::move(key)});
+    out.problems.push_back({.kind = ProblemKind::Missing,
+                            .what = "the save was given this key, but stored nothing of it",
+                            .key = std::move(key)});
   }
   const bool has_lost_shards = std::ranges::any_of(out.problems, [](const auto& problem) {
     return problem.kind == ProblemKind::Gap ||

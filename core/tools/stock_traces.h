@@ -1,7 +1,7 @@
-// What known faults of stock DCP leave behind in a checkpoint.
+// Recognizes what known faults of stock DCP leave behind in a checkpoint, for `shardkeep verify`.
 //
-// torch_xla's SPMDSavePlanner drops every shard that the first host to hold it holds on two
-// devices. That leaves gaps, keys that only the planner's own data still names, and empty data
+// torch_xla's SPMDSavePlanner drops a shard if the first host that holds it has it on two devices.
+// The traces are gaps in tensors, keys that only the planner's own data still names, and empty data
 // files.
 #pragma once
 
@@ -9,10 +9,10 @@
 
 namespace shardkeep {
 
-/// Adds to the problems that are found already, and tells their likely cause.
+/// Adds the keys that were lost whole to `out`, and advice on the likely cause of its problems.
 void diagnose_stock(Store& store, const Manifest& manifest, Verification& out);
 
-/// For a directory that may have data files of stock DCP, but no index.
+/// Adds advice for a directory that has an empty data file of stock DCP's, but no index.
 void diagnose_unindexed_stock(Store& store, Verification& out);
 
 }  // namespace shardkeep

@@ -15,6 +15,8 @@ namespace {
 using Kind = PickleObject::Kind;
 using Objects = std::vector<PickleObject*>;
 
+/// The operand of pickle's BINFLOAT opcode, in the shortest text that reads back as the same
+/// number.
 std::string float_text(std::string_view big_endian) {
   std::array<char, sizeof(double)> bytes{};
   std::ranges::reverse_copy(big_endian, bytes.begin());
@@ -31,22 +33,25 @@ std::string hex_text(std::string_view bytes) {
   return text;
 }
 
-class Printer {
+/// Prints the objects of one pickle. It stops at the limit, since references that repeat can make
+/// the text of a small pickle exponentially long.
+class ValuePrinter {
  public:
-  Printer(const Zip& zip, std::size_t limit) : zip_(&zip), limit_(limit) {}
+  ValuePrinter(const Zip& zip, std::size_t limit) : zip_(&zip), limit_(limit) {}
 
   std::string text_of(const PickleObject& object) {
     print(object);
     if (out_.size() <= limit_) return std::move(out_);
     std::size_t end = limit_;
-    while (end > 0 && (static_cast<std::uint8_t>(out_[end]) & 0xC0U) == 0x80) --end;  // of UTF-8
+    // The cut must not fall within a UTF-8 character.
+    while (end > 0 && (static_cast<std::uint8_t>(out_[end]) & 0xC0U) == 0x80) --end;
     return out_.substr(0, end) + "...";
   }
 
  private:
   void print(const PickleObject& object) {
     if (out_.size() > limit_) return;
-    if (std::ssize(open_) > limits::kPickleNesting || !open_.insert(&object).second) {
+    if (std::ssize(ancestors_) > limits::kPickleNesting || !ancestors_.insert(&object).second) {
       out_ += "...";
       return;
     }
@@ -55,7 +60,7 @@ class Printer {
       out_ += " with ";
       print(*object.state);
     }
-    open_.erase(&object);
+    ancestors_.erase(&object);
   }
 
   void print_itself(const PickleObject& object) {
@@ -88,6 +93,8 @@ class Printer {
     out_ += '\'';
   }
 
+  /// Prints a float (opcode G), a long integer (LONG1 or LONG4) or bytes. The last two are in
+  /// hexadecimal.
   void print_literal(const PickleObject& literal) {
     if (literal.source.front() == 'G') {
       out_ += float_text(literal.text);
@@ -125,6 +132,7 @@ class Printer {
     out_ += '}';
   }
 
+  /// Prints the items in the order of their texts.
   void print_set(const Objects& items) {
     const std::size_t start = (out_ += '{').size();
     std::vector<std::string> texts;
@@ -166,7 +174,8 @@ class Printer {
   const Zip* zip_;
   std::size_t limit_;
   std::string out_;
-  std::set<const PickleObject*> open_;
+  /// The objects that are being printed, by which a cycle is found.
+  std::set<const PickleObject*> ancestors_;
 };
 
 }  // namespace
@@ -177,7 +186,7 @@ std::string value_text(std::string_view item, std::size_t limit) {
   const bool is_pickle = Zip::begins(item) && succeeds([&] {
                            const Zip zip(item);
                            const std::string bytes = read_torch_pickle(zip);
-                           text = Printer(zip, limit).text_of(Pickle(bytes).root());
+                           text = ValuePrinter(zip, limit).text_of(Pickle(bytes).root());
                          });
   return is_pickle ? text
                    : concat("<", item.size(), " bytes, hash ",

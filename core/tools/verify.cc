@@ -5,6 +5,7 @@
 
 #include "directory/store_scope.h"
 #include "formats/dcp/index_writer.h"
+#include "formats/format_table.h"
 #include "formats/native/manifest_json.h"
 #include "formats/native/whole_files.h"
 #include "formats/safetensors/safetensors.h"
@@ -21,6 +22,7 @@ namespace {
 using Problem = Verification::Problem;
 using ProblemKind = Problem::Kind;
 
+/// Checks one checkpoint whose manifest could be read. run() lists the checks.
 class Verifier {
  public:
   Verifier(const ToolContext& context, Opened& opened)
@@ -30,7 +32,8 @@ class Verifier {
         pieces_(pieces_by_file(*manifest_)) {
     const std::vector<Leaf> leaves = list_leaves(*manifest_);
     for (const Leaf& leaf : leaves) names_.emplace(leaf.array, leaf.name);
-    for (int node = 0; node < std::ssize(manifest_->nodes); ++node) {  // torch_xla's second copies
+    // A container may have an array too: itself as one value, where torch_xla looks for it.
+    for (int node = 0; node < std::ssize(manifest_->nodes); ++node) {
       const int array = manifest_->nodes[node].array;
       if (array != kNone && !names_.contains(array))
         names_.emplace(array, dotted_name(manifest_->nodes, node));
@@ -44,31 +47,33 @@ class Verifier {
   }
 
   Verification run(bool requires_finite) {
-    const bool is_own = manifest_->format == Format::Native;
     check_tiling();
-    check_data(opened_->store().parts());
-    if (is_own) check_records();
+    check_data(opened_->store().host_dirs());
+    if (manifest_->format == Format::Native) check_manifests();
     if (manifest_->format == Format::StockDcp) diagnose_stock(opened_->store(), *manifest_, out_);
-    if (manifest_->format == Format::Safetensors || manifest_->format == Format::TorchSave)
-      check_json_index();
+    if (traits_of(manifest_->format).is_model_weights) check_json_index();
     if (requires_finite) check_numbers();
     list_unverifiable();
     return std::move(out_);
   }
 
  private:
+  /// Adds a problem for each name of `array`, or one without a key if that is kNone.
   void report(ProblemKind kind, const std::string& what, int array, const Box& where,
               const std::string& file) {
     if (array == kNone) {
-      out_.problems.push_back({kind, what, {}, {}, file});
+      out_.problems.push_back({.kind = kind, .what = what, .file = file});
       return;
     }
     if (kind != ProblemKind::NotFinite) unsound_.insert(array);
     const auto [first, end] = names_.equal_range(array);
     const bool has_axes = !manifest_->arrays[array].is_value && where.axes() > 0;
     std::for_each(first, end, [&](const auto& name) {
-      out_.problems.push_back(
-          {kind, what, name.second, has_axes ? std::optional(where) : std::nullopt, file});
+      out_.problems.push_back({.kind = kind,
+                               .what = what,
+                               .key = name.second,
+                               .where = has_axes ? std::optional(where) : std::nullopt,
+                               .file = file});
     });
   }
 
@@ -76,6 +81,7 @@ class Verifier {
     if (std::ranges::count(out_.advice, advice) == 0) out_.advice.push_back(advice);
   }
 
+  /// Reports the elements that no piece has, and those that several have.
   void check_tiling() {
     std::int64_t faults = 0;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
@@ -87,68 +93,72 @@ class Verifier {
         const bool is_gap = kind == TilingFault::Kind::Gap;
         report(is_gap ? ProblemKind::Gap : ProblemKind::Overlap,
                is_gap ? "no file has these elements" : "these elements are stored twice", array,
-               where, "");
+               where, /*file=*/"");
       }
     }
   }
 
-  void check_data(const Stores& parts) {
+  /// Reads each host's copy of each data file.
+  void check_data(const Stores& host_dirs) {
     std::vector<std::vector<int>> present;
     std::vector<int> copies(manifest_->files.size());
-    for (Store* part : parts) {
-      for (const int file : present.emplace_back(files_present(*part, *manifest_))) {
+    for (Store* host_dir : host_dirs) {
+      for (const int file : present.emplace_back(files_present(*host_dir, *manifest_))) {
         ++copies[file];
         context_->progress->total += manifest_->files[file].size;
       }
     }
     std::vector<int> good_copies = copies;
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      const FileCheck check = check_files(*context_, *parts[i], *manifest_, pieces_, present[i]);
+    for (std::size_t i = 0; i < host_dirs.size(); ++i) {
+      const FileCheck check =
+          check_files(*context_, *host_dirs[i], *manifest_, pieces_, present[i]);
       out_.checked_bytes += check.checked_bytes;
       out_.unchecked_bytes += check.unchecked_bytes;
       std::set<int> damaged;
       for (const Flaw& flaw : check.flaws) {
         report(ProblemKind::Damaged, flaw.what, flaw.array, flaw.where,
-               parts[i]->path_of(manifest_->file_name(flaw.file)));
+               host_dirs[i]->path_of(manifest_->file_name(flaw.file)));
         if (damaged.insert(flaw.file).second) --good_copies[flaw.file];
       }
     }
     for (int file = 0; file < std::ssize(copies); ++file)
-      account_for(file, copies[file], good_copies[file]);
+      advise_on_copies(file, copies[file], good_copies[file]);
     context_->progress->done = context_->progress->total.load();
   }
 
-  void account_for(int file, int copies, int good_copies) {
-    const bool is_own = manifest_->format == Format::Native;
+  /// Reports a file that no host has, and tells how one that lacks a good copy can get it back.
+  void advise_on_copies(int file, int copies, int good_copies) {
+    const bool is_native = manifest_->format == Format::Native;
     if (copies == 0) {
       const std::string what =
-          is_own ? concat("the file, which rank ", manifest_->files[file].stream.rank,
-                          " wrote, is missing")
-                 : "the file is missing";
+          is_native ? concat("the file, which rank ", manifest_->files[file].stream.rank,
+                             " wrote, is missing")
+                    : "the file is missing";
       for (const PieceId id : pieces_[file])
         report(ProblemKind::Missing, what, id.array, manifest_->box_of(id),
                manifest_->file_name(file));
       advise("If each host saved to a directory of its own, pass all those directories.");
     } else if (good_copies == 0) {
-      advise(is_own ? "With a backup of this checkpoint, `shardkeep repair PATH --from BACKUP` "
-                      "restores the damaged files. Other keys still load."
-                    : "Restore the damaged files from a copy. Other keys still load.");
+      advise(is_native ? "With a backup of this checkpoint, `shardkeep repair PATH --from BACKUP` "
+                         "restores the damaged files. Other keys still load."
+                       : "Restore the damaged files from a copy. Other keys still load.");
     } else if (good_copies < copies) {
       advise(
           "Another of these directories has a good copy: run `shardkeep repair` with the same "
           "paths.");
-    } else if (copies < manifest_->copies && opened_->store().parts().size() > 1) {
+    } else if (copies < manifest_->copies && opened_->store().host_dirs().size() > 1) {
       advise(
           "Some files have only one of their two copies here. If these are all hosts, `shardkeep "
           "repair` makes the other.");
     }
   }
 
-  /// A Hugging Face index may promise keys that no file has.
+  /// Reports the keys that a Hugging Face index promises, and that no file has.
   void check_json_index() {
     Store& store = opened_->store();
     const std::string first = manifest_->file_name(0);
     if (first.empty()) return;
+    // The path is the index itself, or else a folder, where each index of these files is checked.
     const bool is_given = first.starts_with("../");
     std::set<std::string> stored;
     for (const auto& [array, name] : names_) stored.insert(name);
@@ -162,37 +172,39 @@ class Verifier {
         continue;
       for (const auto& [key, file] : files) {
         if (!stored.contains(key))
-          out_.problems.push_back({ProblemKind::Missing,
-                                   "the index names this key, but no file has it",
-                                   key,
-                                   {},
-                                   file});
+          out_.problems.push_back({.kind = ProblemKind::Missing,
+                                   .what = "the index names this key, but no file has it",
+                                   .key = key,
+                                   .file = file});
       }
     }
   }
 
-  void check_records() {
+  /// Checks each host's copy of the manifest, and of the .metadata that follows from it.
+  void check_manifests() {
     const std::string name = manifest_name(manifest_->id);
     const std::string index = build_dcp_index(*manifest_).pickle;
-    const auto check = [&](Store& part, const std::string& file, const char* role, auto is_right) {
-      const auto text = read_file(part, file, limits::kTensorBytes);
+    const auto check = [&](Store& host_dir, const std::string& file, const char* role,
+                           auto is_right) {
+      const auto text = read_file(host_dir, file, limits::kTensorBytes);
       if (text && is_right(*text)) return;
       report(text ? ProblemKind::Damaged : ProblemKind::Missing,
              concat(role, text ? " is damaged, or is that of another save" : " is missing"), kNone,
-             {}, part.path_of(file));
+             {}, host_dir.path_of(file));
       advise(
           "`shardkeep repair` with the same paths rewrites the manifest and .metadata. No data is "
           "lost by those.");
     };
-    for (Store* part : opened_->store().parts()) {
-      check(*part, name, "this copy of the manifest", is_whole_manifest);
+    for (Store* host_dir : opened_->store().host_dirs()) {
+      check(*host_dir, name, "this copy of the manifest", is_whole_manifest);
       if (opened_->checkpoint().has_second_checkpoint()) continue;
-      check(*part, kDcpIndexName, "the index for stock DCP", [&](const std::string& text) {
+      check(*host_dir, kDcpIndexName, "the index for stock DCP", [&](const std::string& text) {
         return text == index || text == build_dcp_index(*manifest_, limits::kTensorBytes).pickle;
       });
     }
   }
 
+  /// Looks for NaN and Inf in the floating-point tensors that have no other problem.
   void check_numbers() {
     std::vector<int> arrays;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
@@ -211,7 +223,7 @@ class Verifier {
         skipped.push_back(in_quotes(names_.lower_bound(arrays[i])->second));
         continue;
       }
-      requests.push_back({arrays[i]});
+      requests.push_back({.array = arrays[i]});
       context_->progress->total += opened_->bytes_of(arrays[i]);
     }
     std::vector<Statistics> found(requests.size());
@@ -221,7 +233,8 @@ class Verifier {
       if (one.nans + one.infinities == 0) continue;
       report(ProblemKind::NotFinite,
              concat(one.nans, " NaN and ", one.infinities, " Inf, of which this is the first"),
-             requests[i].array, {one.first_not_finite, Dims(one.first_not_finite.size(), 1)}, "");
+             requests[i].array, {one.first_not_finite, Dims(one.first_not_finite.size(), 1)},
+             /*file=*/"");
     }
     if (std::ranges::any_of(manifest_->arrays, &Array::is_value)) {
       out_.unverifiable.emplace_back(
@@ -232,6 +245,7 @@ class Verifier {
                                   short_list(skipped) + ".");
   }
 
+  /// Notes the faults that this format gives no means to find.
   void list_unverifiable() {
     std::vector<std::string>& notes = out_.unverifiable;
     const Format format = manifest_->format;
@@ -261,45 +275,40 @@ class Verifier {
   Opened* opened_;
   const Manifest* manifest_;
   std::vector<std::vector<PieceId>> pieces_;
-  std::multimap<int, std::string> names_;  // by array
+  /// The names of each array. A tied one has several.
+  std::multimap<int, std::string> names_;
+  /// The arrays that cannot be read whole.
   std::set<int> unsound_;
   Verification out_;
 };
 
 }  // namespace
 
-std::vector<int> files_present(Store& store, const Manifest& manifest) {
-  std::vector<int> files;
-  const FileRanges absent = find_absent_files(store, manifest, {});
-  auto range = absent.begin();
-  for (int file = 0; file < std::ssize(manifest.files); ++file) {
-    if (range != absent.end() && file == range->second) ++range;
-    if (range == absent.end() || file < range->first) files.push_back(file);
-  }
-  return files;
+bool is_broken_checkpoint(const Error& error) {
+  const ErrorCode code = error.code();
+  return code == ErrorCode::Damaged || code == ErrorCode::FileLost ||
+         code == ErrorCode::FileNotFound || code == ErrorCode::Unfinished;
 }
 
-Verification verify_one(const ToolContext& context, const Stores& parts, bool requires_finite,
-                        bool may_be_partial, std::vector<std::string>& files) {
-  const StoreScope scope(*context.session, *parts.front());
+Verification verify_one(const ToolContext& context, const Stores& host_dirs,
+                        const VerifyOptions& options, std::vector<std::string>& files) {
+  const StoreScope scope(*context.session, *host_dirs.front());
   std::optional<Opened> opened;
   try {
-    opened.emplace(context, parts, may_be_partial);
+    opened.emplace(context, host_dirs, options.may_be_partial);
   } catch (const Error& error) {
+    if (!is_broken_checkpoint(error)) throw;
     const bool is_damaged = error.code() == ErrorCode::Damaged;
-    if (!is_damaged && error.code() != ErrorCode::FileNotFound &&
-        error.code() != ErrorCode::Unfinished)
-      throw;
     Verification failed;
     failed.problems.push_back(
-        {is_damaged ? ProblemKind::Damaged : ProblemKind::Missing, error.what()});
-    JoinedStore all(parts);
+        {.kind = is_damaged ? ProblemKind::Damaged : ProblemKind::Missing, .what = error.what()});
+    JoinedStore all(host_dirs);
     succeeds([&] { diagnose_unindexed_stock(all, failed); });
     return failed;
   }
   for (int file = 0; file < std::ssize(opened->manifest().files); ++file)
     files.push_back(opened->manifest().file_name(file));
-  return Verifier(context, *opened).run(requires_finite);
+  return Verifier(context, *opened).run(options.requires_finite);
 }
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// `shardkeep verify`: checks every stored byte, and that every tensor is whole.
 #pragma once
 
 #include <optional>
@@ -8,13 +9,14 @@
 
 namespace shardkeep {
 
+/// What is wrong with a checkpoint, and how much of it could be checked.
 struct Verification {
   struct Problem {
     enum class Kind : std::uint8_t { Damaged, Missing, Gap, Overlap, NotFinite };
 
     Kind kind = Kind::Damaged;
     std::string what;
-    // Each if it has one:
+    // The key, the elements and the file that are affected, as far as they are known:
     std::optional<std::string> key = {};
     std::optional<Box> where = {};
     std::string file = {};
@@ -35,16 +37,23 @@ struct Verification {
   std::vector<std::string> unverifiable;
 };
 
-/// Checks every checkpoint at the path and in the folders below it. Of shardkeep's own files, every
-/// copy in every part is checked. It throws only if there is no checkpoint, or no access to it.
-Verification verify(const ToolContext& context, const Stores& parts, bool requires_finite);
+struct VerifyOptions {
+  /// Whether NaN and Inf are problems.
+  bool requires_finite = false;
+  /// Whether the path may be one file of a numbered set.
+  bool may_be_partial = false;
+};
 
-/// The same for just the checkpoint that a load would take, and none beside it. `files` receives
-/// the names of its data files.
-Verification verify_one(const ToolContext& context, const Stores& parts, bool requires_finite,
-                        bool may_be_partial, std::vector<std::string>& files);
+/// Checks every checkpoint at the path and in the folders below it, and every copy of each file.
+/// Damage is returned as problems. It throws only if there is no checkpoint, or no access to it.
+Verification verify(const ToolContext& context, const Stores& host_dirs, bool requires_finite);
 
-/// The files of `manifest` that the store has.
-std::vector<int> files_present(Store& store, const Manifest& manifest);
+/// Like verify(), for just the checkpoint that a load would take. The names of its data files are
+/// appended to `files`.
+Verification verify_one(const ToolContext& context, const Stores& host_dirs,
+                        const VerifyOptions& options, std::vector<std::string>& files);
+
+/// Whether a failure to open a checkpoint means that there is one, with wrong or missing files.
+bool is_broken_checkpoint(const Error& error);
 
 }  // namespace shardkeep

@@ -1,4 +1,5 @@
-// Verifying a folder: its checkpoint, and every other one that lies in it.
+// The entry point of `shardkeep verify`: it checks a folder's checkpoint, and every other one that
+// lies in the folder. verify.cc checks each.
 #include <algorithm>
 
 #include "base/contains.h"
@@ -9,7 +10,7 @@
 #include "formats/model_folder.h"
 #include "store/subdirectory.h"
 #include "tools/joined_store.h"
-#include "tools/keys.h"
+#include "tools/paths.h"
 #include "tools/verify.h"
 
 namespace shardkeep {
@@ -27,7 +28,8 @@ class OneFile final : public Subdirectory {
   }
 };
 
-/// Nothing for a file, and for a folder that is closed to this user.
+/// Like list_if_directory(), but it gives nothing for any path that cannot be listed, such as a
+/// folder that is closed to this user.
 std::optional<Listing> list_folder(Store& store) {
   Listing listing;
   succeeds([&] { listing = list_checkpoint(store); });
@@ -35,7 +37,8 @@ std::optional<Listing> list_folder(Store& store) {
   return listing.exists ? std::optional(listing) : std::nullopt;
 }
 
-/// A name that ends in .bin or .pkl says little, so the file's first bytes decide.
+/// Whether a file is likely to be a checkpoint. A name that ends in .bin or .pkl says little, so
+/// there the first bytes decide.
 bool is_worth_checking(Store& folder, const std::string& name) {
   if (is_checkpoint_file(name)) return true;
   if (name.starts_with("random_states_") && name.ends_with(".pkl")) return true;  // accelerate's
@@ -43,12 +46,14 @@ bool is_worth_checking(Store& folder, const std::string& name) {
   return succeeds([&] { kind_of_file(read_file(folder, name, kFileKindBytes).value_or("")); });
 }
 
+/// Walks a folder, and adds what it finds in each further checkpoint to one Verification.
 class FolderVerifier {
  public:
   FolderVerifier(const ToolContext& context, bool requires_finite, Verification& out)
       : context_(context), requires_finite_(requires_finite), out_(&out) {}
 
-  /// `done` are the files in the folder that have been checked already.
+  /// Checks the files and subfolders, except those in `done`. `prefix` is the folder's path from
+  /// the top, for the report.
   void check_contents(Store& folder, const Listing& listing, const std::string& prefix,
                       const Names& done, int depth) {
     Names loose;
@@ -57,7 +62,7 @@ class FolderVerifier {
       Subdirectory directory(folder, name);
       if (const auto inside = list_folder(directory)) {
         // A run's steps are verified one at a time, and a link leads out of the folder.
-        const bool is_step = name.starts_with("step-") && is_step_name(name);
+        const bool is_step = is_native_step_name(name);
         if (depth < limits::kSearchDepth && !is_step && !folder.is_link(name)) {
           check_subfolder(directory, *inside, prefix + name + "/", depth + 1);
         }
@@ -72,7 +77,8 @@ class FolderVerifier {
 
  private:
   void report_missing(const std::string& what, const std::string& file) {
-    out_->problems.push_back({Verification::Problem::Kind::Missing, what, {}, {}, file});
+    out_->problems.push_back(
+        {.kind = Verification::Problem::Kind::Missing, .what = what, .file = file});
   }
 
   void check_file(Store& folder, const std::string& name, const std::string& prefix) {
@@ -93,19 +99,22 @@ class FolderVerifier {
     check_contents(folder, listing, prefix, done, depth);
   }
 
-  /// Adds what it finds to the result, and returns the names of the checkpoint's files.
+  /// Verifies one checkpoint, and returns the names of its data files. One that cannot be opened as
+  /// any format is noted as unverifiable.
   Names check(Store& store, const std::string& name) {
     Names files;
     Verification found;
     try {
-      found = verify_one(context_, {&store}, requires_finite_, /*may_be_partial=*/true, files);
+      found = verify_one(context_, {&store},
+                         {.requires_finite = requires_finite_, .may_be_partial = true}, files);
     } catch (const Error& error) {  // such as TorchScript, or a bare pickle
       context_.session->poll()();
       if (error.code() != ErrorCode::NotDownloaded) {
         out_->unverifiable.push_back(concat(name, " could not be checked: ", error.what(), "."));
         return files;
       }
-      found.problems.push_back({Verification::Problem::Kind::Missing, error.what()});
+      found.problems.push_back(
+          {.kind = Verification::Problem::Kind::Missing, .what = error.what()});
     }
     out_->also_checked.push_back(name);
     out_->checked_bytes += found.checked_bytes;
@@ -127,30 +136,33 @@ class FolderVerifier {
 
 }  // namespace
 
-Verification verify(const ToolContext& context, const Stores& parts, bool requires_finite) {
+Verification verify(const ToolContext& context, const Stores& host_dirs, bool requires_finite) {
   // All that the folder holds is checked, so there is no need to choose between kinds.
-  ToolContext lenient = context;
-  if (lenient.prefer == Prefer::Neither) lenient.prefer = Prefer::Checkpoint;
-  JoinedStore folder(parts);
+  ToolContext choosing = context;
+  if (choosing.prefer == Prefer::Neither) choosing.prefer = Prefer::Checkpoint;
+  JoinedStore folder(host_dirs);
   const StoreScope scope(*context.session, folder);
   const std::optional<Listing> listing = list_folder(folder);
   Names done;
   Verification out;
-  std::optional<Error> lack;
+  std::optional<Error> no_checkpoint;
   try {
-    out = verify_one(lenient, parts, requires_finite, /*may_be_partial=*/false, done);
+    out = verify_one(choosing, host_dirs, {.requires_finite = requires_finite}, done);
   } catch (const Error& error) {
     // A folder with no one model, such as one of torch.save files or of a Trainer's checkpoints,
     // may still have some to check.
     if (!listing || listing->has_commit() || error.code() != ErrorCode::NoCheckpoint) throw;
-    lack = error;
+    no_checkpoint = error;
   }
   if (!listing) return out;
-  if (!out.format && !lack) {  // its trouble is told already
+  // A model that could not be opened is reported already, so its files are not tried one by one.
+  if (!out.format && !no_checkpoint) {
     std::ranges::copy_if(listing->others, std::back_inserter(done), is_model_file);
   }
-  FolderVerifier(lenient, requires_finite, out).check_contents(folder, *listing, "", done, 0);
-  if (lack && out.also_checked.empty() && out.problems.empty()) throw Error(*lack);
+  FolderVerifier(choosing, requires_finite, out)
+      .check_contents(folder, *listing, /*prefix=*/"", done, /*depth=*/0);
+  if (no_checkpoint && out.also_checked.empty() && out.problems.empty())
+    throw Error(*no_checkpoint);
   return out;
 }
 

@@ -7,8 +7,10 @@
 #include "base/contains.h"
 #include "base/error.h"
 #include "base/limits.h"
+#include "directory/contents.h"
 #include "formats/file_kind.h"
 #include "formats/model_folder.h"
+#include "store/subdirectory.h"
 
 namespace shardkeep {
 namespace {
@@ -95,6 +97,7 @@ std::string_view leading_identifier(std::string_view text) {
   return text.substr(0, text.find_first_not_of(kIdentifier));
 }
 
+/// Collects the files with known names, and then those that they refer to.
 class CompanionReader {
  public:
   explicit CompanionReader(Store& folder) : folder_(&folder), top_(names_in("")) {}
@@ -119,27 +122,23 @@ class CompanionReader {
  private:
   /// The names in a directory of the folder, without the hidden ones.
   Names names_in(const std::string& directory) {
-    try {
-      Names names = folder_->list(directory).value_or(Names{});
-      std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
-      return names;
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::NotADirectory) throw;
-      return {};
-    }
+    Subdirectory inner(*folder_, directory);
+    Names names = list_if_directory(inner).others;
+    std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
+    return names;
   }
 
-  /// Returns whether it is new.
+  /// Reads a file. Returns false if it is missing, or has been read already.
   bool add(const std::string& name) {
     if (found_.contains(name)) return false;
     auto contents = read_file(*folder_, name, limits::kCompanionBytes + 1);
     if (!contents) return false;
     if (std::ssize(*contents) > limits::kCompanionBytes) {
-      fail(folder_->path_of(name),
+      fail({.code = ErrorCode::Unsupported, .path = folder_->path_of(name)}, folder_->path_of(name),
            " is too large for a config or a tokenizer; pass a folder without it");
     }
     about_file(folder_->path_of(name), [&] { require_no_lfs_pointer(*contents); });
-    found_.emplace(name, Companion{std::move(*contents), folder_->mode(name)});
+    found_.emplace(name, Companion{.contents = std::move(*contents), .mode = folder_->mode(name)});
     return true;
   }
 
@@ -151,7 +150,8 @@ class CompanionReader {
     }
   }
 
-  /// The pooling and dense layers of a sentence-transformers model, with their small weights.
+  /// Adds the pooling and dense layers that the modules.json of a sentence-transformers model
+  /// names, with their small weights.
   void add_modules(std::string_view modules) {
     for (const std::size_t start : config_values(modules, "path")) {
       const std::string_view rest = modules.substr(start + 1);
@@ -163,20 +163,22 @@ class CompanionReader {
     }
   }
 
-  /// auto_map has entries such as "AutoModel": "modeling_x.XModel".
+  /// Adds the Python modules in a config's auto_map, which has entries such as "AutoModel":
+  /// "modeling_x.XModel".
   void add_code_named_in(std::string_view config) {
     for (const std::size_t start : config_values(config, "auto_map")) {
       const std::string_view entries = config.substr(start, config.find('}', start) - start);
       for (std::size_t at = entries.find('"'); at != std::string::npos;
            at = entries.find('"', at + 1)) {
         const std::string_view module = leading_identifier(entries.substr(at + 1));
-        if (entries.substr(at + 1 + module.size()).starts_with('.')) add_module(module);
+        if (entries.substr(at + 1 + module.size()).starts_with('.')) add_python_module(module);
       }
     }
   }
 
-  /// With all that it imports from its own folder, as transformers finds that.
-  void add_module(std::string_view module) {
+  /// Adds a module and all that it imports from its own folder, as transformers finds those
+  /// imports.
+  void add_python_module(std::string_view module) {
     const std::string name = concat(module, ".py");
     if (!contains(top_, name) || !add(name)) return;
     std::istringstream lines(found_.at(name).contents);
@@ -186,14 +188,15 @@ class CompanionReader {
       std::string word;
       if (!(words >> keyword >> word) || keyword != "from" || !word.starts_with('.')) continue;
       if (word != ".") {
-        add_module(leading_identifier(std::string_view(word).substr(1)));
+        add_python_module(leading_identifier(std::string_view(word).substr(1)));
         continue;
       }
-      while (words >> word) add_module(leading_identifier(word));  // from . import a, b
+      while (words >> word) add_python_module(leading_identifier(word));  // from . import a, b
     }
   }
 
   Store* folder_;
+  /// The names directly in the folder.
   Names top_;
   Companions found_;
 };

@@ -1,15 +1,16 @@
-// The files that belong with a model's weights: its config, tokenizer, processor and code.
+// A model's companions are the files that belong with its weights: its config, tokenizer, processor
+// and code.
 #pragma once
 
 #include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "store/store.h"
 
 namespace shardkeep {
 
+/// One such file, read whole.
 struct Companion {
   std::string contents;
   /// The permissions of the file that was read.
@@ -17,7 +18,7 @@ struct Companion {
   /// The permissions of the subfolder that the file lay in.
   std::optional<int> folder_mode = {};
 };
-/// By their names within the folder.
+/// The files by their names within the model's folder.
 using Companions = std::map<std::string, Companion>;
 
 /// Reads only files that transformers is known to use, and the Python files that a config names. A

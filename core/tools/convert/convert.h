@@ -1,3 +1,8 @@
+// `shardkeep convert` and shardkeep.convert(): writes a checkpoint of any format in another.
+//
+// export_plan.h chooses and renames the keys, destination.h decides what may be replaced, and
+// exporters.h has a writer for each target. The model_*.h files make sure that an export for
+// Hugging Face loads as the model that was saved.
 #pragma once
 
 #include <optional>
@@ -10,28 +15,43 @@
 
 namespace shardkeep {
 
+/// The formats that can be written. HuggingFace is a folder of safetensors with the model's other
+/// files.
 enum class Target : std::uint8_t { HuggingFace, Safetensors, Torch, Shardkeep };
+
+/// How the front end spells the options that messages recommend, such as "--prefix" or "prefix=".
+struct ConvertOptionNames {
+  std::string prefix;
+  std::string exclude;
+  std::string rename;
+  std::string config_from;
+  std::string force;
+};
 
 struct ConvertOptions {
   Target target = Target::HuggingFace;
   ExportChoice choice = {};
-  /// With it, Safetensors makes a folder too.
+  /// The most bytes of tensors in one safetensors file. With it, Safetensors makes a folder too.
   std::optional<std::int64_t> max_shard_bytes = {};
   /// For HuggingFace: the folder with the config and the tokenizer. By default the source, if it
   /// has them.
   Store* companions = nullptr;
+  /// Whether an earlier output of convert may be replaced. Nothing else ever is.
   bool overwrites = false;
   /// For HuggingFace. Without it, the export gets only the checks that need no transformers.
   ModelTrial trial = {};
+  ConvertOptionNames names = {};
 };
 
-/// The path to write to, as a directory and as a name in its parent. One of them is used.
+/// The path to write to, seen in two ways: as a directory, and as the file `name` in its parent.
+/// The target decides which is used.
 struct Destination {
   Store* directory;
   Store* parent;
   std::string name;
 };
 
+/// What a conversion has written.
 struct Conversion {
   /// Names within the destination, or for a single file its own.
   std::vector<std::string> files;
@@ -42,7 +62,9 @@ struct Conversion {
   std::string unchecked_because;
 };
 
-Conversion convert(const ToolContext& context, const Stores& parts, const Destination& destination,
-                   const ConvertOptions& options);
+/// Streams the source to the destination within the context's memory. After a failure, nothing at
+/// the destination looks like the whole new checkpoint.
+Conversion convert(const ToolContext& context, const Stores& host_dirs,
+                   const Destination& destination, const ConvertOptions& options);
 
 }  // namespace shardkeep

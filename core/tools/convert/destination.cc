@@ -5,10 +5,11 @@
 #include "base/contains.h"
 #include "directory/contents.h"
 #include "formats/file_kind.h"
+#include "formats/format_table.h"
 #include "formats/model_folder.h"
 #include "formats/native/manifest_json.h"
 #include "store/subdirectory.h"
-#include "tools/keys.h"
+#include "tools/paths.h"
 #include "tools/verify.h"
 #include "transfer/file_identity.h"
 
@@ -17,16 +18,27 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-[[noreturn]] void fail_for_source(const std::string& path) {
-  fail(path, " is a file of a checkpoint that is being read; choose another path");
+ErrorDetails conflict_at(const std::string& path) {
+  return {.code = ErrorCode::Conflict, .path = path};
 }
 
-void require_force(const Export& job, const std::string& what) {
+/// Throws unless the caller has allowed an earlier output to be replaced. See fail_to_replace().
+void require_force(const Export& job, const std::string& path, const std::string& what = "") {
   if (job.options->overwrites) return;
-  throw Error(what +
-                  " is there already; choose another path, or pass --force (in Python, "
-                  "force=True) to replace an earlier output of convert",
-              ErrorCode::AlreadyExists);
+  fail({.code = ErrorCode::AlreadyExists, .path = path}, what, path,
+       " is there already; choose another path, or pass ", job.option_names().force,
+       " to replace an earlier output of convert");
+}
+
+/// Lists a destination that has to be a directory, or missing.
+Listing list_destination(Store& directory) {
+  try {
+    return list_checkpoint(directory);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::NotADirectory) throw;
+    fail(conflict_at(directory.path_of("")), directory.path_of(""),
+         " is a file, or runs through one, but this format is a directory; choose another path");
+  }
 }
 
 /// Whether `directory` is the one in which `source` has the file `name`. No comparison of paths can
@@ -45,27 +57,30 @@ bool is_same_directory(const Export& job, Store& directory, Store& source,
 /// Throws if one of these files in `directory` is a file of the source.
 void require_no_source(const Export& job, Store& directory, const Names& names) {
   const Manifest& manifest = job.source->manifest();
-  if (manifest.format != Format::Safetensors && manifest.format != Format::TorchSave) return;
+  if (!traits_of(manifest.format).is_model_weights) return;
   for (const std::string& name : names) {
     const std::int64_t size = directory.open(name)->size();
     const std::size_t slash = name.rfind('/');
     Subdirectory folder(directory, slash == std::string::npos ? "" : name.substr(0, slash));
     for (int file = 0; file < std::ssize(manifest.files); ++file) {
-      const std::string own = manifest.file_name(file);
-      for (Store* part : job.source->store().parts()) {
-        const auto opened = open_if_present(*part, own);
+      const std::string source_file = manifest.file_name(file);
+      for (Store* host_dir : job.source->store().host_dirs()) {
+        const auto opened = open_if_present(*host_dir, source_file);
         if (!opened || opened->size() != size ||
-            sample_file(*part, own) != sample_file(directory, name))
+            sample_file(*host_dir, source_file) != sample_file(directory, name))
           continue;
-        // The same bytes, as far as a sample shows. Where a link leads is not known.
-        if (part->is_link(own) || is_same_directory(job, folder, *part, own)) {
-          fail_for_source(directory.path_of(name));
+        // The two have the same bytes, as far as a sample shows. A link may lead anywhere.
+        if (host_dir->is_link(source_file) ||
+            is_same_directory(job, folder, *host_dir, source_file)) {
+          fail(conflict_at(directory.path_of(name)), directory.path_of(name),
+               " is a file of a checkpoint that is being read; choose another path");
         }
       }
     }
   }
 }
 
+/// Whether the directory has any file of a native checkpoint or of stock DCP's.
 bool holds_checkpoint(const Listing& listing) {
   return !listing.highest_id().empty() || !listing.dcp_indexes.empty() ||
          !listing.stock_data.empty();
@@ -76,8 +91,7 @@ bool has_been_changed(const Export& job, Store& directory, const std::string& id
   ToolContext context = *job.context;
   context.prefer = Prefer::Checkpoint;
   Names files{manifest_name(id), kDcpIndexName, data_directory(id)};
-  const Verification found =
-      verify_one(context, {&directory}, /*requires_finite=*/false, /*may_be_partial=*/false, files);
+  const Verification found = verify_one(context, {&directory}, VerifyOptions{}, files);
   const auto is_link = [&](const std::string& name) { return directory.is_link(name); };
   const auto is_damage = [](const Verification::Problem& problem) {
     return problem.kind == Verification::Problem::Kind::Damaged;
@@ -89,6 +103,7 @@ bool has_been_changed(const Export& job, Store& directory, const std::string& id
 /// that hold the `destination` too do not count, as they guard both alike.
 int reachable_mode(Store& source, const std::string& file, const std::string& destination) {
   int mode = source.mode(file).value_or(FileMode{}.source);
+  // Whoever may not search a directory (x) loses the right to read the file (r).
   const auto pass_through = [&](const std::string& directory) {
     const int search_bits = source.mode(directory).value_or(FileMode{}.source) & 0111;
     mode &= search_bits << 2;
@@ -108,44 +123,34 @@ int reachable_mode(Store& source, const std::string& file, const std::string& de
 
 }  // namespace
 
-void fail_for_strangers_file(const std::string& path) {
-  throw Error(
-      path +
-          " is there already, and convert replaces only what it has written itself, in "
-          "the same format, with no byte changed since; choose another path, or move that away",
-      ErrorCode::AlreadyExists);
-}
-
-Listing list_destination(Store& directory) {
-  try {
-    return list_checkpoint(directory);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::NotADirectory) throw;
-    fail(directory.path_of(""),
-         " is a file, or runs through one, but this format is a directory; choose another path");
-  }
+void fail_to_replace(const std::string& path, const std::string& what) {
+  fail({.code = ErrorCode::AlreadyExists, .path = path}, what, path,
+       " is there already, and convert replaces only what it has written itself, in the same ",
+       "format, with no byte changed since; choose another path, or move that away");
 }
 
 Names check_file_destination(const Export& job, Store& parent, const std::string& name) {
   const Names names = parent.list("").value_or(Names{});
   if (Listing::of(Names{name}).others.empty()) {
-    fail(name, " is the name of one of a checkpoint's own files; choose another path");
+    fail({.code = ErrorCode::Usage, .path = parent.path_of(name)}, name,
+         " is the name of one of a checkpoint's own files; choose another path");
   }
   const bool is_second_model =
       (contains(kStandardModelFiles, name) && holds_checkpoint(Listing::of(names))) ||
       (name == kSafetensorsName && contains(names, kSafetensorsIndexName) &&
        !contains(names, name));
   if (is_second_model) {
-    fail(parent.path_of(""), " holds a checkpoint, and with ", name, " beside it a load could not ",
-         "tell which is meant; choose another path");
+    fail(conflict_at(parent.path_of("")), parent.path_of(""), " holds a checkpoint, and with ",
+         name, " beside it a load could not ", "tell which is meant; choose another path");
   }
   if (!contains(names, name)) return {};
   if (!parent.is_link(name)) require_no_source(job, parent, {name});
   require_force(job, parent.path_of(name));
   const bool is_empty = !parent.is_link(name) && parent.open(name)->size() == 0;
-  const bool is_own = job.options->target == Target::Torch ? has_torch_stamp(parent, name)
-                                                           : has_safetensors_stamp(parent, name);
-  if (!is_own && !is_empty) fail_for_strangers_file(parent.path_of(name));
+  const bool is_converted = job.options->target == Target::Torch
+                                ? has_torch_stamp(parent, name)
+                                : has_safetensors_stamp(parent, name);
+  if (!is_converted && !is_empty) fail_to_replace(parent.path_of(name));
   return {name};
 }
 
@@ -155,10 +160,9 @@ const char* folder_kind(const Export& job) {
 
 EarlierFolder check_folder_destination(const Export& job, Store& directory) {
   const Listing listing = list_destination(directory);
-  if (holds_checkpoint(listing) || std::ranges::any_of(listing.others, [](const std::string& name) {
-        return name.starts_with("step-") && is_step_name(name);
-      })) {
-    fail(directory.path_of(""), " holds a checkpoint of another format, and a load could not tell ",
+  if (holds_checkpoint(listing) || std::ranges::any_of(listing.others, is_native_step_name)) {
+    fail(conflict_at(directory.path_of("")), directory.path_of(""),
+         " holds a checkpoint of another format, and a load could not tell ",
          "which is meant; choose another path");
   }
   const FolderRecord record = read_folder_record(directory).value_or(FolderRecord{});
@@ -166,7 +170,7 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory) {
   for (const std::string& name : listing.others) {
     if (!is_model_file(name)) continue;
     if (!record.files.contains(name) || record.kind != folder_kind(job))
-      fail_for_strangers_file(directory.path_of(name));
+      fail_to_replace(directory.path_of(name));
     if (name != kSafetensorsIndexName) earlier.weights.push_back(name);
   }
   if (record.files.empty()) return earlier;
@@ -176,13 +180,13 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory) {
       present.push_back(name);
   }
   require_no_source(job, directory, present);
-  require_force(job, "a model in " + directory.path_of(""));
+  require_force(job, directory.path_of(""), "a model in ");
   for (const auto& [name, entry] : record.files) {
     const bool is_unchanged = matches_record(directory, name, entry);
     if (!contains(earlier.weights, name)) {
       if (is_unchanged) earlier.files.emplace(name, entry);
     } else if (!is_unchanged) {
-      fail_for_strangers_file(directory.path_of(name));
+      fail_to_replace(directory.path_of(name));
     }
   }
   return earlier;
@@ -195,34 +199,35 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
            is_step_name(name);
   });
   if (other != listing.others.end()) {
-    fail(directory.path_of(*other),
+    fail(conflict_at(directory.path_of(*other)), directory.path_of(*other),
          " is another checkpoint, which this one would hide; choose another path");
   }
   if (!holds_checkpoint(listing)) return "";
   // No two saves have one id, so this is the source, or a plain copy that cannot be told from it.
   const std::string& source = job.source->manifest().id;
   if (contains(listing.manifest_ids, source) || contains(listing.data_ids, source)) {
-    fail("the destination is one of the sources; choose another path");
+    fail(conflict_at(directory.path_of("")),
+         "the destination is one of the sources; choose another path");
   }
   const StoredManifest earlier =
       find_newest_manifest(directory, listing).value_or(StoredManifest{});
   const auto is_other = [&](const std::string& id) { return id != earlier.id; };
-  const bool is_own = !earlier.id.empty() && summarize_manifest(earlier.text).is_converted;
-  if (!listing.stock_data.empty() || (!is_own && !listing.manifest_ids.empty()) ||
+  const bool is_converted = !earlier.id.empty() && summarize_manifest(earlier.text).is_converted;
+  if (!listing.stock_data.empty() || (!is_converted && !listing.manifest_ids.empty()) ||
       (!listing.dcp_indexes.empty() && DcpIndexes::read(directory, listing).owner != earlier.id) ||
       (earlier.id.empty() && !listing.dcp_indexes.empty())) {
-    fail_for_strangers_file("a checkpoint in " + directory.path_of(""));
+    fail_to_replace(directory.path_of(""), "a checkpoint in ");
   }
   if (std::ranges::any_of(listing.manifest_ids, is_other) ||
       std::ranges::any_of(listing.data_ids, is_other)) {
-    fail(directory.path_of(""),
+    fail(conflict_at(directory.path_of("")), directory.path_of(""),
          " holds files of an interrupted save; choose another path, or remove ",
          "them with `shardkeep gc`");
   }
   if (earlier.id.empty()) return "";
-  require_force(job, "a checkpoint in " + directory.path_of(""));
+  require_force(job, directory.path_of(""), "a checkpoint in ");
   if (has_been_changed(job, directory, earlier.id))
-    fail_for_strangers_file("a checkpoint in " + directory.path_of(""));
+    fail_to_replace(directory.path_of(""), "a checkpoint in ");
   return manifest_name(earlier.id);
 }
 
@@ -230,8 +235,8 @@ FileMode mode_for_tensors(const Export& job, Store& directory, const std::string
   FileMode mode;
   if (!replaced.empty()) mode.exact = directory.mode(replaced);
   const Manifest& manifest = job.source->manifest();
-  for (Store* part : manifest.files.empty() ? Stores{} : job.source->store().parts()) {
-    mode.source &= reachable_mode(*part, manifest.file_name(0), directory.path_of(""));
+  for (Store* host_dir : manifest.files.empty() ? Stores{} : job.source->store().host_dirs()) {
+    mode.source &= reachable_mode(*host_dir, manifest.file_name(0), directory.path_of(""));
   }
   return mode;
 }

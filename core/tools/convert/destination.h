@@ -10,29 +10,31 @@
 
 namespace shardkeep {
 
-/// What the destination's directory has. Throws if it is a file.
-Listing list_destination(Store& directory);
+// Each check_*_destination() throws unless the conversion may go ahead, and deletes nothing.
 
-/// Each of these throws unless the conversion may go ahead, and deletes nothing.
-
-/// For one file. Returns its name if it is there already.
+/// Checks the place for the single file `name`. Returns that name if the file is to be replaced,
+/// and otherwise nothing.
 std::vector<std::string> check_file_destination(const Export& job, Store& parent,
                                                 const std::string& name);
 
-/// The earlier output in a folder of safetensors.
+/// The output of an earlier conversion in a folder of safetensors.
 struct EarlierFolder {
   std::vector<std::string> weights;
-  /// The other files that were written with those, and have not been changed since, with the index.
+  /// The index and the companions, as far as they have not been changed since.
   FileRecord files;
 };
-/// What the index of a folder records as its kind.
-const char* folder_kind(const Export& job);
+/// Checks the place for a folder of safetensors, and returns what is to be replaced there.
 EarlierFolder check_folder_destination(const Export& job, Store& directory);
 
-/// For a checkpoint of shardkeep's. Returns the name of the earlier one's manifest, or "".
+/// Checks the place for a native checkpoint. Returns the name of the manifest to replace, or "".
 std::string check_checkpoint_destination(const Export& job, Store& directory);
 
-[[noreturn]] void fail_for_strangers_file(const std::string& path);
+/// "hf" or "safetensors", which a folder's index records so that neither replaces the other.
+const char* folder_kind(const Export& job);
+
+/// Throws that `path` is in the way, and is not convert's to replace. If the path is a directory,
+/// `what` says what lies there, as in "a checkpoint in ".
+[[noreturn]] void fail_to_replace(const std::string& path, const std::string& what = "");
 
 /// The permissions of new files with tensors: those of `replaced`, if that is not empty. The group
 /// and others get none if the source's file, or a directory on the way to it, keeps them out.

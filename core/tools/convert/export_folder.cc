@@ -1,9 +1,11 @@
-// A folder of safetensors shards with their index, and for Hugging Face the model's other files.
+// Writes a folder of safetensors files with their index, and for Hugging Face the model's other
+// files. As in Hugging Face's terms, a "shard" here is one of those files.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/budget.h"
 #include "base/contains.h"
+#include "formats/format_table.h"
 #include "formats/model_folder.h"
 #include "tools/convert/companions.h"
 #include "tools/convert/destination.h"
@@ -18,8 +20,8 @@ using Aliases = decltype(SafetensorsFile::aliases);
 /// Tells whether a load is known to tie the output layer `head` to the tensor `stored`.
 using TieTest = std::function<bool(const std::string& head, const std::string& stored)>;
 
-/// transformers stores a tied weight once, and not under the name of the output layer. Other ties
-/// keep all their names, as a second copy does no harm.
+/// Takes each tied output layer out of `tensors`, since transformers stores such a weight only
+/// under its other name. Other ties keep all their names, as a second copy does no harm.
 Aliases drop_tied(std::vector<NamedArray>& tensors, const TieTest& is_tied) {
   Aliases aliases;
   for (const NamedArray& head : tensors) {
@@ -33,6 +35,7 @@ Aliases drop_tied(std::vector<NamedArray>& tensors, const TieTest& is_tied) {
   return aliases;
 }
 
+/// Groups the tensors into files, in their order. A tensor above the limit gets a file of its own.
 std::vector<std::vector<NamedArray>> cut_into_shards(const Export& job,
                                                      const std::vector<NamedArray>& tensors) {
   const std::int64_t limit = job.options->max_shard_bytes.value_or(limits::kHuggingFaceShardBytes);
@@ -57,6 +60,7 @@ std::string shard_name(std::size_t number, std::size_t count) {
                     : concat("model-", padded(number + 1), "-of-", padded(count), ".safetensors");
 }
 
+/// The text of model.safetensors.index.json, with its stamp and the record of the other files.
 std::string index_text(const Export& job, const std::vector<std::vector<NamedArray>>& shards,
                        std::int64_t bytes, const FileRecord& record) {
   nlohmann::json index{{"metadata",
@@ -74,41 +78,43 @@ std::string index_text(const Export& job, const std::vector<std::vector<NamedArr
   return text;
 }
 
-/// The model's files other than its weights, and the weights that they were published with.
+/// The model's files other than its weights, and the shapes of the weights that they were published
+/// with.
 struct Model {
   Companions companions;
   Shapes reference;
 };
 
-/// From --config-from; or else from a source that is a model's folder; or else those that an
-/// earlier conversion has put at the destination.
+/// Takes the model's files from the folder that the caller has named; or else from a source that is
+/// a model's folder; or else from an earlier conversion at the destination.
 Model find_model(const Export& job, Store& directory, const EarlierFolder& earlier) {
-  const Format format = job.source->manifest().format;
   Store* given = job.options->companions;
   if (given != nullptr) {
-    Model model{read_companions(*given), read_reference_shapes(*given)};
+    Model model{.companions = read_companions(*given), .reference = read_reference_shapes(*given)};
     if (!model.companions.empty()) return model;
-    fail(given->path_of(""),
+    fail({.code = ErrorCode::Usage, .path = given->path_of("")}, given->path_of(""),
          " is no folder with a config or a tokenizer; pass a local folder or a URL that has ",
          kConfigName, ", as `hf download` makes one");
   }
-  if (format == Format::Safetensors || format == Format::TorchSave) {
-    Store& source = *job.source->store().parts().front();
+  if (traits_of(job.source->manifest().format).is_model_weights) {
+    Store& source = *job.source->store().host_dirs().front();
     Companions companions = read_companions(source);
     if (companions.contains(kConfigName))
-      return {std::move(companions), read_reference_shapes(source)};
+      return {.companions = std::move(companions), .reference = read_reference_shapes(source)};
   }
   Model model;
   for (const auto& [name, entry] : earlier.files) {
     if (name == kSafetensorsIndexName) continue;
-    model.companions[name] = {read_file(directory, name, limits::kCompanionBytes).value_or(""),
-                              directory.mode(name)};
+    model.companions[name] = {
+        .contents = read_file(directory, name, limits::kCompanionBytes).value_or(""),
+        .mode = directory.mode(name)};
   }
   return model;
 }
 
-/// Checks the tensors against the config, and makes that agree with them. Adds the fields that it
-/// changes to `changed`.
+/// Checks the tensors against the config, and edits it to agree with them: by a trial with
+/// transformers if possible, and otherwise by the tensors' names. Adds the fields that it changes
+/// to `changed`, and returns the ties of the final config.
 TieTest make_config_agree(const Export& job, const std::vector<NamedArray>& tensors,
                           const Shapes& reference, std::string& config,
                           std::vector<std::string>& changed) {
@@ -131,8 +137,8 @@ TieTest make_config_agree(const Export& job, const std::vector<NamedArray>& tens
 
 /// Makes the config that the export will have agree with the tensors, and takes a tied output layer
 /// out of `tensors`.
-Aliases settle_config(const Export& job, Store& directory, std::vector<NamedArray>& tensors,
-                      Model& model) {
+Aliases prepare_config(const Export& job, Store& directory, std::vector<NamedArray>& tensors,
+                       Model& model) {
   require_real_weights(job, shapes_of(job, tensors));
   const auto copied = model.companions.find(kConfigName);
   std::optional<std::string> config =
@@ -140,7 +146,8 @@ Aliases settle_config(const Export& job, Store& directory, std::vector<NamedArra
                                        : copied->second.contents;
   if (!config) {
     job.result->warnings.emplace_back(
-        "from_pretrained also needs config.json; pass the model's folder with --config-from");
+        "from_pretrained also needs config.json; pass the model's folder with " +
+        job.option_names().config_from);
     return {};
   }
   std::vector<std::string> changed;
@@ -148,15 +155,17 @@ Aliases settle_config(const Export& job, Store& directory, std::vector<NamedArra
   if (copied != model.companions.end()) {
     copied->second.contents = *config;
   } else if (!changed.empty()) {
-    fail(directory.path_of(kConfigName), " disagrees with the tensors in ", short_list(changed),
+    fail({.code = ErrorCode::Mismatch, .path = directory.path_of(kConfigName)},
+         directory.path_of(kConfigName), " disagrees with the tensors in ", short_list(changed),
          ", and convert does not change a file that it did not write; correct it, or move it to ",
-         "another folder and pass that with --config-from");
+         "another folder and pass that with ", job.option_names().config_from);
   }
   return drop_tied(tensors, is_tied);
 }
 
-/// Takes out of `companions` those that the destination has already. Returns what the new index
-/// records as convert's own, which are not those that somebody else had put there.
+/// Takes out of `companions` those that the destination has already, and throws if another's file
+/// is in the way. Returns what the new index records as convert's, which leaves out the files that
+/// somebody else had put there.
 FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder& earlier,
                         Companions& companions) {
   FileRecord record;
@@ -164,16 +173,17 @@ FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder
     const auto& [name, companion] = *one;
     job.result->files.push_back(name);
     const auto present = read_file(directory, name, limits::kCompanionBytes + 1);
-    const bool is_own =
+    const bool is_ours =
         earlier.files.contains(name) || (!present && !leads_through_link(directory, name));
-    if (!is_own && present != companion.contents) fail_for_strangers_file(directory.path_of(name));
-    if (is_own) record[name] = record_entry(companion.contents);
+    if (!is_ours && present != companion.contents) fail_to_replace(directory.path_of(name));
+    if (is_ours) record[name] = record_entry(companion.contents);
     one = present == companion.contents ? companions.erase(one) : std::next(one);
   }
   return record;
 }
 
-/// The index comes first, so that no old set looks whole while it goes.
+/// The files of the earlier output to delete, in order. The index goes first, so that the old set
+/// never looks whole while it is being deleted.
 std::vector<std::string> list_obsolete(const EarlierFolder& earlier, const FileRecord& record) {
   std::vector<std::string> names;
   if (earlier.files.contains(kSafetensorsIndexName)) names.emplace_back(kSafetensorsIndexName);
@@ -194,7 +204,7 @@ void export_safetensors_folder(const Export& job, Store& directory) {
   Aliases aliases;
   if (job.options->target == Target::HuggingFace) {
     model = find_model(job, directory, earlier);
-    aliases = settle_config(job, directory, tensors, model);
+    aliases = prepare_config(job, directory, tensors, model);
   }
   FileRecord record = skip_present(job, directory, earlier, model.companions);
   const auto shards = cut_into_shards(job, tensors);
@@ -211,7 +221,8 @@ void export_safetensors_folder(const Export& job, Store& directory) {
   }
   for (std::size_t i = 0; i < shards.size(); ++i) {
     const std::string& name = job.result->files.emplace_back(shard_name(i, shards.size()));
-    record[name] = write_safetensors(job, output, {name, shards[i], aliases});
+    record[name] =
+        write_safetensors(job, output, {.name = name, .tensors = shards[i], .aliases = aliases});
   }
   output.write(job.result->files.emplace_back(kSafetensorsIndexName),
                index_text(job, shards, bytes, record));

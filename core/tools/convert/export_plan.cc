@@ -35,6 +35,7 @@ std::vector<Node> pruned(const std::vector<Node>& nodes) {
   return kept;
 }
 
+/// Drops all that matches a pattern. Each pattern has to match something.
 void exclude(std::vector<Node>& nodes, const std::vector<std::string>& patterns) {
   const std::vector<std::string> names = entry_names(nodes);
   for (const std::string& pattern : patterns) {
@@ -47,7 +48,7 @@ void exclude(std::vector<Node>& nodes, const std::vector<std::string>& patterns)
   }
   nodes = pruned(nodes);
   if (std::ranges::all_of(nodes, is_container, &Node::kind))
-    fail("the exclusions leave nothing to write");
+    fail(ErrorCode::Usage, "the exclusions leave nothing to write");
 }
 
 void require_subtree(const char* option, const std::string& subtree,
@@ -60,13 +61,14 @@ void require_subtree(const char* option, const std::string& subtree,
     fail_for_key(option, subtree, names);
 }
 
+/// Keeps only what lies below `prefix`, and strips that from the names.
 void take_subtree(std::vector<Node>& nodes, const std::string& prefix) {
   require_subtree("the prefix", prefix, nodes);
   if (std::ranges::count(entry_names(nodes), prefix) > 0) {
-    fail("the prefix ", in_quotes(prefix),
+    fail({.code = ErrorCode::Usage, .key = prefix}, "the prefix ", in_quotes(prefix),
          " is a single entry, which would be left without a name; pass the subtree that holds it");
   }
-  nodes = pruned(apply_selection(nodes, {{{prefix}}, {{prefix, ""}}}));
+  nodes = pruned(apply_selection(nodes, {.names = std::vector{prefix}, .renames = {{prefix, ""}}}));
 }
 
 /// For each node, the optimizer that it lies in, or kNone.
@@ -81,8 +83,9 @@ std::vector<int> find_optimizers(const std::vector<Node>& nodes) {
   return optimizers;
 }
 
-/// Moments keep the names that the optimizer's groups list. So each weight that `renamed` has under
-/// a new name notes its former one, by which a load finds its moments.
+/// Lets an optimizer's moments still find their weights after a rename. Moments keep the names that
+/// the optimizer's groups list, so each renamed weight gets a note of its former name. Throws if a
+/// moment itself would be renamed.
 void keep_moments_with_weights(const std::vector<Node>& before, std::vector<Node>& renamed) {
   const std::vector<int> optimizers = find_optimizers(before);
   if (std::ranges::count(optimizers, kNone) == std::ssize(optimizers)) return;
@@ -98,7 +101,8 @@ void keep_moments_with_weights(const std::vector<Node>& before, std::vector<Node
     if (optimizer == kNone) continue;
     const std::string within = former.substr(dotted_name(before, optimizer).size());
     if (optimizer != 0 && within.starts_with(".state.") && !name.ends_with(within)) {
-      fail("the rename would part ", in_quotes(former), " from its parameter; rename only the ",
+      fail({.code = ErrorCode::Usage, .key = former}, "the rename would part ", in_quotes(former),
+           " from its parameter; rename only the ",
            "weights, which their moments follow, or leave the optimizer out");
     }
   }
@@ -115,10 +119,11 @@ void rename(std::vector<Node>& nodes, decltype(Selection::renames) renames) {
   }
   const bool was_flat = std::ranges::all_of(
       nodes, [](const Node& node) { return node.parent == kNone || is_leaf(node.kind); });
-  const std::vector<Node> before = std::exchange(nodes, apply_selection(nodes, {{}, renames}));
+  const std::vector<Node> before =
+      std::exchange(nodes, apply_selection(nodes, {.names = {}, .renames = renames}));
   keep_moments_with_weights(before, nodes);
   if (!was_flat) return;
-  // A model's state dict stays one.
+  // A flat tree, such as a model's state dict, stays flat even if a new name has dots.
   std::vector<Node> flat{nodes.front()};
   for (int i = 1; i < std::ssize(nodes); ++i) {
     if (!is_leaf(nodes[i].kind)) continue;
@@ -139,8 +144,8 @@ void drop_wrappers(std::vector<Node>& nodes) {
 }
 
 /// Puts one version in the place of each node that has several. Returns the names of those for
-/// which it took the lowest rank's unasked.
-std::vector<std::string> settle_versions(const Manifest& source, std::vector<Node>& nodes,
+/// which it took the lowest rank's without being asked.
+std::vector<std::string> choose_versions(const Manifest& source, std::vector<Node>& nodes,
                                          const FromRank& from_rank) {
   Manifest view;  // the source, with the tree as it has been chosen
   std::tie(view.arrays, view.layouts, view.holder_sets) =
@@ -152,7 +157,10 @@ std::vector<std::string> settle_versions(const Manifest& source, std::vector<Nod
     const Versions versions(view, tree, number);
     const bool is_declared = view.nodes[number].kind == NodeKind::PerRank;
     const int chosen = versions.substitute(is_declared && !from_rank ? kLowestRank : from_rank);
-    if (chosen == kNone) fail(versions.explain_choice(from_rank), " (in the command, --from-rank)");
+    if (chosen == kNone) {
+      fail({.code = ErrorCode::Mismatch, .key = dotted_name(view.nodes, number)},
+           versions.explain_choice(from_rank));
+    }
     if (!from_rank && tree.children(number).size() > 1) {
       names.push_back(in_quotes(dotted_name(view.nodes, number)));
     }
@@ -164,7 +172,13 @@ std::vector<std::string> settle_versions(const Manifest& source, std::vector<Nod
     const Node& node = view.nodes[number];
     const auto added = static_cast<int>(nodes.size());
     const int array = is_leaf(node.kind) ? node.array : kNone;
-    nodes.push_back({parent, key, node.kind, node.type, array, kNone, {}, node.note});
+    nodes.push_back({.parent = parent,
+                     .key = key,
+                     .kind = node.kind,
+                     .type = node.type,
+                     .array = array,
+                     .dcp_name = {},
+                     .note = node.note});
     for (const int child : tree.children(number)) add(child, added);
   };
   add(0, kNone);
@@ -174,7 +188,8 @@ std::vector<std::string> settle_versions(const Manifest& source, std::vector<Nod
 }  // namespace
 
 ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) {
-  ExportPlan plan{manifest.nodes, {}, {}};
+  ExportPlan plan{.nodes = manifest.nodes, .dtypes = {}, .warnings = {}};
+  // A safetensors file stores a tied weight once. Here it gets its other names back.
   for (const auto& [alias, stored] : manifest.aliases) {
     const auto original = std::ranges::find(manifest.nodes, stored, &Node::dcp_name);
     if (original == manifest.nodes.end()) continue;
@@ -188,11 +203,11 @@ ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) 
   if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
   if (choice.drops_wrappers) drop_wrappers(plan.nodes);
   for (Node& node : plan.nodes) {
-    // It names a module, whose name may have changed.
+    // An optimizer's note names its module, whose name may have changed.
     const bool is_renamed = !choice.prefix.empty() || !choice.renames.empty();
     if (is_renamed && node.note.starts_with(kOptimizerNote)) node.note.clear();
   }
-  if (const auto names = settle_versions(manifest, plan.nodes, choice.from_rank); !names.empty()) {
+  if (const auto names = choose_versions(manifest, plan.nodes, choice.from_rank); !names.empty()) {
     plan.warnings.push_back(concat("each rank saved its own ", short_list(names),
                                    ", and only the lowest rank's is taken"));
   }
@@ -211,10 +226,12 @@ std::vector<int> ExportPlan::arrays_of(NodeKind kind) const {
   return {arrays.begin(), arrays.end()};
 }
 
-std::string ExportPlan::name_of(int array) const {
+std::string ExportPlan::key_of(int array) const {
   const auto node = std::ranges::find(nodes, array, &Node::array);
-  return in_quotes(dotted_name(nodes, static_cast<int>(node - nodes.begin())));
+  return dotted_name(nodes, static_cast<int>(node - nodes.begin()));
 }
+
+std::string ExportPlan::name_of(int array) const { return in_quotes(key_of(array)); }
 
 const DType& float_dtype_named(std::string name) {
   const std::string typed = name;
@@ -227,7 +244,7 @@ const DType& float_dtype_named(std::string name) {
       {"f64", "float64"},   {"double", "float64"}};
   const DType* dtype = find_dtype(aliases.contains(name) ? aliases.at(name) : name);
   if (dtype == nullptr || dtype->kind != DType::Kind::Float) {
-    fail(in_quotes(typed),
+    fail(ErrorCode::Usage, in_quotes(typed),
          " is no floating-point dtype; pass one such as bfloat16, float16 or float32");
   }
   return *dtype;

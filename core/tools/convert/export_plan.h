@@ -4,21 +4,23 @@
 #include <string>
 #include <vector>
 
-#include "manifest/manifest.h"
 #include "load/match/version_choice.h"
+#include "manifest/manifest.h"
 
 namespace shardkeep {
 
+/// Which keys to write, and how. The fields apply in their order.
 struct ExportChoice {
-  /// Saved names or globs to leave out. Then `prefix` is taken and stripped, and then the renames
-  /// apply.
+  /// Saved names or globs to leave out.
   std::vector<std::string> excluded = {};
+  /// The subtree to take, whose name is stripped.
   std::string prefix = {};
   std::vector<std::pair<std::string, std::string>> renames = {};
-  /// For floating-point tensors. Null keeps theirs.
+  /// The dtype for floating-point tensors. Null keeps theirs.
   const DType* dtype = nullptr;
+  /// Whose version to take of replicas that differed.
   FromRank from_rank = {};
-  /// Whether names lose the words that wrappers have added, after all that.
+  /// Whether names lose the words that wrappers such as torch.compile have added.
   bool drops_wrappers = false;
 
   [[nodiscard]] bool changes_nothing() const {
@@ -26,22 +28,27 @@ struct ExportChoice {
   }
 };
 
+/// An ExportChoice, applied to one manifest.
 struct ExportPlan {
-  /// It has only containers and leaves, whose arrays are the manifest's.
+  /// The tree to write. It has only containers and leaves, whose arrays are the manifest's.
   std::vector<Node> nodes;
-  /// For each array of the manifest.
+  /// For each array of the manifest, the dtype to write it in.
   std::vector<const DType*> dtypes;
   std::vector<std::string> warnings;
 
+  /// Touches no storage. Throws if a name of the choice matches nothing, or if it leaves a version
+  /// to be chosen.
   static ExportPlan of(const Manifest& manifest, const ExportChoice& choice);
 
   /// The distinct arrays of the nodes of one kind, in ascending order.
   [[nodiscard]] std::vector<int> arrays_of(NodeKind kind) const;
-  /// The first that it has, in quotes.
+  /// The first dotted name of an array that the plan has, and the same in quotes.
+  [[nodiscard]] std::string key_of(int array) const;
   [[nodiscard]] std::string name_of(int array) const;
 };
 
-/// From a name such as bfloat16, bf16 or torch.half.
+/// The floating-point dtype with a name such as bfloat16, bf16 or torch.half. Throws if there is
+/// none.
 const DType& float_dtype_named(std::string name);
 
 }  // namespace shardkeep

@@ -22,18 +22,18 @@ std::vector<NamedArray> list_tensors(const Export& job) {
     }
     const DType& dtype = *job.plan->dtypes[nodes[i].array];
     if (safetensors_code(dtype).empty()) {
-      fail(in_quotes(name), " is ", dtype.name,
-           ", which safetensors lacks; leave it out with --exclude");
+      fail({.code = ErrorCode::Unsupported, .key = name}, in_quotes(name), " is ", dtype.name,
+           ", which safetensors lacks; leave it out with ", job.option_names().exclude);
     }
     if (!taken.insert(name).second)
-      fail("two entries would be named ", in_quotes(name),
-           "; leave them out, or choose a format with nesting");
-    tensors.push_back({std::move(name), nodes[i].array});
+      fail({.code = ErrorCode::Unsupported, .key = name}, "two entries would be named ",
+           in_quotes(name), "; leave them out, or choose a format with nesting");
+    tensors.push_back({.name = std::move(name), .array = nodes[i].array});
   }
   if (tensors.empty())
-    fail(
-        "there is no tensor to write; if a whole module was pickled, load it with torch, and save "
-        "its state_dict()");
+    fail(ErrorCode::Unsupported,
+         "there is no tensor to write; if a whole module was pickled, load it with torch, and save "
+         "its state_dict()");
   if (!values.empty())
     job.result->warnings.push_back("safetensors holds only tensors, so it lacks " +
                                    short_list(values));
@@ -51,7 +51,7 @@ std::int64_t announce_tensors(const Export& job, const std::vector<NamedArray>& 
 std::string write_safetensors(const Export& job, Output& output, SafetensorsFile file) {
   using Json = nlohmann::json;
   auto& [name, tensors, aliases, is_stamped] = file;
-  // The widest first, so that every tensor is aligned.
+  // The widest dtypes come first, so that every tensor is aligned.
   std::ranges::sort(tensors, {}, [&](const NamedArray& one) {
     return std::tuple(-job.plan->dtypes[one.array]->size, one.array, std::string_view(one.name));
   });
@@ -67,7 +67,7 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
     const std::int64_t start = std::exchange(end, end + job.bytes_of(array));
     header[key] = {
         {"dtype", safetensors_code(dtype)}, {"shape", shape}, {"data_offsets", {start, end}}};
-    requests.push_back({array, &dtype});
+    requests.push_back({.array = array, .dtype = &dtype});
     names.insert(key);
   }
   for (const auto& [alias, stored] : aliases) {
@@ -81,6 +81,7 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
   std::string head;
   append_as<std::uint64_t>(head, text.size());
   const auto out = output.create(name, std::ssize(head += text) + end);
+  // Passes all bytes of the file to `take`, and returns their fingerprint.
   const auto pass_over_file = [&](const std::function<void(Bytes)>& take) {
     RunningFingerprint fingerprint;
     const auto add = [&](Bytes data) {

@@ -1,4 +1,4 @@
-// Writing one safetensors file, alone or as a shard of a folder.
+// Writes one safetensors file, alone or as a part of a folder.
 #pragma once
 
 #include <map>
@@ -10,22 +10,24 @@
 
 namespace shardkeep {
 
+/// What one file is to hold.
 struct SafetensorsFile {
   std::string name;
   std::vector<NamedArray> tensors;
-  /// A name that is not stored, and the stored one that it is tied to.
+  /// From each name that is not stored to the stored one that it is tied to.
   std::map<std::string, std::string> aliases = {};
-  /// For a file on its own. The stamp precedes the tensors, so those are read twice.
+  /// Whether the file carries its own stamp (provenance.h), as one outside a folder must. The stamp
+  /// precedes the tensors, so those are read twice.
   bool is_stamped = false;
 };
 
-/// The plan's tensors. Throws if safetensors cannot hold them, and warns of the values.
+/// The plan's tensors. Throws if safetensors cannot hold them, and warns that values are left out.
 std::vector<NamedArray> list_tensors(const Export& job);
 
-/// Counts these tensors as the conversion's work, and returns their bytes.
+/// Counts these tensors into the progress bar and the result, and returns their bytes.
 std::int64_t announce_tensors(const Export& job, const std::vector<NamedArray>& tensors);
 
-/// Returns the file's entry for a FileRecord.
+/// Writes the file to `output`, and returns its entry for a FileRecord.
 std::string write_safetensors(const Export& job, Output& output, SafetensorsFile file);
 
 }  // namespace shardkeep

@@ -14,11 +14,13 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+/// The name is tested with a dot before it, so that ".bias" also fits the name "bias".
 bool ends_in_any(const std::string& name, std::initializer_list<std::string_view> ends) {
   const std::string dotted = "." + name;
   return std::ranges::any_of(ends, [&](std::string_view end) { return dotted.ends_with(end); });
 }
 
+/// The name is tested with a dot at each end, so that ".score." also fits its first or last word.
 bool has_any(const std::string& name, std::initializer_list<std::string_view> parts) {
   const std::string dotted = concat(".", name, ".");
   return std::ranges::any_of(
@@ -59,8 +61,11 @@ std::optional<std::int64_t> stated_layers(const std::string& config) {
   return std::nullopt;
 }
 
-[[noreturn]] void fail_for_random_weights(const std::string& finding, const std::string& way_out) {
-  fail(finding, ", so from_pretrained would leave weights random; ", way_out);
+/// Throws that the export does not fill the model. `key` is the weight at fault, or "".
+[[noreturn]] void fail_for_random_weights(const std::string& key, const std::string& finding,
+                                          const std::string& way_out) {
+  fail({.code = ErrorCode::Mismatch, .key = key}, finding,
+       ", so from_pretrained would leave weights random; ", way_out);
 }
 
 /// The first word of every name, if they all have the same; otherwise "".
@@ -70,17 +75,20 @@ std::string common_first_word(const Shapes& exported) {
   return std::ranges::all_of(exported, is_below) ? first : "";
 }
 
-/// A whole language model has its output layer beside its base model, and not in one subtree.
+/// Throws if a prefix was forgotten. A whole language model has its output layer beside its base
+/// model, so its names cannot all lie in one subtree.
 void require_model_at_top(const Export& job, const Shapes& exported) {
   const std::string first = common_first_word(exported);
   const bool is_subtree = std::ranges::any_of(job.plan->nodes, [&](const Node& node) {
     return node.parent == 0 && node.key.text == first && is_container(node.kind);
   });
   if (!is_subtree || first_name(exported, is_output_layer).empty()) return;
-  fail_for_random_weights(concat("every name begins with '", first, ".', which the model's do not"),
-                          concat("strip that with --prefix ", first, " (in Python, prefix=)"));
+  fail_for_random_weights(
+      first, concat("every name begins with '", first, ".', which the model's do not"),
+      concat("strip that by passing ", in_quotes(first), " to ", job.option_names().prefix));
 }
 
+/// Throws if some layer of the config has no tensor at all.
 void require_all_layers(const Shapes& exported, const std::string& config) {
   std::set<std::int64_t> layers;
   for (const auto& [name, shape] : exported) {
@@ -90,11 +98,12 @@ void require_all_layers(const Shapes& exported, const std::string& config) {
   for (std::int64_t layer = 0; layer < count; ++layer) {
     if (layers.contains(layer)) continue;
     fail_for_random_weights(
-        concat("the config has ", count, " layers, but no tensor is of layer ", layer),
+        /*key=*/"", concat("the config has ", count, " layers, but no tensor is of layer ", layer),
         kPassOwnConfig);
   }
 }
 
+/// Throws if a model that generates text has neither an output layer nor a tie for one.
 void require_output_layer(const Shapes& exported, const std::string& config) {
   const bool generates = config.find("ForCausalLM\"") != std::string::npos ||
                          config.find("LMHeadModel\"") != std::string::npos;
@@ -104,12 +113,13 @@ void require_output_layer(const Shapes& exported, const std::string& config) {
   };
   if (generates && !may_tie_embeddings(config) && first_name(exported, is_head).empty()) {
     fail_for_random_weights(
-        "the config does not tie the output layer to the embeddings, and there is none",
+        /*key=*/"", "the config does not tie the output layer to the embeddings, and there is none",
         kPassOwnConfig);
   }
 }
 
-/// Names must be the reference's exactly, as only transformers knows which ones it renames.
+/// Throws unless the export has every weight of the reference, in its shape. Names must be the
+/// reference's exactly, as only transformers knows which ones it renames.
 void require_reference_covered(const Export& job, const Shapes& exported, const std::string& config,
                                const Shapes& reference) {
   const bool is_tied = ties_embeddings(config) && !first_name(exported, is_token_embedding).empty();
@@ -119,7 +129,7 @@ void require_reference_covered(const Export& job, const Shapes& exported, const 
     if (!is_tied || !is_output_layer(name)) missing.push_back(name);
   }
   if (!missing.empty()) {
-    fail_for_missing(exported, missing, "model",
+    fail_for_missing(job, exported, missing, "model",
                      concat(". This goes by the weights in the config's folder, because ",
                             job.result->unchecked_because,
                             "; if they only have other names, pass a folder without them"));
@@ -164,26 +174,29 @@ bool is_obsolete_buffer(const std::string& name) {
                             ".attention.bias", ".causal_mask", ".num_batches_tracked"});
 }
 
-void fail_for_missing(const Shapes& exported, const Names& missing, const std::string& model,
-                      const std::string& more) {
+void fail_for_missing(const Export& job, const Shapes& exported, const Names& missing,
+                      const std::string& model, const std::string& more) {
   // A tensor whose name ends in a missing one shows what has to be stripped.
   const std::string end = "." + missing.front();
   const std::string wrapped =
       first_name(exported, [&](const std::string& name) { return name.ends_with(end); });
   const std::string start =
       wrapped.substr(0, wrapped.size() - std::min(wrapped.size(), end.size()));
-  fail_for_random_weights(
-      concat("the ", model, " of that config has ", short_list(quoted(missing)),
-             ", which the export lacks"),
-      (wrapped.empty() ? concat("check --prefix, --exclude and --rename, and ", kPassOwnConfig)
-                       : concat("the export has ", in_quotes(wrapped), ", so add '", start,
-                                "' to --prefix (in Python, prefix=)")) +
-          more);
+  const ConvertOptionNames& option = job.option_names();
+  const std::string way_out = wrapped.empty()
+                                  ? concat("check ", option.prefix, ", ", option.exclude, " and ",
+                                           option.rename, ", and ", kPassOwnConfig)
+                                  : concat("the export has ", in_quotes(wrapped), ", so add ",
+                                           in_quotes(start), " to ", option.prefix);
+  fail_for_random_weights(missing.front(),
+                          concat("the ", model, " of that config has ", short_list(quoted(missing)),
+                                 ", which the export lacks"),
+                          way_out + more);
 }
 
 void fail_for_shape(const Shapes& exported, const std::string& name, const Dims& expected) {
   const auto found = exported.find(name);
-  fail(in_quotes(name), " has ",
+  fail({.code = ErrorCode::Mismatch, .key = name}, in_quotes(name), " has ",
        found == exported.end() ? "another shape" : "the shape " + shape_text(found->second),
        ", but in the model of that config it has ", shape_text(expected), "; ", kPassOwnConfig);
 }
@@ -195,9 +208,11 @@ void require_layers_used(const Export& job, const Names& unused) {
     return layer_of(name) && !name.substr(0, name.find('.')).ends_with("head");
   });
   if (!in_layers.empty()) {
-    fail("the model of that config has no place for ", short_list(quoted(in_layers)),
+    fail({.code = ErrorCode::Mismatch, .key = in_layers.front()},
+         "the model of that config has no place for ", short_list(quoted(in_layers)),
          ", so from_pretrained would drop a part of the layers; pass a folder with the config of "
-         "this very model, or check --prefix and --exclude");
+         "this very model, or check ",
+         job.option_names().prefix, " and ", job.option_names().exclude);
   }
   if (!unused.empty()) {
     job.result->warnings.push_back(
@@ -238,7 +253,7 @@ void require_real_weights(const Export& job, const Shapes& exported) {
     return is_parameter(name) && exported.at(name) == Dims{0};
   });
   if (!empty.empty()) {
-    fail(in_quotes(empty),
+    fail({.code = ErrorCode::Unsupported, .key = empty}, in_quotes(empty),
          " is empty, as in the model file of DeepSpeed's ZeRO-3, which keeps the weights ",
          "with the optimizer; gather them with DeepSpeed's zero_to_fp32.py, and convert that");
   }
@@ -246,6 +261,7 @@ void require_real_weights(const Export& job, const Shapes& exported) {
   for (int i = 0; i < std::ssize(nodes); ++i) {
     if (nodes[i].kind != NodeKind::Value || !is_parameter(dotted_name(nodes, i))) continue;
     fail_for_random_weights(
+        dotted_name(nodes, i),
         concat(in_quotes(dotted_name(nodes, i)), " is a pickled object, such as one rank's ",
                "shard, and no plain tensor"),
         "save the model with shardkeep or DCP on all ranks, and convert that");
@@ -256,7 +272,7 @@ void require_real_weights(const Export& job, const Shapes& exported) {
   });
   if (wrapped.empty()) return;
   fail_for_random_weights(
-      concat(in_quotes(wrapped), " is a name that peft or FSDP has made"),
+      wrapped, concat(in_quotes(wrapped), " is a name that peft or FSDP has made"),
       "merge an adapter with merge_and_unload() first, and save the model's own state_dict()");
 }
 
@@ -267,8 +283,9 @@ void require_whole_model(const Export& job, const Shapes& exported, const std::s
   });
   if (!moment.empty()) {
     fail_for_random_weights(
+        moment,
         concat(in_quotes(moment), " belongs to an optimizer, and the model lies beside that"),
-        "take the model with --prefix (in Python, prefix=)");
+        "take the model with " + job.option_names().prefix);
   }
   if (reference.empty()) require_model_at_top(job, exported);
   require_all_layers(exported, config);
@@ -278,7 +295,8 @@ void require_whole_model(const Export& job, const Shapes& exported, const std::s
   };
   if (!config_string(config, "quant_method").empty() &&
       first_name(exported, is_quantizers).empty()) {
-    fail_for_random_weights("the config is that of a quantized model, but no tensor is quantized",
+    fail_for_random_weights(/*key=*/"",
+                            "the config is that of a quantized model, but no tensor is quantized",
                             "pass a config without quantization_config");
   }
   if (!reference.empty()) require_reference_covered(job, exported, config, reference);

@@ -1,6 +1,7 @@
 #include "tools/convert/model_config.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <ranges>
 #include <set>
@@ -31,7 +32,8 @@ bool replace_values(std::string& config, const char* field, const std::string& t
   return has_changed;
 }
 
-/// By its elements, among those that a model can compute in.
+/// The dtype with the most elements, among those that a model can compute in. Null if there is
+/// none.
 const DType* main_dtype(const Export& job, const Tensors& tensors) {
   std::map<std::string_view, std::int64_t> elements;
   for (const auto& [name, array] : tensors) {
@@ -89,12 +91,12 @@ bool set_vocabulary(const Export& job, const Tensors& tensors, const Shapes& exp
     return false;
   const std::int64_t from = resized.empty() ? stated.front() : resized.begin()->first;
   const std::int64_t to = resized.empty() ? *rows.begin() : resized.begin()->second;
-  if (resized.size() == 1 && is_stated(to) && !is_stated(from)) return false;  // it has been edited
+  if (resized.size() == 1 && is_stated(to) && !is_stated(from)) return false;  // right already
   const bool is_plain =
       resized.empty() ? rows.size() == 1 && std::ranges::count(stated, from) == std::ssize(stated)
                       : resized.size() == 1 && is_stated(from);
   if (!is_plain) {
-    fail("the embeddings have ", to,
+    fail(ErrorCode::Mismatch, "the embeddings have ", to,
          " rows, which no vocab_size in the config says, and it is not ",
          "clear which should; pass a folder with the config of this very model, as its "
          "config.save_pretrained writes it");
@@ -110,7 +112,8 @@ bool have_same_elements(const Export& job, int one, int other) {
   std::array<std::vector<Fingerprint>, 2> slabs;
   job.context->progress->total += 2 * job.bytes_of(one);
   job.source->stream(
-      {{one, job.plan->dtypes[one]}, {other, job.plan->dtypes[other]}},
+      {{.array = one, .dtype = job.plan->dtypes[one]},
+       {.array = other, .dtype = job.plan->dtypes[other]}},
       [&](const Slab& slab) { slabs.at(slab.request).push_back(Fingerprint::of(slab.bytes())); });
   return slabs.front() == slabs.back();
 }
@@ -158,7 +161,7 @@ bool untie_by_names(const Export& job, const Tensors& tensors, std::string& conf
     has_embedding = true;
   }
   if (!has_embedding) return false;
-  // T5 and its kin scale their logits by the flag.
+  // In T5 and similar models the flag also scales the logits, so it must stay.
   if (std::ranges::any_of(config_values(config, "is_encoder_decoder"),
                           [&](std::size_t start) { return config[start] == 't'; })) {
     warn_of_kept_tie(job, head->name);

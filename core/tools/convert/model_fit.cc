@@ -10,6 +10,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+/// Runs trials, and edits the config between them, until the tensors fit or plainly cannot.
 class ModelFitter {
  public:
   ModelFitter(const Export& job, const std::vector<NamedArray>& tensors, const Shapes& reference,
@@ -23,11 +24,12 @@ class ModelFitter {
 
   std::optional<ModelFit> run() {
     TrialResult trial = try_with(*config_);
-    if (trial.fits.empty()) return leave_unchecked(trial.obstacle);
+    if (trial.fits.empty()) return leave_unchecked(trial.skip_reason);
     if (names_own_model_code(*config_) && !is_exact(trial.fits.front()))
       return leave_unchecked("the model has code of its own, which is not run");
     if (!choose(trial).is_filled() && mend_vocabulary(trial)) trial = try_with(*config_);
-    if (trial.fits.empty()) fail("transformers rejects the config's new size: ", trial.obstacle);
+    if (trial.fits.empty())
+      fail(ErrorCode::Mismatch, "transformers rejects the config's new size: ", trial.skip_reason);
 
     ModelFit fit = choose(trial);
     require_filled(fit);
@@ -36,23 +38,25 @@ class ModelFitter {
       changed_->emplace_back("architectures");
     }
     require_layers_used(*job_, unexplained(fit));
-    return settle_ties(std::move(fit));
+    return resolve_ties(std::move(fit));
   }
 
  private:
+  /// Runs a trial with this config, unless it is one that transformers cannot try.
   [[nodiscard]] TrialResult try_with(const std::string& config) const {
     if (config_string(config, "model_type").empty())
-      return {.obstacle = "the config has no model_type"};
+      return {.skip_reason = "the config has no model_type"};
     if (!config_string(config, "quant_method").empty())
-      return {.obstacle = "the model is quantized"};
-    if (!job_->options->trial) return {.obstacle = "only Python can call transformers"};
+      return {.skip_reason = "the model is quantized"};
+    if (!job_->options->trial) return {.skip_reason = "only Python can call transformers"};
     TrialResult trial = job_->options->trial(config, shapes_);
     job_->context->session->poll()();
     return trial;
   }
 
-  [[nodiscard]] std::optional<ModelFit> leave_unchecked(const std::string& obstacle) const {
-    job_->result->unchecked_because = obstacle;
+  /// Records in the result why transformers has not checked the export.
+  [[nodiscard]] std::optional<ModelFit> leave_unchecked(const std::string& skip_reason) const {
+    job_->result->unchecked_because = skip_reason;
     return std::nullopt;
   }
 
@@ -91,33 +95,37 @@ class ModelFitter {
       if (fit.is_filled() && distance(fit) == distance(nearest)) equals.push_back(fit.architecture);
     }
     if (equals.size() > 1) {
-      fail("the config is that of a ", first.architecture, ", but the tensors are those of one of ",
-           short_list(equals), "; name the right one in the config's architectures");
+      fail(ErrorCode::Mismatch, "the config is that of a ", first.architecture,
+           ", but the tensors are those of one of ", short_list(equals),
+           "; name the right one in the config's architectures");
     }
     return nearest;
   }
 
-  /// Returns whether it has changed the config.
+  /// Gives the config the vocabulary of the tensors. Returns whether that has changed it.
   bool mend_vocabulary(const TrialResult& trial) {
     if (!set_vocabulary(*job_, *tensors_, choose(trial).mismatched, *config_)) return false;
     changed_->emplace_back("vocab_size");
     return true;
   }
 
+  /// Throws unless every weight of the model gets a tensor of its shape.
   void require_filled(const ModelFit& fit) const {
     if (!fit.error.empty()) {
-      fail("from_pretrained would fail to load the tensors into a ", fit.architecture, " (",
-           fit.error, "); ", kPassOwnConfig);
+      fail(ErrorCode::Mismatch, "from_pretrained would fail to load the tensors into a ",
+           fit.architecture, " (", fit.error, "); ", kPassOwnConfig);
     }
-    if (!fit.missing.empty()) fail_for_missing(shapes_, fit.missing, fit.architecture, "");
+    if (!fit.missing.empty())
+      fail_for_missing(*job_, shapes_, fit.missing, fit.architecture, /*more=*/"");
     if (fit.mismatched.empty()) return;
     const auto& [name, shape] = *fit.mismatched.begin();
     fail_for_shape(shapes_, name, shape);
   }
 
-  /// Unties the config if tensors that the model ties were trained apart. Other loaders than
-  /// transformers 5 would put one in the place of the other.
-  ModelFit settle_ties(ModelFit fit) {
+  /// Unties the config if tensors that the model ties were trained apart, because loaders other
+  /// than transformers 5 would put one in the place of the other. Returns the fit of the final
+  /// config.
+  ModelFit resolve_ties(ModelFit fit) {
     const auto array_of = [&](const std::string& name) {
       const auto found = std::ranges::find(*tensors_, name, &NamedArray::name);
       return found == tensors_->end() ? kNone : found->array;

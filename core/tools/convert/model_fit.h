@@ -1,4 +1,4 @@
-// Deciding, from a trial load with transformers, whether an export is a whole model of its config.
+// Decides, from a trial load with transformers, whether an export is a whole model of its config.
 #pragma once
 
 #include <optional>

@@ -31,21 +31,24 @@ struct ModelFit {
   /// Whether tie_word_embeddings also changes what the model computes, as it scales T5's logits.
   bool computes_with_tie_flag = false;
 
+  /// Whether every weight of the model gets a tensor. Some tensors may still be unused.
   [[nodiscard]] bool is_filled() const {
     return missing.empty() && mismatched.empty() && error.empty();
   }
 };
 
+/// What transformers has answered.
 struct TrialResult {
   /// Why no trial could be made, such as "transformers is not installed". Then there are no fits.
-  std::string obstacle = {};
+  std::string skip_reason = {};
   /// Whether the first fit is that of a class which the config names in `architectures`.
   bool is_first_named = false;
   /// Unless the named class fits exactly, all the other classes of its kind of model follow.
   std::vector<ModelFit> fits = {};
 };
 
-/// Takes the text of config.json and the tensors. It is called on the converting thread.
+/// Runs a trial with the text of config.json and the tensors' shapes. It is called on the
+/// converting thread.
 using ModelTrial = std::function<TrialResult(const std::string&, const Shapes&)>;
 
 }  // namespace shardkeep

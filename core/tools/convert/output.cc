@@ -35,9 +35,9 @@ Output::Output(Store& store, std::vector<std::string> obsolete, FileMode mode, s
       clock_(&clock) {}
 
 Output::~Output() {
-  // It runs after Ctrl-C too, when the session's own poll would refuse at once.
+  // After Ctrl-C the session's poll would throw at once, so the clean-up has a deadline of its own.
   const PollScope scope([this, end = clock_->now() + limits::kDeletePatience] {
-    if (clock_->now() >= end) fail("the storage does not answer");
+    if (clock_->now() >= end) fail(ErrorCode::TimedOut, "the storage does not answer");
   });
   for (const File& file : files_) {
     if (!file.is_in_place) succeeds([&] { store_->remove(file.written_as); });
@@ -71,8 +71,10 @@ std::unique_ptr<FileWriter> Output::create(const std::string& name, std::int64_t
   const bool needs_scratch = traits.can_rename || (contains(obsolete_, name) && !is_in_place);
   const std::string written_as =
       needs_scratch ? name.substr(0, name.rfind('/') + 1) + unpublished_name(*clock_) : name;
-  auto file = store_->create(written_as, {bytes, memory_, is_in_place});
-  files_.push_back({name, written_as, bytes, is_in_place});
+  auto file =
+      store_->create(written_as, {.bytes = bytes, .memory = memory_, .overwrites = is_in_place});
+  files_.push_back(
+      {.name = name, .written_as = written_as, .bytes = bytes, .is_in_place = is_in_place});
   wanted.apply(*store_, written_as);
   return file;
 }
@@ -86,11 +88,12 @@ void Output::write(const std::string& name, std::string_view contents,
 
 void Output::publish() {
   for (const File& file : files_) require_kept(*store_, file.written_as, file.bytes);
-  // Of several files, old and new must never stand together.
+  // A single file is replaced in one step. Of several, all old ones go first, so that old and new
+  // never stand together.
   const File& first = files_.front();
   if (first.is_in_place || (files_.size() == 1 && store_->traits().can_rename))
     std::erase(obsolete_, first.name);
-  // From here on the new files may be all that there is.
+  // From here on the new files may be all that there is, so the destructor must leave them.
   const std::vector<File> files = std::exchange(files_, {});
   made_directories_.clear();
   for (const std::string& name : obsolete_) store_->remove(name);
@@ -103,7 +106,8 @@ void Output::give_name(const File& file) {
     store_->rename(file.written_as, file.name);
     return;
   }
-  copy_file(*store_->open(file.written_as), *store_->create(file.name, {file.bytes, memory_}),
+  copy_file(*store_->open(file.written_as),
+            *store_->create(file.name, {.bytes = file.bytes, .memory = memory_}),
             [](std::int64_t /*bytes*/) {});
   require_kept(*store_, file.name, file.bytes);
   store_->remove(file.written_as);

@@ -1,6 +1,7 @@
-// New files that take their names only when they are all complete.
+// Writes new files so that they take their names only when all of them are complete.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,7 +14,8 @@ namespace shardkeep {
 
 /// The permission bits that a new file gets.
 struct FileMode {
-  /// Without it, they are what the umask gives. An Output takes those of a file that it replaces.
+  /// The bits to start from, or else those that the umask gives. An Output takes those of a file
+  /// that it replaces.
   std::optional<int> exact = {};
   /// The permissions of the source. Whoever may not read that gets no access to the new file.
   int source = 0777;
@@ -21,12 +23,15 @@ struct FileMode {
   /// The permissions of the subfolder that the file lies in, if that has to be made.
   std::optional<int> folder = {};
 
+  /// Sets the permissions of the file `name`, where the store has any.
   void apply(Store& store, const std::string& name) const;
 };
 
-/// Files are written under scratch names, and renamed. A bucket cannot rename, but shows a file
-/// only once it is complete. There a file is written under its own name, unless an obsolete one has
-/// that and must stay for now: then it is copied from its scratch name.
+/// A set of new files that appear together.
+///
+/// Each file is written under a scratch name, and renamed by publish(). A bucket cannot rename, but
+/// shows a file only once it is complete. There a file is written under its own name, unless an
+/// obsolete file has that name and must stay for now: then it is copied from its scratch name.
 class Output {
  public:
   /// `obsolete` are the files to delete, in this order. They include any that new ones replace.
@@ -34,15 +39,17 @@ class Output {
          Clock& clock);
   Output(const Output&) = delete;
   Output& operator=(const Output&) = delete;
-  /// Unless they were published, it deletes the new files.
+  /// Deletes the new files and directories, unless publish() has begun to replace the old ones.
   ~Output();
 
-  /// The caller closes it.
+  /// Starts a file of this size, which the caller has to close. `mode` overrides the Output's.
   std::unique_ptr<FileWriter> create(const std::string& name, std::int64_t bytes,
                                      const std::optional<FileMode>& mode = {});
+  /// Creates, fills and closes a small file.
   void write(const std::string& name, std::string_view contents,
              const std::optional<FileMode>& mode = {});
-  /// In the order in which they were created.
+  /// Deletes the obsolete files, and gives the new ones their names in the order of their creation.
+  /// Requires at least one file.
   void publish();
 
  private:
@@ -50,7 +57,7 @@ class Output {
     std::string name;
     std::string written_as;
     std::int64_t bytes;
-    /// Whether it has taken an obsolete file's place as it was closed.
+    /// Whether the file replaces the obsolete one of its name as it is closed.
     bool is_in_place;
   };
 
@@ -66,12 +73,12 @@ class Output {
   std::vector<std::string> made_directories_;
 };
 
-/// A new name for a file that has yet to get its own.
+/// A new scratch name. It holds a save id, from which `shardkeep gc` tells its age.
 std::string unpublished_name(Clock& clock);
-/// The save id in the name of a file that an Output has left behind.
+/// The save id in such a name, or nothing for any other name.
 std::optional<std::string> unpublished_id(std::string_view name);
 
-/// Passes a whole file to `out`, and closes that. `each` is told the bytes as they go.
+/// Copies a whole file to `out`, and closes that. `each` is told the size of each part as it goes.
 void copy_file(FileReader& file, FileWriter& out, const std::function<void(std::int64_t)>& each);
 
 }  // namespace shardkeep

@@ -17,6 +17,7 @@ namespace {
 constexpr std::int64_t kStampDigits = 32;
 constexpr std::size_t kSegmentBytes = 256 * limits::kKiB;
 
+/// One link of the hash chain.
 std::string fold(const std::string& before, Bytes segment) {
   return Fingerprint::of(bytes_of(before + Fingerprint::of(segment).hex())).hex();
 }
@@ -48,7 +49,8 @@ bool is_stamp(FileReader& file, std::int64_t at) {
   return fingerprint.hex() == stamp;
 }
 
-/// Runs `test` on the file if it is of that kind. A failure of the storage is thrown.
+/// Whether the file is of that kind, and passes `test`. A link or a damaged file does not, and a
+/// failure of the storage is thrown.
 bool test_if_kind(Store& store, const std::string& name, FileKind kind,
                   const std::function<bool(FileReader&)>& test) {
   if (store.is_link(name)) return false;
@@ -138,8 +140,8 @@ std::optional<FolderRecord> read_folder_record(Store& directory) {
   if (record_entry(index.replace(at, kStampDigits, kStampDigits, '0')) != stamp)
     return std::nullopt;
   const auto metadata = nlohmann::json::parse(bounded_json(index)).at("metadata");
-  FolderRecord record{metadata.at(kFolderKindKey).get<std::string>(),
-                      metadata.at(kRecordKey).get<FileRecord>()};
+  FolderRecord record{.kind = metadata.at(kFolderKindKey).get<std::string>(),
+                      .files = metadata.at(kRecordKey).get<FileRecord>()};
   for (const auto& [name, fingerprint] : record.files) require_name_within(name);
   record.files[kSafetensorsIndexName] = entry;
   return record;

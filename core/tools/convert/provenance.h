@@ -12,7 +12,8 @@
 
 namespace shardkeep {
 
-/// A fingerprint of data that arrives in slices of any size. It holds at most one segment.
+/// A fingerprint of data that arrives in slices of any size: a hash chain over segments of a fixed
+/// size. It buffers at most one segment.
 class RunningFingerprint {
  public:
   void add(Bytes data);
@@ -28,8 +29,10 @@ class RunningFingerprint {
 
 /// The files of a folder that `convert` wrote: each name with its fingerprint.
 using FileRecord = std::map<std::string, std::string>;
+/// The entry of a FileRecord for a file with these contents.
 std::string record_entry(std::string_view contents);
-/// Reads the whole file. False also if it is missing, a link, or reached through a link.
+/// Whether the file still has the fingerprint `entry`, for which it is read whole. False also if it
+/// is missing, a link, or reached through a link.
 bool matches_record(Store& store, const std::string& name, const std::string& entry);
 /// Whether the name, or the subfolder that it lies in, is a link.
 bool leads_through_link(Store& store, const std::string& name);
@@ -46,7 +49,7 @@ void fill_stamp(std::string& text, const std::string& fingerprint);
 
 /// Whether `convert` wrote this single file, and no byte has changed. Reads the whole file.
 bool has_safetensors_stamp(Store& store, const std::string& name);
-/// Likewise for a torch.save file, whose stamp is the comment of the last entry in its zip.
+/// The same for a torch.save file, whose stamp is the comment of the last entry in its zip.
 bool has_torch_stamp(Store& store, const std::string& name);
 
 /// What the index of a folder says of the conversion that wrote it.
@@ -56,7 +59,8 @@ struct FolderRecord {
   /// The files that it wrote, including the index.
   FileRecord files;
 };
-/// Nothing unless `convert` wrote the folder's index, and no byte of that has changed.
+/// Reads that from the folder's index. Nothing unless `convert` wrote the index, and no byte of it
+/// has changed.
 std::optional<FolderRecord> read_folder_record(Store& directory);
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-"""The verbs' arguments, and their help."""
+"""Parses the command line: each verb's arguments and help, and keeping secrets out of errors."""
 
 import argparse
 import math
@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from shardkeep import _core
+from shardkeep import __version__, _core
 from shardkeep._errors import CheckpointError
 from shardkeep._runtime.secrets import Secrets, is_secret_name
 from shardkeep._tools.convert import TARGETS
@@ -26,7 +26,7 @@ exit codes:
   2    it could not be done: wrong arguments, no such checkpoint, no access
   130  interrupted (143 by SIGTERM, and 141 if the output's pipe was closed)"""
 
-_PARTS = "a checkpoint; several paths are the hosts' private directories of one"
+_HOST_DIRS = "a checkpoint; several paths are the hosts' private directories of one"
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -61,6 +61,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _key(text: str) -> str:
+    """A key as the core takes it: bytes of the command line that are not UTF-8 become escapes."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -80,6 +81,7 @@ def _add_step_choice(add: Any) -> None:
 
 
 def _verb(verbs: Any, name: str, about: str, examples: str) -> Any:
+    """Adds a verb with the options that all share, and returns its parser's `add_argument`."""
     listed = textwrap.indent(textwrap.dedent(examples).strip(), "  ")
     parser = verbs.add_parser(
         name,
@@ -140,7 +142,7 @@ def _add_verify(verbs: Any) -> None:
         shardkeep verify host0/ckpt host1/ckpt --finite
         """,
     )
-    add("paths", metavar="PATH", nargs="+", help=_PARTS)
+    add("paths", metavar="PATH", nargs="+", help=_HOST_DIRS)
     add("--finite", action="store_true", help="also look for NaN and Inf")
     _add_step_choice(add)
 
@@ -189,7 +191,7 @@ def _add_convert(verbs: Any) -> None:
         shardkeep convert host0/ckpt host1/ckpt ckpt --to shardkeep
         """,
     )
-    add("sources", metavar="SRC", nargs="+", help=_PARTS)
+    add("sources", metavar="SRC", nargs="+", help=_HOST_DIRS)
     add("destination", metavar="DST", help="a file for torch and safetensors, or else a directory")
     add("--to", choices=TARGETS, required=True)
     add(
@@ -286,7 +288,7 @@ def _add_repair(verbs: Any) -> None:
         shardkeep repair ckpt --from gs://bucket/backup
         """,
     )
-    add("paths", metavar="PATH", nargs="+", help=_PARTS)
+    add("paths", metavar="PATH", nargs="+", help=_HOST_DIRS)
     add(
         "--from",
         dest="backups",
@@ -319,16 +321,8 @@ def _add_doctor(verbs: Any) -> None:
     )
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version  # it takes as long to import as all the rest
-
-        print("shardkeep", version("shardkeep"))
-        parser.exit()
-
-
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The command's own, and each verb's."""
+    """Returns the parser of the command itself, and that of each verb by its name."""
     parser = argparse.ArgumentParser(
         "shardkeep",
         description=_ABOUT,
@@ -336,7 +330,13 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version",
+        action="version",
+        default=None,
+        version=f"shardkeep {__version__}",
+        help="show the version and exit",
+    )
     verbs = parser.add_subparsers(dest="verb", metavar="VERB")
     for add in (
         _add_inspect,
@@ -353,7 +353,10 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 
 def _hiding(error: Callable[[str], NoReturn], secrets: Secrets) -> Callable[[str], NoReturn]:
-    """argparse quotes whatever it does not understand, and no value of a pair is needed there."""
+    """Wraps a parser's `error` so that it shows no secret, and no VALUE of any NAME=VALUE.
+
+    argparse quotes whatever it does not understand, which may be a mistyped credential.
+    """
 
     def complain(message: str) -> NoReturn:
         error(re.sub(r"(?<=\w=)(?!VALUE|NEW)[^\s']+", "***", secrets.hide(message)))
@@ -362,7 +365,7 @@ def _hiding(error: Callable[[str], NoReturn], secrets: Secrets) -> Callable[[str
 
 
 def secrets_in(arguments: Sequence[str] | None) -> Secrets:
-    """What a message must not repeat, also where a slip has put it in the wrong place."""
+    """The words that a message must not repeat, even where a slip has misplaced them."""
     given = list(sys.argv[1:] if arguments is None else arguments)
     secrets = Secrets({})
     for before, word in zip(["", *given], given, strict=False):
@@ -384,6 +387,7 @@ def secrets_in(arguments: Sequence[str] | None) -> Secrets:
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Returns the options, with the verb in `verb`. A mistake ends the process with status 2."""
     parser, verbs = make_parsers()
     given = list(sys.argv[1:] if arguments is None else arguments)
     secrets = secrets_in(given)
@@ -400,7 +404,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         # Otherwise the value would count as a path or a key, and be shown or even created.
         if is_option and "=" in pair and not value and is_secret_name(name) and word[:2] != "--":
             verbs[given[0]].error("argument --storage-option: no space may follow the =")
-    # So that an option may stand between two paths.
+    # Intermixed parsing lets an option stand between two paths.
     options: argparse.Namespace = verbs[given[0]].parse_intermixed_args(given[1:])
     options.verb = given[0]
     return options

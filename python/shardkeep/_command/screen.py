@@ -1,14 +1,13 @@
-"""Where results go: plain text in a pipe, and Rich's tables on a terminal."""
+"""Prints lines and tables as plain text, for a pipe. terminal.py extends that for a terminal."""
 
-import io
-import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 
 class Styled(NamedTuple):
+    """A text with a style of Rich's, such as "bold red", which only a terminal shows."""
+
     text: str
     style: str = ""
 
@@ -17,7 +16,10 @@ Cell = str | Styled
 
 
 def harmless(text: str) -> str:
-    """A key may hold escapes for the terminal, line breaks, or marks that turn the text around."""
+    """Escapes all that is not printable.
+
+    A key may hold escapes for the terminal, line breaks, or marks that turn the text around.
+    """
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -28,6 +30,7 @@ def text_of(cell: Cell) -> str:
 
 
 def size(count: float) -> str:
+    """A number of bytes in decimal units, as in "480 kB"."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -36,15 +39,16 @@ def size(count: float) -> str:
 
 
 class Screen:
-    """Every text passes `harmless`. As it is, this is the one for a pipe."""
+    """Where results go. Every text that it prints has passed `harmless`."""
 
     is_terminal = False
 
     def say(self, *cells: Cell) -> None:
+        """Prints the cells as one line."""
         print("".join(map(text_of, cells)))
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
-        """A heading that starts with ">" is of a column of numbers. Empty columns are left out."""
+        """Prints a table without its empty columns. A heading that starts with ">" aligns right."""
         used = [n for n in range(len(headings)) if any(text_of(row[n]) for row in rows)]
         self._draw([headings[n] for n in used], [[row[n] for n in used] for row in rows])
 
@@ -62,26 +66,5 @@ class Screen:
             print("  ".join(cells).rstrip())
 
     def complain(self, message: str) -> None:
+        """Prints an error or a warning on stderr."""
         print(f"shardkeep: {harmless(message)}", file=sys.stderr)
-
-    def progress(
-        self, title: str, ask: Callable[[], tuple[int, int]]
-    ) -> AbstractContextManager[Any]:
-        if not sys.stderr.isatty():
-            return nullcontext()
-        from shardkeep._command.terminal import progress_bar
-
-        return progress_bar(title, ask)
-
-
-def open_screen() -> Screen:
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # it was closed
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    if not sys.stdout.isatty():
-        return Screen()
-    from shardkeep._command.terminal import Terminal
-
-    return Terminal()

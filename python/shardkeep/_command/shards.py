@@ -1,4 +1,4 @@
-"""A picture of one tensor's shards, and of who wrote them."""
+"""Draws a picture of one tensor's shards, and of who wrote them."""
 
 import itertools
 from typing import Any
@@ -10,17 +10,21 @@ _MOST_ROWS, _MOST_COLUMNS = 16, 8
 
 
 def _spans(shards: list[dict[str, Any]], shape: list[int], axis: int) -> list[tuple[int, int]]:
+    """The intervals into which the edges of the shards cut one axis."""
     edges = sorted({0, shape[axis], *(edge for shard in shards for edge in shard["range"][axis])})
     return list(itertools.pairwise(edges))
 
 
 def _thinned(spans: list[tuple[int, int]], most: int) -> list[tuple[int, int] | None]:
-    """None stands for those that are left out."""
+    """At most `most` of the spans, with None in the place of those that are left out."""
     return [*spans] if len(spans) <= most else [*spans[: most - 2], None, spans[-1]]
 
 
 def draw(entry: dict[str, Any], screen: Screen) -> None:
-    """The first two axes that are cut run down and across. Any other is seen at its start."""
+    """Draws the entry of an `inspect` report as a grid.
+
+    The first two axes that are cut run down and across. Any other axis is seen at index 0.
+    """
     shape, shards = entry["shape"], entry["shards"]
     if not shape or 0 in shape:
         return

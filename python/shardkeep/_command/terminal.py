@@ -1,8 +1,8 @@
-"""Rich is handed only Text objects, so nothing from a checkpoint is ever read as its markup."""
+"""The screen for a terminal, drawn by Rich.
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+Rich is handed only Text objects, so nothing from a checkpoint is ever read as its markup."""
+
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -12,7 +12,6 @@ from rich.text import Text
 from shardkeep._command.screen import Cell, Screen, text_of
 
 _LONGEST_TABLE = 2000  # Rich takes seconds for more rows
-_SECONDS_BETWEEN_FRAMES = 0.15
 
 
 def _text(cell: Cell) -> Text:
@@ -20,10 +19,12 @@ def _text(cell: Cell) -> Text:
 
 
 class Terminal(Screen):
+    """A Screen with colours, and with tables that fit the terminal's width."""
+
     is_terminal = True
 
-    def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(markup=False, emoji=False, highlight=False)
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False)
 
     def say(self, *cells: Cell) -> None:
         self._console.print(Text.assemble(*map(_text, cells)), soft_wrap=True)
@@ -44,40 +45,3 @@ class Terminal(Screen):
         for row in rows:
             table.add_row(*map(_text, row))
         self._console.print(table)
-
-
-@contextmanager
-def progress_bar(title: str, ask: Callable[[], tuple[int, int]]) -> Iterator[None]:
-    """It appears once there are bytes to count, and leaves no trace."""
-    ended = threading.Event()
-    thread = threading.Thread(target=_animate, args=(title, ask, ended), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
-
-
-def _animate(title: str, ask: Callable[[], tuple[int, int]], ended: threading.Event) -> None:
-    while not ask()[1]:
-        if ended.wait(_SECONDS_BETWEEN_FRAMES):
-            return
-    from rich import progress
-
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    with progress.Progress(
-        title,
-        *columns,
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task(title)
-        while not ended.is_set():
-            done, total = ask()
-            bar.update(task, completed=min(done, total), total=total, refresh=True)
-            ended.wait(_SECONDS_BETWEEN_FRAMES)

@@ -1,141 +1,164 @@
 """Each verb hands its arguments to the core, and returns the report that --json prints."""
 
 import datetime
+import functools
 import os
 import posixpath
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from contextlib import contextmanager, nullcontext
 
-from shardkeep._command.screen import Screen
+from shardkeep._command.advice import CONVERT_FLAGS
+from shardkeep._command.progress import progress_bar
 from shardkeep._errors import CheckpointError, explain
 from shardkeep._runtime.collective import LONGEST_TIMEOUT
 from shardkeep._runtime.paths import locate
-from shardkeep._tools.convert import Request
-from shardkeep._tools.toolbox import Toolbox, locate_checkpoint
+from shardkeep._tools.convert import ConvertRequest
+from shardkeep._tools.toolbox import Report, Toolbox, locate_checkpoint, read_report
 
-Report: TypeAlias = dict[str, Any]
-_WORDS = {"true": True, "false": False}
-_DOCTORS_PATIENCE = 300.0
+_BOOLEANS = {"true": True, "false": False}
+_DOCTOR_TIMEOUT = 300.0  # seconds; storage that hangs is what it has to find
 
 
-def _toolbox(options: Namespace, screen: Screen, timeout: float = LONGEST_TIMEOUT) -> Toolbox:
-    storage = {name: _WORDS.get(value.lower(), value) for name, value in options.storage_option}
+def _toolbox(options: Namespace, timeout: float = LONGEST_TIMEOUT) -> Toolbox:
+    """A Toolbox with the options that all verbs share. `timeout` is the verb's default."""
+    storage = {name: _BOOLEANS.get(value.lower(), value) for name, value in options.storage_option}
     return Toolbox(
-        options.memory,
-        timeout if options.timeout is None else options.timeout,
-        options.prefer,
-        storage or None,
-        lambda progress: screen.progress(options.verb, progress),
+        memory=options.memory,
+        timeout=timeout if options.timeout is None else options.timeout,
+        prefer=options.prefer,
+        storage_options=storage or None,
+        watch=functools.partial(progress_bar, options.verb) if sys.stderr.isatty() else nullcontext,
     )
 
 
 def _shown(path: str) -> str:
-    """Without any secret in a URL."""
+    """The checkpoint's path as it was typed, without any secret in a URL."""
     return os.fsdecode(locate_checkpoint(path).typed)
 
 
-def inspect(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen)
+def inspect(options: Namespace) -> Report:
+    """Lists the steps of a run's root, unless a step or keys are asked for, or else the keys."""
+    box = _toolbox(options)
     with box.working("inspect", options.path) as tools:
         path = _shown(options.path)
         wants_keys = options.key is not None or options.values or options.stats
         if not wants_keys and options.step is None:
-            run = tools.list_run(*box.parts([options.path]))
+            run = read_report(tools.list_run(*box.host_dirs([options.path])))
             if run["steps"]:
                 return {"path": path} | run
-        parts = box.checkpoint(tools, [options.path], options.step)
+        host_dirs = box.checkpoint(tools, [options.path], options.step)
         path = posixpath.join(path, box.chosen_step) if box.chosen_step else path
-        return {"path": path} | tools.inspect(parts, options.key, options.values, options.stats)
-
-
-def verify(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen)
-    with box.working("verify", options.paths[0]) as tools:
-        parts = box.checkpoint(tools, options.paths, options.step)
-        return {"directory": box.chosen_step or None} | tools.verify(parts, options.finite)
-
-
-def diff(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen)
-    with box.working("compare with", options.b) as tools:
-        sides = box.checkpoint(tools, [options.a]), box.checkpoint(tools, [options.b])
-        tolerance = options.atol, options.rtol
-        return tools.diff(
-            *sides,
-            *tolerance,
-            options.ignore_dtype,
-            options.prefix_a,
-            options.prefix_b,
-            options.exclude,
+        found = tools.inspect(
+            host_dirs, options.key, with_values=options.values, with_statistics=options.stats
         )
+    return {"path": path} | read_report(found)
 
 
-def convert(options: Namespace, screen: Screen) -> Report:
-    request = Request(
-        options.to,
-        options.prefix,
-        dict(options.rename),
-        options.exclude,
-        options.dtype,
-        options.max_shard_size,
-        options.config_from,
-        options.force,
-        options.from_rank,
-        options.step,
+def verify(options: Namespace) -> Report:
+    box = _toolbox(options)
+    with box.working("verify", options.paths[0]) as tools:
+        host_dirs = box.checkpoint(tools, options.paths, options.step)
+        found = tools.verify(host_dirs, requires_finite=options.finite)
+    return {"directory": box.chosen_step or None} | read_report(found)
+
+
+def diff(options: Namespace) -> Report:
+    box = _toolbox(options)
+    with box.working("compare with", options.b) as tools:
+        found = tools.diff(
+            box.checkpoint(tools, [options.a]),
+            box.checkpoint(tools, [options.b]),
+            atol=options.atol,
+            rtol=options.rtol,
+            ignores_dtype=options.ignore_dtype,
+            prefix_a=options.prefix_a,
+            prefix_b=options.prefix_b,
+            excluded=options.exclude,
+        )
+    return read_report(found)
+
+
+def convert(options: Namespace) -> Report:
+    request = ConvertRequest(
+        to=options.to,
+        step=options.step,
+        prefix=options.prefix,
+        rename=dict(options.rename),
+        exclude=options.exclude,
+        dtype=options.dtype,
+        max_shard_size=options.max_shard_size,
+        config_from=options.config_from,
+        force=options.force,
+        from_rank=options.from_rank,
+        option_names=CONVERT_FLAGS,
     )
-    return request.run(_toolbox(options, screen), options.sources, options.destination)
+    return request.run(_toolbox(options), options.sources, options.destination)
 
 
-def delete(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen)
-    with box.working("delete from", options.paths[0], locate) as tools:
-        tools.delete_steps(box.parts(options.paths), options.steps, options.all_hosts)
+def delete(options: Namespace) -> Report:
+    box = _toolbox(options)
+    with box.working("delete from", options.paths[0], find=locate) as tools:
+        tools.delete_steps(
+            box.host_dirs(options.paths), options.steps, has_all_hosts=options.all_hosts
+        )
     return {"deleted": sorted(set(options.steps))}
 
 
-def pin(options: Namespace, screen: Screen) -> Report:
-    box, is_pinned = _toolbox(options, screen), options.verb == "pin"
-    with box.working(f"{options.verb} a step in", options.paths[0], locate) as tools:
+def pin(options: Namespace) -> Report:
+    """Serves both `pin` and `unpin`."""
+    box, is_pinned = _toolbox(options), options.verb == "pin"
+    with box.working(f"{options.verb} a step in", options.paths[0], find=locate) as tools:
         tools.pin_steps(
-            box.parts(options.paths), options.steps, is_pinned, is_pinned or options.all_hosts
+            box.host_dirs(options.paths),
+            options.steps,
+            is_pinned=is_pinned,
+            has_all_hosts=is_pinned or options.all_hosts,
         )
     return {"pinned" if is_pinned else "unpinned": sorted(set(options.steps))}
 
 
-def gc(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen)
+def gc(options: Namespace) -> Report:
+    box = _toolbox(options)
     with box.working("clean up", options.paths[0]) as tools:
-        leftovers = tools.gc(
-            box.parts(options.paths), options.delete, options.older_than, options.all_hosts
+        found = tools.gc(
+            box.host_dirs(options.paths),
+            deletes=options.delete,
+            least_seconds=options.older_than,
+            has_all_hosts=options.all_hosts,
         )
-    return {"deleted": options.delete, "leftovers": leftovers}
+    return {"deleted": options.delete} | read_report(found)
 
 
-def repair(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen)
+def repair(options: Namespace) -> Report:
+    box = _toolbox(options)
     with box.working("repair", options.paths[0]) as tools:
-        done = tools.repair(box.parts(options.paths), box.parts(options.backups), options.dry_run)
-    return {"dry_run": options.dry_run} | done
+        done = tools.repair(
+            box.host_dirs(options.paths), box.host_dirs(options.backups), is_dry_run=options.dry_run
+        )
+    return {"dry_run": options.dry_run} | read_report(done)
 
 
-def doctor(options: Namespace, screen: Screen) -> Report:
-    box = _toolbox(options, screen, _DOCTORS_PATIENCE)
+def doctor(options: Namespace) -> Report:
+    box = _toolbox(options, _DOCTOR_TIMEOUT)
     with (
         _launched_ranks(box.timeout) as ranks,
-        box.working("examine", options.path, locate, None) as tools,
+        box.working("examine", options.path, find=locate, group=None) as tools,
     ):
         place = locate(options.path)
-        local_path = None if place.url else place.resolved
-        findings = tools.doctor(box.store(place), local_path, options.size, options.trial_size)
-    is_fit = all(finding["level"] != "problem" for finding in findings)
-    return {"ok": is_fit, "path": os.fspath(place), "ranks": ranks, "findings": findings}
+        found = tools.doctor(
+            box.store(place),
+            local_path=None if place.url else place.resolved,
+            checkpoint_bytes=options.size,
+            trial_bytes=options.trial_size,
+        )
+    return {"path": os.fspath(place), "ranks": ranks} | read_report(found)
 
 
 @contextmanager
 def _launched_ranks(timeout: float) -> Iterator[int]:
-    """Joins the other ranks, if torchrun or its like has started some."""
+    """Joins the other ranks, if torchrun or its like has started some, and yields their number."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or "MASTER_ADDR" not in os.environ:
         yield 1
         return
@@ -154,7 +177,7 @@ def _launched_ranks(timeout: float) -> Iterator[int]:
         dist.destroy_process_group()
 
 
-VERBS: dict[str, Callable[[Namespace, Screen], Report]] = {
+VERBS: dict[str, Callable[[Namespace], Report]] = {
     verb.__name__: verb
     for verb in (inspect, verify, diff, convert, delete, pin, gc, repair, doctor)
 } | {"unpin": pin}

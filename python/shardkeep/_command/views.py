@@ -1,4 +1,4 @@
-"""Each verb's report, for people."""
+"""Shows each verb's report to people: `show_VERB` has what --json would print."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from shardkeep._command import shards
 from shardkeep._command.screen import Cell, Screen, Styled, size
-from shardkeep._command.verbs import Report
+from shardkeep._tools.toolbox import Report
 
 _FORMATS = {
     "shardkeep": "shardkeep",
@@ -36,11 +36,15 @@ def _time(seconds: float | None) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+def _number(value: float | str | None) -> str:
+    """A report has a number that is not finite as a string, such as "inf"."""
+    return (
+        "" if value is None else f"{value:,}" if isinstance(value, int) else f"{float(value):.4g}"
+    )
 
 
-def _verdict(screen: Screen, is_good: bool, word: str, rest: str) -> None:
+def _conclude(screen: Screen, word: str, rest: str, *, is_good: bool) -> None:
+    """Prints the last line, whose first word is green or red."""
     screen.say(Styled(word, "bold green" if is_good else "bold red"), rest)
 
 
@@ -114,6 +118,7 @@ def _summary(report: Report) -> str:
 
 
 def _entry_rows(entries: list[Report], *, as_tree: bool) -> Iterator[list[Cell]]:
+    """A row for each key. With `as_tree`, each container gets a row, and indents its keys."""
     above: list[str] = []
     for entry in entries:
         name, parents = entry["key"], entry["path"][:-1]
@@ -141,6 +146,7 @@ def _entry_rows(entries: list[Report], *, as_tree: bool) -> Iterator[list[Cell]]
 
 
 def _elements(entry: Report) -> str:
+    """The first elements of a tensor, as a list that ends in "..." if there are more."""
     first = entry["first_elements"]
     if not first or not entry["shape"]:
         return "".join(first)
@@ -175,12 +181,12 @@ def _step_notes(step: Report, run: Report) -> str:
 
 
 def _show_changed_steps(report: Report, screen: Screen) -> None:
-    ((deed, steps),) = report.items()
-    _verdict(
+    ((action, steps),) = report.items()
+    _conclude(
         screen,
-        True,
-        deed.capitalize(),
+        action.capitalize(),
         f" step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}",
+        is_good=True,
     )
 
 
@@ -217,15 +223,18 @@ def show_verify(report: Report, screen: Screen) -> None:
             f"{size(report['checked_bytes'])} under checksums"
         )
     if problems:
-        _verdict(
+        _conclude(
             screen,
-            False,
             "FAILED",
             f": {_count(len(problems), 'problem')}{'; ' * bool(checked)}{checked}",
+            is_good=False,
         )
     else:
-        _verdict(
-            screen, True, "OK", f": {checked or _count(len(report['also_checked']), 'checkpoint')}"
+        _conclude(
+            screen,
+            "OK",
+            f": {checked or _count(len(report['also_checked']), 'checkpoint')}",
+            is_good=True,
         )
 
 
@@ -248,17 +257,21 @@ def show_diff(report: Report, screen: Screen) -> None:
         screen.say(Styled("Note: ", "yellow"), note)
     rest = f"{_count(report['shared_keys'], 'key')} in both"
     if report["largest_in"] is not None:
-        rest += f"; the largest difference is {report['largest']:.4g}, in {report['largest_in']}"
+        largest = _number(report["largest"])
+        rest += f"; the largest difference is {largest}, in {report['largest_in']}"
     if differences:
-        _verdict(
+        _conclude(
             screen,
-            False,
             "DIFFERENT",
             f": {_count(len({one['key'] for one in differences}), 'key')}; {rest}",
+            is_good=False,
         )
     else:
-        _verdict(
-            screen, True, "WITHIN THE TOLERANCE" if report["largest"] else "EQUAL", f": {rest}"
+        _conclude(
+            screen,
+            "WITHIN THE TOLERANCE" if report["largest"] else "EQUAL",
+            f": {rest}",
+            is_good=True,
         )
 
 
@@ -272,7 +285,7 @@ def show_convert(report: Report, screen: Screen) -> None:
         size(report["bytes"]),
         _count(len(report["files"]), "file"),
     )
-    _verdict(screen, True, "Wrote", f" {report['path']}: {', '.join(parts)}")
+    _conclude(screen, "Wrote", f" {report['path']}: {', '.join(parts)}", is_good=True)
     # Whoever publishes a folder should see what is in it besides the tensors.
     is_folder = "model.safetensors.index.json" in report["files"]
     if is_folder and (
@@ -325,18 +338,18 @@ def show_repair(report: Report, screen: Screen) -> None:
             f" of {one['file']}, which holds {', '.join(one['holds'][:8])}{more}",
         )
     if report["lost"]:
-        _verdict(
+        _conclude(
             screen,
-            False,
             "NOT WHOLE",
             ": pass the other hosts' directories too, or a backup with --from",
+            is_good=False,
         )
     elif not (report["dry_run"] and report["written"]):
-        _verdict(
+        _conclude(
             screen,
-            True,
             "OK",
             ": it is whole now" if report["written"] else ": nothing needed repair",
+            is_good=True,
         )
 
 
@@ -350,4 +363,4 @@ def show_doctor(report: Report, screen: Screen) -> None:
     screen.say()
     warnings = sum(one["level"] == "warning" for one in report["findings"])
     rest = f": {report['path']}" + f", with {_count(warnings, 'warning')}" * bool(warnings)
-    _verdict(screen, report["ok"], "FIT" if report["ok"] else "UNFIT", rest)
+    _conclude(screen, "FIT" if report["ok"] else "UNFIT", rest, is_good=report["ok"])

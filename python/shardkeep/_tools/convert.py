@@ -1,3 +1,5 @@
+"""`shardkeep.convert`, and the checks of its arguments that the command shares."""
+
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -5,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UsageError
 from shardkeep._load.api import FromRank, Preference, StepChoice, core_from_rank
 from shardkeep._runtime.collective import LONGEST_TIMEOUT, check_choice, warn
 from shardkeep._runtime.paths import PathLike, locate
 from shardkeep._storage import StorageOptions
 from shardkeep._tools import model_trial
-from shardkeep._tools.toolbox import Toolbox, parse_size
+from shardkeep._tools.toolbox import Report, Toolbox, parse_size, read_report
 
 TARGETS = {
     "hf": _core.Target.HUGGING_FACE,
@@ -21,15 +23,24 @@ TARGETS = {
 }
 
 
+_KEYWORDS = _core.ConvertOptionNames(
+    prefix="prefix=",
+    exclude="exclude=",
+    rename="rename=",
+    config_from="config_from=",
+    force="force=True",
+)
+
+
 @dataclass(kw_only=True)
 class ConvertReport:
     """What a conversion wrote.
 
     Attributes:
         path: The destination.
-        files: Their names within it, or for a single file its own.
+        files: The names of the files within it, or for a single file its own.
         tensors: How many names of tensors it has.
-        bytes: Of the files with tensors.
+        bytes: The size of the files with tensors.
         unchecked_because: For "hf" with a config: why transformers has not checked that the
             export fills its model, or None if it has.
     """
@@ -82,19 +93,30 @@ def convert(
     Raises:
         CheckpointError: Nothing at the destination then looks like the whole new checkpoint.
     """
-    request = Request(
-        to, prefix, rename, exclude, dtype, max_shard_size, config_from, force, from_rank, step
+    request = ConvertRequest(
+        to=to,
+        step=step,
+        prefix=prefix,
+        rename=rename,
+        exclude=exclude,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        config_from=config_from,
+        force=force,
+        from_rank=from_rank,
+        option_names=_KEYWORDS,
     )
+    box = Toolbox(memory=memory, timeout=timeout, prefer=prefer, storage_options=storage_options)
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
-    done = request.run(Toolbox(memory, timeout, prefer, storage_options), sources, destination)
+    done = request.run(box, sources, destination)
     for message in done.pop("warnings"):
         warn(message)
     return ConvertReport(**done)
 
 
-@dataclass
-class Request:
-    """The options as they were given, by `convert` or by the command."""
+@dataclass(kw_only=True)
+class ConvertRequest:
+    """The options of one conversion, unchecked, as `convert` or the command was given them."""
 
     to: str
     prefix: str
@@ -106,43 +128,57 @@ class Request:
     force: bool
     from_rank: FromRank
     step: StepChoice
+    # How messages spell these options for the caller.
+    option_names: _core.ConvertOptionNames
 
-    def run(self, box: Toolbox, sources: Sequence[Any], destination: PathLike) -> dict[str, Any]:
+    def run(self, box: Toolbox, sources: Sequence[Any], destination: PathLike) -> Report:
+        """Checks the options, and converts. The caller has to show the report's "warnings"."""
         if not sources:
-            raise CheckpointError("cannot convert: the list of sources is empty")
+            raise UsageError("cannot convert: the list of sources is empty")
         with box.working("convert", sources[0]) as tools:
             check_choice("to", self.to, *TARGETS)
             size = self.max_shard_size
             place = locate(destination)
             is_file = self.to in ("safetensors", "torch") and size is None
             if is_file and os.fsencode(destination).endswith(b"/"):
-                raise CheckpointError(f"{self.to} is one file; add its name to the destination")
+                raise UsageError(f"{self.to} is one file; add its name to the destination")
             if os.path.exists(place) and not os.path.isfile(place) and not os.path.isdir(place):
-                raise CheckpointError("the destination is a device or a pipe; pass a file's path")
+                raise UsageError("the destination is a device or a pipe; pass a file's path")
             done = tools.convert(
                 box.checkpoint(tools, sources, self.step),
-                (
-                    box.store(place),
-                    box.store(place.parent() if is_file else place),
-                    os.path.basename(place.resolved),
+                _core.Destination(
+                    directory=box.store(place),
+                    parent=box.store(place.parent() if is_file else place),
+                    name=os.path.basename(place.resolved),
                 ),
-                TARGETS[self.to],
-                self._choice(),
-                None if size is None else parse_size("the largest shard size", size),
-                None if self.config_from is None else box.store(locate(self.config_from)),
-                bool(self.force),
-                functools.partial(model_trial.try_in_new_process, timeout=box.timeout),
+                target=TARGETS[self.to],
+                choice=self._choice(),
+                max_shard_bytes=None
+                if size is None
+                else parse_size("the largest shard size", size),
+                companions=None
+                if self.config_from is None
+                else box.store(locate(self.config_from)),
+                overwrites=bool(self.force),
+                trial=functools.partial(model_trial.run_trial, timeout=box.timeout),
+                names=self.option_names,
             )
-        return {"path": os.fspath(place), **done}
+        return {"path": os.fspath(place)} | read_report(done)
 
-    def _choice(self) -> "_core._Choice":
+    def _choice(self) -> _core.ExportChoice:
         is_several = isinstance(self.exclude, Iterable) and not isinstance(self.exclude, str)
         excluded: list[Any] = list(self.exclude) if is_several else [self.exclude]
         if not isinstance(self.rename or {}, Mapping):
-            raise CheckpointError(f"rename= must be a dict, not {self.rename!r}")
+            raise UsageError(f"rename= must be a dict, not {self.rename!r}")
         renames = list((self.rename or {}).items())
         for name in (self.prefix or "", *excluded, *(name for pair in renames for name in pair)):
             if not isinstance(name, str):
-                raise CheckpointError(f"prefix=, exclude= and rename= take names, not {name!r}")
+                raise UsageError(f"prefix=, exclude= and rename= take names, not {name!r}")
         dtype = None if self.dtype is None else str(getattr(self.dtype, "__name__", self.dtype))
-        return excluded, self.prefix or "", renames, dtype, core_from_rank(self.from_rank)
+        return _core.ExportChoice(
+            excluded=excluded,
+            prefix=self.prefix or "",
+            renames=renames,
+            dtype=dtype,
+            from_rank=core_from_rank(self.from_rank),
+        )

@@ -12,44 +12,57 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
 
-from shardkeep._errors import CheckpointError
+from shardkeep import _core
+from shardkeep._errors import CheckpointError, TimedOutError
 
-NamedShapes = Sequence[tuple[str, Sequence[int]]]
+Shapes = Mapping[str, Sequence[int]]
 
 _LONGEST_WAIT = 3600.0  # seconds
 
 
-class Fit(NamedTuple):
+@dataclass
+class Fit:
     """How the tensors fit one model class. The fields are those of the core's ModelFit."""
 
     architecture: str
     missing: Sequence[str] = ()
     unused: Sequence[str] = ()
-    mismatched: NamedShapes = ()
+    mismatched: Shapes = field(default_factory=dict)
     error: str = ""
     ties: Sequence[tuple[str, str]] = ()
     computes_with_tie_flag: bool = False
 
 
-class TrialResult(NamedTuple):
-    """The fields are those of the core's TrialResult."""
+@dataclass
+class TrialResult:
+    """What transformers has answered. The fields are those of the core's TrialResult."""
 
-    obstacle: str = ""
+    skip_reason: str = ""
     is_first_named: bool = False
     fits: Sequence[Fit] = ()
 
 
-def try_in_new_process(config: str, tensors: NamedShapes, *, timeout: float) -> TrialResult:
+def run_trial(config: str, tensors: Shapes, *, timeout: float) -> _core.TrialResult:
+    """The trial as the core calls it, with the text of config.json and the shapes to export."""
+    result = try_in_new_process(config, tensors, timeout=timeout)
+    fits = [_core.ModelFit(**asdict(fit)) for fit in result.fits]
+    return _core.TrialResult(result.skip_reason, result.is_first_named, fits)
+
+
+def try_in_new_process(config: str, tensors: Shapes, *, timeout: float) -> TrialResult:
     """Runs `try_here` in a child process, with this process's packages."""
     for package in ("transformers", "torch"):
         if importlib.util.find_spec(package) is None:
             return TrialResult(f"{package} is not installed")
-    # The working directory may be a model's folder, whose Python files must not be imported.
-    paths = [path for path in sys.path if os.path.abspath(path) != os.getcwd()]
-    paths.append(os.path.dirname(os.path.dirname(__file__)))  # in case shardkeep itself lies there
+    # The working directory may be a model's folder, whose Python files must not be imported. It
+    # stays on the path only if shardkeep itself was imported from there.
+    is_home = Path(__file__).resolve().parents[2] == Path.cwd()
+    paths = [path for path in sys.path if is_home or os.path.abspath(path) != os.getcwd()]
     start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as trial; trial.answer()"
     try:
         done = subprocess.run(
@@ -62,23 +75,25 @@ def try_in_new_process(config: str, tensors: NamedShapes, *, timeout: float) -> 
     except OSError as error:  # an embedded Python has no program to start
         return TrialResult(f"no process could be started for it ({_summary(error)})")
     except subprocess.TimeoutExpired:
-        raise CheckpointError("transformers did not finish its check before the timeout") from None
+        raise TimedOutError("transformers did not finish its check before the timeout") from None
     if done.returncode != 0:
         last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise CheckpointError(
             f"the process in which transformers checks the export ended with status "
             f"{done.returncode} ({last_words}); repair or remove that package, and try again"
         )
-    return TrialResult(*json.loads(done.stdout.splitlines()[-1]))
+    fields = json.loads(done.stdout.splitlines()[-1])
+    return TrialResult(**fields | {"fits": [Fit(**fit) for fit in fields["fits"]]})
 
 
 def answer() -> None:
     """The child's side: one question on stdin, and the result as the last line of stdout."""
-    print(f"\n{json.dumps(try_here(*json.load(sys.stdin)))}", flush=True)
+    print(f"\n{json.dumps(asdict(try_here(*json.load(sys.stdin))))}", flush=True)
     os._exit(0)  # to unload torch would take another second
 
 
-def try_here(config_text: str, tensors: NamedShapes) -> TrialResult:
+def try_here(config_text: str, tensors: Shapes) -> TrialResult:
+    """Loads the tensors into the class that the config names, and into others if they misfit."""
     try:
         import transformers
 
@@ -95,14 +110,11 @@ def try_here(config_text: str, tensors: NamedShapes) -> TrialResult:
             fits += _fit_others(fields["model_type"], named[:1], config_text, tensors)
     except Exception as error:  # a model's constructor may raise anything
         return TrialResult(f"transformers cannot build the model ({_summary(error)})")
-    return TrialResult(
-        "" if fits else "transformers has no class for this config", bool(named), fits
-    )
+    skip_reason = "" if fits else "transformers has no class for this config"
+    return TrialResult(skip_reason, is_first_named=bool(named), fits=fits)
 
 
-def _fit_others(
-    model_type: str, tried: list[Any], config_text: str, tensors: NamedShapes
-) -> list[Fit]:
+def _fit_others(model_type: str, tried: list[Any], config_text: str, tensors: Shapes) -> list[Fit]:
     """The fits of all classes that an AutoModel would choose for this type of model."""
     import transformers
     from transformers.models.auto import modeling_auto
@@ -119,14 +131,14 @@ def _fit_others(
     return fits
 
 
-def _fit(model_class: Any, config_text: str, tensors: NamedShapes) -> Fit:
-    """Raises if the class cannot be loaded with this config, whatever the tensors."""
+def _fit(model_class: Any, config_text: str, tensors: Shapes) -> Fit:
+    """How the tensors fit one class. Raises if no tensors could be loaded with this config."""
     import torch
 
     def new_config() -> Any:
         return model_class.config_class.from_dict(json.loads(config_text))
 
-    state = {name: torch.empty(tuple(shape), device="meta") for name, shape in tensors}
+    state = {name: torch.empty(tuple(shape), device="meta") for name, shape in tensors.items()}
     try:
         model, report = _load(model_class, new_config(), state)
     except Exception as error:
@@ -138,13 +150,14 @@ def _fit(model_class: Any, config_text: str, tensors: NamedShapes) -> Fit:
         model_class.__name__,
         missing=sorted(report["missing_keys"]),
         unused=sorted(report["unexpected_keys"]),
-        mismatched=[(name, list(expected)) for name, _, expected in report["mismatched_keys"]],
+        mismatched={name: list(expected) for name, _, expected in report["mismatched_keys"]},
         ties=list(model.get_expanded_tied_weights_keys(all_submodels=True).items()),
         computes_with_tie_flag=_computes_with_tie_flag(model),
     )
 
 
 def _load(model_class: Any, config: Any, state: dict[str, Any]) -> Any:
+    """Calls `from_pretrained` on the meta device, and returns the model and its loading info."""
     from unittest import mock
 
     import torch

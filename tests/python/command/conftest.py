@@ -1,3 +1,5 @@
+"""Checkpoints for the command to work on: one in each format, and one in private directories."""
+
 import shutil
 
 import pytest

@@ -1,3 +1,5 @@
+"""diff: the kinds of difference, tolerances, and what cannot be compared."""
+
 import collections
 
 import numpy as np
@@ -76,8 +78,14 @@ def test_tolerances_and_the_edges_of_numbers(tmp_path, a, b, options, count):
     assert sum(one["differing"] for one in found) == count
 
 
+def test_an_infinite_distance_is_a_string_in_json_and_a_number_for_people(tmp_path):
+    (found,) = differences(tmp_path, {"w": np.array([1.0])}, {"w": np.array([np.nan])})
+    assert found["largest"] == "inf"
+    assert "largest difference is inf, in w" in run("diff", tmp_path / "a", tmp_path / "b").out
+
+
 def test_numbers_are_compared_across_dtypes_and_across_many_slabs(tmp_path):
-    wide = torch.randn(3000, 700)
+    wide = torch.randn(3000, 700, generator=torch.Generator().manual_seed(0))
     narrow = wide.bfloat16()
     options = ("--ignore-dtype", "--rtol", 2**-8, "--memory", "1MB")
     assert differences(tmp_path, narrow, wide, *options) == []

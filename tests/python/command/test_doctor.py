@@ -1,3 +1,5 @@
+"""doctor: its findings and remedies, alone and under torchrun."""
+
 import json
 import subprocess
 import sys

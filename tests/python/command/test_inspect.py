@@ -1,3 +1,5 @@
+"""inspect: keys, shards, values and statistics in every format, and the steps of a run."""
+
 import collections
 import os
 

@@ -1,3 +1,5 @@
+"""verify: all damage is found and named, in every format and in every host's copy."""
+
 import pickle
 import shutil
 

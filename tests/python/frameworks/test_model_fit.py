@@ -3,13 +3,14 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn.utils import prune
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError
 from shardkeep._tools import model_trial
 from support.tools import assert_same, require_package
 
@@ -28,6 +29,7 @@ LLAMA, BERT = "LlamaForCausalLM", "BertForSequenceClassification"
 def _trial_in_this_process(monkeypatch):
     """To import transformers anew would take seconds for each export."""
     require_package("transformers")
+    torch.manual_seed(0)
     monkeypatch.setattr(
         model_trial, "try_in_new_process", lambda *given, timeout: model_trial.try_here(*given)
     )
@@ -59,7 +61,7 @@ class Exporter:
         return shardkeep.convert(self.source, self.out, **options)
 
     def assert_refused(self, state, saying, **options):
-        with pytest.raises(CheckpointError, match=saying):
+        with pytest.raises(MismatchError, match=saying):
             self.export(state, **options)
         assert not self.out.exists()
 
@@ -98,6 +100,8 @@ def test_a_sound_model_is_exported_from_a_checkpoint_and_from_its_folder(hub, na
 
 def test_the_trial_runs_in_a_process_of_its_own(hub, monkeypatch):
     monkeypatch.setattr(model_trial, "try_in_new_process", IN_NEW_PROCESS)
+    # The child does not import from the working directory, but has to find shardkeep even there.
+    monkeypatch.chdir(Path(shardkeep.__file__).parents[1])
     model = hub.publish(make(LLAMA))
     hub.assert_refused(model, "'model.norm.weight'", exclude="model.model.norm")
     monkeypatch.setitem(sys.modules, "transformers", None)
@@ -107,7 +111,7 @@ def test_the_trial_runs_in_a_process_of_its_own(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "options", "saying"),
     [
-        (LLAMA, {"rename": {"": "net"}}, "add 'net' to --prefix"),
+        (LLAMA, {"rename": {"": "net"}}, "add 'net' to prefix="),
         (LLAMA, {"prefix": "model.model"}, "'lm_head.weight'"),
         (LLAMA, {"exclude": "*layers.*"}, "'model.layers.0"),
         (LLAMA, {"rename": {"model.norm": "model.final_norm"}}, "'model.norm.weight'"),
@@ -121,9 +125,9 @@ def test_options_that_leave_weights_random_are_refused(hub, name, options, sayin
 
 def test_a_wrapped_or_pruned_model_is_refused(hub):
     model = hub.publish(make(LLAMA))
-    hub.assert_refused(torch.optim.swa_utils.AveragedModel(model), "add 'module' to --prefix")
+    hub.assert_refused(torch.optim.swa_utils.AveragedModel(model), "add 'module' to prefix=")
     wrapper = torch.nn.ModuleDict({"pretrained_model": model, "v_head": torch.nn.Linear(16, 1)})
-    hub.assert_refused(wrapper, "add 'pretrained_model' to --prefix")
+    hub.assert_refused(wrapper, "add 'pretrained_model' to prefix=")
     prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.3)
     hub.assert_refused(model, "up_proj.weight'")
 

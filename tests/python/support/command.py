@@ -16,6 +16,8 @@ PROGRAM = [sys.executable, "-m", "shardkeep"]
 
 @dataclass
 class Run:
+    """The exit code of one command, and what it printed on stdout and stderr."""
+
     status: int
     out: str
     err: str
@@ -32,7 +34,7 @@ def run(*arguments):
 
 
 def report(*arguments, status=0):
-    """The JSON. The text for people must come with the same status."""
+    """Returns the parsed output of --json. The text for people must come with the same status."""
     if arguments[0] in ("inspect", "verify", "diff"):
         assert (done := run(*arguments)).status == status, done
     done = run(*arguments, "--json")
@@ -43,12 +45,14 @@ def report(*arguments, status=0):
 
 
 def refused(*arguments, saying):
+    """Asserts that the command exits with 2, and that its complaint has all these phrases."""
     done = run(*arguments)
     assert (done.status, done.out) == (2, ""), done
     assert all(phrase in done.err for phrase in saying), done.err
 
 
 def flip(file, at):
+    """Flips the lowest bit of one byte. A negative position counts from the end."""
     with open(file, "r+b") as opened:
         opened.seek(at, 0 if at >= 0 else 2)
         byte = opened.read(1)[0]
@@ -57,13 +61,14 @@ def flip(file, at):
 
 
 def flip_element(file, tensor, index):
-    """Finds a float32 of a ramp by its value and the next."""
+    """Damages one float32 of a ramp, which it finds in the file by its value and the next."""
     at = file.read_bytes().find(tensor.flatten()[index : index + 2].numpy().tobytes())
     assert at >= 0
     flip(file, at)
 
 
 def sample_state(cut=lambda tensor, *placements: tensor):
+    """A small state with every kind of entry. `cut` may shard its two larger tensors."""
     return {
         "model": {
             "grid": cut(ramp(400, 300, start=1000), Shard(0), Shard(1)),

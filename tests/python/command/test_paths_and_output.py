@@ -1,4 +1,4 @@
-"""Paths as people type them, keys that mean harm, pipes and terminals."""
+"""What all verbs share: paths as people type them, harmful keys, pipes, terminals and help."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ import safetensors.torch
 
 import shardkeep
 from shardkeep._command.arguments import parse
-from shardkeep._command.terminal import progress_bar
+from shardkeep._command.progress import progress_bar
 from shardkeep._command.verbs import VERBS
 from support.command import PROGRAM, refused, report, run
 from support.tools import files_in, python, ramp
@@ -103,6 +103,29 @@ def test_keys_stay_text(tmp_path):
     report("convert", source, out, "--to", "hf", "--max-shard-size", "8")
     assert all(re.fullmatch(r"in/.*|out/model[\w.-]*", name) for name in files_in(tmp_path))
     report("diff", source, out)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "é模😀\U0010ffff".encode(),
+        b"\xff\x80a",  # no character starts so
+        b"\xe6\xa8-\xf0\x9f\x98",  # cut short
+        b"\xc0\xaf\xe0\x80\xaf\xf0\x80\x80\xaf",  # overlong
+        b"\xed\xa0\x80\xf4\x90\x80\x80",  # a surrogate, and one beyond Unicode
+    ],
+)
+def test_bytes_that_are_not_utf8_are_escaped_in_json(tmp_path, name):
+    path = tmp_path / os.fsdecode(name)
+    shardkeep.save(path, {"w": ramp(2)})
+    (path / ".metadata").unlink()
+    (problem,) = report("verify", path, status=1)["problems"]
+    assert problem["file"] == f"{tmp_path}/{name.decode(errors='backslashreplace')}/.metadata"
+
+
+def test_the_version_is_the_packages():
+    done = run("--version")
+    assert (done.status, done.out) == (0, f"shardkeep {shardkeep.__version__}\n")
 
 
 def test_a_terminal_gets_a_tree_in_colour(saved):

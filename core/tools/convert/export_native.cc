@@ -1,3 +1,4 @@
+// Writes a native checkpoint: by an ordinary save of the chosen keys, or by copying the files.
 #include <algorithm>
 #include <deque>
 #include <map>
@@ -12,10 +13,11 @@
 namespace shardkeep {
 namespace {
 
-/// To a save, the source is a device that its tensors come from.
+/// Presents the source to the save as a device: staging a slice reads it from the source. So the
+/// save never holds more than its budget.
 class SourceStager final : public Stager {
  public:
-  /// `arrays` are the source's, for those of the state.
+  /// `arrays` has the source's array for each array of the state.
   SourceStager(const Export& job, std::vector<int> arrays)
       : job_(&job), arrays_(std::move(arrays)) {}
 
@@ -24,7 +26,8 @@ class SourceStager final : public Stager {
     std::int64_t bytes = 0;
     for (const StagedSlice* slice : batch) {
       const View& view = slice->views.front();
-      slabs.push_back({0, arrays_[slice->array], View::packed(view.box, *view.dtype, nullptr)});
+      slabs.push_back(
+          {.array = arrays_[slice->array], .view = View::packed(view.box, *view.dtype, nullptr)});
       bytes += round_up(view.bytes(), limits::kStagingAlignment);
     }
     job_->source->read(slabs, buffers_.emplace_back(bytes));
@@ -35,7 +38,8 @@ class SourceStager final : public Stager {
     buffers_.pop_front();
     Progress& progress = *job_->context->progress;
     for (const StagedSlice* slice : batch) progress.done += slice->views.front().bytes();
-    if (progress.done >= progress.total) job_->source->finish_checks();  // before the commit
+    // Damage in the source has to be found before the save commits.
+    if (progress.done >= progress.total) job_->source->finish_checks();
   }
 
   // One rank in the foreground has no replica to compare, and takes no snapshot.
@@ -45,7 +49,7 @@ class SourceStager final : public Stager {
 
  private:
   [[noreturn]] static void refuse() {
-    fail("a conversion was asked for a snapshot; this is a bug in shardkeep");
+    fail(ErrorCode::Other, "a conversion was asked for a snapshot; this is a bug in shardkeep");
   }
 
   const Export* job_;
@@ -53,6 +57,7 @@ class SourceStager final : public Stager {
   std::deque<Buffer> buffers_;
 };
 
+/// Adds the files of the new checkpoint to the result.
 void list_files(const Export& job, const Manifest& manifest) {
   for (int file = 0; file < std::ssize(manifest.files); ++file) {
     job.result->files.push_back(manifest.file_name(file));
@@ -61,6 +66,7 @@ void list_files(const Export& job, const Manifest& manifest) {
   job.result->files.insert(job.result->files.end(), {manifest_name(manifest.id), kDcpIndexName});
 }
 
+/// Copies each data file from the first host whose copy of it is sound. `copy` is the new manifest.
 void copy_data(const Export& job, Store& directory, const Manifest& copy) {
   const Manifest& original = job.source->manifest();
   const auto pieces = pieces_by_file(original);
@@ -69,17 +75,19 @@ void copy_data(const Export& job, Store& directory, const Manifest& copy) {
     const std::string name = original.file_name(file);
     std::string flaw;
     bool is_copied = false;
-    for (Store* part : job.source->store().parts()) {
-      const auto stored = is_copied ? nullptr : open_if_present(*part, name);
+    for (Store* host_dir : job.source->store().host_dirs()) {
+      const auto stored = is_copied ? nullptr : open_if_present(*host_dir, name);
       if (!stored) continue;
       if (!flaw.empty()) directory.remove(copy.file_name(file));
       copy_file(*stored,
-                *directory.create(copy.file_name(file), {stored->size(), job.context->memory / 2}),
+                *directory.create(copy.file_name(file),
+                                  {.bytes = stored->size(), .memory = job.context->memory / 2}),
                 [&](std::int64_t bytes) { job.context->progress->done += bytes; });
-      // The copy is what must be right.
+      // Checking the new file finds damage in the source and in the copying alike.
       const FileCheck check = check_files(*job.context, directory, copy, pieces, {file});
       is_copied = check.flaws.empty();
-      if (!is_copied) flaw = concat(part->path_of(name), " is damaged: ", check.flaws.front().what);
+      if (!is_copied)
+        flaw = concat(host_dir->path_of(name), " is damaged: ", check.flaws.front().what);
     }
     if (!is_copied) fail_damaged(flaw, "; `shardkeep verify` names all that is");
     if (!flaw.empty()) job.result->warnings.push_back(flaw + "; another copy was taken");
@@ -88,14 +96,15 @@ void copy_data(const Export& job, Store& directory, const Manifest& copy) {
 
 }  // namespace
 
-void export_own(const Export& job, Store& directory) {
+void export_native(const Export& job, Store& directory) {
   std::map<int, std::string> items;
   std::vector<PieceId> pieces;
-  for (const int array : job.plan->arrays_of(NodeKind::Value)) pieces.push_back({array, 0});
+  for (const int array : job.plan->arrays_of(NodeKind::Value))
+    pieces.push_back({.array = array, .piece = 0});
   job.source->read_items(
       pieces, [&](std::size_t i, std::string item) { items[pieces[i].array] = std::move(item); });
 
-  State state{job.plan->nodes, {}, {}};
+  State state{.nodes = job.plan->nodes, .arrays = {}, .fits = {}};
   std::vector<int> sources;
   for (Node& node : state.nodes) {
     if (node.array == kNone) continue;
@@ -103,17 +112,19 @@ void export_own(const Export& job, Store& directory) {
     if (node.kind == NodeKind::Value) {
       const View view =
           View::of_bytes(mutable_bytes_of(items[source]).data(), std::ssize(items[source]));
-      state.arrays.push_back({view.dtype, view.box.sizes, {view}, 0, "", false});
+      state.arrays.push_back(
+          {.dtype = view.dtype, .shape = view.box.sizes, .shards = {view}, .device_identity = ""});
       continue;
     }
     const View view =
         View::packed(Box::whole(job.shape_of(source)), *job.plan->dtypes[source], nullptr);
-    state.arrays.push_back({view.dtype,
-                            view.box.sizes,
-                            {view},
-                            std::max<std::int64_t>(view.bytes(), 1),
-                            std::to_string(source),
-                            true});
+    state.arrays.push_back(
+        {.dtype = view.dtype,
+         .shape = view.box.sizes,
+         .shards = {view},
+         .staged_bytes = std::max<std::int64_t>(view.bytes(), 1),
+         .device_identity = std::to_string(source),  // so that tied tensors stay tied
+         .is_sliceable = true});
   }
   for (const int array : job.plan->arrays_of(NodeKind::Tensor))
     job.context->progress->total += job.bytes_of(array);
@@ -127,15 +138,14 @@ void export_own(const Export& job, Store& directory) {
   list_files(job, decode_manifest(read_manifest_file(directory, id).value_or("")));
 }
 
-void gather_own(const Export& job, Store& directory) {
+void copy_native(const Export& job, Store& directory) {
   Session& session = *job.context->session;
   Manifest copy = job.source->manifest();
   for (int file = 0; file < std::ssize(copy.files); ++file) {
     if (!job.source->checkpoint().has_file(file)) {
-      throw Error(
-          concat(copy.file_name(file), ", which rank ", copy.files[file].stream.rank,
-                 " wrote, is missing; if each host saved to a directory of its own, pass them all"),
-          ErrorCode::FileNotFound);
+      fail({.code = ErrorCode::FileLost, .path = job.source->store().path_of(copy.file_name(file))},
+           copy.file_name(file), ", which rank ", copy.files[file].stream.rank,
+           " wrote, is missing; if each host saved to a directory of its own, pass them all");
     }
     job.context->progress->total += 2 * copy.files[file].size;
   }
@@ -150,10 +160,10 @@ void gather_own(const Export& job, Store& directory) {
   session.on_failure([&directory, id = copy.id] { remove_data_directory(directory, id); });
   copy_data(job, directory, copy);
   commit(session, directory,
-         {{copy.id, encode_manifest(copy)},
-          [&] { return build_dcp_index(copy).pickle; },
-          true,
-          before.stock_data});
+         {.manifest = {.id = copy.id, .text = encode_manifest(copy)},
+          .dcp_index = [&] { return build_dcp_index(copy).pickle; },
+          .is_leader = true,
+          .stock_data = before.stock_data});
   list_files(job, copy);
 }
 
