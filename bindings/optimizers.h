@@ -6,6 +6,7 @@
 
 namespace shardkeep::bindings {
 
+/// Adds methods and nested classes to the bound Checkpoint. None of the methods is collective.
 void bind_optimizers(nb::class_<Checkpoint>& checkpoint);
 
 }  // namespace shardkeep::bindings

@@ -1,6 +1,9 @@
+// Groups the targets of a load by the memory that they share: a sweep over intervals of addresses,
+// whose overlaps are merged by union-find.
 #include "load/match/aliases.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <map>
 #include <numeric>
 #include <unordered_map>
@@ -15,9 +18,10 @@ struct AddressRange {
   int node;
 };
 
+/// The smallest range that has all elements of a shard, whose strides may be negative.
 AddressRange range_of(const View& shard, int node) {
   const auto first = reinterpret_cast<std::uintptr_t>(shard.data);
-  AddressRange range{first, first + shard.dtype->size, node};
+  AddressRange range{.begin = first, .end = first + shard.dtype->size, .node = node};
   for (std::size_t axis = 0; axis < shard.strides.size(); ++axis) {
     const std::int64_t reach = shard.strides[axis] * (shard.box.sizes[axis] - 1);
     (reach < 0 ? range.begin : range.end) += reach;
@@ -25,7 +29,7 @@ AddressRange range_of(const View& shard, int node) {
   return range;
 }
 
-/// Union-find.
+/// Union-find with path halving, over the numbers below `size`.
 class DisjointSets {
  public:
   explicit DisjointSets(std::size_t size) : parents_(size) {
@@ -62,6 +66,7 @@ std::vector<std::vector<int>> find_aliases(const State& target,
       sets.unite(node, on_devices.emplace(identity, node).first->second);
     }
   }
+  // Sweep from the lowest address up. Each range inherits the furthest end so far.
   std::ranges::sort(ranges, {}, &AddressRange::begin);
   for (std::size_t i = 1; i < ranges.size(); ++i) {
     if (ranges[i].begin >= ranges[i - 1].end) continue;

@@ -1,4 +1,5 @@
-// Finds the targets of a load that share memory, but are to get different stored tensors.
+// Finds the targets of a load that share memory, but are to get different stored tensors. Pure:
+// it compares addresses, and reads none.
 #pragma once
 
 #include <vector>
@@ -7,9 +8,9 @@
 
 namespace shardkeep {
 
-/// Groups of positions in `result`, each in the order of the target's tree. Host tensors are in one
-/// group if their ranges of addresses overlap, and tensors on a device if they are one and the
-/// same.
+/// The groups of such targets, as positions in `result`, each in the order of the target's tree.
+/// Host tensors are in one group if their ranges of addresses overlap, and tensors on a device if
+/// they are one and the same. Tensors that are tied just as they were saved make no group.
 std::vector<std::vector<int>> find_aliases(const State& target,
                                            const std::vector<ResultNode>& result);
 

@@ -1,3 +1,22 @@
+// The match is one depth-first walk of the target and the saved tree together, which emits the tree
+// that the load returns. At each pair of nodes, visit() takes the first case that applies:
+//
+//   the saved node is left out   keep: the target stays as it is
+//   the target is a PerRank      step into the marker
+//   the saved replicas differed  visit_differing: choose a version, and visit that
+//   the saved node is a PerRank  visit_per_rank: visit this rank's value, or follow the policy
+//   no target, or it is replaced build: make new objects from the saved subtree
+//   both are containers          visit_container: pair their children, and visit each pair
+//   anything else                check_tensor: a tensor to fill in place, or a mismatch
+//
+// A key of the target that finds no partner goes to visit_unsaved(), which seeks its dotted name
+// elsewhere in the saved tree, and otherwise notes it as missing.
+//
+// The saved tree is the union of all ranks' states, and each node records which ranks held it. So
+// the walk also decides whose keys a rank gets where its state does not spell them out, as in a new
+// container, or in an object that takes more keys than it has. On the layout that saved, a rank
+// gets back only the keys that it saved. On any other, it gets those of all ranks, but for the ones
+// that another rank claims. LayoutChanges tells the two cases apart.
 #include "load/match/match.h"
 
 #include <algorithm>
@@ -7,36 +26,31 @@
 
 #include "base/advice.h"
 #include "base/error.h"
-#include "geometry/cast.h"
-#include "load/match/wrappers.h"
-#include "manifest/file_names.h"
+#include "formats/format_table.h"
+#include "load/match/compatibility.h"
+#include "load/match/tree_pair.h"
 
 namespace shardkeep {
 namespace {
 
-/// The rest of such a type names the algorithm.
-bool is_random_key(const std::string& type) { return type.starts_with("jax["); }
-
+/// One match. Its arguments must outlive it, and run() may be called once.
 class Matcher {
  public:
   Matcher(const Manifest& manifest, const State& target, const Loader& loader,
           const MatchOptions& options)
       : manifest_(&manifest),
-        target_(&target),
-        saved_tree_(manifest.nodes),
-        target_tree_(target.nodes),
-        rank_(loader.rank),
-        same_world_(loader.world_size == manifest.world_size),
+        trees_(manifest, target),
         loader_(&loader),
-        hands_all_(!same_world_ || loader.changes.has_moved_keys || target.nodes.empty()),
-        options_(options) {
+        options_(options),
+        is_same_world_(loader.world_size == manifest.world_size),
+        takes_all_keys_(!is_same_world_ || loader.changes.has_moved_keys || target.nodes.empty()) {
     out_.asked.resize(manifest.nodes.size());
     out_.claimed.resize(manifest.nodes.size());
     out_.counterparts.assign(target.nodes.size(), kNone);
   }
 
   Match run() {
-    visit({kNone, {}}, target_->nodes.empty() ? kNone : 0, 0);
+    visit({.parent = kNone}, trees_.state().nodes.empty() ? kNone : 0, 0);
     list_missing();
     // To read another rank's tensor besides its own is no sign that anything has moved.
     out_.changes.has_moved_tensors = out_.changes.has_moved_tensors && gives_up_a_tensor();
@@ -47,399 +61,96 @@ class Matcher {
   /// Where in the result a node goes.
   struct Place {
     int parent;
-    Key key;
+    Key key = {};
   };
 
-  [[nodiscard]] const Node& saved_node(int saved) const { return manifest_->nodes[saved]; }
-  [[nodiscard]] const Node& target_node(int target) const { return target_->nodes[target]; }
-  [[nodiscard]] std::string saved_name(int saved) const {
-    return in_quotes(dotted_name(manifest_->nodes, saved));
-  }
-
-  int emit(const Place& place, const Node& like, int array, int target, bool in_place) {
-    out_.result.push_back(
-        {{place.parent, place.key, like.kind, like.type, array, kNone, {}}, target, in_place});
-    return static_cast<int>(out_.result.size()) - 1;
-  }
-
-  void keep(const Place& place, int target) {
-    Node value;
-    value.kind = NodeKind::Value;
-    if (target != kNone || place.parent == kNone) emit(place, value, kNone, target, true);
-  }
-
-  /// Whether this rank saved a tensor that it no longer asks for.
-  [[nodiscard]] bool gives_up_a_tensor() const {
-    for (int saved = 1; saved < std::ssize(manifest_->nodes); ++saved) {
-      const Node& node = saved_node(saved);
-      const bool is_given_up = !out_.asked[saved] && !node.is_left_out &&
-                               !has_versions(saved_node(node.parent).kind) &&
-                               out_.asked[node.parent] && manifest_->is_held_by(saved, rank_);
-      // A top-level subtree that all ranks saved may just be left out.
-      const bool is_of_all =
-          is_given_up && std::ssize(manifest_->holder_sets[node.holders]) == manifest_->world_size;
-      if (is_given_up && !is_of_all && holds_tensor(manifest_->nodes, saved_tree_, saved))
-        return true;
-    }
-    return false;
-  }
-
-  /// A tensor is not missing if it is filled under another name: exports keep one of a tied pair.
-  void list_missing() {
-    const auto identity_of = [&](int target) {
-      const Node& node = target_node(target);
-      return node.kind == NodeKind::Tensor ? target_->arrays[node.array].identity() : "";
-    };
-    std::unordered_set<std::string> filled;
-    for (const ResultNode& result : out_.result) {
-      if (unsaved_.empty() || !result.in_place || result.node.array == kNone) continue;
-      filled.insert(identity_of(result.target));
-    }
-    filled.erase("");
-    for (const int target : unsaved_) {
-      if (filled.contains(identity_of(target))) continue;
-      out_.findings.missing.push_back(dotted_name(target_->nodes, target));
-      out_.findings.misses_more_than_moments |= target_->fits[target] != Fit::Unsaved;
-    }
-  }
-
-  /// Either of `target` and `saved` may be kNone. `replaced` is a target that gives way.
-  void visit(const Place& place, int target, int saved, int replaced = kNone) {
-    if (saved == kNone) {
-      visit_unsaved(place, target);
-      return;
-    }
-    if (target != kNone) out_.counterparts[target] = saved;
-    const bool is_ignored = target != kNone && target_->fits[target] == Fit::Ignored;
+  /// Matches one pair of nodes, and all below them. `target` may be kNone.
+  void visit(const Place& place, int target, int saved) {
+    const bool has_target = target != kNone;
+    if (has_target) out_.counterparts[target] = saved;
+    const NodeKind saved_kind = trees_.saved(saved).kind;
+    const bool is_ignored = has_target && trees_.fit(target) == Fit::Ignored;
     out_.findings.has_match |= is_ignored;
-    if (saved_node(saved).is_left_out || is_ignored) {
-      if (target != kNone) note_counterparts_below(target, saved);
+    if (trees_.saved(saved).is_left_out || is_ignored) {
+      if (has_target) note_counterparts_below(target, saved);
       keep(place, target);
       return;
     }
     note_asked(target, saved);
-    const auto moments = target_->parameter_of.find(target);
-    const LocalArray* const outer = parameter_;
-    if (moments != target_->parameter_of.end()) parameter_ = &array_of(moments->second);
+    const LocalArray* const outer_parameter = std::exchange(parameter_, parameter_at(target));
 
-    if (target != kNone && target_node(target).kind == NodeKind::PerRank) {
-      visit({emit(place, target_node(target), kNone, target, true), {}},
-            target_tree_.children(target).at(0), saved);
-    } else if (saved_node(saved).kind == NodeKind::Differs) {
-      visit_differing(place, target, saved, replaced);
-    } else if (saved_node(saved).kind == NodeKind::PerRank) {
+    if (has_target && trees_.target(target).kind == NodeKind::PerRank) {
+      const int marker = emit(place, trees_.target(target), {.target = target, .in_place = true});
+      visit({.parent = marker}, trees_.target_tree().children(target).at(0), saved);
+    } else if (saved_kind == NodeKind::Differs) {
+      visit_differing(place, target, saved);
+    } else if (saved_kind == NodeKind::PerRank) {
       visit_per_rank(place, target, saved);
-    } else if (target == kNone) {
-      build(place, saved, replaced);
-    } else if (gives_way(target, saved)) {
-      const bool takes_all = target_->fits[target] == Fit::TakesAll;
-      const bool before = std::exchange(hands_all_, hands_all_ || takes_all);
-      build(place, saved, target);
-      hands_all_ = before;
-    } else if (is_container(target_node(target).kind) && is_container(saved_node(saved).kind)) {
+    } else if (!has_target || is_replaced(trees_, target, saved, options_)) {
+      build(place, target, saved);
+    } else if (is_container(trees_.target(target).kind) && is_container(saved_kind)) {
       visit_container(place, target, saved);
     } else {
-      visit_tensor(place, target, saved);
-    }
-    parameter_ = outer;
-  }
-
-  /// Weights that are left out still tell whose an optimizer's moments are.
-  void note_counterparts_below(int target, int saved) {
-    const std::vector<int> partners = pair_children(target, saved);
-    for (std::size_t i = 0; i < partners.size(); ++i) {
-      if (partners[i] == kNone) continue;
-      const int child = target_tree_.children(target)[i];
-      out_.counterparts[child] = partners[i];
-      note_counterparts_below(child, partners[i]);
-    }
-  }
-
-  void note_asked(int target, int saved) {
-    out_.asked[saved] = true;
-    out_.findings.has_match |= !is_container(saved_node(saved).kind);
-    if (target == kNone) return;
-    out_.claimed[saved] = true;
-    if (!same_world_ || manifest_->is_held_by(saved, rank_)) return;
-    out_.changes.has_moved_keys |= !hands_all_;
-    out_.changes.has_moved_tensors |= !hands_all_ && target_node(target).kind == NodeKind::Tensor;
-  }
-
-  [[nodiscard]] const LocalArray& array_of(int target) const {
-    return target_->arrays[target_node(target).array];
-  }
-
-  static bool holds_tensor(const std::vector<Node>& nodes, const TreeIndex& tree, int node) {
-    return nodes[node].kind == NodeKind::Tensor ||
-           std::ranges::any_of(tree.children(node),
-                               [&](int child) { return holds_tensor(nodes, tree, child); });
-  }
-
-  /// Whether the target holds what may be a weight, as opposed to a counter or a random state.
-  [[nodiscard]] bool holds_floats(int target) const {
-    if (target_node(target).kind == NodeKind::Tensor) {
-      return array_of(target).dtype->kind == DType::Kind::Float;
-    }
-    return std::ranges::any_of(target_tree_.children(target),
-                               [&](int child) { return holds_floats(child); });
-  }
-
-  /// Whether the target is replaced by what was saved, and not filled.
-  [[nodiscard]] bool gives_way(int target, int saved) const {
-    const Node& node = target_node(target);
-    const NodeKind saved_kind = saved_node(saved).kind;
-    const Fit fit = target_->fits[target];
-    const bool adapts = fit == Fit::Follows || fit == Fit::Replaced;
-    if (node.kind == NodeKind::Tensor && saved_kind == NodeKind::Tensor) {
-      const int array = saved_node(saved).array;
-      const bool has_other_dtype =
-          array_of(target).has_dtype && array_of(target).dtype != manifest_->arrays[array].dtype;
-      return (adapts && array_of(target).shape != manifest_->layout_of(array).shape) ||
-             (fit == Fit::Replaced && has_other_dtype && !options_.cast);
-    }
-    if (node.kind == saved_kind) return node.kind == NodeKind::Value;
-    if (node.kind == NodeKind::Value || fit == Fit::Follows) return true;
-    // Other formats do not keep the kinds of containers apart.
-    if (fit == Fit::Replaced) {
-      return !is_container(node.kind) || !is_container(saved_kind) ||
-             manifest_->format == Format::Native;
-    }
-    if (saved_kind != NodeKind::Value) return false;
-    // As for stock DCP. torch 2.3 and torch_xla also store a container without tensors as a value.
-    if (options_.policy.lets_values_replace_entries) {
-      return node.kind == NodeKind::Tensor || !holds_tensor(target_->nodes, target_tree_, target);
-    }
-    // DCP's rules, which the stand-in saves by, make values of tuples and NumPy arrays. A Stateful
-    // object can take those as they come; anywhere else the caller's arrays would go unfilled.
-    return fit == Fit::Grows && (node.kind == NodeKind::Tuple || node.kind == NodeKind::Tensor);
-  }
-
-  /// Whether this rank is to get just the parts of a version that it saved. Other parts of it may
-  /// be another rank's, and so the ranks together would hold a blend.
-  [[nodiscard]] bool is_cut_as_saved(int target, int version) const {
-    if (saved_node(version).kind != NodeKind::Tensor) return true;
-    const int array = saved_node(version).array;
-    const Dims& shape = manifest_->layout_of(array).shape;
-    const auto is_held = [&](const LocalArray& like) {
-      std::vector<Box> boxes;
-      for (const View& shard : like.shards) {
-        if (!shard.box.empty()) boxes.push_back(shard.box);
+      check_tensor(trees_, target, saved, options_, out_.findings);
+      if (saved_kind == trees_.target(target).kind) {
+        emit(place, trees_.target(target), {.target = target, .in_place = true, .saved = saved});
       }
-      return are_boxes_held(*manifest_, array, rank_, std::move(boxes));
-    };
-    // With another shape it is replaced whole, or refused.
-    if (target != kNone && target_node(target).kind == NodeKind::Tensor &&
-        array_of(target).shape == shape) {
-      return is_held(array_of(target));
     }
-    const bool is_like_parameter = parameter_ != nullptr && parameter_->shape == shape &&
-                                   saved_node(version).note != kPlainNote;
-    return is_like_parameter ? is_held(*parameter_)
-                             : are_boxes_held(*manifest_, array, rank_, {Box::whole(shape)});
+    parameter_ = outer_parameter;
   }
 
-  void visit_differing(const Place& place, int target, int saved, int replaced) {
-    const Versions versions(*manifest_, saved_tree_, saved);
-    const LayoutChanges& known = loader_->changes;
-    int own = same_world_ ? versions.saved_by(rank_) : kNone;
-    if (own != kNone && !is_cut_as_saved(target, own)) out_.changes.resharded.push_back(saved);
-    if (std::ranges::binary_search(known.resharded, saved) ||
-        (known.has_moved_tensors && versions.are_large())) {
-      own = kNone;
-    }
-    const int chosen = own != kNone ? own : versions.substitute(options_.from_rank);
-    if (chosen == kNone) {
-      out_.findings.errors.push_back(versions.explain_choice(options_.from_rank));
-      return;
-    }
-    if (own != kNone && known.has_moved_keys) out_.findings.by_number.push_back(saved_name(saved));
-    const bool is_as_asked =
-        options_.from_rank == kLowestRank ||
-        (options_.from_rank && manifest_->is_held_by(chosen, *options_.from_rank));
-    if (own == kNone && !is_as_asked) out_.findings.from_lowest_rank.push_back(saved_name(saved));
-    // To take another rank's version is no sign that keys have moved.
-    const bool before = std::exchange(hands_all_, hands_all_ || own == kNone);
-    visit(place, target, chosen, replaced);
-    hands_all_ = before;
-    if (target != kNone && is_leaf(saved_node(chosen).kind)) out_.counterparts[target] = saved;
-  }
-
-  /// Stock DCP stores every key as text. Among keys that are all numbers, one becomes that again.
-  [[nodiscard]] Key key_among(int target, const Key& saved) const {
-    const auto is_integer = [&](int child) {
-      return target_node(child).key.kind == Key::Kind::Integer;
-    };
-    const std::vector<int>& children = target_tree_.children(target);
-    const bool was_number = manifest_->format == Format::StockDcp && !children.empty() &&
-                            saved.text.size() < 18 && is_number(saved.text) &&
-                            is_integer(children.front()) && is_integer(children.back());
-    return was_number ? Key::of(std::stoll(saved.text)) : saved;
-  }
-
-  /// Whether this rank is handed a saved child that it did not ask for by key. Ranks that come
-  /// back as they were get what they saved, and not also what only others did.
-  [[nodiscard]] bool is_handed(int saved, int child) const {
-    return hands_all_ || !manifest_->is_held_by(saved, rank_) ||
-           manifest_->is_held_by(child, rank_);
-  }
-
-  /// The same for a container of the state. On another layout it takes the keys of all ranks, but
-  /// for those that another rank's state has itself, as after a table has moved there.
-  bool takes_unasked(int target, int saved, int child) {
-    const Fit fit = target_->fits[target];
-    if (fit == Fit::Exact || !is_handed(saved, child)) return false;
-    const bool may_be_anothers =
-        hands_all_ && (fit == Fit::Grows ||
-                       (fit == Fit::Follows && holds_tensor(manifest_->nodes, saved_tree_, child)));
-    if (!may_be_anothers || saved_node(saved).kind != NodeKind::Mapping) return true;
-    out_.changes.has_handed_keys = true;
-    return loader_->claimed.empty() || !loader_->claimed[child];
-  }
-
-  void build(const Place& place, int saved, int replaced) {
-    const Node& node = saved_node(saved);
-    const int result = emit(place, node, is_leaf(node.kind) ? node.array : kNone, replaced, false);
-    out_.result[result].saved = saved;
-    for (const int child : saved_tree_.children(saved)) {
-      if (is_handed(saved, child)) visit({result, saved_node(child).key}, kNone, child);
-    }
-  }
-
-  void visit_per_rank(const Place& place, int target, int saved) {
-    const int own = same_world_ ? manifest_->version_of(saved_tree_.children(saved), rank_) : kNone;
-    if (own != kNone) {
-      if (loader_->changes.has_moved_keys) out_.findings.by_number.push_back(saved_name(saved));
-      // Where the caller gave no shape to follow, the value comes back wrapped, as it was saved.
-      visit(
-          target == kNone ? Place{emit(place, saved_node(saved), kNone, kNone, false), {}} : place,
-          target, own);
-    } else if (options_.per_rank == PerRankPolicy::All) {
-      Node list;
-      list.kind = NodeKind::List;
-      const int result = emit(place, list, kNone, target, false);
-      for (const int version : saved_tree_.children(saved)) {
-        const int owner = manifest_->holder_sets[saved_node(version).holders].front();
-        visit({result, Key::of(owner)}, kNone, version);
-      }
-    } else if (options_.per_rank == PerRankPolicy::Skip || (same_world_ && target == kNone)) {
-      if (options_.per_rank == PerRankPolicy::Skip) {
-        out_.findings.skipped.push_back(dotted_name(manifest_->nodes, saved));
-      }
-      keep(place, target);
-    } else {
-      const bool may_skip = target == kNone || !holds_floats(target);
-      out_.findings.errors.push_back(
-          concat(saved_name(saved), " is PerRank state of ",
-                 name_ranks(manifest_->holder_sets[saved_node(saved).holders]), " in a world of ",
-                 manifest_->world_size,
-                 same_world_ ? ", and other ranks ask for it" : ", and the world size has changed",
-                 advice(may_skip ? Advice::SkipOrListPerRank : Advice::ListPerRank)));
-    }
-  }
-
+  /// Fills a container of the target in place. The saved children come first, in their order.
   void visit_container(const Place& place, int target, int saved) {
-    const int result = emit(place, target_node(target), kNone, target, true);
-    const std::vector<int>& wanted = target_tree_.children(target);
-    const std::vector<int> partners = pair_children(target, saved);
+    const int result = emit(place, trees_.target(target), {.target = target, .in_place = true});
+    const std::vector<int>& wanted = trees_.target_tree().children(target);
+    const std::vector<int> partners = trees_.pair_children(target, saved);
     std::unordered_map<int, int> wanted_by;
     for (std::size_t i = 0; i < wanted.size(); ++i) wanted_by.emplace(partners[i], wanted[i]);
     // To leave out a top-level entry is to choose among subtrees, unless the top level is itself
     // a model's flat state dict.
     const bool is_flat = std::ranges::any_of(
-        wanted, [&](int child) { return target_node(child).kind == NodeKind::Tensor; });
-    const bool chooses = target == 0 && target_node(target).kind == NodeKind::Mapping;
-    for (const int child : saved_tree_.children(saved)) {
+        wanted, [&](int child) { return trees_.target(child).kind == NodeKind::Tensor; });
+    const bool chooses = target == 0 && trees_.target(target).kind == NodeKind::Mapping;
+    for (const int child : trees_.saved_tree().children(saved)) {
       if (const auto found = wanted_by.find(child); found != wanted_by.end()) {
-        visit({result, target_node(found->second).key}, found->second, child);
+        visit({.parent = result, .key = trees_.target(found->second).key}, found->second, child);
       } else if (takes_unasked(target, saved, child)) {
-        visit({result, key_among(target, saved_node(child).key)}, kNone, child);
-      } else if (!chooses || (is_flat && saved_node(child).kind == NodeKind::Tensor)) {
+        visit({.parent = result, .key = trees_.key_in_target(target, child)}, kNone, child);
+      } else if (!chooses || (is_flat && trees_.saved(child).kind == NodeKind::Tensor)) {
         list_leaves(child, out_.findings.passed_over);
       } else if (options_.lists_all) {
         list_leaves(child, out_.findings.not_chosen);
       }
     }
-    const Fit fit = target_->fits[target];
+    // A container that becomes what was saved drops its other children, and so misses none.
+    const Fit fit = trees_.fit(target);
     if (fit == Fit::Replaced || (fit == Fit::Follows && !options_.ignores_missing)) return;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
-      if (partners[i] == kNone) visit_unsaved({result, target_node(wanted[i]).key}, wanted[i]);
+      if (partners[i] != kNone) continue;
+      visit_unsaved({.parent = result, .key = trees_.target(wanted[i]).key}, wanted[i]);
     }
   }
 
-  /// For each child of the target, its saved child or kNone. Keys that differ may yet print alike,
-  /// as DCP stores all as text, or be the same but for wrappers.
-  [[nodiscard]] std::vector<int> pair_children(int target, int saved) const {
-    const std::vector<int>& wanted = target_tree_.children(target);
-    std::vector<int> partners;
-    partners.reserve(wanted.size());
-    for (const int child : wanted) {
-      const bool is_sought = target_->fits[child] != Fit::Unsaved;
-      partners.push_back(is_sought ? saved_tree_.child(saved, target_node(child).key) : kNone);
-    }
-    const bool is_data =
-        target_->fits[target] == Fit::Follows && manifest_->format == Format::Native;
-    if (is_data || std::ranges::count(partners, kNone) == 0) return partners;
-
-    // Keys that are not text, and have found their own, need not be told apart by their text.
-    std::unordered_set<int> settled;
-    std::vector<std::size_t> positions;
-    std::vector<std::string_view> wanted_names;
-    for (std::size_t i = 0; i < wanted.size(); ++i) {
-      const Key& key = target_node(wanted[i]).key;
-      if (partners[i] != kNone && key.kind != Key::Kind::Text) {
-        settled.insert(partners[i]);
-      } else if (target_->fits[wanted[i]] != Fit::Unsaved) {
-        positions.push_back(i);
-        wanted_names.emplace_back(key.text);
-      }
-    }
-    std::vector<int> offered;
-    std::vector<std::string_view> offered_names;
-    for (const int child : saved_tree_.children(saved)) {
-      if (settled.contains(child)) continue;
-      offered.push_back(child);
-      offered_names.emplace_back(saved_node(child).key.text);
-    }
-    if (has_twins(wanted_names) || has_twins(offered_names)) return partners;
-    const std::vector<int> found = pair_names(wanted_names, offered_names);
-    for (std::size_t i = 0; i < found.size(); ++i) {
-      partners[positions[i]] = found[i] == kNone ? kNone : offered[found[i]];
-    }
-    return partners;
-  }
-
-  static bool has_twins(const std::vector<std::string_view>& names) {
-    return std::unordered_set(names.begin(), names.end()).size() < names.size();
-  }
-
-  void list_leaves(int saved, std::vector<int>& leaves) const {
-    if (saved_node(saved).is_left_out) return;
-    if (!is_container(saved_node(saved).kind)) {
-      leaves.push_back(saved);
-      return;
-    }
-    for (const int child : saved_tree_.children(saved)) list_leaves(child, leaves);
-  }
-
-  /// Nothing was saved under the same keys, but something may have been under the same dotted
-  /// name: {"a.b": x} and {"a": {"b": x}} are one and the same to DCP.
+  /// Handles a node of the target whose key was not saved. Something may yet have been saved under
+  /// the same dotted name: {"a.b": x} and {"a": {"b": x}} are one and the same to DCP.
   void visit_unsaved(const Place& place, int target) {
-    const Node& node = target_node(target);
-    const std::string name = dotted_name(target_->nodes, target);
-    // An empty mapping leaves no trace in a stock checkpoint.
-    const bool may_vanish = manifest_->format == Format::StockDcp;
-    const Fit fit = target_->fits[target];
-    const int saved = fit == Fit::Unsaved ? kNone : saved_by_name(name);
-    // Within one container, pair_children() has had the last word.
-    if (saved != kNone && saved_node(saved).parent != out_.counterparts[node.parent]) {
+    const Node& node = trees_.target(target);
+    const std::vector<int>& children = trees_.target_tree().children(target);
+    const std::string name = dotted_name(trees_.state().nodes, target);
+    const Fit fit = trees_.fit(target);
+    const int saved = fit == Fit::Unsaved ? kNone : trees_.find_by_name(name, out_.claimed);
+    // Within one container, pair_children() has already decided.
+    if (saved != kNone && trees_.saved(saved).parent != out_.counterparts[node.parent]) {
       visit(place, target, saved);
-    } else if (fit == Fit::IfSaved) {
       return;
-    } else if (is_container(node.kind) && (options_.policy.ignores_empty_containers || may_vanish ||
-                                           !target_tree_.children(target).empty())) {
-      const int result = emit(place, node, kNone, target, true);
-      for (const int child : target_tree_.children(target)) {
-        visit_unsaved({result, target_node(child).key}, child);
+    }
+    if (fit == Fit::IfSaved) return;
+    const bool may_be_empty = options_.policy.ignores_empty_containers ||
+                              traits_of(manifest_->format).drops_empty_mappings;
+    if (is_container(node.kind) && (may_be_empty || !children.empty())) {
+      const int result = emit(place, node, {.target = target, .in_place = true});
+      for (const int child : children) {
+        visit_unsaved({.parent = result, .key = trees_.target(child).key}, child);
       }
     } else {
       unsaved_.push_back(target);
@@ -447,86 +158,264 @@ class Matcher {
     }
   }
 
-  int saved_by_name(const std::string& name) {
-    if (by_name_.empty()) index_names();
-    if (const auto exact = by_name_.find(name); exact != by_name_.end()) return exact->second;
-    const auto bare = by_bare_name_.find(without_wrappers(name));
-    const bool is_free =
-        bare != by_bare_name_.end() && bare->second != kNone && !out_.claimed[bare->second];
-    return is_free ? bare->second : kNone;
-  }
-
-  /// A name that two nodes share could give a tensor another's values, so it matches neither.
-  void index_names() {
-    const auto add = [](auto& index, std::string name, int saved) {
-      const auto [entry, is_new] = index.emplace(std::move(name), saved);
-      if (!is_new) entry->second = kNone;
-    };
-    std::vector<bool> in_version(manifest_->nodes.size());
-    for (int saved = 1; saved < std::ssize(manifest_->nodes); ++saved) {
-      const int parent = saved_node(saved).parent;
-      in_version[saved] = in_version[parent] || has_versions(saved_node(parent).kind);
-      if (in_version[saved]) continue;
-      std::string name = dotted_name(manifest_->nodes, saved);
-      add(by_bare_name_, without_wrappers(name), saved);
-      add(by_name_, std::move(name), saved);
+  /// Chooses among the versions of replicas that differed. A rank takes the one that it saved if
+  /// the layout is unchanged, and otherwise Versions::substitute().
+  void visit_differing(const Place& place, int target, int saved) {
+    const Versions versions(*manifest_, trees_.saved_tree(), saved);
+    const LayoutChanges& known = loader_->changes;
+    const FromRank& from_rank = options_.from_rank;
+    int own = is_same_world_ ? versions.saved_by(loader_->rank) : kNone;
+    if (own != kNone && !is_cut_as_saved(target, own)) out_.changes.resharded.push_back(saved);
+    if (std::ranges::binary_search(known.resharded, saved) ||
+        (known.has_moved_tensors && versions.are_large())) {
+      own = kNone;
     }
-  }
-
-  void visit_tensor(const Place& place, int target, int saved) {
-    const Node& node = target_node(target);
-    const auto complain = [&](const auto& stored, const auto& wanted, const std::string& way_out) {
-      out_.findings.errors.push_back(concat(saved_name(saved), " is ", stored,
-                                            " in the checkpoint but ", wanted, " here", way_out));
-    };
-    if (node.kind != saved_node(saved).kind) {
-      complain(concat("a ", kind_name(saved_node(saved).kind)), concat("a ", kind_name(node.kind)),
-               advice(Advice::ReceiveAnything));
+    const int chosen = own != kNone ? own : versions.substitute(from_rank);
+    if (chosen == kNone) {
+      out_.findings.add_error(trees_.saved_name(saved), versions.explain_choice(from_rank));
       return;
     }
-    const int array = saved_node(saved).array;
-    const LocalArray& local = target_->arrays[node.array];
-    manifest_->require_known_dtype(array);
-    const DType& dtype = *manifest_->arrays[array].dtype;
-    const bool has_other_dtype = local.has_dtype && local.dtype != &dtype;
-    const std::string& saved_type = saved_node(saved).type;
-    if (is_random_key(node.type) && is_random_key(saved_type) && node.type != saved_type) {
-      complain("a key of " + saved_type, "of " + node.type, advice(Advice::SameKeyType));
-    } else if (local.shape != manifest_->layout_of(array).shape) {
-      complain("of shape " + shape_text(manifest_->layout_of(array).shape),
-               "of shape " + shape_text(local.shape), "; give it the saved shape");
-    } else if (has_other_dtype && !options_.cast) {
-      if (options_.policy.framework_casts) {
-        out_.findings.cast.push_back(
-            concat(saved_name(saved), " from ", dtype.name, " to ", local.dtype->name));
-      } else {
-        const bool may_be_narrowed = node.type == "jax" && dtype.size >= 8 &&
-                                     dtype.kind == local.dtype->kind &&
-                                     dtype.size == 2 * local.dtype->size;
-        complain(dtype.name, local.dtype->name,
-                 advice(may_be_narrowed ? Advice::CastNarrowed : Advice::Cast));
+    const bool is_as_asked =
+        from_rank == kLowestRank || (from_rank && manifest_->is_held_by(chosen, *from_rank));
+    if (own != kNone) {
+      note_taken_by_number(saved);
+    } else if (!is_as_asked) {
+      out_.findings.from_lowest_rank.push_back(in_quotes(trees_.saved_name(saved)));
+    }
+    // Another rank's version is taken whole, and is no sign that keys have moved.
+    const bool before = std::exchange(takes_all_keys_, takes_all_keys_ || own == kNone);
+    visit(place, target, chosen);
+    takes_all_keys_ = before;
+    if (target != kNone && is_leaf(trees_.saved(chosen).kind)) out_.counterparts[target] = saved;
+  }
+
+  /// Gives this rank its own value of saved PerRank state, or else follows the PerRankPolicy.
+  void visit_per_rank(const Place& place, int target, int saved) {
+    const std::vector<int>& versions = trees_.saved_tree().children(saved);
+    const int own = is_same_world_ ? manifest_->version_of(versions, loader_->rank) : kNone;
+    if (own != kNone) {
+      note_taken_by_number(saved);
+      // Where the caller gave no target to follow, the value comes back wrapped, as it was saved.
+      visit(target == kNone ? Place{.parent = emit(place, trees_.saved(saved), {})} : place, target,
+            own);
+    } else if (options_.per_rank == PerRankPolicy::All) {
+      const int list = emit(place, node_of(NodeKind::List), {.target = target});
+      for (const int version : versions) {
+        visit({.parent = list, .key = Key::of(holders_of(version).front())}, kNone, version);
+      }
+    } else if (options_.per_rank == PerRankPolicy::Skip) {
+      out_.findings.skipped.push_back(trees_.saved_name(saved));
+      keep(place, target);
+    } else if (is_same_world_ && target == kNone) {
+      keep(place, target);  // this rank neither saved it nor asks for it
+    } else {
+      // Skipping is not advised for what may be weights, which would stay as they were initialized.
+      const bool may_skip = target == kNone || !holds_floats(target);
+      const std::string name = trees_.saved_name(saved);
+      out_.findings.add_error(
+          name, concat(in_quotes(name), " is PerRank state of ", name_ranks(holders_of(saved)),
+                       " in a world of ", manifest_->world_size, ", and ",
+                       is_same_world_ ? "other ranks ask for it" : "the world size has changed",
+                       advice(may_skip ? Advice::SkipOrListPerRank : Advice::ListPerRank)));
+    }
+  }
+
+  /// Makes new objects from a saved subtree. They replace `target`, unless that is kNone.
+  void build(const Place& place, int target, int saved) {
+    const bool is_wildcard = target != kNone && trees_.fit(target) == Fit::TakesAll;
+    const bool before = std::exchange(takes_all_keys_, takes_all_keys_ || is_wildcard);
+    const int result = emit(place, trees_.saved(saved), {.target = target, .saved = saved});
+    for (const int child : trees_.saved_tree().children(saved)) {
+      if (!is_for_this_rank(saved, child)) continue;
+      visit({.parent = result, .key = trees_.saved(child).key}, kNone, child);
+    }
+    takes_all_keys_ = before;
+  }
+
+  /// Leaves the target as it is. Without a target, only the root needs a node in the result.
+  void keep(const Place& place, int target) {
+    if (target == kNone && place.parent != kNone) return;
+    emit(place, node_of(NodeKind::Value), {.target = target, .in_place = true});
+  }
+
+  /// Appends `result`, with the kind and the type of `like`, and returns its number.
+  int emit(const Place& place, const Node& like, ResultNode result) {
+    result.node.parent = place.parent;
+    result.node.key = place.key;
+    result.node.kind = like.kind;
+    result.node.type = like.type;
+    if (result.saved != kNone && is_leaf(like.kind)) {
+      result.node.array = trees_.saved(result.saved).array;
+    }
+    out_.result.push_back(std::move(result));
+    return static_cast<int>(out_.result.size()) - 1;
+  }
+
+  static Node node_of(NodeKind kind) {
+    Node node;
+    node.kind = kind;
+    return node;
+  }
+
+  // Whose keys this rank gets.
+
+  [[nodiscard]] const Ranks& holders_of(int saved) const {
+    return manifest_->holder_sets[trees_.saved(saved).holders];
+  }
+
+  [[nodiscard]] bool has_saved(int saved) const {
+    return manifest_->is_held_by(saved, loader_->rank);
+  }
+
+  /// Whether this rank may get a saved child that its state does not name. A rank that comes back
+  /// as it was gets what it saved in the container, and not also what only other ranks did.
+  [[nodiscard]] bool is_for_this_rank(int saved, int child) const {
+    return takes_all_keys_ || !has_saved(saved) || has_saved(child);
+  }
+
+  /// Whether a container of the target takes a saved child that it lacks. On another layout it
+  /// leaves those that another rank's state has itself, as after an embedding table has moved.
+  bool takes_unasked(int target, int saved, int child) {
+    const Fit fit = trees_.fit(target);
+    if (fit == Fit::Exact || !is_for_this_rank(saved, child)) return false;
+    const bool may_be_anothers =
+        takes_all_keys_ && trees_.saved(saved).kind == NodeKind::Mapping &&
+        (fit == Fit::Grows ||
+         (fit == Fit::Follows && holds_tensor(manifest_->nodes, trees_.saved_tree(), child)));
+    if (!may_be_anothers) return true;
+    out_.changes.has_handed_keys = true;
+    return loader_->claimed.empty() || !loader_->claimed[child];
+  }
+
+  // What the walk shows of the layout.
+
+  /// Records that this rank takes `saved`, and whether that shows a key to have moved here.
+  void note_asked(int target, int saved) {
+    out_.asked[saved] = true;
+    out_.findings.has_match |= !is_container(trees_.saved(saved).kind);
+    if (target == kNone) return;
+    out_.claimed[saved] = true;
+    if (takes_all_keys_ || has_saved(saved)) return;
+    out_.changes.has_moved_keys = true;
+    out_.changes.has_moved_tensors |= trees_.target(target).kind == NodeKind::Tensor;
+  }
+
+  /// Records that this rank gets the version of its number, which is doubtful if keys have moved.
+  void note_taken_by_number(int saved) {
+    if (!loader_->changes.has_moved_keys) return;
+    out_.findings.by_number.push_back(in_quotes(trees_.saved_name(saved)));
+  }
+
+  /// Pairs the nodes of a subtree that is not loaded. Weights that are left out still tell whose an
+  /// optimizer's moments are.
+  void note_counterparts_below(int target, int saved) {
+    const std::vector<int> partners = trees_.pair_children(target, saved);
+    for (std::size_t i = 0; i < partners.size(); ++i) {
+      if (partners[i] == kNone) continue;
+      const int child = trees_.target_tree().children(target)[i];
+      out_.counterparts[child] = partners[i];
+      note_counterparts_below(child, partners[i]);
+    }
+  }
+
+  /// Whether this rank saved a tensor that it no longer asks for. Requires the finished walk.
+  [[nodiscard]] bool gives_up_a_tensor() const {
+    for (int saved = 1; saved < std::ssize(manifest_->nodes); ++saved) {
+      const Node& node = trees_.saved(saved);
+      const bool is_given_up = !out_.asked[saved] && out_.asked[node.parent] && !node.is_left_out &&
+                               !has_versions(trees_.saved(node.parent).kind) && has_saved(saved);
+      // What all ranks saved belongs to no stage, and the state may just have left it out.
+      if (is_given_up && std::ssize(holders_of(saved)) != manifest_->world_size &&
+          holds_tensor(manifest_->nodes, trees_.saved_tree(), saved)) {
+        return true;
       }
     }
-    // For DCP's calls the framework casts, so that the result is stock's.
-    if (has_other_dtype && !options_.policy.framework_casts && !can_cast(dtype, *local.dtype)) {
-      complain(dtype.name, local.dtype->name, ", and shardkeep has no cast between these");
+    return false;
+  }
+
+  /// Whether this rank is to get just the parts of a version that it saved. Other parts of it may
+  /// be another rank's, and so the ranks together would hold a blend of versions.
+  [[nodiscard]] bool is_cut_as_saved(int target, int version) const {
+    const Node& node = trees_.saved(version);
+    if (node.kind != NodeKind::Tensor) return true;
+    const Dims& shape = manifest_->layout_of(node.array).shape;
+    // A target of another shape is replaced or refused. A new tensor is whole, unless it is a
+    // moment, which is sharded like its parameter.
+    const LocalArray* cut_like = nullptr;
+    if (target != kNone && trees_.target(target).kind == NodeKind::Tensor &&
+        trees_.array_of(target).shape == shape) {
+      cut_like = &trees_.array_of(target);
+    } else if (parameter_ != nullptr && parameter_->shape == shape && node.note != kPlainNote) {
+      cut_like = parameter_;
+    } else {
+      return are_boxes_held(*manifest_, node.array, loader_->rank, {Box::whole(shape)});
     }
-    out_.result[emit(place, node, array, target, true)].saved = saved;
+    std::vector<Box> boxes;
+    for (const View& shard : cut_like->shards) {
+      if (!shard.box.empty()) boxes.push_back(shard.box);
+    }
+    return are_boxes_held(*manifest_, node.array, loader_->rank, std::move(boxes));
+  }
+
+  /// The parameter whose moments lie at `target`, or else the one that the walk is within.
+  [[nodiscard]] const LocalArray* parameter_at(int target) const {
+    const auto found = trees_.state().parameter_of.find(target);
+    return found == trees_.state().parameter_of.end() ? parameter_
+                                                      : &trees_.array_of(found->second);
+  }
+
+  // What is left unmatched.
+
+  /// Appends the leaves at or below `saved` that no selection has left out.
+  void list_leaves(int saved, std::vector<int>& leaves) const {
+    if (trees_.saved(saved).is_left_out) return;
+    if (!is_container(trees_.saved(saved).kind)) {
+      leaves.push_back(saved);
+      return;
+    }
+    for (const int child : trees_.saved_tree().children(saved)) list_leaves(child, leaves);
+  }
+
+  /// Reports the unsaved nodes as missing, but for a tensor that is filled under another name:
+  /// exports keep only one of a tied pair.
+  void list_missing() {
+    if (unsaved_.empty()) return;
+    const auto identity_of = [&](int target) {
+      const bool is_tensor = trees_.target(target).kind == NodeKind::Tensor;
+      return is_tensor ? trees_.array_of(target).identity() : "";
+    };
+    std::unordered_set<std::string> filled;
+    for (const ResultNode& result : out_.result) {
+      if (result.in_place && result.node.array != kNone) filled.insert(identity_of(result.target));
+    }
+    filled.erase("");
+    for (const int target : unsaved_) {
+      if (filled.contains(identity_of(target))) continue;
+      out_.findings.missing.push_back(dotted_name(trees_.state().nodes, target));
+      out_.findings.misses_more_than_moments |= trees_.fit(target) != Fit::Unsaved;
+    }
+  }
+
+  /// Whether the target holds what may be a weight, as opposed to a counter or a random state.
+  [[nodiscard]] bool holds_floats(int target) const {
+    if (trees_.target(target).kind == NodeKind::Tensor) {
+      return trees_.array_of(target).dtype->kind == DType::Kind::Float;
+    }
+    return std::ranges::any_of(trees_.target_tree().children(target),
+                               [&](int child) { return holds_floats(child); });
   }
 
   const Manifest* manifest_;
-  const State* target_;
-  TreeIndex saved_tree_;
-  TreeIndex target_tree_;
-  int rank_;
-  bool same_world_;
+  TreePair trees_;
   const Loader* loader_;
-  bool hands_all_;
   MatchOptions options_;
-  std::unordered_map<std::string, int> by_name_;
-  std::unordered_map<std::string, int> by_bare_name_;
-  /// The parameter whose moments are being matched, if any.
+  bool is_same_world_;
+  /// Whether the subtree being walked gives this rank the keys of all ranks, and not just its own.
+  /// Always true at another world size.
+  bool takes_all_keys_;
+  /// The parameter whose moments are being walked, if any.
   const LocalArray* parameter_ = nullptr;
+  /// The nodes of the target for which nothing was saved.
   std::vector<int> unsaved_;
   Match out_;
 };

@@ -1,90 +1,63 @@
-// Pairs the parameters of a live optimizer with those of a saved one.
-//
-// A saved optimizer is a mapping. Its "state" has an entry for each parameter that has moments, and
-// each of its "param_groups" lists the keys of its parameters. A key is a name or a position.
+// Pairs the parameters of a live optimizer with those of a saved one, so that each gets its own
+// moments back. Pure.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "manifest/manifest.h"
-#include "load/match/match.h"
+#include "load/match/saved_optimizer.h"
 
 namespace shardkeep {
 
-/// What a weight was called before a conversion renamed it. Its moments are still under that name.
+/// What a weight was called before a conversion renamed it. Its moments are still under that name,
+/// so the conversion stores it in the weight's note.
 struct FormerName {
   std::string dotted;
-  /// The end of that, which was its key in its container.
+  /// The end of `dotted` that was the weight's key in its container.
   std::string key;
 
+  /// "formerly N DOTTED", where the key begins at character N.
   [[nodiscard]] std::string to_note() const;
+  /// Nothing for a note of another kind.
   static std::optional<FormerName> in_note(std::string_view note);
 };
 
 /// A place at which the state that is being loaded has a parameter. Tied weights have several.
 struct ParameterPlace {
-  /// The dotted name of its module in the state, and its own within that module.
+  /// The dotted name of its module in the state.
   std::string module;
+  /// Its name within that module.
   std::string name;
-  /// Its node in the state, and the saved tensor that fills it. Either may be kNone.
+  /// Its node in the state, or kNone.
   int target = kNone;
+  /// The saved tensor that fills that node, or kNone.
   int saved = kNone;
 };
 
+/// A parameter of the optimizer that is being loaded.
 struct LiveParameter {
+  /// Empty if the state has the optimizer, but not this weight.
   std::vector<ParameterPlace> places;
-  /// What the optimizer itself calls it, if anything.
+  /// What the optimizer itself calls it. May be empty.
   std::string own_name;
   int group = 0;
+
+  [[nodiscard]] bool has_name() const { return !places.empty() || !own_name.empty(); }
 };
 
-/// A parameter in a saved list of groups.
-struct ListedParameter {
-  std::string key;
-  bool is_position = false;
-  std::string own_name;
-  /// Pipeline stages each have a list of their own. See list_stages().
-  int stage = 0;
-  int group = 0;
-};
-
+/// Where the saved optimizer has a parameter. Both fields are kNone if it lacks the parameter.
 struct ParameterPair {
-  /// Its position among the listed parameters, or kNone.
+  /// Its position in SavedOptimizer::listed, or kNone.
   int listed = kNone;
-  /// The saved node of its entry in "state", or kNone.
+  /// The saved node of its entry in "state". kNone if it had no moments.
   int entry = kNone;
 };
 
-/// A saved optimizer, in a tree whose keys may have been selected and renamed.
-struct SavedOptimizer {
-  const Manifest* manifest = nullptr;
-  const TreeIndex* tree = nullptr;
-  /// The nodes as they were saved.
-  const std::vector<Node>* original = nullptr;
-  int node = 0;
-  std::vector<ListedParameter> listed;
-  /// This rank, if the world has the size that it had. Otherwise kNone.
-  int rank = kNone;
-};
-
-/// For each live parameter, its partner, which has neither field if the checkpoint lacks it.
-///
-/// A parameter follows its weight: it gets the moments that were saved under the name of the tensor
-/// that fills it. Next come the optimizer's own names. A position counts only for what has no name
-/// on one side, and it throws if anything contradicts that position.
+/// For each live parameter, where the saved optimizer has it. Throws a Mismatch wherever a
+/// parameter might get another's moments: if a name is ambiguous, or a position is in doubt.
 std::vector<ParameterPair> pair_parameters(const SavedOptimizer& saved,
                                            const std::vector<LiveParameter>& live);
-
-/// The distinct forms in which ranks saved these lists of groups, as a tree to read. Its root is a
-/// list with an item for each node, which is a list of that node's forms: `rank`'s first, if it has
-/// one, and then from the lowest rank up. Keys that a load leaves out are not there, but for those
-/// that list the parameters.
-std::vector<ResultNode> list_stages(const Manifest& manifest, const TreeIndex& tree,
-                                    const std::vector<int>& nodes, int rank);
-
-/// The axes along which a stored tensor was cut between ranks.
-std::vector<int> sharded_axes(const Manifest& manifest, int array);
 
 }  // namespace shardkeep

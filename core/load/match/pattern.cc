@@ -1,3 +1,5 @@
+// Fits globs to names by hand, because a rename needs what each star stood for, and fnmatch() does
+// not tell.
 #include "load/match/pattern.h"
 
 #include <fnmatch.h>
@@ -13,15 +15,14 @@ std::string join_names(const std::string& first, const std::string& second) {
   return first + (first.empty() || second.empty() ? "" : ".") + second;
 }
 
-Pattern::Pattern(std::string_view text, bool is_glob, bool unwraps)
-    : is_glob_(is_glob), unwraps_(unwraps) {
+Pattern::Pattern(std::string_view text, Reading reading) : reading_(reading) {
   while (!text.empty()) {
-    const std::size_t close = is_glob && text.front() == '[' ? text.find(']', 2) : 0;
+    const std::size_t close = is_glob() && text.front() == '[' ? text.find(']', 2) : 0;
     const std::string_view item = text.substr(0, close == std::string_view::npos ? 1 : close + 1);
-    if (is_glob && item == "*") {
-      runs_.emplace_back();
+    if (is_glob() && item == "*") {
+      segments_.emplace_back();
     } else {
-      runs_.back().emplace_back(item);
+      segments_.back().emplace_back(item);
     }
     text.remove_prefix(item.size());
   }
@@ -29,8 +30,8 @@ Pattern::Pattern(std::string_view text, bool is_glob, bool unwraps)
 
 std::optional<Pattern> Pattern::fitting(const std::string& text,
                                         const std::vector<std::string>& names) {
-  for (const Pattern& pattern :
-       {Pattern(text, false, false), Pattern(text, false, true), Pattern(text, true, true)}) {
+  for (const Reading reading : {Reading::Literal, Reading::LiteralWithoutWrappers, Reading::Glob}) {
+    Pattern pattern(text, reading);
     if (std::ranges::any_of(names, [&](const std::string& name) { return pattern.fits(name); })) {
       return pattern;
     }
@@ -38,36 +39,37 @@ std::optional<Pattern> Pattern::fitting(const std::string& text,
   return std::nullopt;
 }
 
-bool Pattern::is_at(const Run& run, const std::string& name, std::size_t position) const {
-  if (position + run.size() > name.size()) return false;
-  return std::ranges::all_of(run, [&](const std::string& item) {
+bool Pattern::is_at(const Segment& segment, const std::string& name, std::size_t position) const {
+  if (position + segment.size() > name.size()) return false;
+  return std::ranges::all_of(segment, [&](const std::string& item) {
     const std::string letter(1, name[position++]);
     if (item.size() > 1) return ::fnmatch(item.c_str(), letter.c_str(), 0) == 0;
-    return item == letter || (is_glob_ && item == "?");
+    return item == letter || (is_glob() && item == "?");
   });
 }
 
 std::optional<Pattern::Split> Pattern::split(const std::string& name) const {
   const std::optional<Split> found = split_as_written(name);
-  return found || !unwraps_ ? found : split_as_written(without_wrappers(name));
+  return found || reading_ == Reading::Literal ? found : split_as_written(without_wrappers(name));
 }
 
 std::optional<Pattern::Split> Pattern::split_as_written(const std::string& name) const {
-  if (runs_.size() == 1 && runs_.front().empty()) return Split{{}, name};  // the root
+  if (segments_.size() == 1 && segments_.front().empty()) return Split{.rest = name};  // the root
   Split found;
   std::size_t done = 0;
-  for (const Run& run : runs_) {
+  for (const Segment& segment : segments_) {
     const auto is_place = [&](std::size_t start) {
-      const std::size_t end = start + run.size();
-      return is_at(run, name, start) &&
-             (&run != &runs_.back() || end == name.size() || name[end] == '.');
+      const std::size_t end = start + segment.size();
+      return is_at(segment, name, start) &&
+             (&segment != &segments_.back() || end == name.size() || name[end] == '.');
     };
-    const bool follows_star = &run != &runs_.front();
+    // Each segment takes its earliest place, and the last must end where a word of the name does.
+    const bool follows_star = &segment != &segments_.front();
     std::size_t start = done;
     while (follows_star && start < name.size() && !is_place(start)) ++start;
     if (!is_place(start)) return std::nullopt;
     if (follows_star) found.starred.push_back(name.substr(done, start - done));
-    done = start + run.size();
+    done = start + segment.size();
   }
   found.rest = name.substr(std::min(done + 1, name.size()));
   return found;
@@ -80,12 +82,12 @@ std::optional<std::string> Pattern::rewrite(const std::string& name,
   std::string start;
   std::size_t stars = 0;
   for (const char letter : replacement) {
-    if (letter != '*' || !is_glob_) {
+    if (letter != '*' || !is_glob()) {
       start += letter;
     } else if (stars < found->starred.size()) {
       start += found->starred[stars++];
     } else {
-      fail("the new name ", in_quotes(replacement),
+      fail(ErrorCode::Usage, "the new name ", in_quotes(replacement),
            " has more stars than the glob that it replaces");
     }
   }
@@ -94,7 +96,7 @@ std::optional<std::string> Pattern::rewrite(const std::string& name,
 
 std::size_t Pattern::specificity() const {
   std::size_t characters = 0;
-  for (const Run& run : runs_) characters += run.size();
+  for (const Segment& segment : segments_) characters += segment.size();
   return characters;
 }
 

@@ -1,6 +1,7 @@
-// The names and globs with which a load chooses, leaves out and renames keys.
+// The names and globs with which a load chooses, leaves out and renames keys. Pure.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -8,8 +9,9 @@
 
 namespace shardkeep {
 
-/// A pattern fits a dotted name if it fits all of it, or its beginning up to a dot. In a glob, `*`
-/// is any text, as little as will do, `?` is any one character, and `[...]` is one of several.
+/// A dotted name or a glob. It fits a name if it fits all of it, or its beginning up to a dot. In a
+/// glob, `*` is any text, as little as will do, `?` is any one character, and `[...]` is one of
+/// several.
 class Pattern {
  public:
   /// The first reading of `text` that fits any of these names: as it is written, then also on names
@@ -21,28 +23,35 @@ class Pattern {
 
   /// `name`, with `replacement` in place of what the pattern fits. Each `*` in the replacement
   /// becomes what the next `*` of a glob stood for. Nothing if the pattern does not fit.
+  /// Throws if the replacement has more stars than the glob.
   [[nodiscard]] std::optional<std::string> rewrite(const std::string& name,
                                                    const std::string& replacement) const;
 
-  /// How many characters it spells out. Of two renames, the one with more is the more specific.
+  /// How many characters the pattern spells out. Of two renames, the one with more applies.
   [[nodiscard]] std::size_t specificity() const;
 
  private:
-  /// The parts between stars. Each item stands for one character: it is that, "?" or "[...]".
-  using Run = std::vector<std::string>;
+  /// How the text of a pattern is read. A glob also looks through wrappers.
+  enum class Reading : std::uint8_t { Literal, LiteralWithoutWrappers, Glob };
+  /// A part between stars. Each item stands for one character: it is that, "?" or "[...]".
+  using Segment = std::vector<std::string>;
+  /// A name that fits, taken apart.
   struct Split {
-    std::vector<std::string> starred;
-    std::string rest;  // after the dot
+    std::vector<std::string> starred = {};  // what each star stood for
+    std::string rest = {};                  // what follows the pattern and a dot
   };
 
-  Pattern(std::string_view text, bool is_glob, bool unwraps);
-  [[nodiscard]] bool is_at(const Run& run, const std::string& name, std::size_t position) const;
+  Pattern(std::string_view text, Reading reading);
+  [[nodiscard]] bool is_glob() const { return reading_ == Reading::Glob; }
+  /// Whether `name` has the characters of `segment` from `position` on.
+  [[nodiscard]] bool is_at(const Segment& segment, const std::string& name,
+                           std::size_t position) const;
+  /// Tries `name` as it is written, and then without its wrappers if the reading allows that.
   [[nodiscard]] std::optional<Split> split(const std::string& name) const;
   [[nodiscard]] std::optional<Split> split_as_written(const std::string& name) const;
 
-  std::vector<Run> runs_{1};
-  bool is_glob_;
-  bool unwraps_;
+  std::vector<Segment> segments_{1};
+  Reading reading_;
 };
 
 /// Joins two dotted names, either of which may be empty.

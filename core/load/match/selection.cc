@@ -1,3 +1,5 @@
+// A selection gives each entry of the saved tree its new dotted name, and builds the tree anew from
+// those names.
 #include "load/match/selection.h"
 
 #include <algorithm>
@@ -13,6 +15,7 @@
 namespace shardkeep {
 namespace {
 
+/// The nodes that entry_names() names.
 std::vector<int> find_entries(const std::vector<Node>& nodes, const TreeIndex& tree) {
   std::vector<int> entries;
   std::vector<bool> is_entered(nodes.size());
@@ -26,11 +29,11 @@ std::vector<int> find_entries(const std::vector<Node>& nodes, const TreeIndex& t
 
 /// Names and globs, each with what it is to become. A function may give a rule for each of many
 /// thousand entries, so those that apply as they are written are looked up, and not tried in turn.
-class Rules {
+class NameRules {
  public:
-  /// `names` are those of all entries.
-  Rules(const std::vector<std::pair<std::string, std::string>>& rules,
-        const std::vector<std::string>& names)
+  /// `names` are those of all entries. They decide how each rule is read: see Pattern::fitting().
+  NameRules(const std::vector<std::pair<std::string, std::string>>& rules,
+            const std::vector<std::string>& names)
       : literals_(rules.begin(), rules.end()) {
     std::set<std::string_view> used;
     for (const std::string& name : names) {
@@ -65,10 +68,12 @@ class Rules {
     return result;
   }
 
-  void require_all_used(const char* option, const std::vector<Node>& nodes) const {
+  /// Throws if a rule fits no entry, which is most likely a typing mistake.
+  void require_all_used(const char* verb, const std::vector<Node>& nodes) const {
     if (unused_.empty()) return;
-    fail("cannot ", option, " ", in_quotes(unused_.front()),
-         ", which the checkpoint lacks; its top-level keys are ", top_level_keys(nodes));
+    fail({.code = ErrorCode::Mismatch, .key = unused_.front()}, "cannot ", verb, " ",
+         in_quotes(unused_.front()), ", which the checkpoint lacks; its top-level keys are ",
+         top_level_keys(nodes));
   }
 
  private:
@@ -86,8 +91,8 @@ class Rules {
   std::vector<std::string> unused_;
 };
 
-/// Rules of which it matters only whether they apply.
-Rules rules_of(const std::vector<std::string>& texts, const std::vector<std::string>& names) {
+/// Rules that rename nothing, for a caller who asks only whether one applies.
+NameRules filter_of(const std::vector<std::string>& texts, const std::vector<std::string>& names) {
   std::vector<std::pair<std::string, std::string>> rules;
   rules.reserve(texts.size());
   for (const std::string& text : texts) rules.emplace_back(text, "");
@@ -99,6 +104,7 @@ Rules rules_of(const std::vector<std::string>& texts, const std::vector<std::str
 std::vector<Node> path_for(const std::vector<Node>& nodes, int entry, const std::string& name) {
   std::vector<Node> path;
   for (const int step : path_to(nodes, entry)) path.push_back(nodes[step]);
+  // The first `head` keys stay, and so do those from `tail` on. `rest` is what they do not cover.
   std::string rest = "." + name;
   std::size_t tail = path.size();
   while (tail > 0 && rest.ends_with("." + path[tail - 1].key.text)) {
@@ -121,13 +127,14 @@ std::vector<Node> path_for(const std::vector<Node>& nodes, int entry, const std:
   return renamed;
 }
 
+/// Builds a copy of a tree, entry by entry, each under a name of the caller's choice.
 class Rebuilder {
  public:
   Rebuilder(const std::vector<Node>& nodes, const TreeIndex& tree) : nodes_(&nodes), tree_(&tree) {
     out_.add(nodes.front());
   }
 
-  /// Returns whether the name was free.
+  /// Adds an entry and all below it. Returns false, without the entry, if the name is taken.
   bool add(int entry, const std::string& name, bool is_left_out) {
     std::vector<Node> path = path_for(*nodes_, entry, name);
     for (Node& node : path) node.is_left_out = is_left_out;
@@ -165,12 +172,15 @@ std::vector<std::string> entry_names(const std::vector<Node>& nodes) {
 std::vector<Node> apply_selection(std::vector<Node> nodes, const Selection& selection) {
   const TreeIndex tree(nodes);
   const std::vector<int> entries = find_entries(nodes, tree);
-  if (entries.front() == 0) fail("the checkpoint has no keys to select or rename");
+  if (entries.front() == 0) {
+    fail(ErrorCode::Mismatch, "the checkpoint has no keys to select or rename");
+  }
   for (int node = 0; node < std::ssize(nodes); ++node) nodes[node].origin = node;
   const std::vector<std::string> names = entry_names(nodes);
-  const Rules chosen = rules_of(selection.names.value_or(std::vector{std::string()}), names);
-  const Rules excluded = rules_of(selection.excluded, names);
-  const Rules renames(selection.renames, names);
+  // The empty name is the root's, and so fits all.
+  const NameRules chosen = filter_of(selection.names.value_or(std::vector{std::string()}), names);
+  const NameRules excluded = filter_of(selection.excluded, names);
+  const NameRules renames(selection.renames, names);
 
   Rebuilder rebuilt(nodes, tree);
   std::vector<std::pair<int, std::string>> left_out;
@@ -179,12 +189,13 @@ std::vector<Node> apply_selection(std::vector<Node> nodes, const Selection& sele
     const std::string name = renames.apply(saved).value_or(saved);
     if (!chosen.apply(saved) || excluded.apply(saved)) {
       left_out.emplace_back(entries[i], name);
-    } else if (!rebuilt.add(entries[i], name, false)) {
-      fail(in_quotes(saved), " would become ", in_quotes(name), ", which another entry takes",
-           advice(Advice::RenameOrExclude));
+    } else if (!rebuilt.add(entries[i], name, /*is_left_out=*/false)) {
+      fail({.code = ErrorCode::Usage, .key = saved}, in_quotes(saved), " would become ",
+           in_quotes(name), ", which another entry takes", advice(Advice::RenameOrExclude));
     }
   }
-  for (const auto& [entry, name] : left_out) rebuilt.add(entry, name, true);
+  // What is left out comes last, so that it never takes the name of an entry that is chosen.
+  for (const auto& [entry, name] : left_out) rebuilt.add(entry, name, /*is_left_out=*/true);
   chosen.require_all_used("select", nodes);
   renames.require_all_used("rename", nodes);
   return rebuilt.finish();

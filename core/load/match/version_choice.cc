@@ -1,3 +1,4 @@
+// Chooses among the versions of replicas that differed, and words the messages about them.
 #include "load/match/version_choice.h"
 
 #include <algorithm>
@@ -5,6 +6,7 @@
 
 #include "base/advice.h"
 #include "base/error.h"
+#include "base/limits.h"
 
 namespace shardkeep {
 
@@ -79,6 +81,7 @@ bool are_boxes_held(const Manifest& manifest, int array, int rank, std::vector<B
   for (int piece = 0; piece < layout.pieces.size(); ++piece) {
     if (is_held(piece)) elements += layout.pieces.elements(piece);
   }
+  // Boxes that touch only held pieces cover them all if they have as many elements.
   std::ranges::sort(boxes);
   boxes.erase(std::ranges::unique(boxes).begin(), boxes.end());
   for (const Box& box : boxes) {

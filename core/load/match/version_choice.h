@@ -1,4 +1,4 @@
-// Which version a load takes of state that differed between the ranks that saved it.
+// Which version a load takes of state that differed between the ranks that saved it. Pure.
 #pragma once
 
 #include <optional>
@@ -20,19 +20,22 @@ class Versions {
   Versions(const Manifest& manifest, const TreeIndex& tree, int node)
       : manifest_(&manifest), tree_(&tree), node_(node) {}
 
-  /// The one that `rank` saved. kNone if it saved none, or several because its devices differed.
+  /// The version that `rank` saved. kNone if it saved none, or several because its devices
+  /// differed.
   [[nodiscard]] int saved_by(int rank) const;
 
   /// Whether a version is above limits::kSmallBytes, so that no load takes another rank's unasked.
   [[nodiscard]] bool are_large() const;
 
-  /// The one for a rank that has none of its own. kNone if the caller has to choose, and has not.
+  /// The version for a rank that has none of its own: the chosen rank's, or else the lowest rank's
+  /// if they are small. kNone if they are large, and `choice` names none of them.
   [[nodiscard]] int substitute(const FromRank& choice) const;
 
-  /// The error for a substitute() that is kNone.
+  /// The message for a substitute() that is kNone.
   [[nodiscard]] std::string explain_choice(const FromRank& choice) const;
 
  private:
+  /// The stored bytes of a subtree, counting only the largest of any versions in it.
   [[nodiscard]] std::int64_t bytes_below(int node) const;
 
   const Manifest* manifest_;
@@ -43,10 +46,11 @@ class Versions {
 /// For messages: "2 versions (ranks 0, 1 | rank 2)".
 std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions);
 
-/// For a load that takes the lowest rank's version of these keys unasked.
+/// The warning for a load that takes the lowest rank's version of these keys unasked.
 std::string lowest_rank_warning(const Manifest& manifest, const std::vector<std::string>& keys);
 
-/// Whether `boxes` are just the parts of a stored tensor that `rank` held.
+/// Whether `boxes` cover exactly the parts of a stored tensor that `rank` held. They may repeat,
+/// but must not otherwise overlap.
 bool are_boxes_held(const Manifest& manifest, int array, int rank, std::vector<Box> boxes);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Strips the words of wrappers from names, and pairs the names that differ only in those.
 #include "load/match/wrappers.h"
 
 #include <algorithm>
@@ -13,9 +14,10 @@ constexpr std::string_view kDdpWord = "module";
 constexpr std::array<std::string_view, 4> kWrapperWords{
     kDdpWord, "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"};
 
+/// A dotted name without the words of wrappers.
 struct BareName {
   std::string text;
-  /// How often it had DDP's word.
+  /// How often the name had DDP's word.
   int depth = 0;
 };
 
@@ -39,7 +41,8 @@ struct Namesakes {
   std::vector<std::pair<int, int>> wanted;
   std::vector<std::pair<int, int>> saved;
 
-  /// Whether each wanted name has one partner, and all lie the same number of wrappers from theirs.
+  /// Sorts both sides by depth, and returns whether that pairs them: each wanted name has one
+  /// partner, and all lie the same number of wrappers from theirs.
   bool pair_up_by_depth() {
     std::ranges::sort(wanted);
     std::ranges::sort(saved);
@@ -60,7 +63,7 @@ std::vector<std::string> unwrap_model(const std::vector<std::string>& names) {
   const std::string ddp = std::string(kDdpWord) + ".";
   std::vector<std::string> bare;
   bare.reserve(names.size());
-  for (const std::string& name : names) bare.push_back(unwrap(name, true).text);
+  for (const std::string& name : names) bare.push_back(unwrap(name, /*keeps_ddp_word=*/true).text);
   if (std::ranges::all_of(bare, [&](const std::string& name) { return name.starts_with(ddp); })) {
     for (std::string& name : bare) name.erase(0, ddp.size());
   }
@@ -78,6 +81,7 @@ std::vector<int> pair_names(const std::vector<std::string_view>& wanted,
   }
   if (std::ranges::count(partners, kNone) == 0) return partners;
 
+  // Some name has no equal, so wrappers may have changed. All are paired again, without them.
   std::unordered_map<std::string, Namesakes> by_bare_name;
   for (int i = 0; i < std::ssize(wanted); ++i) {
     BareName bare = unwrap(wanted[i]);
@@ -102,10 +106,9 @@ std::vector<int> pair_names(const std::vector<std::string_view>& wanted,
       has_ddp_changed |= depth != namesakes.saved[i].first;
     }
   }
-  // Then even equal names may belong to different layers.
-  for (const int position : has_ddp_changed ? doubtful : std::vector<int>{}) {
-    partners[position] = kNone;
-  }
+  if (!has_ddp_changed) return partners;
+  // DDP has come or gone, so even equal names may belong to different layers.
+  for (const int position : doubtful) partners[position] = kNone;
   return partners;
 }
 

@@ -1,5 +1,5 @@
 // Wrappers are modules that hold a model, or a part of it, and add a word to its names:
-// torch.compile, DDP, FSDP1 and activation checkpointing. Matching looks through them.
+// torch.compile, DDP, FSDP1 and activation checkpointing. Matching looks through them. Pure.
 #pragma once
 
 #include <string>

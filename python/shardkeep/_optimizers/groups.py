@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardkeep._errors import CheckpointError
-from shardkeep._optimizers.live import LiveOptimizer, options_of
+from shardkeep import _core
+from shardkeep._errors import MismatchError
+from shardkeep._tree.live_optimizer import LiveOptimizer, options_of
+from shardkeep._tree.tree import NONE
 
 # Options that set torch's optimizers apart from each other.
 _TELLING_OPTIONS = {
@@ -19,12 +21,9 @@ _TELLING_OPTIONS = {
 }
 
 
-class Listed(NamedTuple):
-    """A parameter in a saved group. The core's ListedParameter."""
+class _Source(NamedTuple):
+    """A saved group: which stage's list it is in, and where."""
 
-    key: str
-    is_position: bool
-    own_name: str
     stage: int
     group: int
 
@@ -34,76 +33,94 @@ class SavedGroups:
 
     Attributes:
         stages: The distinct lists. This rank's comes first, if it saved one.
-        listed: The parameters of all of them.
+        listed: The parameters of all those lists.
     """
 
     def __init__(self, stages: list[Any]) -> None:
         self.stages = stages
-        self.listed: list[Listed] = []
+        self.listed: list[_core.Checkpoint.ListedParameter] = []
         for stage, groups in enumerate(stages):
             if not isinstance(groups, list) or not all(map(_is_group, groups)):
-                raise CheckpointError("what was saved as its param_groups is no list of groups")
-            once: dict[str, Listed] = {}  # torch lets a group list a parameter twice
+                raise MismatchError("what was saved as its param_groups is no list of groups")
+            seen = set()  # torch lets a group list a parameter twice
             for number, group in enumerate(groups):
                 names = group.get("param_names") or [""] * len(group["params"])
                 for key, name in zip(group["params"], names, strict=True):
-                    listed = Listed(str(key), not isinstance(key, str), str(name), stage, number)
-                    once.setdefault(listed.key, listed)
-            self.listed += once.values()
+                    listed = _core.Checkpoint.ListedParameter(
+                        key=str(key),
+                        is_position=not isinstance(key, str),
+                        own_name=str(name),
+                        stage=stage,
+                        group=number,
+                    )
+                    if listed.key not in seen:
+                        seen.add(listed.key)
+                        self.listed.append(listed)
 
-    def options(self, source: tuple[int, int]) -> dict[str, Any]:
-        stage, group = source
-        return options_of(self.stages[stage][group])
+    def options(self, source: _Source) -> dict[str, Any]:
+        return options_of(self.stages[source.stage][source.group])
 
     def differ_for_one_parameter(self) -> bool:
         """Whether ranks that had the same parameter gave it different options."""
-        first: dict[str, tuple[int, int]] = {}
-        pairs = {(first.setdefault(one.key, one[3:]), one[3:]) for one in self.listed}
+        first: dict[str, _Source] = {}
+        sources = ((one.key, _Source(one.stage, one.group)) for one in self.listed)
+        pairs = {(first.setdefault(key, source), source) for key, source in sources}
         return any(_differing(self.options(a), self.options(b)) for a, b in pairs if a != b)
 
 
 class MatchedGroups:
     """The saved options for each group of a live optimizer.
 
-    `partners` has, for each live parameter, where it was listed, or None.
+    `positions` has, for each live parameter, its position in `saved.listed`, or NONE.
     """
 
-    def __init__(
-        self, live: LiveOptimizer, saved: SavedGroups, partners: list[Listed | None]
-    ) -> None:
+    def __init__(self, live: LiveOptimizer, saved: SavedGroups, positions: list[int]) -> None:
         self._live_groups = live.state_dict["param_groups"]
         self._saved = saved
-        # For each live group: the saved groups of its parameters, each with one of those.
-        self._sources: list[dict[tuple[int, int], str]] = [{} for _ in self._live_groups]
-        for parameter, listed in zip(live.parameters, partners, strict=True):
-            if listed is not None:
-                self._sources[parameter.group].setdefault(listed[3:], listed.key)
+        # For each live group: the saved groups of its parameters, each with the key of one.
+        self._sources: list[dict[_Source, str]] = [{} for _ in self._live_groups]
+        for parameter, position in zip(live.parameters, positions, strict=True):
+            if position != NONE:
+                listed = saved.listed[position]
+                source = _Source(listed.stage, listed.group)
+                self._sources[parameter.group].setdefault(source, listed.key)
+        # An empty group has no parameter to follow, and so goes by its position.
         for number, group in enumerate(self._live_groups):
             if not group["params"] and len(saved.stages[0]) == len(self._live_groups):
-                self._sources[number][0, number] = ""
+                self._sources[number][_Source(stage=0, group=number)] = ""
 
-    def require_agreement(self, name: str) -> None:
-        """Raises if one group has parameters that were saved with different options."""
+    def require_agreement(self, prefix: str) -> None:
+        """Raises if one group has parameters that were saved with different options.
+
+        `prefix` is the optimizer's dotted name and a dot, for the message.
+        """
         for sources in filter(None, self._sources):
             (first, one), *others = sources.items()
             for source, other in others:
                 if fields := _differing(self._saved.options(first), self._saved.options(source)):
-                    raise CheckpointError(
+                    raise MismatchError(
                         f"'{one}' and '{other}' are in one group here, but were saved with a "
                         f"different {fields[0]}; give them groups of their own, or keep this "
-                        f'optimizer\'s options with exclude="{name}param_groups"'
+                        f'optimizer\'s options with exclude="{prefix}param_groups"'
                     )
 
     @property
     def have_kept_their_order(self) -> bool:
-        """Whether each has the learning rates that were at its position. A scheduler's state
-        comes from the first stage: that is this rank's, or else the lowest rank's."""
+        """Whether each live group has the learning rates that were saved at its position.
 
-        def rates(source: tuple[int, int]) -> dict[str, Any]:
+        Positions are those of the first stage, since a scheduler's state comes from the same rank:
+        this one, or else the lowest.
+        """
+
+        def rates(source: _Source) -> dict[str, Any]:
             return {k: v for k, v in self._saved.options(source).items() if k.endswith("lr")}
 
         return len(self._saved.stages[0]) == len(self._live_groups) and all(
-            any(at[1] == number and not _differing(rates(at), rates((0, number))) for at in sources)
+            any(
+                one.group == number
+                and not _differing(rates(one), rates(_Source(stage=0, group=number)))
+                for one in sources
+            )
             for number, sources in enumerate(self._sources)
             if sources
         )
@@ -116,7 +133,7 @@ class MatchedGroups:
                     _TELLING_OPTIONS & {*one} for one in (group, self._saved.options(source))
                 )
                 if ours - theirs and theirs - ours:
-                    raise CheckpointError(
+                    raise MismatchError(
                         f"it was saved with the option '{min(theirs - ours)}', but has "
                         f"'{min(ours - theirs)}' here; use the kind of optimizer that was saved, "
                         "or leave it out"
@@ -135,6 +152,7 @@ def _is_group(group: Any) -> bool:
 
 
 def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The options that two groups do not have in common, with equal values."""
     absent = object()
     return [
         field

@@ -8,7 +8,7 @@ A save notes each layout in the manifest, as one of these:
   list has the axis of the moment that is cut there, or R, and the second that of the parameter.
 - "sharded": it is sharded in a way that only the optimizer can make again.
 
-It has no note if nothing was sharded, and it is not shaped like its parameter.
+A tensor has no note if nothing was sharded, and it is not shaped like its parameter.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ from shardkeep import _core
 from shardkeep._adapters.base import Array, Dims
 from shardkeep._adapters.torch.arrays import adapt, is_subclass
 from shardkeep._adapters.torch.layouts import is_dtensor, is_sharded_tensor
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import MismatchError
 
 LIKE = "like its parameter"
 PLAIN = _core.PLAIN_NOTE
@@ -32,6 +32,8 @@ _Cuts = list[int | None]
 
 
 class SavedMoment(NamedTuple):
+    """A tensor of an optimizer's state that is being saved, and the parameter it belongs to."""
+
     tensor: Any
     parameter: Any
     # Its keys within its parameter's entry, such as ("factors", 0).
@@ -42,9 +44,11 @@ class Moment(NamedTuple):
     """The place of a tensor that a load has to make for an optimizer."""
 
     optimizer: Any
-    # None if the optimizer does not show it.
+    # Its parameter. None if the optimizer does not show it, or if it has no shape yet.
     parameter: Any
+    # Its key in its container, such as "exp_avg".
     key: Any
+    # How it was laid out, as the top of this module describes.
     note: str
 
 
@@ -60,6 +64,7 @@ def notes_for(moments: dict[int, SavedMoment]) -> dict[int, str]:
 
 
 def _note_for(moment: SavedMoment, follows_shape: bool) -> str:
+    """One tensor's note. With `follows_shape`, each parameter has a factor at this path."""
     if not isinstance(moment.tensor, torch.Tensor):
         return ""
     tensor, parameter, _ = moment
@@ -78,7 +83,8 @@ def _note_for(moment: SavedMoment, follows_shape: bool) -> str:
 
 
 def note_from_chunks(cut_axes: list[int], of_parameter: list[int], *, has_its_shape: bool) -> str:
-    """For a checkpoint without notes: what the stored chunks of a moment and its parameter show."""
+    """Infers a note that a checkpoint lacks, from the axes on which the stored moment and its
+    parameter were cut."""
     if not of_parameter:
         return ""
     if has_its_shape:
@@ -88,13 +94,16 @@ def note_from_chunks(cut_axes: list[int], of_parameter: list[int], *, has_its_sh
 
 
 def allocate(dtype: str, shape: Dims, moment: Moment | None) -> tuple[Any, Array] | None:
-    """A tensor that is no subclass. None if this version of torch lacks the dtype."""
+    """A new torch tensor to load into, and its array. None if this torch lacks the dtype.
+
+    A moment is laid out as its note says. Without `moment`, the tensor is whole and on the host.
+    """
     torch_dtype = getattr(torch, dtype, None)
     if not isinstance(torch_dtype, torch.dtype):
         return None
     tensor = None
     if moment is not None and moment.note == SHARDED:
-        raise CheckpointError(
+        raise MismatchError(
             "it was sharded in a way that only the optimizer can make; let that take a step before "
             "the load"
         )
@@ -112,7 +121,7 @@ def allocate(dtype: str, shape: Dims, moment: Moment | None) -> tuple[Any, Array
 
 
 def allocate_quantized(shape: Dims, moment: Moment) -> tuple[Any, Array] | None:
-    """The subclass that one of torchao's optimizers would keep there, if any."""
+    """The quantized tensor that a torchao optimizer would keep there, and its array, or None."""
     if not is_torchao(moment) or list(moment.parameter.shape) != list(shape):
         return None
     with torch.no_grad():
@@ -122,16 +131,20 @@ def allocate_quantized(shape: Dims, moment: Moment) -> tuple[Any, Array] | None:
 
 
 def is_torchao(moment: Moment) -> bool:
+    """Whether a moment belongs to one of torchao's optimizers, which can make it themselves."""
     return hasattr(moment.optimizer, "_new_buffer") and has_shape(moment.parameter)
 
 
 def has_shape(parameter: Any) -> bool:
-    """A lazy module's parameter has none until it is loaded."""
+    """Whether a parameter is known and has a shape. A lazy module's has none until it is loaded."""
     return parameter is not None and not torch.nn.parameter.is_lazy(parameter)
 
 
 def _placed_beside(parameter: Any, dtype: torch.dtype, shape: Dims, note: str) -> Any:
-    """None for a plain tensor on the host, which torch then moves to the parameter's device."""
+    """A new moment that is sharded along with its parameter, or on its device.
+
+    None if a plain tensor on the host will do, which torch then moves to the parameter's device.
+    """
     if note.startswith(SHARDED) and is_dtensor(parameter):
         from torch.distributed._tensor import zeros
 
@@ -149,7 +162,7 @@ def _placed_beside(parameter: Any, dtype: torch.dtype, shape: Dims, note: str) -
 
 
 def _placements_for(note: str, parameter: Any) -> list[Any]:
-    """The saved ones, or on another layout those that cut the moment along with its parameter."""
+    """A moment's saved placements, or on another layout those that cut it with its parameter."""
     from torch.distributed._tensor import Replicate, Shard
 
     _, moment_text, _, parameter_text = note.split()
@@ -168,7 +181,7 @@ def _is_sharded(tensor: Any) -> bool:
 
 
 def _is_factor(shape: Dims, whole: Dims) -> bool:
-    """Whether it is the parameter's shape, with a 1 in place of any axes, as Adafactor has them."""
+    """Whether `shape` is `whole` with a 1 in place of any axes, as Adafactor's factors are."""
     return shape == whole or (
         len(shape) == len(whole)
         and all(size in (1, full) for size, full in zip(shape, whole, strict=True))

@@ -26,6 +26,12 @@ class Place(NamedTuple):
 
 
 class ParameterNames:
+    """Finds where a state has a parameter. The tree's modules are listed once, at construction.
+
+    Attributes:
+        by_name: The parameters of all modules, by their names within their module.
+    """
+
     @collector_paused()
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -43,7 +49,7 @@ class ParameterNames:
                 self.by_name[name].append(tensor)
 
     def places_of(self, parameter: Any) -> list[Place]:
-        """In the order of the state. Empty if the state does not have the parameter."""
+        """A parameter's places, in the order of the state. Empty if the state lacks it."""
         if parameter is None:
             return []
         return self._in_modules.get(id(parameter)) or [
@@ -53,7 +59,8 @@ class ParameterNames:
 
     @functools.cached_property
     def _by_memory(self) -> dict[Hashable, list[int]]:
-        """For a parameter that is there by itself, or in a state dict that the caller has taken."""
+        """The tree's tensors by their memory. That finds a parameter which is in the state by
+        itself, or in a state dict that the caller has taken."""
         nodes = defaultdict(list)
         for number, node in enumerate(self._tree.nodes):
             is_named = (
@@ -74,8 +81,8 @@ class ParameterNames:
 def names_outside_the_state(parameters: list[Any], saved_names: Collection[str]) -> dict[int, str]:
     """For an optimizer that is loaded without its model: the names of its parameters, by their ids.
 
-    They come from the module of this program that has all those parameters, and the most of them
-    under saved names. Empty if there is none, or if two such modules disagree.
+    The names come from the module of this program that has all those parameters, and the most of
+    them under saved names. The result is empty if there is none, or if two such modules disagree.
     """
     wanted, kind = set(map(id, parameters)), sys.modules["torch"].nn.Module
     best: list[dict[int, str]] = []

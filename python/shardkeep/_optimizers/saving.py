@@ -1,19 +1,20 @@
 """Puts each optimizer's state in the tree of a save, under the names of its parameters."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._errors import naming
-from shardkeep._optimizers.live import LiveOptimizer
 from shardkeep._optimizers.names import ParameterNames, Place
 from shardkeep._runtime.garbage_collection import collector_paused
+from shardkeep._tree.live_optimizer import LiveOptimizer
 from shardkeep._tree.tree import Tree
 
 
 def add_optimizers(session: _core.Session, tree: Tree) -> None:
-    """Collective, also on a rank that has no optimizer.
+    """Fills in the tree's optimizers, and their notes. Collective, also on a rank that has none.
 
     A parameter's name is within its module, as in torch's get_state_dict. But if an optimizer has
     parameters of several modules, on any ranks, their names start at the root of the state.
@@ -33,14 +34,15 @@ def add_optimizers(session: _core.Session, tree: Tree) -> None:
         modules = modules_of[tree.name(number)]
         if modules:
             tree.notes[number] = _core.OPTIMIZER_NOTE + (modules[0] if len(modules) == 1 else "")
-        with naming(lambda: tree.name(number)):  # noqa: B023
+        with naming(functools.partial(tree.name, number)):
             keys = _choose_keys(live, places[number], are_full=len(modules) > 1)
         _add(tree, number, live, keys)
 
 
 @collector_paused()
 def _choose_places(live: LiveOptimizer, names: ParameterNames) -> list[Place | None]:
-    """One for each parameter that has any, in the module that has the most of them."""
+    """The place that names each parameter, or None. A tied one is named in the module that has the
+    most of this optimizer's parameters."""
     if live.has_own_keys:
         return [None] * len(live.parameters)
     found = [names.places_of(parameter.tensor) for parameter in live.parameters]
@@ -51,7 +53,10 @@ def _choose_places(live: LiveOptimizer, names: ParameterNames) -> list[Place | N
 def _choose_keys(
     live: LiveOptimizer, places: list[Place | None], *, are_full: bool
 ) -> dict[Any, Any]:
-    """From each parameter's key in the optimizer's own state dict to its key in the checkpoint."""
+    """From each parameter's key in the optimizer's own state dict to its key in the checkpoint.
+
+    With `are_full`, names start at the root of the state.
+    """
     keys = {}
     for parameter, place in zip(live.parameters, places, strict=True):
         if place is None:
@@ -59,8 +64,8 @@ def _choose_keys(
         else:
             has_prefix = are_full and place.module
             keys[parameter.key] = f"{place.module}.{place.name}" if has_prefix else place.name
-    # What has no name to itself gets a number, rather than another's moments. That must not print
-    # like any name, as those in a ParameterList do.
+    # A parameter without a unique name gets a number, rather than another's moments. The number
+    # must not print like any name, and those in a ParameterList are digits.
     others = [key for key in live.state_dict["state"] if key not in keys]
     uses = Counter(key for key in [*keys.values(), *map(str, others)] if isinstance(key, str))
     for own, key in keys.items():
@@ -72,6 +77,7 @@ def _choose_keys(
 
 @collector_paused()
 def _add(tree: Tree, number: int, live: LiveOptimizer, keys: dict[Any, Any]) -> None:
+    """Fills in one optimizer under these keys, and notes how each of its moments is laid out."""
     from shardkeep._optimizers import moments
 
     state = {keys.get(key, key): entry for key, entry in live.state_dict["state"].items()}

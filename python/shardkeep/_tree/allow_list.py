@@ -46,20 +46,23 @@ _BUILTIN_ALIASES = {"long": "int", "unicode": "str", "xrange": "range"}
 
 
 def canonical_name(module: str, name: str) -> str:
+    """The one dotted name for all the ways in which pickles name a class or a function."""
     module = _MODULE_ALIASES.get(module, module)
     return f"{module}.{_BUILTIN_ALIASES.get(name, name) if module == 'builtins' else name}"
 
 
 def _empty_array(kind: Any, *_: Any) -> Any:
+    """The blank array whose state a pickle then sets."""
     return np.ndarray.__new__(kind if isinstance(kind, type) else np.ndarray, 0, np.int8)
 
 
 def _numpy_scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    """A scalar from its bytes. np.frombuffer refuses a dtype that holds objects."""
     return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
 
 
 def _new_object(kind: type, base: Any, state: Any) -> Any:
-    """How protocol 1 makes an object. No constructor of `kind` runs."""
+    """Makes an object as pickle protocol 1 does. No constructor of `kind` runs."""
     if base is object:
         return object.__new__(kind)
     if base not in (dict, float, int, list, set, str, tuple):
@@ -70,8 +73,8 @@ def _new_object(kind: type, base: Any, state: Any) -> Any:
     return made
 
 
-# These take the place of callables that can do more than their pickles need. np.ndarray, for one,
-# would make object references out of any bytes.
+# Each stand-in takes the place of a callable that can do more than its pickles need. np.ndarray,
+# for one, would make object references out of any bytes.
 _STAND_INS: dict[str, Any] = {
     "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
     "copyreg._reconstructor": _new_object,
@@ -79,6 +82,7 @@ _STAND_INS: dict[str, Any] = {
     "numpy._core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray.scalar": _numpy_scalar,
 }
+# What takes the place of torch's callables where torch is not installed.
 _WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch.torch_version.TorchVersion": str,
@@ -92,6 +96,7 @@ _WITHOUT_TORCH: dict[str, Callable[..., Any]] = {
 
 
 def is_listed(qualified: str) -> bool:
+    """Whether a pickle may use this canonical name without allow=."""
     module, _, name = qualified.rpartition(".")
     is_dtype = module in ("torch", "ml_dtypes", "numpy") and _core.dtype_size(name) > 0
     is_storage = module == "torch" and name.endswith("Storage")
@@ -99,13 +104,14 @@ def is_listed(qualified: str) -> bool:
 
 
 def torch_safe_globals() -> dict[str, Any]:
-    """What the program and its libraries have told torch.load to trust."""
+    """What the program and its libraries have told torch.load to trust, by dotted name."""
     listed: list[Any] = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
     pairs = (item if isinstance(item, tuple) else (item, name_of(item)) for item in listed)
     return {name: item for item, name in pairs}
 
 
 def name_of(thing: Any) -> str:
+    """The canonical name of a class or a function."""
     return canonical_name(thing.__module__, thing.__qualname__)
 
 

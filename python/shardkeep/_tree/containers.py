@@ -2,16 +2,21 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from shardkeep import _core
 from shardkeep._core import KeyKind, Kind
 from shardkeep._errors import printable
 from shardkeep._tree import records, values
 from shardkeep._tree.decoder import Decoder
 
+# A key as the core has it. A str is itself. Any other is its kind, its str(), and for the kind
+# PICKLED its pickle in hexadecimal.
+EncodedKey: TypeAlias = str | tuple[KeyKind, str, str]
+
 _NAMED_TUPLE = "named tuple"
+# The default factories that a defaultdict gets back.
 _FACTORIES = (bool, dict, float, int, list, set, str, tuple)
+# The mappings that come back as their own class without allow=.
 _MAPPINGS: dict[str, Callable[[], Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "collections.Counter": collections.Counter,
@@ -20,6 +25,8 @@ _MAPPINGS: dict[str, Callable[[], Any]] = {
 
 
 class _Node(Protocol):
+    """A node of a Tree or of a Result."""
+
     parent: int
     key: Any
     kind: Kind
@@ -27,11 +34,13 @@ class _Node(Protocol):
 
 
 class _TreeNode(_Node, Protocol):
+    """A node of a Tree."""
+
     record: records.Record | None
 
 
-def encode_key(key: Any) -> tuple["_core._Key", list[str]]:
-    """Also returns the classes in it that a load refuses by default."""
+def encode_key(key: Any) -> tuple[EncodedKey, list[str]]:
+    """The key for the core, and the classes in it that a load refuses by default."""
     if type(key) is str and (key.isascii() or printable(key) == key):
         return key, []
     if type(key) is int and abs(key) < 2**63:
@@ -40,7 +49,8 @@ def encode_key(key: Any) -> tuple["_core._Key", list[str]]:
     return (KeyKind.PICKLED, printable(str(key)), pickle.hex()), refused
 
 
-def decode_key(key: "_core._Key", decoder: Decoder) -> Any:
+def decode_key(key: EncodedKey, decoder: Decoder) -> Any:
+    """The inverse of encode_key(). Raises UntrustedError for a class that is not allowed."""
     if isinstance(key, str):
         return key
     kind, text, pickle = key
@@ -50,12 +60,15 @@ def decode_key(key: "_core._Key", decoder: Decoder) -> Any:
 
 
 def type_name(node: _TreeNode) -> str:
-    """Empty for a dict, a list, a tuple and anything that is no container."""
+    """The class of a container as the manifest records it: "module.Class", or "module.Class[hint]".
+
+    The name is empty for a dict, a list, a tuple, a pytree, a value and a PerRank.
+    """
     kind = type(node.content)
     if node.kind in (Kind.VALUE, Kind.PER_RANK) or kind in (dict, list, tuple):
         return ""
     name = f"{kind.__module__}.{kind.__qualname__}"
-    if node.record:  # only JAX can make the other kind, and only from one like it
+    if node.record:  # only JAX can make a pytree, and only from one like it
         return f"{name}[{_NAMED_TUPLE}]" if records.is_named_tuple(node.content) else ""
     if kind is collections.defaultdict and node.content.default_factory in _FACTORIES:
         return f"{name}[{node.content.default_factory.__name__}]"
@@ -79,7 +92,7 @@ def build(kind: Kind, name: str, items: dict[Any, Any], decoder: Decoder) -> Any
 
 
 def _named_tuple(known: Any, items: dict[Any, Any]) -> Any:
-    """Where its class is not allowed or does not fit, a new one has the same fields."""
+    """A named tuple of the class `known` if that has these fields, and otherwise of a new class."""
     if set(getattr(known, "_fields", [None])) == set(items):
         return known._make(items[field] for field in known._fields)
     make_class: Any = collections.namedtuple
@@ -87,6 +100,7 @@ def _named_tuple(known: Any, items: dict[Any, Any]) -> Any:
 
 
 def remake(container_type: Any, kind: Kind, items: dict[Any, Any]) -> Any:
+    """A container of this class, from its items by key or by index."""
     if kind is Kind.MAPPING:
         return container_type(items)
     # A list by rank has holes where a rank saved nothing.
@@ -95,6 +109,11 @@ def remake(container_type: Any, kind: Kind, items: dict[Any, Any]) -> Any:
 
 
 def dotted_name(nodes: Sequence[_Node], number: int, root: str = "state") -> str:
+    """The keys that lead to a node, joined by dots.
+
+    The core's dotted_name() gives the same names, but needs a whole tree of its own nodes. This one
+    also works while a state is being flattened, and costs only the node's depth.
+    """
     keys = []
     while (parent := nodes[number].parent) >= 0:
         if nodes[parent].kind is not Kind.PER_RANK:

@@ -19,7 +19,7 @@ _is_saving = ContextVar("is_saving", default=False)
 
 @contextmanager
 def without_device_numbers() -> Iterator[None]:
-    """For a call of torch.save on this thread."""
+    """Within the body, torch.save on this thread writes "cuda" in place of "cuda:3"."""
     _register_tagger()
     token = _is_saving.set(True)
     try:
@@ -35,9 +35,10 @@ def _register_tagger() -> None:
 
 
 def _tag(storage: Any) -> str | None:
+    """The kind of a storage's device. Outside our saves, None leaves it to torch's own taggers."""
     if not _is_saving.get():
         return None
-    token = _is_saving.set(False)
+    token = _is_saving.set(False)  # location_tag() asks every tagger, also this one
     try:
         return _kind_of(torch.serialization.location_tag(storage))
     finally:
@@ -51,7 +52,7 @@ def _kind_of(location: str) -> str:
 class CurrentDevices(dict[Any, str]):
     """A `map_location` for torch.load: the current device of the saved kind, or else the host.
 
-    It is a dict, as torch refuses a function there for tensor subclasses.
+    The class is a dict, as torch refuses a function there for tensor subclasses.
     """
 
     def get(self, location: Any, default: Any = None) -> str:
@@ -60,6 +61,7 @@ class CurrentDevices(dict[Any, str]):
 
 
 def _is_present(kind: str) -> bool:
+    """Whether this host has a device of that kind."""
     try:
         torch.serialization.default_restore_location(torch.UntypedStorage(0), kind)
     except (RuntimeError, AssertionError, ImportError):
@@ -70,7 +72,10 @@ def _is_present(kind: str) -> bool:
 def rebuild_on_device(
     data: Any, dtype: Any, device: str, requires_grad: bool, *, moves: bool
 ) -> Any:
-    """Takes the place of torch's function for devices without storages, such as XLA's."""
+    """Takes the place of torch's function for devices without storages, such as XLA's.
+
+    The tensor stays on the host unless `moves` is set.
+    """
     tensor = torch.as_tensor(data).to(dtype)
     kind = _kind_of(str(device))
     if moves and (kind != "xla" or "torch_xla" in sys.modules):

@@ -9,12 +9,17 @@ import numpy as np
 
 
 class Accessors(NamedTuple):
+    """An object's counterparts of state_dict() and load_state_dict()."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
 def accessors_of(thing: Any) -> Accessors | None:
-    """The modules `random` and `numpy.random` stand for their global generators."""
+    """The accessors of a generator of Python, NumPy or torch. None for any other object.
+
+    The modules `random` and `numpy.random` stand for their global generators.
+    """
     if thing is random or type(thing) is random.Random:
         return Accessors(thing.getstate, thing.setstate)
     if issubclass(type(thing), getattr(sys.modules.get("torch"), "Generator", ())):

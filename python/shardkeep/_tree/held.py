@@ -14,15 +14,20 @@ _NOT_ENTERED = (type, types.ModuleType, types.FunctionType)
 
 
 def modules_held_by(thing: Any) -> list[Any]:
+    """The outermost torch modules within reach of an object."""
     return _find(thing, "torch.nn", "Module")
 
 
 def optimizers_held_by(thing: Any) -> list[Any]:
+    """The torch optimizers within reach of an object, also those within other optimizers."""
     return _find(thing, "torch.optim", "Optimizer")
 
 
 def _find(thing: Any, module: str, name: str) -> list[Any]:
-    """Breadth first, through attributes, lists, tuples and dicts. No module is entered."""
+    """Searches breadth first for objects of the class `module`.`name`, other than `thing` itself.
+
+    The search follows attributes, lists, tuples and dicts, and enters no module and no tensor.
+    """
     if (torch := sys.modules.get("torch")) is None:
         return []
     wanted, closed = getattr(sys.modules[module], name), (torch.nn.Module, torch.Tensor)
@@ -41,6 +46,7 @@ def _find(thing: Any, module: str, name: str) -> list[Any]:
 
 
 def _items_of(holder: Any) -> list[Any]:
+    """The first items of a built-in container, or the attributes of any other object."""
     if type(holder) in (list, tuple, dict):
         items = holder.values() if type(holder) is dict else holder
         return list(islice(items, _ITEMS_OF_A_CONTAINER))

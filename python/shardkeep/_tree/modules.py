@@ -9,7 +9,7 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def parameters_by_bare_name(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """As named_parameters(remove_duplicate=False), without the words that wrappers add."""
+    """A module's named_parameters(remove_duplicate=False), without the words of wrappers."""
     if "_modules" not in vars(module):  # it is still being made, or was never initialised
         return
     yield from ((prefix + name, p) for name, p in module._parameters.items() if p is not None)
@@ -26,9 +26,10 @@ def resizable_buffers(
 ) -> Iterator[tuple[str, Any]]:
     """The persistent buffers that load_state_dict may give another size, or make from None.
 
-    torch's own loading does neither, so they are those at or below a module that has its own.
+    torch's own loading does neither, so they are those at or below a module that customizes its
+    loading. `adapts` says that a module above this one does.
     """
-    adapts = adapts or _has_own_loading(module)
+    adapts = adapts or _customizes_loading(module)
     for name, buffer in module._buffers.items() if adapts else ():
         if name not in module._non_persistent_buffers_set:
             yield prefix + name, buffer
@@ -41,13 +42,15 @@ def resizable_buffers(
 
 
 def _overrides_loading(module: Any) -> bool:
+    """Whether a module's class has a _load_from_state_dict of its own."""
     nn = sys.modules["torch"].nn
     # The norms only add a key that early versions lacked.
     usual = (nn.Module.__module__, nn.BatchNorm1d.__module__, nn.InstanceNorm1d.__module__)
     return type(module)._load_from_state_dict.__module__ not in usual
 
 
-def _has_own_loading(module: Any) -> bool:
+def _customizes_loading(module: Any) -> bool:
+    """Whether any code but torch's sees a module's state before that is copied."""
     return (
         _overrides_loading(module)
         or type(module).load_state_dict is not sys.modules["torch"].nn.Module.load_state_dict
@@ -56,7 +59,7 @@ def _has_own_loading(module: Any) -> bool:
 
 
 def memory_of(tensor: Any) -> Hashable | None:
-    """Equal for a torch tensor and its detach(). None for anything whose memory it cannot see."""
+    """An identity that is equal for a torch tensor and its detach(). None if it cannot be told."""
     torch = sys.modules["torch"]
     local = getattr(tensor, "_local_tensor", tensor)
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def is_mutable(thing: Any) -> bool:
+    """Whether `thing` is an NNX object, which a load updates in place."""
     nnx = sys.modules.get("flax.nnx")
     return isinstance(thing, getattr(nnx, "Pytree", ()))
 

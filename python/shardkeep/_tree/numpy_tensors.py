@@ -12,12 +12,18 @@ from shardkeep._tree.raw_arrays import numpy_dtype
 
 
 class _Storage(NamedTuple):
+    """Takes the place of a torch storage."""
+
     memory: bytearray
     dtype: str
 
 
 def storage_finder(item: bytes, places: dict[str, tuple[int, int]]) -> Callable[[Any], _Storage]:
-    """An unpickler's `persistent_load`. The allow list has turned classes into their names."""
+    """An unpickler's `persistent_load` for a torch.save zip, given each storage's offset and size.
+
+    torch identifies a storage as ("storage", class, key, ...), and without torch the allow list
+    has turned that class into its name.
+    """
 
     @functools.cache
     def find(key: str, class_name: str) -> _Storage:
@@ -30,12 +36,17 @@ def storage_finder(item: bytes, places: dict[str, tuple[int, int]]) -> Callable[
 def rebuild_v2(
     storage: _Storage, first: int, shape: Sequence[int], strides: Sequence[int], *rest: Any
 ) -> NDArray[Any]:
+    """Takes the place of torch._utils._rebuild_tensor_v2, whose dtype is the storage's."""
     return rebuild_v3(storage, first, shape, strides, None, None, storage.dtype, *rest[2:])
 
 
 def rebuild_v3(
     storage: _Storage, first: int, shape: Sequence[int], strides: Sequence[int], *rest: Any
 ) -> NDArray[Any]:
+    """Takes the place of torch._utils._rebuild_tensor_v3.
+
+    `rest` is requires_grad, the hooks, the dtype, and perhaps flags for a lazy conj() or neg().
+    """
     dtype, flags = numpy_dtype(rest[2]), (rest[3] if len(rest) > 3 else None) or {}
     size = dtype.itemsize
     # NumPy checks that all elements lie within the memory.

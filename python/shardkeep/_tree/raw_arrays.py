@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UnsupportedError
 
 
 @functools.cache
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
-    """None for a dtype that is not plain little-endian numbers."""
+    """The core's name for a dtype. None unless its elements are numbers in native byte order."""
     is_raw = dtype.isnative and dtype.fields is None
     return dtype.name if is_raw and _core.dtype_size(dtype.name) else None
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Unsigned integers stand in for a dtype that only torch has."""
+    """NumPy's dtype for a name of the core's. Unsigned integers stand in for one it lacks."""
     if not _core.dtype_size(name):
-        raise CheckpointError(f"{name!r} is not a dtype of tensors")
+        raise UnsupportedError(f"{name!r} is not a dtype of tensors")
     if hasattr(np, name) or name == "bool":
         return np.dtype(name)
     import ml_dtypes
@@ -29,5 +29,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def is_raw_array(thing: Any) -> bool:
-    """Other arrays (of objects, strings or dates, or with a mask) are saved as values."""
+    """Whether `thing` is a NumPy array that is saved as a tensor.
+
+    Arrays of objects, strings or dates, and subclasses such as masked arrays, are saved as values.
+    """
     return type(thing) in (np.ndarray, np.memmap) and dtype_name(thing.dtype) is not None

@@ -1,7 +1,7 @@
 """Marks what may change size in a load, because its object's load_state_dict is the one to decide.
 
-That is a module's extra state, a buffer of a module that has its own loading, and the tensors and
-lists of any other Stateful object. It is never a parameter, nor a sharded tensor.
+Three things may: a module's extra state, a buffer of a module that customizes its loading, and the
+tensors and lists of any other Stateful object. A parameter or a sharded tensor never may.
 """
 
 import sys
@@ -16,15 +16,16 @@ from shardkeep._tree.tree import NONE, Node, Tree
 
 
 def mark_resizable(tree: Tree) -> None:
-    """For the tree of a native load, before its optimizers are filled in."""
-    if len(tree.modules) + len(tree.optimizers) < len(tree.statefuls):
-        _mark_in_objects(tree)
+    """Loosens the Fit of such nodes in a native load. No optimizer may be filled in yet."""
+    for number in tree.other_statefuls():
+        _mark_in_object(tree, number)
     children = tree.children_of(tree.modules)
     for number in tree.modules:
         _mark_in_module(tree, number, children[number])
 
 
 def _mark_in_module(tree: Tree, number: int, children: list[int]) -> None:
+    """Also adds a node for each buffer that is None, which a state dict leaves out."""
     for child in children:
         if _is_extra_state(tree.nodes[child]):
             _mark_extra_state(tree, child)
@@ -44,6 +45,7 @@ def _is_extra_state(node: Node) -> bool:
 
 
 def _mark_extra_state(tree: Tree, top: int) -> None:
+    """set_extra_state() takes anything, so all of it may become what was saved."""
     for number in tree.subtree(top):
         node = tree.nodes[number]
         _mark_tensor(node, Fit.REPLACED)
@@ -55,31 +57,34 @@ def _mark_extra_state(tree: Tree, top: int) -> None:
             node.fit = Fit.REPLACED
 
 
-def _mark_in_objects(tree: Tree) -> None:
-    """An object may hand on the state of a module that it holds. Their memory tells which it is."""
-    for top in set(tree.statefuls) - set(tree.modules) - tree.optimizers.keys():
-        held = modules_held_by(tree.nodes[top].stateful)
-        buffers = {modules.memory_of(t) for m in held for _, t in modules.resizable_buffers(m)}
-        fixed = {modules.memory_of(t) for m in held for t in (*m.parameters(), *m.buffers())}
-        buffers, fixed = buffers - {None}, fixed - buffers - {None}
-        has_weights: set[int] = set()  # containers with a tensor that a module will copy into
-        for number in reversed(list(tree.subtree(top))):
-            node = tree.nodes[number]
-            if node.kind is Kind.TENSOR:
-                memory = modules.memory_of(node.content) if held else None
-                if memory in buffers or (node.fit is Fit.GROWS and memory not in fixed):
-                    _mark_tensor(node)
-                if memory in fixed:
-                    has_weights.add(node.parent)
-            elif number in has_weights:
+def _mark_in_object(tree: Tree, top: int) -> None:
+    """Marks an object's tensors and lists, but for the weights of a module whose state it hands on.
+
+    Such weights are known by their memory, which they share with a module that the object holds.
+    """
+    held = modules_held_by(tree.nodes[top].stateful)
+    buffers = {modules.memory_of(t) for m in held for _, t in modules.resizable_buffers(m)}
+    fixed = {modules.memory_of(t) for m in held for t in (*m.parameters(), *m.buffers())}
+    buffers, fixed = buffers - {None}, fixed - buffers - {None}
+    has_weights: set[int] = set()  # containers with a tensor that a module will copy into
+    for number in reversed(list(tree.subtree(top))):
+        node = tree.nodes[number]
+        if node.kind is Kind.TENSOR:
+            memory = modules.memory_of(node.content) if held else None
+            if memory in buffers or (node.fit is Fit.GROWS and memory not in fixed):
+                _mark_tensor(node)
+            if memory in fixed:
                 has_weights.add(node.parent)
-            elif node.kind in (Kind.LIST, Kind.TUPLE) and node.fit is Fit.GROWS:
-                node.fit = Fit.REPLACED
-            if _is_extra_state(node):
-                _mark_extra_state(tree, number)
+        elif number in has_weights:
+            has_weights.add(node.parent)
+        elif node.kind in (Kind.LIST, Kind.TUPLE) and node.fit is Fit.GROWS:
+            node.fit = Fit.REPLACED
+        if _is_extra_state(node):
+            _mark_extra_state(tree, number)
 
 
 def _mark_tensor(node: Node, fit: Fit = Fit.FOLLOWS) -> None:
+    """Gives a node this Fit if it is a whole tensor, of no subclass such as Parameter."""
     is_plain = type(node.content) in (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None))
     if node.kind is Kind.TENSOR and is_plain and not hasattr(node.content, "global_shape"):
         node.fit = fit

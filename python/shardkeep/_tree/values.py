@@ -1,4 +1,7 @@
-"""Values other than tensors: pickled as torch.load expects."""
+"""Pickles values and keys.
+
+A value is stored as an item: the zip that torch.save would write, so that stock DCP can read it.
+"""
 
 import io
 import pickle
@@ -9,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError, explain
+from shardkeep._errors import UnsupportedError, explain
 from shardkeep._tree import allow_list
 
 _PROTOCOL = 2  # torch's own
@@ -22,7 +25,7 @@ class Encoded(bytes):
 
 
 class _HoldsTensorError(Exception):
-    pass
+    """A value has a torch tensor in it, which only torch.save can write."""
 
 
 class _SortedSet:
@@ -36,6 +39,8 @@ class _SortedSet:
 
 
 class _Pickler(pickle.Pickler):
+    """Lists in `refused` what a load refuses by default, and gives up at a `stop_at` object."""
+
     refused: list[str]
     stop_at: type | tuple[()] = ()
 
@@ -44,12 +49,14 @@ class _Pickler(pickle.Pickler):
             raise _HoldsTensorError
         if isinstance(thing, _GLOBAL_TYPES) and thing.__module__ is not None:
             name = allow_list.name_of(thing)
-            if not allow_list.is_listed(name) and thing is not getattr:  # a nested class
+            # A pickle reaches a nested class through getattr, which a load handles by itself.
+            if not allow_list.is_listed(name) and thing is not getattr:
                 self.refused.append(name)
         return NotImplemented
 
 
 def _pickle(thing: Any, refused: list[str], *, share_references: bool = True) -> bytes:
+    """A bare pickle, without the zip. Adds to `refused`, and raises _HoldsTensorError."""
     if type(thing) in _WITHOUT_CLASSES:
         return pickle.dumps(thing, _PROTOCOL)
     out = io.BytesIO()
@@ -58,12 +65,15 @@ def _pickle(thing: Any, refused: list[str], *, share_references: bool = True) ->
     pickler.stop_at = getattr(sys.modules.get("torch"), "Tensor", ())
     pickler.fast = not share_references
     pickler.dump(_SortedSet(thing) if type(thing) in (set, frozenset) else thing)
-    _core.check_pickle(out.getvalue())  # as a load does
+    _core.check_pickle(out.getvalue())  # what a load would refuse must not be saved
     return out.getvalue()
 
 
 def encode(value: Any) -> tuple[bytes, list[str]]:
-    """The item to store, and the classes in it that a load refuses by default."""
+    """The item to store, and the classes in it that a load refuses by default.
+
+    Raises UnsupportedError for a value that cannot be pickled.
+    """
     refused: list[str] = []
     if isinstance(value, Encoded):
         return value, refused
@@ -71,32 +81,38 @@ def encode(value: Any) -> tuple[bytes, list[str]]:
         try:
             return _core.frame_value(_pickle(value, refused)), refused
         except _HoldsTensorError:
-            out = io.BytesIO()
-            # torch.save makes the pickler itself, so the list has to come with the class.
-            pickler_type = type("Pickler", (_Pickler,), {"refused": refused})
-            module = types.SimpleNamespace(__name__="pickle", Pickler=pickler_type)
-            from shardkeep._tree.devices import without_device_numbers
-
-            with without_device_numbers():
-                sys.modules["torch"].save(
-                    value, out, pickle_module=module, pickle_protocol=_PROTOCOL
-                )
-            _core.check_pickle(_core.open_value(out.getvalue())[0])
-            return out.getvalue(), refused
+            return _save_with_torch(value, refused), refused
     except Exception as error:
-        raise CheckpointError(
+        raise UnsupportedError(
             f"a {type(value).__name__} cannot be saved ({explain(error)}); leave it out, or give "
             "it state_dict and load_state_dict methods"
         ) from error
 
 
+def _save_with_torch(value: Any, refused: list[str]) -> bytes:
+    """The item for a value that holds torch tensors. Adds to `refused`."""
+    from shardkeep._tree.devices import without_device_numbers
+
+    # torch.save makes the pickler itself, so the list has to come with the class.
+    pickler_type = type("Pickler", (_Pickler,), {"refused": refused})
+    module = types.SimpleNamespace(__name__="pickle", Pickler=pickler_type)
+    out = io.BytesIO()
+    with without_device_numbers():
+        sys.modules["torch"].save(value, out, pickle_module=module, pickle_protocol=_PROTOCOL)
+    _core.check_pickle(_core.open_value(out.getvalue())[0])
+    return out.getvalue()
+
+
 def encode_key(key: Any) -> tuple[bytes, list[str]]:
-    """A bare pickle, which is the same for equal keys whatever objects they share."""
+    """A key's bare pickle, and the classes in it that a load refuses by default.
+
+    The pickle is the same for equal keys, whatever objects they share.
+    """
     refused: list[str] = []
     try:
         return _pickle(key, refused, share_references=False), refused
     except _HoldsTensorError:
-        raise CheckpointError("a tensor cannot be a key; use its name or its index") from None
+        raise UnsupportedError("a tensor cannot be a key; use its name or its index") from None
 
 
 class _ClassFinder(pickle.Pickler):
@@ -115,7 +131,7 @@ class _ClassFinder(pickle.Pickler):
 
 
 def classes_in(things: Iterable[Any]) -> set[type]:
-    """Of the objects in these values, at any depth."""
+    """The classes of the objects in these values, at any depth."""
     finder = _ClassFinder()
     for thing in things:
         with suppress(Exception):  # what cannot be pickled cannot have been saved

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from shardkeep._tree.held import optimizers_held_by
 
 # The fields of a group that list its parameters. All others are its options, such as "lr".
-MEMBER_FIELDS = ("params", "param_names")
+_MEMBER_FIELDS = ("params", "param_names")
 
 
 class Parameter(NamedTuple):
-    # In the optimizer's own state_dict(): a position or a name.
+    """A parameter of a live optimizer."""
+
+    # Its key in the optimizer's own state_dict(): a position or a name.
     key: Any
     # None if the optimizer keys it by name, and does not show which tensor that is.
     tensor: Any
@@ -26,9 +28,10 @@ class LiveOptimizer:
     """An optimizer whose state dict has "state" by parameter, and "param_groups" that list them.
 
     Attributes:
+        optimizer: The Stateful object in the caller's state, which may be a wrapper.
         state_dict: Its state in torch's form, with this rank's moments.
-        parameters: In the order of its groups.
-        stepper: The optimizer that holds the moments, which a wrapper keeps inside it.
+        parameters: Its parameters, each once, in the order of its groups.
+        stepper: The optimizer that holds the moments: `optimizer` itself, or ZeRO's inner one.
     """
 
     def __init__(self, optimizer: Any, state_dict: Any, parameters: list[Parameter]) -> None:
@@ -38,17 +41,19 @@ class LiveOptimizer:
 
     @staticmethod
     def of(optimizer: Any, state_dict: Any) -> "LiveOptimizer | None":
-        """For any Stateful object, also a wrapper around an optimizer. None if its state has
-        another form, or if it is a wrapper that has given names to the parameters itself."""
+        """The view of a Stateful object that is an optimizer, or a wrapper around one.
+
+        None if its state has another form, or if it is a wrapper that has given names to the
+        parameters itself.
+        """
         if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get("state"), Mapping):
             return None
         groups = state_dict.get("param_groups")
         if not isinstance(groups, list) or not all(_lists_keys(group) for group in groups):
             return None
         keys = [key for group in groups for key in group["params"]]
-        is_optimizer = isinstance(
-            optimizer, getattr(sys.modules.get("torch.optim"), "Optimizer", ())
-        )
+        base = getattr(sys.modules.get("torch.optim"), "Optimizer", ())
+        is_optimizer = isinstance(optimizer, base)
         live_groups = _groups_behind(optimizer, is_optimizer=is_optimizer)
         if is_optimizer and keys and all(isinstance(key, str) for key in keys):
             parameters = _keyed_by_name(optimizer, live_groups, state_dict)
@@ -65,16 +70,20 @@ class LiveOptimizer:
 
     @property
     def has_own_keys(self) -> bool:
-        """Whether it keys its state by names of its own, and not by position."""
+        """Whether the optimizer keys its state by names of its own, and not by position."""
         return any(isinstance(parameter.key, str) for parameter in self.parameters)
 
     @property
     def has_lazy_parameters(self) -> bool:
+        """Whether a parameter is a lazy module's, and has no shape yet."""
         is_lazy = sys.modules["torch"].nn.parameter.is_lazy
         return any(is_lazy(parameter.tensor) for parameter in self.parameters)
 
     def load(self, state_dict: dict[str, Any], *, keeps_dtypes: bool) -> None:
-        """`state_dict` has the optimizer's own keys and groups."""
+        """Restores the optimizer from a state dict that has its own keys and groups.
+
+        With `keeps_dtypes`, each moment ends up with the dtype that it has in `state_dict`.
+        """
         self._load_state_dict(state_dict)
         if not keeps_dtypes:
             return
@@ -99,6 +108,7 @@ class _ZeroOptimizer(LiveOptimizer):
         self.stepper = optimizer.optim
 
     def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Gives the inner optimizer this rank's moments, and both optimizers the options."""
         outer_keys = {id(parameter.tensor): parameter.key for parameter in self.parameters}
         inner: dict[str, Any] = {
             "state": {},
@@ -116,13 +126,17 @@ class _ZeroOptimizer(LiveOptimizer):
 
 
 def is_zero(optimizer: Any) -> bool:
+    """Whether an object is a ZeroRedundancyOptimizer that has an inner optimizer of its own."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     is_one = isinstance(optimizer, getattr(module, "ZeroRedundancyOptimizer", ()))
     return is_one and not optimizer._overlap_with_ddp
 
 
 def zero_state_dict(optimizer: Any) -> dict[str, Any]:
-    """This rank's part of it. Its own state_dict() needs all state gathered on one rank first."""
+    """The state dict of a ZeroRedundancyOptimizer, with only this rank's moments.
+
+    Its own state_dict() would need all state gathered on one rank first.
+    """
     groups, state, position = [], {}, 0
     for group in optimizer.param_groups:
         positions = range(position, position + len(group["params"]))
@@ -135,7 +149,8 @@ def zero_state_dict(optimizer: Any) -> dict[str, Any]:
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {field: value for field, value in group.items() if field not in MEMBER_FIELDS}
+    """A group without the fields that list its parameters."""
+    return {field: value for field, value in group.items() if field not in _MEMBER_FIELDS}
 
 
 def _lists_keys(group: Any) -> bool:
@@ -155,7 +170,7 @@ def _groups_behind(stateful: Any, *, is_optimizer: bool) -> list[Any]:
 
 
 def _keyed_by_position(live_groups: list[Any], groups: list[Any]) -> list[Parameter]:
-    """A parameter that is listed twice has one key, and counts once."""
+    """The parameters of an optimizer that numbers them. One that is listed twice counts once."""
     parameters: dict[int, Parameter] = {}
     for number, (packed, group) in enumerate(zip(groups, live_groups, strict=True)):
         names = packed.get("param_names") or [""] * len(packed["params"])
@@ -165,7 +180,10 @@ def _keyed_by_position(live_groups: list[Any], groups: list[Any]) -> list[Parame
 
 
 def _keyed_by_name(optimizer: Any, live_groups: list[Any], state_dict: Any) -> list[Parameter]:
-    """Such groups may list their names sorted, so a position says nothing about a tensor."""
+    """The parameters of an optimizer that names them.
+
+    Its groups may list the names sorted, so a position there says nothing about a tensor.
+    """
     known = getattr(optimizer, "params", None)  # as torchrec's KeyedOptimizer has them
     tensors = dict(known) if isinstance(known, Mapping) else {}
     for group in live_groups:
@@ -178,9 +196,10 @@ def _keyed_by_name(optimizer: Any, live_groups: list[Any], state_dict: Any) -> l
 
 
 def _undo_casts(loaded: Any, saved: Any, *, is_top: bool = True) -> Any:
-    """torch gives every tensor of the state its parameter's dtype, and mangles every string.
+    """Returns `loaded`, or what takes its place, with the dtypes and strings of `saved`.
 
-    Returns `loaded`, or what takes its place, with those changes taken back at any depth.
+    torch's load_state_dict gives every tensor of the state its parameter's dtype, and mangles every
+    string. This takes those changes back, at any depth.
     """
     torch = sys.modules["torch"]
     if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
