@@ -38,6 +38,11 @@ def test_the_rollback_and_the_evaluator(tmp_path, monkeypatch):
     assert [one.metric for one in history] == [4, 10, None, None]
 
 
+def test_errors_are_caught_by_their_kind(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("errors.md")["key_at_fault"] == "model.weight"
+
+
 def test_the_readmes_fragments(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Linear(2, 2)
