@@ -1,46 +1,32 @@
-// Which files make up the foreign checkpoint at a path, and their manifest.
+// The steps from a path to the manifest of a foreign checkpoint: discover its files, read the
+// header of each, and build the manifest. Each step asks the rows of formats/format_table.h.
+//
+// None is collective: load/resolve.cc decides which rank takes which step.
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "formats/manifest_builder.h"
-#include "manifest/file_names.h"
-#include "store/store.h"
+#include "formats/format_table.h"
+#include "formats/model_search.h"
 
 namespace shardkeep {
 
-/// The files whose headers describe a checkpoint, or else why there is none.
-struct Discovery {
-  std::vector<std::string> files;
-  std::string instead;
-  ErrorCode cause = ErrorCode::NoCheckpoint;
-  /// Whether the directory has nothing but a run's steps to offer.
-  bool is_run = false;
-};
-
-/// For a store whose root is a file.
+/// Discovers the checkpoint in a store whose root is a file: that file, or the files that it names
+/// if it is a JSON index. Throws as format_of_file() does.
 Discovery discover_at_file(Store& store);
 
-/// For a directory that has neither a whole manifest nor a DCP index. The model is the file that
-/// transformers would take. Any other file is taken only if nothing else could be meant.
+/// Discovers the checkpoint in a directory that has neither a valid manifest nor a DCP index.
 Discovery discover_in_directory(Store& store, const Listing& listing);
 
-/// As DCP's Hugging Face reader has it: all safetensors files in the directory.
-Discovery discover_all_safetensors(const Listing& listing);
-
-/// The size of the set that a file is one of, as its name tells; otherwise 1.
-std::size_t size_of_set(const std::string& name);
-
-/// For each numbered set of which `names` has too few files, a sentence that says so.
-std::vector<std::string> describe_partial_sets(const std::vector<std::string>& names);
-
-/// A Header, and the format that it is of.
+/// A Header, and the format that it is in.
 using TypedHeader = std::pair<Format, Header>;
 
+/// Recognises a file's format, and reads its header. Throws ErrorCode::FileLost if it is missing.
 TypedHeader read_header(Store& store, const std::string& name);
 
-/// `rank` is the one that loads.
+/// Builds the manifest from one or more headers, without I/O. `rank` is the one that loads.
 Manifest read_foreign(std::vector<TypedHeader> headers, int rank);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// A breadth-first search, which keeps only the likeliest folders of each level.
 #include "formats/folder_search.h"
 
 #include <algorithm>
@@ -14,7 +15,8 @@ namespace {
 
 using Paths = std::vector<std::string>;
 
-/// Of Orbax, TensorFlow, Megatron, DeepSpeed, Flax and llama.cpp, which shardkeep cannot all read.
+/// Whether the name is one that Orbax, TensorFlow, Megatron, DeepSpeed, Flax or llama.cpp writes.
+/// shardkeep cannot read all of those.
 bool is_other_stacks_file(const std::string& name) {
   constexpr std::array<std::string_view, 5> kNames{"_CHECKPOINT_METADATA", "_METADATA",
                                                    "manifest.ocdbt", "zero_to_fp32.py",
@@ -24,8 +26,9 @@ bool is_other_stacks_file(const std::string& name) {
          std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
 }
 
-/// The name that gives the directory away: "." for one that is a checkpoint itself, or "".
-std::string telltale(const Listing& listing) {
+/// The name in a directory that looks like a checkpoint. "." if the directory is one itself, and ""
+/// if there is no such name.
+std::string find_checkpoint_name(const Listing& listing) {
   if (listing.has_commit() || !listing.stock_data.empty() || !listing.data_ids.empty()) {
     return ".";
   }
@@ -35,8 +38,8 @@ std::string telltale(const Listing& listing) {
   return file == listing.others.end() ? "" : *file;
 }
 
-/// Lower for a name that is more likely to be a checkpoint's folder, and so is looked at first.
-int unlikeliness(const std::string& path) {
+/// The order of the search: lower for a name that is more likely to be a checkpoint's folder.
+int search_order(const std::string& path) {
   const std::string_view name = std::string_view(path).substr(path.rfind('/') + 1);
   const auto has = [&](std::string_view part) { return name.find(part) != std::string::npos; };
   if (has("step") || has("checkpoint") || has("ckpt") || has("iter") || has("epoch")) return 0;
@@ -59,7 +62,7 @@ std::string find_anything_like_checkpoint(
     Paths below;
     for (std::size_t i = 0; i < level.size(); ++i) {
       const std::string prefix = depth == 0 ? "" : level[i] + "/";
-      if (const std::string name = telltale(listings[i]); !name.empty()) {
+      if (const std::string name = find_checkpoint_name(listings[i]); !name.empty()) {
         return folder.path_of(name == "." ? level[i] : prefix + name);
       }
       for (const std::string& name : listings[i].others) {
@@ -68,7 +71,7 @@ std::string find_anything_like_checkpoint(
       }
     }
     std::ranges::sort(below, {}, [](const std::string& path) {
-      return std::pair(unlikeliness(path), std::string_view(path));
+      return std::pair(search_order(path), std::string_view(path));
     });
     below.resize(std::min(below.size(), limits::kFoldersForHint));
     level = std::move(below);

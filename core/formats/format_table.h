@@ -1,16 +1,37 @@
-// The table of the formats that a load can read.
+// The table of the formats that a load can read: one row for each, defined in that format's folder.
+//
+// Every format is turned into a Manifest, which gives each piece a Placement. Matching, reading,
+// resharding and the tools work on those alone. To add a format:
+//
+// 1. Add an enumerator at the end of `Format`, in manifest/manifest.h.
+// 2. Make a folder formats/<name>/, which the build finds by itself. Define the format's FormatRow
+//    in its format.cc, and build the manifest with a ManifestBuilder. safetensors/ is the shortest
+//    example.
+// 3. Declare the row at the end of this file, and list it in format_table.cc.
+//
+// A row is enough if each piece is a range of bytes in a file, with any strides, and if the files'
+// headers can be read independently of each other. Other kinds of pieces also need a new
+// Placement::Form, and code in load/ that reads it.
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
+#include "base/error.h"
+#include "manifest/file_names.h"
 #include "manifest/manifest.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
 /// What the code that reads a checkpoint has to know of its format. That code asks for a trait, and
 /// does not name formats.
 struct FormatTraits {
-  /// As the command shows it.
+  /// The format's name, as the command shows it.
   std::string_view name;
   /// No two saves give a file the same name, so a file of that name is the right one on any host.
   bool has_unique_file_names = false;
@@ -21,6 +42,8 @@ struct FormatTraits {
   bool has_whole_tensors = false;
   /// The manifest tells which ranks held each piece, and which wrote each file.
   bool records_holders = false;
+  /// The checkpoint records each leaf's name in DCP's index. Otherwise the names are derived.
+  bool records_dcp_names = false;
   /// A list comes back as a list, a tuple as a tuple, and a mapping as a mapping.
   bool keeps_container_kinds = false;
   /// The keys of a mapping come back in the order in which they were saved.
@@ -35,8 +58,74 @@ struct FormatTraits {
   bool has_files_beside_index = false;
   /// A model's folder may hold its weights in this format, in one file or in several.
   bool is_model_weights = false;
+  /// One file may be a whole checkpoint, whose path a load can be given.
+  bool may_be_one_file = false;
 };
 
-const FormatTraits& traits_of(Format format);
+/// Which files of a path have the headers of a foreign checkpoint, or else why there is none.
+struct Discovery {
+  /// Names in the store. "" is the path itself, if that is a file.
+  std::vector<std::string> files = {};
+  /// If there are no files, the message that says why. Empty if the path does not exist.
+  std::string instead = {};
+  /// The code that goes with that message.
+  ErrorCode cause = ErrorCode::NoCheckpoint;
+  /// Whether the directory has nothing but a run's steps to offer.
+  bool is_run = false;
+};
+
+/// The part of a foreign file that describes its contents. One rank may read it for all.
+struct Header {
+  /// The file's name in the store.
+  std::string file;
+  std::int64_t file_size = 0;
+  /// What FormatRow::read_header returned.
+  std::string bytes;
+  /// The file's full path, for errors.
+  std::string path = {};
+
+  static auto fields(auto& self) {
+    return std::tie(self.file, self.file_size, self.bytes, self.path);
+  }
+};
+
+/// One format. A load calls the functions in this order, and asks the rows in the order of the
+/// table, until one answers. Any function may be null. None is collective.
+struct FormatRow {
+  Format format = Format::Native;
+  FormatTraits traits;
+
+  /// For a directory without a commit (a valid manifest or an index of stock DCP): if a save in
+  /// this format has left files there, says why they are no checkpoint.
+  std::optional<Discovery> (*explain_broken_save)(Store& store, const Listing& listing) = nullptr;
+  /// For such a directory otherwise: finds the files of a checkpoint in this format.
+  std::optional<Discovery> (*discover)(Store& store, const Listing& listing) = nullptr;
+
+  /// Whether a file's name proves that it has a header in this format. Names are tried for all
+  /// formats before contents are, so a format may claim files that look like another's.
+  bool (*recognises_name)(std::string_view name) = nullptr;
+  /// Whether a file that begins with `head` has a header in this format.
+  bool (*recognises_head)(std::string_view head) = nullptr;
+
+  /// Reads from one file all that build_manifest needs, in any encoding. `head` is empty if the
+  /// file was recognised by its name. Required if the format can be one file, or recognises names.
+  std::string (*read_header)(FileReader& file, std::string_view head) = nullptr;
+  /// Builds the manifest from the headers of all the files, without I/O. `rank` is the one that
+  /// loads. Required if there is a read_header.
+  Manifest (*build_manifest)(std::vector<Header> headers, int rank) = nullptr;
+};
+
+/// All rows, in the order of their enumerators.
+std::span<const FormatRow* const> format_table();
+
+inline const FormatRow& row_of(Format format) {
+  return *format_table()[static_cast<std::size_t>(format)];
+}
+inline const FormatTraits& traits_of(Format format) { return row_of(format).traits; }
+
+extern const FormatRow kNativeFormat;
+extern const FormatRow kStockDcpFormat;
+extern const FormatRow kTorchSaveFormat;
+extern const FormatRow kSafetensorsFormat;
 
 }  // namespace shardkeep

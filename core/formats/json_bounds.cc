@@ -1,3 +1,4 @@
+// Counts the brackets and commas outside strings.
 #include "formats/json_bounds.h"
 
 #include "base/budget.h"

@@ -1,3 +1,4 @@
+// Numbers the files, arrays and layouts of a foreign checkpoint.
 #include "formats/manifest_builder.h"
 
 #include <algorithm>
@@ -9,7 +10,7 @@ namespace shardkeep {
 
 int ManifestBuilder::use_file(const std::string& name, std::int64_t end) {
   const auto [entry, is_new] = files_.try_emplace(name, files_.size());
-  if (is_new) out_.files.push_back({.stream = {}, .name = name});
+  if (is_new) out_.files.push_back({.name = name});
   DataFile& file = out_.files[entry->second];
   file.size = std::max(file.size, end);
   return entry->second;
@@ -19,11 +20,11 @@ int ManifestBuilder::add_tensor(const std::string& name, const DType& dtype, con
                                 Placements pieces) {
   const auto fits = [&](const auto& piece) { return lies_within(piece.first, shape); };
   if (!is_valid_shape(shape) || !std::ranges::all_of(pieces, fits)) {
-    fail_damaged("it is damaged: a part of ", in_quotes(name), " lies outside its shape ",
-                 shape_text(shape));
+    fail({.code = ErrorCode::Damaged, .key = name}, "it is damaged: a part of ", in_quotes(name),
+         " lies outside its shape ", shape_text(shape));
   }
   std::erase_if(pieces, [](const auto& piece) { return piece.first.empty(); });
-  return add_array(dtype, false, shape, std::move(pieces));
+  return add_array({.dtype = &dtype}, shape, std::move(pieces));
 }
 
 int ManifestBuilder::add_unreadable(const std::string& name, const std::string& unknown_dtype,
@@ -38,16 +39,14 @@ int ManifestBuilder::add_value(Placement placement) {
   placement.form = Placement::Form::Pickled;
   Placements pieces;
   pieces.emplace(Box::whole(shape), std::move(placement));
-  return add_array(dtype_named("uint8"), true, shape, std::move(pieces));
+  return add_array({.dtype = &dtype_named("uint8"), .is_value = true}, shape, std::move(pieces));
 }
 
-int ManifestBuilder::add_array(const DType& dtype, bool is_value, const Dims& shape,
-                               Placements pieces) {
-  Layout layout{shape, {}, std::vector<int>(pieces.size())};
-  Array array{&dtype, is_value};
+int ManifestBuilder::add_array(Array array, const Dims& shape, Placements pieces) {
+  Layout layout{.shape = shape, .pieces = {}, .holders = std::vector<int>(pieces.size())};
   std::vector<Box> boxes;
   for (auto& [box, placement] : pieces) {
-    bytes_.spend(box.elements() * dtype.size);
+    bytes_.spend(box.elements() * array.dtype->size);
     boxes.push_back(box);
     array.placements.push_back(std::move(placement));
   }
@@ -60,11 +59,8 @@ int ManifestBuilder::add_array(const DType& dtype, bool is_value, const Dims& sh
 }
 
 Node ManifestBuilder::leaf(int array) const {
-  Node node;
-  node.kind = out_.arrays[array].is_value ? NodeKind::Value : NodeKind::Tensor;
-  node.type = out_.arrays[array].is_value ? "" : "torch";
-  node.array = array;
-  return node;
+  if (out_.arrays[array].is_value) return {.kind = NodeKind::Value, .array = array};
+  return {.kind = NodeKind::Tensor, .type = "torch", .array = array};
 }
 
 Manifest ManifestBuilder::finish() {
@@ -72,7 +68,7 @@ Manifest ManifestBuilder::finish() {
   out_.holder_sets = {{0}};
   out_.nodes = tree_.finish();
   for (Node& node : out_.nodes) node.holders = 0;
-  if (out_.format != Format::StockDcp) assign_dcp_names(out_);
+  if (!traits_of(out_.format).records_dcp_names) assign_dcp_names(out_);
   return std::move(out_);
 }
 

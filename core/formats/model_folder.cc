@@ -1,3 +1,4 @@
+// Tests of file names, and searches in a config's text.
 #include "formats/model_folder.h"
 
 #include <algorithm>
@@ -37,6 +38,16 @@ bool is_checkpoint_file(std::string_view name) {
                                  "scheduler",     "training_args"};
   return std::ranges::any_of(kSuffixes, ends) ||
          (ends(".bin") && std::ranges::any_of(kBinaries, starts));
+}
+
+std::vector<std::string> ending_in(const std::vector<std::string>& names,
+                                   std::initializer_list<std::string_view> suffixes) {
+  std::vector<std::string> found;
+  std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& name) {
+    return !name.starts_with("._") &&
+           std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
+  });
+  return found;
 }
 
 bool is_training_file(std::string_view name) {

@@ -1,3 +1,4 @@
+// Arithmetic on boxes.
 #include "geometry/box.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// The general cast goes through a double, element by element. The casts among float32, bfloat16
+// and float16 have fast paths that the compiler vectorises.
 #include "geometry/cast.h"
 
 #include <algorithm>
@@ -27,6 +29,7 @@ Bits overflow_code(const FloatFormat& format) {
   return sign_bit(format) - (format.top == Top::AllOnesNan ? 1 : 0);
 }
 
+/// The value of a float's bits. A double holds every value of the narrower types exactly.
 double decode_float(Bits bits, const DType& dtype) {
   if (dtype.size == 8) return std::bit_cast<double>(bits);
   if (dtype.size == 4) return std::bit_cast<float>(static_cast<std::uint32_t>(bits));
@@ -46,6 +49,7 @@ double decode_float(Bits bits, const DType& dtype) {
   return bits == magnitude ? value : -value;
 }
 
+/// The bits of the float that is nearest to `value`, with ties to even.
 Bits encode_float(double value, const DType& dtype) {
   if (dtype.size == 8) return std::bit_cast<Bits>(value);
   if (dtype.size == 4) return std::bit_cast<std::uint32_t>(static_cast<float>(value));
@@ -67,7 +71,8 @@ Bits encode_float(double value, const DType& dtype) {
   return sign | std::min(magnitude, overflow_code(format));
 }
 
-/// Bits that a double cannot hold make it odd, so that rounding it again is still correct.
+/// Converts with round-to-odd: if bits are lost, the last one kept is set. That prevents double
+/// rounding when the result is rounded again, to a narrower float.
 double to_double_rounding_to_odd(Bits magnitude) {
   const Bits excess = low_bits(std::max(11 - std::countl_zero(magnitude), 0));
   return static_cast<double>((magnitude & ~excess) | ((magnitude & excess) == 0 ? 0 : excess + 1));
@@ -79,6 +84,7 @@ Bits truncate_to_integer(double value) {
   return value >= 0x1p64 ? ~Bits{0} : static_cast<Bits>(value);
 }
 
+/// Converts one element between any two dtypes that can be cast.
 Bits convert(Bits bits, const DType& from, const DType& to) {
   if (from.kind == Kind::Float) {
     const double value = decode_float(bits, from);
@@ -95,6 +101,7 @@ Bits convert(Bits bits, const DType& from, const DType& to) {
   return encode_float(negative ? -value : value, to);
 }
 
+/// Applies `change` to the bits of each element. From and To are unsigned integers of their sizes.
 template <typename From, typename To>
 void transform(const Row& from, const Row& to, std::int64_t count, auto change) {
   const std::byte* source = from.data;
@@ -105,8 +112,8 @@ void transform(const Row& from, const Row& to, std::int64_t count, auto change) 
       store_as(target + (i * target_stride), static_cast<To>(change(bits)));
     }
   };
-  if (from.stride == sizeof(From) &&
-      to.stride == sizeof(To)) {  // so that the compiler vectorises it
+  // Strides that are known at compile time let the compiler vectorise the loop.
+  if (from.stride == sizeof(From) && to.stride == sizeof(To)) {
     run(std::integral_constant<int, sizeof(From)>(), std::integral_constant<int, sizeof(To)>());
   } else {
     run(from.stride, to.stride);
@@ -144,7 +151,8 @@ constexpr auto kFromFloat16 = [](std::uint32_t bits) {
 };
 constexpr auto kToFloat16 = [](std::uint32_t bits) {
   const std::uint32_t magnitude = bits & kMagnitude32;
-  // The last place of a half is worth as much as that of a subnormal float16, so adding one rounds.
+  // The float 0.5 has the same last place as a subnormal float16, so the addition does the
+  // rounding.
   const std::uint32_t subnormal =
       std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
       std::bit_cast<std::uint32_t>(0.5F);
@@ -155,6 +163,7 @@ constexpr auto kToFloat16 = [](std::uint32_t bits) {
          choose(magnitude > kInfinity32, kInfinity16 | 0x200U, number);
 };
 
+/// Calls `use` with an unsigned integer of `size` bytes, for the sake of its type.
 void with_unsigned_of(std::int64_t size, auto use) {
   switch (size) {
     case 1: return use(std::uint8_t{});

@@ -1,3 +1,4 @@
+// The table of dtypes.
 #include "geometry/dtype.h"
 
 #include <algorithm>
@@ -11,44 +12,59 @@ namespace {
 using enum DType::Kind;
 using enum FloatFormat::Top;
 
+constexpr DType floating(std::string_view name, FloatFormat format) {
+  const int bits = 1 + format.exponent_bits + format.mantissa_bits;
+  return {.name = name, .size = bits / 8, .kind = Float, .format = format};
+}
+
+constexpr DType not_in_torch(DType dtype) {
+  dtype.in_torch = false;
+  return dtype;
+}
+
 constexpr auto kDTypes = std::to_array<DType>({
-    {"float32", 4, Float, true, {8, 23, 127, Infinity}},
-    {"bfloat16", 2, Float, true, {8, 7, 127, Infinity}},
-    {"float16", 2, Float, true, {5, 10, 15, Infinity}},
-    {"float64", 8, Float, true, {11, 52, 1023, Infinity}},
-    {"bool", 1, Bool},
-    {"uint8", 1, Unsigned},
-    {"uint16", 2, Unsigned},
-    {"uint32", 4, Unsigned},
-    {"uint64", 8, Unsigned},
-    {"int8", 1, Signed},
-    {"int16", 2, Signed},
-    {"int32", 4, Signed},
-    {"int64", 8, Signed},
-    {"complex32", 4},
-    {"complex64", 8},
-    {"complex128", 16},
-    {"float8_e5m2", 1, Float, true, {5, 2, 15, Infinity}},
-    {"float8_e4m3fn", 1, Float, true, {4, 3, 7, AllOnesNan}},
-    {"float8_e5m2fnuz", 1, Float, true, {5, 2, 16, NegativeZeroNan}},
-    {"float8_e4m3fnuz", 1, Float, true, {4, 3, 8, NegativeZeroNan}},
-    {"float8_e8m0fnu", 1},
-    {"float4_e2m1fn_x2", 1},
+    floating("float32", {.exponent_bits = 8, .mantissa_bits = 23, .bias = 127}),
+    floating("bfloat16", {.exponent_bits = 8, .mantissa_bits = 7, .bias = 127}),
+    floating("float16", {.exponent_bits = 5, .mantissa_bits = 10, .bias = 15}),
+    floating("float64", {.exponent_bits = 11, .mantissa_bits = 52, .bias = 1023}),
+    {.name = "bool", .size = 1, .kind = Bool},
+    {.name = "uint8", .size = 1, .kind = Unsigned},
+    {.name = "uint16", .size = 2, .kind = Unsigned},
+    {.name = "uint32", .size = 4, .kind = Unsigned},
+    {.name = "uint64", .size = 8, .kind = Unsigned},
+    {.name = "int8", .size = 1, .kind = Signed},
+    {.name = "int16", .size = 2, .kind = Signed},
+    {.name = "int32", .size = 4, .kind = Signed},
+    {.name = "int64", .size = 8, .kind = Signed},
+    {.name = "complex32", .size = 4},
+    {.name = "complex64", .size = 8},
+    {.name = "complex128", .size = 16},
+    floating("float8_e5m2", {.exponent_bits = 5, .mantissa_bits = 2, .bias = 15}),
+    floating("float8_e4m3fn",
+             {.exponent_bits = 4, .mantissa_bits = 3, .bias = 7, .top = AllOnesNan}),
+    floating("float8_e5m2fnuz",
+             {.exponent_bits = 5, .mantissa_bits = 2, .bias = 16, .top = NegativeZeroNan}),
+    floating("float8_e4m3fnuz",
+             {.exponent_bits = 4, .mantissa_bits = 3, .bias = 8, .top = NegativeZeroNan}),
+    {.name = "float8_e8m0fnu", .size = 1},
+    {.name = "float4_e2m1fn_x2", .size = 1},
     // Only ml_dtypes has these. Those narrower than a byte still take one for each element.
-    {"bcomplex32", 4, Raw, false},
-    {"float8_e3m4", 1, Float, false, {3, 4, 3, Infinity}},
-    {"float8_e4m3", 1, Float, false, {4, 3, 7, Infinity}},
-    {"float8_e4m3b11fnuz", 1, Float, false, {4, 3, 11, NegativeZeroNan}},
-    {"float8_e5m3fnu", 1, Raw, false},
-    {"float6_e2m3fn", 1, Raw, false},
-    {"float6_e3m2fn", 1, Raw, false},
-    {"float4_e2m1fn", 1, Raw, false},
-    {"int1", 1, Raw, false},
-    {"int2", 1, Raw, false},
-    {"int4", 1, Raw, false},
-    {"uint1", 1, Raw, false},
-    {"uint2", 1, Raw, false},
-    {"uint4", 1, Raw, false},
+    {.name = "bcomplex32", .size = 4, .in_torch = false},
+    not_in_torch(floating("float8_e3m4", {.exponent_bits = 3, .mantissa_bits = 4, .bias = 3})),
+    not_in_torch(floating("float8_e4m3", {.exponent_bits = 4, .mantissa_bits = 3, .bias = 7})),
+    not_in_torch(
+        floating("float8_e4m3b11fnuz",
+                 {.exponent_bits = 4, .mantissa_bits = 3, .bias = 11, .top = NegativeZeroNan})),
+    {.name = "float8_e5m3fnu", .size = 1, .in_torch = false},
+    {.name = "float6_e2m3fn", .size = 1, .in_torch = false},
+    {.name = "float6_e3m2fn", .size = 1, .in_torch = false},
+    {.name = "float4_e2m1fn", .size = 1, .in_torch = false},
+    {.name = "int1", .size = 1, .in_torch = false},
+    {.name = "int2", .size = 1, .in_torch = false},
+    {.name = "int4", .size = 1, .in_torch = false},
+    {.name = "uint1", .size = 1, .in_torch = false},
+    {.name = "uint2", .size = 1, .in_torch = false},
+    {.name = "uint4", .size = 1, .in_torch = false},
 });
 
 }  // namespace
@@ -60,7 +76,8 @@ const DType* find_dtype(std::string_view name) {
 
 const DType& dtype_named(std::string_view name) {
   const DType* dtype = find_dtype(name);
-  if (dtype == nullptr) fail("this version of shardkeep does not know the dtype ", name);
+  if (dtype == nullptr)
+    fail(ErrorCode::Unsupported, "this version of shardkeep does not know the dtype ", name);
   return *dtype;
 }
 

@@ -1,3 +1,4 @@
+// The types of tensor elements that shardkeep knows.
 #pragma once
 
 #include <cstdint>
@@ -18,22 +19,22 @@ struct FloatFormat {
   Top top = Top::Infinity;
 };
 
-/// An element type. There is one instance of each, so pointers compare.
+/// An element type. Each has one instance, so two are equal exactly if their addresses are.
 struct DType {
   /// Raw types are stored and loaded, but not cast.
   enum class Kind : std::uint8_t { Bool, Signed, Unsigned, Float, Raw };
 
   std::string_view name;  // as NumPy, ml_dtypes and torch spell it
-  std::int64_t size = 0;
+  std::int64_t size = 0;  // in bytes
   Kind kind = Kind::Raw;
-  bool in_torch = true;
-  FloatFormat format = {};
+  bool in_torch = true;     // whether torch has this type
+  FloatFormat format = {};  // only for Kind::Float
 };
 
-/// Null for an unknown name.
+/// The dtype of this name, or null if there is none.
 const DType* find_dtype(std::string_view name);
 
-/// Throws for an unknown name.
+/// The dtype of this name. Throws ErrorCode::Unsupported if there is none.
 const DType& dtype_named(std::string_view name);
 
 }  // namespace shardkeep

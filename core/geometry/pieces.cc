@@ -1,3 +1,4 @@
+// Recognises a grid among boxes, and looks pieces up in either form.
 #include "geometry/pieces.h"
 
 #include <algorithm>
@@ -18,7 +19,8 @@ Pieces Pieces::of(const Dims& shape, std::vector<Box> boxes) {
   std::vector<Dims> cuts(shape.size());
   std::size_t cells = 1;
   bool is_grid = !boxes.empty();
-  // In a grid, every so many boxes from the first on start the cells of one axis.
+  // Guess the cuts from the last axis up: in a grid, boxes 0, `cells`, 2 * `cells` and so on are
+  // neighbours along `axis`. Every box is then compared with its cell.
   for (std::size_t axis = shape.size(); is_grid && axis-- > 0; cells *= cuts[axis].size()) {
     std::int64_t end = 0;
     for (std::size_t i = 0; i < boxes.size() && boxes[i].offsets[axis] == end; i += cells) {
@@ -59,7 +61,7 @@ Pieces Pieces::grid(const Dims& shape, std::vector<Dims> cuts) {
 
 Box Pieces::operator[](int piece) const {
   if (!is_grid()) return boxes_[piece];
-  Box box{Dims(edges_.size()), Dims(edges_.size())};
+  Box box{.offsets = Dims(edges_.size()), .sizes = Dims(edges_.size())};
   for_each_axis(piece, [&](std::size_t axis, std::int64_t start, std::int64_t end) {
     box.offsets[axis] = start;
     box.sizes[axis] = end - start;
@@ -92,6 +94,7 @@ std::vector<int> Pieces::within(const Box& box) const {
     }
     return found;
   }
+  // The cells in `box` are the Cartesian product of a range of cells on each axis.
   found.push_back(0);
   for (std::size_t axis = 0; axis < edges_.size(); ++axis) {
     const Dims& edges = edges_[axis];

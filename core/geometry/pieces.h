@@ -1,3 +1,4 @@
+// The list of boxes that one tensor is stored as.
 #pragma once
 
 #include <compare>
@@ -8,14 +9,15 @@
 
 namespace shardkeep {
 
-/// The boxes that a tensor is cut into, numbered in ascending order. Where they form a grid only
-/// its cuts are held, so that a rank finds its own among thousands without looking at the others.
+/// The boxes that a tensor is cut into, numbered in ascending order of their offsets. Boxes that
+/// form a grid are held as just the cuts along each axis, so that a rank finds the ones that it
+/// wants by binary search, without looking at the thousands of others.
 class Pieces {
  public:
   Pieces() = default;
-  /// `boxes` ascend, lie within `shape`, and are not empty.
+  /// Makes a grid if the boxes form one. They must ascend, lie within `shape`, and not be empty.
   static Pieces of(const Dims& shape, std::vector<Box> boxes);
-  /// `cuts` has, for each axis, where the cells start: from 0 upwards, and within `shape`.
+  /// Makes a grid. `cuts` has, for each axis, where the cells start: from 0 up, within `shape`.
   static Pieces grid(const Dims& shape, std::vector<Dims> cuts);
 
   [[nodiscard]] int size() const { return size_; }
@@ -23,11 +25,12 @@ class Pieces {
   [[nodiscard]] Box operator[](int piece) const;
   [[nodiscard]] std::int64_t elements(int piece) const;
   [[nodiscard]] std::vector<Box> boxes() const;
-  /// Those that have elements in `box`, in ascending order.
+  /// The numbers of the pieces that have elements in `box`, in ascending order.
   [[nodiscard]] std::vector<int> within(const Box& box) const;
 
-  /// The cells of a grid hold each element of the shape exactly once.
+  /// Whether the pieces form a grid, which proves that they hold each element exactly once.
   [[nodiscard]] bool is_grid() const { return size_ > 0 && boxes_.empty(); }
+  /// For each axis of a grid, where its cells start.
   [[nodiscard]] std::vector<Dims> cuts() const;
 
   auto operator<=>(const Pieces&) const = default;
@@ -39,6 +42,7 @@ class Pieces {
   int size_ = 0;
   std::vector<Dims> edges_;  // of a grid: the cuts of each axis, and its end
   std::vector<Box> boxes_;   // otherwise
+  /// The largest size of any of `boxes_` on axis 0, which bounds the search in within().
   std::int64_t most_rows_ = 0;
 };
 

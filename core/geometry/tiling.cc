@@ -1,3 +1,4 @@
+// Finds gaps and overlaps with a sweep line, which recurses over the axes.
 #include "geometry/tiling.h"
 
 #include <algorithm>
@@ -9,16 +10,18 @@
 namespace shardkeep {
 namespace {
 
-/// Returns whether to look on.
+/// Takes a fault, and returns whether to look for more.
 using Report = std::function<bool(TilingFault)>;
 
-// Cuts `cell` along `axis` at every edge of a box. Each box then either spans a slab or misses
-// it, which leaves the same question for each slab with one axis fewer.
+/// Cuts `cell` along `axis` at every edge of a box. Each box then either spans a slab or misses
+/// it, which leaves the same question for each slab with one axis fewer. Returns false once
+/// `report` has asked to stop.
 bool sweep(Box& cell, std::size_t axis, std::vector<const Box*> boxes, const Report& report,
            Budget& steps) {
   steps.spend(std::ssize(boxes) + 1);
-  if (boxes.empty()) return report({TilingFault::Kind::Gap, cell});
-  if (axis == cell.axes()) return boxes.size() == 1 || report({TilingFault::Kind::Overlap, cell});
+  if (boxes.empty()) return report({.kind = TilingFault::Kind::Gap, .where = cell});
+  if (axis == cell.axes())
+    return boxes.size() == 1 || report({.kind = TilingFault::Kind::Overlap, .where = cell});
   std::ranges::sort(boxes, {}, [axis](const Box* box) { return box->offsets[axis]; });
   const std::int64_t first = cell.offsets[axis];
   const std::int64_t last = cell.end(axis);

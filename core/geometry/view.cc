@@ -1,3 +1,4 @@
+// Strided copies. Axes that are contiguous on both sides are joined, so most end in one memcpy.
 #include "geometry/view.h"
 
 #include <cstring>
@@ -8,6 +9,7 @@
 namespace shardkeep {
 namespace {
 
+/// One loop of a copy. Strides are in bytes.
 struct Axis {
   std::int64_t size;
   std::int64_t from_stride;
@@ -27,7 +29,8 @@ std::vector<Axis> join_axes(const View& from, const View& to, const Box& part) {
     }
     axes.push_back(axis);
   }
-  if (axes.empty()) axes.push_back({1, from.dtype->size, to.dtype->size});
+  if (axes.empty())
+    axes.push_back({.size = 1, .from_stride = from.dtype->size, .to_stride = to.dtype->size});
   return axes;
 }
 
@@ -61,7 +64,7 @@ bool is_transposed(const Axis& rows, const Axis& columns) {
          std::abs(rows.to_stride) < std::abs(columns.to_stride);
 }
 
-/// A few columns at a time, whose cache lines and pages then serve all the rows.
+/// A blocked transpose: copies a few columns at a time, whose cache lines then serve all the rows.
 void copy_in_tiles(const Row& from, const Row& to, const Axis& rows, std::int64_t columns) {
   constexpr std::int64_t kSide = 16;
   for (std::int64_t first = 0; first < columns; first += kSide) {
@@ -75,6 +78,7 @@ void copy_in_tiles(const Row& from, const Row& to, const Axis& rows, std::int64_
   }
 }
 
+/// Copies by nested loops over `axes`. The rows have the strides of the innermost axis.
 void copy_axes(const Row& from, const Row& to, std::span<const Axis> axes) {
   const Axis& axis = axes.front();
   if (axes.size() == 1) {
@@ -91,7 +95,7 @@ void copy_axes(const Row& from, const Row& to, std::span<const Axis> axes) {
   }
 }
 
-/// Visits the range as packed views over `memory`, where its first byte lies.
+/// Visits the range as a few packed views. `memory` holds the range's bytes.
 void for_each_packed_view(const PackedRange& range, std::byte* memory, auto visit) {
   const std::int64_t size = range.dtype->size;
   for_each_box_in_range(
@@ -100,7 +104,8 @@ void for_each_packed_view(const PackedRange& range, std::byte* memory, auto visi
       });
 }
 
-/// Halves `part` until each half lies wholly within the range or wholly outside it.
+/// Copies the elements of `part` that the range holds. Bisects `part` along its axis of the widest
+/// stride, until each half lies wholly within the range or wholly outside it.
 void unpack_part(std::byte* in, const PackedRange& range, const Dims& strides, const View& target,
                  const Box& part) {
   std::int64_t first = 0;
@@ -133,7 +138,7 @@ View View::of_bytes(std::byte* data, std::int64_t bytes) {
 }
 
 View View::packed(const Box& box, const DType& dtype, std::byte* data) {
-  View view{box, &dtype, data, Dims(box.axes())};
+  View view{.box = box, .dtype = &dtype, .data = data, .strides = Dims(box.axes())};
   std::int64_t stride = dtype.size;
   for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) {
     view.strides[axis] = stride;

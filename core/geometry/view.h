@@ -9,7 +9,7 @@
 
 namespace shardkeep {
 
-/// Where the elements of one box lie. It borrows the memory.
+/// The elements of one box in host memory. A view borrows that memory.
 struct View {
   Box box;
   const DType* dtype = nullptr;
@@ -39,7 +39,8 @@ bool is_row_major(const Box& box, const Dims& strides, std::int64_t element_byte
 /// Copies `part`, which both views contain, casting if their dtypes differ.
 void copy_box(const View& from, const View& to, const Box& part);
 
-/// Bytes [begin, end) of a box as it is stored: packed in row-major order.
+/// Bytes [begin, end) of a box as it is stored: packed in row-major order. A range begins and ends
+/// between elements.
 struct PackedRange {
   const Box* box;
   const DType* dtype;
@@ -47,18 +48,18 @@ struct PackedRange {
   std::int64_t end;
 };
 
-/// Writes the range to `out` from `source`, which contains its box.
+/// Gathers the range from `source`, which must contain its box, into the bytes at `out`.
 void pack(const View& source, const PackedRange& range, std::byte* out);
 
-/// Copies the elements that `target` has room for out of the range, which lies at `in`.
+/// Scatters the range, whose bytes lie at `in`, into `target`. Elements outside that are skipped.
 void unpack(const std::byte* in, const PackedRange& range, const View& target);
 
-/// The same for a box that is stored with any strides, none negative. Its first element is at byte
-/// 0, so the range may begin below that.
+/// As unpack(), for a box that is stored with any strides, none negative. The box's first element
+/// is at byte 0, so the range may begin at a negative offset.
 void unpack_strided(const std::byte* in, const PackedRange& range, const Dims& strides,
                     const View& target);
 
-/// Where the range lies in `view` byte for byte, or null if it takes unpack() to put it there.
+/// Where `view` holds the range byte for byte, so that I/O needs no copy. Null if it does not.
 std::byte* find_in_place(const PackedRange& range, const View& view);
 
 }  // namespace shardkeep

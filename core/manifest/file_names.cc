@@ -1,3 +1,4 @@
+// Builds and parses save ids and file names.
 #include "manifest/file_names.h"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ bool consists_of(std::string_view text, std::string_view characters) {
   return !text.empty() && text.find_first_not_of(characters) == std::string_view::npos;
 }
 
-/// Empty if `name` lacks the prefix or the suffix.
+/// The part of `name` between a prefix and a suffix. Empty if it lacks either.
 std::string_view between(std::string_view name, std::string_view prefix, std::string_view suffix) {
   if (!name.starts_with(prefix)) return {};
   name.remove_prefix(prefix.size());
@@ -30,6 +31,7 @@ bool is_stock_data(std::string_view name) {
          is_number(numbers.substr(gap + 1));
 }
 
+/// As between(), for a number that fits an int and has no leading zero.
 std::optional<int> number_between(std::string_view name, const char* prefix, const char* suffix) {
   const std::string_view digits = between(name, prefix, suffix);
   unsigned number = 0;
@@ -48,7 +50,8 @@ std::string make_save_id(const std::string& highest, std::chrono::microseconds u
                          std::uint64_t random) {
   const std::int64_t floor = highest.empty() ? 0 : time_of_save(highest).count() + 1;
   const std::string time = std::to_string(std::max<std::int64_t>(floor, unix_time.count()));
-  if (time.size() > kTimeDigits) fail("no save id is left above ", highest, "; use another path");
+  if (time.size() > kTimeDigits)
+    fail(ErrorCode::Unsupported, "no save id is left above ", highest, "; use another path");
   return std::string(kTimeDigits - time.size(), '0') + time + "-" + to_hex(random, kRandomDigits);
 }
 

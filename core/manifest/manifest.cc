@@ -1,3 +1,4 @@
+// Look-ups in a manifest.
 #include "manifest/manifest.h"
 
 #include <algorithm>
@@ -6,13 +7,24 @@
 #include "manifest/file_names.h"
 
 namespace shardkeep {
+namespace {
+
+/// The dotted name of the first node that refers to an array. Empty if none does.
+std::string key_of_array(const std::vector<Node>& nodes, int array) {
+  const auto node = std::ranges::find(nodes, array, &Node::array);
+  return node == nodes.end() ? "" : dotted_name(nodes, static_cast<int>(node - nodes.begin()));
+}
+
+}  // namespace
 
 int Manifest::file_of(PieceId id) const {
   if (format != Format::Native) return arrays[id.array].placements[id.piece].extent.file;
   const Stream stream = stream_of(id);
   const auto found = std::ranges::lower_bound(files, stream, {}, &DataFile::stream);
   if (found == files.end() || found->stream != stream) {
-    fail_damaged("the manifest lists no file for ", array_names()[id.array]);
+    const std::string key = key_of_array(nodes, id.array);
+    fail({.code = ErrorCode::Damaged, .key = key}, "the manifest lists no file for ",
+         in_quotes(key));
   }
   return static_cast<int>(found - files.begin());
 }
@@ -59,8 +71,10 @@ std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) 
 
 void Manifest::require_known_dtype(int array) const {
   if (arrays[array].unknown_dtype.empty()) return;
-  fail(array_names()[array], " has the dtype ", arrays[array].unknown_dtype,
-       ", which this shardkeep ",
+  const std::string key = key_of_array(nodes, array);
+  fail({.code = ErrorCode::Unsupported, .key = key}, in_quotes(key), " has the dtype ",
+       arrays[array].unknown_dtype,
+       ", which this shardkeep "
        "does not know; the other keys can be read, so leave it out, or upgrade shardkeep");
 }
 

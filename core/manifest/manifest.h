@@ -1,4 +1,13 @@
-// What a checkpoint holds, and where. docs/format.md describes how it is stored.
+// The manifest: what a checkpoint holds, and where. docs/format.md describes how it is stored.
+//
+//   nodes        the saved tree; each leaf refers to an array
+//   arrays       the stored tensors and values; each has a dtype and refers to a layout
+//   layouts      a shape, cut into pieces; each piece refers to a holder set
+//   holder_sets  sets of ranks
+//   files        the data files
+//
+// A job has tensors times ranks pieces, so the native format does not list the file of each. A
+// formula gives it: see Manifest::stream_of().
 #pragma once
 
 #include <compare>
@@ -18,40 +27,55 @@
 
 namespace shardkeep {
 
-/// Who wrote a checkpoint. All but the first are foreign.
+/// The format of a checkpoint. All but the first are "foreign": another program wrote them. Each
+/// has a row in formats/format_table.h.
 enum class Format : std::uint8_t { Native, StockDcp, TorchSave, Safetensors };
 
 /// Ranks in ascending order.
 using Ranks = std::vector<int>;
 
-/// How a tensor is cut. Tensors that are cut and held alike share one.
+/// How a tensor is cut into pieces, and which ranks held each. Tensors that are cut and held alike
+/// share one layout.
 struct Layout {
   Dims shape;
-  Pieces pieces;             // unless foreign, they tile the shape
-  std::vector<int> holders;  // for each piece, the group of ranks that held it
+  /// In a native checkpoint they tile the shape. A foreign one may have gaps and overlaps.
+  Pieces pieces;
+  /// For each piece, its holder set, as an index into Manifest::holder_sets. A piece's holder set
+  /// is the ranks that had a replica of it. Just one of them writes it.
+  std::vector<int> holders;
 
-  /// In one piece.
+  /// The layout of a tensor in one piece.
   static Layout whole(const Dims& shape, int holders) {
-    return {shape, Pieces::of(shape, {Box::whole(shape)}), {holders}};
+    return {.shape = shape, .pieces = Pieces::of(shape, {Box::whole(shape)}), .holders = {holders}};
   }
   auto operator<=>(const Layout&) const = default;
 };
 
-/// Stored data. Tied tensors are several nodes with one array.
+/// One stored tensor or value. Tied tensors are several nodes with one array.
 struct Array {
   const DType* dtype = nullptr;
-  /// A value is the bytes of a whole zip, in one uint8 piece that needs no further framing.
+  /// True for a value, which is any other Python object. Its data is a whole zip as torch.save
+  /// writes one, in one piece of uint8.
   bool is_value = false;
   int layout = kNone;
-  std::vector<int> rotation{0};  // chooses each piece's writer among its holders
-  int lane = 0;                  // chooses each piece's file among its writer's
+
+  // Only in a native checkpoint:
+
+  /// Chooses each piece's writer among its holders: see Manifest::stream_of(). It has one number
+  /// for all pieces, or one for each.
+  std::vector<int> rotation{0};
+  /// The lane of the array's first piece.
+  int lane = 0;
   /// For each piece, the size of its pickle if it is a tensor subclass, and otherwise 0. Empty if
   /// no piece is.
   std::vector<std::int64_t> opaque_bytes = {};
-  /// In a foreign checkpoint, one for each piece.
+
+  // Only in a foreign checkpoint:
+
+  /// For each piece, where it lies.
   std::vector<Placement> placements = {};
-  /// In a foreign checkpoint, the name of a dtype that this version lacks. The array then has no
-  /// pieces, `dtype` stands for nothing, and only a read of this very array fails.
+  /// The name of the dtype, if this version does not know it. The array then has no pieces, `dtype`
+  /// stands for nothing, and only a read of this very array fails.
   std::string unknown_dtype = {};
 
   [[nodiscard]] std::string_view dtype_name() const {
@@ -59,6 +83,7 @@ struct Array {
   }
 };
 
+/// One piece: an index into Manifest::arrays, and one into the pieces of that array's layout.
 struct PieceId {
   int array = 0;
   int piece = 0;
@@ -67,7 +92,8 @@ struct PieceId {
   static auto fields(auto& self) { return std::tie(self.array, self.piece); }
 };
 
-/// A rank writes up to Manifest::lanes files side by side.
+/// Which data file of a save is meant. A rank writes up to Manifest::lanes files at once, a thread
+/// for each, and a lane is one of them.
 struct Stream {
   int rank = 0;
   int lane = 0;
@@ -75,12 +101,17 @@ struct Stream {
   auto operator<=>(const Stream&) const = default;
 };
 
+/// One file that holds pieces.
 struct DataFile {
-  Stream stream;
-  std::int64_t size = 0;          // a foreign file may be longer
-  std::int64_t index_offset = 0;  // the index runs from here to the end
+  /// Only in a native checkpoint, as are the two fields of the index.
+  Stream stream = {};
+  /// In bytes. See FormatTraits::may_have_longer_files.
+  std::int64_t size = 0;
+  /// Where the file's index begins. It runs to the end of the file.
+  std::int64_t index_offset = 0;
   std::uint32_t index_crc = 0;
-  std::string name = {};  // only if foreign
+  /// Only in a foreign checkpoint. A native file's name follows from its number.
+  std::string name = {};
 };
 
 /// Which end of a run's metric is the best.
@@ -91,7 +122,7 @@ enum class Ranking : std::uint8_t {
   Highest,
 };
 
-/// What a manager saved a checkpoint as.
+/// What a manager records in the checkpoint of a step.
 struct StepLabel {
   std::int64_t step = 0;
   std::optional<double> metric = {};  // finite
@@ -110,34 +141,65 @@ struct StepLabel {
 /// What a save through DCP's interface says of itself in .metadata, as stock DCP does.
 struct StorageMeta {
   std::string checkpoint_id;
-  /// Whether Python has that as a Path, and not as a str.
+  /// Whether Python has `checkpoint_id` as a Path, and not as a str.
   bool is_path = false;
   std::string save_id;
   std::vector<std::string> modules;
 };
 
+/// The description of one checkpoint. A Manifest comes about in three ways:
+///
+/// - A load decodes it from the stored record, manifest.<id>.json (formats/native/manifest_json.h).
+///   All fields are set but those "only in a foreign checkpoint".
+/// - A save builds it as its plan (save/plan/). Planning settles the contents, `world_size`,
+/// `lanes`
+///   and each file's stream. The id and the other fields "of one save" are set once the directory
+///   has been listed, and each file's size and index once it is written. The commit stores it.
+/// - A load builds it from a foreign checkpoint's headers (formats/manifest_builder.h). The fields
+///   "only in a native checkpoint" keep their defaults, and all has the one holder set {0}.
+///
+/// A load that selects or renames keys then changes `nodes` in its own copy, which is never stored.
 struct Manifest {
   Format format = Format::Native;
-  std::string id;
+  /// How many ranks saved. 0 in a foreign checkpoint, which does not tell.
   int world_size = 1;
+
+  // The contents:
+
+  std::vector<Node> nodes;
+  /// True if keys collide once flattened, so that DCP cannot be told the nesting.
+  bool flat_names = false;
+  std::vector<Array> arrays;
+  std::vector<Layout> layouts;
+  /// The sets of ranks that Layout::holders and Node::holders refer to. The JSON calls them
+  /// "groups".
+  std::vector<Ranks> holder_sets;
+  /// In a native checkpoint, in the order of their streams. A file's position is its number.
+  std::vector<DataFile> files;
+
+  // Only in a native checkpoint:
+
+  /// The most data files that one rank writes.
   int lanes = 1;
-  /// Above one, hosts that have the same file may each have a copy of their own.
+  /// The bytes of a piece that one checksum covers.
+  std::int64_t block_bytes = limits::kBlockBytes;
+
+  // Only in a native checkpoint, and of one save and not of its plan:
+
+  std::string id;
+  /// How many hosts may have a copy of each data file.
   int copies = 1;
+  /// Set if a manager saved it.
   std::optional<StepLabel> label;
   /// Whether `convert` wrote it, and so may replace it.
   bool is_converted = false;
   std::optional<StorageMeta> storage_meta;
-  std::int64_t block_bytes = limits::kBlockBytes;
-  std::vector<Node> nodes;
-  /// Set if keys collide once flattened, so that DCP cannot be told the nesting.
-  bool flat_names = false;
-  std::vector<Array> arrays;
-  std::vector<Layout> layouts;
-  std::vector<Ranks> holder_sets;
-  std::vector<DataFile> files;  // in the order of their streams
   /// Fingerprints of the stock DCP indexes that lay in the directory when it was saved.
   std::vector<std::string> replaces;
-  /// The .metadata that a stock checkpoint was read from, for planners that ask for it.
+
+  // Only in a foreign checkpoint:
+
+  /// The .metadata that a checkpoint of stock DCP was read from, for planners that ask for it.
   std::string stock_index;
   /// Names that a safetensors file has left out, each with the stored one that it is tied to.
   std::vector<std::pair<std::string, std::string>> aliases;
@@ -151,36 +213,54 @@ struct Manifest {
   [[nodiscard]] std::int64_t opaque_bytes(PieceId id) const {
     return arrays[id.array].opaque_bytes.empty() ? 0 : arrays[id.array].opaque_bytes[id.piece];
   }
-  /// Whether a piece in shardkeep's own format is a whole zip, and not elements.
+  /// Whether a piece of a native checkpoint is a whole zip, and not elements.
   [[nodiscard]] bool is_pickled(PieceId id) const {
     return arrays[id.array].is_value || opaque_bytes(id) > 0;
   }
+  /// The size of a piece, without the framing that its file has around it.
   [[nodiscard]] std::int64_t piece_bytes(PieceId id) const {
     if (opaque_bytes(id) > 0) return opaque_bytes(id);
     return layout_of(id.array).pieces.elements(id.piece) * arrays[id.array].dtype->size;
   }
+
+  /// Which rank writes a piece of a native checkpoint, and to which of its lanes. For piece p,
+  /// whose holder set has the n ranks `holders`:
+  ///
+  ///     rank = holders[(rotation[p % rotation.size()] + p) % n]
+  ///     lane = (array.lane + p / n) % lanes
+  ///
+  /// So an array's pieces are dealt round-robin to their holders, and each holder deals its share
+  /// round-robin to its lanes. `rotation` and `lane` say where the two rounds begin, and the
+  /// planner chooses them to balance the load.
+  ///
+  /// For example, take 4 pieces that ranks {2, 5} both hold, with 2 lanes, rotation {1} and lane 0.
+  /// Pieces 0 to 3 go to the streams (5, 0), (2, 0), (5, 1) and (2, 1). If those are all the files,
+  /// piece 0 is in the third of them: data.<id>/2.distcp.
   [[nodiscard]] Stream stream_of(PieceId id) const {
     const Array& array = arrays[id.array];
     const Ranks& holders = holders_of(id);
     const auto count = static_cast<int>(holders.size());
-    if (count == 1) return {holders.front(), (array.lane + id.piece) % lanes};
+    if (count == 1) return {.rank = holders.front(), .lane = (array.lane + id.piece) % lanes};
     const int turn = array.rotation[id.piece % static_cast<int>(array.rotation.size())] + id.piece;
-    return {holders[turn % count], (array.lane + (id.piece / count)) % lanes};
+    return {.rank = holders[turn % count], .lane = (array.lane + (id.piece / count)) % lanes};
   }
-  /// Throws if the manifest lacks that file.
+  /// The number of the file that holds a piece. Throws ErrorCode::Damaged if `files` lacks it.
   [[nodiscard]] int file_of(PieceId id) const;
+  /// The name of a file, relative to the checkpoint.
   [[nodiscard]] std::string file_name(int file) const;
 
+  /// Whether `rank` saved this node.
   [[nodiscard]] bool is_held_by(int node, int rank) const;
   /// Among the children of a node that has versions, the one that `rank` saved, or kNone.
   [[nodiscard]] int version_of(const std::vector<int>& versions, int rank) const;
-  /// Throws if the array has an unknown dtype.
+  /// Throws ErrorCode::Unsupported if the array has an unknown dtype.
   void require_known_dtype(int array) const;
   /// For messages: each array's first key, in quotes.
   [[nodiscard]] std::vector<std::string> array_names() const;
-  /// Those of the arrays that have a piece in one of these files.
+  /// For messages: the keys, in quotes, of the arrays that have a piece in one of these files.
   [[nodiscard]] std::vector<std::string> names_in_files(const std::set<int>& numbers) const;
 
+  /// Calls `visit(PieceId)` in the order of array and piece, which is their order in each file.
   void for_each_piece(auto visit) const {
     for (int array = 0; array < std::ssize(arrays); ++array) {
       for (int piece = 0; piece < layout_of(array).pieces.size(); ++piece) {

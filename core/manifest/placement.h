@@ -13,12 +13,12 @@
 
 namespace shardkeep {
 
-/// A run of bytes in a data file.
+/// A range of bytes in a data file.
 struct Extent {
-  int file = 0;
+  int file = 0;  // an index into Manifest::files
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
-  /// Of all these bytes together, so it can be checked only if all are read.
+  /// The CRC-32 of all these bytes, if the format has one. Only a read of all can check it.
   std::optional<std::uint32_t> crc = {};
 
   static auto fields(auto& self) { return std::tie(self.file, self.offset, self.bytes, self.crc); }
@@ -27,28 +27,32 @@ struct Extent {
 /// How the elements of a box lie within an extent.
 struct Arrangement {
   const DType* dtype = nullptr;
-  std::int64_t start = 0;  // the first element
+  std::int64_t start = 0;  // the first element's offset in the extent, in bytes
   Dims strides = {};       // in bytes, and not negative
-  /// torch stores such views as they lie in memory, with these steps still to be taken.
+  /// torch conjugates and negates lazily, and saves such a view as it lies in memory. The reader
+  /// has to apply these steps.
   bool is_conjugated = false;
   bool is_negated = false;
 };
 
+/// Where one piece lies, and in what form.
 struct Placement {
   enum class Form : std::uint8_t {
+    /// Plain elements, as `elements` describes them.
     Elements,
-    /// What torch.save makes of a value or of a tensor subclass. It can only be read whole.
+    /// The zip that torch.save makes of a value or a tensor subclass, which is read whole.
     Pickled,
-    /// A stock DCP item of a tensor, which has not been looked into. It becomes one of the others.
+    /// A tensor's item in a file of stock DCP, until open_item() has found which of those it is.
     Unopened,
   };
 
   Form form = Form::Elements;
-  Extent extent;
+  Extent extent = {};
   Arrangement elements = {};
-  /// If so, the extent has to be read whole, and `elements` is known only then.
+  /// True if the extent is a zstd frame around an item of stock DCP. The extent then has to be read
+  /// whole, and `elements` is known only after that.
   bool is_compressed = false;
-  /// In shardkeep's own files: one for each block of the extent.
+  /// In a native file, the CRC-32 of each block of the extent. Borrowed from the FileIndex.
   const std::uint32_t* block_crcs = nullptr;
 
   /// For a pickled part of a torch.save file, in place of `extent`: the pickle of just that part,

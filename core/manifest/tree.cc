@@ -1,3 +1,4 @@
+// Names and look-ups in a tree.
 #include "manifest/tree.h"
 
 #include <algorithm>
@@ -29,7 +30,8 @@ std::string_view kind_name(NodeKind kind) { return kKindNames.at(static_cast<std
 
 NodeKind kind_named(std::string_view name) {
   const auto* found = std::ranges::find(kKindNames, name);
-  if (found == kKindNames.end()) fail("there is no kind of node called ", name);
+  if (found == kKindNames.end())
+    fail(ErrorCode::Unsupported, "there is no kind of node called ", name);
   return static_cast<NodeKind>(found - kKindNames.begin());
 }
 

@@ -1,4 +1,5 @@
-// The structure of a state. A tree is a flat list of nodes, each after its parent.
+// The structure of a state, as a tree. A tree is a flat list of nodes, in which the first is the
+// root, each other follows its parent, and a node's position is its number.
 #pragma once
 
 #include <compare>
@@ -12,27 +13,31 @@
 
 namespace shardkeep {
 
+/// Stands for no node, array, rank or other index.
 inline constexpr int kNone = -1;
 
 /// A node's key in its mapping, or its index in its list or tuple.
 struct Key {
   enum class Kind : std::uint8_t { Text, Integer, Pickled };
   Kind kind = Kind::Text;
-  std::string text;    // Python's str() of the key
-  std::string pickle;  // in hexadecimal; only for Kind::Pickled
+  std::string text = {};    // Python's str() of the key
+  std::string pickle = {};  // in hexadecimal; only for Kind::Pickled
 
-  static Key of(std::string text) { return {Kind::Text, std::move(text), ""}; }
-  static Key of(std::int64_t number) { return {Kind::Integer, std::to_string(number), ""}; }
+  static Key of(std::string text) { return {.kind = Kind::Text, .text = std::move(text)}; }
+  static Key of(std::int64_t number) {
+    return {.kind = Kind::Integer, .text = std::to_string(number)};
+  }
 
-  /// Whether a list can have it.
+  /// Whether the key can be an index in a list.
   [[nodiscard]] bool is_index() const;
-  /// Equal for equal keys, and for no others.
+  /// A text that is equal for equal keys, and for no others.
   [[nodiscard]] std::string identity() const {
     return static_cast<char>(kind) + (kind == Kind::Pickled ? pickle : text);
   }
   static auto fields(auto& self) { return std::tie(self.kind, self.text, self.pickle); }
 };
 
+/// What a node is: a container, a leaf, or state that differs between ranks.
 enum class NodeKind : std::uint8_t {
   Mapping,
   List,
@@ -47,65 +52,82 @@ constexpr bool is_container(NodeKind kind) { return kind <= NodeKind::Tuple; }
 constexpr bool is_leaf(NodeKind kind) {
   return kind == NodeKind::Tensor || kind == NodeKind::Value;
 }
-/// Such a node's children are versions of it, each held by other ranks, lowest rank first.
+/// Whether such a node's children are versions of it. Each version is held by other ranks, and the
+/// lowest rank's comes first.
 constexpr bool has_versions(NodeKind kind) { return kind >= NodeKind::PerRank; }
 
+/// The kind as the manifest spells it.
 std::string_view kind_name(NodeKind kind);
+/// The reverse. Throws ErrorCode::Unsupported for an unknown name.
 NodeKind kind_named(std::string_view name);
 
-/// The note on an optimizer's list of groups. Those of pipeline stages are meant to differ.
+/// The note on an optimizer's list of groups. The lists of pipeline stages are meant to differ.
 inline constexpr std::string_view kGroupsNote = "parameter groups";
 /// The note on a moment that is whole on each rank, however its parameter is sharded.
 inline constexpr std::string_view kPlainNote = "plain";
-/// Begins the note on an optimizer whose parameters have a module's names. The module's own dotted
-/// name follows, which is empty if theirs start at the root of the state.
+/// The start of the note on an optimizer whose parameters are named as in a module. The module's
+/// dotted name follows, which is empty if the parameters' names start at the root of the state.
 inline constexpr std::string_view kOptimizerNote = "optimizer of:";
 
+/// One container, leaf or version in a tree.
 struct Node {
   int parent = kNone;
-  Key key;
+  /// Unused unless the parent is a container.
+  Key key = {};
   NodeKind kind = NodeKind::Mapping;
   /// A tensor's framework, or a container's class unless that is dict, list or tuple.
-  std::string type;
-  /// A leaf's data. A container without tensors may have one too: itself as a single value,
-  /// which is where torch_xla's planner looks for it.
+  std::string type = {};
+  /// A leaf's data, as an index into the arrays. For a container, see has_xla_copy().
   int array = kNone;
 
   // Only in a manifest:
-  int holders = kNone;                  // the group of ranks that saved this node
-  std::optional<std::string> dcp_name;  // the name of `array` in DCP's index, if it is listed
 
-  /// What the save knew of its part in an optimizer, if any. docs/format.md lists the notes.
+  /// The ranks that saved this node, as an index into Manifest::holder_sets.
+  int holders = kNone;
+  /// The name of `array` in DCP's index, if it is listed there.
+  std::optional<std::string> dcp_name = {};
+
+  /// What the save knew of the node's part in an optimizer, if any. docs/format.md lists the notes.
   std::string note = {};
 
   // Only after a load has selected or renamed keys:
+
   bool is_left_out = false;
-  int origin = kNone;  // its number in the tree as it was saved
+  /// The node's number in the tree as it was saved.
+  int origin = kNone;
+
+  /// Whether this is a container that is stored twice. torch_xla's planner does not flatten a
+  /// container without tensors, and looks for it in DCP's index as one value. So a torch_xla job
+  /// saves such a container leaf by leaf, as any job does, and once more as the value in `array`.
+  /// The copy is listed in DCP's index, after all leaves, and other readers ignore it.
+  [[nodiscard]] bool has_xla_copy() const { return is_container(kind) && array != kNone; }
 
   static auto fields(auto& self) {
     return std::tie(self.parent, self.key, self.kind, self.type, self.array, self.note);
   }
 };
 
-/// The nodes whose keys lead from the root to `node`.
+/// The nodes whose keys lead from the root to `node`. The root and versions have no key, and are
+/// left out.
 std::vector<int> path_to(const std::vector<Node>& nodes, int node);
 
-/// Those keys joined by dots, as DCP flattens them. The root is "state".
+/// The keys of path_to() joined by dots, as DCP flattens them. The root is "state".
 std::string dotted_name(const std::vector<Node>& nodes, int node);
 
-/// Equal for one and the same place in a tree.
+/// A hash key for the child of `parent` that has `key`.
 std::string child_identity(int parent, const Key& key);
 
+/// For each node, its children in order.
 std::vector<std::vector<int>> list_children(const std::vector<Node>& nodes);
 
-/// Finds the children in a tree.
+/// Finds the children of a tree's nodes, in order or by key.
 class TreeIndex {
  public:
   explicit TreeIndex(const std::vector<Node>& nodes);
 
   [[nodiscard]] const std::vector<int>& children(int node) const { return children_[node]; }
 
-  /// kNone if there is no such child.
+  /// The child of a container that has this key, or kNone.
   [[nodiscard]] int child(int node, const Key& key) const;
 
  private:

@@ -1,3 +1,4 @@
+// Adds nodes to a tree, one by one or with the containers above them.
 #include "manifest/tree_builder.h"
 
 namespace shardkeep {

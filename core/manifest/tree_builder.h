@@ -1,3 +1,4 @@
+// Builds a tree from names that may collide, as those of a foreign checkpoint or of a renaming may.
 #pragma once
 
 #include <string>
@@ -12,8 +13,9 @@ namespace shardkeep {
 /// Grows a tree node by node. The first node is the root.
 class TreeBuilder {
  public:
-  /// `node` has its parent and key. Returns its number, or kNone if that place is taken.
-  /// Throws if the tree is past a limit.
+  /// Adds a node under its parent and key. Returns its number, or kNone if the parent has that key
+  /// already. A list or tuple becomes a mapping if the key is no index. Throws
+  /// ErrorCode::Unsupported if the tree is past a limit.
   int add(Node node);
 
   /// Adds the last node of `path` beneath the others, which are containers that lead from the root

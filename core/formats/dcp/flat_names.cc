@@ -1,3 +1,4 @@
+// Gives each leaf a name that no other has.
 #include "formats/dcp/flat_names.h"
 
 #include <unordered_map>
@@ -8,10 +9,12 @@
 namespace shardkeep {
 namespace {
 
-/// For each node, what follows its dotted name; nothing if it goes unlisted.
+/// For each node, the suffix of its dotted name, such as "" or "@rank3". Nothing if it gets no
+/// name.
 std::vector<std::optional<std::string>> version_suffixes(const Manifest& manifest,
                                                          const TreeIndex& tree, int rank) {
-  std::vector<int> named(manifest.nodes.size(), kNone);  // for a node with versions, one of them
+  // For each node that has versions, the one that takes the plain name.
+  std::vector<int> named(manifest.nodes.size(), kNone);
   std::vector<std::optional<std::string>> suffixes(manifest.nodes.size(), "");
   for (int i = 1; i < std::ssize(manifest.nodes); ++i) {
     const Node& node = manifest.nodes[i];
@@ -19,8 +22,9 @@ std::vector<std::optional<std::string>> version_suffixes(const Manifest& manifes
     suffixes[i] = suffixes[node.parent];
     if (!has_versions(parent_kind)) continue;
     if (named[node.parent] == kNone) {
-      const int own = rank == kNone ? kNone : manifest.version_of(tree.children(node.parent), rank);
-      named[node.parent] = own == kNone ? i : own;
+      const int ranks_version =
+          rank == kNone ? kNone : manifest.version_of(tree.children(node.parent), rank);
+      named[node.parent] = ranks_version == kNone ? i : ranks_version;
     }
     if (named[node.parent] == i) continue;
     if (suffixes[i] && parent_kind == NodeKind::PerRank) {
@@ -33,7 +37,7 @@ std::vector<std::optional<std::string>> version_suffixes(const Manifest& manifes
 }
 
 /// Whether two keys of one mapping print alike, as 1 and "1" do.
-bool has_twin_keys(const std::vector<Node>& nodes, const TreeIndex& tree) {
+bool has_keys_that_print_alike(const std::vector<Node>& nodes, const TreeIndex& tree) {
   for (int parent = 0; parent < std::ssize(nodes); ++parent) {
     if (nodes[parent].kind != NodeKind::Mapping) continue;
     std::unordered_set<std::string_view> texts;
@@ -70,10 +74,10 @@ void assign_dcp_names(Manifest& manifest, int rank) {
     while (!taken.insert(concat(name, "#", number)).second) ++number;
     nodes[node].dcp_name = concat(name, "#", number);
   }
-  manifest.flat_names = !collided.empty() || has_twin_keys(nodes, tree);
+  manifest.flat_names = !collided.empty() || has_keys_that_print_alike(nodes, tree);
 
   for (int i = 0; i < std::ssize(nodes) && !manifest.flat_names; ++i) {
-    if (!is_container(nodes[i].kind) || nodes[i].array == kNone || suffixes[i] != "") continue;
+    if (!nodes[i].has_xla_copy() || suffixes[i] != "") continue;
     std::string name = dotted_name(nodes, i);
     if (taken.insert(name).second) nodes[i].dcp_name = std::move(name);
   }

@@ -7,8 +7,10 @@
 
 namespace shardkeep {
 
-/// Each header is a whole index, and they come in the order of their ranks. Where several have the
-/// same data, `rank` gets that of its own index, as from stock DCP.
-Manifest read_stock_indexes(const std::vector<Header>& indexes, int rank);
+/// Builds the manifest of a checkpoint of stock DCP. Each header is a whole index, and they must
+/// come in the order of their ranks. Where several have the same data, `rank` gets that of its own
+/// index, as from stock DCP. Throws ErrorCode::FileLost if the index of a rank is missing between
+/// others.
+Manifest read_stock_indexes(std::vector<Header> indexes, int rank);
 
 }  // namespace shardkeep

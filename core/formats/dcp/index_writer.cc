@@ -1,3 +1,4 @@
+// Pickles DCP's Metadata object, without Python. index_reader.cc describes its three dicts.
 #include "formats/dcp/index_writer.h"
 
 #include <algorithm>
@@ -6,18 +7,20 @@
 #include "base/crc32.h"
 #include "base/error.h"
 #include "base/fingerprint.h"
-#include "manifest/file_names.h"
-#include "formats/torch/pickle_writer.h"
 #include "formats/torch/item_writer.h"
+#include "formats/torch/pickle_writer.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
 
+/// Our indexes begin with this and the save id, as a string that is pushed and popped again.
 constexpr std::string_view kMarker = "shardkeep ";
 constexpr std::size_t kMarkerOffset = 7;  // after the protocol, and the string's opcode and length
 constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metadata";
 
-/// With millions of pieces it is large, so all that repeats is written once and referred back to.
+/// Writes one index. With millions of pieces that is large, so whatever repeats is written once,
+/// and then referred to through the pickle's memo.
 class IndexWriter {
  public:
   IndexWriter(const Manifest& manifest, const PlacedItems& files)
@@ -31,17 +34,17 @@ class IndexWriter {
       for (const Item& item : files[file]) {
         std::vector<Place>& places = places_[item.id.array];
         places.resize(manifest.layout_of(item.id.array).pieces.size());
-        places[item.id.piece] = {file, &item};
+        places[item.id.piece] = {.file = file, .item = &item};
       }
     }
     out_.reserve(pieces * kUsualBytesPerPiece);
-    // Whole containers come last: stock's converter applies entries in order, and cannot enter
-    // one that it has already set.
+    // The copies of containers (Node::has_xla_copy) come last, because stock's converter applies
+    // entries in order, and cannot enter a container that it has already set.
     for (const bool leaves : {true, false}) {
       for (int i = 0; i < std::ssize(manifest.nodes); ++i) {
         const Node& node = manifest.nodes[i];
         if (node.dcp_name && is_leaf(node.kind) == leaves) {
-          entries_.push_back({i, node.array, *node.dcp_name});
+          entries_.push_back({.node = i, .array = node.array, .name = *node.dcp_name});
         }
       }
     }
@@ -65,22 +68,25 @@ class IndexWriter {
   using Slot = PickleWriter::Slot;
   static constexpr std::size_t kUsualBytesPerPiece = 72;
 
+  /// One name in the index.
   struct Entry {
     int node;
     int array;
     std::string_view name;
     Slot slot = {};
   };
+  /// Where one piece is stored.
   struct Place {
     int file = 0;
     const Item* item = nullptr;
   };
+  /// What the tensors with one layout share of a piece.
   struct Chunk {
     Slot fields;
     Slot offsets;
   };
 
-  // These two know a literal by its address.
+  // word() and named() write a string and a global. They memoize it by the address of `literal`.
   void word(const char* literal) {
     out_.once(literals_[literal], [&] { out_.string(literal); });
   }
@@ -98,6 +104,7 @@ class IndexWriter {
     named("torch", "Size");
     out_.call([&] { out_.integers(dims); });
   }
+  /// Writes one of the three dicts, with `write_entry` for each name.
   void table(const char* field, void (IndexWriter::*write_entry)(Entry&)) {
     word(field);
     out_.dict([&] {
@@ -156,7 +163,8 @@ class IndexWriter {
     });
   }
 
-  /// Each is an object of its own all the same, as a planner may change it.
+  /// Writes a ChunkStorageMetadata. Tensors share its fields but not the object, which a planner
+  /// may change.
   void chunk(PieceId id) {
     named(kMetadataModule, "ChunkStorageMetadata");
     out_.instance([&] {
@@ -171,6 +179,7 @@ class IndexWriter {
     });
   }
 
+  /// Writes a name's entry in state_dict_metadata.
   void describe(Entry& entry) {
     name(entry);
     const Array& array = manifest_->arrays[entry.array];
@@ -191,6 +200,7 @@ class IndexWriter {
     });
   }
 
+  /// Writes a name's entry in planner_data.
   void path(Entry& entry) {
     const std::vector<Node>& nodes = manifest_->nodes;
     const std::vector<int> steps = path_to(nodes, entry.node);
@@ -213,6 +223,7 @@ class IndexWriter {
     });
   }
 
+  /// Writes the entries of a name's pieces in storage_data.
   void locate(Entry& entry) {
     for (const Place& place : places_[entry.array]) {
       object(kMetadataModule, "MetadataIndex", [&] {
@@ -237,7 +248,7 @@ class IndexWriter {
   }
 
   const Manifest* manifest_;
-  std::vector<std::vector<Place>> places_;
+  std::vector<std::vector<Place>> places_;  // by array and piece
   std::vector<Entry> entries_;
   PickleWriter out_;
   std::unordered_map<const char*, Slot> literals_;
@@ -261,9 +272,9 @@ DcpIndex build_dcp_index(const Manifest& manifest, std::int64_t max_pieces) {
         "this checkpoint has too many pieces for stock DCP; load it with shardkeep, or build the "
         "full index with `shardkeep repair`",
         "_");
-    return {stub.finish(), {}};
+    return {.pickle = stub.finish(), .placed = {}};
   }
-  DcpIndex index{"", place_items(manifest)};
+  DcpIndex index{.pickle = "", .placed = place_items(manifest)};
   index.pickle = IndexWriter(manifest, index.placed).write();
   return index;
 }
@@ -279,7 +290,7 @@ std::optional<std::string> dcp_index_owner(std::string_view head) {
 }
 
 bool is_stock_dcp_index(std::string_view head) {
-  // In ours the marker pushes the module's name out of the head.
+  // In an index of ours, the marker pushes the module's name out of the head.
   return head.starts_with('\x80') &&
          head.substr(0, kDcpIndexHeadBytes).find(kMetadataModule) != std::string_view::npos;
 }

@@ -1,4 +1,5 @@
-// One item of a stock DCP data file: the torch.save of one chunk or value, perhaps compressed.
+// Looks into one item of a stock DCP data file: the torch.save of one chunk, perhaps compressed.
+// The index does not say where in its item the elements lie, or whether they are plain ones.
 #pragma once
 
 #include <cstdint>
@@ -10,11 +11,11 @@
 
 namespace shardkeep {
 
-/// The parts of an item that tell what it holds: all of it, or its head and its tail.
+/// The "windows" to read for open_item(): all of a small or compressed item, or else its two ends.
 std::vector<Extent> item_windows(const Placement& item);
 
-/// What an unopened item turns out to be, from the bytes of its windows. An item that is seen
-/// whole is also verified. Throws unless it can give the elements of `box` as `dtype`.
+/// Finds what an unopened item holds, from the bytes of its windows. An item that is seen whole is
+/// also verified. Throws ErrorCode::Damaged unless it can give the elements of `box` as `dtype`.
 Placement open_item(const Placement& item, const std::vector<std::string>& windows, const Box& box,
                     const DType& dtype);
 

@@ -1,3 +1,4 @@
+// Calls libzstd's streaming interface through dlopen.
 #include "formats/dcp/zstd.h"
 
 #include <dlfcn.h>
@@ -13,9 +14,9 @@ namespace {
 
 /// The layout of both ZSTD_inBuffer and ZSTD_outBuffer.
 struct Cursor {
-  const char* data;
-  std::size_t size;
-  std::size_t position;
+  const char* data = nullptr;
+  std::size_t size = 0;
+  std::size_t position = 0;
 };
 
 /// The part of libzstd's stable interface that is needed here.
@@ -32,9 +33,9 @@ Library open_library() {
   const auto find = [&]<typename Function>(Function*& function, const char* name) {
     function = handle == nullptr ? nullptr : reinterpret_cast<Function*>(::dlsym(handle, name));
     if (function != nullptr) return;
-    fail(
-        "it is compressed with zstd, and libzstd.so.1 is missing; install the system's package "
-        "(libzstd1 or libzstd)");
+    fail(ErrorCode::Unsupported,
+         "it is compressed with zstd, and libzstd.so.1 is missing; install the system's package "
+         "(libzstd1 or libzstd)");
   };
   Library library{};
   find(library.create, "ZSTD_createDStream");
@@ -45,15 +46,16 @@ Library open_library() {
   return library;
 }
 
-/// Returns the size of the item. If that is above `kept`, `plain` is of no use.
+/// Decompresses into `plain`, and returns the size of the item. If that is above `kept`, the output
+/// was only counted, and `plain` is of no use.
 std::int64_t decompress(std::string_view frames, std::int64_t element_bytes, std::int64_t kept,
                         std::string& plain) {
   static const Library zstd = open_library();
   const std::unique_ptr<void, decltype(zstd.destroy)> stream(zstd.create(), zstd.destroy);
   if (!stream) throw std::bad_alloc();
   std::int64_t dropped = 0;
-  Cursor in{frames.data(), frames.size(), 0};
-  Cursor out{nullptr, 0, 0};
+  Cursor in{.data = frames.data(), .size = frames.size()};
+  Cursor out;
   for (std::size_t pending = 1; pending != 0 || in.position < in.size;) {
     if (out.position == out.size && std::ssize(plain) > kept) {
       dropped += std::ssize(plain);
@@ -61,7 +63,7 @@ std::int64_t decompress(std::string_view frames, std::int64_t element_bytes, std
     } else if (out.position == out.size) {
       const auto doubled = std::max(2 * std::ssize(plain), std::ssize(frames) + limits::kAlignment);
       plain.resize(std::min(doubled, kept + 1));
-      out = {plain.data(), plain.size(), out.position};
+      out = {.data = plain.data(), .size = plain.size(), .position = out.position};
     } else if (in.position == in.size) {
       fail_damaged("its zstd frame ends too early, so it is truncated or damaged");
     }
@@ -81,6 +83,7 @@ std::int64_t decompress(std::string_view frames, std::int64_t element_bytes, std
 
 std::string decompress_zstd(std::string_view frames, std::int64_t element_bytes) {
   std::string plain;
+  // An unexpectedly large item is measured first, so that one past the limit takes little memory.
   const std::int64_t kept = element_bytes + limits::kUnmeasuredBytes;
   const std::int64_t bytes = decompress(frames, element_bytes, kept, plain);
   if (bytes > kept) decompress(frames, element_bytes, bytes, plain);

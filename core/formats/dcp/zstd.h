@@ -1,3 +1,4 @@
+// Decompresses the items that stock DCP's zstd extension has written.
 #pragma once
 
 #include <cstdint>
@@ -6,10 +7,12 @@
 
 namespace shardkeep {
 
-/// Uses the system's libzstd, which is looked for at the first call. The Python package index has
-/// none to link against, and few checkpoints need it.
+/// Decompresses one item, whose index says that its elements take `element_bytes`. Throws
+/// ErrorCode::Damaged for a bad frame, and ErrorCode::Unsupported if the item holds far more than
+/// that, or if the system has no libzstd.
 ///
-/// The item's limit is on top of `element_bytes`, which its index says that it holds.
+/// The library is opened at the first call. The Python package index has none to link against, and
+/// few checkpoints need it.
 std::string decompress_zstd(std::string_view frames, std::int64_t element_bytes);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Places, writes and indexes the items of a data file.
 #include "formats/native/data_file.h"
 
 #include <algorithm>
@@ -14,15 +15,18 @@ constexpr std::string_view kIndexMagic = "SKIX";
 constexpr std::size_t kIndexHeaderBytes = 8;
 constexpr std::size_t kRecordBytes = 24;
 
-/// Null for a piece that is a whole zip already.
+/// The zip around a piece. Null for a piece that is a whole zip already.
 const TensorFrame* frame_of(const Manifest& manifest, PieceId id, TensorFrames& frames) {
   if (manifest.is_pickled(id)) return nullptr;
   return &frames.of(*manifest.arrays[id.array].dtype, manifest.box_of(id).sizes);
 }
 
+/// The item of a piece, if it starts at `offset`.
 Item place_item(const Manifest& manifest, PieceId id, std::int64_t offset, TensorFrames& frames) {
   const TensorFrame* frame = frame_of(manifest, id, frames);
-  return {id, offset, frame == nullptr ? manifest.piece_bytes(id) : frame->item_bytes(offset)};
+  return {.id = id,
+          .offset = offset,
+          .bytes = frame == nullptr ? manifest.piece_bytes(id) : frame->item_bytes(offset)};
 }
 
 }  // namespace
@@ -73,7 +77,7 @@ void DataFileWriter::add(PieceId id, const View& source, const std::atomic<bool>
   framing_.clear();
   if (frame != nullptr) frame->append_tail(framing_, start, crc);
   add_bytes(framing_);
-  written_.items.push_back({id, start, written_.size - start});
+  written_.items.push_back({.id = id, .offset = start, .bytes = written_.size - start});
 }
 
 std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
@@ -81,14 +85,18 @@ std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
   const std::int64_t total = manifest_->piece_bytes(id);
   const std::int64_t block_bytes = manifest_->block_bytes;
   const Box box = manifest_->opaque_bytes(id) > 0 ? source.box : manifest_->box_of(id);
-  const std::byte* packed = find_in_place({&box, source.dtype, 0, total}, source);
+  // A contiguous piece is copied and checksummed in one pass. Any other is packed first.
+  const std::byte* packed =
+      find_in_place({.box = &box, .dtype = source.dtype, .begin = 0, .end = total}, source);
   std::uint32_t piece_crc = 0;
   std::uint32_t block_crc = 0;
   for (std::int64_t done = 0; done < total && !cancelled;) {
     // Elements are aligned in the file, so none straddles the end of the buffer.
     MutableBytes chunk = room(total - done);
     if (packed == nullptr)
-      pack(source, {&box, source.dtype, done, done + std::ssize(chunk)}, chunk.data());
+      pack(source,
+           {.box = &box, .dtype = source.dtype, .begin = done, .end = done + std::ssize(chunk)},
+           chunk.data());
     while (!chunk.empty()) {
       const std::int64_t block_start = done - (done % block_bytes);
       const std::int64_t block_end = std::min(block_start + block_bytes, total);
@@ -114,7 +122,6 @@ void DataFileWriter::add_bytes(std::string_view bytes) {
   }
 }
 
-/// Claims up to `wanted` bytes of the buffer, which the caller fills.
 MutableBytes DataFileWriter::room(std::int64_t wanted) {
   if (buffered_ == buffer_.size()) flush();
   const MutableBytes chunk = buffer_.slice(buffered_, std::min(wanted, buffer_.size() - buffered_));
@@ -160,7 +167,7 @@ FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) : numbe
 
   std::size_t blocks = 0;
   for (; pieces_.size() < count; stored = stored.subspan(kRecordBytes)) {
-    const PieceId id{load_as<int>(stored.data()), load_as<int>(&stored[4])};
+    const PieceId id{.array = load_as<int>(stored.data()), .piece = load_as<int>(&stored[4])};
     const auto offset = load_as<std::int64_t>(&stored[8]);
     const auto bytes = load_as<std::int64_t>(&stored[16]);
     require(0 <= id.array && id.array < std::ssize(manifest.arrays));
@@ -168,7 +175,7 @@ FileIndex::FileIndex(const Manifest& manifest, int number, Bytes stored) : numbe
     require(bytes == manifest.piece_bytes(id) && 0 <= offset &&
             offset <= file.index_offset - bytes);
     require(pieces_.empty() || (pieces_.back().id < id && pieces_.back().offset < offset));
-    pieces_.push_back({id, offset, blocks});
+    pieces_.push_back({.id = id, .offset = offset, .first_block = blocks});
     blocks += ceil_div(bytes, manifest.block_bytes);
     require(blocks <= stored.size());
   }
@@ -185,11 +192,11 @@ Placement FileIndex::find(const Manifest& manifest, PieceId id) const {
                  ", which the manifest puts there");
   }
   const DType& dtype = *manifest.arrays[id.array].dtype;
-  return {manifest.is_pickled(id) ? Placement::Form::Pickled : Placement::Form::Elements,
-          {number_, found->offset, manifest.piece_bytes(id)},
-          {&dtype, 0, View::packed(manifest.box_of(id), dtype, nullptr).strides},
-          false,
-          &block_crcs_[found->first_block]};
+  return {.form = manifest.is_pickled(id) ? Placement::Form::Pickled : Placement::Form::Elements,
+          .extent = {.file = number_, .offset = found->offset, .bytes = manifest.piece_bytes(id)},
+          .elements = {.dtype = &dtype,
+                       .strides = View::packed(manifest.box_of(id), dtype, nullptr).strides},
+          .block_crcs = &block_crcs_[found->first_block]};
 }
 
 }  // namespace shardkeep

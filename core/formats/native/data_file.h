@@ -1,4 +1,5 @@
-// A data file: items back to back, then an index with a checksum for every block of every piece.
+// A native data file: items back to back, then an index with a checksum for every block of every
+// piece. An item is a piece within the zip that stock readers expect. See docs/format.md.
 #pragma once
 
 #include <atomic>
@@ -9,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "manifest/manifest.h"
 #include "formats/torch/item_writer.h"
 #include "geometry/view.h"
+#include "manifest/manifest.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -26,9 +27,10 @@ struct Item {
   static auto fields(auto& self) { return std::tie(self.id, self.offset, self.bytes); }
 };
 
+/// For each data file, its items in order.
 using PlacedItems = std::vector<std::vector<Item>>;
 
-/// For each file, where its items will lie. This lets DCP's index be built ahead of the data.
+/// Computes where all items will lie, so that DCP's index can be built ahead of the data.
 PlacedItems place_items(const Manifest& manifest);
 
 /// The size of the file that holds these pieces in this order, before any padding.
@@ -41,26 +43,30 @@ struct WrittenFile {
   std::int64_t index_offset = 0;
   std::uint32_t index_crc = 0;
   std::vector<Item> items;
-  /// Of all its bytes. Only if it will be copied to another host, which checks the copy with this.
+  /// The CRC-32 of the whole file, with which another host checks its copy. 0 if none is made.
   std::uint32_t crc = 0;
 };
 
-/// Elements are copied to a buffer, and checksummed and written from there. So the checksums
-/// hold even if another thread changes the tensor meanwhile.
+/// Writes one data file, on one thread. Elements are copied to a buffer, and checksummed and
+/// written from there, so the checksums hold even if another thread changes the tensor meanwhile.
 class DataFileWriter {
  public:
-  /// `on_progress` is called each time that the store has taken some bytes.
+  /// Creates file `number`. `on_progress` is called each time that the store has taken some bytes.
   DataFileWriter(Store& store, const Manifest& manifest, int number, const FilePlan& plan,
                  std::function<void()> on_progress);
 
-  /// `source` contains the piece. If `cancelled` is set, the writer must not be used further.
+  /// Appends a piece, which `source` contains. Pieces must come in ascending order. Once
+  /// `cancelled` is set, this returns early, and the writer must not be used further.
   void add(PieceId id, const View& source, const std::atomic<bool>& cancelled);
 
+  /// Appends the index, and makes the file durable.
   WrittenFile finish();
 
  private:
+  /// Appends a piece's bytes, records the CRC of each block, and returns that of the whole piece.
   std::uint32_t add_elements(PieceId id, const View& source, const std::atomic<bool>& cancelled);
   void add_bytes(std::string_view bytes);
+  /// Claims up to `wanted` bytes of the buffer, which the caller fills.
   MutableBytes room(std::int64_t wanted);
   void flush();
 
@@ -72,7 +78,8 @@ class DataFileWriter {
   std::int64_t buffered_ = 0;
   WrittenFile written_;
   TensorFrames frames_;
-  std::string framing_;
+  std::string framing_;  // reused for each item, to spare an allocation
+  // The two parts of the index so far.
   std::string records_;
   std::string block_crcs_;
 };
@@ -80,16 +87,18 @@ class DataFileWriter {
 /// The index of one data file, checked against the manifest.
 class FileIndex {
  public:
+  /// Parses the index of file `number`. Throws ErrorCode::Damaged if it is wrong in any way.
   FileIndex(const Manifest& manifest, int number, Bytes stored);
 
-  /// Throws if the file lacks the piece. The result borrows from this index.
+  /// Where a piece lies. Throws ErrorCode::Damaged if the file lacks it. The result borrows its
+  /// checksums from this index.
   [[nodiscard]] Placement find(const Manifest& manifest, PieceId id) const;
 
  private:
   struct Piece {
     PieceId id;
-    std::int64_t offset = 0;  // of the elements
-    std::size_t first_block = 0;
+    std::int64_t offset = 0;      // of the elements
+    std::size_t first_block = 0;  // in `block_crcs_`
   };
 
   int number_;

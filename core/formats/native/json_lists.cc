@@ -1,3 +1,4 @@
+// Encodes and expands run lists.
 #include "formats/native/json_lists.h"
 
 #include <limits>

@@ -1,4 +1,5 @@
-// The lists of numbers in a manifest: run lists, and the checks that a reader makes of them.
+// The lists of numbers in a manifest, and the checks that a reader makes of them. They are stored
+// as "run lists": each item is a number, or [first, step, count] for equally spaced numbers.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +14,10 @@ namespace shardkeep::json_lists {
 
 using Json = nlohmann::json;
 
-/// Equally spaced numbers, three or more, become [first, step, count].
+/// The run list of these numbers. Three or more that are equally spaced become one item.
 Json encode_runs(const Dims& numbers);
 
-/// The run list of one number of each item.
+/// One column of a table: the run list of `number_of` each item.
 Json encode_column(const auto& items, auto number_of) {
   Dims numbers;
   numbers.reserve(items.size());
@@ -24,31 +25,34 @@ Json encode_column(const auto& items, auto number_of) {
   return encode_runs(numbers);
 }
 
-// All that follows throws ErrorCode::Damaged, naming `what`.
+// All that follows throws ErrorCode::Damaged for invalid JSON. `what` names the field at fault.
 
 void require(bool holds, const char* what);
 
-/// A number in [low, end).
+/// The value of `json`, which must be an integer in [low, end).
 std::int64_t number_in(const Json& json, std::int64_t low, std::int64_t end, const char* what);
 inline int int_in(const Json& json, int low, std::int64_t end, const char* what) {
   return static_cast<int>(number_in(json, low, end, what));
 }
 
+/// The field `name`, which must be a list.
 const Json& list_in(const Json& json, const char* name);
 
 /// How many numbers a run list stands for.
 std::int64_t length_of_runs(const Json& json, const char* what);
 
-/// A short text can stand for many numbers. This keeps one manifest within a limit for them all.
+/// Expands the run lists of one manifest. A short text can stand for many numbers, so their sum has
+/// a limit, past which this throws ErrorCode::Unsupported.
 class Expander {
  public:
-  /// Numbers in [low, end).
+  /// The numbers of a run list, which must lie in [low, end).
   Dims runs(const Json& json, std::int64_t low, std::int64_t end, const char* what);
+  /// The same for ints from 0.
   std::vector<int> int_runs(const Json& json, std::int64_t end, const char* what);
-  /// The field `name` of a table that has `count` rows.
+  /// The same for the column `name` of a table that has `count` rows.
   Dims column(const Json& table, const char* name, std::size_t count, std::int64_t low,
               std::int64_t end);
-  /// For anything else that takes as much memory as so many numbers.
+  /// Counts anything else against the limit, as so many numbers.
   void spend(std::int64_t numbers) { numbers_.spend(numbers); }
 
  private:

@@ -1,3 +1,4 @@
+// Reads a manifest from JSON, and checks every number, reference and limit on the way.
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -22,23 +23,25 @@ using json_lists::list_in;
 using json_lists::number_in;
 using json_lists::require;
 
-constexpr std::int64_t kNumbersPerObject = 8;  // roughly, by the memory that one takes
+/// What a holder set or a file counts as against the limit on numbers: roughly its memory.
+constexpr std::int64_t kNumbersPerObject = 8;
 
 template <typename T>
 bool is_ascending(const std::vector<T>& items) {
   return std::ranges::adjacent_find(items, std::greater_equal{}) == items.end();
 }
 
+/// Throws if the manifest needs a later version of shardkeep.
 void require_readable(const Json& json) {
   const int version = int_in(json.at("format"), 1, std::numeric_limits<int>::max(), "format");
   if (version > kFormatVersion) {
-    fail("it has format ", version, ", and this shardkeep reads formats up to ", kFormatVersion,
-         "; upgrade shardkeep");
+    fail(ErrorCode::Unsupported, "it has format ", version,
+         ", and this shardkeep reads formats up to ", kFormatVersion, "; upgrade shardkeep");
   }
   const auto features = json.at("required_features").get<std::vector<std::string>>();
   if (!features.empty()) {
-    fail("it needs features that this shardkeep lacks (", short_list(features),
-         "); upgrade shardkeep");
+    fail(ErrorCode::Unsupported, "it needs features that this shardkeep lacks (",
+         short_list(features), "); upgrade shardkeep");
   }
 }
 
@@ -68,7 +71,7 @@ auto read_json(std::string_view text, const Json::parser_callback_t& filter, aut
   }
 }
 
-Dims dims(const Json& json) {
+Dims read_dims(const Json& json) {
   require(json.is_array(), "shape");
   require_within(std::ssize(json), limits::kDimensions, "dimensions");
   Dims numbers;
@@ -77,30 +80,32 @@ Dims dims(const Json& json) {
   return numbers;
 }
 
-Key key(const Json& json) {
-  if (json.is_string()) return {Key::Kind::Text, json, ""};
-  if (json.is_object()) return {Key::Kind::Pickled, json.at("text"), json.at("pickle")};
+Key read_key(const Json& json) {
+  if (json.is_string()) return Key::of(json.get<std::string>());
+  if (json.is_object())
+    return {.kind = Key::Kind::Pickled, .text = json.at("text"), .pickle = json.at("pickle")};
   require(json.is_number_integer(), "key");
   return Key::of(json.get<std::int64_t>());
 }
 
+/// The pieces of a layout that lists its boxes, which must tile the shape.
 Pieces listed_pieces(const Json& json, const Dims& shape) {
   std::vector<Box> boxes;
   for (const Json& box : json) {
-    boxes.push_back({dims(box.at(0)), dims(box.at(1))});
+    boxes.push_back({.offsets = read_dims(box.at(0)), .sizes = read_dims(box.at(1))});
     require(lies_within(boxes.back(), shape) && !boxes.back().empty(), "box");
   }
   require(is_ascending(boxes) && !find_tiling_fault(Box::whole(shape), boxes), "list of boxes");
   return Pieces::of(shape, std::move(boxes));
 }
 
-/// Reads each table after those that it refers to.
+/// Decodes one manifest. Each table is read after those that it refers to.
 class ManifestReader {
  public:
   Manifest read(const Json& json) {
     require_readable(json);
-    read_header(json);
-    for (const Json& item : list_in(json, "groups")) add_groups(item);
+    read_fields(json);
+    for (const Json& item : list_in(json, "groups")) add_holder_sets(item);
     for (const Json& item : list_in(json, "layouts")) add_layout(item);
     add_arrays(json.at("arrays"));
     add_files(json.at("files"));
@@ -110,7 +115,8 @@ class ManifestReader {
   }
 
  private:
-  void read_header(const Json& json) {
+  /// Reads all that is no table.
+  void read_fields(const Json& json) {
     out_.id = json.at("id");
     require(is_save_id(out_.id), "id");
     out_.world_size =
@@ -124,15 +130,17 @@ class ManifestReader {
     if (json.contains("copies")) out_.copies = int_in(json["copies"], 1, limits::kRanks, "copies");
     if (json.contains("storage_meta")) {
       const Json& meta = json["storage_meta"];
-      out_.storage_meta = {meta.at("checkpoint_id"), meta.at("is_path"), meta.at("save_id"),
-                           meta.at("modules")};
+      out_.storage_meta = StorageMeta{.checkpoint_id = meta.at("checkpoint_id"),
+                                      .is_path = meta.at("is_path"),
+                                      .save_id = meta.at("save_id"),
+                                      .modules = meta.at("modules")};
     }
     ManifestSummary summary = read_summary(json);
     out_.label = std::move(summary.label);
     out_.is_converted = summary.is_converted;
   }
 
-  /// For each row, its word.
+  /// Expands a column of text. The result borrows from `json`.
   std::vector<std::string_view> words(const Json& json, const char* what) {
     const Json& distinct = list_in(json, "words");
     require_few_entries(length_of_runs(json.at("uses"), what));
@@ -143,7 +151,8 @@ class ManifestReader {
     return all;
   }
 
-  void add_groups(const Json& json) {
+  /// Adds an entry of "groups": one holder set, or a series of them.
+  void add_holder_sets(const Json& json) {
     constexpr const char* kWhat = "group of ranks";
     const int world = out_.world_size;
     const bool is_series = json.is_object();
@@ -161,6 +170,7 @@ class ManifestReader {
     }
   }
 
+  /// The pieces of a layout that has cuts, which must make `pieces` cells.
   Pieces grid(const Json& json, const Dims& shape, std::int64_t pieces) {
     require(json.size() == shape.size(), "list of cuts");
     std::vector<Dims> cuts;
@@ -176,7 +186,7 @@ class ManifestReader {
 
   void add_layout(const Json& json) {
     Layout& layout = out_.layouts.emplace_back();
-    layout.shape = dims(json.at("shape"));
+    layout.shape = read_dims(json.at("shape"));
     require(is_valid_shape(layout.shape), "shape");
     layout.holders = lists_.int_runs(json.at("holders"), std::ssize(out_.holder_sets), "holder");
     if (json.contains("boxes")) {
@@ -208,11 +218,11 @@ class ManifestReader {
       require(!is_value || (layout.shape.size() == 1 && layout.pieces.size() == 1), "value");
       if (is_value)
         require_within(layout.shape.front(), limits::kValueBytes, "bytes in a pickled value");
-      out_.arrays.push_back({&dtype_named(is_value ? "uint8" : dtypes[i]),
-                             is_value,
-                             static_cast<int>(layouts[i]),
-                             {rotation, rotation + lengths[i]},
-                             static_cast<int>(lanes[i])});
+      out_.arrays.push_back({.dtype = &dtype_named(is_value ? "uint8" : dtypes[i]),
+                             .is_value = is_value,
+                             .layout = static_cast<int>(layouts[i]),
+                             .rotation = {rotation, rotation + lengths[i]},
+                             .lane = static_cast<int>(lanes[i])});
       pieces.spend(layout.pieces.size());
       bytes.spend(Box::whole(layout.shape).elements() * out_.arrays.back().dtype->size);
     }
@@ -240,10 +250,11 @@ class ManifestReader {
     for (std::size_t i = 0; i < count; ++i) {
       require(index_sizes[i] <= sizes[i], "index_size");
       require_within(index_sizes[i], limits::kFileIndexBytes, "bytes in the index of a data file");
-      const Stream stream{static_cast<int>(streams[i] / lanes),
-                          static_cast<int>(streams[i] % lanes)};
-      out_.files.push_back(
-          {stream, sizes[i], sizes[i] - index_sizes[i], static_cast<std::uint32_t>(crcs[i])});
+      out_.files.push_back({.stream = {.rank = static_cast<int>(streams[i] / lanes),
+                                       .lane = static_cast<int>(streams[i] % lanes)},
+                            .size = sizes[i],
+                            .index_offset = sizes[i] - index_sizes[i],
+                            .index_crc = static_cast<std::uint32_t>(crcs[i])});
     }
   }
 
@@ -264,10 +275,13 @@ class ManifestReader {
     std::vector<bool> has_child(count);
     out_.nodes.reserve(count);
     for (int i = 0; i < std::ssize(keys); ++i) {
-      Node& node = out_.nodes.emplace_back(
-          static_cast<int>(parents[i]), Key{}, kind_named(kinds[i]), std::string(types[i]),
-          static_cast<int>(arrays[i]), static_cast<int>(holders[i]));
-      node.note = notes[i];
+      Node& node = out_.nodes.emplace_back(Node{.parent = static_cast<int>(parents[i]),
+                                                .kind = kind_named(kinds[i]),
+                                                .type = std::string(types[i]),
+                                                .array = static_cast<int>(arrays[i]),
+                                                .holders = static_cast<int>(holders[i]),
+                                                .note = std::string(notes[i])});
+      // A leaf has an array. On any node but a tensor, an array is a value.
       require(node.array == kNone
                   ? !is_leaf(node.kind)
                   : out_.arrays[node.array].is_value == (node.kind != NodeKind::Tensor),
@@ -281,7 +295,7 @@ class ManifestReader {
       require(!is_leaf(parent_kind), "parent");
       // A level of the state can take two nodes: its versions, and one version.
       require_within(ceil_div(depths[node.parent], 2), limits::kNesting, "levels of nesting");
-      if (is_container(parent_kind)) node.key = key(keys[i]);
+      if (is_container(parent_kind)) node.key = read_key(keys[i]);
       require(parent_kind == NodeKind::Mapping || has_versions(parent_kind) || node.key.is_index(),
               "key");
       budget.add(node);
@@ -293,6 +307,7 @@ class ManifestReader {
     }
   }
 
+  /// Gives each leaf its usual DCP name, and then applies the stored exceptions.
   void name_nodes(const Json& exceptions) {
     std::vector<Node>& nodes = out_.nodes;
     for (int i = 0; i < std::ssize(nodes); ++i) {
@@ -311,12 +326,6 @@ class ManifestReader {
 };
 
 }  // namespace
-
-Ranking ranking_named(std::string_view name) {
-  const auto* found = std::ranges::find(kRankingNames, name);
-  return found == kRankingNames.end() ? Ranking::Unrecorded
-                                      : static_cast<Ranking>(1 + found - kRankingNames.begin());
-}
 
 ManifestSummary summarize_manifest(std::string_view text) {
   const auto skips_tables = [](int depth, Json::parse_event_t event, const Json& key) {

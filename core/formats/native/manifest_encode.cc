@@ -1,4 +1,7 @@
+// Writes a manifest as JSON. Its large tables are stored by column, as run lists.
 #include <algorithm>
+#include <array>
+#include <map>
 
 #include "base/crc32.h"
 #include "base/error.h"
@@ -12,8 +15,12 @@ using json_lists::encode_column;
 using json_lists::encode_runs;
 using json_lists::Json;
 
+/// The values of the field `best`, from Ranking::Default on.
+constexpr std::array<std::string_view, 3> kRankingNames{"default", "min", "max"};
+
 constexpr std::size_t kSealBytes = 20;
 
+/// The "seal" that opens a manifest: the start of a JSON object, with the CRC-32 of all the rest.
 std::string seal_for(std::string_view body) {
   return R"({"crc32":")" + to_hex(crc32(bytes_of(body)), 8) + R"(",)";
 }
@@ -22,7 +29,7 @@ Json encode_ints(const std::vector<int>& numbers) {
   return encode_column(numbers, std::identity{});
 }
 
-/// The distinct words of the items, and for each item the position of its own.
+/// A column of text in dictionary encoding: the distinct words, and the position of each item's.
 Json encode_words(const auto& items, auto word_of) {
   std::map<std::string_view, int> positions;
   Json words = Json::array();
@@ -34,21 +41,20 @@ Json encode_words(const auto& items, auto word_of) {
   return {{"words", std::move(words)}, {"uses", std::move(uses)}};
 }
 
-/// Groups that are each the one before, shifted by the same number, become one entry.
-Json encode_groups(const std::vector<Ranks>& groups) {
+/// Three or more holder sets that are each the one before, shifted alike, become one entry.
+Json encode_holder_sets(const std::vector<Ranks>& sets) {
   Json json = Json::array();
-  for (std::size_t first = 0, end = 0; first < groups.size(); first = end) {
-    const int shift = first + 1 < groups.size() ? groups[first + 1][0] - groups[first][0] : 0;
+  for (std::size_t first = 0, end = 0; first < sets.size(); first = end) {
+    const int shift = first + 1 < sets.size() ? sets[first + 1][0] - sets[first][0] : 0;
     const auto is_shifted = [&](int before, int rank) { return rank == before + shift; };
     end = first + 1;
-    while (end < groups.size() && std::ranges::equal(groups[end - 1], groups[end], is_shifted))
-      ++end;
+    while (end < sets.size() && std::ranges::equal(sets[end - 1], sets[end], is_shifted)) ++end;
     if (end - first < 3) {
       end = first + 1;
-      json.push_back(encode_ints(groups[first]));
+      json.push_back(encode_ints(sets[first]));
     } else {
       json.push_back(
-          {{"first", encode_ints(groups[first])}, {"shift", shift}, {"count", end - first}});
+          {{"first", encode_ints(sets[first])}, {"shift", shift}, {"count", end - first}});
     }
   }
   return json;
@@ -123,6 +129,7 @@ Json encode_nodes(const std::vector<Node>& nodes) {
     const Node& node = nodes[i];
     const bool has_key = node.parent != kNone && is_container(nodes[node.parent].kind);
     keys.push_back(has_key ? encode_key(node.key) : Json());
+    // Only the DCP names that differ from the usual are stored.
     const bool is_usual =
         is_leaf(node.kind) ? node.dcp_name == dotted_name(nodes, i) : !node.dcp_name;
     if (!is_usual) names.push_back({i, node.dcp_name ? Json(*node.dcp_name) : Json()});
@@ -157,21 +164,27 @@ std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile
                             {"save_id", meta->save_id},
                             {"modules", meta->modules}};
   }
-  json["groups"] = encode_groups(manifest.holder_sets);
+  json["groups"] = encode_holder_sets(manifest.holder_sets);
   json["layouts"] = encode_layouts(manifest.layouts);
   json["arrays"] = encode_arrays(manifest.arrays);
   json["files"] = encode_files(files, manifest.lanes);
   json["nodes"] = encode_nodes(manifest.nodes);
   const std::string body = json.dump().substr(1) + "\n";  // the seal opens the object
   if (std::ssize(body) > limits::kManifestBytes - std::int64_t{kSealBytes}) {
-    fail("the state has too many entries: its manifest would pass ", limits::kManifestBytes,
-         " bytes; put large collections of small values in arrays");
+    fail(ErrorCode::Unsupported, "the state has too many entries: its manifest would pass ",
+         limits::kManifestBytes, " bytes; put large collections of small values in arrays");
   }
   return seal_for(body) + body;
 }
 
 std::string_view ranking_name(Ranking ranking) {
   return kRankingNames.at(static_cast<std::size_t>(ranking) - 1);
+}
+
+Ranking ranking_named(std::string_view name) {
+  const auto* found = std::ranges::find(kRankingNames, name);
+  return found == kRankingNames.end() ? Ranking::Unrecorded
+                                      : static_cast<Ranking>(1 + found - kRankingNames.begin());
 }
 
 bool is_whole_manifest(std::string_view text) {

@@ -1,7 +1,6 @@
 // The manifest as it is stored: JSON that opens with its own checksum.
 #pragma once
 
-#include <array>
 #include <string>
 #include <string_view>
 
@@ -11,7 +10,8 @@ namespace shardkeep {
 
 inline constexpr int kFormatVersion = 1;
 
-/// `files` stand in for the manifest's own.
+/// The stored text of a manifest, with `files` in place of `manifest.files`. Throws
+/// ErrorCode::Unsupported if that would be too large to read.
 std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile>& files);
 inline std::string encode_manifest(const Manifest& manifest) {
   return encode_manifest(manifest, manifest.files);
@@ -29,16 +29,17 @@ struct ManifestSummary {
   bool marks_cleanup = false;
 };
 
-/// Of a whole manifest. Throws as decode_manifest() does.
+/// Reads just those fields, and skips the tables. Throws as decode_manifest() does.
 ManifestSummary summarize_manifest(std::string_view text);
 
-/// The values of the field `best`, from Ranking::Default on.
-inline constexpr std::array<std::string_view, 3> kRankingNames{"default", "min", "max"};
+/// A ranking as the field `best` spells it. Ranking::Unrecorded has no name.
 std::string_view ranking_name(Ranking ranking);
-/// Ranking::Unrecorded for any other text.
+/// The reverse. Any other text is Ranking::Unrecorded.
 Ranking ranking_named(std::string_view name);
 
-/// Checks everything, so that later code may trust the result.
+/// Decodes a manifest and checks all of it, so that later code may trust the result. Throws
+/// ErrorCode::Damaged if it is invalid, and ErrorCode::Unsupported if it is of a later format or
+/// past a limit.
 Manifest decode_manifest(std::string_view text);
 
 }  // namespace shardkeep

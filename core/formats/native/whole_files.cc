@@ -1,3 +1,4 @@
+// Reads a file of unknown size within a limit.
 #include "formats/native/whole_files.h"
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 namespace shardkeep {
 namespace {
 
+/// Reads a file that may have `limit` bytes. `what` names the limit.
 std::optional<std::string> read_whole(Store& store, const std::string& name, std::int64_t limit,
                                       const char* what) {
   // A file of the usual size is opened only once.

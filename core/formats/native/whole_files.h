@@ -1,4 +1,7 @@
-// The files that are read whole. One that is past its limit is refused, and never taken for torn.
+// Reads the files that are needed whole: manifests and indexes.
+//
+// Each function returns nothing if there is no such file. One that is past its limit throws
+// ErrorCode::Unsupported, so that it is never cut short and then taken for damaged.
 #pragma once
 
 #include <optional>
@@ -9,14 +12,13 @@
 
 namespace shardkeep {
 
-// Each returns nothing if there is no such file.
 std::optional<std::string> read_manifest_file(Store& store, const std::string& id);
 std::optional<std::string> read_stock_index_file(Store& store, const std::string& name);
-/// Such as model.safetensors.index.json.
+/// For an index such as model.safetensors.index.json.
 std::optional<std::string> read_json_index_file(Store& store, const std::string& name);
 
-/// Whether an invalid manifest is just that of a save which was killed as it wrote it, and not
-/// damaged. Only some mounts let that happen, and there the save's marker proves it.
+/// Whether the invalid manifest `id` is merely that of a save which was killed as it wrote it, and
+/// not damaged. Only mounts that cannot rename let that happen, and the cleanup marker proves it.
 bool is_half_written(const Store& store, const Listing& listing, const std::string& id);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Checks the headers of safetensors files, and merges them into a manifest.
 #include "formats/safetensors/safetensors.h"
 
 #include <algorithm>
@@ -40,6 +41,7 @@ constexpr auto kDTypeNames = std::to_array<NamePair>({
     {"F4", "float4_e2m1fn_x2"},
 });
 
+/// Runs `work`, and reports JSON that is malformed, or lacks a field, as damage.
 auto parsing(auto work) {
   try {
     return work();
@@ -58,16 +60,19 @@ Dims integers_in(const Json& json) {
   return json.get<Dims>();
 }
 
+/// A tensor, as far as the files so far have it.
 struct Tensor {
-  const DType* dtype = nullptr;
-  Dims shape;  // as far as the pieces reach, for no file has it
-  ManifestBuilder::Placements pieces;
+  const DType* dtype = nullptr;  // null if it is unknown
+  Dims shape;                    // as far as the pieces reach, for no file has the whole shape
+  ManifestBuilder::Placements pieces = {};
   std::string first_file;
   std::string unknown_dtype = {};
 };
 
+/// Merges the headers of one checkpoint's files into a manifest.
 class FileMerger {
  public:
+  /// Adds one file, whose tensors must account for every byte after its header.
   void add(const Header& header) {
     Json json = parse(header.bytes);
     const Json metadata = std::move(json["__metadata__"]);
@@ -77,6 +82,7 @@ class FileMerger {
                             : Json::object();
     const std::int64_t data_start = kHeaderOffset + std::ssize(header.bytes);
     const int file = builder_.use_file(header.file, header.file_size);
+    // safetensors' save_model() leaves tied tensors out, and records each in the metadata.
     for (const auto& [name, stored] : metadata.items()) {
       if (stored.is_string() && name != "format" && json.contains(stored.get<std::string>()))
         aliases_.emplace(name, stored);
@@ -91,28 +97,29 @@ class FileMerger {
       if (dtype == nullptr) {  // all that can be checked is that it has a range of its own
         if (range.size() != 2 || range.front() != filled || range.back() < filled ||
             range.back() > header.file_size - data_start) {
-          fail_damaged("its header is damaged, or it is truncated: ", in_quotes(name),
-                       " does not fit its byte range");
+          fail({.code = ErrorCode::Damaged, .key = name},
+               "its header is damaged, or it is truncated: ", in_quotes(name),
+               " does not fit its byte range");
         }
-        if (tensors_
-                .try_emplace(name, Tensor{nullptr, box.sizes, {}, header.file, json[name]["dtype"]})
-                .second)
-          names_.push_back(name);
+        find_or_add(
+            name,
+            {.shape = box.sizes, .first_file = header.file, .unknown_dtype = json[name]["dtype"]});
         filled = range.back();
         continue;
       }
       const View packed = View::packed(box, *dtype, nullptr);
       if (range != Dims{filled, filled + packed.bytes()}) {
-        fail_damaged("its header is damaged: ", in_quotes(name), " does not fit its byte range");
+        fail({.code = ErrorCode::Damaged, .key = name}, "its header is damaged: ", in_quotes(name),
+             " does not fit its byte range");
       }
       if (packed.bytes() > header.file_size - data_start - filled) {
-        fail_damaged("it ends within ", in_quotes(name), ", so it is truncated");
+        fail({.code = ErrorCode::Damaged, .key = name}, "it ends within ", in_quotes(name),
+             ", so it is truncated");
       }
       if (shards.contains(name)) box.offsets = integers_in(shards[name].at("saved_offsets"));
       add_piece(name, header.file, box,
-                {Placement::Form::Elements,
-                 {file, data_start + filled, packed.bytes()},
-                 {dtype, 0, packed.strides}});
+                {.extent = {.file = file, .offset = data_start + filled, .bytes = packed.bytes()},
+                 .elements = {.dtype = dtype, .strides = packed.strides}});
       filled += packed.bytes();
     }
     if (data_start + filled != header.file_size) {
@@ -139,7 +146,7 @@ class FileMerger {
   }
 
  private:
-  /// The dtype is null if it is unknown.
+  /// The dtype and the box of a header's entry. The dtype is null if it is unknown.
   static std::pair<const DType*, Box> describe(const Json& entry) {
     const auto& code = entry.at("dtype").get_ref<const std::string&>();
     const auto* known = std::ranges::find(kDTypeNames, code, &NamePair::first);
@@ -150,18 +157,25 @@ class FileMerger {
     return {&dtype_named(known->second), Box::whole(shape)};
   }
 
+  /// The tensor of this name, which is `fresh` if there was none yet.
+  Tensor& find_or_add(const std::string& name, Tensor fresh) {
+    const auto [entry, is_new] = tensors_.try_emplace(name, std::move(fresh));
+    if (is_new) names_.push_back(name);
+    return entry->second;
+  }
+
   void add_piece(const std::string& name, const std::string& file, const Box& box,
                  const Placement& placement) {
     if (!lies_within(box, Dims(box.axes(), limits::kTensorBytes))) {
-      fail_damaged("its header is damaged: the offsets of ", in_quotes(name), " are impossible");
+      fail({.code = ErrorCode::Damaged, .key = name}, "its header is damaged: the offsets of ",
+           in_quotes(name), " are impossible");
     }
     const DType* dtype = placement.elements.dtype;
-    const auto [entry, is_new] = tensors_.try_emplace(name, Tensor{dtype, box.sizes, {}, file});
-    if (is_new) names_.push_back(name);
-    Tensor& tensor = entry->second;
+    Tensor& tensor = find_or_add(name, {.dtype = dtype, .shape = box.sizes, .first_file = file});
     if (tensor.dtype != dtype || tensor.shape.size() != box.axes() ||
         (!box.empty() && !tensor.pieces.emplace(box, placement).second)) {
-      fail(in_quotes(name), " is also in ", tensor.first_file,
+      fail({.code = ErrorCode::Conflict, .key = name}, in_quotes(name), " is also in ",
+           tensor.first_file,
            ", so the folder holds files of several checkpoints; remove the stale ones");
     }
     for (std::size_t axis = 0; axis < box.axes() && !box.empty(); ++axis) {
@@ -170,12 +184,17 @@ class FileMerger {
   }
 
   ManifestBuilder builder_{Format::Safetensors};
-  std::vector<std::string> names_;
+  std::vector<std::string> names_;  // in the order of the files
   std::map<std::string, std::string> aliases_;
   std::map<std::string, Tensor> tensors_;
 };
 
 }  // namespace
+
+bool is_safetensors_file(std::string_view head) {
+  // The header's length comes first, and the high bytes of that are zero, which text never is.
+  return head.size() > 8 && head[7] == '\0' && head[8] == '{';
+}
 
 void require_short_safetensors_header(std::int64_t bytes) {
   require_within(bytes, limits::kSafetensorsHeaderBytes,
@@ -194,7 +213,7 @@ std::string read_safetensors_header(FileReader& file) {
 Manifest read_safetensors(const std::vector<Header>& headers) {
   FileMerger merger;
   for (const Header& header : headers) {
-    about_file(header.file, [&] { parsing([&] { merger.add(header); }); });
+    about_file(header.file, header.path, [&] { parsing([&] { merger.add(header); }); });
   }
   return merger.finish();
 }
@@ -213,7 +232,8 @@ std::vector<std::string> files_in_json_index(std::string_view text) {
   return parsing([&] {
     const Json json = parse(text);
     if (!json.contains("weight_map") || json["weight_map"].empty()) {
-      fail("it is JSON, but no index of weights; pass the folder, or a file of weights");
+      fail(ErrorCode::Usage,
+           "it is JSON, but no index of weights; pass the folder, or a file of weights");
     }
     std::set<std::string> files;
     for (const Json& file : json["weight_map"]) files.insert(file.get<std::string>());

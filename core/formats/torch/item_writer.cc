@@ -1,3 +1,5 @@
+// An item has the entries that torch.load needs: a/data.pkl, a/version, and a/data/<key> for each
+// storage. A tensor's elements come last, as their CRC is known only once they are written.
 #include "formats/torch/item_writer.h"
 
 #include <utility>
@@ -10,74 +12,20 @@
 namespace shardkeep {
 namespace {
 
-using U16 = std::uint16_t;
-using U32 = std::uint32_t;
-
-constexpr std::string_view kPickleName = "a/data.pkl";
-constexpr std::string_view kElementsName = "a/data/0";
-constexpr std::int64_t kExtraHeaderBytes = 4;
-constexpr std::int64_t kElementsHeaderBytes = 30 + std::ssize(kElementsName) + kExtraHeaderBytes;
-constexpr U16 kZipVersion = 20;
-
-struct Entry {
-  std::string_view name;
-  U32 crc = 0;
-  std::int64_t bytes = 0;
-  /// The CRC and size follow the data, as a file is written front to back.
-  bool deferred = false;
-};
-
-void append_crc_and_sizes(std::string& out, const Entry& entry) {
-  append_as<U32>(out, entry.crc);
-  append_as<U32>(out, entry.bytes);
-  append_as<U32>(out, entry.bytes);
-}
-
-/// The fields that a local header and a central directory record share.
-void append_common_fields(std::string& out, const Entry& entry, std::int64_t extra_bytes) {
-  constexpr U16 kFirstOfJanuary1980 = 0x21;
-  append_as<U16>(out, kZipVersion);
-  append_as<U16>(out, entry.deferred ? 8 : 0);
-  append_as<U32>(out, 0);  // no compression; midnight
-  append_as<U16>(out, kFirstOfJanuary1980);
-  append_crc_and_sizes(out, entry);
-  append_as<U16>(out, entry.name.size());
-  append_as<U16>(out, extra_bytes);
-}
-
-void append_local_header(std::string& out, const Entry& entry, std::int64_t extra_bytes) {
-  append_common_fields(out += "PK\3\4", entry, extra_bytes);
-  out += entry.name;
-}
-
-void append_directory_record(std::string& out, const Entry& entry, std::int64_t header_offset) {
-  append_as<U16>(out += "PK\1\2", kZipVersion);
-  append_common_fields(out, entry, 0);
-  out.append(10, '\0');  // no comment, disk number or attributes
-  append_as<U32>(out, header_offset);
-  out += entry.name;
-}
-
-void append_end_of_directory(std::string& out, int entries, std::size_t bytes,
-                             std::int64_t offset) {
-  append_as<U32>(out += "PK\5\6", 0);
-  append_as<U16>(out, entries);
-  append_as<U16>(out, entries);
-  append_as<U32>(out, bytes);
-  append_as<U32>(out, offset);
-  append_as<U16>(out, 0);
-}
-
+/// Appends an entry to `out`, and its record to `directory`.
 void append_entry(std::string& out, std::string& directory, std::string_view name,
                   std::string_view contents) {
-  const Entry entry{name, crc32(bytes_of(contents)), std::ssize(contents)};
-  append_directory_record(directory, entry, std::ssize(out));
-  append_local_header(out, entry, 0);
+  const ZipRecord record{.name = name,
+                         .bytes = std::ssize(contents),
+                         .crc = crc32(bytes_of(contents)),
+                         .offset = std::ssize(out)};
+  record.append_to_directory(directory);
+  record.append_header(out);
   out += contents;
 }
 
 void append_pickle_and_version(std::string& out, std::string& directory, std::string_view pickle) {
-  append_entry(out, directory, kPickleName, pickle);
+  append_entry(out, directory, "a/data.pkl", pickle);
   append_entry(out, directory, "a/version", "3\n");
 }
 
@@ -87,10 +35,10 @@ std::string torch_dtype_name(const DType& dtype) {
   return dtype.in_torch ? std::string(dtype.name) : "uint" + std::to_string(8 * dtype.size);
 }
 
-// Version 3 of torch's rebuild function is the one that takes every dtype.
 void pickle_tensor(PickleWriter& pickle, const DType& dtype, const Dims& shape,
                    const std::string& key) {
   const Box box = Box::whole(shape);
+  // Version 3 of torch's rebuild function is the one that takes every dtype.
   pickle.global("torch._utils", "_rebuild_tensor_v3");
   pickle.call([&] {
     pickle.persistent_id([&] {
@@ -100,57 +48,59 @@ void pickle_tensor(PickleWriter& pickle, const DType& dtype, const Dims& shape,
       pickle.string("cpu");
       pickle.integer(box.elements() * dtype.size);
     });
-    pickle.integer(0);
+    pickle.integer(0);  // storage_offset
     pickle.integers(box.sizes);
     Dims strides = View::packed(box, dtype, nullptr).strides;
     for (std::int64_t& stride : strides) stride /= dtype.size;
     pickle.integers(strides);
-    pickle.boolean(false);
+    pickle.boolean(false);  // requires_grad
     pickle.global("collections", "OrderedDict");
-    pickle.call([] {});
+    pickle.call([] {});  // backward_hooks
     pickle.global("torch", torch_dtype_name(dtype));
   });
 }
 
-TensorFrame::TensorFrame(const DType& dtype, const Dims& sizes)
-    : element_bytes_(Box::whole(sizes).elements() * dtype.size) {
+TensorFrame::TensorFrame(const DType& dtype, const Dims& sizes) {
   PickleWriter pickle;
-  pickle_tensor(pickle, dtype, sizes, "0");
+  pickle_tensor(pickle, dtype, sizes, /*key=*/"0");
   append_pickle_and_version(entries_, directory_, pickle.finish());
+  elements_ = {.name = "a/data/0",
+               .bytes = Box::whole(sizes).elements() * dtype.size,
+               .offset = std::ssize(entries_),
+               .is_streamed = true};
+  unpadded_head_bytes_ = std::ssize(entries_) + elements_.unpadded_header_bytes();
   std::string tail;
-  append_tail(tail, 0, 0);
+  append_tail(tail, /*file_offset=*/0, /*elements_crc=*/0);
   tail_bytes_ = std::ssize(tail);
 }
 
 std::int64_t TensorFrame::head_bytes(std::int64_t file_offset) const {
-  const std::int64_t alignment = element_bytes_ >= limits::kAlignedPieceBytes
+  const std::int64_t alignment = elements_.bytes >= limits::kAlignedPieceBytes
                                      ? limits::kAlignment
                                      : limits::kSmallPieceAlignment;
-  return round_up(file_offset + std::ssize(entries_) + kElementsHeaderBytes, alignment) -
-         file_offset;
+  return round_up(file_offset + unpadded_head_bytes_, alignment) - file_offset;
 }
 
 std::int64_t TensorFrame::item_bytes(std::int64_t file_offset) const {
-  return head_bytes(file_offset) + element_bytes_ + tail_bytes_;
+  return head_bytes(file_offset) + elements_.bytes + tail_bytes_;
 }
 
 void TensorFrame::append_head(std::string& out, std::int64_t file_offset) const {
-  const std::int64_t padding =
-      head_bytes(file_offset) - std::ssize(entries_) - kElementsHeaderBytes;
-  append_local_header(out += entries_, {kElementsName, 0, 0, true}, kExtraHeaderBytes + padding);
-  append_as<U16>(out += "SK", padding);
-  out.append(padding, '\0');
+  elements_.append_header(out += entries_, head_bytes(file_offset) - unpadded_head_bytes_);
 }
 
 void TensorFrame::append_tail(std::string& out, std::int64_t file_offset,
                               std::uint32_t elements_crc) const {
-  const Entry entry{kElementsName, elements_crc, element_bytes_, true};
+  ZipRecord elements = elements_;
+  elements.crc = elements_crc;
   const std::int64_t start = std::ssize(out);
-  append_crc_and_sizes(out += "PK\7\10", entry);
+  elements.append_descriptor(out);
   const std::int64_t directory = std::ssize(out);
-  append_directory_record(out += directory_, entry, std::ssize(entries_));
-  append_end_of_directory(out, 3, out.size() - directory,
-                          head_bytes(file_offset) + element_bytes_ + directory - start);
+  elements.append_to_directory(out += directory_);
+  const ZipEnd end{.entries = 3,
+                   .directory_offset = head_bytes(file_offset) + elements.bytes + directory - start,
+                   .directory_bytes = std::ssize(out) - directory};
+  end.append(out);
 }
 
 std::string frame_value(std::string_view pickle,
@@ -160,12 +110,14 @@ std::string frame_value(std::string_view pickle,
   append_pickle_and_version(item, directory, pickle);
   for (const auto& [key, contents] : storages)
     append_entry(item, directory, "a/data/" + key, contents);
-  const auto entries = static_cast<int>(storages.size()) + 2;
-  if (!std::in_range<U32>(item.size()) || !std::in_range<U16>(entries)) {
-    fail("one object that is no dict, list or tuple holds more than 4 GiB or 65,000 tensors");
+  const ZipEnd end{.entries = std::ssize(storages) + 2,
+                   .directory_offset = std::ssize(item),
+                   .directory_bytes = std::ssize(directory)};
+  if (!std::in_range<std::uint32_t>(item.size()) || !std::in_range<std::uint16_t>(end.entries)) {
+    fail(ErrorCode::Unsupported,
+         "one object that is no dict, list or tuple holds more than 4 GiB or 65,000 tensors");
   }
-  const std::int64_t offset = std::ssize(item);
-  append_end_of_directory(item += directory, entries, directory.size(), offset);
+  end.append(item += directory);
   return item;
 }
 

@@ -1,4 +1,5 @@
-// An item: the uncompressed zip around a tensor piece or a value that lets torch.load read it.
+// Writes items. An item is the uncompressed zip around a tensor piece or a value that lets
+// torch.load, and so stock DCP, read it.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "formats/torch/pickle_writer.h"
+#include "formats/torch/zip_writer.h"
 #include "geometry/box.h"
 #include "geometry/dtype.h"
 
@@ -17,11 +19,11 @@ namespace shardkeep {
 /// The dtype that stock readers see: unsigned integers where torch has no such type.
 std::string torch_dtype_name(const DType& dtype);
 
-/// A row-major tensor that is all of the zip's entry data/<key>.
+/// Pickles a row-major tensor whose elements are the zip's entry data/<key>.
 void pickle_tensor(PickleWriter& pickle, const DType& dtype, const Dims& shape,
                    const std::string& key);
 
-/// The bytes before and after a tensor piece's elements.
+/// The bytes of an item before and after a tensor piece's elements: its head and its tail.
 class TensorFrame {
  public:
   TensorFrame(const DType& dtype, const Dims& sizes);
@@ -34,14 +36,15 @@ class TensorFrame {
  private:
   [[nodiscard]] std::int64_t head_bytes(std::int64_t file_offset) const;
 
-  // The entries before the elements, and their records.
+  // The entries before the elements, and their directory records.
   std::string entries_;
   std::string directory_;
-  std::int64_t element_bytes_;
+  ZipRecord elements_;
+  std::int64_t unpadded_head_bytes_ = 0;
   std::int64_t tail_bytes_ = 0;
 };
 
-/// Pieces of one dtype and size share a frame.
+/// A cache of frames, which all pieces of one dtype and size share.
 class TensorFrames {
  public:
   const TensorFrame& of(const DType& dtype, const Dims& sizes) {
@@ -52,7 +55,8 @@ class TensorFrames {
   std::map<const DType*, std::map<Dims, TensorFrame>> frames_;
 };
 
-/// The item of a value, from its pickle and the storages that it refers to, by key.
+/// The item of a value, from its pickle and the storages that it refers to, by key. Throws
+/// ErrorCode::Unsupported if that would need zip64.
 std::string frame_value(std::string_view pickle,
                         const std::vector<std::pair<std::string, std::string>>& storages = {});
 

@@ -1,3 +1,5 @@
+// The pickle machine, with a PickleObject in place of each Python object. The opcodes' names are
+// those of Python's pickletools module, which describes them.
 #include "formats/torch/pickle.h"
 
 #include <algorithm>
@@ -58,9 +60,11 @@ Dims PickleObject::integers() const {
   return numbers;
 }
 
+/// Runs the opcodes of one pickle.
 class Pickle::Parser {
  public:
-  Parser(Pickle& out, std::string_view bytes) : out_(&out), bytes_(bytes), scanner_(bytes) {}
+  Parser(Pickle& out, std::string_view bytes)
+      : out_(&out), bytes_(bytes), scanner_(bytes), stack_(bytes.size()) {}
 
   void run() {
     require_few_objects(bytes_);
@@ -73,7 +77,7 @@ class Pickle::Parser {
                      " is no known opcode");
       }
     }
-    out_->root_ = pop();
+    out_->root_ = stack_.pop();
     out_->length_ = scanner_.position();
   }
 
@@ -81,7 +85,7 @@ class Pickle::Parser {
   PickleObject& push(Kind kind) {
     PickleObject& made = out_->objects_.emplace_back();
     made.kind = kind;
-    stack_.push_back(&made);
+    stack_.push(&made);
     return made;
   }
   void push_scalar(Kind kind, std::int64_t value = 0, std::string_view text = {}) {
@@ -90,6 +94,7 @@ class Pickle::Parser {
     made.text = text;
     made.source = step_.source;
   }
+  /// Pushes an integer from its little-endian bytes in two's complement.
   void push_long(std::string_view digits) {
     if (digits.size() > sizeof(std::int64_t)) {
       push_scalar(Kind::Literal);
@@ -99,6 +104,7 @@ class Pickle::Parser {
     std::ranges::copy(digits, reinterpret_cast<char*>(&value));
     push_scalar(Kind::Integer, value);
   }
+  /// Pushes an integer from its text. Protocol 1 spells a bool as 00 or 01.
   void push_decimal(std::string_view digits) {
     std::int64_t value = 0;
     const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), value);
@@ -107,39 +113,22 @@ class Pickle::Parser {
     push_scalar(parsed.ec == std::errc{} ? kind : Kind::Literal, value);
   }
 
-  [[nodiscard]] std::size_t floor() const { return marks_.empty() ? 0 : marks_.back(); }
-  PickleObject* top() {
-    require_sound(stack_.size() > floor(), "an operand is missing");
-    return stack_.back();
-  }
-  std::vector<PickleObject*> pop_many(std::size_t count) {
-    require_sound(count <= stack_.size() - floor(), "an operand is missing");
-    std::vector<PickleObject*> taken(stack_.end() - static_cast<std::ptrdiff_t>(count),
-                                     stack_.end());
-    stack_.resize(stack_.size() - count);
-    return taken;
-  }
-  PickleObject* pop() {
-    PickleObject* taken = top();
-    stack_.pop_back();
-    return taken;
-  }
   std::vector<PickleObject*> pop_to_mark() {
-    require_sound(!marks_.empty(), "a mark is missing");
-    std::vector<PickleObject*> taken = pop_many(stack_.size() - floor());
-    marks_.pop_back();
+    std::vector<PickleObject*> taken = stack_.pop_many(stack_.height());
+    stack_.drop_mark();
     return taken;
   }
 
   void push_filled(Kind kind, std::vector<PickleObject*> items) {
     push(kind).items = std::move(items);
   }
+  /// The object that items are added to. A call or an instance may be any kind of container.
   PickleObject& top_to_fill(bool as_mapping) {
-    const Kind kind = top()->kind;
+    const Kind kind = stack_.top()->kind;
     require_sound(kind == Kind::Call || kind == Kind::Instance ||
                       (as_mapping ? kind == Kind::Dict : kind == Kind::List || kind == Kind::Set),
                   "items have no container");
-    return *top();
+    return *stack_.top();
   }
   void append(const std::vector<PickleObject*>& items) {
     std::ranges::copy(items, std::back_inserter(top_to_fill(false).items));
@@ -155,54 +144,48 @@ class Pickle::Parser {
     made.text = name;
   }
   void push_call(Kind kind, PickleObject* keywords = nullptr) {
-    PickleObject* arguments = pop();
-    PickleObject* callable = pop();
+    PickleObject* arguments = stack_.pop();
+    PickleObject* callable = stack_.pop();
     PickleObject& made = push(kind);
     made.callable = callable;
     made.arguments = arguments;
     made.keywords = keywords;
   }
+  /// Pops an object. Python pickles a state setter as a call of it with the object and the state,
+  /// whose result is popped. So such a call is kept with its object.
   void discard() {
-    PickleObject* dropped = pop();
-    if (dropped->kind != Kind::Call || stack_.empty()) return;
+    PickleObject* dropped = stack_.pop();
+    if (dropped->kind != Kind::Call || stack_.height() == 0) return;
     const std::vector<PickleObject*>& arguments = dropped->arguments->items;
-    if (arguments.size() == 2 && arguments[0] == stack_.back())
-      arguments[0]->state_setter = dropped;
-  }
-  void remember(std::uint64_t slot) {
-    require_memo_slot(slot, bytes_.size());
-    if (slot >= memo_.size()) memo_.resize(slot + 1);
-    if (std::exchange(memo_[slot], top()) == nullptr) ++remembered_;
-  }
-  void recall(std::uint64_t slot) {
-    require_sound(slot < memo_.size() && memo_[slot] != nullptr, "a reference leads nowhere");
-    stack_.push_back(memo_[slot]);
+    if (arguments.size() == 2 && arguments[0] == stack_.top()) arguments[0]->state_setter = dropped;
   }
 
-  // Each of these returns whether the opcode is one of its own.
+  // Each of the following runs one family of opcodes, and returns false for any other.
 
   bool scalar(char opcode) {
     switch (opcode) {
-      case 'N': push_scalar(Kind::None); break;
-      case '\x88': push_scalar(Kind::Bool, 1); break;
-      case '\x89': push_scalar(Kind::Bool, 0); break;
-      case 'K':
+      case 'N': push_scalar(Kind::None); break;        // NONE
+      case '\x88': push_scalar(Kind::Bool, 1); break;  // NEWTRUE
+      case '\x89': push_scalar(Kind::Bool, 0); break;  // NEWFALSE
+      case 'K':                                        // BININT1
+      // BININT2
       case 'M': push_scalar(Kind::Integer, static_cast<std::int64_t>(step_.number())); break;
+      // BININT
       case 'J': push_scalar(Kind::Integer, load_as<std::int32_t>(step_.operand.data())); break;
-      case 'I':  // this and 'L' are protocol 1's, which spells a bool as 00 or 01
-      case 'L': push_decimal(step_.operand); break;
-      case '\x8a':
-      case '\x8b': push_long(step_.operand); break;
-      case 'U':  // this and 'T' are the strings of Python 2
-      case 'T':
-      case 'X':
-      case '\x8c':
-      case '\x8d': push_scalar(Kind::Text, 0, step_.operand); break;
-      case 'G':
-      case 'C':
-      case 'B':
-      case '\x8e':
-      case '\x96': push_scalar(Kind::Literal, 0, step_.operand); break;
+      case 'I':                                                          // INT
+      case 'L': push_decimal(step_.operand); break;                      // LONG
+      case '\x8a':                                                       // LONG1
+      case '\x8b': push_long(step_.operand); break;                      // LONG4
+      case 'U':                                                          // SHORT_BINSTRING
+      case 'T':                                                          // BINSTRING
+      case 'X':                                                          // BINUNICODE
+      case '\x8c':                                                       // SHORT_BINUNICODE
+      case '\x8d': push_scalar(Kind::Text, 0, step_.operand); break;     // BINUNICODE8
+      case 'G':                                                          // BINFLOAT
+      case 'C':                                                          // SHORT_BINBYTES
+      case 'B':                                                          // BINBYTES
+      case '\x8e':                                                       // BINBYTES8
+      case '\x96': push_scalar(Kind::Literal, 0, step_.operand); break;  // BYTEARRAY8
       default: return false;
     }
     return true;
@@ -210,20 +193,20 @@ class Pickle::Parser {
 
   bool container(char opcode) {
     switch (opcode) {
-      case ')': push(Kind::Tuple); break;
-      case '\x85': push_filled(Kind::Tuple, pop_many(1)); break;
-      case '\x86': push_filled(Kind::Tuple, pop_many(2)); break;
-      case '\x87': push_filled(Kind::Tuple, pop_many(3)); break;
-      case 't': push_filled(Kind::Tuple, pop_to_mark()); break;
-      case '\x91': push_filled(Kind::FrozenSet, pop_to_mark()); break;
-      case ']': push(Kind::List); break;
-      case '\x8f': push(Kind::Set); break;
-      case '}': push(Kind::Dict); break;
-      case 'a': append(pop_many(1)); break;
-      case 'e':
-      case '\x90': append(pop_to_mark()); break;
-      case 's': set_items(pop_many(2)); break;
-      case 'u': set_items(pop_to_mark()); break;
+      case ')': push(Kind::Tuple); break;                                // EMPTY_TUPLE
+      case '\x85': push_filled(Kind::Tuple, stack_.pop_many(1)); break;  // TUPLE1
+      case '\x86': push_filled(Kind::Tuple, stack_.pop_many(2)); break;  // TUPLE2
+      case '\x87': push_filled(Kind::Tuple, stack_.pop_many(3)); break;  // TUPLE3
+      case 't': push_filled(Kind::Tuple, pop_to_mark()); break;          // TUPLE
+      case '\x91': push_filled(Kind::FrozenSet, pop_to_mark()); break;   // FROZENSET
+      case ']': push(Kind::List); break;                                 // EMPTY_LIST
+      case '\x8f': push(Kind::Set); break;                               // EMPTY_SET
+      case '}': push(Kind::Dict); break;                                 // EMPTY_DICT
+      case 'a': append(stack_.pop_many(1)); break;                       // APPEND
+      case 'e':                                                          // APPENDS
+      case '\x90': append(pop_to_mark()); break;                         // ADDITEMS
+      case 's': set_items(stack_.pop_many(2)); break;                    // SETITEM
+      case 'u': set_items(pop_to_mark()); break;                         // SETITEMS
       default: return false;
     }
     return true;
@@ -231,29 +214,29 @@ class Pickle::Parser {
 
   bool object(char opcode) {
     switch (opcode) {
-      case 'c': {
+      case 'c': {  // GLOBAL
         const std::size_t gap = step_.operand.find('\n');
         push_global(step_.operand.substr(0, gap), step_.operand.substr(gap + 1));
         break;
       }
-      case '\x93': {
-        const std::vector<PickleObject*> names = pop_many(2);
+      case '\x93': {  // STACK_GLOBAL
+        const std::vector<PickleObject*> names = stack_.pop_many(2);
         require_sound(names[0]->kind == Kind::Text && names[1]->kind == Kind::Text,
                       "a name is missing");
         push_global(names[0]->text, names[1]->text);
         break;
       }
-      case 'R': push_call(Kind::Call); break;
-      case '\x81': push_call(Kind::Instance); break;
-      case '\x92': push_call(Kind::Instance, pop()); break;
-      case 'b': {
-        PickleObject* state = pop();
-        require_sound(top()->callable != nullptr, "a state has no object");
-        top()->state = state;
+      case 'R': push_call(Kind::Call); break;                       // REDUCE
+      case '\x81': push_call(Kind::Instance); break;                // NEWOBJ
+      case '\x92': push_call(Kind::Instance, stack_.pop()); break;  // NEWOBJ_EX
+      case 'b': {                                                   // BUILD
+        PickleObject* state = stack_.pop();
+        require_sound(stack_.top()->callable != nullptr, "a state has no object");
+        stack_.top()->state = state;
         break;
       }
-      case 'Q':
-        out_->persistent_ids_.push_back(pop());
+      case 'Q':  // BINPERSID
+        out_->persistent_ids_.push_back(stack_.pop());
         push(Kind::Persistent).arguments = out_->persistent_ids_.back();
         break;
       default: return false;
@@ -263,15 +246,15 @@ class Pickle::Parser {
 
   bool bookkeeping(char opcode) {
     switch (opcode) {
-      case '(': marks_.push_back(stack_.size()); break;
-      case '0': discard(); break;
-      case '1': pop_to_mark(); break;
-      case 'q':
-      case 'r': remember(step_.number()); break;
-      case '\x94': remember(remembered_); break;
-      case 'h':
-      case 'j': recall(step_.number()); break;
-      case '\x95': break;  // the length of a frame
+      case '(': stack_.mark(); break;                    // MARK
+      case '0': discard(); break;                        // POP
+      case '1': pop_to_mark(); break;                    // POP_MARK
+      case 'q':                                          // BINPUT
+      case 'r': stack_.remember(step_.number()); break;  // LONG_BINPUT
+      case '\x94': stack_.remember_next(); break;        // MEMOIZE
+      case 'h':                                          // BINGET
+      case 'j': stack_.recall(step_.number()); break;    // LONG_BINGET
+      case '\x95': break;                                // FRAME
       default: return false;
     }
     return true;
@@ -281,10 +264,7 @@ class Pickle::Parser {
   std::string_view bytes_;
   PickleScanner scanner_;
   PickleStep step_;
-  std::vector<PickleObject*> stack_;
-  std::vector<std::size_t> marks_;
-  std::vector<PickleObject*> memo_;
-  std::size_t remembered_ = 0;
+  UnpicklerStack<PickleObject*, nullptr> stack_;
 };
 
 Pickle::Pickle(std::string_view bytes) { Parser(*this, bytes).run(); }

@@ -1,4 +1,4 @@
-// A pickle as inert data. Nothing is imported or called: a call is only written down.
+// Parses a pickle into inert data. Nothing is imported or called: a call is only written down.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,7 @@
 
 namespace shardkeep {
 
+/// One object of a pickle. Objects may be shared, and may form cycles. Their Pickle owns them.
 struct PickleObject {
   enum class Kind : std::uint8_t {
     None,
@@ -27,24 +28,24 @@ struct PickleObject {
     Dict,
     Set,
     FrozenSet,
-    Global,
-    Call,
+    Global,      // a class or function, by its module and name
+    Call,        // the result of calling `callable` with `arguments`
     Instance,    // made by the class's __new__
     Persistent,  // stored outside the pickle, under the id in `arguments`
   };
   using Pair = std::pair<PickleObject*, PickleObject*>;
 
   Kind kind = Kind::None;
-  std::int64_t number = 0;
+  std::int64_t number = 0;  // of an Integer or a Bool
   std::string_view text;    // for a Global, its name
   std::string_view source;  // a scalar's opcode and operand; for a Global, its module
   PickleObject* callable = nullptr;
   PickleObject* arguments = nullptr;
   PickleObject* keywords = nullptr;
-  PickleObject* state = nullptr;
-  PickleObject* state_setter = nullptr;  // a call that gives it its state in place of that
-  std::vector<PickleObject*> items;
-  std::vector<Pair> pairs;
+  PickleObject* state = nullptr;         // the argument of __setstate__
+  PickleObject* state_setter = nullptr;  // a call that sets the state, in place of __setstate__
+  std::vector<PickleObject*> items;      // of a sequence or a set
+  std::vector<Pair> pairs;               // of a mapping
 
   [[nodiscard]] bool is_global(std::string_view module, std::string_view name) const {
     return kind == Kind::Global && source == module && text == name;
@@ -55,20 +56,21 @@ struct PickleObject {
   /// The value under a text key, in a dict or in an instance's state. Null if there is none.
   [[nodiscard]] const PickleObject* find(std::string_view key) const;
 
-  // These throw ErrorCode::Damaged if the object is not of that form.
+  // The following throw ErrorCode::Damaged if the object is not of that form.
   [[nodiscard]] const PickleObject& field(std::string_view key) const;
   [[nodiscard]] const PickleObject& item(std::size_t position) const;
   [[nodiscard]] const PickleObject& argument(std::size_t position) const;
   [[nodiscard]] std::int64_t integer() const;
   [[nodiscard]] std::string string() const;
-  /// Of a tuple, a list or a torch.Size.
+  /// The numbers in a tuple, a list or a torch.Size.
   [[nodiscard]] Dims integers() const;
 };
 
-/// It borrows the bytes that it was parsed from.
+/// A parsed pickle, which borrows the bytes that it was parsed from.
 class Pickle {
  public:
-  /// Reads protocols 2 to 5, up to the first STOP. Throws ErrorCode::Damaged for anything else.
+  /// Parses protocols 1 to 5, up to the first STOP. Throws ErrorCode::Damaged for anything else,
+  /// and ErrorCode::Unsupported past a limit.
   explicit Pickle(std::string_view bytes);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
@@ -76,7 +78,7 @@ class Pickle {
 
   [[nodiscard]] const PickleObject& root() const { return *root_; }
   [[nodiscard]] int protocol() const { return protocol_; }
-  /// How many of the bytes it took.
+  /// How many of the bytes belong to the pickle.
   [[nodiscard]] std::size_t length() const { return length_; }
   [[nodiscard]] const std::deque<PickleObject>& objects() const { return objects_; }
   /// The ids of all Persistent objects.

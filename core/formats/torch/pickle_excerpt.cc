@@ -1,3 +1,4 @@
+// The reverse of the parser in pickle.cc, which names the opcodes.
 #include "formats/torch/pickle_excerpt.h"
 
 #include <unordered_map>
@@ -11,6 +12,7 @@ namespace {
 
 using Kind = PickleObject::Kind;
 
+/// Writes one excerpt.
 class Copier {
  public:
   explicit Copier(int protocol) : protocol_(protocol) {
@@ -26,6 +28,7 @@ class Copier {
  private:
   std::string& out() { return excerpt_.pickle; }
 
+  /// Writes an object, or a reference to it if it has been written before.
   void write(const PickleObject& object, int depth) {
     if (const auto known = memo_.find(&object); known != memo_.end()) {
       append_as<std::uint32_t>(out() += 'j', known->second);
@@ -34,12 +37,13 @@ class Copier {
     require_within(depth, limits::kPickleNesting, "levels of nesting in a pickle");
     create(object, depth + 1);
     require_within(std::ssize(out()), limits::kValueBytes, "bytes in a pickled value");
-    if (object.kind <= Kind::Integer) return;
-    // Before the contents, which may lead back to it.
+    if (object.kind <= Kind::Integer) return;  // None, bools and integers are never memoized
+    // The object is memoized before its contents are written, which may lead back to it.
     append_as<std::uint32_t>(out() += 'r', memo_[&object] = slots_++);
     fill(object, depth + 1);
   }
 
+  /// Writes a mark, the items, and the opcode that takes them.
   void write_marked(const std::vector<PickleObject*>& items, char closing, int depth) {
     out() += '(';
     for (const PickleObject* item : items) write(*item, depth);
@@ -59,6 +63,7 @@ class Copier {
     out() += '\x93';
   }
 
+  /// Writes the opcodes that make an object. A mutable one is still empty after them.
   void create(const PickleObject& object, int depth) {
     for (const PickleObject* part : {object.callable, object.arguments, object.keywords}) {
       if (part != nullptr) write(*part, depth);
@@ -80,6 +85,7 @@ class Copier {
     }
   }
 
+  /// Writes the opcodes that give a mutable object its contents and its state.
   void fill(const PickleObject& object, int depth) {
     if (!object.items.empty() && object.kind != Kind::Tuple && object.kind != Kind::FrozenSet) {
       write_marked(object.items, object.kind == Kind::Set ? '\x90' : 'e', depth);

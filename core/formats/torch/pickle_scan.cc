@@ -1,3 +1,4 @@
+// The table of opcodes, and the scans that go by it. Python's pickletools module describes them.
 #include "formats/torch/pickle_scan.h"
 
 #include <algorithm>
@@ -5,8 +6,6 @@
 #include <charconv>
 #include <cstring>
 #include <memory>
-#include <utility>
-#include <vector>
 
 #include "base/budget.h"
 #include "base/limits.h"
@@ -14,15 +13,18 @@
 namespace shardkeep {
 namespace {
 
+/// How an operand is delimited: by a fixed size, by a length before it, or by newlines.
 enum class Operand : std::uint8_t { Unknown, Fixed, Counted, Lines };
 
+/// What an opcode does to the stack, after it has popped its operands.
 enum class Effect : std::uint8_t {
-  None,     // but for what it pops
-  Creates,  // and pushes an object
-  Wraps,    // likewise, and that object holds what was popped and may be hashed
-  Other,
+  None,
+  Creates,  // pushes a new object
+  Wraps,    // pushes a new object that holds what was popped, and may be hashed
+  Other,    // works on the marks, the memo, or the top of the stack
 };
 
+/// For Opcode::pops: all objects down to the last mark, and that mark.
 constexpr int kToMark = -1;
 
 struct Opcode {
@@ -40,38 +42,38 @@ constexpr std::array<Opcode, 256> kOpcodes = [] {
   const auto define = [&](std::string_view codes, Opcode opcode) {
     for (const char code : codes) table.at(static_cast<std::uint8_t>(code)) = opcode;
   };
-  define("N)]}\x88\x89\x8f\x97", {Fixed, 0, Creates});
-  define("K\x82", {Fixed, 1, Creates});
-  define("M\x83", {Fixed, 2, Creates});
-  define("J\x84", {Fixed, 4, Creates});
-  define("G", {Fixed, 8, Creates});
-  define("CU\x8a\x8c", {Counted, 1, Creates});
-  define("BTX\x8b", {Counted, 4, Creates});
-  define("\x8d\x8e\x96", {Counted, 8, Creates});
-  define("FILPSV", {Lines, 1, Creates});
-  define("c", {Lines, 2, Creates});
-  define("Q", {Fixed, 0, Creates, 1});
-  define("\x93", {Fixed, 0, Creates, 2});
-  define("dl", {Fixed, 0, Creates, kToMark});
-  define("\x85", {Fixed, 0, Wraps, 1});
-  define("R\x81\x86", {Fixed, 0, Wraps, 2});
-  define("\x87\x92", {Fixed, 0, Wraps, 3});
-  define("ot\x91", {Fixed, 0, Wraps, kToMark});
-  define("i", {Lines, 2, Wraps, kToMark});
-  define(".\x98", {Fixed, 0});
-  define("\x80", {Fixed, 1});
-  define("\x95", {Fixed, 8});
-  define("ab", {Fixed, 0, None, 1});
-  define("s", {Fixed, 0, None, 2});
-  define("1eu\x90", {Fixed, 0, None, kToMark});
-  define("(02\x94", {Fixed, 0, Other});
-  define("hq", {Fixed, 1, Other});
-  define("jr", {Fixed, 4, Other});
-  define("gp", {Lines, 1, Other});
+  define("N)]}\x88\x89\x8f\x97", {.operand = Fixed, .effect = Creates});
+  define("K\x82", {.operand = Fixed, .width = 1, .effect = Creates});
+  define("M\x83", {.operand = Fixed, .width = 2, .effect = Creates});
+  define("J\x84", {.operand = Fixed, .width = 4, .effect = Creates});
+  define("G", {.operand = Fixed, .width = 8, .effect = Creates});
+  define("CU\x8a\x8c", {.operand = Counted, .width = 1, .effect = Creates});
+  define("BTX\x8b", {.operand = Counted, .width = 4, .effect = Creates});
+  define("\x8d\x8e\x96", {.operand = Counted, .width = 8, .effect = Creates});
+  define("FILPSV", {.operand = Lines, .width = 1, .effect = Creates});
+  define("c", {.operand = Lines, .width = 2, .effect = Creates});
+  define("Q", {.operand = Fixed, .effect = Creates, .pops = 1});
+  define("\x93", {.operand = Fixed, .effect = Creates, .pops = 2});
+  define("dl", {.operand = Fixed, .effect = Creates, .pops = kToMark});
+  define("\x85", {.operand = Fixed, .effect = Wraps, .pops = 1});
+  define("R\x81\x86", {.operand = Fixed, .effect = Wraps, .pops = 2});
+  define("\x87\x92", {.operand = Fixed, .effect = Wraps, .pops = 3});
+  define("ot\x91", {.operand = Fixed, .effect = Wraps, .pops = kToMark});
+  define("i", {.operand = Lines, .width = 2, .effect = Wraps, .pops = kToMark});
+  define(".\x98", {.operand = Fixed});
+  define("\x80", {.operand = Fixed, .width = 1});
+  define("\x95", {.operand = Fixed, .width = 8});
+  define("ab", {.operand = Fixed, .pops = 1});
+  define("s", {.operand = Fixed, .pops = 2});
+  define("1eu\x90", {.operand = Fixed, .pops = kToMark});
+  define("(02\x94", {.operand = Fixed, .effect = Other});
+  define("hq", {.operand = Fixed, .width = 1, .effect = Other});
+  define("jr", {.operand = Fixed, .width = 4, .effect = Other});
+  define("gp", {.operand = Lines, .width = 1, .effect = Other});
   return table;
 }();
 
-const Opcode& about(char code) { return kOpcodes[static_cast<std::uint8_t>(code)]; }
+const Opcode& opcode_of(char code) { return kOpcodes[static_cast<std::uint8_t>(code)]; }
 
 std::uint64_t little_endian(std::string_view bytes) {
   std::uint64_t number = 0;
@@ -82,10 +84,11 @@ std::uint64_t little_endian(std::string_view bytes) {
 /// Follows Python's unpickler, but keeps of each object only how deeply it nests.
 class DepthTracker {
  public:
-  explicit DepthTracker(std::size_t pickle_bytes) : pickle_bytes_(pickle_bytes) {}
+  explicit DepthTracker(std::size_t pickle_bytes) : stack_(pickle_bytes) {}
 
+  /// Throws if the step is invalid, or makes an object that nests too deeply.
   void follow(const PickleStep& step) {
-    const Opcode& opcode = about(step.opcode);
+    const Opcode& opcode = opcode_of(step.opcode);
     if (opcode.effect == Effect::Other) {
       shuffle(step);
       return;
@@ -94,65 +97,43 @@ class DepthTracker {
     if (opcode.effect == Effect::None) return;
     const int depth = opcode.effect == Effect::Wraps ? deepest + 1 : 0;
     require_within(depth, limits::kPickleNesting, "levels of nesting in a pickle");
-    stack_.push_back(static_cast<Depth>(depth));
+    stack_.push(static_cast<Depth>(depth));
   }
 
  private:
   using Depth = std::int16_t;
-  static constexpr Depth kUnset = -1;
 
-  [[nodiscard]] std::size_t height() const {
-    return stack_.size() - (marks_.empty() ? 0 : marks_.back());
-  }
-  [[nodiscard]] Depth top() const {
-    require_sound(height() > 0, "an operand is missing");
-    return stack_.back();
-  }
-  /// Returns the depth of the deepest.
+  /// Pops objects, and returns the depth of the deepest.
   int pop(int count) {
     Depth deepest = 0;
-    for (std::size_t left = count == kToMark ? height() : count; left > 0; --left) {
-      deepest = std::max(deepest, top());
-      stack_.pop_back();
+    for (std::size_t left = count == kToMark ? stack_.height() : count; left > 0; --left) {
+      deepest = std::max(deepest, stack_.pop());
     }
-    if (count != kToMark) return deepest;
-    require_sound(!marks_.empty(), "a mark is missing");
-    marks_.pop_back();
+    if (count == kToMark) stack_.drop_mark();
     return deepest;
   }
-  void remember(std::uint64_t slot) {
-    require_memo_slot(slot, pickle_bytes_);
-    if (slot >= memo_.size()) memo_.resize(slot + 1, kUnset);
-    if (std::exchange(memo_[slot], top()) == kUnset) ++remembered_;
-  }
 
+  /// Follows an opcode with Effect::Other.
   void shuffle(const PickleStep& step) {
     switch (step.opcode) {
-      case '(': marks_.push_back(stack_.size()); break;
-      case '0': pop(height() == 0 ? kToMark : 1); break;
-      case '2': stack_.push_back(top()); break;
-      case '\x94': remember(remembered_); break;
-      case 'p':
-      case 'q':
-      case 'r': remember(step.number()); break;
-      default:
-        require_sound(step.number() < memo_.size() && memo_[step.number()] != kUnset,
-                      "a reference leads nowhere");
-        stack_.push_back(memo_[step.number()]);
+      case '(': stack_.mark(); break;                            // MARK
+      case '0': pop(stack_.height() == 0 ? kToMark : 1); break;  // POP
+      case '2': stack_.push(stack_.top()); break;                // DUP
+      case '\x94': stack_.remember_next(); break;                // MEMOIZE
+      case 'p':                                                  // PUT
+      case 'q':                                                  // BINPUT
+      case 'r': stack_.remember(step.number()); break;           // LONG_BINPUT
+      default: stack_.recall(step.number());                     // the three GETs
     }
   }
 
-  std::size_t pickle_bytes_;
-  std::vector<Depth> stack_;
-  std::vector<std::size_t> marks_;
-  std::vector<Depth> memo_;
-  std::size_t remembered_ = 0;
+  UnpicklerStack<Depth, -1> stack_;
 };
 
 }  // namespace
 
 std::uint64_t PickleStep::number() const {
-  if (about(opcode).operand == Operand::Fixed) return little_endian(operand);
+  if (opcode_of(opcode).operand == Operand::Fixed) return little_endian(operand);
   std::uint64_t value = 0;
   const auto [stop, error] =
       std::from_chars(operand.data(), operand.data() + operand.size(), value);
@@ -182,14 +163,14 @@ PickleStep PickleScanner::next() {
   const std::size_t start = at_;
   const char code = take(1).front();
   std::string_view operand;
-  switch (const Opcode& opcode = about(code); opcode.operand) {
+  switch (const Opcode& opcode = opcode_of(code); opcode.operand) {
     case Operand::Fixed: operand = take(opcode.width); break;
     case Operand::Counted: operand = take(little_endian(take(opcode.width))); break;
     case Operand::Lines: operand = lines(opcode.width); break;
     case Operand::Unknown:
       fail_damaged("its pickle is damaged: byte ", start, " is no known opcode");
   }
-  return {code, operand, {bytes_.data() + start, at_ - start}};
+  return {.opcode = code, .operand = operand, .source = {bytes_.data() + start, at_ - start}};
 }
 
 void require_memo_slot(std::uint64_t slot, std::size_t pickle_bytes) {
@@ -205,7 +186,7 @@ void require_few_objects(std::string_view pickle) {
   PickleScanner scanner(pickle);
   for (char code = 0; code != '.';) {
     code = scanner.next().opcode;
-    const Effect effect = about(code).effect;
+    const Effect effect = opcode_of(code).effect;
     if (effect == Effect::Creates || effect == Effect::Wraps) objects.spend(1);
   }
 }

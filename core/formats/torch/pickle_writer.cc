@@ -1,3 +1,4 @@
+// Chooses the shortest opcode for each number. pickle.cc names the opcodes.
 #include "formats/torch/pickle_writer.h"
 
 #include <utility>

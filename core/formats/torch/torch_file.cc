@@ -1,3 +1,4 @@
+// Finds the pickle and the storages in both formats of torch.save.
 #include "formats/torch/torch_file.h"
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 namespace shardkeep {
 namespace {
 
+/// What a Header holds of a file: its pickle, and each storage by key.
 struct Contents {
   std::string pickle;
   std::vector<std::pair<std::string, Extent>> storages;
@@ -18,16 +20,18 @@ struct Contents {
 };
 
 [[noreturn]] void fail_for_byte_order() {
-  fail("a big-endian machine wrote it; convert it with torch.load and torch.save");
+  fail(ErrorCode::Unsupported,
+       "a big-endian machine wrote it; convert it with torch.load and torch.save");
 }
 
+/// The storages that a pickle refers to, by key.
 std::map<std::string, TorchStorage> storages_in(const Pickle& pickle) {
   std::map<std::string, TorchStorage> storages;
   for (const PickleObject* id : pickle.persistent_ids()) {
     if (id->item(0).text == "module") {
-      fail(
-          "it holds a whole module with its source code; load it with torch.load, and save the "
-          "module's state_dict()");
+      fail(ErrorCode::Unsupported,
+           "it holds a whole module with its source code; load it with torch.load, and save the "
+           "module's state_dict()");
     }
     const TorchStorage storage = TorchStorage::of(*id);
     storages.emplace(storage.key, storage);
@@ -35,7 +39,7 @@ std::map<std::string, TorchStorage> storages_in(const Pickle& pickle) {
   return storages;
 }
 
-/// `head` is the start of the file, and throws PickleCutShort if it is too little.
+/// Parses a legacy file from its start, `head`. Throws PickleCutShort if that is too little.
 Contents legacy_contents(std::string_view head, std::int64_t file_size) {
   std::size_t at = 0;
   const auto next = [&] {
@@ -48,31 +52,64 @@ Contents legacy_contents(std::string_view head, std::int64_t file_size) {
   if (next()->root().field("little_endian").number == 0) fail_for_byte_order();
   const std::size_t start = at;
   const auto storages = storages_in(*next());
-  Contents contents{std::string(head.substr(start, at - start)), {}};
+  Contents contents{.pickle = std::string(head.substr(start, at - start)), .storages = {}};
   const auto keys = next();
   auto end = static_cast<std::int64_t>(at);
   for (const PickleObject* key : keys->root().items) {
     const auto storage = storages.find(key->string());
     if (storage == storages.end()) fail_damaged("it is damaged: it lists an unknown storage");
     end += std::int64_t{sizeof(std::int64_t)};  // the storage's length, once more
-    contents.storages.emplace_back(storage->first, Extent{0, end, storage->second.bytes});
+    contents.storages.emplace_back(storage->first,
+                                   Extent{.offset = end, .bytes = storage->second.bytes});
     end += storage->second.bytes;
     if (end > file_size) fail_damaged("it ends within its tensors, so it is truncated");
   }
   return contents;
 }
 
+Contents read_zip_contents(FileReader& file) {
+  const Zip zip(file.size(), [&](std::int64_t offset, std::int64_t length) {
+    return read_range(file, offset, length);
+  });
+  std::vector<FileReader::Range> headers;
+  for (const auto& [name, entry] : zip.entries()) {
+    headers.emplace_back(entry.header_offset, Zip::kLocalHeaderBytes);
+  }
+  file.expect(std::move(headers));
+  Contents contents{.pickle = read_torch_pickle(zip), .storages = {}};
+  for (const auto& [key, storage] : storages_in(Pickle(contents.pickle))) {
+    contents.storages.emplace_back(key, locate_storage(zip, storage));
+  }
+  return contents;
+}
+
+Contents read_legacy_contents(FileReader& file) {
+  // Nothing tells where the pickles end, so more of the file is read until they parse.
+  const std::int64_t most = std::min(file.size(), limits::kPickleBytes);
+  for (std::int64_t length = std::min(limits::kBlockBytes, most);;) {
+    try {
+      return legacy_contents(read_range(file, 0, length), file.size());
+    } catch (const PickleCutShort& cut) {
+      const std::int64_t needed = length + cut.lacking();
+      if (needed > file.size()) throw;
+      require_within(needed, limits::kPickleBytes, "bytes in a pickle");
+      length = std::min(std::max(4 * length, needed), most);
+    }
+  }
+}
+
 }  // namespace
 
 std::string read_torch_pickle(const Zip& zip) {
   if (zip.entries().contains("constants.pkl")) {
-    fail("it is a TorchScript archive; load it with torch.jit.load, and save its state_dict()");
+    fail(ErrorCode::Unsupported,
+         "it is a TorchScript archive; load it with torch.jit.load, and save its state_dict()");
   }
   if (std::ranges::any_of(zip.entries(),
                           [](const auto& one) { return one.second.is_compressed; })) {
-    fail(
-        "its entries are compressed, which torch.save never does; if it is an archive of "
-        "checkpoint files, unpack it, and otherwise it is damaged");
+    fail(ErrorCode::Unsupported,
+         "its entries are compressed, which torch.save never does; if it is an archive of "
+         "checkpoint files, unpack it, and otherwise it is damaged");
   }
   if (zip.entries().contains("byteorder") &&
       (zip.entry("byteorder").bytes > limits::kKiB || zip.read("byteorder") != "little")) {
@@ -84,44 +121,24 @@ std::string read_torch_pickle(const Zip& zip) {
 Extent locate_storage(const Zip& zip, const TorchStorage& storage) {
   const ZipEntry& entry = zip.entry("data/" + storage.key);
   if (entry.bytes < storage.bytes) fail_damaged("it is damaged: a storage is too short");
-  return {0, zip.offset_of(entry), entry.bytes, entry.crc};
+  return {.offset = zip.offset_of(entry), .bytes = entry.bytes, .crc = entry.crc};
 }
 
-std::string read_torch_zip_header(FileReader& file) {
-  const Zip zip(file.size(), [&](std::int64_t offset, std::int64_t length) {
-    return read_range(file, offset, length);
-  });
-  std::vector<FileReader::Range> headers;
-  for (const auto& [name, entry] : zip.entries()) {
-    headers.emplace_back(entry.header_offset, Zip::kLocalHeaderBytes);
-  }
-  file.expect(std::move(headers));
-  Contents contents{read_torch_pickle(zip), {}};
-  for (const auto& [key, storage] : storages_in(Pickle(contents.pickle))) {
-    contents.storages.emplace_back(key, locate_storage(zip, storage));
-  }
-  return wire::encode(contents);
+bool is_torch_file(std::string_view head) {
+  // A legacy file begins with the pickle of a magic number. Protocol 1 spells that in decimal.
+  constexpr std::string_view kMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+  return Zip::begins(head) || head.starts_with("L119547037146038801333356") ||
+         (head.starts_with('\x80') && head.find(kMagic) != std::string_view::npos);
 }
 
-std::string read_torch_legacy_header(FileReader& file) {
-  // Nothing tells where the pickles end.
-  const std::int64_t most = std::min(file.size(), limits::kPickleBytes);
-  for (std::int64_t length = std::min(limits::kBlockBytes, most);;) {
-    try {
-      return wire::encode(legacy_contents(read_range(file, 0, length), file.size()));
-    } catch (const PickleCutShort& cut) {
-      const std::int64_t needed = length + cut.lacking();
-      if (needed > file.size()) throw;
-      require_within(needed, limits::kPickleBytes, "bytes in a pickle");
-      length = std::min(std::max(4 * length, needed), most);
-    }
-  }
+std::string read_torch_header(FileReader& file, std::string_view head) {
+  return wire::encode(Zip::begins(head) ? read_zip_contents(file) : read_legacy_contents(file));
 }
 
 Manifest read_torch_files(const std::vector<Header>& headers) {
   ManifestBuilder builder(Format::TorchSave);
   for (const Header& header : headers) {
-    about_file(header.file, [&] {
+    about_file(header.file, header.path, [&] {
       const auto contents = wire::decode<Contents>(header.bytes);
       const int file = builder.use_file(header.file, header.file_size);
       std::map<std::string, Extent> storages(contents.storages.begin(), contents.storages.end());
@@ -130,7 +147,8 @@ Manifest read_torch_files(const std::vector<Header>& headers) {
       for (PickleObject* id : pickle.persistent_ids()) {
         // A legacy id has a sixth part, for a view of a storage. torch.load expects none in a zip.
         if (id->items.size() <= 5) continue;
-        if (id->item(5).kind != PickleObject::Kind::None) fail("torch 0.3 or earlier wrote it");
+        if (id->item(5).kind != PickleObject::Kind::None)
+          fail(ErrorCode::Unsupported, "torch 0.3 or earlier wrote it");
         id->items.resize(5);
       }
       add_torch_tree(builder, pickle, file, storages);

@@ -1,4 +1,6 @@
-// Reads what torch.save writes: a zip, or before torch 1.6 a row of pickles and storages.
+// Reads what torch.save writes: a pickle of the saved object, and the storages, which hold the
+// tensors' elements. Since torch 1.6 they are entries of a zip. The legacy format before that is
+// five pickles in a row, and then the storages.
 #pragma once
 
 #include <string>
@@ -11,17 +13,21 @@
 
 namespace shardkeep {
 
-/// The bytes of a Header: the pickle, and where each storage lies.
-std::string read_torch_zip_header(FileReader& file);
-std::string read_torch_legacy_header(FileReader& file);
+/// Whether a file that begins with `head` is in either format.
+bool is_torch_file(std::string_view head);
 
-/// Several files are mappings that together make one.
+/// Reads the bytes of a Header, which are the pickle and where each storage lies, from a file that
+/// begins with `head`.
+std::string read_torch_header(FileReader& file, std::string_view head);
+
+/// Builds the manifest. Several files must each hold a mapping, and together make one.
 Manifest read_torch_files(const std::vector<Header>& headers);
 
-/// Throws if the zip is one that cannot be read as data.
+/// The pickle in a zip. Throws ErrorCode::Unsupported for a zip that cannot be read as data:
+/// TorchScript, a compressed one, or a big-endian machine's.
 std::string read_torch_pickle(const Zip& zip);
 
-/// Offsets are within the zip.
+/// Where a storage lies within the zip.
 Extent locate_storage(const Zip& zip, const TorchStorage& storage);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// torch pickles a tensor as a call of one of its _rebuild functions. This reads their arguments.
 #include "formats/torch/torch_tensor.h"
 
 #include <algorithm>
@@ -39,11 +40,14 @@ bool is_set(const PickleObject& flags, std::string_view name) {
   return flag != nullptr && flag->number != 0;
 }
 
+/// Reads the arguments of _rebuild_tensor: storage, offset, shape and strides. Version 2 adds
+/// requires_grad, hooks and flags. Version 3, which `names_dtype`, has the dtype before the flags.
 TorchTensor plain_tensor(const PickleObject& arguments, bool names_dtype) {
   require_fit(arguments.item(0).kind == Kind::Persistent);
   const TorchStorage storage = TorchStorage::of(*arguments.item(0).arguments);
-  const DType& dtype = names_dtype ? torch_dtype(arguments.item(6)) : *storage.dtype;
-  TorchTensor tensor{arguments.item(2).integers(), {&dtype}, storage};
+  const DType& dtype = names_dtype ? dtype_named(arguments.item(6).text) : *storage.dtype;
+  TorchTensor tensor{
+      .shape = arguments.item(2).integers(), .elements = {.dtype = &dtype}, .storage = storage};
   const Dims strides = arguments.item(3).integers();
   require_fit(is_valid_shape(tensor.shape) && strides.size() == tensor.shape.size());
   tensor.elements.strides.resize(strides.size());
@@ -52,6 +56,7 @@ TorchTensor plain_tensor(const PickleObject& arguments, bool names_dtype) {
   const std::int64_t first = arguments.item(1).integer();
   require_fit(0 <= first && first < storage.bytes / dtype.size);
   tensor.elements.start = first * dtype.size;
+  // The last element must lie within the storage too. `room` is how many lie after the one so far.
   std::int64_t room = (storage.bytes / dtype.size) - first - 1;
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
     const std::int64_t steps = tensor.shape[axis] - 1;
@@ -67,16 +72,20 @@ TorchTensor plain_tensor(const PickleObject& arguments, bool names_dtype) {
   return tensor;
 }
 
+/// The tensor that this call would make, if any. `depth` counts the wrappers around the call.
 std::optional<TorchTensor> rebuilt_by(const PickleObject& function, const PickleObject& arguments,
                                       int depth) {
   const auto is = [&](std::string_view name) { return function.is_global("torch._utils", name); };
   if (depth > kWrappers) return std::nullopt;
-  if (is("_rebuild_tensor") || is("_rebuild_tensor_v2")) return plain_tensor(arguments, false);
+  if (is("_rebuild_tensor") || is("_rebuild_tensor_v2"))
+    return plain_tensor(arguments, /*names_dtype=*/false);
   if (is("_rebuild_tensor_v3") && find_dtype(arguments.item(6).text) != nullptr) {
-    return plain_tensor(arguments, true);
+    return plain_tensor(arguments, /*names_dtype=*/true);
   }
   if (is("_rebuild_wrapper_subclass") && find_dtype(arguments.item(1).text) != nullptr) {
-    TorchTensor tensor{arguments.item(2).integers(), {&torch_dtype(arguments.item(1))}, {}};
+    TorchTensor tensor{.shape = arguments.item(2).integers(),
+                       .elements = {.dtype = &dtype_named(arguments.item(1).text)},
+                       .storage = {}};
     require_fit(is_valid_shape(tensor.shape));
     return tensor;
   }
@@ -104,14 +113,12 @@ TorchStorage TorchStorage::of(const PickleObject& persistent_id) {
   require_fit(0 <= count && count <= limits::kTensorBytes / dtype.size);
   require_within(std::ssize(persistent_id.item(2).text), limits::kFileNameBytes,
                  "bytes in the name of a storage");
-  return {persistent_id.item(2).string(), &dtype, count * dtype.size};
+  return {.key = persistent_id.item(2).string(), .dtype = &dtype, .bytes = count * dtype.size};
 }
 
 std::optional<TorchTensor> TorchTensor::of(const PickleObject& object) {
   if (object.kind != Kind::Call) return std::nullopt;
-  return rebuilt_by(*object.callable, *object.arguments, 0);
+  return rebuilt_by(*object.callable, *object.arguments, /*depth=*/0);
 }
-
-const DType& torch_dtype(const PickleObject& global) { return dtype_named(global.text); }
 
 }  // namespace shardkeep

@@ -10,30 +10,30 @@
 
 namespace shardkeep {
 
-/// The memory that a persistent id stands for.
+/// A storage: the memory that tensors are views of. A pickle refers to it by a persistent id.
 struct TorchStorage {
   std::string key;
   const DType* dtype = nullptr;
   std::int64_t bytes = 0;
 
+  /// Parses a persistent id, which is ("storage", its class, key, device, number of elements).
   static TorchStorage of(const PickleObject& persistent_id);
 };
 
+/// A tensor in a pickle.
 struct TorchTensor {
   Dims shape;
-  /// Of a subclass that wraps other tensors, only the dtype is set.
+  /// How it lies in its storage. For a subclass that wraps other tensors, only the dtype is set.
   Arrangement elements;
   /// Nothing for such a subclass. Otherwise all elements lie within it.
   std::optional<TorchStorage> storage;
 
-  /// Nothing for any other object, for sparse, quantized and meta tensors, and for unknown dtypes.
+  /// The tensor that `object` is. Nothing for any other object, for sparse, quantized and meta
+  /// tensors, and for unknown dtypes. Throws ErrorCode::Damaged if it does not fit its storage.
   static std::optional<TorchTensor> of(const PickleObject& object);
 };
 
-/// For a class such as FloatStorage.
+/// The dtype of a class such as FloatStorage.
 const DType& storage_dtype(std::string_view class_name);
-
-/// For a global such as torch.float32. Throws if the dtype is unknown.
-const DType& torch_dtype(const PickleObject& global);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Walks a pickle's objects, and decides which containers become nodes and which stay one value.
 #include "formats/torch/torch_tree.h"
 
 #include <algorithm>
@@ -18,11 +19,13 @@ bool is_plain_mapping(const PickleObject& object) {
   return object.kind == Kind::Dict || object.is_call_of("collections", "OrderedDict");
 }
 
+/// Whether the object is a mapping, list or tuple, whose items could become nodes.
 bool may_be_entered(const PickleObject& object) {
   return is_plain_mapping(object) || !object.pairs.empty() || object.kind == Kind::List ||
          object.kind == Kind::Tuple;
 }
 
+/// A mapping's Node::type.
 std::string class_name(const PickleObject& mapping) {
   if (mapping.kind == Kind::Dict) return "";
   std::string name = concat(mapping.callable->source, ".", mapping.callable->text);
@@ -41,18 +44,20 @@ std::string key_text(const PickleObject& key, bool is_nested) {
   if (key.kind != Kind::Tuple || is_nested) return "?";
   std::string text;
   for (const PickleObject* item : key.items) {
-    text += (text.empty() ? "" : ", ") + key_text(*item, true);
+    text += (text.empty() ? "" : ", ") + key_text(*item, /*is_nested=*/true);
     require_within(std::ssize(text), limits::kNameBytes, "bytes in the names of all entries");
   }
   return concat("(", text, key.items.size() == 1 ? ",)" : ")");
 }
 
+/// Adds the objects of one pickle to a manifest.
 class TreeReader {
  public:
   TreeReader(ManifestBuilder& builder, int protocol, int file,
              const std::map<std::string, Extent>& storages)
       : builder_(&builder), protocol_(protocol), file_(file), storages_(&storages) {}
 
+  /// Adds an object, and all that it holds, as the child `key` of `parent`.
   void add(const PickleObject& object, int parent, const Key& key, int depth) {
     const bool is_entered = enters(object, depth);
     const bool is_sequence =
@@ -80,7 +85,7 @@ class TreeReader {
   }
 
  private:
-  /// Python 2 gave an OrderedDict its items as a list of pairs.
+  /// A mapping's items. Python 2 gave an OrderedDict those as an argument, in a list of pairs.
   std::vector<PickleObject::Pair> pairs_of(const PickleObject& object) {
     std::vector<PickleObject::Pair> pairs = object.pairs;
     if (object.is_call_of("collections", "OrderedDict") && !object.arguments->items.empty()) {
@@ -92,7 +97,8 @@ class TreeReader {
     return pairs;
   }
 
-  /// What is not entered is one value, which serves for any object.
+  /// Whether the object's items become nodes. One that is not entered becomes a leaf. All that
+  /// holds tensors is entered, and so are small plain dicts and small lists of dicts.
   bool enters(const PickleObject& object, int depth) {
     const auto seen = is_open_.find(&object);
     const bool leads_back = seen != is_open_.end() && seen->second;
@@ -107,7 +113,7 @@ class TreeReader {
              std::ranges::any_of(object.items, is_dict);
     }
     if (!is_plain_mapping(object)) return false;
-    // Only so that its keys can be chosen one by one.
+    // A dict without tensors is entered only so that a load can choose among its keys.
     const auto is_simple = [](const PickleObject* key) {
       return key->kind == Kind::Text || key->kind == Kind::Integer;
     };
@@ -116,20 +122,23 @@ class TreeReader {
             std::ranges::all_of(object.pairs, is_simple, &PickleObject::Pair::first));
   }
 
+  /// Adds a node to the tree, and returns its number. The root of a later file joins the first's.
   int place(Node node) {
     const std::vector<Node>& nodes = builder_->tree().nodes();
     if (node.parent == kNone && !nodes.empty()) {
       if (node.kind == NodeKind::Mapping && nodes.front().kind == NodeKind::Mapping) return 0;
-      fail("it is one of several files, but not all of them hold a dict");
+      fail(ErrorCode::Unsupported, "it is one of several files, but not all of them hold a dict");
     }
     const std::string key = node.key.text;
+    const int parent = node.parent;
     const int number = builder_->tree().add(std::move(node));
-    if (number == kNone) fail("the key ", in_quotes(key), " is there twice");
-    return number;
+    if (number != kNone) return number;
+    const std::string name = parent == 0 ? key : concat(dotted_name(nodes, parent), ".", key);
+    fail({.code = ErrorCode::Conflict, .key = name}, "the key ", in_quotes(key), " is there twice");
   }
 
-  /// 0 if it holds no tensor. Otherwise the entries that it takes to reach them all. What a pickle
-  /// shares counts each time, so a small one can have any number.
+  /// How many nodes it takes to reach all tensors in the object, or 0 if it holds none. A shared
+  /// object counts each time, so even a small pickle can need any number.
   std::int64_t entries_to_tensors(const PickleObject& object, int depth) {
     if (object.items.empty() && object.pairs.empty() && !is_plain_mapping(object)) {
       return TorchTensor::of(object) ? 1 : 0;
@@ -150,7 +159,7 @@ class TreeReader {
   [[nodiscard]] Key key_of(const PickleObject& key) const {
     if (key.kind == Kind::Text) return Key::of(key.string());
     if (key.kind == Kind::Integer) return Key::of(key.number);
-    Key pickled{Key::Kind::Pickled, key_text(key, false), ""};
+    Key pickled{.kind = Key::Kind::Pickled, .text = key_text(key, /*is_nested=*/false)};
     for (const char byte : make_excerpt(key, protocol_).pickle) {
       pickled.pickle += to_hex(static_cast<std::uint8_t>(byte), 2);
     }
@@ -165,6 +174,7 @@ class TreeReader {
     return found->second;
   }
 
+  /// The placement of an object that Python has to unpickle: an excerpt, and its storages.
   Placement pickled(const PickleObject& object) {
     Excerpt excerpt = make_excerpt(object, protocol_);
     copies_.spend(std::ssize(excerpt.pickle));
@@ -174,12 +184,13 @@ class TreeReader {
       copies_.spend(std::ssize(storage.key));
       storages.emplace(storage.key, extent_of(storage));
     }
-    Placement placement{Placement::Form::Pickled, {file_}};
-    placement.pickle = std::move(excerpt.pickle);
-    placement.storages.assign(storages.begin(), storages.end());
-    return placement;
+    return {.form = Placement::Form::Pickled,
+            .extent = {.file = file_},
+            .pickle = std::move(excerpt.pickle),
+            .storages = {storages.begin(), storages.end()}};
   }
 
+  /// The array of a leaf. Tensors that are the same view of one storage are tied, and share one.
   int array_for(const PickleObject& object, const Key& key) {
     const auto tensor = TorchTensor::of(object);
     if (!tensor) return builder_->add_value(pickled(object));
@@ -195,7 +206,7 @@ class TreeReader {
                elements.is_negated);
     const auto [tied, is_new] = tied_.try_emplace(identity, kNone);
     if (is_new) {
-      tied->second = add_tensor({Placement::Form::Elements, extent_of(*tensor->storage), elements});
+      tied->second = add_tensor({.extent = extent_of(*tensor->storage), .elements = elements});
     }
     return tied->second;
   }
@@ -204,10 +215,11 @@ class TreeReader {
   int protocol_;
   int file_;
   const std::map<std::string, Extent>* storages_;
-  std::unordered_map<const PickleObject*, std::int64_t> entries_;
+  std::unordered_map<const PickleObject*, std::int64_t>
+      entries_;  // what entries_to_tensors() found
   // All containers that have been entered, and whether they are yet to be left.
   std::unordered_map<const PickleObject*, bool> is_open_;
-  std::unordered_map<std::string, int> tied_;
+  std::unordered_map<std::string, int> tied_;  // the array of each view
   Budget copies_{limits::kValueBytes, "bytes in all values of a torch.save file"};
 };
 
@@ -215,7 +227,8 @@ class TreeReader {
 
 void add_torch_tree(ManifestBuilder& builder, const Pickle& pickle, int file,
                     const std::map<std::string, Extent>& storages) {
-  TreeReader(builder, pickle.protocol(), file, storages).add(pickle.root(), kNone, {}, 0);
+  TreeReader(builder, pickle.protocol(), file, storages)
+      .add(pickle.root(), /*parent=*/kNone, Key{}, /*depth=*/0);
 }
 
 }  // namespace shardkeep

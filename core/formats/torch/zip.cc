@@ -1,3 +1,4 @@
+// Parses a zip's directory. The offsets of fields are those of PKWARE's APPNOTE.TXT.
 #include "formats/torch/zip.h"
 
 #include <algorithm>
@@ -15,18 +16,19 @@ constexpr std::int64_t kEndBytes = 22;
 constexpr std::int64_t kLocatorBytes = 20;
 constexpr std::int64_t kEnd64Bytes = 56;
 constexpr std::size_t kRecordBytes = 46;
-constexpr std::int64_t kSeeZip64 = 0xFFFFFFFF;
 
 void require(bool holds) {
   if (!holds) fail_damaged("its zip directory is damaged");
 }
 
+/// The number at `offset` in a record.
 template <typename T>
 T field(std::string_view record, std::size_t offset) {
   require(offset + sizeof(T) <= record.size());
   return load_as<T>(&record[offset]);
 }
 
+/// The contents of the zip64 field among a record's extra fields.
 std::string_view zip64_field(std::string_view extra) {
   while (field<U16>(extra, 0) != 1) {
     extra.remove_prefix(std::min<std::size_t>(4 + field<U16>(extra, 2), extra.size()));
@@ -34,11 +36,14 @@ std::string_view zip64_field(std::string_view extra) {
   return extra.substr(4, field<U16>(extra, 2));
 }
 
+/// Parses a directory record, whose extra fields are `extra`.
 ZipEntry entry_from(std::string_view record, std::string_view extra) {
+  // The zip64 field has just the numbers that overflow, in the order in which they are read here.
   std::size_t wide_fields = 0;
   const auto widened = [&](std::size_t offset) {
     const std::int64_t value = field<U32>(record, offset);
-    return value == kSeeZip64 ? field<std::int64_t>(zip64_field(extra), 8 * wide_fields++) : value;
+    return value == Zip::kSeeZip64 ? field<std::int64_t>(zip64_field(extra), 8 * wide_fields++)
+                                   : value;
   };
   ZipEntry entry;
   entry.bytes = widened(24);
@@ -59,7 +64,8 @@ void require_crc(const std::string& name, const ZipEntry& entry, std::string_vie
 
 Zip::Zip(std::int64_t size, Source source) : size_(size), source_(std::move(source)) {
   const std::string directory = read_directory();
-  std::int64_t room = size_;  // entries that overlap could take any time to check
+  // The entries together must fit the zip, as ones that overlap could take any time to verify.
+  std::int64_t room = size_;
   for (std::string_view rest = directory; !rest.empty();) {
     require(rest.starts_with("PK\1\2"));
     const std::size_t name_bytes = field<U16>(rest, 28);

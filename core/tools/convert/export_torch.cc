@@ -1,3 +1,4 @@
+// Exports a checkpoint as one file that torch.load reads.
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -7,8 +8,9 @@
 #include "formats/torch/pickle_excerpt.h"
 #include "formats/torch/pickle_writer.h"
 #include "formats/torch/torch_file.h"
+#include "formats/torch/zip_writer.h"
 #include "tools/convert/exporters.h"
-#include "tools/convert/zip_writer.h"
+#include "tools/convert/provenance.h"
 
 namespace shardkeep {
 namespace {
@@ -23,16 +25,18 @@ std::string from_hex(std::string_view text) {
   return bytes;
 }
 
-/// One pickle for the whole tree. Values keep their own, which are copied as data.
+/// Writes one pickle for the whole tree. Each value's own pickle is spliced in, and is never run.
 class TreePickler {
  public:
+  /// Reads all the values.
   explicit TreePickler(const Export& job) : job_(&job), children_(list_children(job.plan->nodes)) {
     std::vector<PieceId> pieces;
-    for (const int array : job.plan->arrays_of(NodeKind::Value)) pieces.push_back({array, 0});
+    for (const int array : job.plan->arrays_of(NodeKind::Value)) pieces.push_back({.array = array});
     job.source->read_items(
         pieces, [&](std::size_t i, const std::string& item) { add_value(pieces[i].array, item); });
   }
 
+  /// Returns the pickle, and warns if torch.load will refuse it by default.
   std::string run() {
     write(0);
     if (!unusual_.empty()) {
@@ -43,19 +47,22 @@ class TreePickler {
     return out_.finish();
   }
 
-  /// Of the tensors within values, by key.
+  /// The storages of the tensors within values, each under its key in the new zip.
   std::vector<std::pair<std::string, std::string>> storages;
 
  private:
+  /// Takes a value's pickle and storages out of its item.
   void add_value(int array, const std::string& item) {
     if (!Zip::begins(item)) {
-      fail(job_->plan->name_of(array),
-           " is not in the format of torch.save; leave it out with --exclude");
+      fail({.code = ErrorCode::Unsupported, .key = job_->plan->key_of(array)},
+           job_->plan->name_of(array), " is not in the format of torch.save; leave it out with ",
+           job_->option_names().exclude);
     }
     const Zip zip(item);
     const std::string bytes = read_torch_pickle(zip);
     const Pickle pickle(bytes);
     // All values now share one zip, so their storages need keys of their own.
+    // For each old key, this has the new one as pickled bytes, and as an object that borrows them.
     std::map<std::string, std::pair<std::string, PickleObject>> keys;
     for (PickleObject* id :
          std::set(pickle.persistent_ids().begin(), pickle.persistent_ids().end())) {
@@ -75,6 +82,7 @@ class TreePickler {
       unusual_.push_back(job_->plan->name_of(array));
   }
 
+  /// Whether the object is a global from a module that torch.load does not allow by default.
   static bool is_unusual(const PickleObject& object) {
     const std::set<std::string_view> usual{"__builtin__",  "builtins", "_codecs",
                                            "collections",  "torch",    "torch._utils",
@@ -82,6 +90,7 @@ class TreePickler {
     return object.kind == PickleObject::Kind::Global && !usual.contains(object.source);
   }
 
+  /// Pickles a node and all below it.
   void write(int number) {
     const Node& node = job_->plan->nodes[number];
     if (node.kind == NodeKind::Value) {
@@ -89,8 +98,9 @@ class TreePickler {
     } else if (node.kind == NodeKind::Tensor) {
       const DType& dtype = *job_->plan->dtypes[node.array];
       if (!dtype.in_torch)
-        fail(job_->plan->name_of(node.array), " is ", dtype.name,
-             ", which torch lacks; leave it out with --exclude");
+        fail({.code = ErrorCode::Unsupported, .key = job_->plan->key_of(node.array)},
+             job_->plan->name_of(node.array), " is ", dtype.name,
+             ", which torch lacks; leave it out with ", job_->option_names().exclude);
       pickle_tensor(out_, dtype, job_->shape_of(node.array), std::to_string(node.array));
     } else if (node.kind == NodeKind::Mapping || !is_indexed(number)) {
       out_.dict([&] {
@@ -106,11 +116,13 @@ class TreePickler {
     }
   }
 
+  /// Whether all keys of a list or tuple are still indexes. A renaming may have changed some.
   [[nodiscard]] bool is_indexed(int number) const {
     return std::ranges::all_of(children_[number],
                                [&](int child) { return job_->plan->nodes[child].key.is_index(); });
   }
 
+  /// Pickles the items of a list or tuple, with None for each that was left out.
   void write_items(int number) {
     std::map<std::int64_t, int> by_index;
     for (const int child : children_[number])
@@ -133,8 +145,8 @@ class TreePickler {
 
   const Export* job_;
   std::vector<std::vector<int>> children_;
-  std::map<int, std::string> values_;
-  std::vector<std::string> unusual_;
+  std::map<int, std::string> values_;  // each array's pickle
+  std::vector<std::string> unusual_;   // the names of values that need weights_only=False
   PickleWriter out_;
 };
 
@@ -149,17 +161,28 @@ void export_torch_file(const Export& job, Output& output, const std::string& nam
   std::vector<ZipWriter::Entry> entries;
   entries.reserve(small.size());
   for (const auto& [entry, contents] : small)
-    entries.push_back({"archive/" + entry, std::ssize(contents)});
+    entries.push_back({.name = "archive/" + entry, .bytes = std::ssize(contents)});
   std::vector<Opened::Request> requests;
   for (const int array : job.plan->arrays_of(NodeKind::Tensor)) {
-    entries.push_back({concat("archive/data/", array), job.bytes_of(array)});
+    entries.push_back({.name = concat("archive/data/", array), .bytes = job.bytes_of(array)});
     requests.push_back({array, job.plan->dtypes[array]});
     job.context->progress->total += job.bytes_of(array);
   }
-  ZipWriter zip(std::move(entries));
+
+  // The last comment in the zip is the stamp, which holds the fingerprint of the whole file.
+  ZipWriter zip(std::move(entries), blank_stamp());
   const auto file = output.create(name, job.result->bytes = zip.size());
-  for (const auto& [entry, contents] : small) zip.append(*file, bytes_of(contents));
-  job.source->stream(requests, [&](const Slab& slab) { zip.append(*file, slab.bytes()); });
+  RunningFingerprint fingerprint;
+  const auto write = [&](Bytes data) {
+    fingerprint.add(data);
+    file->append(data);
+  };
+  for (const auto& [entry, contents] : small) zip.append(bytes_of(contents), write);
+  job.source->stream(requests, [&](const Slab& slab) { zip.append(slab.bytes(), write); });
+  std::string ending = zip.ending();
+  fingerprint.add(bytes_of(ending));
+  fill_stamp(ending, fingerprint.hex());
+  file->append(bytes_of(ending));
   file->close();
 }
 
