@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as _stock
 
-from shardkeep._dcp.calls import async_save, load, load_state_dict, save, save_state_dict
+from shardkeep._dcp.api import async_save, load, load_state_dict, save, save_state_dict
 from shardkeep._dcp.errors import CheckpointError
 
 _OURS = {f.__name__: f for f in (async_save, load, load_state_dict, save, save_state_dict)}
@@ -24,6 +24,7 @@ __path__: list[str] = []  # makes it a package, whose submodules _Submodules fin
 
 
 def __getattr__(name: str) -> Any:
+    """Any other name is stock's."""
     if name.startswith("__"):
         raise AttributeError(name)
     found = getattr(_stock, name)
@@ -35,7 +36,7 @@ def __dir__() -> list[str]:
 
 
 class _Submodules:
-    """Each is a view of stock's, in which the saves and loads are shardkeep's."""
+    """The import hook for submodules. Each has the names of stock's, but shardkeep's functions."""
 
     @classmethod
     def find_spec(cls, name: str, *_: Any) -> ModuleSpec | None:

@@ -1,7 +1,7 @@
-"""The first level of a fingerprint, as each framework computes it on a device.
+"""What the frameworks share to compute block sums, the first level of a fingerprint, on a device.
 
-core/base/fingerprint.h defines it: a shard's bytes, padded with zeros to whole blocks, are read as
-signed 16-bit words, and each block is multiplied by one matrix of weights, modulo 2**32.
+core/base/fingerprint.h defines the sums: a shard's bytes, padded with zeros to whole blocks, are
+read as signed 16-bit words, and each block is multiplied by one matrix of weights, modulo 2**32.
 """
 
 import functools
@@ -21,7 +21,7 @@ BlockSums: TypeAlias = NDArray[np.int32]
 
 @functools.cache
 def weights() -> NDArray[np.int32]:
-    """A row for each word of a block, and a column for each sum."""
+    """The matrix of weights, with a row for each word of a block and a column for each sum."""
     matrix = np.frombuffer(_core.block_sum_weights(), np.int16)
     return matrix.reshape(BLOCK_WORDS, -1).astype(np.int32)
 
@@ -31,4 +31,5 @@ def count_blocks(size: int) -> int:
 
 
 def no_sums() -> BlockSums:
+    """The sums of a shard that has no elements."""
     return np.empty((0, weights().shape[1]), np.int32)

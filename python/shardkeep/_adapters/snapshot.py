@@ -1,4 +1,4 @@
-"""Host memory for snapshots. It is kept from one save to the next, as new pages are slow."""
+"""Host memory for snapshots. It is reused by the next save, as faulting in new pages is slow."""
 
 import mmap
 import weakref
@@ -8,14 +8,17 @@ from contextlib import suppress
 import numpy as np
 
 _MADV_WIPEONFORK = 18
-# Room for pickled values to grow.
+# Spare room, so that the memory still fits when the pickled values have grown a little.
 _SLACK = 1 << 20
 
 
 class SnapshotMemory:
+    """An anonymous mapping of at least `size` bytes, which `bytes` shows as a NumPy array."""
+
     def __init__(self, size: int) -> None:
         pages = mmap.mmap(-1, size + _SLACK, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        # A forked loader would otherwise keep the old pages alive, and make the next copy fault.
+        # Without the first advice, a forked data loader would share the pages copy-on-write. That
+        # would keep the old ones alive, and make the next snapshot fault on each.
         for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
             with suppress(OSError):
                 pages.madvise(advice)
@@ -23,20 +26,25 @@ class SnapshotMemory:
         self._is_pinned = False
 
     def pin(self, pin: Callable[[int, int], Callable[[], object]]) -> None:
-        """Once. `pin` takes an address and a size, and returns what undoes it."""
+        """Pins the memory for the rest of its life, unless it is pinned already.
+
+        `pin` takes an address and a size, and returns a function that unpins them.
+        """
         if not self._is_pinned:
             self._is_pinned = True
             weakref.finalize(self, pin(self.bytes.ctypes.data, len(self.bytes))).atexit = False
 
 
+# The memory of the snapshots whose saves have ended.
 _unused: list[SnapshotMemory] = []
 
 
 def take_memory(size: int) -> SnapshotMemory:
+    """The memory that was last given back if it is large enough, and otherwise new memory."""
     with suppress(IndexError):
         if len((memory := _unused.pop()).bytes) >= size:
             return memory
-        del memory  # first, so that both are never held
+        del memory  # the old memory goes before the new is mapped
     return SnapshotMemory(size)
 
 

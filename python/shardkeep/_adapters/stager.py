@@ -1,102 +1,136 @@
-"""Moves arrays between their device and the host, when the core asks."""
+"""The Python side of the core's Stager, which core/state/staging.h describes."""
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from shardkeep import _core
 from shardkeep._adapters import snapshot
-from shardkeep._adapters.base import Array, Mover, Place
+from shardkeep._adapters.base import Array, Box, Dims, HostMemory, SliceCopier, SnapshotCopy
+
+# An array's position, a shard's, and the offsets and sizes within it. Shard -1 means all shards.
+_Slice: TypeAlias = tuple[int, int, Dims, Dims]
+# An array's position, a shard's, a box, its offset in the snapshot, and whether it may be deferred.
+_Extract: TypeAlias = tuple[int, int, Box, int, bool]
+
+
+class _Batch(NamedTuple):
+    """What has to be released of one staged batch."""
+
+    whole_arrays: list[Array]
+    copiers: list[SliceCopier]
 
 
 class Stager:
+    """Moves the arrays of one save or load between their devices and the host.
+
+    The core calls `stage`, `release`, `sum_blocks`, `reserve` and `extract` on the caller's thread.
+    It names an array by its position in `arrays`.
+    """
+
     def __init__(self, arrays: list[Array], *, for_load: bool) -> None:
         self._arrays = arrays
         self._for_load = for_load
-        self._movers: dict[Callable[..., Mover], Mover] = {}
-        # For each staged batch: the arrays that are staged whole, and the movers of the others.
-        self._waves: collections.deque[tuple[list[Array], list[Mover]]] = collections.deque()
+        # One for each framework, by the function that has made it.
+        self._copiers: dict[Callable[..., SliceCopier], SliceCopier] = {}
+        self._batches: collections.deque[_Batch] = collections.deque()
         self._snapshot: snapshot.SnapshotMemory | None = None
-        self._lagging_extracts: list[Callable[[], None]] = []
+        self._deferred_copies: list[Callable[[], None]] = []
 
-    def stage(self, batch: "list[_core._Portion]", peak_bytes: int) -> list[list[Place]]:
-        arrays = [self._arrays[number] for number, *_ in batch]
+    def stage(self, batch: list[_Slice], peak_bytes: int) -> list[list[HostMemory]]:
+        """Returns host memory for each box of each slice. For a save, it holds their values."""
+        arrays = [self._arrays[position] for position, *_ in batch]
         whole = [array for array in arrays if not array.is_sliceable]
         if self._for_load:
             for array in whole:
-                array.blank()
+                array.allocate_host()
         else:
-            for kind in dict.fromkeys(type(array) for array in whole):
-                kind.fetch([array for array in whole if type(array) is kind])
-        parts = [self._parts_of(portion) for portion in batch]
-        sliced: dict[Mover, list[Any]] = collections.defaultdict(list)
-        for array, some in zip(arrays, parts, strict=True):
-            if some:
-                sliced[self._mover_of(array)] += some
-        self._waves.append((whole, list(sliced)))
-        hosts = {mover: iter(mover.stage(some, peak_bytes)) for mover, some in sliced.items()}
+            for array_class, alike in _by_class(whole).items():
+                array_class.copy_to_host(alike)
+
+        parts_by_slice = list(map(self._parts_of, batch))
+        parts_by_copier: dict[SliceCopier, list[Any]] = collections.defaultdict(list)
+        for array, parts in zip(arrays, parts_by_slice, strict=True):
+            if parts:
+                parts_by_copier[self._copier_of(array)] += parts
+        self._batches.append(_Batch(whole_arrays=whole, copiers=list(parts_by_copier)))
+        staged = {
+            copier: iter(copier.stage(parts, peak_bytes))
+            for copier, parts in parts_by_copier.items()
+        }
         return [
-            [array.place_of(next(hosts[self._mover_of(array)])) for _ in some]
+            [array.memory_of(next(staged[self._copier_of(array)])) for _ in parts]
             if array.is_sliceable
-            else array.places()
-            for array, some in zip(arrays, parts, strict=True)
+            else array.host_memory()
+            for array, parts in zip(arrays, parts_by_slice, strict=True)
         ]
 
     def release(self) -> None:
-        whole, movers = self._waves.popleft()
-        for mover in movers:
-            mover.release()
-        for array in whole:
+        """Frees the oldest batch. For a load, it first copies that batch to the devices."""
+        batch = self._batches.popleft()
+        for copier in batch.copiers:
+            copier.release()
+        for array in batch.whole_arrays:
             if self._for_load:
-                array.upload()
+                array.copy_to_device()
             array.host = []
 
-    def sum_blocks(self, numbers: list[int]) -> bytes:
-        arrays = [self._arrays[number] for number in numbers]
+    def sum_blocks(self, positions: list[int]) -> bytes:
+        """The block sums of each box of each of these arrays, end to end."""
+        arrays = [self._arrays[position] for position in positions]
         sums = {
-            kind: iter(kind.sum_blocks([array for array in arrays if type(array) is kind]))
-            for kind in dict.fromkeys(type(array) for array in arrays)
+            array_class: iter(array_class.sum_blocks(alike))
+            for array_class, alike in _by_class(arrays).items()
         }
         return b"".join(next(sums[type(array)]).tobytes() for array in arrays for _ in array.boxes)
 
     def reserve(self, size: int) -> int:
+        """Returns the address of memory for a snapshot, which lasts until `close`."""
         self._snapshot = snapshot.take_memory(size)
         return self._snapshot.bytes.ctypes.data
 
-    def extract(self, extracts: "list[_core._Extract]") -> None:
+    def extract(self, extracts: list[_Extract]) -> None:
+        """Copies boxes of sliceable arrays into the reserved memory. Some may be deferred."""
         assert self._snapshot is not None
-        parts: dict[Mover, list[Any]] = collections.defaultdict(list)
-        for number, shard, box, *rest in extracts:
-            array = self._arrays[number]
-            parts[self._mover_of(array)].append((array.part(shard, box), *rest))
-        for mover, some in parts.items():
-            self._lagging_extracts.append(mover.extract(some, self._snapshot))
+        by_copier: dict[SliceCopier, list[SnapshotCopy]] = collections.defaultdict(list)
+        for position, shard, box, offset, may_be_deferred in extracts:
+            array = self._arrays[position]
+            copy = array.part(shard, box), offset, may_be_deferred
+            by_copier[self._copier_of(array)].append(copy)
+        for copier, copies in by_copier.items():
+            self._deferred_copies.append(copier.extract(copies, self._snapshot))
 
     def finish_snapshot(self) -> None:
-        """Waits for the copies that lag, on any thread, and lets go of the state."""
-        lagging, self._lagging_extracts = self._lagging_extracts, []
+        """Finishes the deferred copies, and lets go of the state. Any thread may call it."""
+        deferred, self._deferred_copies = self._deferred_copies, []
         try:
-            for finish in lagging:
+            for finish in deferred:
                 finish()
         finally:
-            self._arrays, self._movers = [], {}
+            self._arrays, self._copiers = [], {}
 
     def close(self) -> None:
+        """Gives the snapshot's memory back, for the next save to use."""
         self.finish_snapshot()
         if self._snapshot is not None:
             snapshot.give_back(self._snapshot)
             self._snapshot = None
 
-    def _parts_of(self, portion: "_core._Portion") -> list[Any]:
-        number, shard, offsets, sizes = portion
-        array = self._arrays[number]
+    def _parts_of(self, staged_slice: _Slice) -> list[Any]:
+        """What a copier is to stage of this slice, which is nothing for an array staged whole."""
+        position, shard, offsets, sizes = staged_slice
+        array = self._arrays[position]
         if not array.is_sliceable:
             return []
         if shard >= 0:
             return [array.part(shard, (offsets, sizes))]
         return [array.part(shard, box) for shard, box in enumerate(array.boxes)]
 
-    def _mover_of(self, array: Array) -> Mover:
-        if array.new_mover not in self._movers:
-            self._movers[array.new_mover] = array.new_mover(for_load=self._for_load)
-        return self._movers[array.new_mover]
+    def _copier_of(self, array: Array) -> SliceCopier:
+        if array.new_copier not in self._copiers:
+            self._copiers[array.new_copier] = array.new_copier(for_load=self._for_load)
+        return self._copiers[array.new_copier]
+
+
+def _by_class(arrays: list[Array]) -> dict[type[Array], list[Array]]:
+    classes = dict.fromkeys(map(type, arrays))
+    return {one: [array for array in arrays if type(array) is one] for one in classes}

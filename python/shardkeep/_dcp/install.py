@@ -1,9 +1,11 @@
+"""`shardkeep.install` and `uninstall`. Unlike its neighbours, this module imports no torch."""
+
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UnsupportedError
 from shardkeep._load.api import FromRank, core_from_rank
 from shardkeep._runtime.collective import check_positive
 from shardkeep._tree.decoder import Allow, Decoder
@@ -19,7 +21,7 @@ def install(
 ) -> None:
     """Routes the saves and loads of torch.distributed.checkpoint to shardkeep, in this process.
 
-    It also reaches code that has imported them already, and the private loader that merge tools
+    This also reaches code that has imported them already, and the private loader that merge tools
     use. Call it on every rank. A further call only sets the options anew.
 
     Args:
@@ -34,13 +36,13 @@ def install(
     """
     is_several = isinstance(allow, Iterable) and not isinstance(allow, (str, type))
     allowed: Any = list(allow) if is_several else allow if allow == "all" else [allow]
-    Decoder(allowed)  # it refuses what is no class, function or name
+    Decoder(allowed)  # raises now for an entry that is no class, function or name
     try:
         from shardkeep._dcp import patch, settings
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "torch":
             raise
-        raise CheckpointError(
+        raise UnsupportedError(
             "install() takes over from torch's checkpointing; install torch"
         ) from None
     patch.install(

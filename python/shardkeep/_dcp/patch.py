@@ -1,4 +1,4 @@
-"""Puts shardkeep's functions in the place of stock DCP's, and back."""
+"""Monkey-patches stock DCP's functions with the stand-ins, and undoes that."""
 
 import functools
 import sys
@@ -8,14 +8,16 @@ from typing import Any
 
 from torch.distributed.checkpoint import FileSystemReader, state_dict_loader, state_dict_saver
 
-from shardkeep._dcp import calls, routing, settings
-from shardkeep._dcp.vetting import vet_indexes
+from shardkeep._dcp import api, routing, settings
+from shardkeep._dcp.unpickling import check_indexes
 
 
 def _stand_in(original: Any, ours: Callable[..., Any]) -> tuple[Any, Any]:
+    """Stock's function, and the one to put in its place."""
+
     @functools.wraps(original)
     def stand_in(*arguments: Any, **options: Any) -> Any:
-        # uninstall() cannot reach a reference in a closure or an object.
+        # A reference in a closure or an object outlasts uninstall(), and must then lead to stock.
         return (ours if settings.current.is_installed else original)(*arguments, **options)
 
     return original, stand_in
@@ -23,25 +25,26 @@ def _stand_in(original: Any, ours: Callable[..., Any]) -> tuple[Any, Any]:
 
 # Every other way into stock DCP leads through one of the last two, wherever it is referred to.
 _PAIRS = [
-    _stand_in(state_dict_saver.save, calls.save),
-    _stand_in(state_dict_loader.load, calls.load),
-    _stand_in(routing.STOCK_ASYNC_SAVE, calls.async_save),
-    _stand_in(routing.STOCK_SAVE, calls.save_state_dict),
-    _stand_in(routing.STOCK_LOAD, calls.load_state_dict),
+    _stand_in(state_dict_saver.save, api.save),
+    _stand_in(state_dict_loader.load, api.load),
+    _stand_in(routing.STOCK_ASYNC_SAVE, api.async_save),
+    _stand_in(routing.STOCK_SAVE, api.save_state_dict),
+    _stand_in(routing.STOCK_LOAD, api.load_state_dict),
 ]
 
 _STOCK_READ_METADATA = FileSystemReader.read_metadata
 
 
 @functools.wraps(_STOCK_READ_METADATA)
-def _read_vetted_metadata(reader: Any, *arguments: Any, **options: Any) -> Any:
-    vet_indexes(reader, settings.current.decoder())
+def _read_checked_metadata(reader: Any, *arguments: Any, **options: Any) -> Any:
+    """Takes the place of stock's method, which frameworks also call by themselves."""
+    check_indexes(reader, settings.current.decoder())
     return _STOCK_READ_METADATA(reader, *arguments, **options)
 
 
 def install(chosen: settings.Settings) -> None:
     settings.current = chosen
-    FileSystemReader.read_metadata = _read_vetted_metadata  # type: ignore[method-assign, assignment]
+    FileSystemReader.read_metadata = _read_checked_metadata  # type: ignore[method-assign, assignment]
     _replace({id(original): ours for original, ours in _PAIRS})
 
 
@@ -52,7 +55,7 @@ def uninstall() -> None:
 
 
 def _replace(by_identity: dict[int, Any]) -> None:
-    """In every module, under whatever name it has imported them."""
+    """Replaces objects, given by their id(), in every module and under whatever name."""
     for name, module in list(sys.modules.items()):
         if name.startswith("shardkeep.") or not issubclass(type(module), types.ModuleType):
             continue

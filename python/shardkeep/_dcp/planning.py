@@ -1,4 +1,4 @@
-"""What running a user's save planner has in common with running a load planner."""
+"""The control rounds that running a user's save planner or load planner takes."""
 
 import pickle
 from collections.abc import Callable
@@ -7,15 +7,26 @@ from typing import Any
 from shardkeep._errors import CheckpointError, explain
 from shardkeep._runtime.collective import Call
 
+# Takes one object from each rank, and returns one for each rank.
+_Decide = Callable[[list[Any]], list[Any]]
 
-def plan_together(call: Call, own: Any, decide: Callable[[list[Any]], list[Any]]) -> Any:
-    """Rank 0 passes what all ranks give to `decide`, and each gets its element of the result."""
+
+def gather_scatter(call: Call, message: Any, decide: _Decide) -> Any:
+    """Collective. Rank 0 calls `decide` on the messages, and each rank gets its own reply."""
 
     def on_rank_0(messages: list[bytes]) -> list[bytes]:
+        return [pickle.dumps(reply) for reply in decide(list(map(pickle.loads, messages)))]
+
+    return pickle.loads(call.session.route(pickle.dumps(message), on_rank_0))
+
+
+def plan_globally(call: Call, local_plan: Any, create_global_plan: _Decide) -> Any:
+    """Collective. `gather_scatter` for the user's code, whose failure is blamed on the planner."""
+
+    def decide(local_plans: list[Any]) -> list[Any]:
         try:
-            replies = decide([pickle.loads(message) for message in messages])
+            return create_global_plan(local_plans)
         except Exception as error:
             raise CheckpointError(f"the planner failed on rank 0: {explain(error)}") from error
-        return [pickle.dumps(reply) for reply in replies]
 
-    return pickle.loads(call.session.route(pickle.dumps(own), on_rank_0))
+    return gather_scatter(call, local_plan, decide)

@@ -1,4 +1,4 @@
-"""What `install` has set. It holds for `shardkeep.dcp` too, and for torch_xla's manager."""
+"""The options that `install` sets. They hold for all stand-ins, also those imported by name."""
 
 import os
 from dataclasses import dataclass
@@ -12,8 +12,10 @@ from shardkeep import _core
 from shardkeep._tree.decoder import Allow, Decoder
 
 ALLOW_VARIABLE = "SHARDKEEP_ALLOW"
+# The advice for a class that is refused. {0} stands for its name.
 _WAY_OUT = f"call shardkeep.install(allow=[{{0!r}}]), or set {ALLOW_VARIABLE}={{0}}"
 
+# The classes that DCP's index, the file .metadata, is made of.
 _INDEX_CLASSES = [
     kind
     for kind in (*vars(metadata).values(), filesystem._StorageInfo)
@@ -23,10 +25,12 @@ _INDEX_CLASSES = [
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The arguments of `install`, checked. The defaults hold while it has not been called."""
+
     is_installed: bool = False
     is_strict: bool = False
     allow: Allow = ()
-    # None follows the process group's.
+    # None means the process group's timeout.
     timeout: float | None = None
     memory: int = _core.DEFAULT_MEMORY
     from_rank: int | None = None
@@ -36,6 +40,7 @@ class Settings:
         return _core.Policy.dcp(is_strict=self.is_strict)
 
     def decoder(self) -> Decoder:
+        """A new decoder, which allows `allow`, the classes in the variable, and DCP's index."""
         named = [name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")]
         allow: Any = "all" if self.allow == "all" or "all" in named else [*self.allow, *named]
         decoder = Decoder(allow, _WAY_OUT, admits_data_classes=True)

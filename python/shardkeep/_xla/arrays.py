@@ -1,4 +1,7 @@
-"""torch_xla tensors, SPMD-sharded or not. Every private call into torch_xla is in this file."""
+"""The adapter for torch_xla tensors, sharded by SPMD or not.
+
+Every private call into torch_xla is in this file. Only a program that uses torch_xla imports it.
+"""
 
 import inspect
 import math
@@ -14,28 +17,33 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from shardkeep._adapters.base import Array, Dims
+from shardkeep._adapters.base import Array, Box, Dims, box_of
 from shardkeep._adapters.block_sums import BlockSums
-from shardkeep._adapters.torch.arrays import TorchArray, dtype_name
-from shardkeep._errors import CheckpointError
-from shardkeep._xla import block_sums as xla_sums
+from shardkeep._adapters.torch.arrays import TorchArray
+from shardkeep._adapters.torch.tensors import dtype_name
+from shardkeep._errors import UnsupportedError
+from shardkeep._xla import block_sums
 
 _XLAC = torch_xla._XLAC
+# Values of torch_xla's ShardingType.
 _UNMARKED_OR_REPLICATED = (None, 0)
 _TILED = (3, 5)  # without and with replicas
+# The bytes that one call copies to the host, unless a single tensor is larger.
 _BATCH_BYTES = 16 << 20
 
 
 def unwrap(tensor: Any) -> Any:
+    """The tensor within an XLAShardedTensor. Anything else is returned as it is."""
     return getattr(tensor, "global_tensor", tensor)
 
 
 def is_plain_xla(tensor: Any) -> bool:
+    """True for a tensor on an XLA device that is of no subclass."""
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_xla
 
 
-def settle(tensors: list[Any]) -> None:
-    """Runs what is pending. Until then a tensor may have stale shards, or no sharding yet."""
+def run_pending(tensors: list[Any]) -> None:
+    """Runs all lazy computations. Until then a tensor may have stale shards, or no sharding."""
     for tensor in tensors:
         if torch._is_functional_tensor(tensor):
             torch._sync(tensor)
@@ -45,10 +53,12 @@ def settle(tensors: list[Any]) -> None:
 
 
 class _XlaArray(Array):
-    framework = "torch"
-    place_of = staticmethod(TorchArray.place_of)
+    """An XLA tensor, which is staged whole. Its shards are all padded to `host_shape`."""
 
-    def __init__(self, tensor: Any, boxes: list[tuple[Dims, Dims]], host_shape: Dims) -> None:
+    framework = "torch"
+    memory_of = staticmethod(TorchArray.memory_of)
+
+    def __init__(self, tensor: Any, boxes: list[Box], host_shape: Dims) -> None:
         super().__init__(dtype_name(tensor.dtype), tuple(tensor.shape), boxes)
         self.tensor = tensor
         self.host_shape = host_shape
@@ -58,51 +68,55 @@ class _XlaArray(Array):
         self.device_identity = f"xla {storage} {_XLAC._xla_get_tensor_id(tensor)}"
         # The padding of a short shard may hold anything.
         is_unpadded = all(tuple(sizes) == tuple(host_shape) for _, sizes in boxes)
-        self.is_hashed_on_device = is_unpadded and tensor.numel() > 0 and xla_sums.can_sum(tensor)
+        self.is_hashed_on_device = is_unpadded and tensor.numel() > 0 and block_sums.can_sum(tensor)
 
-    def blank(self) -> None:
+    def allocate_host(self) -> None:
         shape, dtype = tuple(self.host_shape), self.tensor.dtype
         self.host = [torch.empty(shape, dtype=dtype, device="cpu") for _ in self.boxes]
         for host, (_, sizes) in zip(self.host, self.boxes, strict=True):
             if tuple(sizes) != shape:  # the load leaves the padding, which reaches the device too
                 host.zero_()
 
-    def _take(self, host: list[torch.Tensor]) -> None:
-        # The core trusts these addresses, so nothing about them is left unchecked.
+    def _set_host(self, host: list[torch.Tensor]) -> None:
+        """Sets `host` to copies from torch_xla. The core will trust that they are large enough."""
         for shard, (_, sizes) in zip(host, self.boxes, strict=True):
             fits = all(have >= need for have, need in zip(shard.shape, sizes, strict=True))
             if not fits:
-                raise CheckpointError(f"torch_xla gave a shard of shape {shard.shape} for {sizes}")
+                raise UnsupportedError(f"torch_xla gave a shard of shape {shard.shape} for {sizes}")
         # XLA_USE_BF16 and the like make the device's dtype narrower than the tensor's.
         self.host = [shard.to(self.tensor.dtype) for shard in host]
 
 
 class _WholeArray(_XlaArray):
+    """A tensor of which every device holds all."""
+
     def __init__(self, tensor: Any) -> None:
         shape = tuple(tensor.shape)
         super().__init__(tensor, [((0,) * len(shape), shape)], shape)
 
     @classmethod
-    def fetch(cls, arrays: list["_WholeArray"]) -> None:
+    def copy_to_host(cls, arrays: list["_WholeArray"]) -> None:
         for array, copy in _in_batches(_XLAC._xla_get_cpu_tensors, arrays):
-            array._take([copy])
+            array._set_host([copy])
 
     @classmethod
     def sum_blocks(cls, arrays: list["_WholeArray"]) -> list[BlockSums]:
-        weights = xla_sums.weights_on(arrays[0].tensor.device)
-        lazy = [xla_sums.sum_blocks_lazily(array.tensor.detach(), weights) for array in arrays]
+        weights = block_sums.weights_on(arrays[0].tensor.device)
+        lazy = [block_sums.sum_blocks_lazily(array.tensor.detach(), weights) for array in arrays]
         _XLAC._xla_sync_multi(lazy, devices=[], wait=True)
         return [sums.numpy() for sums in _XLAC._xla_get_cpu_tensors(lazy)]
 
-    def upload(self) -> None:
+    def copy_to_device(self) -> None:
         with torch.no_grad():
             self.tensor.copy_(self.host[0])
 
 
 class _TiledArray(_XlaArray):
+    """A tensor that is cut into tiles, with one on each device."""
+
     def __init__(self, tensor: Any, *, for_load: bool) -> None:
         (indices,) = _XLAC._get_local_shard_replica_and_indices([tensor])
-        self._by_device = [_box(slices, tensor.shape) for _, slices in indices]
+        self._by_device = [box_of(slices, tensor.shape) for _, slices in indices]
         # A save compares the replicas that devices hold, but a load reads each box once.
         boxes = list(dict.fromkeys(self._by_device)) if for_load else self._by_device
         super().__init__(tensor, list(boxes), _padded_shape(tensor))
@@ -114,17 +128,17 @@ class _TiledArray(_XlaArray):
 
     @classmethod
     def sum_blocks(cls, arrays: list["_TiledArray"]) -> list[BlockSums]:
-        weights = xla_sums.weights_on(arrays[0].tensor.device)
+        weights = block_sums.weights_on(arrays[0].tensor.device)
         lazy = [_sum_on_each_device(array.tensor, weights) for array in arrays]
         _XLAC._xla_sync_multi(lazy, devices=[], wait=True)
         return [sums.numpy() for shards in _XLAC._get_local_shards(lazy) for sums, _ in shards]
 
     @classmethod
-    def fetch(cls, arrays: list["_TiledArray"]) -> None:
+    def copy_to_host(cls, arrays: list["_TiledArray"]) -> None:
         for array, shards in _in_batches(_XLAC._get_local_shards, arrays):
-            array._take([shard for shard, _ in shards])
+            array._set_host([shard for shard, _ in shards])
 
-    def upload(self) -> None:
+    def copy_to_device(self) -> None:
         by_box = dict(zip(self.boxes, self.host, strict=True))
         shards = [by_box[box] for box in self._by_device]
         _XLAC._load_local_shards(self.tensor, shards, _XLAC._xla_get_runtime_devices())
@@ -134,12 +148,12 @@ class _TiledArray(_XlaArray):
 
 
 def _sum_on_each_device(tensor: Any, weights: Any) -> Any:
-    """Each device's shard of the result has the sums of its own shard of the tensor.
+    """A lazy tensor, whose shard on each device has the sums of that device's shard of `tensor`.
 
-    That takes manual sharding. Otherwise XLA would take replicas for equal, and read only one.
+    This takes manual sharding. Otherwise XLA would take replicas for equal, and read only one.
     """
     devices = xr.global_runtime_device_count()
-    sums = xla_sums.sum_blocks_lazily(_XLAC._spmd_full_to_shard_shape(tensor), weights)
+    sums = block_sums.sum_blocks_lazily(_XLAC._spmd_full_to_shard_shape(tensor), weights)
     _XLAC._mark_manual_sharding(sums, _XLAC.OpSharding([], [], [], xs.ShardingType.MANUAL))
     by_device = xs.Mesh(np.arange(devices), (devices,)).get_op_sharding((0, None))
     whole_shape = [devices * sums.shape[0], sums.shape[1]]
@@ -147,19 +161,25 @@ def _sum_on_each_device(tensor: Any, weights: Any) -> Any:
 
 
 def hash_on_host_unless_all_take_part(arrays: Iterable[Array], ranks: int) -> None:
-    """An SPMD program hangs unless every process runs it, so a save by just some can run none."""
+    """Keeps a save by only some processes from summing on the devices.
+
+    An SPMD program hangs unless every process runs it.
+    """
     if process_count() > ranks and xr.is_spmd():
         for array in arrays:
             array.is_hashed_on_device &= not isinstance(array, _XlaArray)
 
 
 def process_count() -> int:
-    """1 if XLA's runtime has not started, so that to ask starts nothing."""
+    """The number of XLA's processes, or 1 before its runtime has started. This starts nothing."""
     return int(xr.process_count()) if _XLAC._xla_runtime_is_initialized() else 1
 
 
 def _in_batches(copy: Any, arrays: Sequence[_XlaArray]) -> Iterator[tuple[_XlaArray, Any]]:
-    """Each array with its copy. torch_xla holds all that one call copies twice over."""
+    """Yields each array with what `copy` gives for its tensor.
+
+    The calls are kept small, as torch_xla holds all that one call copies twice over.
+    """
     batches: list[list[_XlaArray]] = []
     room = 0
     for array in arrays:
@@ -172,38 +192,30 @@ def _in_batches(copy: Any, arrays: Sequence[_XlaArray]) -> Iterator[tuple[_XlaAr
         yield from zip(batch, copy([array.tensor for array in batch]), strict=True)
 
 
-def _box(slices: list[slice], shape: Dims) -> tuple[Dims, Dims]:
-    spans = [range(size)[part] for part, size in zip(slices, shape, strict=True)]
-    return tuple(span.start for span in spans), tuple(map(len, spans))
-
-
 def _tile_counts(tensor: Any) -> list[int]:
-    """For each axis, and then for any replicas."""
+    """The number of tiles along each axis, and after those the number of replicas, if any."""
     spec = _XLAC._get_xla_sharding_spec(tensor)
     found = re.search(r"devices=\[([\d,]+)\]", spec)
     if found is None:
-        raise CheckpointError(f"its sharding {spec} is not supported")
+        raise UnsupportedError(f"its sharding {spec} is not supported")
     return [int(count) for count in found[1].split(",")]
 
 
 def _padded_shape(tensor: Any) -> Dims:
-    """The local boxes do not reveal it: a host may hold only short ones."""
+    """The shape of every device's shard. A host's own boxes may all be shorter than that."""
     tiles = _tile_counts(tensor)
     return tuple(-(-size // count) for size, count in zip(tensor.shape, tiles, strict=False))
 
 
 def adapt(tensor: Any, *, for_load: bool) -> Array:
-    """`tensor` is unwrapped and settled."""
+    """The Array for a plain XLA tensor, on which `run_pending` must have been called."""
     sharding = _XLAC._get_xla_sharding_type(tensor)
-    array: _XlaArray
     if sharding in _TILED:
-        array = _TiledArray(tensor, for_load=for_load)
-    elif sharding in _UNMARKED_OR_REPLICATED:
-        array = _WholeArray(tensor)
-    else:
-        spec = _XLAC._get_xla_sharding_spec(tensor)
-        raise CheckpointError(f"its sharding {spec} is not supported; mark it with mark_sharding")
-    return array
+        return _TiledArray(tensor, for_load=for_load)
+    if sharding in _UNMARKED_OR_REPLICATED:
+        return _WholeArray(tensor)
+    spec = _XLAC._get_xla_sharding_spec(tensor)
+    raise UnsupportedError(f"its sharding {spec} is not supported; mark it with mark_sharding")
 
 
 def allocate_like(parameter: Any, dtype: torch.dtype) -> tuple[Any, Array] | None:
@@ -221,14 +233,16 @@ def allocate_like(parameter: Any, dtype: torch.dtype) -> tuple[Any, Array] | Non
 
 
 def zeros_like(parameter: Any) -> Any:
+    """As torch.zeros_like, but it keeps the sharding of an XLA tensor."""
     sharded = allocate_like(parameter, parameter.dtype) if parameter.is_xla else None
     return torch.zeros_like(parameter) if sharded is None else sharded[0]
 
 
 def watch_for_preemption() -> None:
+    """Collective. Starts XLA's coordinator, which catches SIGTERM and agrees on a last step."""
     try:
         host = xr.get_master_ip()
-    except RuntimeError:  # it knows only a TPU's
+    except RuntimeError:  # torch_xla can find the address only on a TPU
         host = os.environ.get("MASTER_ADDR", "localhost")
     port = filter(None, [os.environ.get("XLA_COORDINATOR_PORT")])
     _XLAC._ensure_xla_coordinator_initialized(xr.process_index(), xr.process_count(), host, *port)
@@ -236,4 +250,5 @@ def watch_for_preemption() -> None:
 
 
 def reached_preemption(step: int) -> bool:
+    """True at the step that the coordinator has chosen after a SIGTERM."""
     return bool(_XLAC._sync_point_reached(step))

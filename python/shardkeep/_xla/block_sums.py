@@ -20,11 +20,15 @@ _SIZES = {"f32": 4, "s32": 4, "bf16": 2, "f16": 2, "s16": 2}
 
 
 def can_sum(tensor: Any) -> bool:
-    """XLA_USE_BF16 and the like give the device a narrower type than what is stored."""
+    """True if the program takes the tensor's dtype, and the device holds it at full width.
+
+    XLA_USE_BF16 and the like give the device a narrower type than the one that is stored.
+    """
     return bool(_SIZES.get(builder.tensor_shape(tensor).dtype) == tensor.element_size())
 
 
 def weights_on(device: Any) -> Any:
+    """The matrix of weights on this device, transposed, so that it has a row for each sum."""
     return torch.from_numpy(block_sums.weights().T.copy()).to(device)
 
 
@@ -38,6 +42,7 @@ def _dot(blocks: Any, weights: Any) -> Any:
 
 
 def _build(shard: Any, weights: Any) -> Any:
+    """Builds the computation of one shard's sums."""
     size = _SIZES[shard.shape().dtype]
     elements, per_block = math.prod(shard.shape().sizes), BLOCK_BYTES // size
     flat = shard.bitcast(f"s{8 * size}").reshape([elements]).cast(_INT32)
@@ -49,6 +54,7 @@ def _build(shard: Any, weights: Any) -> Any:
     def constant(value: int) -> Any:
         return builder.Op.scalar(blocks.builder(), value, _INT32)
 
+    # An element of 4 bytes is two signed words, which take the even and the odd weights.
     unsigned_low = blocks & constant(0xFFFF)
     low = (unsigned_low ^ constant(0x8000)) - constant(0x8000)
     high = (blocks - unsigned_low) / constant(0x10000)

@@ -5,26 +5,31 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep._communication import require_all_processes
-from shardkeep._dcp import loading, places, routing, settings
-from shardkeep._dcp.errors import as_both_errors
-from shardkeep._errors import CheckpointError
+from shardkeep._dcp import loading, locations, settings
+from shardkeep._dcp.arguments import DcpArguments
+from shardkeep._dcp.errors import as_dcp_errors
+from shardkeep._errors import NotFoundError, UsageError
 from shardkeep._manager.run import Run
 from shardkeep._runtime.collective import LONGEST_TIMEOUT, check_count, collective
 from shardkeep._save.operation import SaveOptions
 from shardkeep._tree.tree import Dialect, Tree
+from shardkeep._xla.hooks import require_process_group
 from shardkeep._xla.planners import SPMDLoadPlanner
 
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 
 
-class _RefusalError(CheckpointError, AssertionError):
-    """Where torch_xla's manager asserts."""
+class _UsageAssertionError(UsageError, AssertionError):
+    """A wrong argument. torch_xla's manager asserts there, and a program may catch that."""
+
+
+class _NotFoundAssertionError(NotFoundError, AssertionError):
+    """A step that the run lacks, for which torch_xla's manager asserts too."""
 
 
 def _require(holds: bool, complaint: str) -> None:
     if not holds:
-        raise _RefusalError(complaint)
+        raise _UsageAssertionError(complaint)
 
 
 class CheckpointManager:
@@ -56,21 +61,22 @@ class CheckpointManager:
         self.num_of_threads = num_of_threads
         self.chkpt_on_preemption = chkpt_on_preemption
         self.pg = process_group
+        # The step that the coordinator was last asked about, and its answer.
         self._preemption: tuple[int, bool] | None = None
         timeout = min(settings.current.timeout_for(process_group), LONGEST_TIMEOUT)
         with (
-            as_both_errors(),
+            as_dcp_errors(),
             collective(
                 "open a manager on",
                 path,
                 process_group,
-                timeout,
-                settings.current.memory,
-                find=lambda at: places.locate_as_stock(at, None),
+                timeout=timeout,
+                memory=settings.current.memory,
+                find=lambda root: locations.locate_as_stock(root, storage=None),
                 waits_for_progress=True,
             ) as call,
         ):
-            require_all_processes(process_group, call.session.size)
+            require_process_group(process_group, call.session.size)
             self._run = Run(
                 call,
                 process_group,
@@ -82,64 +88,73 @@ class CheckpointManager:
                 pending_saves=max_pending_async or 1,
             )
         if chkpt_on_preemption:
-            from shardkeep._xla import arrays as xla
+            from shardkeep._xla import arrays
 
-            xla.watch_for_preemption()
+            arrays.watch_for_preemption()
 
     def should_save(self, step: int) -> bool:
+        """True if the step is due, or is the last before a preemption."""
         is_preempted = self.chkpt_on_preemption and self.reached_preemption(step)
         return is_preempted or step % self.save_interval == 0
 
     def save(self, step: int, state_dict: dict[str, Any], force: bool | None = False) -> bool:
+        """Collective. Saves the step if it is due or forced, and returns whether it was."""
         return self._save(step, state_dict, force, is_async=False)
 
     def save_async(self, step: int, state_dict: dict[str, Any], force: bool | None = False) -> bool:
+        """Collective. As `save`, but it returns as soon as it has a snapshot of the state."""
         return self._save(step, state_dict, force, is_async=True)
 
-    @as_both_errors()
+    @as_dcp_errors()
     def _save(
         self, step: int, state: dict[str, Any], force: bool | None, *, is_async: bool
     ) -> bool:
         if not (self.should_save(step) or force):
             return False
         step = check_count("the step", step, 0)
-        request = routing.Request(state, None, None, self.pg, False, expands_stateful=True)
         options = SaveOptions(policy=settings.current.policy)
-        expanded = request.expand()
+        expanded = DcpArguments(state_dict=state).expand()
         self._run.save(step, lambda: Tree(expanded, Dialect.XLA), options, in_background=is_async)
         return True
 
     def restore(self, step: int, state_dict: dict[str, Any]) -> None:
-        with as_both_errors(), self._run.calling() as core:
+        """Collective. Loads a step into the state, in place."""
+        with as_dcp_errors(), self._run.calling() as core:
             core.refresh()
-        steps = self.all_steps()
-        _require(
-            step in steps, f"Cannot restore from untracked step {step}. Valid steps are: {steps}"
-        )
+        if step not in (steps := self.all_steps()):
+            raise _NotFoundAssertionError(
+                f"Cannot restore from untracked step {step}. Valid steps are: {steps}",
+                path=os.fspath(self._run.root),
+            )
         path = self._run.location_of(int(step))
-        planner = SPMDLoadPlanner()
-        loading.load(
-            routing.Request(state_dict, None, planner, self.pg, False, path, expands_stateful=True)
+        arguments = DcpArguments(
+            state_dict=state_dict,
+            checkpoint_id=path,
+            planner=SPMDLoadPlanner(),
+            process_group=self.pg,
         )
+        loading.load(arguments)
 
     def all_steps(self) -> list[int]:
+        """The steps that have been saved, in ascending order."""
         return self._run.core.history(is_fresh=False).listed()
 
-    @as_both_errors()
+    @as_dcp_errors()
     def join(self) -> None:
-        """Unlike torch_xla's, it raises the failure of a save."""
+        """Waits for the background saves. Unlike torch_xla's, it raises the failure of one."""
         with self._run.calling() as core:
             core.wait()
 
     def reached_preemption(self, step: int) -> bool:
+        """True if a host has got SIGTERM, and this is the step at which all are to save."""
         _require(
             self.chkpt_on_preemption, "Preemption detection not enabled; set chkpt_on_preemption"
         )
-        # A loop may ask, and then call save, which asks again.
+        # A loop may ask and then call save, which asks again. Both must get the same answer.
         if self._preemption is None or self._preemption[0] != step:
-            from shardkeep._xla import arrays as xla
+            from shardkeep._xla import arrays
 
-            self._preemption = step, xla.reached_preemption(step)
+            self._preemption = step, arrays.reached_preemption(step)
         return self._preemption[1]
 
 
@@ -148,23 +163,23 @@ def prime_optimizer(optimizer: Optimizer) -> Optimizer:
 
     Unlike torch_xla's, it leaves the weights and their gradients as they were.
     """
-    from shardkeep._xla import arrays as xla
+    from shardkeep._xla import arrays
 
     groups = optimizer.param_groups
     parameters = [p for group in groups for p in group["params"] if p.requires_grad]
     gradients = [parameter.grad for parameter in parameters]
     decays = [(group, group["weight_decay"]) for group in groups if "weight_decay" in group]
-    xla.settle(parameters)
+    arrays.run_pending(parameters)
     try:
         for group, _ in decays:
             group["weight_decay"] = 0
         for parameter in parameters:
-            parameter.grad = xla.zeros_like(parameter)
+            parameter.grad = arrays.zeros_like(parameter)
         optimizer.step()
     finally:
         for group, decay in decays:
             group["weight_decay"] = decay
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
-    xla.settle(parameters)
+    arrays.run_pending(parameters)
     return optimizer

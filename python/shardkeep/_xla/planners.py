@@ -1,14 +1,15 @@
 """Stands in for the planners of torch_xla.experimental.distributed_checkpoint.
 
-With shardkeep.dcp they are only configuration. With stock `dcp.save` and `dcp.load` they run, and
-store every shard exactly once, spread evenly over the hosts that hold it.
+shardkeep.dcp never runs these planners: it only takes their class as a choice of dialect. With
+stock `dcp.save` and `dcp.load` they run, and store every shard exactly once, spread evenly over the
+hosts that hold it.
 """
 
 import collections
 import dataclasses
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,17 +37,18 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardkeep import _core
-from shardkeep._adapters import Array, adapt_tree
-from shardkeep._adapters.base import Dims
-from shardkeep._adapters.torch.arrays import dtype_name
-from shardkeep._adapters.torch.layouts import narrow
-from shardkeep._core import Fit, Kind
-from shardkeep._errors import CheckpointError, from_core
-from shardkeep._tree.containers import encode_key
+from shardkeep._adapters import Array, adapt_tree, state_of
+from shardkeep._adapters.base import Box, Dims
+from shardkeep._adapters.torch.tensors import dtype_name, narrow
+from shardkeep._core import Kind
+from shardkeep._errors import MismatchError, UnsupportedError, UsageError, from_core
+from shardkeep._tree.markers import Sharded
 from shardkeep._tree.tree import NONE, Dialect, Tree
 
 
 class SPMDSavePlanner(SavePlanner):
+    """As torch_xla's, but it never drops a shard that several devices hold."""
+
     __module__ = "shardkeep.xla"
 
     def set_up_planner(
@@ -93,6 +95,7 @@ class SPMDSavePlanner(SavePlanner):
         return plans, dataclasses.replace(metadata, planner_data=paths)
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        # A tensor's host copies are freed when the last of its items has been written.
         self._unwritten = collections.Counter(item.index.fqn for item in new_plan.items)
         return new_plan
 
@@ -107,7 +110,7 @@ class SPMDSavePlanner(SavePlanner):
             return torch.empty(chunk.sizes, dtype=write_item.tensor_data.properties.dtype)
         with self._lock:  # stock's writer may have several threads
             if not array.host:
-                type(array).fetch([array])
+                type(array).copy_to_host([array])
             shard = _host_part(array, chunk.offsets, [0] * len(chunk.sizes), chunk.sizes)
             self._unwritten[name] -= 1
             if array.staged_bytes and not self._unwritten[name]:
@@ -116,6 +119,8 @@ class SPMDSavePlanner(SavePlanner):
 
 
 class SPMDLoadPlanner(LoadPlanner):
+    """As torch_xla's, but it also reads what DCP's default planner wrote, and refuses a gap."""
+
     __module__ = "shardkeep.xla"
 
     def set_up_planner(
@@ -125,7 +130,7 @@ class SPMDLoadPlanner(LoadPlanner):
         is_coordinator: bool = False,
     ) -> None:
         if metadata is None:
-            raise CheckpointError("the checkpoint has no .metadata")
+            raise UsageError("set_up_planner needs the checkpoint's metadata")
         self._stored = metadata.state_dict_metadata
         self._tree = tree = Tree(state_dict, Dialect.XLA)
         arrays = _plain_arrays(tree, for_load=True)
@@ -144,10 +149,20 @@ class SPMDLoadPlanner(LoadPlanner):
                 items += create_read_items_for_chunk_list(name, stored, _chunks(self._arrays[name]))
             elif name not in self._arrays and isinstance(stored, BytesStorageMetadata):
                 index, zero = MetadataIndex(name), torch.Size([0])
-                items.append(ReadItem(LoadItemType.BYTE_IO, index, zero, index, zero, zero))
+                items.append(
+                    ReadItem(
+                        type=LoadItemType.BYTE_IO,
+                        dest_index=index,
+                        dest_offsets=zero,
+                        storage_index=index,
+                        storage_offsets=zero,
+                        lengths=zero,
+                    )
+                )
             else:
                 kind = "tensor" if name in self._arrays else "value"
-                raise CheckpointError(f"the checkpoint has no {kind} called '{name}'")
+                raise MismatchError(f"the checkpoint has no {kind} called '{name}'", key=name)
+        # A tensor goes to its devices when the last of its items has been read.
         self._unread = collections.Counter(item.dest_index.fqn for item in items)
         return LoadPlan(items)
 
@@ -164,7 +179,7 @@ class SPMDLoadPlanner(LoadPlanner):
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         array = self._arrays[read_item.dest_index.fqn]
         if not array.host:
-            array.blank()
+            array.allocate_host()
         offsets = read_item.dest_index.offset or ()
         return _host_part(array, offsets, read_item.dest_offsets, read_item.lengths)
 
@@ -172,12 +187,13 @@ class SPMDLoadPlanner(LoadPlanner):
         name = read_item.dest_index.fqn
         self._unread[name] -= 1
         if self._arrays[name].staged_bytes and not self._unread[name]:
-            self._arrays[name].upload()
+            self._arrays[name].copy_to_device()
             self._arrays[name].host = []
 
 
 @contextmanager
 def _as_checkpoint_error() -> Iterator[None]:
+    """Raises a failure of the core, outside any collective call, as its CheckpointError."""
     try:
         yield
     except _core.Error as error:
@@ -185,30 +201,34 @@ def _as_checkpoint_error() -> Iterator[None]:
 
 
 def _plain_arrays(tree: Tree, *, for_load: bool) -> dict[int, Array]:
+    """The Arrays of the tree, by node. Raises for a tensor subclass."""
     arrays = adapt_tree(tree, for_load=for_load)
     for number, array in arrays.items():
         if array.is_subclass:
-            raise CheckpointError(f"'{tree.name(number)}': a tensor subclass needs shardkeep.dcp")
+            name = tree.name(number)
+            raise UnsupportedError(f"'{name}': a tensor subclass needs shardkeep.dcp", key=name)
     return arrays
 
 
-def _entries(tree: Tree, is_whole: Any) -> dict[str, int]:
-    """DCP's flat names for the leaves, and for the containers that are taken whole."""
+def _entries(tree: Tree, is_whole: Callable[[int], bool]) -> dict[str, int]:
+    """The nodes that DCP stores, by their flat names: leaves, and containers taken whole."""
     entries: dict[str, int] = {}
     entered = {0}
     for number, node in enumerate(tree.nodes):
         if node.parent not in entered:
             continue
+        name = tree.name(number)
         if node.kind is Kind.PER_RANK:
-            raise CheckpointError(f"'{tree.name(number)}': PerRank needs shardkeep.dcp.save")
+            raise UnsupportedError(f"'{name}': PerRank needs shardkeep.dcp.save", key=name)
         if node.kind not in (Kind.TENSOR, Kind.VALUE) and not is_whole(number):
             entered.add(number)
-        elif entries.setdefault(tree.name(number), number) != number:
-            raise CheckpointError(f"two keys flatten to '{tree.name(number)}'; rename one")
+        elif entries.setdefault(name, number) != number:
+            raise UsageError(f"two keys flatten to '{name}'; rename one", key=name)
     return entries
 
 
 def _path(tree: Tree, number: int) -> tuple[str | int, ...]:
+    """The keys that lead to a node, as DCP keeps them in planner_data."""
     node = tree.nodes[number]
     if node.parent == NONE:
         return ()
@@ -217,6 +237,7 @@ def _path(tree: Tree, number: int) -> tuple[str | int, ...]:
 
 
 def _chunks(array: Array) -> list[ChunkStorageMetadata]:
+    """The distinct boxes of an array that have elements, in DCP's form."""
     boxes = dict.fromkeys(
         (torch.Size(offsets), torch.Size(sizes)) for offsets, sizes in array.boxes
     )
@@ -235,9 +256,11 @@ def _host_part(array: Array, box_offsets: Dims, start: Dims, sizes: Dims) -> tor
 
 
 def _require_loadable(name: str, stored: TensorStorageMetadata, array: Array) -> None:
+    """Raises unless the stored tensor has the array's shape, and its chunks leave no gap."""
     if tuple(stored.size) != tuple(array.shape):
-        raise CheckpointError(
-            f"'{name}' has shape {tuple(stored.size)} in the checkpoint but {array.shape} here"
+        raise MismatchError(
+            f"'{name}' has shape {tuple(stored.size)} in the checkpoint but {array.shape} here",
+            key=name,
         )
     chunks = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks]
     with _as_checkpoint_error():
@@ -252,20 +275,25 @@ def _items_by_name(plan: SavePlan) -> dict[str, list[WriteItem]]:
 
 
 def _as_state(items_by_name: dict[str, list[WriteItem]]) -> _core.State:
-    """What a plan holds, with no data. A value or an empty tensor counts as a single element."""
-    nodes = [(NONE, encode_key("")[0], Kind.MAPPING, "", NONE, Fit.EXACT)]
-    arrays: list[_core._Array] = []
-    for name, items in items_by_name.items():
-        nodes.append((0, encode_key(name)[0], Kind.TENSOR, "", len(arrays), Fit.EXACT))
-        parts = [item.tensor_data for item in items if item.tensor_data is not None]
-        if not parts or not parts[0].size.numel():
-            arrays.append(("uint8", (), [((), (), 0, (), 0)], 1, "", False, False))
-            continue
-        shards = [(tuple(p.chunk.offsets), tuple(p.chunk.sizes), 0, (), 0) for p in parts]
-        dtype = dtype_name(parts[0].properties.dtype)
-        arrays.append((dtype, tuple(parts[0].size), shards, 1, "", False, False))
-    return _core.State(nodes, arrays)
+    """One rank's plan as a flat state without data, from which the core can choose writers."""
+    tree = Tree.of_leaves(((name,), Sharded(shape=(), pieces=[])) for name in items_by_name)
+    arrays = map(_describe, items_by_name.values())
+    return state_of(tree, dict(enumerate(arrays, start=1)))  # node 0 is the root
+
+
+def _describe(items: list[WriteItem]) -> Array:
+    """The boxes of one name's items. A value or an empty tensor counts as a single element."""
+    shards = [item.tensor_data for item in items if item.tensor_data is not None]
+    if shards and shards[0].size.numel():
+        boxes: list[Box] = [(tuple(one.chunk.offsets), tuple(one.chunk.sizes)) for one in shards]
+        array = Array(dtype_name(shards[0].properties.dtype), tuple(shards[0].size), boxes)
+    else:
+        array = Array("uint8", shape=(), boxes=[((), ())])
+    array.framework = "torch"
+    array.staged_bytes = 1  # a staged array needs no address
+    return array
 
 
 def _item_at(items: list[WriteItem], offsets: Dims) -> WriteItem:
+    """The item of one name that lies at these offsets. Without offsets, the name has only one."""
     return next(i for i in items if not offsets or i.index.offset == torch.Size(offsets))

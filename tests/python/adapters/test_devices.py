@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import shardkeep
+import shardkeep.dcp
 from shardkeep._adapters.torch import device
-from support.tools import SENTINEL, assert_same, ramp
+from support.tools import SENTINEL, assert_same, installed, ramp
 
 pytestmark = pytest.mark.every_torch
 
@@ -20,18 +21,30 @@ def negated(tensor):
     return torch._neg_view(-tensor)
 
 
+def watch_buffers(monkeypatch):
+    """Returns a list that gets every staging buffer from now on. Each starts out full of junk."""
+    buffers, empty = [], torch.empty
+
+    def watched(*shape, **options):
+        tensor = empty(*shape, **options)
+        if "pin_memory" in options:
+            buffers.append(tensor.fill_(0x55))
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", watched)
+    return buffers
+
+
 class LateCopies:
-    """As on an accelerator, a copy has happened only once it is waited for."""
+    """Stands in for an accelerator's stream, on which a copy has happened only once it is awaited.
+
+    torch has no such stream for the CPU, so this replaces the adapter's two calls to it.
+    """
 
     def __init__(self, monkeypatch):
-        self.pending, self.allocated = [], []
-        monkeypatch.setattr(device, "allocate", self.allocate)
+        self.pending, self.buffers = [], watch_buffers(monkeypatch)
         monkeypatch.setattr(device, "start_copy", lambda *pair: self.pending.append(pair))
         monkeypatch.setattr(device, "finish_copies", self.finish)
-
-    def allocate(self, size, is_pinned):
-        self.allocated.append(size)
-        return torch.full((size,), 0x55, dtype=torch.uint8)
 
     def finish(self, _):
         while self.pending:
@@ -55,15 +68,24 @@ def round_trip(path, state, place, memory):
 def test_many_tensors_share_one_buffer_within_the_budget(path, monkeypatch):
     copies = LateCopies(monkeypatch)
     round_trip(path, mixed_state(), negated, 16 * MIB)
-    assert len(copies.allocated) == 2  # one for the save, and one for the load
-    assert max(copies.allocated) <= 16 * MIB
+    assert len(copies.buffers) == 2  # one for the save, and one for the load
+    assert max(map(len, copies.buffers)) <= 16 * MIB
 
 
 def test_a_tensor_larger_than_the_budget_passes_in_slices(path, monkeypatch):
     copies = LateCopies(monkeypatch)
     large = torch.arange(50 * MIB, dtype=torch.int32).view(torch.float32).reshape(5, -1)
     round_trip(path, {"large": large}, negated, 140 * MIB)
-    assert 0 < max(copies.allocated) <= 140 * MIB < large.nbytes
+    assert 0 < max(map(len, copies.buffers)) <= 140 * MIB < large.nbytes
+
+
+def test_install_bounds_the_memory_for_staging(path, monkeypatch):
+    buffers = watch_buffers(monkeypatch)
+    state = {str(n): negated(ramp(1 << 18)) for n in range(32)}
+    with installed(memory=8 * MIB):
+        shardkeep.dcp.save(state, checkpoint_id=path)
+        shardkeep.dcp.load(state, checkpoint_id=path)
+    assert 0 < max(map(len, buffers)) <= 8 * MIB
 
 
 def test_ranks_stage_only_their_own_part_and_compare_replicas(ranks, path):
@@ -90,13 +112,10 @@ def test_a_parameter_is_filled_and_autograd_is_told(path):
 @pytest.mark.gpu
 @needs_gpu
 def test_cuda_tensors_use_pinned_memory(path, monkeypatch):
-    arenas, allocate = [], device.allocate
-    monkeypatch.setattr(
-        device, "allocate", lambda *a, **k: arenas.append(allocate(*a, **k)) or arenas[-1]
-    )
+    buffers = watch_buffers(monkeypatch)
     round_trip(path, mixed_state() | {"large": ramp(4, 10 * MIB)}, torch.Tensor.cuda, 140 * MIB)
-    assert arenas
-    assert all(arena.is_pinned() and arena.nbytes <= 140 * MIB for arena in arenas)
+    assert buffers
+    assert all(buffer.is_pinned() and buffer.nbytes <= 140 * MIB for buffer in buffers)
 
 
 @pytest.mark.gpu

@@ -75,19 +75,22 @@ def assert_holds(array, whole, sharding):
 
 @contextlib.contextmanager
 def as_on_accelerators():
-    """Stages CPU arrays as any others are. Yields the bytes of each copy from a device."""
+    """Stages CPU arrays as any others are. Yields the bytes of each copy from a device.
+
+    JAX has no way to make a CPU device pass for an accelerator, so this patches the adapter.
+    """
     from unittest import mock
 
-    from shardkeep._adapters.jax import arrays as adapter
+    from shardkeep._adapters.jax import arrays, layouts
 
-    copies, fetch = [], adapter.fetch
+    copies, fetch = [], arrays.fetch
 
     def counted(parts):
         copies.extend(host.nbytes for host in fetch(parts))
         return fetch(parts)
 
     with (
-        mock.patch.object(adapter.jax_layout, "is_in_host_memory", return_value=False),
-        mock.patch.object(adapter, "fetch", counted),
+        mock.patch.object(layouts, "is_in_host_memory", return_value=False),
+        mock.patch.object(arrays, "fetch", counted),
     ):
         yield copies

@@ -1,1 +1,1 @@
-"""The adapter for JAX arrays. Only a program that uses JAX imports it."""
+"""The adapter for JAX arrays. Only a program that uses JAX imports arrays.py."""

@@ -10,7 +10,7 @@ import numpy as np
 from shardkeep._adapters import block_sums
 from shardkeep._adapters.block_sums import BLOCK_BYTES, BlockSums
 
-# Of the shards in one call, which bounds what the compiler may copy.
+# Limits on the shards in one compiled call, which bound the memory for XLA's temporaries.
 _BATCH_BYTES = 64 << 20
 _BATCH_SHARDS = 32
 
@@ -20,7 +20,10 @@ def can_sum(dtype: np.dtype[Any]) -> bool:
 
 
 def sum_blocks(shards: list[Any]) -> list[BlockSums]:
-    """The sums of each single-device array. Like ones share a call, and all share one wait."""
+    """The block sums of each single-device array.
+
+    Arrays of one device, shape and dtype share a compiled call, and the host waits only once.
+    """
     alike = defaultdict(list)
     for position, shard in enumerate(shards):
         if shard.size:
@@ -44,7 +47,10 @@ def _sum_batch(shards: list[Any]) -> Any:
 
 
 def _sum_shard(shard: Any) -> Any:
-    """Elements keep their width until they are flat, as a short last axis is padded on a TPU."""
+    """The sums of one array.
+
+    Elements are not cast to 16-bit words directly: that adds a short last axis, which a TPU pads.
+    """
     size = shard.dtype.itemsize
     if shard.dtype == jnp.bool_:
         shard = shard.astype(jnp.int8)
@@ -61,5 +67,5 @@ def _sum_shard(shard: Any) -> Any:
 
 
 def _dot(blocks: Any, weights: Any) -> Any:
-    """As a multiply and a reduction, which XLA fuses on every device."""
+    """A matrix product, written as a multiply and a reduction, which XLA fuses on every device."""
     return (blocks[:, None, :] * weights.T).sum(axis=-1, dtype=jnp.int32)

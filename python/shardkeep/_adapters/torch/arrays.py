@@ -1,4 +1,4 @@
-"""The pieces of a torch tensor, in host memory or on a device."""
+"""The Arrays for torch tensors, in host memory or on a device, and the choice among them."""
 
 import functools
 from collections.abc import Callable
@@ -6,23 +6,83 @@ from typing import Any
 
 import torch
 
-from shardkeep import _core
-from shardkeep._adapters.base import Array, Box, Dims, Mover, Pieces, Place
+from shardkeep._adapters.base import (
+    Array,
+    Box,
+    CoreArray,
+    Dims,
+    HostMemory,
+    Shards,
+    SliceCopier,
+    relative,
+)
 from shardkeep._adapters.block_sums import BlockSums
-from shardkeep._adapters.torch import device
-from shardkeep._adapters.torch.layouts import KnownBoxes, layout_of, narrow, relative
-from shardkeep._errors import CheckpointError
+from shardkeep._adapters.torch import block_sums, device
+from shardkeep._adapters.torch.layouts import BoxCache, layout_of
+from shardkeep._adapters.torch.subclass import PickledArray
+from shardkeep._adapters.torch.tensors import (
+    as_bytes,
+    copy_into,
+    copy_sparse_into,
+    dtype_name,
+    is_subclass,
+    narrow,
+)
+from shardkeep._errors import UnsupportedError, UsageError
+from shardkeep._xla.hooks import has_address
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+__all__ = ["as_bytes", "copy_into", "copy_sparse_into", "is_subclass"]
+
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
+
+def adapter_for(tensor_class: type, *, for_load: bool) -> Callable[[Any], Array]:
+    """`adapt` for one state's tensors of this class, with a short cut for the commonest case."""
+    general = functools.partial(adapt, for_load=for_load, box_cache={})
+    if tensor_class not in _PLAIN_CLASSES:
+        return general
+    accepts = PackedArray.accepts
+    return lambda tensor: PackedArray(tensor) if accepts(tensor) else general(tensor)
+
+
+def adapt(tensor: Any, *, for_load: bool, box_cache: BoxCache | None = None) -> Array:
+    """The Array for any tensor that `layout_of` knows."""
+    if type(tensor) in _PLAIN_CLASSES and PackedArray.accepts(tensor):
+        return PackedArray(tensor)
+    layout = layout_of(tensor, for_load=for_load, box_cache=box_cache)
+    return adapt_shards(*layout, for_load=for_load)
+
+
+def adapt_shards(
+    dtype: torch.dtype | None, shape: Dims, shards: Shards, *, for_load: bool
+) -> Array:
+    """The Array for these shards of a tensor. `dtype` may be None only if there are none."""
+    if dtype is None:
+        untyped = TorchArray(torch.uint8, shape, shards=[])
+        untyped.dtype = ""
+        return untyped
+    if len(shards) == 1:
+        offsets, shard = shards[0]
+        is_packed = type(shard) in _PLAIN_CLASSES and PackedArray.accepts(shard)
+        if is_packed and shard.dtype == dtype and shard.ndim == len(offsets):
+            return PackedShard(tuple(shape), offsets, shard)
+    array = TorchArray(dtype, shape, shards)
+    return PickledArray(array, array.tensors) if array.is_subclass and not for_load else array
 
 
 class TorchArray(Array):
+    """Any shards that are torch tensors. The constructor raises for one that has no data.
+
+    Shards in host memory are used in place. Others are staged in slices if they have an address,
+    and otherwise whole.
+    """
+
     framework = "torch"
 
-    def __init__(self, dtype: torch.dtype, shape: Dims, pieces: Pieces) -> None:
-        boxes: list[Box] = [(at, tuple(piece.shape)) for at, piece in pieces]
+    def __init__(self, dtype: torch.dtype, shape: Dims, shards: Shards) -> None:
+        boxes: list[Box] = [(offsets, tuple(shard.shape)) for offsets, shard in shards]
         super().__init__(dtype_name(dtype), tuple(shape), boxes)
-        self.tensors = [piece for _, piece in pieces]
+        self.tensors = [shard for _, shard in shards]
         for tensor in self.tensors:
             _require_data(tensor, dtype)
         self.is_subclass = any(map(is_subclass, self.tensors))
@@ -33,8 +93,7 @@ class TorchArray(Array):
             self.host = self.tensors
             return
         self.staged_bytes = max(sum(map(device.staged_size, self.tensors)), 1)
-        # An XLA tensor has no address, and each slice of it would be compiled.
-        if not self.is_subclass and not any(tensor.is_xla for tensor in self.tensors):
+        if not self.is_subclass and all(map(has_address, self.tensors)):
             self.is_sliceable = self.is_hashed_on_device = True
             self.device_identity = repr(
                 [
@@ -44,46 +103,44 @@ class TorchArray(Array):
             )
 
     @staticmethod
-    def place_of(host_tensor: torch.Tensor) -> Place:
+    def memory_of(host_tensor: torch.Tensor) -> HostMemory:
         size = host_tensor.element_size()
         return host_tensor.data_ptr(), [stride * size for stride in host_tensor.stride()]
 
     @classmethod
-    def fetch(cls, arrays: list["TorchArray"]) -> None:
+    def copy_to_host(cls, arrays: list["TorchArray"]) -> None:
         for array in arrays:
             array.host = [t.detach().cpu().resolve_conj().resolve_neg() for t in array.tensors]
 
-    @classmethod
-    def sum_blocks(cls, arrays: list["TorchArray"]) -> list[BlockSums]:
-        from shardkeep._adapters.torch import block_sums as torch_sums
-
-        return torch_sums.sum_blocks([tensor for array in arrays for tensor in array.tensors])
-
-    def blank(self) -> None:
+    def allocate_host(self) -> None:
         self.host = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in self.tensors]
 
-    def upload(self) -> None:
+    def copy_to_device(self) -> None:
         for tensor, host in zip(self.tensors, self.host, strict=True):
             copy_into(tensor, host)
 
     def part(self, shard: int, box: Box) -> Any:
-        tensor = self.tensors[shard]
+        offsets, sizes = box
         with torch.no_grad():
-            return narrow(tensor, relative(box[0], self.boxes[shard][0]), box[1])
+            return narrow(self.tensors[shard], relative(offsets, self.boxes[shard][0]), sizes)
 
     @staticmethod
-    def new_mover(*, for_load: bool) -> Mover:
-        return device.Arena(for_load=for_load)
+    def new_copier(*, for_load: bool) -> SliceCopier:
+        return device.PinnedCopier(for_load=for_load)
+
+    @classmethod
+    def sum_blocks(cls, arrays: list["TorchArray"]) -> list[BlockSums]:
+        return block_sums.sum_blocks([tensor for array in arrays for tensor in array.tensors])
 
     @classmethod
     def mark_changed(cls, arrays: list["TorchArray"]) -> None:
-        # So that a backward pass through the old values fails, as it does after copy_().
+        """Makes a backward pass through the old values fail, as it does after copy_()."""
         changed = [
-            t
+            tensor
             for array in arrays
-            if not array.staged_bytes
-            for t in array.tensors
-            if not t.is_inference()
+            if not array.staged_bytes  # staging uses copy_() itself
+            for tensor in array.tensors
+            if not tensor.is_inference()
         ]
         try:
             torch.autograd.graph.increment_version(changed)
@@ -93,8 +150,11 @@ class TorchArray(Array):
 
 
 class PackedArray(TorchArray):
-    """All of an ordinary, contiguous tensor in host memory. A state may have many thousands, so it
-    asks torch as little as it can."""
+    """The fast path for a whole, contiguous tensor in host memory.
+
+    A state may have many thousands of these, so the constructor skips those of its bases, and asks
+    torch as little as it can.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.dtype = dtype_name(tensor.dtype)
@@ -102,8 +162,8 @@ class PackedArray(TorchArray):
         self._tensor = tensor
 
     @staticmethod
-    def suits(tensor: torch.Tensor) -> bool:
-        """For a Tensor or a Parameter, and no subclass."""
+    def accepts(tensor: torch.Tensor) -> bool:
+        """True if the fast path can take this tensor, whose class must be Tensor or Parameter."""
         return (
             tensor.is_cpu
             and tensor.layout is torch.strided
@@ -126,108 +186,43 @@ class PackedArray(TorchArray):
     def boxes(self) -> list[Box]:  # type: ignore[override]
         return [((0,) * len(self.shape), tuple(self.shape))]
 
-    def to_core(self) -> "_core._Array":
+    def to_core(self) -> CoreArray:
         return self.dtype, self.shape, self._tensor.data_ptr()
 
     def require_distinct_elements(self) -> None:
-        pass
+        """The elements of a contiguous tensor never share memory."""
 
 
 class PackedShard(PackedArray):
-    """The same for a tensor of which this rank holds one such shard, as under FSDP."""
+    """The fast path for a tensor of which this rank holds one contiguous shard, as under FSDP."""
 
     def __init__(self, shape: Dims, offsets: Dims, shard: torch.Tensor) -> None:
         super().__init__(shard)
         self.shape = shape
         self.boxes = [(offsets, tuple(shard.shape))]
 
-    def to_core(self) -> "_core._Array":
+    def to_core(self) -> CoreArray:
         return self.dtype, self.shape, self._tensor.data_ptr(), *self.boxes[0]
 
 
-def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(source)
-
-
-def copy_sparse_into(target: torch.Tensor, source: torch.Tensor) -> None:
-    """The two may have different numbers of stored elements."""
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        if not target.is_sparse:  # the compressed layouts do not resize themselves
-            target.resize_as_sparse_(source)
-        target.copy_(source)
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements in row-major order, on its device. It is a copy unless they lie so."""
-    packed = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # Unlike view(-1), this gives a single element the stride 1 that the next view needs.
-    return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
-
-
-@functools.cache
-def dtype_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    if not _core.dtype_size(name):
-        raise CheckpointError(f"{dtype} is not supported; convert the tensor, or view it as uint8")
-    return name
-
-
-def is_subclass(tensor: torch.Tensor) -> bool:
-    """Whether its class gives it a meaning that its memory, if it has any, does not show."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def _require_data(tensor: torch.Tensor, dtype: torch.dtype) -> None:
-    if tensor.is_meta or hasattr(tensor, "fake_mode"):
-        raise CheckpointError("it is on the meta device and has no data; call to_empty() first")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise CheckpointError("a nested tensor, or a sparse shard, is not supported; make it dense")
-    if is_subclass(tensor):
-        if layout_of(tensor, for_load=False).pieces[0][1] is not tensor:
-            raise CheckpointError(f"its shard is itself a {type(tensor).__name__}; pass that one")
+def _require_data(shard: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raises unless the shard has dense data of this dtype, as the core trusts its address."""
+    if shard.is_meta or hasattr(shard, "fake_mode"):
+        raise UsageError("it is on the meta device and has no data; call to_empty() first")
+    if shard.layout is not torch.strided or shard.is_nested:
+        raise UnsupportedError(
+            "a nested tensor, or a sparse shard, is not supported; make it dense"
+        )
+    if is_subclass(shard):
+        if layout_of(shard, for_load=False).shards[0][1] is not shard:
+            raise UnsupportedError(f"its shard is itself a {type(shard).__name__}; pass that one")
         return
-    if tensor.dtype != dtype:
-        raise CheckpointError(f"it is {dtype}, but has a shard of {tensor.dtype}")
+    if shard.dtype != dtype:
+        raise UsageError(f"it is {dtype}, but has a shard of {shard.dtype}")
     # FSDP frees a parameter by shrinking its storage, which leaves the shape as it was.
-    if tensor.device.type != "xla" and (count := tensor.numel()):
-        if not tensor.is_contiguous():
-            count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        needed = (tensor.storage_offset() + count) * tensor.element_size()
-        if tensor.untyped_storage().nbytes() < needed:
-            raise CheckpointError("its storage has been freed")
-
-
-def adapt_pieces(
-    dtype: torch.dtype | None, shape: Dims, pieces: Pieces, *, for_load: bool
-) -> Array:
-    if dtype is None:
-        untyped = TorchArray(torch.uint8, shape, [])
-        untyped.dtype = ""
-        return untyped
-    if len(pieces) == 1:
-        offsets, shard = pieces[0]
-        is_packed = type(shard) in _ORDINARY and PackedArray.suits(shard)
-        if is_packed and shard.dtype == dtype and shard.ndim == len(offsets):
-            return PackedShard(tuple(shape), offsets, shard)
-    array = TorchArray(dtype, shape, pieces)
-    if array.is_subclass and not for_load:
-        from shardkeep._adapters.torch.subclass import PickledArray
-
-        return PickledArray(array)
-    return array
-
-
-def adapter_for(kind: type, *, for_load: bool, known: KnownBoxes) -> Callable[[Any], Array]:
-    """`adapt` for the tensors of one class, with a short cut for the commonest."""
-    general = functools.partial(adapt, for_load=for_load, known=known)
-    if kind not in _ORDINARY:
-        return general
-    suits = PackedArray.suits
-    return lambda tensor: PackedArray(tensor) if suits(tensor) else general(tensor)
-
-
-def adapt(tensor: Any, *, for_load: bool, known: KnownBoxes | None = None) -> Array:
-    if type(tensor) in _ORDINARY and PackedArray.suits(tensor):
-        return PackedArray(tensor)
-    return adapt_pieces(*layout_of(tensor, for_load=for_load, known=known), for_load=for_load)
+    if has_address(shard) and (span := shard.numel()):
+        if not shard.is_contiguous():
+            span = 1 + sum((n - 1) * s for n, s in zip(shard.shape, shard.stride(), strict=True))
+        needed = (shard.storage_offset() + span) * shard.element_size()
+        if shard.untyped_storage().nbytes() < needed:
+            raise UsageError("its storage has been freed")

@@ -1,4 +1,4 @@
-"""Which boxes of a JAX array this process holds, and as what elements they are stored."""
+"""Finds the boxes that this process holds of a JAX array, and the traits of its dtype."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,12 +7,13 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from shardkeep._adapters.base import Box
-from shardkeep._errors import CheckpointError
-from shardkeep._tree.raw_arrays import dtype_name
+from shardkeep._adapters.base import Box, box_of
+from shardkeep._errors import UnsupportedError, UsageError
 
 
 class Layout(NamedTuple):
+    """What this process holds of an array with some sharding and shape."""
+
     # Each box once, however many devices hold it.
     boxes: list[Box]
     # Each of this process's devices, with its box.
@@ -22,13 +23,14 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(sharding: Any, shape: tuple[int, ...]) -> Layout:
+    """Raises if the sharding does not fit the shape, or its shards are addends of the values."""
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
-        raise CheckpointError("it is an unreduced sum; reshard it to a reduced spec first")
+        raise UnsupportedError("it is an unreduced sum; reshard it to a reduced spec first")
     try:
         sharding.shard_shape(shape)
         indices = sharding.addressable_devices_indices_map(shape)
     except (ValueError, IndexError, AssertionError) as error:
-        raise CheckpointError(
+        raise UsageError(
             f"its sharding does not fit its shape {shape}; choose another ({error})"
         ) from None
     by_device = {device: box_of(index, shape) for device, index in indices.items()}
@@ -36,40 +38,29 @@ def layout_of(sharding: Any, shape: tuple[int, ...]) -> Layout:
     return Layout(list(dict.fromkeys(by_device.values())), by_device, is_on_cpu)
 
 
-def box_of(index: Any, shape: tuple[int, ...]) -> Box:
-    spans = [range(size)[part] for part, size in zip(index, shape, strict=True)]
-    return tuple(span.start for span in spans), tuple(map(len, spans))
-
-
 def is_in_host_memory(layout: Layout, dtype: np.dtype[Any]) -> bool:
-    """Whether NumPy and JAX can share its shards, with no copy."""
+    """True if NumPy can view the shards without a copy."""
     return layout.is_on_cpu and not is_packed(dtype)
 
 
 @functools.cache
 def is_packed(dtype: np.dtype[Any]) -> bool:
-    """Whether a device has several of its elements in a byte."""
+    """True if a device keeps several elements of this dtype in one byte, which NumPy does not."""
     if dtype.kind != "V" or dtype.itemsize > 1:
         return False
     info = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
     return bool(info(dtype).bits < 8)
 
 
-def stored_dtype(dtype: Any) -> str:
-    name = dtype_name(dtype) if isinstance(dtype, np.dtype) else None
-    if name is None:
-        raise CheckpointError(f"a tensor cannot have the dtype {dtype}")
-    return name
-
-
 @functools.cache
 def is_key(dtype: Any) -> bool:
+    """True for the dtype of typed random keys, which are stored as their uint32 data."""
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 @functools.cache
 def key_algorithm(dtype: Any) -> tuple[str, tuple[int, ...]]:
-    """Its name, and the shape of one key's data."""
+    """The name of the algorithm behind a key dtype, and the shape of one key's data."""
     names = []
 
     def look_at(key: Any) -> Any:

@@ -1,13 +1,13 @@
-"""DCP's functions, with the signatures that they have in torch."""
+"""The stand-ins for DCP's functions, with the signatures that they have in torch."""
 
 import os
 from typing import Any
 
 import torch.distributed.checkpoint as stock
 
-from shardkeep._dcp import loading, places, routing, saving
-from shardkeep._dcp.errors import as_both_errors
-from shardkeep._dcp.routing import Request
+from shardkeep._dcp import loading, locations, routing, saving
+from shardkeep._dcp.arguments import DcpArguments
+from shardkeep._dcp.errors import as_dcp_errors
 
 
 def save(
@@ -21,16 +21,15 @@ def save(
     use_collectives: bool = True,
 ) -> stock.Metadata:
     """As torch.distributed.checkpoint.save, but whole, atomic and checksummed."""
-    request = Request(
-        state_dict,
-        storage_writer,
-        planner,
-        process_group,
-        no_dist,
-        checkpoint_id,
-        expands_stateful=True,
+    arguments = DcpArguments(
+        state_dict=state_dict,
+        storage=storage_writer,
+        checkpoint_id=checkpoint_id,
+        planner=planner,
+        process_group=process_group,
+        no_dist=no_dist,
     )
-    return saving.save(request, use_collectives)
+    return saving.save(arguments, use_collectives=use_collectives)
 
 
 def load(
@@ -43,17 +42,15 @@ def load(
     no_dist: bool = False,
 ) -> None:
     """As torch.distributed.checkpoint.load, but verified, and also from private directories."""
-    loading.load(
-        Request(
-            state_dict,
-            storage_reader,
-            planner,
-            process_group,
-            no_dist,
-            checkpoint_id,
-            expands_stateful=True,
-        )
+    arguments = DcpArguments(
+        state_dict=state_dict,
+        storage=storage_reader,
+        checkpoint_id=checkpoint_id,
+        planner=planner,
+        process_group=process_group,
+        no_dist=no_dist,
     )
+    loading.load(arguments)
 
 
 def save_state_dict(
@@ -66,15 +63,16 @@ def save_state_dict(
     use_collectives: bool = True,
 ) -> stock.Metadata:
     """The older form of `save`, to which a Stateful object is just a value."""
-    request = Request(
-        state_dict,
-        storage_writer,
-        planner,
-        process_group,
-        no_dist,
+    arguments = DcpArguments(
+        state_dict=state_dict,
+        storage=storage_writer,
+        planner=planner,
+        process_group=process_group,
+        no_dist=no_dist,
         coordinator_rank=coordinator_rank,
+        expands_stateful=False,
     )
-    return saving.save(request, use_collectives)
+    return saving.save(arguments, use_collectives=use_collectives)
 
 
 def load_state_dict(
@@ -86,16 +84,16 @@ def load_state_dict(
     planner: Any = None,
 ) -> None:
     """The older form of `load`, to which a Stateful object is just a value."""
-    loading.load(
-        Request(
-            state_dict,
-            storage_reader,
-            planner,
-            process_group,
-            no_dist,
-            coordinator_rank=coordinator_rank,
-        )
+    arguments = DcpArguments(
+        state_dict=state_dict,
+        storage=storage_reader,
+        planner=planner,
+        process_group=process_group,
+        no_dist=no_dist,
+        coordinator_rank=coordinator_rank,
+        expands_stateful=False,
     )
+    loading.load(arguments)
 
 
 def async_save(
@@ -112,22 +110,21 @@ def async_save(
 ) -> Any:
     """As torch.distributed.checkpoint.async_save, and with its results, but on any process group.
 
-    It never starts a process: the work is done off the GIL, whatever `async_checkpointer_type`.
+    No process is started, whatever `async_checkpointer_type` is: a thread works without the GIL.
     """
-    request = Request(
-        state_dict,
-        storage_writer,
-        planner,
-        process_group,
-        no_dist,
-        checkpoint_id,
-        expands_stateful=True,
+    arguments = DcpArguments(
+        state_dict=state_dict,
+        storage=storage_writer,
+        checkpoint_id=checkpoint_id,
+        planner=planner,
+        process_group=process_group,
+        no_dist=no_dist,
     )
-    if result := saving.async_save(request, use_collectives, async_stager):
+    if result := saving.async_save(arguments, use_collectives=use_collectives, stager=async_stager):
         return result
-    with as_both_errors():
-        places.require_fit_for_stock(storage_writer, checkpoint_id)
-    # Early versions of torch lack the later options.
+    with as_dcp_errors():
+        locations.require_fit_for_stock(storage_writer, checkpoint_id)
+    # Stock gets only the options that were given, as early versions of torch lack the later ones.
     options: dict[str, Any] = {
         "checkpoint_id": checkpoint_id,
         "storage_writer": storage_writer,
