@@ -15,13 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import MIB, State
+from harness import MIB, State, Target
 from memory import SLACK, status
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep
 import shardkeep.dcp
 
+# Begins a background save, and returns its future.
 Start = Callable[[Path, State], Any]
 OURS, STAND_IN, DEFAULT, PLAIN = "shardkeep", "shardkeep.dcp", "DCP, thread", "a plain copy"
 # DCP's thread can take minutes under the loop. What it has cost by then counts.
@@ -41,6 +42,7 @@ def large_state() -> State:
 
 
 def finish(pending: Future[Any], path: Path, state: State) -> None:
+    """Waits for a save, checks that it holds the state, and deletes it."""
     pending.result()
     loaded = shardkeep.load(path)
     if not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()):
@@ -49,17 +51,14 @@ def finish(pending: Future[Any], path: Path, state: State) -> None:
 
 
 def show(times: dict[str, list[float]]) -> dict[str, float]:
-    """Returns the medians, from the second save on."""
+    """Prints each contender's times and returns their medians, without the first save."""
     for name, (_, *took) in times.items():
         print(f"  {name:22}{statistics.median(took):7.4f} ({min(took):.4f} to {max(took):.4f})")
     return {name: statistics.median(took[1:]) for name, took in times.items()}
 
 
-def judge(claim: str, ratio: float, most: float) -> None:
-    print(f"{claim}: {ratio:.3f}x; at most {most}x is {'met' if ratio <= most else 'MISSED'}")
-
-
-def stalls(root: Path, rounds: int) -> None:
+def measure_stalls(root: Path, rounds: int) -> None:
+    """Measures how long the call that begins a save blocks training."""
     print("The stall for 512 MB, in median seconds (least to most)")
     state = large_state()
     warm = {key: tensor.clone() for key, tensor in state.items()}
@@ -78,11 +77,12 @@ def stalls(root: Path, rounds: int) -> None:
             finish(pending, root / "large", state)
     median = show(times)
     for name in (OURS, STAND_IN):
-        judge(f"{name} against {PLAIN}", median[name] / median[PLAIN], 1.1)
+        ratio = median[name] / median[PLAIN]
+        print(Target(f"{name} against {PLAIN}", ratio, wanted=1.1, is_ceiling=True))
 
 
 def make_step() -> Callable[[], None]:
-    """Its operations are so small that the interpreter takes nearly all the time."""
+    """A training step whose operations are so small that the interpreter takes nearly all time."""
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
 
@@ -94,7 +94,8 @@ def make_step() -> Callable[[], None]:
     return step
 
 
-def losses(root: Path, tensors: int, rounds: int) -> None:
+def measure_lost_time(root: Path, tensors: int, rounds: int) -> None:
+    """Measures the time that a training loop loses to a save, mostly by waiting for the GIL."""
     print(f"{tensors} tensors of 16 KiB under a Python-bound loop: seconds that it does not run")
     state = {f"layer{n}": torch.randn(64, 64) for n in range(tensors)}
     lost, took, step = defaultdict(list), defaultdict(list), make_step()
@@ -113,10 +114,12 @@ def losses(root: Path, tensors: int, rounds: int) -> None:
     print(f"The seconds until the save is durable, or until the loop ends after {LONGEST_LOOP}")
     show(took)
     for name in (OURS, STAND_IN):
-        judge(f"{name} against {DEFAULT}", median[name] / median[DEFAULT], 0.1)
+        ratio = median[name] / median[DEFAULT]
+        print(Target(f"{name} against {DEFAULT}", ratio, wanted=0.1, is_ceiling=True))
 
 
-def footprint(root: Path) -> None:
+def measure_memory(root: Path) -> None:
+    """Measures the memory of many saves in a row. It needs a process of its own."""
     state, budget = large_state(), 64 * MIB
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, resident = status("VmRSS"), []
@@ -142,11 +145,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         root = Path(directory)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            process.submit(footprint, root).result()
+            process.submit(measure_memory, root).result()
         dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=0, world_size=1)
-        stalls(root, arguments.rounds)
-        losses(root, 500, arguments.rounds)
-        losses(root, 5000, max(arguments.rounds // 3, 1))
+        measure_stalls(root, arguments.rounds)
+        measure_lost_time(root, tensors=500, rounds=arguments.rounds)
+        measure_lost_time(root, tensors=5000, rounds=max(arguments.rounds // 3, 1))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ _VERBS = ("save", "load")
 
 
 def best_settings(times: Times, verb: str) -> dict[str, list[float]]:
-    """A contender's name is its family's, and after a comma its setting."""
+    """The times of each family's fastest setting. A contender is named "family, setting"."""
     best: dict[str, list[float]] = {}
     for (name, its_verb), values in times.items():
         family = name.partition(",")[0]

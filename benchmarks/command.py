@@ -19,7 +19,7 @@ from harness import State, Target
 
 import shardkeep
 
-# Each prints the seconds of its work, without its imports, and its peak memory in kB.
+# Ends each program below. It prints the seconds of the work, without imports, and the peak in kB.
 _REPORT = """
 peak = [line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")]
 print(time.perf_counter() - start, *peak)
@@ -40,7 +40,7 @@ os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 
 
 def run(code: str, *arguments: Path | str) -> tuple[float, float, float]:
-    """The seconds of the work and of the whole process, and the peak in MB."""
+    """Runs a program. Returns the seconds of its work and of its process, and its peak in MB."""
     start = time.perf_counter()
     command = [sys.executable, "-W", "ignore", "-c", code + _REPORT, *map(str, arguments)]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -55,10 +55,10 @@ def measure_conversion(root: Path, state: State, rounds: int) -> None:
         "dcp_to_torch_save": lambda: run(STOCK, source, out),
     }
     results: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-    for name, counts in harness.in_turns(list(commands), rounds):
-        harness.settle(harness.size_of(state))
+    for name, is_counted in harness.in_turns(list(commands), rounds):
+        harness.warm_up_memory(harness.size_of(state))
         harness.make_cold(source)
-        results[name] += [commands[name]()] * counts
+        results[name] += [commands[name]()] * is_counted
         harness.require_equal(torch.load(out, weights_only=True, mmap=True), state, name)
         out.unlink()
     medians = []
@@ -77,12 +77,12 @@ def measure_conversion(root: Path, state: State, rounds: int) -> None:
 def measure_verification(root: Path, size: int, rounds: int) -> None:
     times: dict[str, list[float]] = defaultdict(list)
     saved = ["shardkeep's", "stock DCP's"]
-    for name, counts in harness.in_turns([*saved, *fio.MODES], rounds):
+    for name, is_counted in harness.in_turns([*saved, *fio.MODES], rounds):
         if name in saved:
             harness.make_cold(root / name)
-            times[name] += [run(OURS, "verify", root / name)[0]] * counts
+            times[name] += [run(OURS, "verify", root / name)[0]] * is_counted
         else:
-            times[name] += [fio.measure(name, root / "fio", size)[1]] * counts
+            times[name] += [fio.measure(name, root / "fio", size)[1]] * is_counted
             shutil.rmtree(root / "fio")
             os.sync()
     for name, values in times.items():

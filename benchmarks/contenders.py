@@ -20,13 +20,15 @@ OURS = "shardkeep"
 
 @dataclass
 class Contender:
+    """A checkpointer at one setting."""
+
     name: str
     save: Step
     load: Step
 
 
 def peer(name: str, save: Step, load: Step) -> Contender:
-    """Most peers sync nothing, and none syncs its directory."""
+    """Another checkpointer, whose saves are then made durable. None does all of that itself."""
 
     def save_durably(path: Path | str, state: State) -> None:
         save(path, state)
@@ -105,9 +107,9 @@ def all_contenders() -> list[Contender]:
         safetensors_file(),
         torch_save(),
         torch_checkpointing(),
-        stock_dcp("DCP, default", 1),
-        stock_dcp("DCP, 2 threads", 2),
-        stock_dcp("DCP, 4 threads", 4),
+        stock_dcp("DCP, default", threads=1),
+        stock_dcp("DCP, 2 threads", threads=2),
+        stock_dcp("DCP, 4 threads", threads=4),
     ]
     if importlib.util.find_spec("orbax") is None:
         print("Orbax is left out: it needs Python 3.11 or later")

@@ -21,6 +21,7 @@ def bytes_read() -> dict[str, int]:
 
 
 def load_an_eighth(title: str, source: State, path: Path) -> None:
+    """Compares the bytes read with those wanted, for an eighth of the keys or of each tensor."""
     shardkeep.save(path, source)
     by_keys = {key: source[key] for key in list(source)[::8]}
     by_rows = {key: tensor.chunk(8)[3] for key, tensor in source.items()}
@@ -43,16 +44,17 @@ def load_an_eighth(title: str, source: State, path: Path) -> None:
 
 
 def grow(title: str, less: State, more: State, root: Path, rounds: int) -> None:
+    """Compares the times for two states, of which `more` is ten times `less`."""
     times: dict[tuple[str, bool], list[float]] = defaultdict(list)
-    for source, counts in harness.in_turns([less, more], rounds):
+    for source, is_counted in harness.in_turns([less, more], rounds):
         target = {key: torch.full_like(tensor, harness.SENTINEL) for key, tensor in source.items()}
-        harness.settle(harness.size_of(source))
+        harness.warm_up_memory(harness.size_of(source))
         save = harness.seconds(shardkeep.save, root / "grown", source)
         load = harness.seconds(shardkeep.load, root / "grown", target)
         harness.require_equal(target, source, "shardkeep")
         shutil.rmtree(root / "grown")
-        times["save", source is more] += [save] * counts
-        times["load", source is more] += [load] * counts
+        times["save", source is more] += [save] * is_counted
+        times["load", source is more] += [load] * is_counted
     for verb in ("save", "load"):
         short, long = (statistics.median(times[verb, is_more]) for is_more in (False, True))
         print(

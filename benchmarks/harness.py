@@ -1,4 +1,4 @@
-"""What the benchmarks share: states, cold and durable files, taking turns, and verdicts."""
+"""What the benchmarks share: states, cold and durable files, taking turns, and targets."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ import torch
 
 T = TypeVar("T")
 State = dict[str, torch.Tensor]
+# A save or a load, of a path and a state.
 Step = Callable[[Path | str, State], object]
 
 TENSORS, SIDE = 41, 2560
@@ -34,6 +35,7 @@ def size_of(state: State) -> int:
 
 
 def parser_with_places(description: str | None, rounds: int = 0) -> argparse.ArgumentParser:
+    """A parser with --disk and --tmpfs, and with --rounds if that is given a default."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--disk", default="/var/tmp", help="a directory on the disk to measure")
     parser.add_argument("--tmpfs", default="/dev/shm", help="a directory in memory")
@@ -49,6 +51,7 @@ def seconds(step: Step, path: Path | str, state: State) -> float:
 
 
 def blank(state: State) -> None:
+    """Overwrites the state, so that a load which skips a tensor is noticed."""
     for tensor in state.values():
         tensor.fill_(SENTINEL)
 
@@ -59,6 +62,7 @@ def require_equal(loaded: State, source: State, who: str) -> None:
 
 
 def _each_open(directory: Path) -> Iterator[int]:
+    """Yields a descriptor for everything under the directory, and then for the directory."""
     for path in [*directory.rglob("*"), directory]:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -73,12 +77,13 @@ def make_durable(directory: Path) -> None:
 
 
 def make_cold(directory: Path) -> None:
+    """Drops the directory's files from the page cache. They must have been synced."""
     for descriptor in _each_open(directory):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def settle(size: int) -> None:
-    """Before a save: ends the last one's deletions, and touches as much memory as it will take.
+def warm_up_memory(size: int) -> None:
+    """Finishes the last save's deletions, and touches as much memory as the next will take.
 
     A virtual machine gives free pages back to its host. Whoever is next to use them waits for the
     host, which can triple the time of a save to tmpfs.
@@ -91,25 +96,31 @@ def settle(size: int) -> None:
 
 
 def _fill_memory(size: int) -> int:
-    descriptor, zeros = os.memfd_create("settle"), bytes(MIB)
+    descriptor, zeros = os.memfd_create("warm"), bytes(MIB)
     for _ in range(0, size, MIB):
         os.write(descriptor, zeros)
     return descriptor
 
 
 def in_turns(items: Sequence[T], rounds: int) -> Iterator[tuple[T, bool]]:
-    """Each round starts with another. The flag is off in a first round, which only warms up."""
+    """Yields each item once a round, with whether its result counts.
+
+    Each round starts with another item. An extra first round only warms up, and does not count.
+    """
     for turn in range(rounds + 1):
         for position in range(len(items)):
             yield items[(turn + position) % len(items)], turn > 0
 
 
 def spread(values: Sequence[float]) -> str:
+    """The median and the range, as text."""
     return f"{statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f})"
 
 
 @dataclass
 class Target:
+    """A measured ratio beside the least that is wanted, or with `is_ceiling` the most."""
+
     what: str
     measured: float
     wanted: float
@@ -118,5 +129,5 @@ class Target:
     def __str__(self) -> str:
         is_met = self.measured <= self.wanted if self.is_ceiling else self.measured >= self.wanted
         bound = "at most" if self.is_ceiling else "at least"
-        verdict = "met" if is_met else "MISSED"
-        return f"  {self.what}: {self.measured:.2f}x; {bound} {self.wanted}x is {verdict}"
+        outcome = "met" if is_met else "MISSED"
+        return f"  {self.what}: {self.measured:.2f}x; {bound} {self.wanted}x is {outcome}"

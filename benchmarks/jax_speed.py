@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 import jax
@@ -27,11 +27,21 @@ import shardkeep
 jax.config.update("jax_platforms", "cpu")  # or JAX asks the cloud whether this is a TPU
 jax.config.update("jax_num_cpu_devices", 4)
 
+# A save, and a load that returns the new state.
 Contender = tuple[Callable[[Path, Any], object], Callable[[Path, Any], Any]]
-# The number of arrays, their side, and how many times as fast as Orbax.
+
+
+class Work(NamedTuple):
+    """A state of square arrays, and how many times as fast as Orbax shardkeep should be on it."""
+
+    arrays: int
+    side: int
+    speedup: float
+
+
 WORKS = {
-    "1.07 GB in 41 arrays": (harness.TENSORS, harness.SIDE, 2),
-    "5,000 arrays of 16 KiB": (5000, 64, 5),
+    "1.07 GB in 41 arrays": Work(arrays=harness.TENSORS, side=harness.SIDE, speedup=2),
+    "5,000 arrays of 16 KiB": Work(arrays=5000, side=64, speedup=5),
 }
 BUDGET = 64 * MIB
 
@@ -63,12 +73,13 @@ def orbax(*, compresses: bool) -> Contender:
 
 
 def run(contender: Contender, path: Path, work: str) -> tuple[float, float]:
+    """The seconds of one save and one load."""
     # New arrays, as in training: JAX keeps what a contender has once asked of an array.
-    state = make_state(*WORKS[work][:2])
+    state = make_state(WORKS[work].arrays, WORKS[work].side)
     target, size = describe(state), sum(array.nbytes for array in state.values())
-    harness.settle(size)
+    harness.warm_up_memory(size)
     save = harness.seconds(contender[0], path, state)  # type: ignore[arg-type]
-    harness.settle(size)
+    harness.warm_up_memory(size)
     start = time.perf_counter()
     loaded = jax.block_until_ready(contender[1](path, target))
     load = time.perf_counter() - start
@@ -91,20 +102,24 @@ def compare(work: str, path: Path, rounds: int) -> None:
         "Orbax, raw": orbax(compresses=False),
     }
     times: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for name, counts in harness.in_turns(list(contenders), rounds):
-        times[name] += [run(contenders[name], path, work)] * counts
+    for name, is_counted in harness.in_turns(list(contenders), rounds):
+        times[name] += [run(contenders[name], path, work)] * is_counted
     columns = {name: list(zip(*rows, strict=True)) for name, rows in times.items()}
     print(f"\n{work}\n\n| | Save | Load |\n|---|---|---|")
     for name, (saves, loads) in columns.items():
         print(f"| {name} | {harness.spread(saves)} | {harness.spread(loads)} |")
     for position, verb in enumerate(("save", "load")):
         ours, *others = (statistics.median(column[position]) for column in columns.values())
-        print(Target(f"{verb} against Orbax's faster setting", min(others) / ours, WORKS[work][2]))
+        print(
+            Target(
+                f"{verb} against Orbax's faster setting", min(others) / ours, WORKS[work].speedup
+            )
+        )
 
 
 def extra_memory(work: str, path: Path) -> list[int]:
-    """Of a save and a load, without the arrays that the load returns."""
-    state = make_state(*WORKS[work][:2])
+    """The extra peak bytes of a save and of a load, without the arrays that the load returns."""
+    state = make_state(WORKS[work].arrays, WORKS[work].side)
     target, extra = describe(state), []
     for call in (shardkeep.save, shardkeep.load):
         ctypes.CDLL(None).malloc_trim(0)
@@ -146,9 +161,9 @@ def main() -> None:
             compare(work, Path(root, "speed"), arguments.rounds)
             with ProcessPoolExecutor(1, spawn) as process:
                 extra = process.submit(extra_memory, work, Path(root, "memory")).result()
-            verdict = "met" if max(extra) <= BUDGET + SLACK else "MISSED"
+            outcome = "met" if max(extra) <= BUDGET + SLACK else "MISSED"
             print(f"  extra MiB, save / load: {extra[0] // MIB} / {extra[1] // MIB}; ", end="")
-            print(f"at most {(BUDGET + SLACK) // MIB} is {verdict}", flush=True)
+            print(f"at most {(BUDGET + SLACK) // MIB} is {outcome}", flush=True)
 
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"

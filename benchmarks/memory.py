@@ -15,9 +15,10 @@ from harness import MIB, parser_with_places
 import shardkeep
 from shardkeep import _core
 
+# What a call may take beyond its memory= budget.
 SLACK = 32 * MIB
 
-# Each makes the same numbers every time.
+# The states to measure. With the seed of `make_state`, each has the same numbers every time.
 STATES: dict[str, Callable[[], list[torch.Tensor]]] = {
     "41 tensors, 1 GB": lambda: [torch.randn(2560, 2560) for _ in range(41)],
     "one tensor, 4.3 GB": lambda: [torch.arange(2**30 + 2**20, dtype=torch.int32).view(-1, 2**15)],
@@ -32,6 +33,7 @@ STATES: dict[str, Callable[[], list[torch.Tensor]]] = {
 
 
 def status(field: str) -> int:
+    """A field of /proc/self/status, in bytes."""
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) * 1024
@@ -43,6 +45,7 @@ def make_state(name: str) -> list[torch.Tensor]:
 
 
 def extra_bytes(name: str, verb: str, path: str, budget: int) -> int:
+    """How far one save or load raises this process's peak memory."""
     state = make_state(name)
     if verb == "load":
         for tensor in state:
@@ -60,6 +63,7 @@ def extra_bytes(name: str, verb: str, path: str, budget: int) -> int:
 
 
 def report(name: str, path: str, budget: int) -> bool:
+    """Prints the extra memory of a save and a load, and returns whether both keep the bound."""
     extra = {}
     for verb in ("save", "load"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -54,6 +54,7 @@ def as_rank(work: Callable[[], Times], size: int, store: Path, rank: int) -> Tim
 
 
 def on_ranks(size: int, work: Callable[[], Times]) -> Times:
+    """Runs `work` on this many new processes, and returns rank 0's result."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__"])
     with tempfile.TemporaryDirectory() as place, ProcessPoolExecutor(size, context) as processes:
@@ -62,7 +63,7 @@ def on_ranks(size: int, work: Callable[[], Times]) -> Times:
 
 
 def sharded_state(count: int, side: int, mesh_shape: tuple[int, ...], *placements: Any) -> State:
-    """The same numbers on any layout, and no two alike in a tensor."""
+    """A state of DTensors. It has the same numbers on any layout, and no two alike in a tensor."""
     mesh = init_device_mesh("cpu", mesh_shape)
     local = torch.arange(side * side, dtype=torch.int32).view(side, side)
     for axis, placement in enumerate(placements):
@@ -78,6 +79,7 @@ def sharded_state(count: int, side: int, mesh_shape: tuple[int, ...], *placement
 
 
 def slowest(step: Step, path: Path, state: State) -> float:
+    """Collective. The seconds that the slowest rank takes for the step."""
     dist.barrier()
     took = torch.tensor(harness.seconds(step, path, state))
     dist.all_reduce(took, dist.ReduceOp.MAX)
@@ -87,11 +89,11 @@ def slowest(step: Step, path: Path, state: State) -> float:
 def save(root: Path, rounds: int, make_state: Callable[[], State]) -> Times:
     state = make_state()
     times: Times = defaultdict(list)
-    for name, counts in harness.in_turns(list(CONTENDERS), rounds):
+    for name, is_counted in harness.in_turns(list(CONTENDERS), rounds):
         if dist.get_rank() == 0:
             shutil.rmtree(root / name, ignore_errors=True)
-            harness.settle(harness.size_of(state))
-        times[name] += [slowest(CONTENDERS[name][0], root / name, state)] * counts
+            harness.warm_up_memory(harness.size_of(state))
+        times[name] += [slowest(CONTENDERS[name][0], root / name, state)] * is_counted
     return times
 
 
@@ -100,16 +102,19 @@ def load(root: Path, rounds: int, make_state: Callable[[], State]) -> Times:
     times: Times = defaultdict(list)
     shards: State = {key: tensor.to_local() for key, tensor in state.items()}  # type: ignore[attr-defined]
     expected = {key: shard.clone() for key, shard in shards.items()}
-    for name, counts in harness.in_turns(list(CONTENDERS), rounds):
+    for name, is_counted in harness.in_turns(list(CONTENDERS), rounds):
         harness.blank(shards)
         harness.make_cold(root / name)
-        times[name] += [slowest(CONTENDERS[name][1], root / name, state)] * counts
+        times[name] += [slowest(CONTENDERS[name][1], root / name, state)] * is_counted
         harness.require_equal(shards, expected, name)
     return times
 
 
 def compare(title: str, place: str, rounds: int, *sides: tuple[int, Callable[[], State]]) -> float:
-    """Returns how many times as fast as DCP the load is."""
+    """Times a save and a load, and returns how many times as fast as DCP's the load is.
+
+    `sides` are the number of ranks and the state, first for the save and then for the load.
+    """
     print(f"{title}, in {place}")
     with tempfile.TemporaryDirectory(dir=place) as root:
         for verb, (size, make_state) in zip((save, load), sides, strict=True):

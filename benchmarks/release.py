@@ -85,7 +85,7 @@ def time_save(path: Path) -> float:
 
 
 def time_stall(path: Path) -> float:
-    """It also checks that the checkpoint holds the weights."""
+    """The slowest rank's stall in a background save, whose checkpoint is then checked."""
     dist.barrier()
     start = time.perf_counter()
     pending = shardkeep.async_save(path, held["state"])
@@ -98,6 +98,7 @@ def time_stall(path: Path) -> float:
 
 
 def time_copy(path: Path) -> float:
+    """The slowest rank's time to copy its weights into warm memory, which bounds any stall."""
     weights = held["state"]["model"].state_dict()
     if "warm" not in held:
         held["warm"] = {key: tensor.clone() for key, tensor in weights.items()}
@@ -109,11 +110,11 @@ def take_turns(
 ) -> dict[str, float]:
     """Prints the seconds of each, and returns their medians. `size` is the checkpoint's."""
     times: Times = defaultdict(list)
-    for name, counts in harness.in_turns(list(turns), rounds):
+    for name, is_counted in harness.in_turns(list(turns), rounds):
         shutil.rmtree(root / "ckpt", ignore_errors=True)
-        harness.settle(size)
+        harness.warm_up_memory(size)
         job, measure = turns[name]
-        times[name] += [job.run(measure, root / "ckpt")] * counts
+        times[name] += [job.run(measure, root / "ckpt")] * is_counted
     for name in turns:
         print(f"  {name:16}{harness.spread(times[name])}", flush=True)
     return {name: statistics.median(times[name]) for name in turns}

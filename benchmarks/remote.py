@@ -28,6 +28,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
 import shardkeep
 
+# The ports of the server, and of a proxy before it that delays each request by DELAY seconds.
 DIRECT, DELAYED = 9000, 9001
 DELAY = 0.02
 
@@ -41,8 +42,8 @@ def stock(threads: int) -> tuple[Step, Step]:
 
 CONTENDERS: dict[str, tuple[Step, Step]] = {
     "shardkeep": (shardkeep.save, shardkeep.load),
-    "DCP, default": stock(1),
-    "DCP, 4 threads": stock(4),
+    "DCP, default": stock(threads=1),
+    "DCP, 4 threads": stock(threads=4),
 }
 
 
@@ -71,6 +72,7 @@ def delay_requests() -> None:
 
 @contextmanager
 def minio(directory: Path) -> Iterator[None]:
+    """Runs the server and the proxy, and replaces the credentials in the environment."""
     (directory / "bkt").mkdir()
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         del os.environ[name]
@@ -96,6 +98,7 @@ def minio(directory: Path) -> Iterator[None]:
 
 
 def compare(root: Path, source: State, port: int, rounds: int, targets: dict[str, float]) -> None:
+    """Times all contenders. `targets` says by verb how many times as fast shardkeep should be."""
     os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     target = {name: torch.empty_like(tensor) for name, tensor in source.items()}
@@ -123,8 +126,8 @@ def compare(root: Path, source: State, port: int, rounds: int, targets: dict[str
             print(f"  {verb} {name:15} {median[name]:.3f} ({min(took):.3f} to {max(took):.3f})")
         for name in names[1:]:
             ratio = median[name] / median["shardkeep"]
-            verdict = "met" if ratio >= wanted else "MISSED"
-            print(f"{verb}: {ratio:.2f}x {name}; the target, {wanted}x, is {verdict}", flush=True)
+            outcome = "met" if ratio >= wanted else "MISSED"
+            print(f"{verb}: {ratio:.2f}x {name}; the target, {wanted}x, is {outcome}", flush=True)
 
 
 def main() -> None:

@@ -47,7 +47,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.disk) as place:
         sites = {THIS: None, RELEASE: arguments.release}
-        jobs = {name: Job(1, Path(place) / name, site) for name, site in sites.items()}
+        jobs = {
+            name: Job(size=1, store=Path(place) / name, site=site) for name, site in sites.items()
+        }
         turns = {name: (job, time_restart) for name, job in jobs.items()}
         turns["a listing alone"] = (jobs[THIS], time_listing)
         medians = {}
@@ -55,15 +57,22 @@ def main() -> None:
             root = Path(place) / "run"
             jobs[THIS].run(make_run, root, length)
             times: dict[str, list[float]] = defaultdict(list)
-            for name, counts in harness.in_turns(list(turns), arguments.rounds):
+            for name, is_counted in harness.in_turns(list(turns), arguments.rounds):
                 job, measure = turns[name]
-                times[name] += [1000 * job.run(measure, root, length)] * counts
+                times[name] += [1000 * job.run(measure, root, length)] * is_counted
             print(f"Milliseconds to open a run of {length} steps and restore the latest")
             for name in turns:
                 print(f"  {name:16}{harness.spread(times[name])}", flush=True)
             medians[length] = statistics.median(times[THIS])
             shutil.rmtree(root)
-        print(Target("the long run against the short", medians[LONG] / medians[SHORT], 1.0, True))
+        print(
+            Target(
+                "the long run against the short",
+                medians[LONG] / medians[SHORT],
+                wanted=1.0,
+                is_ceiling=True,
+            )
+        )
         for job in jobs.values():
             job.close()
 

@@ -23,31 +23,39 @@ from shardkeep import _core
 
 @dataclass
 class Work:
+    """A state, the storage that it goes to, and the targets for it."""
+
     title: str
     make_state: Callable[[], State]
     is_on_disk: bool
-    # How many times as fast as whom, for a save and a load.
+    # How many times as fast a save and a load should be, by contender. "peer" is the fastest one.
     targets: dict[str, tuple[float, float]]
 
 
 WORKS = {
-    "tmpfs": Work("1.07 GB in 41 tensors, tmpfs", harness.large_state, False, {"peer": (1.5, 1.2)}),
+    "tmpfs": Work(
+        "1.07 GB in 41 tensors, tmpfs",
+        harness.large_state,
+        is_on_disk=False,
+        targets={"peer": (1.5, 1.2)},
+    ),
     "disk": Work(
         "1.07 GB in 41 tensors, disk",
         harness.large_state,
-        True,
-        {"peer": (1, 1), "fio": (0.9, 0.9)},
+        is_on_disk=True,
+        targets={"peer": (1, 1), "fio": (0.9, 0.9)},
     ),
     "small": Work(
         "5,000 tensors of 16 KiB, disk",
         harness.small_state,
-        True,
-        {"peer": (1.5, 2), "DCP": (10, 10)},
+        is_on_disk=True,
+        targets={"peer": (1.5, 2), "DCP": (10, 10)},
     ),
 }
 
 
 def run(contender: Contender, path: Path, source: State, target: State) -> tuple[float, float]:
+    """The seconds of one durable save and one cold load."""
     save = harness.seconds(contender.save, path, source)
     harness.make_cold(path)
     harness.blank(target)
@@ -63,15 +71,15 @@ def measure(work: Work, contenders: list[Contender], root: Path, rounds: int) ->
     modes = list(fio.MODES)[: None if work.is_on_disk else 1]
     entrants: list[Contender | str] = [*contenders, *modes]
     times: Times = defaultdict(list)
-    for entrant, counts in harness.in_turns(entrants, rounds):
-        harness.settle(size)
+    for entrant, is_counted in harness.in_turns(entrants, rounds):
+        harness.warm_up_memory(size)
         if isinstance(entrant, str):
             name, took = entrant, fio.measure(entrant, path, size)
         else:
             name, took = entrant.name, run(entrant, path, source, target)
         shutil.rmtree(path)
         for verb, value in zip(("save", "load"), took, strict=True):
-            times[name, verb] += [value] * counts
+            times[name, verb] += [value] * is_counted
     return times
 
 
