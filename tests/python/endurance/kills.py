@@ -1,4 +1,7 @@
-"""Sends SIGKILL to jobs in the middle of their saves. Each next job checks what the last left."""
+"""Sends SIGKILL to jobs in the middle of their saves. Each next job checks what the last left.
+
+The seed fixes the delays and the rank that is killed. What a save has done by then still varies.
+"""
 
 import argparse
 import collections
@@ -18,6 +21,7 @@ from support import servers
 
 RANKS, SIDE = 2, 1024
 WAYS = ("overwrite", "async overwrite", "manager", "private directories")
+# Positions in a rank's shared marks: the versions that it last began, saw return, and resumed from.
 BEGUN, RETURNED, FOUND = range(3)
 context = multiprocessing.get_context("fork")  # so that a restart takes no import
 
@@ -35,7 +39,7 @@ def state_of(version, rank):
 
 
 def resume(path, rank, way):
-    """The version, if all of it is there."""
+    """Loads the checkpoint, checks that all of it is of one version, and returns that."""
     state = state_of(-1, rank)
     shardkeep.Manager(path).restore(state) if way == "manager" else shardkeep.load(path, state)
     expected = state_of(state["version"], rank)
@@ -67,8 +71,8 @@ def run_rank(rank, directory, path, way, rendezvous, marks, has_saved, is_first)
             has_saved.send(time.perf_counter() - start)
 
 
-def run_and_kill(directories, path, way, is_first):
-    """Returns the version that it found, the last that any rank saw return, and the last begun."""
+def run_and_kill(directories, path, way, dice, is_first):
+    """Returns the version that the job found, the last to return, and the last begun."""
     marks = [context.RawArray("q", 3) for _ in range(RANKS)]
     heard, has_saved = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as scratch, heard, has_saved:
@@ -85,10 +89,10 @@ def run_and_kill(directories, path, way, is_first):
             ready = multiprocessing.connection.wait([heard, *(r.sentinel for r in ranks)], 200)
             assert ready == [heard], f"{way}: the job could not resume, or not save"
             one_save = heard.recv()
-            time.sleep(random.uniform(0, 1.5 * one_save))
+            time.sleep(dice.uniform(0, 1.5 * one_save))
             assert all(rank.is_alive() for rank in ranks), f"{way}: a save failed"
-            random.choice(ranks).kill()
-            time.sleep(random.choice([0, random.uniform(0, one_save)]))  # the other goes on
+            dice.choice(ranks).kill()
+            time.sleep(dice.choice([0, dice.uniform(0, one_save)]))  # the other goes on
         finally:
             for rank in ranks:
                 rank.kill()
@@ -116,7 +120,8 @@ def storage(kind, scratch):
                 yield mounts, ""
 
 
-def campaign(kind, kills, scratch):
+def campaign(kind, kills, scratch, dice):
+    """Spreads the kills over the ways to save, and counts what the next job found after each."""
     outcomes = collections.Counter()
     ways = WAYS if kind == "disk" else WAYS[:-1]
     with storage(kind, scratch) as (shared, prefix):
@@ -124,7 +129,7 @@ def campaign(kind, kills, scratch):
             directories = shared
             if way == "private directories":
                 directories = [tempfile.mkdtemp(dir=scratch) for _ in range(RANKS)]
-            job = directories, f"{prefix}run{number}", way
+            job = directories, f"{prefix}run{number}", way, dice
             _, returned, begun = run_and_kill(*job, is_first=True)
             for _ in range(number, kills, len(ways)):
                 found, *marks = run_and_kill(*job, is_first=False)
@@ -139,10 +144,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("storage", choices=["disk", "minio", "gcsfuse"])
     parser.add_argument("kills", type=int)
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    print(f"seed {arguments.seed}", flush=True)
+    dice = random.Random(arguments.seed)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        outcomes = campaign(arguments.storage, arguments.kills, Path(scratch))
+        outcomes = campaign(arguments.storage, arguments.kills, Path(scratch), dice)
     for (way, outcome), count in sorted(outcomes.items()):
         print(f"  {way}; {outcome}: {count}")
     print(f"{outcomes.total()} kills on {arguments.storage}: none lost or mixed a checkpoint")

@@ -1,13 +1,13 @@
 """Preempts, kills and rolls back a real torchrun job with loader workers at random moments.
 
-Usage: rollbacks.py COUNT [SEED]. It must end with the weights of an undisturbed job that follows
-the lines which were intended.
+The job must end with the weights of an undisturbed one that follows the intended lines. The seed
+fixes the order of the disturbances and their delays.
 """
 
+import argparse
 import collections
 import random
 import signal
-import sys
 import tempfile
 import time
 
@@ -16,7 +16,7 @@ from support.loader_job import TARGETS, Job, line_of
 
 
 def disturb(root, kind, lines, dice):
-    """Starts the job, if need be from an earlier step, and stops it. It may add to `lines`."""
+    """Starts the job, perhaps from an earlier step, and stops it. A rollback adds to `lines`."""
     reader = shardkeep.Manager(root)
     latest, back_to = reader.latest_step(), None
     live = [one.step for one in reader.history() if one.state == "committed"]
@@ -51,6 +51,7 @@ def final_weights(root, steps, lines):
 
 
 def main(count, seed):
+    print(f"seed {seed}", flush=True)
     dice, lines = random.Random(seed), [0]
     kinds = [("preemption", "rollback", "kill")[number % 3] for number in range(count)]
     kinds[1:] = dice.sample(kinds[1:], count - 1)
@@ -65,4 +66,7 @@ def main(count, seed):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int, help="of disturbances")
+    parser.add_argument("--seed", type=int, default=0)
+    main(**vars(parser.parse_args()))

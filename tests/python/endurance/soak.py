@@ -15,8 +15,8 @@ from torch.multiprocessing.spawn import start_processes
 import shardkeep
 from support.tools import Shard, distribute, ramp
 
-RANKS, LOOKS = 2, 10
-# Allocators settle for a while. A leak of 2.5 KB for each of 2,000 saves would exceed this.
+RANKS, SAMPLES = 2, 10
+# Allocators grow for a while. A leak of 2.5 KB for each of 2,000 saves would exceed this.
 SLACK_KIB = 4096
 
 
@@ -41,7 +41,7 @@ def run_rank(rank, root, port, saves):
     torch.set_num_threads(1)
     model = {f"layer{n}": distribute(ramp(256, 8 << n), (RANKS,), Shard(0)) for n in range(8)}
     state = {"model": model, "loader": shardkeep.PerRank(rank)}
-    looks = []
+    samples = []
     with shardkeep.Manager(f"{root}/run", keep=2) as manager:
         for step in range(1, saves + 1):
             state["step"] = step
@@ -52,10 +52,10 @@ def run_rank(rank, root, port, saves):
                 shardkeep.async_save(f"{root}/ckpt", state, overlap=True)
             else:
                 manager.save(step, state)
-            if step % (saves // LOOKS) == 0:
+            if step % (saves // SAMPLES) == 0:
                 manager.wait()
-                looks.append(resources(root))
-    series = {name: [look[name] for look in looks] for name in looks[0]}
+                samples.append(resources(root))
+    series = {name: [sample[name] for sample in samples] for name in samples[0]}
     print("".join(f"rank {rank}, {name}: {values}\n" for name, values in series.items()), end="")
     # Which keys are yet to be erased depends on how far the other rank has come.
     for name, slack in (dict.fromkeys(series, 0) | {"KiB": SLACK_KIB, "store keys": 8}).items():
@@ -67,7 +67,7 @@ if __name__ == "__main__":
     from support.ranks import free_port
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("saves", type=int, help=f"a multiple of {4 * LOOKS}")
+    parser.add_argument("saves", type=int, help=f"a multiple of {4 * SAMPLES}")
     saves = parser.parse_args().saves
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory(dir="/var/tmp") as root:

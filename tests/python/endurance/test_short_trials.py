@@ -1,4 +1,4 @@
-"""A little of what scripts/endure runs at length."""
+"""Short runs of the trials that scripts/endure runs at length."""
 
 import os
 import subprocess
@@ -9,19 +9,21 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("command", "verdict"),
+    ("command", "last_line"),
     [
         ("kills.py disk 12", "12 kills on disk: none"),
         ("soak.py 80", "80 saves: nothing"),
         ("rollbacks.py 3", "3 disturbances: the weights are equal"),
     ],
 )
-def test_a_slice(command, verdict):
-    printed = subprocess.check_output(
+def test_a_slice(command, last_line):
+    finished = subprocess.run(
         [sys.executable, *command.split()],
         cwd=Path(__file__).parent,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdout=subprocess.PIPE,
         text=True,
         timeout=300,
     )
-    assert printed.splitlines()[-1].startswith(verdict)
+    assert finished.returncode == 0, finished.stdout  # which begins with the seed
+    assert finished.stdout.splitlines()[-1].startswith(last_line)
