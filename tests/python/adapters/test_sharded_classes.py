@@ -107,5 +107,6 @@ def test_rows_move_between_ranks_that_hold_none_or_several(ranks, path, make, is
 
 
 def test_a_tensor_of_which_no_rank_has_a_shard_is_named(path):
-    with pytest.raises(shardkeep.CheckpointError, match="no rank holds any shard of 'w'"):
+    with pytest.raises(shardkeep.MismatchError, match="no rank holds any shard") as caught:
         shardkeep.save(path, {"w": BehindDcpsProtocol({})})
+    assert caught.value.key == "w"

@@ -8,7 +8,13 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardkeep
 import shardkeep.dcp as dist_cp
-from shardkeep import CheckpointError, Sharded
+from shardkeep import (
+    DamagedError,
+    MismatchError,
+    Sharded,
+    UnsupportedError,
+    UntrustedError,
+)
 from support.scaled import Scaled
 from support.tools import (
     DTensor,
@@ -79,17 +85,18 @@ def test_they_are_exact_after_a_background_save(ranks, path):
 def test_shards_with_different_scales_are_not_joined(ranks, path):
     save_on_two_ranks(ranks, path)
     state = {"plain": torch.zeros(2), "w": Scaled.of(torch.zeros(4, 2), 3.0)}
-    with pytest.raises(CheckpointError, match=r"'w': a Scaled cannot be cut.*own scale"):
+    with pytest.raises(MismatchError, match=r"Scaled cannot be cut.*own scale") as caught:
         shardkeep.load(path, state)
+    assert caught.value.key == "w"
     assert (state["plain"].tolist(), state["w"].parts()) == ([0, 0], ([[0, 0]] * 4, 3))
 
 
 def test_a_change_of_class_is_a_cast(ranks, path):
     save_on_two_ranks(ranks, path)
     state = {"w": torch.zeros(4, 2), "plain": Scaled.of(torch.zeros(2), 0.5)}
-    with pytest.raises(CheckpointError, match="plain tensor in the checkpoint but a Scaled here"):
+    with pytest.raises(MismatchError, match="plain tensor in the checkpoint but a Scaled here"):
         shardkeep.load(path, state, select="plain")
-    with pytest.raises(CheckpointError, match=r"Scaled in the checkpoint but a plain.*cast=True"):
+    with pytest.raises(MismatchError, match=r"Scaled in the checkpoint but a plain.*cast=True"):
         shardkeep.load(path, state, select="w", allow=Scaled)
     assert not state["w"].any()
     shardkeep.load(path, state, cast=True)
@@ -100,8 +107,9 @@ def test_a_change_of_class_is_a_cast(ranks, path):
 
 def test_without_a_model_the_pieces_come_back(ranks, path):
     saved = save_on_two_ranks(ranks, path)
-    with pytest.raises(CheckpointError, match=r"'w'.*allow=\['support\.scaled\.Scaled'\]"):
+    with pytest.raises(UntrustedError, match=r"allow=\['support\.scaled\.Scaled'\]") as caught:
         shardkeep.load(path)
+    assert caught.value.key == "w"
     loaded = shardkeep.load(path, allow=Scaled)["w"]
     assert isinstance(loaded, Sharded)
     assert [(at, piece.parts()) for at, piece in loaded.pieces] == [
@@ -113,7 +121,7 @@ def test_without_a_model_the_pieces_come_back(ranks, path):
         print(shardkeep.load(sys.argv[1], select="plain")["plain"])
         try:
             shardkeep.load(sys.argv[1])
-        except shardkeep.CheckpointError as error:
+        except shardkeep.UnsupportedError as error:
             print(error)
     """
     printed = python(code, path, without=["torch"])
@@ -144,7 +152,7 @@ def test_a_planners_hooks_get_them(ranks, path):
         pass
 
     save_on_two_ranks(ranks, path)
-    with pytest.raises(CheckpointError, match=r"support\.scaled\.Scaled.*install\(allow="):
+    with pytest.raises(UntrustedError, match=r"support\.scaled\.Scaled.*install\(allow="):
         dist_cp.load({"w": torch.zeros(4, 2)}, checkpoint_id=path, planner=Planner())
     state = {"w": Scaled.of(torch.zeros(4, 2), 1.0)}
     dist_cp.load(state, checkpoint_id=path, planner=Planner())
@@ -155,8 +163,9 @@ def test_damage_is_found_before_any_tensor_changes(path):
     shardkeep.save(path, {"plain": ramp(2), "w": Scaled.of(torch.ones(50_000), 1.0)})
     flip_a_bit(next(path.glob("data.*/*")))
     state = {"plain": torch.zeros(2), "w": Scaled.of(torch.zeros(50_000), 1.0)}
-    with pytest.raises(CheckpointError, match="'w', fails its checksum"):
+    with pytest.raises(DamagedError) as caught:
         shardkeep.load(path, state)
+    assert caught.value.key == "w"
     assert not state["plain"].any()
 
 
@@ -166,5 +175,6 @@ class Forgetful(Scaled):
 
 
 def test_a_class_that_pickles_only_a_part_is_refused(path):
-    with pytest.raises(CheckpointError, match="'w': a Forgetful does not come back whole"):
+    with pytest.raises(UnsupportedError, match="Forgetful does not come back whole") as caught:
         shardkeep.save(path, {"w": Forgetful.of(ramp(2), 0.5)})
+    assert caught.value.key == "w"

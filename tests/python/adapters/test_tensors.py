@@ -1,4 +1,4 @@
-"""Dtypes, memory layouts and casts."""
+"""Tensors of every dtype and memory layout keep their bits, and casts round correctly."""
 
 import ml_dtypes
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError, UsageError
 from support.tools import SENTINEL, bits, python, ramp
 
 TORCH_DTYPES = (
@@ -95,9 +95,10 @@ def test_broadcast_and_read_only_arrays_can_be_saved_but_not_filled(path):
     state = {"t": ramp(3).expand(2, 3), "n": np.frombuffer(b"abc", np.uint8)}
     shardkeep.save(path, state)
     assert shardkeep.load(path)["t"].tolist() == [[0, 1, 2]] * 2
-    for key, complaint in (("t", "'t': it is a broadcast view"), ("n", "'n': it is read-only")):
-        with pytest.raises(CheckpointError, match=complaint):
+    for key, complaint in (("t", "broadcast view"), ("n", "read-only")):
+        with pytest.raises(UsageError, match=complaint) as caught:
             shardkeep.load(path, {key: state[key]}, partial=True)
+        assert caught.value.key == key
 
 
 def test_the_callers_tensors_are_left_usable(path):
@@ -114,15 +115,16 @@ def test_the_callers_tensors_are_left_usable(path):
 
 
 def test_another_dtype_is_an_error_unless_a_cast_is_asked_for(path):
-    source = torch.randn(100_000) * 1e3
+    source = torch.randn(100_000, generator=torch.Generator().manual_seed(0)) * 1e3
     shardkeep.save(path, {"w": source})
     target = torch.full(source.shape, SENTINEL, dtype=torch.bfloat16)
-    with pytest.raises(CheckpointError, match=r"'w' is float32 .* but bfloat16 .*cast=True"):
+    with pytest.raises(MismatchError, match=r"float32.*bfloat16.*cast=True") as caught:
         shardkeep.load(path, {"w": target})
+    assert caught.value.key == "w"
     assert target.unique().tolist() == [SENTINEL]
     shardkeep.load(path, {"w": target}, cast=True)
     assert torch.equal(target, source.bfloat16())
-    with pytest.raises(CheckpointError, match="no cast between"):
+    with pytest.raises(MismatchError, match="no cast between"):
         shardkeep.load(path, {"w": source.cfloat()}, cast=True)
 
 

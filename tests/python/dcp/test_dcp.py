@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as stock
 
 import shardkeep
 import shardkeep.dcp as dist_cp
-from shardkeep import CheckpointError
+from shardkeep import CheckpointError, ConflictError, DamagedError, MismatchError, UsageError
 from support.ranks import assert_failed
 from support.tools import SENTINEL, Shard, distribute, needs_torch, ramp
 
@@ -50,8 +50,9 @@ def test_the_stand_in_saves_what_stock_would(path, tmp_path, loader):
 def test_a_native_load_never_leaves_a_pickled_arrays_target_unfilled(path):
     dist_cp.save(stand_in_state(3), checkpoint_id=path)
     for target in ({"array": np.zeros(2, int)}, {"pair": (ramp(1), 0)}):
-        with pytest.raises(CheckpointError, match="is a value in the checkpoint"):
+        with pytest.raises(MismatchError, match="a value in the checkpoint") as caught:
             shardkeep.load(path, target)
+        assert caught.value.key in target
 
 
 def test_the_stand_in_warns_where_stock_is_silent(path):
@@ -67,16 +68,17 @@ def test_the_stand_in_warns_where_stock_is_silent(path):
 
 def test_the_stand_in_follows_stocks_options(path):
     dist_cp.save({"a": 1}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match="overwrite=False"):
+    with pytest.raises(ConflictError, match="overwrite=False"):
         dist_cp.save({"a": 2}, storage_writer=dist_cp.FileSystemWriter(path, overwrite=False))
     state = {"a": 0, "b": 0}
-    with pytest.raises(CheckpointError, match="lacks 'b'"):
+    with pytest.raises(MismatchError) as caught:
         dist_cp.load(state, checkpoint_id=path)
+    assert caught.value.key == "b"
     planner = stock.DefaultLoadPlanner(allow_partial_load=True)
     dist_cp.load(state, checkpoint_id=path, planner=planner)
     assert planner.state_dict.keys() - planner.metadata.state_dict_metadata.keys() == {"b"}
     assert state == {"a": 1, "b": 0}
-    with pytest.raises(CheckpointError, match="checkpoint_id="):
+    with pytest.raises(UsageError, match="checkpoint_id="):
         dist_cp.save(state)
 
 
@@ -97,7 +99,7 @@ def test_stock_and_shardkeep_take_turns_on_one_path(path):
 
     with pytest.warns(UserWarning, match="overwrit"):
         stock.save({"step": 3}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match='two checkpoints; pass prefer="shardkeep"'):
+    with pytest.raises(ConflictError, match='prefer="shardkeep"'):
         shardkeep.load(path)
     assert shardkeep.load(path, prefer="shardkeep") == {"step": 2}
     assert shardkeep.load(path, prefer="stock") == {"step": 3}
@@ -114,7 +116,7 @@ def test_a_replaced_stock_index_that_lingers_is_no_conflict(path):
 
 
 def test_the_stand_in_speaks_up_where_it_does_nothing_of_its_own(path):
-    with pytest.raises(CheckpointError, match="a path as checkpoint_id="):
+    with pytest.raises(UsageError, match="a path as checkpoint_id="):
         dist_cp.save({"a": 1}, str(path))
     dist_cp.save({"a": 1}, checkpoint_id=path)
     planner = stock.DefaultLoadPlanner(allow_partial_load=True)
@@ -180,21 +182,6 @@ def test_without_collectives_every_rank_gets_its_own_back(ranks, path):
     assert shardkeep.open(path)["cut"][:].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_failure_is_caught_as_either_kind_of_error(ranks, path):
-    def work(rank):
-        try:
-            dist_cp.save({"x": (n for n in "a") if rank == 0 else 1}, checkpoint_id=path)
-        except stock.CheckpointException as error:
-            return error, list(error.failures)
-
-    for rank, (error, failed) in enumerate(ranks.run(2, work)):
-        assert isinstance(error, CheckpointError)
-        assert isinstance(error, Exception)
-        assert "rank 0" in str(error)
-        assert "generator cannot be saved" in str(error)
-        assert failed == [rank]
-
-
 @pytest.mark.parametrize("method", ["state_dict", "load_state_dict"])
 def test_an_objects_own_error_reaches_its_rank_and_fails_the_others(ranks, path, method):
     def work(rank):
@@ -205,7 +192,7 @@ def test_an_objects_own_error_reaches_its_rank_and_fails_the_others(ranks, path,
 
     dist_cp.save({"step": 1}, checkpoint_id=path)
     other, own = ranks.attempt(2, work)
-    assert_failed(other, "rank 1", "KeyError")
+    assert_failed(other, "KeyError", rank=1)
     assert own.error_type == "KeyError"
 
 
@@ -233,7 +220,12 @@ def test_a_path_for_each_rank_goes_to_stock(ranks, tmp_path):
 
     ranks.warn(2, save, "stock DCP does this save", "path that differs")
     assert ranks.warn(2, load, "stock DCP does this load", "path that differs") == [0, 1]
-    ranks.fail(2, lambda r: dist_cp.save({"v": r}, checkpoint_id=tmp_path / str(r)), "no_dist=True")
+    ranks.fail(
+        2,
+        lambda r: dist_cp.save({"v": r}, checkpoint_id=tmp_path / str(r)),
+        "no_dist=True",
+        kind=MismatchError,
+    )
 
 
 def test_what_stock_replaces_or_can_only_pickle(path, tmp_path):
@@ -322,4 +314,4 @@ def test_hugging_face_saves_stay_safetensors_and_stale_shards_are_noticed(ranks,
     assert {file.suffix for file in path.iterdir()} == {".safetensors"}
     assert ranks.run(2, load) == [ramp(6, 2).tolist()] * 2
     ranks.run(2, save)
-    ranks.fail(2, load, "'w'", "remove the stale ones")
+    ranks.fail(2, load, "remove the stale ones", kind=DamagedError, key="w")

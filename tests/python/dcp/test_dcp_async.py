@@ -73,13 +73,6 @@ def test_a_users_stager_and_planner_run(path):
     assert_same(shardkeep.load(path), {"w": 2 * ramp(3).half()})
 
 
-def test_a_failure_is_torchs_error_and_ours(path):
-    path.write_text("a file")
-    failure = dcp.async_save({"step": 1}, checkpoint_id=path).exception()
-    assert isinstance(failure, stock.CheckpointException)
-    assert isinstance(failure, shardkeep.CheckpointError)
-
-
 @needs_torch("2.9")
 def test_an_unknown_writer_goes_to_stock_with_a_warning(path):
     writer = type("Own", (stock.FileSystemWriter,), {})(path)

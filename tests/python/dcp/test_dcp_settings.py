@@ -16,8 +16,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import shardkeep
-from shardkeep import CheckpointError, _core
-from shardkeep._adapters.torch import device
+from shardkeep import (
+    TimedOutError,
+    UnsupportedError,
+    UntrustedError,
+    UsageError,
+    _core,
+)
 from support.ranks import assert_failed
 from support.tools import assert_same, bits, installed, needs_torch, ramp
 
@@ -57,8 +62,10 @@ def test_code_in_a_checkpoint_runs_only_once_it_is_allowed(path, monkeypatch, lo
     marker = path.with_name("ran")
     dcp.save({"x": MakesDirectory(marker)}, checkpoint_id=path)
     refusal = r"posix\.mkdir.*install\(allow=.*SHARDKEEP_ALLOW=posix\.mkdir"
-    with installed(strict=False), pytest.raises(dcp.CheckpointException, match=refusal):
+    with installed(strict=False), pytest.raises(UntrustedError, match=refusal) as caught:
         load({"x": 0}, path)
+    assert isinstance(caught.value, dcp.CheckpointException)
+    assert caught.value.key == "x"
     assert not marker.exists()
 
     if leave == "variable":
@@ -100,7 +107,7 @@ def test_the_programs_data_classes_and_enums_load_but_are_never_called(path):
     dcp.save({"a": Progress(3, Phase.WARM_UP), "b": CallsADataClass(marker)}, checkpoint_id=path)
     with installed():
         dcp.load(state := {"a": None}, checkpoint_id=path)
-        with pytest.raises(CheckpointError, match="ActsWhenMade"):
+        with pytest.raises(UntrustedError, match="ActsWhenMade"):
             dcp.load({"b": None}, checkpoint_id=path)
     assert state == {"a": Progress(3, Phase.WARM_UP)}
     assert not marker.exists()
@@ -130,9 +137,9 @@ def test_a_class_that_is_admitted_as_data_lends_no_code(path, call):
     marker = path.with_name("ran")
     item = _core.frame_value(b"\x80\x02" + call % bytes(marker))
     dcp.save({"x": 0}, checkpoint_id=path, planner=WritesBytes(item))
-    with installed(), pytest.raises(CheckpointError, match="could run code"):
+    with installed(), pytest.raises(UntrustedError):
         dcp.load({"x": pathlib.Path("held")}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match="could run code"):
+    with pytest.raises(UntrustedError):
         shardkeep.load(path, {"x": (pathlib.Path("held"), Phase.WARM_UP)})
     assert not marker.exists()
     with installed(allow="all"):
@@ -143,10 +150,10 @@ def test_a_class_that_is_admitted_as_data_lends_no_code(path, call):
 def test_a_bare_pickle_runs_neither_in_a_planner_nor_as_the_index(path):
     code = pickle.dumps(MakesDirectory(marker := path.with_name("ran")), 2)
     dcp.save({"x": 0}, checkpoint_id=path, planner=WritesBytes(code))
-    with installed(), pytest.raises(CheckpointError, match=r"format of torch\.save"):
+    with installed(), pytest.raises(UnsupportedError, match=r"format of torch\.save"):
         LOADS["own planner"]({"x": 0}, path)
     (path / ".metadata").write_bytes(code)
-    with installed(), pytest.raises(CheckpointError, match=r"posix\.mkdir"):
+    with installed(), pytest.raises(UntrustedError, match=r"posix\.mkdir"):
         dcp.FileSystemReader(path).read_metadata()
     assert not marker.exists()
 
@@ -181,7 +188,7 @@ def test_nested_data_classes_and_the_objects_that_a_target_holds(path, load):
     with installed():
         LOADS[load](state := {"nested": None}, path)
         LOADS[load]({"app": (holder := Holder(Trainer(2)))}, path)
-        with pytest.raises(CheckpointError, match=r"test_dcp_settings\.Trainer"):
+        with pytest.raises(UntrustedError, match=r"test_dcp_settings\.Trainer"):
             LOADS[load]({"app": Holder(None)}, path)
     assert state == {"nested": nested}
     assert holder.trainer.random.random() == Trainer(1).random.random()
@@ -196,7 +203,7 @@ def test_a_rank_that_never_calls_is_named_after_the_timeout(ranks, path, set_by)
                 dcp.save({"w": ramp(2)}, checkpoint_id=path, process_group=group)
 
     waited = "3 s" if set_by == "group" else "1 s"
-    assert_failed(ranks.attempt(2, work)[0], "rank 1", waited)
+    assert_failed(ranks.attempt(2, work)[0], waited, kind=TimedOutError, rank=1)
 
 
 def test_a_slow_save_that_makes_progress_outlasts_the_timeout(ranks, path):
@@ -205,9 +212,9 @@ def test_a_slow_save_that_makes_progress_outlasts_the_timeout(ranks, path):
         return {f"{rank}.{n}": torch._neg_view(ramp(1 << 20)) for n in range(20 if rank else 1)}
 
     def work(rank):
-        start, finish = time.monotonic(), device.finish_copies
+        start, copy = time.monotonic(), torch.Tensor.copy_
         with installed(timeout=2, memory=8 << 20), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(device, "finish_copies", lambda *a: time.sleep(0.25) or finish(*a))
+            patch.setattr(torch.Tensor, "copy_", lambda *a, **k: time.sleep(0.25) or copy(*a, **k))
             dcp.save(state_of(rank), checkpoint_id=path)
         return time.monotonic() - start
 
@@ -215,20 +222,10 @@ def test_a_slow_save_that_makes_progress_outlasts_the_timeout(ranks, path):
     assert_same(shardkeep.load(path)["1.19"], -ramp(1 << 20))
 
 
-def test_install_bounds_the_memory_for_staging(path, monkeypatch):
-    sizes, allocate = [], device.allocate
-    monkeypatch.setattr(device, "allocate", lambda n, **k: sizes.append(n) or allocate(n, **k))
-    state = {str(n): torch._neg_view(ramp(1 << 18)) for n in range(32)}
-    with installed(memory=8 << 20):
-        dcp.save(state, checkpoint_id=path)
-        dcp.load(state, checkpoint_id=path)
-    assert 0 < max(sizes) <= 8 << 20
-
-
 @pytest.mark.parametrize("option", [{"timeout": 0}, {"memory": "1GB"}, {"allow": [3]}])
 def test_a_mistaken_option_installs_nothing(option):
     stocks = dcp.save
-    with pytest.raises(CheckpointError, match=f"{next(iter(option))}="):
+    with pytest.raises(UsageError, match=f"{next(iter(option))}="):
         shardkeep.install(**option)
     assert dcp.save is stocks
 

@@ -8,7 +8,7 @@ from torch.distributed.checkpoint import format_utils, load, save, state_dict_lo
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict as private_load
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import DamagedError, MismatchError, UnsupportedError
 from support.tools import assert_same, flip_a_bit, installed, python, ramp
 
 pytestmark = pytest.mark.every_torch
@@ -69,9 +69,10 @@ def test_every_way_to_load_is_verified(path, loader):
     flip_a_bit(next(path.glob("data.*/*")))
     loader({"w": torch.zeros(10_000)}, path)
     shardkeep.install()
-    with pytest.raises(dcp.CheckpointException, match="fails its checksum") as caught:
+    with pytest.raises(dcp.CheckpointException) as caught:
         loader({"w": torch.zeros(10_000)}, path)
-    assert isinstance(caught.value, CheckpointError)
+    assert isinstance(caught.value, DamagedError)
+    assert caught.value.key == "w"
 
 
 def test_the_converters_work_both_ways(path, tmp_path):
@@ -109,7 +110,7 @@ def test_a_background_save_runs_beside_a_foreground_one(ranks, tmp_path):
 def test_strict_turns_doubts_into_errors(path, wanted, complaint):
     shardkeep.install(strict=True)
     dcp.save({"m": {"w": ramp(2), "b": ramp(1)}}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match=f"(?s){complaint}.*strict=True"):
+    with pytest.raises(MismatchError, match=f"(?s){complaint}.*strict=True"):
         dcp.load(wanted, checkpoint_id=path)
     assert not wanted["m"]["w"].any()
     shardkeep.install()
@@ -124,7 +125,7 @@ def test_strict_leaves_nothing_to_stock(path):
         pass
 
     shardkeep.install(strict=True)
-    with pytest.raises(CheckpointError, match=r"only stock DCP can do this save.*its Writer"):
+    with pytest.raises(UnsupportedError, match=r"its Writer.*strict=True"):
         dcp.save({"step": 1}, storage_writer=Writer(path))
     assert not path.exists()
 
@@ -135,7 +136,7 @@ def test_without_torch_it_says_what_is_missing():
         shardkeep.uninstall()
         try:
             shardkeep.install()
-        except shardkeep.CheckpointError as error:
+        except shardkeep.UnsupportedError as error:
             print(error)
     """
     assert "install torch" in python(code, without=["torch"])

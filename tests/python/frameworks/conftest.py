@@ -1,3 +1,5 @@
+"""Keeps the frameworks offline, and gives their tests processes of their own."""
+
 import os
 
 import pytest

@@ -42,9 +42,10 @@ def test_a_fresh_optimizer_goes_on_exactly_on_any_world_size(ranks, path, saver)
         job = Job(0)
         job.step(0)
         job.step(1)
-        shardkeep.save(path, job.state) if saver == "shardkeep" else stock.save(
-            job.state, checkpoint_id=path
-        )
+        if saver == "shardkeep":
+            shardkeep.save(path, job.state)
+        else:
+            stock.save(job.state, checkpoint_id=path)
         return job.step(2)
 
     def resume(rank):

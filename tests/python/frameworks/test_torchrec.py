@@ -115,17 +115,19 @@ def test_tables_and_their_moments_resume(ranks, path, is_native, layout):
         for number in range(3):
             job.step(number)
         with calls():
-            shardkeep.save(path, job.state) if is_native else dcp.save(
-                job.state, checkpoint_id=path
-            )
+            if is_native:
+                shardkeep.save(path, job.state)
+            else:
+                dcp.save(job.state, checkpoint_id=path)
         return job.tensors()
 
     def resume(rank):
         job = Job(RESUMED[layout][1], seed=2)
         with calls():
-            shardkeep.load(path, job.state) if is_native else dcp.load(
-                job.state, checkpoint_id=path
-            )
+            if is_native:
+                shardkeep.load(path, job.state)
+            else:
+                dcp.load(job.state, checkpoint_id=path)
         loaded = job.tensors()
         job.step(3)
         return loaded

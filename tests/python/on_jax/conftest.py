@@ -1,3 +1,5 @@
+"""Gives JAX four CPU devices, and the tests jobs of several JAX processes."""
+
 import contextlib
 import importlib.util
 import os

@@ -9,7 +9,7 @@ import pytest
 from jax_job import as_on_accelerators, assert_holds, like, on_mesh, place, ramp
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError, UnsupportedError, UsageError
 from support.tools import python
 
 
@@ -58,8 +58,9 @@ def test_a_typed_key_gives_the_same_next_draw(path, algorithm):
 
 def test_a_key_of_another_algorithm_is_refused_although_its_data_would_fit(path):
     shardkeep.save(path, {"rng": jax.random.key(0, impl="rbg")})
-    with pytest.raises(CheckpointError, match=r"'rng' is a key of jax\[rbg\].*unsafe_rbg"):
+    with pytest.raises(MismatchError, match=r"jax\[rbg\].*unsafe_rbg") as caught:
         shardkeep.load(path, {"rng": jax.random.key(0, impl="unsafe_rbg")})
+    assert caught.value.key == "rng"
 
 
 @either_way
@@ -123,8 +124,9 @@ def test_a_target_from_eval_shape_takes_the_current_mesh(path):
         sharding = jax.NamedSharding(mesh, jax.P("x", None))
         assert_holds(shardkeep.load(path, into)["w"], ramp(4, 2), sharding)
     abstract = jax.NamedSharding(mesh.abstract_mesh, jax.P("x"))
-    with pytest.raises(CheckpointError, match=r"'w'.*abstract mesh.*set_mesh"):
+    with pytest.raises(UsageError, match=r"abstract mesh.*set_mesh") as caught:
         shardkeep.load(path, {"w": like(ramp(4, 2), abstract)})
+    assert caught.value.key == "w"
 
 
 def test_a_process_with_only_numpy_lists_and_reads_it(path):
@@ -153,39 +155,43 @@ def unreduced():
 
 
 @pytest.mark.parametrize(
-    ("make", "cause"),
+    ("make", "kind", "cause"),
     [
-        (deleted, "deleted.*donated"),
-        (unreduced, "unreduced"),
-        (lambda: like(ramp(2), None), "no data"),
+        (deleted, UsageError, "deleted.*donated"),
+        (unreduced, UnsupportedError, "unreduced"),
+        (lambda: like(ramp(2), None), UsageError, "no data"),
     ],
 )
-def test_an_array_without_its_values_is_refused_by_name(path, make, cause):
+def test_an_array_without_its_values_is_refused_by_name(path, make, kind, cause):
     shardkeep.save(path, "old")
-    with pytest.raises(CheckpointError, match=f"'params.0.w': .*{cause}"):
+    with pytest.raises(kind, match=cause) as caught:
         shardkeep.save(path, {"params": [{"w": make()}]})
+    assert caught.value.key == "params.0.w"
     assert shardkeep.load(path) == "old"
 
 
 @pytest.mark.parametrize("call", [shardkeep.save, shardkeep.async_save, shardkeep.load])
 def test_a_traced_value_is_refused_by_name(path, call):
     shardkeep.save(path, {"a": {"w": jnp.ones(2)}})
-    with pytest.raises(CheckpointError, match=r"'a\.w': it is a traced value.*outside jit"):
+    with pytest.raises(UsageError, match="outside jit") as caught:
         jax.jit(lambda w: call(path, {"a": {"w": w}}))(jnp.ones(2))
+    assert caught.value.key == "a.w"
 
 
 def test_a_sharding_that_does_not_fit_the_shape_is_refused_by_name(path):
     shardkeep.save(path, {"w": ramp(6, 2)})
-    with pytest.raises(CheckpointError, match=r"'w': its sharding does not fit.*\(6, 2\)"):
+    with pytest.raises(UsageError, match=r"sharding.*\(6, 2\)") as caught:
         shardkeep.load(path, {"w": like(ramp(6, 2), on_mesh((4,), "x"))})
+    assert caught.value.key == "w"
 
 
 def test_64_bits_are_never_narrowed_in_silence(path):
     whole = ramp(4, start=2**40, dtype=np.int64)
     shardkeep.save(path, {"ids": whole})
-    for into in (like(whole, None), jnp.asarray(whole)):
-        with pytest.raises(CheckpointError, match=r"'ids'.*int64.*64-bit mode is off.*enable_x64"):
+    for into, kind in ((like(whole, None), UsageError), (jnp.asarray(whole), MismatchError)):
+        with pytest.raises(kind, match=r"int64.*enable_x64") as caught:
             shardkeep.load(path, {"ids": into})
+        assert caught.value.key == "ids"
     assert np.array_equal(shardkeep.load(path)["ids"], whole)
     with jax.enable_x64(True):
         sharding = on_mesh((4,), "x")
@@ -201,5 +207,6 @@ def test_a_cast_on_request(path):
 def test_a_private_name_that_jax_has_dropped_is_named(path, monkeypatch):
     shardkeep.save(path, {"scale": (scale := jnp.asarray(2.0))})
     monkeypatch.delattr("jax._src.lax.lax._convert_element_type")
-    with pytest.raises(CheckpointError, match=r"'scale': JAX \S+ lacks jax._src.*upgrade"):
+    with pytest.raises(UnsupportedError, match=r"JAX \S+ lacks jax._src.*upgrade") as caught:
         shardkeep.load(path, {"scale": scale})
+    assert caught.value.key == "scale"

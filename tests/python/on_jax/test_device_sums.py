@@ -29,8 +29,9 @@ def test_devices_of_one_process_that_differ_each_keep_their_version(path):
     with as_on_accelerators(), pytest.warns(UserWarning, match="'w'.*other devices of rank 0"):
         shardkeep.save(path, {"w": array})
     target = {"w": like(wholes[0], sharding)}
-    with pytest.raises(shardkeep.CheckpointError, match="from_rank"):
+    with pytest.raises(shardkeep.MismatchError, match="from_rank") as caught:
         shardkeep.load(path, target)
+    assert caught.value.key == "w"
     assert_holds(shardkeep.load(path, target, from_rank="lowest")["w"], wholes[0], sharding)
     with shardkeep.open(path) as opened:
         assert sorted(float(opened[name][500, 7]) for name in opened) == [512_007, 512_008]

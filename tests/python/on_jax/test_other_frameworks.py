@@ -1,3 +1,5 @@
+"""Checkpoints pass between JAX and torch, in both directions."""
+
 import pytest
 import torch
 import torch.distributed.checkpoint as stock

@@ -1,4 +1,4 @@
-"""Several JAX processes: the layout of the report, in which each holds every shard twice."""
+"""Jobs of several JAX processes, also those in which each process holds every shard twice."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ import pytest
 from jax_job import Job, as_on_accelerators, assert_holds, like, on_mesh, place, ramp
 
 import shardkeep
-from support.ranks import free_port
+from support.ranks import assert_failed, free_port
 
 EXAMPLE = Path(__file__).parents[3] / "examples/jax_run.py"
 
@@ -63,7 +63,12 @@ def test_private_directories_that_are_swapped_and_joined_by_an_empty_one(
         two_by_four.run(saving("ckpt", version), hosts)
         three_by_two.run(loading("ckpt", version), [hosts[1], hosts[2], hosts[0]])
     assert not any(hosts[2].iterdir())
-    three_by_two.fail(loading("ckpt"), "large", directories=[hosts[0], hosts[2], hosts[3]])
+    three_by_two.fail(
+        loading("ckpt"),
+        "large",
+        kind=shardkeep.DamagedError,
+        directories=[hosts[0], hosts[2], hosts[3]],
+    )
 
 
 def test_a_second_copy_outlives_a_host(two_by_four, three_by_two, hosts):
@@ -142,11 +147,11 @@ def test_one_bad_leaf_fails_all_and_an_absent_process_is_named(two_by_four, tmp_
             array.delete()
         shardkeep.save(tmp_path / "bad", {"w": array})
 
-    two_by_four.fail(save, "rank 1", "'w'", "deleted")
+    two_by_four.fail(save, "deleted", kind=shardkeep.UsageError, key="w", rank=1)
     first, _ = two_by_four.attempt(
         lambda rank: rank or shardkeep.save(tmp_path / "a", 1, timeout=1)
     )
-    assert "rank 1" in first.error
+    assert_failed(first, kind=shardkeep.TimedOutError, rank=1)
     two_by_four.run(saving(tmp_path / "b"))
 
 
@@ -154,9 +159,7 @@ def test_messages_of_many_megabytes_pass_and_leave_no_keys_behind(two_by_four, p
     def save(rank):
         for _ in range(3):
             shardkeep.save(path, {str(rank) * 5_000_000: 1})
-        return shardkeep._adapters.jax.private.coordination_client().key_value_dir_get_bytes(
-            "shardkeep"
-        )
+        return jax._src.distributed.global_state.client.key_value_dir_get_bytes("shardkeep")
 
     assert sum(len(value) for _, value in two_by_four.run(save)[0]) < 10_000
 
@@ -191,7 +194,11 @@ def test_a_sigterm_that_only_jax_has_caught_stops_all_and_then_the_runtime_is_mi
     with contextlib.closing(Job(2, 1)) as job:
         first, second = job.run(train)
         job.run(lambda rank: jax.distributed.shutdown())
-        job.fail(lambda rank: shardkeep.save(path, 1), "jax.distributed.initialize")
+        job.fail(
+            lambda rank: shardkeep.save(path, 1),
+            "jax.distributed.initialize",
+            kind=shardkeep.UsageError,
+        )
     assert first == second == shardkeep.Manager(path).restore().state
 
 

@@ -14,7 +14,7 @@ from flax.training.train_state import TrainState
 from jax_job import ramp
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError, UnsupportedError
 from support.docs import run_examples
 
 
@@ -117,18 +117,19 @@ def test_a_dict_of_arrays_is_updated_but_a_description_and_a_record_stay_as_they
 
 
 @pytest.mark.parametrize(
-    ("target", "message"),
+    ("target", "key", "fact"),
     [
-        (lambda: stepped(optax.sgd(0.1, momentum=0.9), 0), r"lacks 'opt.0.trace.b'"),
-        (lambda: stepped(optax.sgd(0.1), 0), r"no rank asks for: 'opt.0.count'"),
-        (lambda: ADAM.init({**params(0), "w": jnp.ones(7)}), r"'opt.0.mu.w' is of shape \(2, 3\)"),
-        (lambda: jnp.ones(2), "'opt' is a tuple in the checkpoint but a tensor here"),
+        (lambda: stepped(optax.sgd(0.1, momentum=0.9), 0), "opt.0.trace.b", "lacks"),
+        (lambda: stepped(optax.sgd(0.1), 0), "opt.0.count", "no rank asks for"),
+        (lambda: ADAM.init({**params(0), "w": jnp.ones(7)}), "opt.0.mu.w", r"\(2, 3\)"),
+        (lambda: jnp.ones(2), "opt", "a tuple.*a tensor"),
     ],
 )
-def test_a_tree_that_does_not_match_is_refused_by_path(path, target, message):
+def test_a_tree_that_does_not_match_is_refused_by_path(path, target, key, fact):
     shardkeep.save(path, {"opt": stepped(ADAM, 1)})
-    with pytest.raises(CheckpointError, match=message):
+    with pytest.raises(MismatchError, match=fact) as caught:
         shardkeep.load(path, {"opt": target()})
+    assert caught.value.key == key
 
 
 def test_a_weight_that_nnx_shares_stays_shared_but_a_target_used_twice_is_no_tie(path):
@@ -169,7 +170,7 @@ def test_a_partial_load_keeps_the_targets_other_fields(path):
 def test_a_pytree_that_contains_itself_is_an_error(path):
     pair = Pair()
     pair.halves = ([pair, jnp.ones(1)],)
-    with pytest.raises(CheckpointError, match="contains itself"):
+    with pytest.raises(UnsupportedError, match="contains itself"):
         shardkeep.save(path, pair)
 
 

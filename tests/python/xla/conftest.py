@@ -1,3 +1,5 @@
+"""Marks these tests, and gives them ranks that are each one of two XLA hosts."""
+
 import importlib.util
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The job that shardkeep answers, on buckets: each of two hosts holds every shard twice."""
+"""Saves and loads on buckets, by two hosts that each hold every shard twice, beside stock DCP."""
 
 import os
 

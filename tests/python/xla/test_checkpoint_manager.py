@@ -1,6 +1,7 @@
 """The stand-ins for torch_xla's CheckpointManager and prime_optimizer, beside the real ones."""
 
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -71,6 +72,21 @@ def test_the_same_calls_have_the_same_results(ranks, tmp_path):
     assert first[1] == ["1", "6"]
 
 
+def test_where_the_original_asserts_the_error_also_has_a_kind(ranks, path):
+    def work(rank):
+        manager = manager_of(ours, path, 1)
+        for kind, mistake in (
+            (shardkeep.NotFoundError, lambda: manager.restore(5, {})),
+            (shardkeep.UsageError, lambda: manager_of(ours, path, save_interval=0)),
+            (shardkeep.UsageError, lambda: manager.reached_preemption(1)),
+        ):
+            with pytest.raises(AssertionError) as caught:
+                mistake()
+            assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)
+
+    ranks.run(2, work)
+
+
 def test_the_oldest_step_is_pruned_although_the_clocks_have_gone_back(ranks, path):
     def work(rank):
         manager = manager_of(ours, path, 1, max_to_keep=2)
@@ -105,8 +121,9 @@ def test_none_of_the_originals_bugs(ranks, hosts):
         manager.join()
         with full_disk(rank == 1):
             manager.save_async(4, state_at(4))
-            with pytest.raises(shardkeep.CheckpointError, match=r"rank 1.*too large"):
+            with pytest.raises(shardkeep.StorageError, match="too large") as caught:
                 manager.join()
+            assert caught.value.rank == 1
         return manager.all_steps(), restores(manager, 2, TWICE_ON_EACH_HOST)
 
     assert ranks.run(2, work, hosts) == [([2, 3], True)] * 2

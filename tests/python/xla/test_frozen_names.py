@@ -1,3 +1,5 @@
+"""The public names of shardkeep.xla are those that are pinned."""
+
 from frozen.surface import names_in, pinned
 
 

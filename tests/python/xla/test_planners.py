@@ -86,8 +86,10 @@ def test_the_load_planner_refuses_a_checkpoint_with_a_gap(path):
 
     halves = shardkeep.Sharded((4,), [((0,), ramp(2)), ((2,), ramp(2))])
     stock.save({"w": halves}, checkpoint_id=path, planner=Dropping())
-    with pytest.raises(stock.CheckpointException, match=r"lacks \[2:4\] of 'w'"):
+    with pytest.raises(stock.CheckpointException, match=r"\[2:4\]") as caught:
         stock.load({"w": torch.zeros(4)}, checkpoint_id=path, planner=SPMDLoadPlanner())
+    ((cause, _),) = caught.value.failures.values()
+    assert (type(cause), cause.key) == (shardkeep.DamagedError, "w")
 
 
 def test_the_gaps_that_torch_xlas_own_planner_leaves_are_named(ranks, path):
@@ -100,9 +102,7 @@ def test_the_gaps_that_torch_xlas_own_planner_leaves_are_named(ranks, path):
         stock.save({"w": weight}, checkpoint_id=path, planner=stock_xla().SPMDSavePlanner())
 
     ranks.run(2, save)
-    with pytest.raises(
-        shardkeep.CheckpointError, match=r"\[0:1, 0:3\] of 'w', \[3:4, 0:3\] of 'w'"
-    ):
+    with pytest.raises(shardkeep.DamagedError, match=r"\[0:1, 0:3\] of 'w', \[3:4, 0:3\] of 'w'"):
         shardkeep.load(path)
 
 

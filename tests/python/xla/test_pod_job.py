@@ -1,4 +1,4 @@
-"""The failure that shardkeep answers, as whole programs that meet through xla://."""
+"""A job whose weight stock DCP loses works with shardkeep. Its two programs meet through xla://."""
 
 import subprocess
 import sys

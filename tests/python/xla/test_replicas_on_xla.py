@@ -15,12 +15,12 @@ from support.tools import bits, ramp
 @pytest.mark.parametrize("spec", [None, ("x", None), (None, "y")])
 def test_each_device_sums_its_own_shard_exactly(ranks, dtype, spec):
     def work(rank):
-        from shardkeep._xla import arrays as xla
+        from shardkeep._xla import arrays
 
         # Without this bit there is no NaN, whose bits a transfer need not keep.
         raw = torch.from_numpy(noise(80_000) & 0xBF)
         whole = raw.view(dtype).reshape(8, -1)
-        array = xla.adapt(place(whole, (4, 2), spec), for_load=False)
+        array = arrays.adapt(place(whole, (4, 2), spec), for_load=False)
         assert array.is_hashed_on_device
         for (offsets, sizes), sums in zip(array.boxes, array.sum_blocks([array]), strict=True):
             part = whole[tuple(slice(at, at + n) for at, n in zip(offsets, sizes, strict=True))]
@@ -56,7 +56,9 @@ def test_processes_without_a_process_group_do_not_each_save_alone(ranks, path, i
             else:
                 shardkeep.save(path, state)
 
-    ranks.fail(2, save, "2 processes", "init_process_group", 'group="self"')
+    ranks.fail(
+        2, save, "2 processes", "init_process_group", 'group="self"', kind=shardkeep.UsageError
+    )
     assert not path.exists()
     ranks.run(2, lambda rank: shardkeep.save(path / str(rank), place(ramp(2)), group="self"))
     assert shardkeep.load(path / "1").tolist() == [0, 1]

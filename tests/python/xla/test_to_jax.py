@@ -1,3 +1,5 @@
+"""A checkpoint of torch_xla tensors loads into JAX arrays."""
+
 import os
 import subprocess
 

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as stock
 
 import shardkeep
 import shardkeep.dcp as dist_cp
-from shardkeep import CheckpointError
+from shardkeep import MismatchError, UnsupportedError
 from support.tools import Shard, assert_same, distribute, needs_torch, ramp, whole
 
 pytestmark = pytest.mark.every_torch
@@ -30,7 +30,7 @@ EXPECTED = (ramp(5, 3).tolist(), [[0, 1], [0, 1, 2]], 7)
 
 
 def prefixing():
-    class SaveOperation(stock.DefaultSavePlanner):
+    class Saving(stock.DefaultSavePlanner):
         def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
             super().set_up_planner({"old": state_dict}, storage_meta, is_coordinator)
 
@@ -38,13 +38,13 @@ def prefixing():
         def set_up_planner(self, state_dict, metadata=None, is_coordinator=False):
             super().set_up_planner({"old": state_dict}, metadata, is_coordinator)
 
-    return SaveOperation(), Loading()
+    return Saving(), Loading()
 
 
 def transforming():
     """Half precision in a buffer that is reused, and values in a format of its own."""
 
-    class SaveOperation(stock.DefaultSavePlanner):
+    class Saving(stock.DefaultSavePlanner):
         scratch = torch.empty(100, dtype=torch.half)
 
         def transform_object(self, item, thing):
@@ -62,7 +62,7 @@ def transforming():
         def commit_tensor(self, item, tensor):
             super().resolve_tensor(item).copy_(-tensor)
 
-    return SaveOperation(), Loading()
+    return Saving(), Loading()
 
 
 @pytest.mark.parametrize("planners", [prefixing, transforming])
@@ -97,8 +97,9 @@ def test_what_a_planner_saved_keeps_its_tree_and_its_dtype(ranks, path):
     assert ranks.run(3, load_natively) == [EXPECTED] * 3
     dist_cp.save({"w": ramp(2), "step": 1}, checkpoint_id=path, planner=transforming()[0])
     assert_same(shardkeep.load(path, select="w"), {"w": -ramp(2).half()})
-    with pytest.raises(CheckpointError, match=r"'step'.*a planner of your own"):
+    with pytest.raises(UnsupportedError, match="a planner of your own") as caught:
         shardkeep.load(path)
+    assert caught.value.key == "step"
 
 
 def test_hooks_load_from_private_directories(ranks, hosts):
@@ -112,7 +113,7 @@ def test_hooks_load_from_private_directories(ranks, hosts):
 
 
 @pytest.mark.parametrize(
-    ("lost", "complaint"), [("model.w", "[3:5, 0:3]"), ("step", "no rank writes 'step'")]
+    ("lost", "complaint"), [("model.w", "[3:5, 0:3]"), ("step", "no rank writes")]
 )
 def test_a_planner_that_loses_data_fails_the_save(ranks, path, lost, complaint):
     class Losing(stock.DefaultSavePlanner):
@@ -121,7 +122,13 @@ def test_a_planner_that_loses_data_fails_the_save(ranks, path, lost, complaint):
             return dataclasses.replace(plan, items=[i for i in plan.items if not is_lost(i)])
 
     shardkeep.save(path, {"step": 1})
-    ranks.fail(2, lambda _: dist_cp.save(state(), checkpoint_id=path, planner=Losing()), complaint)
+    ranks.fail(
+        2,
+        lambda _: dist_cp.save(state(), checkpoint_id=path, planner=Losing()),
+        complaint,
+        kind=MismatchError,
+        key=lost,
+    )
     assert shardkeep.load(path) == {"step": 1}
 
 
