@@ -36,7 +36,7 @@ from shardkeep._errors import CheckpointError, UsageError, about, printable
 from shardkeep._runtime.garbage_collection import collector_paused
 from shardkeep._tree import containers
 from shardkeep._tree.markers import Sharded
-from shardkeep._tree.tree import NONE, Tree
+from shardkeep._tree.tree import Tree
 from shardkeep._xla import hooks as xla_hooks
 
 if TYPE_CHECKING:
@@ -79,17 +79,15 @@ def state_of(tree: Tree, arrays: dict[int, Array]) -> _core.State:
 
     The result holds bare addresses, so the caller must keep `arrays` alive while it is in use.
     """
-    # Each is a packed tuple: parent, key, kind, type name, position among the arrays, and fit.
     nodes: list[Any] = [None] * len(tree.nodes)
     tensor = _core.Kind.TENSOR
     for position, (number, array) in enumerate(arrays.items()):
         node = tree.nodes[number]
         type_name = array.framework if node.kind is tensor else containers.type_name(node)
-        nodes[number] = node.parent, node.encoded_key, node.kind, type_name, position, node.fit
+        nodes[number] = node.to_core(type_name, position)
     for number, node in enumerate(tree.nodes):
         if nodes[number] is None:
-            type_name = containers.type_name(node)
-            nodes[number] = node.parent, node.encoded_key, node.kind, type_name, NONE, node.fit
+            nodes[number] = node.to_core(containers.type_name(node))
     state = _core.State(nodes, [array.to_core() for array in arrays.values()])
     state.add_notes([(node, printable(note)) for node, note in tree.notes.items()])
     return state
