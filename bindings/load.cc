@@ -1,10 +1,10 @@
+// Lets Python objects take part in core/load/load.h, and shows an open Checkpoint to Python.
 #include "load.h"
 
 #include "conversions.h"
-#include "load/checkpoint.h"
+#include "load/load.h"
 #include "load/match/aliases.h"
 #include "load/matching.h"
-#include "manager/step_choice.h"
 #include "optimizers.h"
 #include "save/plan/stock_plan.h"
 #include "tools/keys.h"
@@ -12,119 +12,167 @@
 namespace shardkeep::bindings {
 namespace {
 
-using Boxes = std::vector<std::pair<Dims, Dims>>;
+using namespace nb::literals;
 
-std::vector<Box> to_boxes(const Boxes& pairs) {
+// There is one of each of these for every tensor or piece, so they cross as plain tuples.
+/// Offsets and sizes.
+using BoxTuple = std::pair<Dims, Dims>;
+/// Stored arrays, each with the boxes that are wanted of it.
+using WantedBoxes = std::vector<std::pair<int, std::vector<BoxTuple>>>;
+/// The fields of Overlap in _load/read.py.
+using OverlapTuple = std::tuple<int, int, BoxTuple, BoxTuple, bool>;
+/// A leaf's name, its kind and its stored array.
+using LeafTuple = std::tuple<nb::str, NodeKind, int>;
+
+std::vector<Box> boxes_of(const std::vector<BoxTuple>& tuples) {
   std::vector<Box> boxes;
-  boxes.reserve(pairs.size());
-  for (const auto& [offsets, sizes] : pairs) boxes.push_back({offsets, sizes});
+  boxes.reserve(tuples.size());
+  for (const auto& [offsets, sizes] : tuples) boxes.push_back({.offsets = offsets, .sizes = sizes});
   return boxes;
 }
 
-nb::tuple match(const Checkpoint& self, Session& session, const State& target,
-                const MatchOptions& options) {
-  MatchReport match_report;
-  const auto result =
-      without_gil([&] { return self.match(session, target, options, match_report); });
-  session.warn(match_report.warnings);
-  return nb::make_tuple(from_result(result), find_aliases(target, result),
-                        to_texts(match_report.missing), to_texts(match_report.unexpected),
-                        to_texts(match_report.skipped));
-}
-
-std::vector<int> choose_versions(const Checkpoint& self, Session& session,
-                                 const std::vector<std::pair<int, Boxes>>& wanted,
-                                 const FromRank& from_rank) {
-  std::vector<std::pair<int, std::vector<Box>>> converted;
-  converted.reserve(wanted.size());
-  for (const auto& [array, boxes] : wanted) converted.emplace_back(array, to_boxes(boxes));
-  return without_gil(
-      [&] { return agree_on_versions(session, self.manifest(), converted, from_rank); });
-}
-
-nb::list find_opaque(Checkpoint& self, Session& session,
-                     const std::vector<std::pair<int, Boxes>>& wanted, std::int64_t memory) {
-  const Manifest& manifest = self.manifest();
+/// Destinations that have the wanted boxes and no memory.
+Destinations destinations_of(const Manifest& manifest, const WantedBoxes& wanted) {
   Destinations destinations;
   for (const auto& [source, boxes] : wanted) {
     destinations.sources.push_back(source);
     LocalArray& array = destinations.arrays.emplace_back();
     array.dtype = manifest.arrays.at(source).dtype;
     array.shape = manifest.layout_of(source).shape;
-    for (const auto& [offsets, sizes] : boxes) {
-      array.shards.push_back({{offsets, sizes}, array.dtype, nullptr, {}});
+    for (Box& box : boxes_of(boxes)) {
+      View& shard = array.shards.emplace_back();
+      shard.box = std::move(box);
+      shard.dtype = array.dtype;
     }
   }
-  const auto pair_of = [](const Box& box) { return std::pair(box.offsets, box.sizes); };
-  const auto found = without_gil([&] { return self.find_opaque(session, destinations, memory); });
-  nb::list all;
-  for (const std::vector<Overlap>& overlaps : found) {
-    nb::list one;
-    for (const auto& [shard, id, part, is_opaque] : overlaps) {
-      one.append(
-          nb::make_tuple(shard, id.piece, pair_of(manifest.box_of(id)), pair_of(part), is_opaque));
+  return destinations;
+}
+
+std::vector<std::vector<OverlapTuple>> overlap_tuples(
+    const Manifest& manifest, const std::vector<std::vector<Overlap>>& overlaps) {
+  const auto tuple_of = [](const Box& box) { return BoxTuple(box.offsets, box.sizes); };
+  std::vector<std::vector<OverlapTuple>> tuples(overlaps.size());
+  for (std::size_t i = 0; i < overlaps.size(); ++i) {
+    for (const auto& [shard, id, part, is_opaque] : overlaps[i]) {
+      tuples[i].emplace_back(shard, id.piece, tuple_of(manifest.box_of(id)), tuple_of(part),
+                             is_opaque);
     }
-    all.append(one);
   }
-  return all;
+  return tuples;
 }
 
-void read(Checkpoint& self, Session& session, std::vector<int> sources, nb::handle arrays,
-          nb::handle stager, std::int64_t memory) {
-  const Destinations destinations{to_arrays(arrays), std::move(sources)};
-  PythonStager python_stager(stager);
-  without_gil([&] { self.read(session, destinations, &python_stager, memory); });
+/// `reads` is a sequence of the PickleRead of _load/read.py. It must outlive the result.
+PickleReads pickle_reads_of(nb::handle reads) {
+  PickleReads converted;
+  for (const nb::handle read : reads) {
+    converted.pieces.push_back({.array = nb::cast<int>(read[0]), .piece = nb::cast<int>(read[1])});
+  }
+  converted.decode = [reads](std::size_t position, std::string item) {
+    const nb::gil_scoped_acquire gil;
+    const nb::bytes bytes = to_bytes(item);
+    std::string().swap(item);  // frees what may be a large copy
+    reads[position][2](bytes);
+  };
+  return converted;
 }
 
-void read_items(Checkpoint& self, Session& session, const std::vector<std::pair<int, int>>& pieces,
-                const nb::callable& take, std::int64_t memory) {
-  std::vector<PieceId> ids;
-  ids.reserve(pieces.size());
-  for (const auto& [array, piece] : pieces) ids.push_back({array, piece});
-  without_gil([&] {
-    self.read_items(session, ids, memory, [&](std::size_t position, std::string item) {
-      const nb::gil_scoped_acquire gil;
-      const nb::bytes bytes = to_bytes(item);
-      std::string().swap(item);  // it may be large
-      take(position, bytes);
+/// Forwards to a LeafLoader of _load/leaves.py. It must be destroyed with the GIL held.
+class PythonLeafReceiver final : public LeafReceiver {
+ public:
+  PythonLeafReceiver(nb::object loader, const Manifest& manifest)
+      : loader_(std::move(loader)), manifest_(&manifest) {}
+
+  PickleReads values() override {
+    const nb::gil_scoped_acquire gil;
+    return pickle_reads_of(keep(loader_.attr("values")()));
+  }
+  void allocate() override {
+    const nb::gil_scoped_acquire gil;
+    loader_.attr("allocate")();
+  }
+  Destinations wanted_boxes() override {
+    const nb::gil_scoped_acquire gil;
+    return destinations_of(*manifest_, nb::cast<WantedBoxes>(loader_.attr("wanted_boxes")()));
+  }
+  TensorReads plan_tensors(const std::vector<std::vector<Overlap>>& overlaps) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object plan = loader_.attr("plan_tensors")(overlap_tuples(*manifest_, overlaps));
+    return {.subclass_checks = pickle_reads_of(keep(plan.attr("subclass_checks"))),
+            .elements = {.arrays = to_arrays(plan.attr("arrays")),
+                         .sources = nb::cast<std::vector<int>>(plan.attr("sources"))},
+            .stager = &stager_.emplace(keep(plan.attr("stager"))),
+            .subclass_fills = pickle_reads_of(keep(plan.attr("subclass_fills")))};
+  }
+  void finish() override {
+    const nb::gil_scoped_acquire gil;
+    kept_.clear();  // which frees the stager's buffers
+    loader_.attr("finish")();
+  }
+
+ private:
+  /// Keeps an object alive until all leaves have been read.
+  nb::handle keep(nb::object object) { return kept_.emplace_back(std::move(object)); }
+
+  nb::object loader_;
+  const Manifest* manifest_;
+  std::vector<nb::object> kept_;
+  std::optional<PythonStager> stager_;
+};
+
+/// Forwards to a LoadOperation of _load/operation.py, which may use the Checkpoint that it is given
+/// only until the load ends. It must be destroyed with the GIL held.
+class PythonLoadTarget final : public LoadTarget {
+ public:
+  explicit PythonLoadTarget(nb::handle operation) : operation_(operation) {}
+
+  std::optional<Selection> select(const Checkpoint& checkpoint) override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::optional<Selection>>(operation_.attr("select")(&checkpoint));
+  }
+  const State& describe(Checkpoint& checkpoint) override {
+    const nb::gil_scoped_acquire gil;
+    manifest_ = &checkpoint.manifest();
+    state_ = operation_.attr("describe")(&checkpoint);
+    return nb::cast<State&>(state_);
+  }
+  LeafReceiver& accept(std::vector<ResultNode> result, const MatchReport& /*report*/) override {
+    const nb::gil_scoped_acquire gil;
+    const auto aliases = find_aliases(nb::cast<State&>(state_), result);
+    return receiver_.emplace(operation_.attr("accept")(from_result(result), aliases), *manifest_);
+  }
+  void hand_over(const LoadOutcome& outcome) override {
+    const nb::gil_scoped_acquire gil;
+    operation_.attr("hand_over")(outcome);
+  }
+
+ private:
+  nb::handle operation_;
+  const Manifest* manifest_ = nullptr;
+  nb::object state_;
+  std::optional<PythonLeafReceiver> receiver_;
+};
+
+/// Lets the core see the code of each CheckpointError that `call` raises. The last one is raised
+/// again as it is.
+void retry_python_call(const nb::typed<nb::callable, void()>& call) {
+  std::exception_ptr raised;
+  try {
+    retry_if_step_deleted([&] {
+      try {
+        call();
+      } catch (const nb::python_error& error) {
+        ErrorCode code = ErrorCode::Other;
+        if (!nb::try_cast(nb::getattr(error.value(), "_code", nb::none()), code, false)) throw;
+        raised = std::current_exception();
+        fail(code, "the call has failed");
+      }
     });
-  });
-}
-
-nb::list listed(const Checkpoint& self) {
-  nb::list found;
-  for (const Node& node : self.manifest().nodes) {
-    if (node.array != kNone && node.dcp_name) {
-      found.append(nb::make_tuple(to_text(*node.dcp_name), node.kind, node.array));
-    }
+  } catch (const Error&) {
+    std::rethrow_exception(raised);
   }
-  return found;
 }
 
-nb::list leaves_by_name(Checkpoint& self) {
-  nb::list found;
-  for (const Leaf& leaf : list_unambiguous_leaves(self.manifest(), self.tree())) {
-    found.append(
-        nb::make_tuple(to_text(leaf.name), self.manifest().nodes[leaf.node].kind, leaf.array));
-  }
-  return found;
-}
-
-void bind_match_options(const nb::module_& module) {
-  nb::class_<MatchOptions>(module, "MatchOptions")
-      .def(nb::init<>())
-      .def_rw("ignores_missing", &MatchOptions::ignores_missing)
-      .def_rw("ignores_unexpected", &MatchOptions::ignores_unexpected)
-      .def_rw("cast", &MatchOptions::cast)
-      .def_rw("per_rank", &MatchOptions::per_rank)
-      .def_rw("from_rank", &MatchOptions::from_rank, nb::arg().none())
-      .def_rw("policy", &MatchOptions::policy)
-      .def_rw("lists_all", &MatchOptions::lists_all);
-}
-
-}  // namespace
-
-void bind_load(nb::module_& module) {
+void bind_load_options(const nb::module_& module) {
   nb::enum_<PerRankPolicy>(module, "PerRankPolicy")
       .value("REFUSE", PerRankPolicy::Refuse)
       .value("SKIP", PerRankPolicy::Skip)
@@ -137,65 +185,191 @@ void bind_load(nb::module_& module) {
       .value("CHECKPOINT", Prefer::Checkpoint);
   nb::class_<StepChoice>(module, "StepChoice")
       .def_static("unstated", [] { return StepChoice{}; })
-      .def_static("latest", [] { return StepChoice{StepChoice::Kind::Latest}; })
-      .def_static("best", [] { return StepChoice{StepChoice::Kind::Best}; })
-      .def_static("numbered",
-                  [](std::int64_t step) { return StepChoice{StepChoice::Kind::Numbered, step}; });
-  bind_match_options(module);
-  nb::class_<Checkpoint> checkpoint(module, "Checkpoint");
-  bind_optimizers(checkpoint);
+      .def_static("latest", [] { return StepChoice{.kind = StepChoice::Kind::Latest}; })
+      .def_static("best", [] { return StepChoice{.kind = StepChoice::Kind::Best}; })
+      .def_static(
+          "numbered",
+          [](std::int64_t step) {
+            return StepChoice{.kind = StepChoice::Kind::Numbered, .number = step};
+          },
+          "step"_a);
+  nb::class_<Selection>(module, "Selection")
+      .def(nb::init<decltype(Selection::names), decltype(Selection::renames),
+                    decltype(Selection::excluded)>(),
+           nb::kw_only(), "names"_a.none(), "renames"_a, "excluded"_a);
+  nb::class_<MatchOptions>(module, "MatchOptions")
+      .def(nb::init<>())
+      .def_rw("ignores_missing", &MatchOptions::ignores_missing)
+      .def_rw("ignores_unexpected", &MatchOptions::ignores_unexpected)
+      .def_rw("cast", &MatchOptions::cast)
+      .def_rw("per_rank", &MatchOptions::per_rank)
+      .def_rw("from_rank", &MatchOptions::from_rank, nb::arg().none())
+      .def_rw("policy", &MatchOptions::policy)
+      .def_rw("lists_all", &MatchOptions::lists_all);
+  const auto names = [](std::vector<std::string> MatchReport::* list) {
+    return [list](const LoadOutcome& self) {
+      return nb::typed<nb::list, nb::str>(to_texts(self.match.*list));
+    };
+  };
+  nb::class_<LoadOutcome>(module, "LoadOutcome")
+      .def_prop_ro("missing", names(&MatchReport::missing))
+      .def_prop_ro("unexpected", names(&MatchReport::unexpected))
+      .def_prop_ro("skipped", names(&MatchReport::skipped))
+      .def_ro("unverified_bytes", &LoadOutcome::unverified_bytes);
+}
+
+/// The methods that only look at the manifest.
+void bind_checkpoint_queries(nb::class_<Checkpoint>& checkpoint) {
+  checkpoint.def_prop_ro("path", [](const Checkpoint& self) { return to_bytes(self.path()); })
+      .def_prop_ro("has_second_checkpoint", &Checkpoint::has_second_checkpoint)
+      .def_prop_ro("may_have_opaque_pieces", &Checkpoint::may_have_opaque_pieces)
+      .def(
+          "entry_names",
+          [](const Checkpoint& self) {
+            return nb::typed<nb::list, nb::str>(to_texts(entry_names(self.manifest().nodes)));
+          },
+          "The dotted names of what a Selection can choose or rename.")
+      .def(
+          "describe",
+          [](const Checkpoint& self, int number) {
+            const Array& array = self.manifest().arrays.at(number);
+            self.manifest().require_known_dtype(number);
+            return std::pair(std::string(array.dtype->name),
+                             self.manifest().layout_of(number).shape);
+          },
+          "array"_a, "The dtype and the shape of a stored array.")
+      .def(
+          "listed",
+          [](const Checkpoint& self) {
+            std::vector<LeafTuple> found;
+            for (const Node& node : self.manifest().nodes) {
+              if (node.array == kNone || !node.dcp_name) continue;
+              found.emplace_back(to_text(*node.dcp_name), node.kind, node.array);
+            }
+            return found;
+          },
+          "The name, kind and stored array of each entry of DCP's index.")
+      .def(
+          "leaves_by_name",
+          [](Checkpoint& self) {
+            std::vector<LeafTuple> found;
+            for (const Leaf& leaf : list_unambiguous_leaves(self.manifest(), self.tree())) {
+              found.emplace_back(to_text(leaf.name), self.manifest().nodes[leaf.node].kind,
+                                 leaf.array);
+            }
+            return found;
+          },
+          "The name, kind and stored array of each entry that `open` shows.")
+      .def(
+          "present_to_planner",
+          [](Checkpoint& self, const Session& session, bool with_containers) {
+            return to_bytes(
+                without_gil([&] { return self.present_to_planner(session, with_containers); }));
+          },
+          "session"_a, "with_containers"_a);
+}
+
+/// The single collective steps, for `open` and for DCP's planners, which have no tree to match.
+void bind_checkpoint_steps(nb::class_<Checkpoint>& checkpoint) {
   checkpoint
       .def(
           "__init__",
           [](Checkpoint* self, Session& session, Store& store, Prefer prefer,
              const std::optional<StepChoice>& step) {
-            new (self) Checkpoint(store, without_gil([&] {
-                                    return step ? resolve_path(session, store, *step, prefer)
-                                                : resolve_checkpoint(session, store, prefer);
-                                  }));
+            const CheckpointChoice choice{.prefer = prefer, .step = step};
+            new (self) Checkpoint(
+                store, without_gil([&] { return resolve_path(session, store, choice); }));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 3>())
-      .def_prop_ro("path", [](const Checkpoint& self) { return to_bytes(self.path()); })
-      .def_prop_ro("has_second_checkpoint", &Checkpoint::has_second_checkpoint)
-      .def_prop_ro("may_have_opaque_pieces", &Checkpoint::may_have_opaque_pieces)
-      .def("entry_names",
-           [](const Checkpoint& self) { return to_texts(entry_names(self.manifest().nodes)); })
+          "session"_a, "store"_a, "prefer"_a, "step"_a.none(), nb::keep_alive<1, 3>())
       .def(
-          "select",
-          [](Checkpoint& self, decltype(Selection::names) names,
-             decltype(Selection::renames) renames, std::vector<std::string> excluded) {
-            self.select({std::move(names), std::move(renames), std::move(excluded)});
+          "choose_versions",
+          [](const Checkpoint& self, Session& session, const WantedBoxes& wanted,
+             const FromRank& from_rank) {
+            std::vector<std::pair<int, std::vector<Box>>> converted;
+            converted.reserve(wanted.size());
+            for (const auto& [array, boxes] : wanted)
+              converted.emplace_back(array, boxes_of(boxes));
+            return agree_on_versions(session, self.manifest(), converted, from_rank);
           },
-          nb::arg().none(), nb::arg(), nb::arg())
-      .def("match", match)
-      .def("choose_versions", choose_versions, nb::arg(), nb::arg(), nb::arg().none())
+          "session"_a, "wanted"_a, "from_rank"_a.none(), NoGil())
+      .def(
+          "find_opaque",
+          [](Checkpoint& self, Session& session, const WantedBoxes& wanted, std::int64_t memory) {
+            const Destinations destinations = destinations_of(self.manifest(), wanted);
+            return overlap_tuples(self.manifest(), self.find_opaque(session, destinations, memory));
+          },
+          "session"_a, "wanted"_a, "memory"_a, NoGil())
+      .def(
+          "read",
+          [](Checkpoint& self, Session& session, std::vector<int> sources, nb::handle arrays,
+             nb::handle stager, std::int64_t memory) {
+            const Destinations destinations{.arrays = to_arrays(arrays),
+                                            .sources = std::move(sources)};
+            PythonStager python_stager(stager);
+            without_gil([&] { self.read(session, destinations, &python_stager, memory); });
+          },
+          "session"_a, "sources"_a, "arrays"_a, "stager"_a, "memory"_a)
+      .def(
+          "read_items",
+          [](Checkpoint& self, Session& session, nb::handle reads, std::int64_t memory) {
+            const PickleReads items = pickle_reads_of(reads);
+            without_gil([&] { self.read_items(session, items.pieces, memory, items.decode); });
+          },
+          "session"_a, "reads"_a, "memory"_a)
       .def(
           "finish_checks",
           [](Checkpoint& self, Session& session, std::int64_t memory) {
             return self.finish_checks(session, memory);
           },
-          NoGil())
-      .def("find_opaque", find_opaque)
-      .def("read", read)
-      .def("read_items", read_items)
-      .def("describe",
-           [](const Checkpoint& self, int number) {
-             const Array& array = self.manifest().arrays.at(number);
-             self.manifest().require_known_dtype(number);
-             return std::pair(std::string(array.dtype->name),
-                              self.manifest().layout_of(number).shape);
-           })
-      .def("listed", listed)
-      .def("leaves_by_name", leaves_by_name)
-      .def("present_to_planner",
-           [](Checkpoint& self, const Session& session, bool with_containers) {
-             return to_bytes(
-                 without_gil([&] { return self.present_to_planner(session, with_containers); }));
-           });
-  module.def("require_stored_whole",
-             [](const std::string& name, const Dims& shape, const Boxes& chunks) {
-               require_stored_whole(name, shape, to_boxes(chunks));
-             });
+          "session"_a, "memory"_a, NoGil());
+}
+
+void bind_load_entry_points(nb::module_& module) {
+  module.def(
+      "load",
+      [](Session& session, Store& store, nb::handle operation, Prefer prefer,
+         const std::optional<StepChoice>& step, const MatchOptions& match, std::int64_t memory) {
+        PythonLoadTarget target(operation);
+        without_gil([&] {
+          load(session, store, {.prefer = prefer, .step = step}, {.match = match, .memory = memory},
+               target);
+        });
+      },
+      "session"_a, "store"_a, "operation"_a, nb::kw_only(), "prefer"_a, "step"_a.none(), "match"_a,
+      "memory"_a);
+  module.def(
+      "load",
+      [](Session& session, Checkpoint& checkpoint, nb::handle operation, const MatchOptions& match,
+         std::int64_t memory) {
+        PythonLoadTarget target(operation);
+        without_gil([&] { load(session, checkpoint, {.match = match, .memory = memory}, target); });
+      },
+      "session"_a, "checkpoint"_a, "operation"_a, nb::kw_only(), "match"_a, "memory"_a);
+  module.def(
+      "read_leaves",
+      [](Session& session, Checkpoint& checkpoint, nb::object loader, std::int64_t memory) {
+        PythonLeafReceiver receiver(std::move(loader), checkpoint.manifest());
+        without_gil([&] { read_leaves(session, checkpoint, receiver, memory); });
+      },
+      "session"_a, "checkpoint"_a, "loader"_a, "memory"_a);
+  module.def("retry_if_step_deleted", retry_python_call, "call"_a);
+}
+
+}  // namespace
+
+void bind_load(nb::module_& module) {
+  bind_load_options(module);
+  nb::class_<Checkpoint> checkpoint(module, "Checkpoint");
+  bind_optimizers(checkpoint);
+  bind_checkpoint_queries(checkpoint);
+  bind_checkpoint_steps(checkpoint);
+  bind_load_entry_points(module);
+  module.def(
+      "require_stored_whole",
+      [](const std::string& name, const Dims& shape, const std::vector<BoxTuple>& chunks) {
+        require_stored_whole(name, shape, boxes_of(chunks));
+      },
+      "name"_a, "shape"_a, "chunks"_a);
 }
 
 }  // namespace shardkeep::bindings

@@ -1,3 +1,4 @@
+// Checks a caller's description of its memory, and makes views of that memory.
 #include "describe.h"
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-/// The manifest's JSON could not hold any other name.
+/// Whether a name is valid UTF-8, which the manifest's JSON requires.
 bool is_utf8(const std::string& name) {
   try {
     return !nlohmann::json(name).dump().empty();
@@ -17,7 +18,8 @@ bool is_utf8(const std::string& name) {
   }
 }
 
-/// A save may read an element twice, as of a broadcast, but never a part of one.
+/// Throws if a shard's elements overlap. For a save only a stride that is less than an element
+/// counts, since a save may read one element several times, as in a broadcast.
 void check_strides(const Shard& shard, const DType& dtype, bool for_load) {
   std::vector<std::pair<std::int64_t, std::int64_t>> axes;
   for (std::size_t axis = 0; axis < shard.sizes.size(); ++axis) {
@@ -28,22 +30,24 @@ void check_strides(const Shard& shard, const DType& dtype, bool for_load) {
   std::ranges::sort(axes);
   std::int64_t span = dtype.size;
   for (const auto& [stride, size] : axes) {
-    if (stride < span) fail("a shard's elements overlap; its strides count bytes");
+    if (stride < span)
+      fail(ErrorCode::Usage, "a shard's elements overlap; its strides count bytes");
     if (for_load) span += stride * (size - 1);
   }
 }
 
 View view_of(const Shard& shard, const Tensor& tensor, const DType& dtype, bool for_load) {
-  const Box box{shard.offsets, shard.sizes};
+  const Box box{.offsets = shard.offsets, .sizes = shard.sizes};
   if (!lies_within(box, tensor.shape)) {
-    fail("its shard of shape ", shape_text(box.sizes), " at ", shape_text(box.offsets),
-         " does not fit its shape ", shape_text(tensor.shape),
+    fail(ErrorCode::Usage, "its shard of shape ", shape_text(box.sizes), " at ",
+         shape_text(box.offsets), " does not fit its shape ", shape_text(tensor.shape),
          "; give an offset and a size for each axis");
   }
-  if (shard.data == nullptr && !box.empty()) fail("a shard's data is null");
+  if (shard.data == nullptr && !box.empty()) fail(ErrorCode::Usage, "a shard's data is null");
   View view = View::packed(box, dtype, static_cast<std::byte*>(shard.data));
   if (shard.strides.empty()) return view;
-  if (shard.strides.size() != box.axes()) fail("a shard needs a stride for each axis, or none");
+  if (shard.strides.size() != box.axes())
+    fail(ErrorCode::Usage, "a shard needs a stride for each axis, or none");
   if (!box.empty()) check_strides(shard, dtype, for_load);
   view.strides = shard.strides;
   return view;
@@ -52,10 +56,14 @@ View view_of(const Shard& shard, const Tensor& tensor, const DType& dtype, bool 
 LocalArray array_of(const Tensor& tensor, bool for_load) {
   const DType* dtype = find_dtype(tensor.dtype);
   if (dtype == nullptr) {
-    fail(in_quotes(tensor.dtype), " is no dtype; name it as NumPy does, such as float32");
+    fail(ErrorCode::Usage, in_quotes(tensor.dtype),
+         " is no dtype; name it as NumPy does, such as float32");
   }
-  if (!is_valid_shape(tensor.shape)) fail("its shape ", shape_text(tensor.shape), " is impossible");
-  LocalArray array{dtype, tensor.shape, {}, 0, ""};
+  if (!is_valid_shape(tensor.shape))
+    fail(ErrorCode::Usage, "its shape ", shape_text(tensor.shape), " is impossible");
+  LocalArray array;
+  array.dtype = dtype;
+  array.shape = tensor.shape;
   for (const Shard& shard : tensor.shards) {
     array.shards.push_back(view_of(shard, tensor, *dtype, for_load));
   }
@@ -65,16 +73,21 @@ LocalArray array_of(const Tensor& tensor, bool for_load) {
 }  // namespace
 
 State state_of(const Tensors& tensors, bool for_load) {
-  State state{{Node{}}, {}, {}};
+  State state;
+  state.nodes.emplace_back();  // the root
   for (const auto& [name, tensor] : tensors) {
     try {
-      if (!is_utf8(name)) fail("its name is not UTF-8");
+      if (!is_utf8(name)) fail(ErrorCode::Usage, "its name is not UTF-8");
       state.arrays.push_back(array_of(tensor, for_load));
     } catch (const Error& error) {
-      fail(in_quotes(name), ": ", error.what());
+      throw error.within(in_quotes(name) + ": ", name);
     }
-    const int array = static_cast<int>(state.arrays.size()) - 1;
-    state.nodes.push_back({0, Key::of(name), NodeKind::Tensor, "c++", array, kNone, {}});
+    Node& node = state.nodes.emplace_back();
+    node.parent = 0;
+    node.key = Key::of(name);
+    node.kind = NodeKind::Tensor;
+    node.type = "c++";
+    node.array = static_cast<int>(state.arrays.size()) - 1;
   }
   state.fits.resize(state.nodes.size(), Fit::Exact);
   return state;

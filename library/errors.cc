@@ -1,3 +1,4 @@
+// The library's words for the ways out of a failure. A situation that is not listed gets none.
 #include "errors.h"
 
 #include <mutex>

@@ -1,3 +1,4 @@
+// The Group and the Link on a KeyValueStore.
 #include "key_value_group.h"
 
 #include <cstring>
@@ -11,6 +12,8 @@
 namespace shardkeep {
 namespace {
 
+/// A Link whose transfers are values in the group's store, with stop-and-wait flow control: a
+/// sender goes on only once the receiver has taken the value, so the store never holds whole files.
 class MailLink final : public Link {
  public:
   MailLink(Group& group, std::string name)
@@ -25,22 +28,26 @@ class MailLink final : public Link {
     if (receive) {
       const std::string incoming = next_key(receive->peer, rank_);
       const std::string bytes = await(incoming, poll);
-      if (std::ssize(bytes) != receive->bytes) fail("the store has changed the key ", incoming);
+      if (std::ssize(bytes) != receive->bytes) {
+        fail(ErrorCode::Other, "the store has changed the key ", incoming);
+      }
       std::memcpy(receive->buffer->data(), bytes.data(), bytes.size());
       mailbox_.erase({incoming}, poll);
       mailbox_.post({{incoming + "/taken", ""}}, poll);
     }
-    if (send) {  // or the store would come to hold whole files
+    if (send) {
       await(outgoing + "/taken", poll);
       mailbox_.erase({outgoing + "/taken"}, poll);
     }
   }
 
  private:
+  /// The key of the next transfer between two ranks. Both count their transfers alike.
   std::string next_key(int from, int to) {
     return concat(name_, "/", from, "/", to, "/", counts_[{from, to}]++);
   }
 
+  /// Polls for a key, with exponential backoff, and returns its value.
   std::string await(const std::string& key, const Poll& poll) {
     for (Clock::Duration pause = limits::kShortestSleep;; poll()) {
       if (auto message = std::move(mailbox_.peek({key}, poll).front())) return std::move(*message);
@@ -55,6 +62,7 @@ class MailLink final : public Link {
   std::map<std::pair<int, int>, std::int64_t> counts_;
 };
 
+/// Forwards each call to the caller's store, under a prefix of shardkeep's own.
 class KeyValueGroup final : public Group {
  public:
   KeyValueGroup(int rank, int size, std::shared_ptr<KeyValueStore> store)
@@ -98,12 +106,13 @@ class KeyValueGroup final : public Group {
  private:
   static constexpr const char* kPrefix = "shardkeep/";
 
+  /// Runs `work` under the lock, and turns what the caller's store throws into an Error.
   void use_store(const std::function<void()>& work) {
     const std::scoped_lock lock(mutex_);
     try {
       work();
     } catch (const std::exception& error) {
-      fail("the KeyValueStore failed (", error.what(), ")");
+      fail(ErrorCode::Other, "the KeyValueStore failed (", error.what(), ")");
     }
   }
 

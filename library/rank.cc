@@ -1,19 +1,23 @@
+// Makes the Group behind each kind of Rank.
 #include "shardkeep/rank.h"
 
 #include "base/error.h"
 #include "base/limits.h"
 #include "communication/thread_group.h"
-#include "errors.h"
 #include "key_value_group.h"
 #include "member.h"
 
 namespace shardkeep {
 namespace {
 
+/// A Rank is made outside any session, so its errors are thrown in their public form at once.
+[[noreturn]] void refuse_rank(const auto&... parts) {
+  throw CheckpointError(concat(parts...), {.kind = ErrorKind::Usage});
+}
+
 void require_count(int count) {
   if (count >= 1 && count <= limits::kRanks) return;
-  throw to_public(
-      Error(concat("a group has 1 to ", limits::kRanks, " ranks, not ", count), ErrorCode::Usage));
+  refuse_rank("a group has 1 to ", limits::kRanks, " ranks, not ", count);
 }
 
 }  // namespace
@@ -25,10 +29,9 @@ Rank::Rank() : Rank(for_threads(1).front()) {}
 Rank::Rank(int index, int count, std::shared_ptr<KeyValueStore> store) {
   require_count(count);
   if (index < 0 || index >= count) {
-    throw to_public(Error(concat("there is no rank ", index, " among ", count, "; count from 0"),
-                          ErrorCode::Usage));
+    refuse_rank("there is no rank ", index, " among ", count, "; count from 0");
   }
-  if (store == nullptr) throw to_public(Error("the KeyValueStore is null", ErrorCode::Usage));
+  if (store == nullptr) refuse_rank("the KeyValueStore is null");
   member_ = std::make_shared<Member>(make_key_value_group(index, count, std::move(store)));
 }
 

@@ -1,3 +1,4 @@
+// Turns destinations into batches of copies from located pieces, and explains failed reads.
 #include "load/checkpoint.h"
 
 #include <algorithm>
@@ -8,27 +9,31 @@
 #include "directory/store_scope.h"
 #include "formats/dcp/flat_names.h"
 #include "formats/dcp/index_writer.h"
-#include "formats/dcp/zstd.h"
-#include "formats/torch/item_writer.h"
-#include "formats/torch/zip.h"
+#include "formats/format_table.h"
 #include "geometry/cast.h"
 #include "load/matching.h"
 #include "transfer/fetch.h"
+#include "transfer/read_errors.h"
 
 namespace shardkeep {
 namespace {
 
+/// Throws unless the stored array `source` can be read into `array`. The match has normally made
+/// sure of that, but not every caller matches first.
 void require_fit(const Manifest& manifest, const LocalArray& array, int source) {
   manifest.require_known_dtype(source);
   const DType& stored = *manifest.arrays.at(source).dtype;
   const auto fits = [&](const View& shard) { return lies_within(shard.box, array.shape); };
   if (array.shape != manifest.layout_of(source).shape || !std::ranges::all_of(array.shards, fits) ||
       (array.dtype != &stored && !can_cast(stored, *array.dtype))) {
-    fail("a destination does not fit ", manifest.array_names()[source]);
+    const std::string name = manifest.array_names()[source];
+    fail({.code = ErrorCode::Mismatch, .key = unquoted_key(name)}, "a destination does not fit ",
+         name);
   }
 }
 
-/// The destinations to read, in stored order. Of tied ones only the last is read: they are one.
+/// The positions of the destinations to read, in stored order. Of tied destinations only the last
+/// is read, with a warning if another was to get a different stored array.
 std::vector<int> order_reads(const Manifest& manifest, const Destinations& destinations,
                              Session& session) {
   std::vector<int> order;
@@ -41,7 +46,7 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
     if (std::string identity = array.identity(); !identity.empty()) {
       const auto [entry, is_new] = source_by_identity.emplace(std::move(identity), source);
       if (entry->second != source) shadowed.push_back(source);
-      // On a device, a framework may have to be told of each.
+      // Tied tensors on a device are each staged, as their framework may have to be told of each.
       if (!is_new && (array.staged_bytes == 0 || entry->second != source)) continue;
     }
     order.push_back(i);
@@ -59,6 +64,8 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
   return order;
 }
 
+/// The arrays at `order` as slices. An array on a device that exceeds `batch_bytes` is cut into
+/// boxes, if its Stager can take those.
 std::vector<StagedSlice> cut_into_slices(const std::vector<LocalArray>& arrays,
                                          const std::vector<int>& order, std::int64_t batch_bytes) {
   std::vector<StagedSlice> slices;
@@ -86,7 +93,7 @@ Checkpoint::Checkpoint(Store& store, ResolvedCheckpoint found)
       manifest_(std::move(found.manifest)),
       locations_(std::move(found.locations)),
       has_second_checkpoint_(found.has_second_checkpoint),
-      locator_(*store_, manifest_, locations_) {}
+      source_(make_piece_source(*store_, manifest_, locations_)) {}
 
 std::string Checkpoint::present_to_planner(const Session& session, bool with_containers) {
   if (!manifest_.stock_index.empty()) return manifest_.stock_index;
@@ -107,26 +114,18 @@ void Checkpoint::select(const Selection& selection) {
 const TreeIndex& Checkpoint::tree() { return tree_ ? *tree_ : tree_.emplace(manifest_.nodes); }
 
 std::vector<ResultNode> Checkpoint::match(Session& session, const State& target,
-                                          const MatchOptions& options,
-                                          MatchReport& match_report) const {
+                                          const MatchOptions& options, MatchReport& report) const {
   session.enter("checking the state");
   check_shards(target);
-  return agree_on_match(session, manifest_, target, options, {excluded_, &original_nodes()},
-                        match_report);
+  return agree_on_match(session, manifest_, target, options,
+                        {.patterns = excluded_, .saved = &original_nodes()}, report);
 }
 
 std::int64_t Checkpoint::finish_checks(Session& session, std::int64_t memory,
                                        ChunkChecksums::Effort effort) {
-  if (manifest_.format == Format::Native) return 0;
   const StoreScope scope(session, *store_);
-  session.enter("verifying the data");
-  return checksums_.settle(session, *store_, manifest_, locations_, memory, effort);
-}
-
-bool Checkpoint::may_have_opaque_pieces() const {
-  if (manifest_.format != Format::Native) return manifest_.format != Format::Safetensors;
-  return std::ranges::any_of(manifest_.arrays,
-                             [](const Array& array) { return !array.opaque_bytes.empty(); });
+  PieceReader reader(session, *store_, manifest_, locations_, memory, checksums_);
+  return source_->finish_checks(reader, effort);
 }
 
 std::vector<std::vector<Overlap>> Checkpoint::find_opaque(Session& session,
@@ -139,9 +138,11 @@ std::vector<std::vector<Overlap>> Checkpoint::find_opaque(Session& session,
     for (int shard = 0; shard < std::ssize(shards); ++shard) {
       for (const PieceId id :
            pieces_within(manifest_, destinations.sources[i], shards[shard].box)) {
-        found[i].push_back({shard, id,
-                            intersect(manifest_.box_of(id), shards[shard].box).value_or(Box{}),
-                            locator_.at(id).form == Placement::Form::Pickled});
+        found[i].push_back(
+            {.shard = shard,
+             .id = id,
+             .part = intersect(manifest_.box_of(id), shards[shard].box).value_or(Box{}),
+             .is_opaque = source_->at(id).form == Placement::Form::Pickled});
       }
     }
     if (std::ranges::none_of(found[i], &Overlap::is_opaque)) found[i].clear();
@@ -158,37 +159,27 @@ void Checkpoint::read(Session& session, const Destinations& destinations, Stager
         destinations.arrays, order_reads(manifest_, destinations, session), batch_bytes);
     Batches batches(slices, stager, batch_bytes);
     reader.detect_shared_reads(pieces);
-    const std::size_t turns = reader.agree_on_turns(batches.all().size());
-    for (std::size_t turn = 0; turn < turns; ++turn) {
-      const Batches::Batch batch =
-          turn < batches.all().size() ? batches.all()[turn] : Batches::Batch{};
+    // A rank that needs fewer batches than its peers ends with empty ones.
+    const std::size_t count = reader.agree_on_batches(batches.all().size());
+    for (std::size_t i = 0; i < count; ++i) {
+      const Batches::Batch batch = i < batches.all().size() ? batches.all()[i] : Batches::Batch{};
       batches.stage(batch);
-      reader.fill(wants_of(std::span(slices).subspan(batch.begin, batch.end - batch.begin),
-                           destinations.sources));
+      const auto staged = std::span(slices).subspan(batch.begin, batch.end - batch.begin);
+      source_->read_elements(reader, copies_for(staged, destinations.sources));
       batches.release(batch);
     }
   });
 }
 
 void Checkpoint::read_items(Session& session, const std::vector<PieceId>& pieces,
-                            std::int64_t memory,
-                            const std::function<void(std::size_t, std::string)>& take) {
+                            std::int64_t memory, const TakeItem& take) {
   with_reader(session, memory, [&](PieceReader& reader) {
-    locator_.locate(reader, {pieces.begin(), pieces.end()});
-    std::vector<PieceReader::Bundle> bundles;
-    for (const PieceId id : pieces) {
-      const Placement& placement = locator_.at(id);
-      PieceReader::Bundle& bundle =
-          bundles.emplace_back(id, std::vector<Extent>{}, placement.block_crcs);
-      if (placement.pickle.empty()) bundle.extents.push_back(placement.extent);
-      for (const auto& [key, extent] : placement.storages) bundle.extents.push_back(extent);
-    }
-    reader.read_bundles(bundles, [&](std::size_t i, std::vector<std::string> parts) {
-      take(i, reader.about(pieces[i], [&] { return assemble_item(pieces[i], std::move(parts)); }));
-    });
+    source_->locate(reader, {pieces.begin(), pieces.end()});
+    source_->read_items(reader, pieces, take);
   });
 }
 
+/// Runs one step that reads data, with a reader that lasts for that step.
 void Checkpoint::with_reader(Session& session, std::int64_t memory,
                              const std::function<void(PieceReader&)>& work) {
   const StoreScope scope(session, *store_);
@@ -197,23 +188,31 @@ void Checkpoint::with_reader(Session& session, std::int64_t memory,
   try {
     work(reader);
   } catch (const Error& error) {
-    const bool is_replaceable = manifest_.format == Format::Native;
-    // A peer that has lost a file sends zeros for it, if another host may have a copy.
-    const bool may_be_gone = error.code() == ErrorCode::FileNotFound ||
-                             (error.code() == ErrorCode::Damaged && locations_.has_spares());
-    if (may_be_gone && is_replaceable && is_replaced(*store_, manifest_.id)) {
-      throw Error("a newer save replaced the checkpoint while it was being read; load it again",
-                  ErrorCode::Stale);
-    }
-    if (may_be_gone && is_replaceable && step_directory_ &&
-        list_checkpoint(*store_).manifest_ids.empty()) {
-      throw Error("the step was deleted while it was being read; load it again",
-                  ErrorCode::StepDeleted);
-    }
-    throw;
+    diagnose_read_failure(error);
   }
 }
 
+/// Rethrows the failure of a read under its true cause. A file may be missing because the whole
+/// checkpoint has gone since it was opened, and that is no damage.
+void Checkpoint::diagnose_read_failure(const Error& error) const {
+  ErrorDetails details = error.details();
+  if (details.code == ErrorCode::FileNotFound) details.code = ErrorCode::FileLost;
+  // A peer that has lost a file sends zeros for it, if another host may have a copy.
+  const bool may_be_gone = details.code == ErrorCode::FileLost ||
+                           (details.code == ErrorCode::Damaged && locations_.has_spares());
+  if (may_be_gone && manifest_.format == Format::Native) {  // only its saves have ids
+    if (is_replaced(*store_, manifest_.id)) {
+      fail(ErrorCode::Stale,
+           "a newer save replaced the checkpoint while it was being read; load it again");
+    }
+    if (step_directory_ && list_checkpoint(*store_).manifest_ids.empty()) {
+      fail(ErrorCode::StepDeleted, "the step was deleted while it was being read; load it again");
+    }
+  }
+  fail(details, error.what());
+}
+
+/// Checks the destinations, and locates and returns the pieces that they overlap.
 std::set<PieceId> Checkpoint::locate(PieceReader& reader, const Destinations& destinations) {
   std::set<PieceId> pieces;
   for (std::size_t i = 0; i < destinations.arrays.size(); ++i) {
@@ -224,47 +223,28 @@ std::set<PieceId> Checkpoint::locate(PieceReader& reader, const Destinations& de
     }
   }
   require_whole_arrays(manifest_, {destinations.sources.begin(), destinations.sources.end()});
-  locator_.locate(reader, pieces);
+  source_->locate(reader, pieces);
   return pieces;
 }
 
-std::vector<Want> Checkpoint::wants_of(std::span<const StagedSlice> slices,
-                                       const std::vector<int>& sources) const {
-  std::vector<Want> wants;
+/// The copies that fill staged slices. `sources` is as in Destinations.
+std::vector<CopyRequest> Checkpoint::copies_for(std::span<const StagedSlice> slices,
+                                                const std::vector<int>& sources) const {
+  std::vector<CopyRequest> copies;
   for (const StagedSlice& slice : slices) {
     for (const View& view : slice.views) {
       for (const PieceId id : pieces_within(manifest_, sources[slice.array], view.box)) {
-        if (locator_.at(id).form != Placement::Form::Elements) {
-          fail(manifest_.array_names()[id.array], " is a tensor subclass, and not plain elements");
+        const LocatedPiece piece = source_->piece(id);
+        if (piece.placement->form != Placement::Form::Elements) {
+          const std::string name = manifest_.array_names()[id.array];
+          fail({.code = ErrorCode::Unsupported, .key = unquoted_key(name)}, name,
+               " is a tensor subclass, and not plain elements");
         }
-        wants.push_back({locator_.source(id), &view});
+        copies.push_back({.source = piece, .view = &view});
       }
     }
   }
-  return wants;
-}
-
-std::string Checkpoint::assemble_item(PieceId id, std::vector<std::string> parts) {
-  const Placement& placement = locator_.at(id);
-  if (!placement.pickle.empty()) {
-    std::vector<std::pair<std::string, std::string>> storages;
-    storages.reserve(parts.size());
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      if (!placement.storages[i].second.crc) checksums_.count_unchecked(std::ssize(parts[i]));
-      storages.emplace_back(placement.storages[i].first, std::move(parts[i]));
-    }
-    return frame_value(placement.pickle, storages);
-  }
-  std::string item = placement.is_compressed ? decompress_zstd(parts[0], manifest_.piece_bytes(id))
-                                             : std::move(parts[0]);
-  // A planner may store other bytes than a zip, and those have no checksum.
-  if (manifest_.format == Format::Native) return item;
-  if (Zip::begins(item)) {
-    verify_zip(item);
-  } else {
-    checksums_.count_unchecked(std::ssize(item));
-  }
-  return item;
+  return copies;
 }
 
 }  // namespace shardkeep

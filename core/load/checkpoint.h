@@ -1,7 +1,9 @@
+// An open checkpoint, with a method for each step of a load. load.h has their order.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,6 +11,7 @@
 #include "load/match/match.h"
 #include "load/match/match_report.h"
 #include "load/match/selection.h"
+#include "load/piece_source.h"
 #include "load/resolve.h"
 #include "state/staging.h"
 
@@ -16,10 +19,10 @@ namespace shardkeep {
 
 /// Memory to fill from stored arrays.
 struct Destinations {
-  /// Their shapes are the stored ones, and their dtypes are the stored ones or can be cast to.
-  std::vector<LocalArray> arrays;
-  /// For each, the stored array.
-  std::vector<int> sources;
+  /// Each has the shape of its stored array, and its dtype or one that it can be cast to.
+  std::vector<LocalArray> arrays = {};
+  /// For each of `arrays`, the number of the stored array.
+  std::vector<int> sources = {};
 };
 
 /// What one shard of a destination has in common with one stored piece.
@@ -27,12 +30,16 @@ struct Overlap {
   int shard = 0;
   PieceId id;
   Box part;
-  /// Whether the piece is a tensor subclass, and not elements.
+  /// Whether the piece is opaque: a pickled tensor subclass, and not plain elements.
   bool is_opaque = false;
 };
 
-/// A checkpoint of any format, opened for reading. It writes nothing to the store.
-/// Its methods that take a session are collective: all ranks that opened it call them together.
+/// A checkpoint of any format, opened for reading. It writes nothing to the store, and keeps no
+/// file open between calls.
+///
+/// A method that takes a Session& is collective: all ranks that opened the checkpoint call it
+/// together. `memory` is a budget of host memory in bytes. A read fails with the code Stale or
+/// StepDeleted if the checkpoint has been replaced or deleted since it was opened.
 class Checkpoint {
  public:
   /// `store` must outlive this object.
@@ -42,70 +49,73 @@ class Checkpoint {
   ~Checkpoint() = default;
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-
+  /// Whether stock DCP has saved to the directory after shardkeep did, so that it holds two.
   [[nodiscard]] bool has_second_checkpoint() const { return has_second_checkpoint_; }
-  /// Where it lies, which is a step's directory if the path was a run's root.
+  /// Where the checkpoint lies, which is a step's directory if the path was a run's root.
   [[nodiscard]] std::string path() const { return store_->path_of(""); }
-  /// Whether any rank has it.
-  [[nodiscard]] bool has_file(int file) const { return !locator_.is_lost(file); }
-  /// Of a piece that has been read, or that find_opaque() has looked at.
-  [[nodiscard]] const Placement& placement(PieceId id) const { return locator_.at(id); }
+  /// Whether any rank can open this data file.
+  [[nodiscard]] bool has_file(int file) const { return !locations_.is_lost(file); }
+  /// The placement of a piece that has been read, or that find_opaque() has looked at.
+  [[nodiscard]] const Placement& placement(PieceId id) const { return source_->at(id); }
 
-  /// The .metadata for a DCP planner on this rank, whose own versions then have the names. It may
-  /// lack the places. Only torch_xla's planners can be shown plain containers whole.
+  /// The .metadata to show a DCP planner on this rank. Where replicas differed, this rank's
+  /// versions get the plain names. The result may lack the places of the pieces. `with_containers`
+  /// also lists containers that DCP stores whole, which only torch_xla's planners understand. Not
+  /// collective.
   std::string present_to_planner(const Session& session, bool with_containers);
 
-  /// From here on, the saved tree is as the selection has it.
+  /// Applies a selection to the saved tree, which manifest() and tree() then show. Call it once at
+  /// most.
   void select(const Selection& selection);
-  /// The saved tree as it was before that.
+  /// The saved tree as it was before select().
   [[nodiscard]] const std::vector<Node>& original_nodes() const {
     return original_nodes_.empty() ? manifest_.nodes : original_nodes_;
   }
-  /// Of the saved tree as it is now.
+  /// An index of the saved tree, built on first use.
   const TreeIndex& tree();
 
-  /// Pairs `target` with the saved tree, and throws unless that succeeds on all ranks.
+  /// Pairs `target` with the saved tree, and returns the tree that the load is to give. Throws
+  /// unless that succeeds on all ranks.
   std::vector<ResultNode> match(Session& session, const State& target, const MatchOptions& options,
-                                MatchReport& match_report) const;
+                                MatchReport& report) const;
 
-  /// The same on all ranks.
-  [[nodiscard]] bool may_have_opaque_pieces() const;
+  /// Whether find_opaque() could find anything. The answer is the same on all ranks.
+  [[nodiscard]] bool may_have_opaque_pieces() const { return source_->may_have_opaque_pieces(); }
 
-  /// For each destination: nothing if it needs no opaque piece, and otherwise all its overlaps.
-  /// Reads no address.
+  /// For each destination: nothing if it needs no opaque piece, and otherwise all its overlaps. The
+  /// destinations need no addresses.
   std::vector<std::vector<Overlap>> find_opaque(Session& session, const Destinations& destinations,
                                                 std::int64_t memory);
 
-  /// Fills the destinations, which need no opaque piece, and checks every byte that has a checksum.
-  /// No rank changes any before all have found their files present and of the right size. A block
-  /// that fails its checksum is found only on the way, and leaves the destinations undefined.
+  /// Fills the destinations, which must need no opaque piece. No rank changes any of them before
+  /// all have located their pieces, and so found their files. A block that fails its checksum is
+  /// found only on the way, and leaves the destinations undefined.
   void read(Session& session, const Destinations& destinations, Stager* stager,
             std::int64_t memory);
 
-  /// Reads values and opaque pieces, each as torch.load takes it. `take` gets them in order, with
-  /// their positions in the list.
+  /// Reads values and opaque pieces, and gives each to `take`.
   void read_items(Session& session, const std::vector<PieceId>& pieces, std::int64_t memory,
-                  const std::function<void(std::size_t, std::string)>& take);
+                  const TakeItem& take);
 
-  /// After the last read of a foreign checkpoint: checks the chunks that were read in parts.
-  /// Returns the bytes, of all ranks together, that were read and could not be checked.
+  /// After the last read: verifies the chunks of a foreign checkpoint that were read in parts.
+  /// Returns the bytes, of all ranks together, that were read and remain unverified.
   std::int64_t finish_checks(Session& session, std::int64_t memory,
                              ChunkChecksums::Effort effort = ChunkChecksums::Effort::Reasonable);
 
  private:
   void with_reader(Session& session, std::int64_t memory,
                    const std::function<void(PieceReader&)>& work);
+  [[noreturn]] void diagnose_read_failure(const Error& error) const;
   std::set<PieceId> locate(PieceReader& reader, const Destinations& destinations);
-  [[nodiscard]] std::vector<Want> wants_of(std::span<const StagedSlice> slices,
-                                           const std::vector<int>& sources) const;
-  [[nodiscard]] std::string assemble_item(PieceId id, std::vector<std::string> parts);
+  [[nodiscard]] std::vector<CopyRequest> copies_for(std::span<const StagedSlice> slices,
+                                                    const std::vector<int>& sources) const;
 
-  std::shared_ptr<Store> step_directory_;
+  std::shared_ptr<Store> step_directory_;  // null unless the path was a run's root
   Store* store_;
   Manifest manifest_;
   FileLocations locations_;
   bool has_second_checkpoint_;
-  PieceLocator locator_;
+  std::unique_ptr<PieceSource> source_;
   ChunkChecksums checksums_;
   std::vector<Node> original_nodes_;
   std::optional<TreeIndex> tree_;

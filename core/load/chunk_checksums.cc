@@ -1,15 +1,17 @@
+// Combines block CRCs: within a rank as it reads, and on rank 0 for the chunks that ranks share.
 #include "load/chunk_checksums.h"
 
 #include <algorithm>
 
 #include "base/crc32.h"
+#include "transfer/read_errors.h"
 
 namespace shardkeep {
 namespace {
 
-using ChunkTally = ChunkChecksums::PartialCrc;
+using PartialCrc = ChunkChecksums::PartialCrc;
 
-/// A tally as it travels between ranks.
+/// A PartialCrc as it travels between ranks.
 struct BlockReport {
   PieceId id;
   Extent chunk;
@@ -28,63 +30,71 @@ struct UnreadBlocks {
   static auto fields(auto& self) { return std::tie(self.rank, self.chunk, self.first, self.end); }
 };
 
-auto key_of(const Extent& chunk) { return std::tuple(chunk.file, chunk.offset, chunk.bytes); }
+ChunkChecksums::ChunkKey chunk_key(const Extent& chunk) {
+  return {chunk.file, chunk.offset, chunk.bytes};
+}
+
+[[noreturn]] void fail_for_malformed_report() {
+  fail(ErrorCode::Other, "a message between ranks is malformed");
+}
 
 std::int64_t bytes_in_block(const Extent& chunk, std::int64_t block, std::int64_t block_bytes) {
   return std::min(block_bytes, chunk.bytes - (block * block_bytes));
 }
 
-bool is_complete(const ChunkTally& piece_sum, std::int64_t block_bytes) {
-  return std::ssize(piece_sum.blocks) == ceil_div(piece_sum.chunk.bytes, block_bytes);
+bool is_complete(const PartialCrc& crcs, std::int64_t block_bytes) {
+  return std::ssize(crcs.blocks) == ceil_div(crcs.chunk.bytes, block_bytes);
 }
 
-bool adds_up(const ChunkTally& piece_sum, std::int64_t block_bytes) {
+/// Whether the block CRCs of a complete chunk combine to the CRC that was stored.
+bool adds_up(const PartialCrc& crcs, std::int64_t block_bytes) {
   std::uint32_t whole = 0;
-  for (const auto& [block, crc] : piece_sum.blocks) {
-    whole = crc32_combine(whole, crc, bytes_in_block(piece_sum.chunk, block, block_bytes));
+  for (const auto& [block, crc] : crcs.blocks) {
+    whole = crc32_combine(whole, crc, bytes_in_block(crcs.chunk, block, block_bytes));
   }
-  return whole == piece_sum.chunk.crc;
+  return whole == crcs.chunk.crc;
 }
 
-/// Rank 0's part: it joins the tallies of all ranks.
-class TallyJoiner {
+/// Joins the block CRCs of all ranks, on rank 0. Its methods throw if a chunk is damaged.
+class ChunkJoiner {
  public:
-  TallyJoiner(const Store& store, const Manifest& manifest)
+  ChunkJoiner(const Store& store, const Manifest& manifest)
       : store_(&store), manifest_(&manifest) {}
 
-  /// `readers` are the ranks that have all sent this report.
+  /// Adds a report that each of `readers` has sent. Two different CRCs for one block are damage.
   void add(const BlockReport& report, const Ranks& readers) {
     Chunk& known =
         chunks_
-            .try_emplace(key_of(report.chunk), ChunkTally{report.id, report.chunk}, readers.at(0))
+            .try_emplace(chunk_key(report.chunk),
+                         PartialCrc{.id = report.id, .chunk = report.chunk}, readers.at(0))
             .first->second;
     for (const auto& [block, crc] : report.blocks) {
       if (block < 0 || block > (report.chunk.bytes - 1) / block_bytes()) {
-        fail("a message between ranks is malformed");
+        fail_for_malformed_report();
       }
-      if (known.piece_sum.blocks.emplace(block, crc).first->second != crc)
-        fail_for(known.piece_sum);
+      if (known.crcs.blocks.emplace(block, crc).first->second != crc) fail_for(known.crcs);
       known.bytes_read += std::ssize(readers) * bytes_in_block(report.chunk, block, block_bytes());
     }
   }
 
-  /// Checks the chunks that are complete, and forgets them.
-  void check_match() {
+  /// Verifies the chunks that are complete, and forgets them.
+  void verify_complete_chunks() {
     std::erase_if(chunks_, [&](const auto& entry) {
-      const ChunkTally& piece_sum = entry.second.piece_sum;
-      if (!is_complete(piece_sum, block_bytes())) return false;
-      if (!adds_up(piece_sum, block_bytes())) fail_for(piece_sum);
+      const PartialCrc& crcs = entry.second.crcs;
+      if (!is_complete(crcs, block_bytes())) return false;
+      if (!adds_up(crcs, block_bytes())) fail_for(crcs);
       return true;
     });
   }
 
-  /// Says what is still to be read. Adds to `unverified` what has been read of the other chunks.
-  std::vector<UnreadBlocks> order_the_rest(ChunkChecksums::Effort effort,
-                                           std::int64_t& unverified) const {
+  /// The blocks that are still to be read. For each chunk that is not worth the effort, it adds the
+  /// bytes that were read of it to `unverified`.
+  std::vector<UnreadBlocks> order_unread_blocks(ChunkChecksums::Effort effort,
+                                                std::int64_t& unverified) const {
     std::vector<UnreadBlocks> orders;
     for (const auto& [key, known] : chunks_) {
-      const Extent& chunk = known.piece_sum.chunk;
-      const std::int64_t seen = std::ssize(known.piece_sum.blocks) * block_bytes();
+      const Extent& chunk = known.crcs.chunk;
+      const std::int64_t seen = std::ssize(known.crcs.blocks) * block_bytes();
       if (effort == ChunkChecksums::Effort::Reasonable &&
           chunk.bytes - seen > std::max(seen, limits::kChecksumOnlyBytes)) {
         unverified += known.bytes_read;
@@ -92,10 +102,13 @@ class TallyJoiner {
       }
       std::int64_t next = 0;
       const auto order_up_to = [&](std::int64_t block) {
-        if (next < block) orders.push_back({known.first_reader, chunk, next, block});
+        if (next < block) {
+          orders.push_back(
+              {.rank = known.first_reader, .chunk = chunk, .first = next, .end = block});
+        }
         next = block + 1;
       };
-      for (const auto& entry : known.piece_sum.blocks) order_up_to(entry.first);
+      for (const auto& entry : known.crcs.blocks) order_up_to(entry.first);
       order_up_to(ceil_div(chunk.bytes, block_bytes()));
     }
     return orders;
@@ -103,29 +116,30 @@ class TallyJoiner {
 
  private:
   struct Chunk {
-    ChunkTally piece_sum;
+    PartialCrc crcs;
     int first_reader = 0;
     std::int64_t bytes_read = 0;
   };
 
   [[nodiscard]] std::int64_t block_bytes() const { return manifest_->block_bytes; }
 
-  [[noreturn]] void fail_for(const ChunkTally& piece_sum) const {
-    fail_damaged(store_->path_of(manifest_->file_name(piece_sum.chunk.file)),
-                 " is damaged: the zip entry at byte ", piece_sum.chunk.offset, ", a part of ",
-                 manifest_->array_names().at(piece_sum.id.array),
-                 ", fails its checksum; restore the file, or load an earlier checkpoint");
+  [[noreturn]] void fail_for(const PartialCrc& crcs) const {
+    fail_checksum(*store_, *manifest_, crcs.id.array, crcs.chunk.file, "zip entry",
+                  crcs.chunk.offset);
   }
 
   const Store* store_;
   const Manifest* manifest_;
-  std::map<std::tuple<int, std::int64_t, std::int64_t>, Chunk> chunks_;
+  std::map<ChunkChecksums::ChunkKey, Chunk> chunks_;
 };
 
-/// Reads this rank's share of the orders. Collective if the availability needs peers.
-std::vector<BlockReport> read_unread(Session& session, Store& store, const Manifest& manifest,
-                                     const FileLocations& locations,
-                                     const std::vector<UnreadBlocks>& orders, std::int64_t memory) {
+/// Reads this rank's share of the orders, and returns the CRCs of those blocks. Collective if
+/// `locations.needs_peers()`.
+std::vector<BlockReport> checksum_unread_blocks(Session& session, Store& store,
+                                                const Manifest& manifest,
+                                                const FileLocations& locations,
+                                                const std::vector<UnreadBlocks>& orders,
+                                                std::int64_t memory) {
   const Clock::Duration start = session.clock().now();
   const std::int64_t block_bytes = manifest.block_bytes;
   const std::int64_t step = ceil_div(read_sizes(store, memory).request, block_bytes);
@@ -136,8 +150,9 @@ std::vector<BlockReport> read_unread(Session& session, Store& store, const Manif
     for (std::int64_t block = first; rank == session.rank() && block < end; block += step) {
       const std::int64_t begin = block * block_bytes;
       const std::int64_t stop = std::min(std::min(block + step, end) * block_bytes, chunk.bytes);
-      request.reads.push_back({{chunk.file, chunk.offset + begin, stop - begin}, {}});
-      reports.push_back({{}, chunk});
+      request.reads.push_back(
+          {.range = {.file = chunk.file, .offset = chunk.offset + begin, .bytes = stop - begin}});
+      reports.push_back({.id = {}, .chunk = chunk});
       total += stop - begin;
     }
   }
@@ -159,50 +174,52 @@ std::vector<BlockReport> read_unread(Session& session, Store& store, const Manif
 bool ChunkChecksums::add(PieceId id, const Extent& chunk, std::int64_t block, std::uint32_t crc,
                          std::int64_t block_bytes) {
   std::unique_lock lock(mutex_);
-  const auto entry = open_.try_emplace(key_of(chunk), id, chunk).first;
+  const auto entry = partial_.try_emplace(chunk_key(chunk), id, chunk).first;
   if (entry->second.blocks.emplace(block, crc).first->second != crc) return false;
   if (!is_complete(entry->second, block_bytes)) return true;
-  const auto complete = open_.extract(entry);
+  const auto complete = partial_.extract(entry);
   lock.unlock();
   return adds_up(complete.mapped(), block_bytes);
 }
 
-std::int64_t ChunkChecksums::settle(Session& session, Store& store, const Manifest& manifest,
-                                    const FileLocations& locations, std::int64_t memory,
-                                    Effort effort) {
+std::int64_t ChunkChecksums::verify_partial_chunks(Session& session, Store& store,
+                                                   const Manifest& manifest,
+                                                   const FileLocations& locations,
+                                                   std::int64_t memory, Effort effort) {
+  // Replicas read the same blocks, so their reports are deduplicated. The last part is a count.
   DedupGather::Parts parts;
-  for (const auto& [key, piece_sum] : std::exchange(open_, {})) {
+  for (const auto& [key, crcs] : std::exchange(partial_, {})) {
     parts.push_back(wire::encode(BlockReport{
-        piece_sum.id, piece_sum.chunk, {piece_sum.blocks.begin(), piece_sum.blocks.end()}}));
+        .id = crcs.id, .chunk = crcs.chunk, .blocks = {crcs.blocks.begin(), crcs.blocks.end()}}));
   }
   parts.push_back(wire::encode(unchecked_bytes_.exchange(0)));
 
-  TallyJoiner joiner(store, manifest);
-  const auto [orders, unverified] = session.gather_deduplicated(parts, [&](DedupGather pool) {
+  ChunkJoiner joiner(store, manifest);
+  const auto [orders, unverified] = session.gather_deduplicated(parts, [&](DedupGather all) {
     std::int64_t bytes = 0;
     std::map<int, Ranks> readers;  // by part
-    for (int rank = 0; rank < std::ssize(pool.by_rank); ++rank) {
-      std::vector<int>& own = pool.by_rank[rank];
-      if (own.empty()) fail("a message between ranks is malformed");
-      bytes += wire::decode<std::int64_t>(pool.parts.at(own.back()));
-      own.pop_back();
-      for (const int part : own) readers[part].push_back(rank);
+    for (int rank = 0; rank < std::ssize(all.by_rank); ++rank) {
+      std::vector<int>& sent = all.by_rank[rank];
+      if (sent.empty()) fail_for_malformed_report();
+      bytes += wire::decode<std::int64_t>(all.parts.at(sent.back()));
+      sent.pop_back();
+      for (const int part : sent) readers[part].push_back(rank);
     }
     for (const auto& [part, ranks] : readers) {
-      joiner.add(wire::decode<BlockReport>(pool.parts.at(part)), ranks);
+      joiner.add(wire::decode<BlockReport>(all.parts.at(part)), ranks);
     }
-    joiner.check_match();
-    std::vector<UnreadBlocks> unread = joiner.order_the_rest(effort, bytes);
+    joiner.verify_complete_chunks();
+    std::vector<UnreadBlocks> unread = joiner.order_unread_blocks(effort, bytes);
     return std::pair(std::move(unread), bytes);
   });
   if (orders.empty()) return unverified;
 
-  session.gather(read_unread(session, store, manifest, locations, orders, memory),
+  session.gather(checksum_unread_blocks(session, store, manifest, locations, orders, memory),
                  [&](const std::vector<std::vector<BlockReport>>& all) {
                    for (int rank = 0; rank < std::ssize(all); ++rank) {
                      for (const BlockReport& report : all[rank]) joiner.add(report, {rank});
                    }
-                   joiner.check_match();
+                   joiner.verify_complete_chunks();
                    return true;
                  });
   return unverified;

@@ -1,3 +1,4 @@
+// Each rank matches by itself, with load/match/. This file joins what the ranks have found.
 #include "load/matching.h"
 
 #include <algorithm>
@@ -11,64 +12,47 @@
 namespace shardkeep {
 namespace {
 
-/// Joins one list of every rank's findings, keeping the order and each item once.
-template <typename T>
-void join_lists(const std::vector<Mismatches>& all, std::vector<T> Mismatches::* list,
-                Mismatches& joined) {
-  std::unordered_set<T> seen;
-  for (const Mismatches& findings : all) {
-    for (const T& item : findings.*list) {
-      if (seen.insert(item).second) (joined.*list).push_back(item);
-    }
-  }
-}
-
-Mismatches join_findings(const DedupGather& pool) {
+/// The union of the Mismatches that the ranks have sent.
+Mismatches join_gathered(const DedupGather& gathered) {
   std::vector<Mismatches> all;
-  all.reserve(pool.parts.size());
-  for (const std::string& part : pool.parts) all.push_back(wire::decode<Mismatches>(part));
-  Mismatches joined;
-  for (const auto list :
-       {&Mismatches::errors, &Mismatches::missing, &Mismatches::cast, &Mismatches::from_lowest_rank,
-        &Mismatches::by_number, &Mismatches::skipped, &Mismatches::used_exclusions}) {
-    join_lists(all, list, joined);
-  }
-  join_lists(all, &Mismatches::passed_over, joined);
-  join_lists(all, &Mismatches::not_chosen, joined);
-  joined.has_match = std::ranges::any_of(all, &Mismatches::has_match);
-  joined.misses_more_than_moments = std::ranges::any_of(all, &Mismatches::misses_more_than_moments);
-  return joined;
+  all.reserve(gathered.parts.size());
+  for (const std::string& part : gathered.parts) all.push_back(wire::decode<Mismatches>(part));
+  return join_mismatches(all);
 }
 
+/// The union of the LayoutChanges of all ranks.
 LayoutChanges join_changes(const std::vector<LayoutChanges>& all) {
   std::set<int> resharded;
   for (const LayoutChanges& one : all) resharded.insert(one.resharded.begin(), one.resharded.end());
-  return {std::ranges::any_of(all, &LayoutChanges::has_moved_keys),
-          std::ranges::any_of(all, &LayoutChanges::has_moved_tensors),
-          std::ranges::any_of(all, &LayoutChanges::has_handed_keys),
-          {resharded.begin(), resharded.end()}};
+  return {.has_moved_keys = std::ranges::any_of(all, &LayoutChanges::has_moved_keys),
+          .has_moved_tensors = std::ranges::any_of(all, &LayoutChanges::has_moved_tensors),
+          .has_handed_keys = std::ranges::any_of(all, &LayoutChanges::has_handed_keys),
+          .resharded = {resharded.begin(), resharded.end()}};
 }
 
-/// Collective. For each saved node, whether any rank has claimed it.
-std::vector<bool> share_claims(Session& session, const std::vector<bool>& own) {
+/// Collective. For each saved node, whether the state of any rank has that key itself.
+std::vector<bool> share_claims(Session& session, const std::vector<bool>& claimed) {
   const std::string any = session.gather_deduplicated(
-      {std::string(own.begin(), own.end())}, [&](const DedupGather& pool) {
-        std::string joined(own.size(), 0);
-        for (const std::string& part : pool.parts) {
+      {std::string(claimed.begin(), claimed.end())}, [&](const DedupGather& gathered) {
+        std::string joined(claimed.size(), 0);
+        for (const std::string& part : gathered.parts) {
           for (std::size_t i = 0; i < std::min(part.size(), joined.size()); ++i) {
             joined[i] = std::max(joined[i], part[i]);
           }
         }
         return joined;
       });
-  if (any.size() != own.size()) fail("a rank has read another manifest");
+  if (any.size() != claimed.size()) {
+    fail(ErrorCode::Mismatch, "a rank has read another manifest");
+  }
   return {any.begin(), any.end()};
 }
 
-/// Collective. Matches again if that shows the layout to have changed.
+/// Collective. Matches once as if the layout were the one that saved. If any rank finds that it is
+/// not, all match again, knowing what has changed.
 Match match_on_this_layout(Session& session, const Manifest& manifest, const State& target,
                            const MatchOptions& options) {
-  Loader loader{session.rank(), session.size()};
+  Loader loader{.rank = session.rank(), .world_size = session.size()};
   Match match = match_state(manifest, target, loader, options);
   loader.changes = session.gather(match.changes, join_changes);
   const bool needs_claims =
@@ -78,30 +62,32 @@ Match match_on_this_layout(Session& session, const Manifest& manifest, const Sta
   return match_state(manifest, target, loader, options);
 }
 
-/// A key of the state that is left out on request is not missed.
-void excuse_excluded(const std::vector<std::string>& patterns, Mismatches& findings) {
-  const std::vector<std::string> missing = findings.missing;
+/// Removes the keys that the caller has excluded from those that the checkpoint is said to lack.
+void excuse_excluded(const std::vector<std::string>& patterns, Mismatches& mismatches) {
+  const std::vector<std::string> missing = mismatches.missing;
   for (const std::string& text : patterns) {
     const std::optional<Pattern> pattern = Pattern::fitting(text, missing);
     if (!pattern) continue;
-    findings.used_exclusions.push_back(text);
-    std::erase_if(findings.missing, [&](const std::string& name) { return pattern->fits(name); });
+    mismatches.used_exclusions.push_back(text);
+    std::erase_if(mismatches.missing, [&](const std::string& name) { return pattern->fits(name); });
   }
 }
 
-void require_exclusions_used(const Exclusions& exclusions, const Mismatches& findings) {
+/// Throws for a pattern that fits no key of the checkpoint and none of any rank's state.
+void require_exclusions_used(const Exclusions& exclusions, const Mismatches& mismatches) {
   if (exclusions.patterns.empty()) return;
   const std::vector<std::string> saved = entry_names(*exclusions.saved);
   for (const std::string& text : exclusions.patterns) {
-    if (std::ranges::count(findings.used_exclusions, text) > 0 || Pattern::fitting(text, saved))
+    if (std::ranges::count(mismatches.used_exclusions, text) > 0 || Pattern::fitting(text, saved)) {
       continue;
-    fail("cannot exclude ", in_quotes(text),
+    }
+    fail({.code = ErrorCode::Mismatch, .key = text}, "cannot exclude ", in_quotes(text),
          ", which the checkpoint lacks; its top-level keys are ",
          top_level_keys(*exclusions.saved));
   }
 }
 
-/// From the array of each version to the node that has the versions.
+/// For replicas that differed: maps the array of each version to the node that has the versions.
 std::map<int, int> index_versions(const Manifest& manifest) {
   std::map<int, int> differing;
   for (const Node& node : manifest.nodes) {
@@ -124,26 +110,26 @@ bool can_stand_in(const Manifest& manifest, const Node& version, int array) {
 
 std::vector<ResultNode> agree_on_match(Session& session, const Manifest& manifest,
                                        const State& target, const MatchOptions& options,
-                                       const Exclusions& exclusions, MatchReport& match_report) {
+                                       const Exclusions& exclusions, MatchReport& report) {
   Match match = match_on_this_layout(session, manifest, target, options);
   excuse_excluded(exclusions.patterns, match.findings);
   Mismatches joined;
-  const auto gather = [&](const DedupGather& pool) {
-    joined = join_findings(pool);
+  const auto decide = [&](const DedupGather& gathered) {
+    joined = join_gathered(gathered);
     require_exclusions_used(exclusions, joined);
     std::vector<int> nodes = joined.passed_over;
     nodes.insert(nodes.end(), joined.not_chosen.begin(), joined.not_chosen.end());
     return std::pair(nodes, nodes.empty() ? check_match(manifest, joined, options) : MatchReport{});
   };
-  // What one rank passes over, another may ask for.
+  // A saved node that one rank passes over is unexpected only if no other rank asks for it. If
+  // there are such nodes, the decision waits for one more round.
   std::vector<int> doubtful;
-  std::tie(doubtful, match_report) =
-      session.gather_deduplicated({wire::encode(match.findings)}, gather);
+  std::tie(doubtful, report) = session.gather_deduplicated({wire::encode(match.findings)}, decide);
   if (doubtful.empty()) return std::move(match.result);
   std::vector<int> asked;
   std::ranges::copy_if(doubtful, std::back_inserter(asked),
                        [&](int node) { return match.asked.at(node); });
-  match_report = session.gather(asked, [&](const auto& all) {
+  report = session.gather(asked, [&](const auto& all) {
     std::unordered_set<int> by_any;
     for (const std::vector<int>& nodes : all) by_any.insert(nodes.begin(), nodes.end());
     for (auto* nodes : {&joined.passed_over, &joined.not_chosen}) {
@@ -163,14 +149,15 @@ std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
   if (differing.empty()) return arrays;
 
   const TreeIndex tree(manifest.nodes);
-  const auto has_own = [&](int node) {
+  const auto saved_a_version = [&](int node) {
     return session.size() == manifest.world_size &&
            Versions(manifest, tree, node).saved_by(session.rank()) != kNone;
   };
   LayoutChanges changes;
   for (const auto& [array, boxes] : wanted) {
     if (!differing.contains(array) || manifest.arrays[array].is_value) continue;
-    if (has_own(differing[array]) && !are_boxes_held(manifest, array, session.rank(), boxes)) {
+    if (saved_a_version(differing[array]) &&
+        !are_boxes_held(manifest, array, session.rank(), boxes)) {
       changes.resharded.push_back(differing[array]);
     }
   }
@@ -179,10 +166,13 @@ std::vector<int> agree_on_versions(Session& session, const Manifest& manifest,
   for (int& array : arrays) {
     if (!differing.contains(array)) continue;
     const int node = differing[array];
-    if (has_own(node) && !std::ranges::binary_search(changes.resharded, node)) continue;
+    if (saved_a_version(node) && !std::ranges::binary_search(changes.resharded, node)) continue;
     const Versions versions(manifest, tree, node);
     const int chosen = versions.substitute(from_rank);
-    if (chosen == kNone) fail(versions.explain_choice(from_rank));
+    if (chosen == kNone) {
+      fail({.code = ErrorCode::Mismatch, .key = dotted_name(manifest.nodes, node)},
+           versions.explain_choice(from_rank));
+    }
     if (can_stand_in(manifest, manifest.nodes[chosen], array)) array = manifest.nodes[chosen].array;
     if (!from_rank) from_lowest.push_back(in_quotes(dotted_name(manifest.nodes, node)));
   }

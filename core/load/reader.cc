@@ -1,23 +1,30 @@
+// Reads planned ranges, verifies their blocks, and scatters the elements to their destinations.
 #include "load/reader.h"
 
 #include <algorithm>
 #include <deque>
-#include <set>
+#include <map>
+#include <mutex>
 #include <unordered_map>
 
 #include "base/crc32.h"
 #include "formats/dcp/item_reader.h"
 #include "formats/dcp/zstd.h"
+#include "formats/format_table.h"
 #include "store/mount.h"
+#include "transfer/read_errors.h"
 
 namespace shardkeep {
 namespace {
 
-/// Takes the steps that torch left undone in a conjugated or negated view.
+/// A copy of `data` with the sign bits flipped that a conjugated or negated view of torch's
+/// implies.
 std::string with_signs_resolved(Bytes data, const Arrangement& elements) {
   const DType& dtype = *elements.dtype;
   const bool is_complex = dtype.name.starts_with("complex");
-  if (!is_complex && dtype.kind != DType::Kind::Float) fail("it is a negated view of integers");
+  if (!is_complex && dtype.kind != DType::Kind::Float) {
+    fail(ErrorCode::Unsupported, "it is a negated view of integers");
+  }
   std::string resolved(text_of(data));
   const auto flip_sign = [&](std::size_t end) { resolved[end - 1] ^= '\x80'; };
   for (std::size_t end = dtype.size; end <= resolved.size(); end += dtype.size) {
@@ -27,6 +34,7 @@ std::string with_signs_resolved(Bytes data, const Arrangement& elements) {
   return resolved;
 }
 
+/// Copies the elements of a span, whose bytes are `data`, to each target that wants some of them.
 void scatter(const Read::Span& span, Bytes data) {
   const Arrangement& elements = span.source.placement->elements;
   const PackedRange range{span.source.box, elements.dtype, span.begin - elements.start,
@@ -44,11 +52,17 @@ void scatter(const Read::Span& span, Bytes data) {
   }
 }
 
+/// The same for a compressed item of stock DCP. The span is the whole item.
 void decompress_and_scatter(const Read::Span& span, Bytes data, const DType& dtype) {
   const std::string item = decompress_zstd(text_of(data), span.source.box->elements() * dtype.size);
   const Placement inner = open_item(item, *span.source.box, dtype);
-  if (inner.form != Placement::Form::Elements) fail("it changed while it was being read");
-  scatter({{span.source.id, span.source.box, &inner}, 0, inner.extent.bytes, span.targets},
+  if (inner.form != Placement::Form::Elements) {
+    fail(ErrorCode::Conflict, "it changed while it was being read");
+  }
+  scatter({.source = {.id = span.source.id, .box = span.source.box, .placement = &inner},
+           .begin = 0,
+           .end = inner.extent.bytes,
+           .targets = span.targets},
           bytes_of(item).subspan(inner.extent.offset, inner.extent.bytes));
 }
 
@@ -64,19 +78,28 @@ PieceReader::PieceReader(Session& session, Store& store, const Manifest& manifes
       memory_(memory),
       checksums_(&checksums) {}
 
+void PieceReader::fail_in_piece(const Error& error, PieceId id) const {
+  const std::string name = manifest_->array_names()[id.array];
+  const std::string path = path_of(manifest_->file_of(id));
+  throw error.within(concat("cannot read ", name, " from ", path, ": "), unquoted_key(name), path);
+}
+
 std::string PieceReader::path_of(int file) const {
   return store_->path_of(manifest_->file_name(file));
 }
 
 void PieceReader::detect_shared_reads(const std::set<PieceId>& pieces) {
   if (session_->size() == 1) return;
-  // Two sets that have many bytes in common are likely to share one of their lowest draws.
+  // Weighted MinHash: each rank sends the few lowest hashes of its pieces, each divided by the
+  // piece's size. Two ranks that have many bytes in common are likely to send an equal one. The
+  // hash covers the machine, so ranks on different machines do not.
   const std::uint32_t machine = crc32(bytes_of(machine_identity()));
   std::set<std::uint64_t> lowest;
   for (const PieceId id : pieces) {
-    if (manifest_->piece_bytes(id) < limits::kAlignment) continue;  // such as each optimizer step
-    const std::uint64_t draw = std::hash<std::string>{}(wire::encode(std::pair(machine, id)));
-    lowest.insert(draw / static_cast<std::uint64_t>(manifest_->piece_bytes(id)));
+    // Pieces of less than a page, such as an optimizer's step counts, are read by all ranks.
+    if (manifest_->piece_bytes(id) < limits::kAlignment) continue;
+    const std::uint64_t hash = std::hash<std::string>{}(wire::encode(std::pair(machine, id)));
+    lowest.insert(hash / static_cast<std::uint64_t>(manifest_->piece_bytes(id)));
     if (lowest.size() > limits::kSampledPieces) lowest.erase(std::prev(lowest.end()));
   }
   is_shared_read_ =
@@ -95,17 +118,22 @@ void PieceReader::detect_shared_reads(const std::set<PieceId>& pieces) {
       }) == 1;
 }
 
-std::size_t PieceReader::agree_on_turns(std::size_t needed) {
-  if (!locations_->needs_peers()) return needed;
-  return session_->gather(needed, [](const auto& all) { return std::ranges::max(all); });
+std::size_t PieceReader::agree_on_batches(std::size_t needed) {
+  return locations_->needs_peers() ? session_->maximum(needed) : needed;
 }
 
-std::vector<Read> PieceReader::plan(const std::vector<Want>& wants) const {
-  return plan_reads(wants, manifest_->block_bytes, read_sizes(*store_, memory_));
+std::int64_t PieceReader::verify_partial_chunks(ChunkChecksums::Effort effort) {
+  session_->enter("verifying the data");
+  return checksums_->verify_partial_chunks(*session_, *store_, *manifest_, *locations_, memory_,
+                                           effort);
 }
 
-void PieceReader::fill(const std::vector<Want>& wants) {
-  std::vector<Read> reads = plan(wants);
+std::vector<Read> PieceReader::plan(const std::vector<CopyRequest>& copies) const {
+  return plan_reads(copies, manifest_->block_bytes, read_sizes(*store_, memory_));
+}
+
+void PieceReader::fill(const std::vector<CopyRequest>& copies) {
+  std::vector<Read> reads = plan(copies);
   for (const Read& read : reads) {
     for (const Read::Span& span : read.spans) {
       const Placement& stored = *span.source.placement;
@@ -118,30 +146,36 @@ void PieceReader::fill(const std::vector<Want>& wants) {
   perform(std::move(reads));
 }
 
+/// Fetches and delivers the reads, and counts their bytes for the call's totals.
 void PieceReader::perform(std::vector<Read> reads) {
   session_->poll()();
   const Clock::Duration start = session_->clock().now();
-  Fetch request{std::move(reads), [this](const Read& read, Bytes bytes) { deliver(read, bytes); }};
-  request.is_shared_read = is_shared_read_;
+  Fetch request{.reads = std::move(reads),
+                .deliver = [this](const Read& read, Bytes bytes) { deliver(read, bytes); },
+                .is_shared_read = is_shared_read_};
   std::int64_t bytes = 0;
   for (const Read& read : request.reads) bytes += read.range.bytes;
   if (locations_->has_spares()) {
-    fetch_from_any_copy(request);
+    fetch_from_any_copy(std::move(request));
   } else {
     fetch(*session_, *store_, *manifest_, *locations_, request, memory_);
   }
   session_->count(bytes, start);
 }
 
-void PieceReader::fetch_from_any_copy(Fetch& request) {
+/// Collective. Repeats each failed read on the next host that has its file, with a warning, until
+/// no rank has a failure left. Throws once a read has no host left to try.
+void PieceReader::fetch_from_any_copy(Fetch request) {
+  std::mutex mutex;
   std::map<const Read*, Error> failures;
   request.tolerate = [&](const Read& read, const Error& error) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(mutex);
     failures.emplace(&read, error);
   };
   for (;; ++request.attempt) {
     fetch(*session_, *store_, *manifest_, *locations_, request, memory_);
-    std::set<const Placement*> suspects;  // one checksum covers all reads of such an extent
+    // A chunk's one checksum cannot tell which of its reads was damaged, so all are repeated.
+    std::set<const Placement*> suspects;
     for (const auto& [read, error] : failures) {
       const int file = read->range.file;
       const auto source = [&](int attempt) {
@@ -160,69 +194,73 @@ void PieceReader::fetch_from_any_copy(Fetch& request) {
     std::ranges::copy_if(request.reads, std::back_inserter(again), [&](const Read& read) {
       return failures.contains(&read) || suspects.contains(read.spans.front().source.placement);
     });
-    if (session_->gather(again.size(), [](const auto& all) { return std::ranges::max(all); }) == 0)
-      return;
+    if (session_->maximum(again.size()) == 0) return;
     request.reads = std::move(again);
     failures.clear();
     checksums_->forget_blocks();
   }
 }
 
-void PieceReader::read_bundles(const std::vector<Bundle>& bundles, const Take& take) {
-  std::vector<std::size_t> starts;
+void PieceReader::read_raw(const std::vector<RawRead>& reads, const TakeRaw& take) {
+  std::vector<std::size_t> starts;  // of the batches
   std::int64_t room = 0;
-  for (std::size_t i = 0; i < bundles.size(); ++i) {
+  for (std::size_t i = 0; i < reads.size(); ++i) {
     std::int64_t bytes = 0;
-    for (const Extent& extent : bundles[i].extents) bytes += extent.bytes;
+    for (const Extent& extent : reads[i].extents) bytes += extent.bytes;
     if (starts.empty() || bytes > room) {
       starts.push_back(i);
       room = std::min(memory_ / 4, limits::kPieceBytes);
     }
     room -= bytes;
   }
-  starts.resize(agree_on_turns(starts.size()) + 1, bundles.size());
-  for (std::size_t turn = 0; turn + 1 < starts.size(); ++turn) {
-    std::vector<std::vector<std::string>> read;
-    read_batch(std::span(bundles).subspan(starts[turn], starts[turn + 1] - starts[turn]), read);
-    for (std::size_t i = 0; i < read.size(); ++i) take(starts[turn] + i, std::move(read[i]));
+  // A rank that needs fewer batches than its peers ends with empty ones.
+  starts.resize(agree_on_batches(starts.size()) + 1, reads.size());
+  for (std::size_t batch = 0; batch + 1 < starts.size(); ++batch) {
+    const std::size_t start = starts[batch];
+    auto parts = read_raw_batch(std::span(reads).subspan(start, starts[batch + 1] - start));
+    for (std::size_t i = 0; i < parts.size(); ++i) take(start + i, std::move(parts[i]));
   }
 }
 
-void PieceReader::read_batch(std::span<const Bundle> bundles,
-                             std::vector<std::vector<std::string>>& out) {
+/// Returns the bytes of each extent of each read. An extent takes the same path as any tensor, as a
+/// piece whose elements are bytes.
+std::vector<std::vector<std::string>> PieceReader::read_raw_batch(std::span<const RawRead> reads) {
+  std::vector<std::vector<std::string>> parts(reads.size());
   std::deque<std::pair<View, Placement>> as_bytes;
-  std::vector<Want> wants;
-  out.resize(bundles.size());
-  for (std::size_t i = 0; i < bundles.size(); ++i) {
-    out[i].reserve(bundles[i].extents.size());  // so that short strings stay where they are
-    for (const Extent& extent : bundles[i].extents) {
-      // A damaged foreign index must not fill the memory.
-      if (extent.bytes > limits::kPieceBytes && manifest_->format != Format::Native) {
+  std::vector<CopyRequest> copies;
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    const RawRead& read = reads[i];
+    parts[i].reserve(read.extents.size());  // so that short strings stay where they are
+    for (const Extent& extent : read.extents) {
+      // A foreign index has no checksum, and a wrong size in it must not exhaust the memory.
+      if (extent.bytes > limits::kPieceBytes && !traits_of(manifest_->format).has_file_indexes) {
         const auto file = open_if_present(*store_, manifest_->file_name(extent.file));
-        if (file) about(bundles[i].id, [&] { require_size(*file, *manifest_, extent.file); });
+        if (file) naming_errors(read.id, [&] { require_size(*file, *manifest_, extent.file); });
       }
-      std::string& bytes = out[i].emplace_back(extent.bytes, '\0');
+      std::string& bytes = parts[i].emplace_back(extent.bytes, '\0');
       auto& [view, placement] = as_bytes.emplace_back();
       view = View::of_bytes(mutable_bytes_of(bytes).data(), extent.bytes);
-      placement = {Placement::Form::Elements,
-                   extent,
-                   {view.dtype, 0, view.strides},
-                   false,
-                   bundles[i].block_crcs};
-      wants.push_back({{bundles[i].id, &view.box, &placement}, &view});
+      placement = {.extent = extent,
+                   .elements = {.dtype = view.dtype, .strides = view.strides},
+                   .block_crcs = read.block_crcs};
+      copies.push_back(
+          {.source = {.id = read.id, .box = &view.box, .placement = &placement}, .view = &view});
     }
   }
-  perform(plan(wants));
+  perform(plan(copies));
+  return parts;
 }
 
+/// Verifies the bytes of one read, and scatters them unless they were read in place. Any thread may
+/// call it.
 void PieceReader::deliver(const Read& read, Bytes bytes) {
   for (const Read::Span& span : read.spans) {
-    const Source& source = span.source;
+    const LocatedPiece& source = span.source;
     const Bytes data = bytes.subspan(
         source.placement->extent.offset + span.begin - read.range.offset, span.end - span.begin);
     verify(span, data);
     if (read.in_place != nullptr) continue;
-    about(source.id, [&] {
+    naming_errors(source.id, [&] {
       if (source.placement->is_compressed) {
         decompress_and_scatter(span, data, *manifest_->arrays[source.id.array].dtype);
       } else {
@@ -232,22 +270,22 @@ void PieceReader::deliver(const Read& read, Bytes bytes) {
   }
 }
 
+/// Checks each block of a span against its own CRC, or else adds it to the CRC of its chunk.
 void PieceReader::verify(const Read::Span& span, Bytes data) {
   const Placement& placement = *span.source.placement;
   if (placement.block_crcs == nullptr && !placement.extent.crc) return;
   const std::int64_t block = manifest_->block_bytes;
   for (std::int64_t at = span.begin; at < span.end; at += block) {
     const std::uint32_t crc = crc32(data.subspan(at - span.begin, std::min(block, span.end - at)));
-    const bool has_blocks = placement.block_crcs != nullptr;
-    if (has_blocks ? crc == placement.block_crcs[at / block]
-                   : checksums_->add(span.source.id, placement.extent, at / block, crc, block)) {
-      continue;
+    const Extent& extent = placement.extent;
+    if (placement.block_crcs != nullptr) {
+      if (crc == placement.block_crcs[at / block]) continue;
+      fail_checksum(*store_, *manifest_, span.source.id.array, extent.file, "block",
+                    extent.offset + at);
     }
-    const char* whole = manifest_->format == Format::Native ? "index" : "zip entry";
-    fail_damaged(path_of(placement.extent.file), " is damaged: the ", has_blocks ? "block" : whole,
-                 " at byte ", placement.extent.offset + (has_blocks ? at : 0), ", a part of ",
-                 manifest_->array_names()[span.source.id.array],
-                 ", fails its checksum; restore the file, or load an earlier checkpoint");
+    if (checksums_->add(span.source.id, extent, at / block, crc, block)) continue;
+    const char* unit = traits_of(manifest_->format).has_file_indexes ? "index" : "zip entry";
+    fail_checksum(*store_, *manifest_, span.source.id.array, extent.file, unit, extent.offset);
   }
 }
 

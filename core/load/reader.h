@@ -3,9 +3,8 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <mutex>
-#include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,52 +16,70 @@
 
 namespace shardkeep {
 
-/// It serves one call. If the availability needs peers, its methods are collective.
+/// Asks for the bytes of some extents as they are stored, such as a pickle or a file's index.
+struct RawRead {
+  /// The piece for whose sake they are read, which errors name.
+  PieceId id;
+  std::vector<Extent> extents;
+  /// The checksums of the blocks, if there is just one extent and it has them.
+  const std::uint32_t* block_crcs = nullptr;
+};
+
+/// Reads located pieces for one call, and verifies each block that has a checksum. If a block is
+/// damaged and another host has a copy, that copy is read.
+///
+/// If `locations.needs_peers()`, every method that reads is collective. A rank with nothing to read
+/// has to call it all the same, since it may have to serve its peers.
 class PieceReader {
  public:
-  /// Extents that are wanted as they are.
-  struct Bundle {
-    PieceId id;
-    std::vector<Extent> extents;
-    const std::uint32_t* block_crcs = nullptr;  // of the only extent
-  };
-  /// Gets a bundle's position in the list, and the bytes of its extents.
-  using Take = std::function<void(std::size_t, std::vector<std::string>)>;
+  using Bundle = RawRead;
+  /// Gets a RawRead's position in the list, and the bytes of its extents.
+  using TakeRaw = std::function<void(std::size_t, std::vector<std::string>)>;
 
+  /// `memory` is the budget for buffers, in bytes. The other arguments must outlive the reader.
   PieceReader(Session& session, Store& store, const Manifest& manifest,
               const FileLocations& locations, std::int64_t memory, ChunkChecksums& checksums);
 
-  /// A collective barrier, at which the ranks learn if another on their machine reads some of the
-  /// same pieces. Those then share one read from the disk, through the page cache.
+  /// Collective, and so also a barrier. Finds out whether another rank of this machine reads much
+  /// of the same pieces. If one does, both read through the page cache, and the disk is read once.
   void detect_shared_reads(const std::set<PieceId>& pieces);
 
-  /// How often to call fill(), given this rank's need. One that is done must go on serving peers.
-  std::size_t agree_on_turns(std::size_t needed);
+  /// How many batches every rank has to read, given how many this one needs. That is the most that
+  /// any rank needs if reads are collective, and this method then is too.
+  std::size_t agree_on_batches(std::size_t needed);
 
-  /// Elements that have no checksum are counted as unchecked.
-  void fill(const std::vector<Want>& wants);
+  /// Performs the copies. Elements that have no checksum are counted as unchecked.
+  void fill(const std::vector<CopyRequest>& copies);
 
-  /// Reads as many at a time as the memory allows. `take` runs on the caller's thread, in order.
-  void read_bundles(const std::vector<Bundle>& bundles, const Take& take);
+  /// Reads in batches that fit the memory budget. `take` runs on the caller's thread, in order.
+  void read_raw(const std::vector<RawRead>& reads, const TakeRaw& take);
+  void read_bundles(const std::vector<RawRead>& reads, const TakeRaw& take) {
+    read_raw(reads, take);
+  }
+
+  /// Notes that the caller has used so many bytes of a read_raw() that nothing has verified.
+  void count_unchecked(std::int64_t bytes) { checksums_->count_unchecked(bytes); }
+
+  /// Collective. Calls ChunkChecksums::verify_partial_chunks().
+  std::int64_t verify_partial_chunks(ChunkChecksums::Effort effort);
 
   /// Runs `work`, which concerns a piece, and names the file and the key in any error from it.
   // NOLINTNEXTLINE(modernize-use-nodiscard): some work has no result
-  auto about(PieceId id, auto work) const {
+  auto naming_errors(PieceId id, auto work) const {
     try {
       return work();
     } catch (const Error& error) {
-      throw Error(concat("cannot read ", manifest_->array_names()[id.array], " from ",
-                         path_of(manifest_->file_of(id)), ": ", error.what()),
-                  error.code());
+      fail_in_piece(error, id);
     }
   }
 
  private:
+  [[noreturn]] void fail_in_piece(const Error& error, PieceId id) const;
   [[nodiscard]] std::string path_of(int file) const;
-  void read_batch(std::span<const Bundle> bundles, std::vector<std::vector<std::string>>& out);
-  [[nodiscard]] std::vector<Read> plan(const std::vector<Want>& wants) const;
+  std::vector<std::vector<std::string>> read_raw_batch(std::span<const RawRead> reads);
+  [[nodiscard]] std::vector<Read> plan(const std::vector<CopyRequest>& copies) const;
   void perform(std::vector<Read> reads);
-  void fetch_from_any_copy(Fetch& request);
+  void fetch_from_any_copy(Fetch request);
   void deliver(const Read& read, Bytes bytes);
   void verify(const Read::Span& span, Bytes data);
 
@@ -71,7 +88,6 @@ class PieceReader {
   const Manifest* manifest_;
   const FileLocations* locations_;
   std::int64_t memory_;
-  std::mutex mutex_;
   ChunkChecksums* checksums_;
   bool is_shared_read_ = false;
 };

@@ -1,3 +1,5 @@
+// Each leader scans its directory, and rank 0 decides from all scans. Then every rank gets the
+// manifest, and the leaders look for the data files.
 #include "load/resolve.h"
 
 #include <algorithm>
@@ -8,53 +10,23 @@
 #include "directory/store_scope.h"
 #include "formats/dcp/index_writer.h"
 #include "formats/discover.h"
-#include "formats/model_folder.h"
+#include "formats/format_table.h"
 #include "formats/native/manifest_json.h"
 #include "formats/native/whole_files.h"
+#include "load/directory_scan.h"
 #include "transfer/file_identity.h"
 
 namespace shardkeep {
 namespace {
 
-using Names = std::vector<std::string>;
-using StockIndexes = decltype(DcpIndexes::stock);
-
-/// What one leader sees.
-struct DirectoryScan {
-  bool is_leader = false;
-  std::string newest;     // the highest whole manifest
-  std::string published;  // the save that .metadata names
-  StockIndexes stock_indexes;
-  Names foreign_files;  // other than those indexes
-  std::string instead;  // for the message, if there is no checkpoint
-  Names samples = {};   // of the foreign files, if there are other leaders to compare with
-  ErrorCode cause = ErrorCode::NoCheckpoint;  // of that message
-  bool is_run = false;
-  std::string returned = {};    // an earlier save that has been copied back beside the newest
-  std::string model_file = {};  // weights that lie beside the checkpoint
-  /// Whether a stock index lies here again after the newest save had replaced it.
-  bool has_returned_stock = false;
-
-  static auto fields(auto& self) {
-    return std::tie(self.is_leader, self.newest, self.published, self.stock_indexes,
-                    self.foreign_files, self.instead, self.samples, self.cause, self.is_run,
-                    self.returned, self.model_file, self.has_returned_stock);
-  }
-};
-
-/// What a leader has read on the way, and keeps to itself.
-struct Notes {
-  /// That spares a round trip, but a large job can do without that listing.
-  bool lists_data_early = false;
-  std::string manifest_text = {};
-  std::map<std::string, std::optional<Names>> data_names = {};  // by id
-};
-
-/// A file that describes a foreign checkpoint.
+/// A file that describes a foreign checkpoint, or a part of one.
 struct ForeignIndex {
   std::string name;
+  /// Tells apart different files of this name. Empty if there was nothing to compare.
   std::string fingerprint;
+  /// The lowest leader that has the file.
   int finder = 0;
+  /// Whether every leader has it.
   bool is_everywhere = false;
 
   static auto fields(auto& self) {
@@ -62,114 +34,61 @@ struct ForeignIndex {
   }
 };
 
-struct Choice {
+/// What rank 0 concludes from the scans of all leaders.
+struct JoinedScans {
+  /// The newest save of shardkeep's, or empty if there is none.
   std::string id;
+  /// The lowest leader that has the manifest of that save.
   int sender = kNone;
-  std::vector<ForeignIndex> leads;
+  std::vector<ForeignIndex> foreign_indexes;
+  /// Whether every leader has that manifest.
   bool is_everywhere = false;
+  // As in DirectoryScan, if true of any leader:
   bool is_run = false;
   bool has_returned_stock = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.id, self.sender, self.leads, self.is_everywhere, self.is_run,
+    return std::tie(self.id, self.sender, self.foreign_indexes, self.is_everywhere, self.is_run,
                     self.has_returned_stock);
   }
 };
 
-DirectoryScan scan_of(Discovery discovery) {
-  return {.is_leader = true,
-          .newest = "",
-          .published = "",
-          .stock_indexes = {},
-          .foreign_files = std::move(discovery.files),
-          .instead = std::move(discovery.instead),
-          .cause = discovery.cause,
-          .is_run = discovery.is_run};
+/// This rank's scan, which is empty unless it is a leader.
+DirectoryScan scan_as_leader(Session& session, Store& store, const Leadership& leadership,
+                             Prefer prefer, ScanCache& cache) {
+  if (!leadership.is_leader) return {};
+  // FileLocations::agree() has every leader list the data files only while they fit in one page.
+  const bool needs_listing =
+      leadership.is_united ||
+      std::cmp_less_equal(session.size(), limits::kListingPage / limits::kFilesPerRank);
+  DirectoryScan scan = scan_path(store,
+                                 {.wants_safetensors = prefer == Prefer::Safetensors,
+                                  .lists_data_early = store.traits().is_remote && needs_listing},
+                                 cache);
+  if (leadership.is_united) return scan;
+  scan.samples.resize(scan.foreign_files.size());
+  for_each_request(store, scan.samples.size(), [&](std::size_t i) {
+    scan.samples[i] = sample_file(store, scan.foreign_files[i]);
+  });
+  return scan;
 }
 
-/// A save that has cleaned up leaves neither stock's .metadata nor its data files.
-bool has_returned_stock(const Listing& listing, const DirectoryScan& scan,
-                        const std::string& text) {
-  const auto is_main_index = [](const auto& index) { return index.first == kDcpIndexName; };
-  return !listing.stock_data.empty() && std::ranges::any_of(scan.stock_indexes, is_main_index) &&
-         !listing.is_under_way(scan.newest) && summarize_manifest(text).marks_cleanup;
-}
-
-/// Finds the newest commit. It lists the directory anew if an overwrite gets in the way.
-DirectoryScan look_for_commit(Store& store, Listing& listing, Notes& notes) {
-  DirectoryScan scan;
-  for (int attempt = 1;; ++attempt, listing = list_checkpoint(store)) {
-    StoredManifest newest;
-    DcpIndexes indexes;
-    const std::string likely = listing.manifest_ids.empty() ? "" : listing.manifest_ids.front();
-    std::vector<std::function<void()>> requests{
-        [&] { newest = find_newest_manifest(store, listing).value_or(StoredManifest{}); },
-        [&] { indexes = DcpIndexes::read(store, listing); }};
-    if (notes.lists_data_early && !likely.empty()) {
-      requests.emplace_back([&] { notes.data_names[likely] = store.list(data_directory(likely)); });
-    }
-    for_each_request(store, requests.size(), [&](std::size_t i) { requests[i](); });
-    if (indexes.owner > newest.id) {  // a mount may cache its listings too
-      listing.manifest_ids = {indexes.owner};
-      newest = find_newest_manifest(store, listing).value_or(std::move(newest));
-    }
-    scan = {true, newest.id, indexes.owner, std::move(indexes.stock), {}, ""};
-    notes.manifest_text = std::move(newest.text);
-    // An invalid manifest is passed over only if .metadata shows that the one before still stands.
-    if (indexes.owner.empty() && !newest.id.empty() && likely > newest.id &&
-        !is_half_written(store, listing, likely) && open_if_present(store, manifest_name(likely))) {
-      scan.published = likely;
-    }
-    // Anything else may be an overwrite that came between the listing and the reads.
-    const bool is_settled =
-        scan.published <= scan.newest && (!newest.id.empty() || listing.manifest_ids.empty());
-    if (is_settled || attempt == limits::kAttemptsInRace) return scan;
-  }
-}
-
-DirectoryScan look_in_directory(Store& store, Listing listing, Notes& notes) {
-  DirectoryScan scan = look_for_commit(store, listing, notes);
-  if (!scan.newest.empty()) {
-    scan.has_returned_stock = has_returned_stock(listing, scan, notes.manifest_text);
-  }
-  if (!scan.newest.empty() && listing.manifest_ids.size() > 1) {
-    scan.returned =
-        find_returned_save(store, listing, {scan.newest, notes.manifest_text}, scan.published);
-  }
-  if (!scan.newest.empty() || !scan.published.empty() || !scan.stock_indexes.empty()) {
-    scan.model_file = standard_model_file(listing.others);
-    return scan;
-  }
-  // An index that does not look like one is read all the same, to tell what is wrong with it.
-  if (!listing.dcp_indexes.empty()) return scan_of({listing.dcp_indexes, ""});
-  return scan_of(discover_in_directory(store, listing));
-}
-
-DirectoryScan look(Store& store, Prefer prefer, Notes& notes) {
-  Listing listing;
-  try {
-    listing = list_checkpoint(store);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::NotADirectory) throw;
-    return scan_of(discover_at_file(store));
-  }
-  if (prefer == Prefer::Safetensors) return scan_of(discover_all_safetensors(listing));
-  return look_in_directory(store, std::move(listing), notes);
-}
-
-/// Hosts may each have some files of a set. But only DCP's shards have no name for the set.
+/// Throws unless all leaders name the same foreign files. A leader names a whole set even if it has
+/// only some of the files. The exception is DCP's safetensors shards, whose names tell of no set.
 void require_one_set(const std::vector<DirectoryScan>& scans) {
   int first = kNone;
   for (int rank = 0; rank < std::ssize(scans); ++rank) {
-    const Names& files = scans[rank].foreign_files;
+    const std::vector<std::string>& files = scans[rank].foreign_files;
     if (files.empty() || files.front().starts_with("shard-")) continue;
     if (first == kNone) first = rank;
-    if (files != scans[first].foreign_files) fail_for_twins("set of files", first, rank);
+    if (files != scans[first].foreign_files) fail_for_different_files("set of files", first, rank);
   }
 }
 
-/// In the order of their names, and of their ranks for __N.metadata.
-std::vector<ForeignIndex> gather_leads(const std::vector<DirectoryScan>& scans, bool has_manifest) {
+/// The foreign indexes of all leaders, in the order of their names, or of their ranks for
+/// __N.metadata. Other formats count only where there is neither a manifest nor a stock index.
+std::vector<ForeignIndex> join_foreign_indexes(const std::vector<DirectoryScan>& scans,
+                                               bool has_manifest) {
   const auto leaders = std::ranges::count_if(scans, &DirectoryScan::is_leader);
   const bool has_stock = std::ranges::any_of(
       scans, [](const DirectoryScan& scan) { return !scan.stock_indexes.empty(); });
@@ -185,105 +104,121 @@ std::vector<ForeignIndex> gather_leads(const std::vector<DirectoryScan>& scans, 
     }
   }
   if (!has_manifest && !has_stock) require_one_set(scans);
-  std::vector<ForeignIndex> leads;
-  leads.reserve(finders.size());
+  std::vector<ForeignIndex> indexes;
+  indexes.reserve(finders.size());
   for (const auto& [file, ranks] : finders) {
     const auto& [number, name, fingerprint] = file;
-    // A file that one host only names, and another has.
-    if (!leads.empty() && leads.back().name == name && leads.back().fingerprint.empty())
-      leads.pop_back();
-    leads.push_back({name, fingerprint, ranks.front(), std::ssize(ranks) == leaders});
+    // A host that names a file but lacks it has an empty sample, and gives way to one that has it.
+    if (!indexes.empty() && indexes.back().name == name && indexes.back().fingerprint.empty()) {
+      indexes.pop_back();
+    }
+    indexes.push_back({.name = name,
+                       .fingerprint = fingerprint,
+                       .finder = ranks.front(),
+                       .is_everywhere = std::ssize(ranks) == leaders});
   }
-  return leads;
+  return indexes;
 }
 
-/// Throws if a directory has something else that a user may have meant by its path.
+/// Throws if a directory holds something besides the save `id` that its path could stand for.
 void require_one_candidate(const DirectoryScan& scan, const std::string& id, Prefer prefer) {
-  if (!scan.returned.empty() && scan.newest == id) {
-    fail_damaged("it holds two whole checkpoints, as after a backup was copied over one: ",
-                 manifest_name(scan.returned), " is the earlier, and ", manifest_name(id),
-                 " the later. Move .metadata and the manifest that you do not want out of the ",
-                 "directory; `shardkeep repair` then writes .metadata again");
+  if (!scan.returned_id.empty() && scan.newest_id == id) {
+    fail(ErrorCode::Damaged,
+         "it holds two whole checkpoints, as after a backup was copied over one: ",
+         manifest_name(scan.returned_id), " is the earlier, and ", manifest_name(id),
+         " the later. Move .metadata and the manifest that you do not want out of the ",
+         "directory; `shardkeep repair` then writes .metadata again");
   }
   if (scan.model_file.empty() || prefer != Prefer::Neither) return;
-  fail("the folder holds both ", scan.model_file, " and a checkpoint of ",
+  fail(ErrorCode::Conflict, "the folder holds both ", scan.model_file, " and a checkpoint of ",
        id.empty() ? "stock DCP" : "shardkeep",
        advice(id.empty() ? Advice::PreferStock : Advice::PreferNative));
 }
 
-Choice choose(const std::vector<DirectoryScan>& scans, const Store& store, Prefer prefer,
-              bool may_be_run) {
-  Choice choice;
-  std::string published;
-  const DirectoryScan* without = nullptr;  // the first that tells why it has no checkpoint
+/// Rank 0's decision. Throws if the scans show nothing to load, or a last save that is lost.
+JoinedScans join_scans(const std::vector<DirectoryScan>& scans, const Store& store, Prefer prefer,
+                       bool may_be_run) {
+  JoinedScans joined;
+  std::string published_id;
+  const DirectoryScan* with_error = nullptr;  // the first that tells why it has no checkpoint
   for (int rank = 0; rank < std::ssize(scans); ++rank) {
     const DirectoryScan& scan = scans[rank];
-    if (scan.newest > choice.id) {
-      choice.id = scan.newest;
-      choice.sender = rank;
+    if (scan.newest_id > joined.id) {
+      joined.id = scan.newest_id;
+      joined.sender = rank;
     }
-    published = std::max(published, scan.published);
-    if (without == nullptr && !scan.instead.empty()) without = &scan;
+    published_id = std::max(published_id, scan.published_id);
+    if (with_error == nullptr && !scan.error_message.empty()) with_error = &scan;
   }
-  if (published > choice.id) {
-    fail_damaged(manifest_name(published),
-                 ", the record of the last save, is damaged or missing; restore it from a copy");
+  if (published_id > joined.id) {
+    const std::string name = manifest_name(published_id);
+    fail({.code = ErrorCode::Damaged, .path = store.path_of(name)}, name,
+         ", the record of the last save, is damaged or missing; restore it from a copy");
   }
-  choice.is_everywhere = std::ranges::all_of(scans, [&](const DirectoryScan& scan) {
-    return !scan.is_leader || scan.newest == choice.id;
+  joined.is_everywhere = std::ranges::all_of(scans, [&](const DirectoryScan& scan) {
+    return !scan.is_leader || scan.newest_id == joined.id;
   });
-  choice.leads = gather_leads(scans, !choice.id.empty());
-  choice.has_returned_stock = std::ranges::any_of(scans, &DirectoryScan::has_returned_stock);
-  for (const DirectoryScan& scan : scans) require_one_candidate(scan, choice.id, prefer);
-  if (!choice.id.empty() || !choice.leads.empty()) return choice;
-  choice.is_run = may_be_run && std::ranges::any_of(scans, &DirectoryScan::is_run);
-  if (choice.is_run) return choice;
-  if (without != nullptr) throw Error(without->instead, without->cause);
-  throw Error("there is no such directory or file; check the path" + store.traits().why_invisible,
-              ErrorCode::NoCheckpoint);
+  joined.foreign_indexes = join_foreign_indexes(scans, /*has_manifest=*/!joined.id.empty());
+  joined.has_returned_stock = std::ranges::any_of(scans, &DirectoryScan::has_returned_stock);
+  for (const DirectoryScan& scan : scans) require_one_candidate(scan, joined.id, prefer);
+  if (!joined.id.empty() || !joined.foreign_indexes.empty()) return joined;
+  joined.is_run = may_be_run && std::ranges::any_of(scans, &DirectoryScan::is_run);
+  if (joined.is_run) return joined;
+  if (with_error != nullptr) fail(with_error->error_code, with_error->error_message);
+  fail(ErrorCode::NoCheckpoint, "there is no such directory or file; check the path",
+       store.traits().why_invisible);
 }
 
-Manifest share_manifest(Session& session, Store& store, const Choice& choice, std::string text) {
+/// Collective. Gives every rank the newest save's manifest. `text` is the one that this rank has
+/// read, if any. One leader broadcasts it, unless that would burden rank 0's store and every rank
+/// can read the file itself.
+Manifest share_manifest(Session& session, Store& store, const JoinedScans& joined,
+                        std::string text) {
+  const std::string name = manifest_name(joined.id);
   const bool is_too_large = std::ssize(text) * session.size() > limits::kBroadcastBytes;
-  const bool sends = session.rank() == choice.sender && !(choice.is_everywhere && is_too_large);
+  const bool sends = session.rank() == joined.sender && !(joined.is_everywhere && is_too_large);
   std::string sent =
-      session.gather(sends ? text : "", [&](auto all) { return std::move(all[choice.sender]); });
+      session.gather(sends ? text : "", [&](auto all) { return std::move(all[joined.sender]); });
   if (!sent.empty()) text = std::move(sent);
   if (text.empty()) {
-    auto stored = read_manifest_file(store, choice.id);
-    if (!stored) fail_for_change(store.path_of(manifest_name(choice.id)));
+    auto stored = read_manifest_file(store, joined.id);
+    if (!stored) fail_for_change(store.path_of(name));
     text = std::move(*stored);
   }
   Manifest manifest = decode_manifest(text);
-  if (manifest.id != choice.id) {
-    fail_damaged(manifest_name(choice.id), " was renamed; its name must be ",
-                 manifest_name(manifest.id));
+  if (manifest.id != joined.id) {
+    fail({.code = ErrorCode::Damaged, .path = store.path_of(name)}, name,
+         " was renamed; its name must be ", manifest_name(manifest.id));
   }
   return manifest;
 }
 
-/// A header can be large, so it travels between ranks only if some cannot read it themselves.
-Manifest read_leads(Session& session, Store& store, std::vector<ForeignIndex> leads) {
-  const auto twin = std::ranges::adjacent_find(leads, {}, &ForeignIndex::name);
-  if (twin != leads.end()) fail_for_twins(twin->name, twin->finder, (twin + 1)->finder);
-  if (leads.at(0).name == kDcpIndexName) leads.resize(1);  // as for stock DCP, it wins
-  std::vector<TypedHeader> found;
-  for (const ForeignIndex& lead : leads) {
-    if (!lead.is_everywhere && lead.finder == session.rank()) {
-      found.push_back(read_header(store, lead.name));
+/// Collective. Builds a manifest from the headers of these files. A header can be large, so it
+/// travels between ranks only if some cannot read it themselves.
+Manifest read_foreign_indexes(Session& session, Store& store, std::vector<ForeignIndex> indexes) {
+  const auto clash = std::ranges::adjacent_find(indexes, {}, &ForeignIndex::name);
+  if (clash != indexes.end()) {
+    fail_for_different_files(clash->name, clash->finder, (clash + 1)->finder);
+  }
+  // As in stock DCP, .metadata takes precedence over the indexes of single ranks.
+  if (indexes.at(0).name == kDcpIndexName) indexes.resize(1);
+  std::vector<TypedHeader> to_send;
+  for (const ForeignIndex& index : indexes) {
+    if (!index.is_everywhere && index.finder == session.rank()) {
+      to_send.push_back(read_header(store, index.name));
     }
   }
   std::map<std::string, TypedHeader> sent;
-  if (!std::ranges::all_of(leads, &ForeignIndex::is_everywhere)) {
-    for (auto& some : session.gather(found, [](auto all) { return all; })) {
+  if (!std::ranges::all_of(indexes, &ForeignIndex::is_everywhere)) {
+    for (auto& some : session.all_gather(to_send)) {
       for (TypedHeader& header : some) sent[std::string(header.second.file)] = std::move(header);
     }
   }
-  std::vector<TypedHeader> headers(leads.size());
-  for_each_request(store, leads.size(), [&](std::size_t i) {
+  std::vector<TypedHeader> headers(indexes.size());
+  for_each_request(store, indexes.size(), [&](std::size_t i) {
     PollScope::poll();
-    const ForeignIndex& lead = leads[i];
-    headers[i] = lead.is_everywhere ? read_header(store, lead.name) : std::move(sent.at(lead.name));
+    const std::string& name = indexes[i].name;
+    headers[i] = indexes[i].is_everywhere ? read_header(store, name) : std::move(sent.at(name));
   });
   return read_foreign(std::move(headers), session.rank());
 }
@@ -295,44 +230,38 @@ ResolvedCheckpoint resolve_checkpoint(Session& session, Store& store, Prefer pre
   const StoreScope scope(session, store);
   session.enter("finding the checkpoint");
   const Leadership leadership = Leadership::elect(session, store);
-  const bool is_leader = leadership.is_leader;
-  Notes notes{.lists_data_early = store.traits().is_remote &&
-                                  (leadership.is_united ||
-                                   std::cmp_less_equal(session.size(), limits::kListingPage /
-                                                                           limits::kFilesPerRank))};
-  DirectoryScan scan = is_leader ? look(store, prefer, notes) : DirectoryScan{};
-  if (!leadership.is_united) {
-    scan.samples.resize(scan.foreign_files.size());
-    for_each_request(store, scan.samples.size(), [&](std::size_t i) {
-      scan.samples[i] = sample_file(store, scan.foreign_files[i]);
-    });
-  }
-  Choice choice =
-      session.gather(scan, [&](const auto& all) { return choose(all, store, prefer, may_be_run); });
+  ScanCache cache;
+  JoinedScans joined =
+      session.gather(scan_as_leader(session, store, leadership, prefer, cache),
+                     [&](const auto& all) { return join_scans(all, store, prefer, may_be_run); });
 
-  if (choice.is_run && !may_be_run) fail("another rank takes the path for the root of a run");
+  if (joined.is_run && !may_be_run) {
+    fail(ErrorCode::Mismatch, "another rank takes the path for the root of a run");
+  }
   ResolvedCheckpoint found;
-  found.is_run = choice.is_run;
+  found.is_run = joined.is_run;
   if (found.is_run) return found;
-  if (!choice.id.empty()) {
-    found.manifest = share_manifest(session, store, choice, std::move(notes.manifest_text));
-    std::erase_if(choice.leads, [&](const ForeignIndex& lead) {
-      const bool has_returned = choice.has_returned_stock && lead.name == kDcpIndexName;
-      return !has_returned && is_replaced_index(found.manifest, lead.fingerprint);
+  if (!joined.id.empty()) {
+    found.manifest = share_manifest(session, store, joined, std::move(cache.manifest_text));
+    // A stock index that the save has replaced is a leftover, and no second checkpoint.
+    std::erase_if(joined.foreign_indexes, [&](const ForeignIndex& index) {
+      const bool has_returned = joined.has_returned_stock && index.name == kDcpIndexName;
+      return !has_returned && is_replaced_index(found.manifest, index.fingerprint);
     });
-    found.has_second_checkpoint = !choice.leads.empty();
+    found.has_second_checkpoint = !joined.foreign_indexes.empty();
   }
   if (found.has_second_checkpoint && (prefer == Prefer::Neither || prefer == Prefer::Checkpoint)) {
-    fail("stock DCP saved to this directory after shardkeep did, so it holds two checkpoints",
+    fail(ErrorCode::Conflict,
+         "stock DCP saved to this directory after shardkeep did, so it holds two checkpoints",
          advice(Advice::PreferEither));
   }
-  if (choice.id.empty() || (found.has_second_checkpoint && prefer == Prefer::Stock)) {
-    found.manifest = read_leads(session, store, std::move(choice.leads));
+  if (joined.id.empty() || (found.has_second_checkpoint && prefer == Prefer::Stock)) {
+    found.manifest = read_foreign_indexes(session, store, std::move(joined.foreign_indexes));
   }
   found.locations = FileLocations::agree(session, store, found.manifest, leadership,
-                                         std::move(notes.data_names[found.manifest.id]));
-  if (found.manifest.format != Format::Native && !leadership.is_united) {
-    require_same_files(session, store, found.manifest, found.locations, is_leader);
+                                         std::move(cache.data_names[found.manifest.id]));
+  if (!traits_of(found.manifest.format).has_unique_file_names && !leadership.is_united) {
+    require_same_files(session, store, found.manifest, found.locations, leadership.is_leader);
   }
   return found;
 }

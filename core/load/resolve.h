@@ -1,7 +1,8 @@
-// The first step of a load: the ranks agree on one checkpoint, and learn who can open its files.
+// Makes the ranks agree on the one checkpoint at a path, and on who can open which of its files.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "communication/session.h"
 #include "manifest/manifest.h"
@@ -13,26 +14,30 @@ namespace shardkeep {
 /// Which checkpoint to take from a directory that holds two: where stock DCP saved after shardkeep
 /// did, or where a model's weights lie beside what either saved.
 enum class Prefer : std::uint8_t {
-  Neither,  // that is an error
+  Neither,  // two checkpoints are an error
   Native,
   Stock,
   Safetensors,  // all such files in the directory, whatever else is there
-  Checkpoint,   // not the model's weights; between the other two it is still an error
+  Checkpoint,   // not the model's weights; both shardkeep's and stock's are still an error
 };
 
+/// The checkpoint that the ranks have agreed on. A Checkpoint is made from it.
 struct ResolvedCheckpoint {
+  /// For a foreign checkpoint, the manifest is built from its headers.
   Manifest manifest;
   FileLocations locations;
-  /// Whether there were two to choose from.
+  /// Whether the directory holds both a checkpoint of shardkeep's and a later one of stock DCP's.
   bool has_second_checkpoint = false;
   /// Whether the directory holds a run's steps, and no checkpoint itself. Then nothing else is set.
   bool is_run = false;
-  /// Where the checkpoint lies, if that is a step of the run that was asked for.
+  /// The directory of the step, if the path was a run's root. resolve_path() sets it.
   std::shared_ptr<Store> step_directory = nullptr;
 };
 
-/// Collective. Throws if there is no checkpoint, or the last one committed cannot be read.
-/// Only with `may_be_run` can the result be a run's root.
+/// Collective. Finds the checkpoint at the root of `store`. Of shardkeep's own, that is the highest
+/// valid manifest that any host sees. Throws if there is no checkpoint, if the last one committed
+/// cannot be read, or if there are two and `prefer` does not choose. Only with `may_be_run` can the
+/// result be a run's root.
 ResolvedCheckpoint resolve_checkpoint(Session& session, Store& store,
                                       Prefer prefer = Prefer::Neither, bool may_be_run = false);
 

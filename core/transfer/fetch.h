@@ -8,39 +8,35 @@
 
 #include "communication/session.h"
 #include "transfer/file_locations.h"
+#include "transfer/range_reader.h"
 #include "transfer/read_plan.h"
 
 namespace shardkeep {
 
+/// The reads for one call of fetch(), and what to do with their bytes.
 struct Fetch {
-  /// None lies in a lost file.
+  /// Some rank must be able to open the file of each.
   std::vector<Read> reads;
-  /// Called once for each read, from several threads at once. The bytes are unverified, and lie
-  /// at Read::in_place if that is set.
+  /// Called once for each read, from several threads at once. The bytes are unverified, and lie at
+  /// Read::in_place if that is set. Reads from one peer come in order, on the caller's thread.
   std::function<void(const Read&, Bytes)> deliver;
-  /// If set, a read that fails is passed to this, and the others go on.
+  /// If set, it gets each read that fails or whose delivery throws, and the other reads go on.
   std::function<void(const Read&, const Error&)> tolerate = {};
-  /// See FileLocations::source.
+  /// Which of a file's copies to read, as in FileLocations::source.
   int attempt = 0;
-  /// See FileReader::expect_shared_reads.
+  /// Whether other ranks of this machine read the same bytes: see FileReader::expect_shared_reads.
   bool is_shared_read = false;
 };
 
-/// The requests that suit this store and a budget of `memory`.
+/// The sizes of requests that suit this store and a budget of `memory` bytes.
 ReadSizes read_sizes(const Store& store, std::int64_t memory);
 
-/// The host memory that fetch() takes out of a budget of `memory`.
+/// The host memory that fetch() takes out of a budget of `memory` bytes.
 std::int64_t fetch_buffer_bytes(const Store& store, std::int64_t memory);
 
-/// Collective if the availability needs peers.
+/// Performs the reads. Worker threads take those in files that this rank can open, while the
+/// caller's thread exchanges the rest with the peers. Collective if `locations.needs_peers()`.
 void fetch(Session& session, Store& store, const Manifest& manifest, const FileLocations& locations,
            const Fetch& request, std::int64_t memory);
-
-/// Throws unless a data file is as long as the manifest says.
-void require_size(FileReader& file, const Manifest& manifest, int number);
-
-/// Rethrows `error`, which concerns a data file, naming the file and the keys in it.
-[[noreturn]] void fail_in_file(const Error& error, const Store& store, const Manifest& manifest,
-                               int file);
 
 }  // namespace shardkeep

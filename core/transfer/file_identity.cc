@@ -1,3 +1,4 @@
+// Each leader samples or fingerprints its files, and rank 0 compares the results.
 #include "transfer/file_identity.h"
 
 #include <algorithm>
@@ -9,17 +10,18 @@
 namespace shardkeep {
 namespace {
 
-/// What one host knows of one of its data files.
-struct FileEvidence {
+/// What one host reports of one of its data files.
+struct FileDigest {
   int file = 0;
   std::string sample = {};
+  /// Only for a file on the host's own disk.
   std::optional<Fingerprint> whole = {};
 
   static auto fields(auto& self) { return std::tie(self.file, self.sample, self.whole); }
 };
 
-/// Whether this leader has the file, and some other host too.
-bool has_twin(const FileLocations& locations, int rank, int file) {
+/// Whether the leader `rank` has the file, and some other leader has it too.
+bool is_on_another_host_too(const FileLocations& locations, int rank, int file) {
   if (!locations.is_partial()) return true;
   const auto is_other_holder = [&](int leader) {
     return leader != rank && locations.has(leader, file);
@@ -60,8 +62,8 @@ Fingerprint fingerprint_file(Store& store, const std::string& name,
   return Fingerprint::of_sums(sums, file->size());
 }
 
-void fail_for_twins(const std::string& name, int one_rank, int another_rank) {
-  fail("rank ", one_rank, " and rank ", another_rank, " see a different ",
+void fail_for_different_files(const std::string& name, int one_rank, int another_rank) {
+  fail(ErrorCode::Conflict, "rank ", one_rank, " and rank ", another_rank, " see a different ",
        name.empty() ? "file" : name,
        ", so their hosts hold different checkpoints; remove the stale one");
 }
@@ -69,27 +71,27 @@ void fail_for_twins(const std::string& name, int one_rank, int another_rank) {
 void require_same_files(Session& session, Store& store, const Manifest& manifest,
                         const FileLocations& locations, bool is_leader) {
   const bool is_shared = store.traits().is_remote || store.traits().is_on_network;
-  const bool looks = is_leader && (!is_shared || locations.is_partial());
-  std::vector<FileEvidence> own;
-  for (int file = 0; looks && file < std::ssize(manifest.files); ++file) {
-    if (has_twin(locations, session.rank(), file)) own.push_back({file});
+  const bool compares = is_leader && (!is_shared || locations.is_partial());
+  std::vector<FileDigest> digests;
+  for (int file = 0; compares && file < std::ssize(manifest.files); ++file) {
+    if (is_on_another_host_too(locations, session.rank(), file)) digests.push_back({.file = file});
   }
-  Workers(std::min(usable_threads(), limits::kDiskReads), own.size(), [&](const auto& context) {
-    FileEvidence& evidence = own[context.task];
-    const std::string name = manifest.file_name(evidence.file);
-    evidence.sample = sample_file(store, name);
-    if (!is_shared)
-      evidence.whole = fingerprint_file(store, name, [&] { session.note_progress(); });
+  Workers(std::min(usable_threads(), limits::kDiskReads), digests.size(), [&](const auto& context) {
+    FileDigest& digest = digests[context.task];
+    const std::string name = manifest.file_name(digest.file);
+    digest.sample = sample_file(store, name);
+    if (is_shared) return;
+    digest.whole = fingerprint_file(store, name, [&] { session.note_progress(); });
   }).wait(session.poll());
 
-  session.gather(own, [&](const std::vector<std::vector<FileEvidence>>& all) {
-    std::map<int, std::pair<int, const FileEvidence*>> first_seen;
+  session.gather(digests, [&](const std::vector<std::vector<FileDigest>>& all) {
+    std::map<int, std::pair<int, const FileDigest*>> first_seen;
     for (int rank = 0; rank < std::ssize(all); ++rank) {
-      for (const FileEvidence& one : all[rank]) {
+      for (const FileDigest& one : all[rank]) {
         const auto [finder, first] = first_seen.try_emplace(one.file, rank, &one).first->second;
         const bool has_both = first->whole && one.whole;
         if (first->sample == one.sample && (!has_both || first->whole == one.whole)) continue;
-        fail_for_twins(manifest.files.at(one.file).name, finder, rank);
+        fail_for_different_files(manifest.files.at(one.file).name, finder, rank);
       }
     }
     return true;

@@ -1,3 +1,4 @@
+// Finds the blocks that each wanted box touches, and joins them into requests.
 #include "transfer/read_plan.h"
 
 #include <algorithm>
@@ -5,18 +6,20 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "formats/format_table.h"
 #include "geometry/tiling.h"
+#include "transfer/read_errors.h"
 
 namespace shardkeep {
 namespace {
 
-/// [first, second), in blocks.
+/// The blocks [first, second) of an extent.
 using BlockRange = std::pair<std::int64_t, std::int64_t>;
 
-/// The blocks that a part of a piece touches.
+/// Finds the blocks of a piece's extent that a box within the piece touches, for any strides.
 class BlockFinder {
  public:
-  BlockFinder(const Source& source, std::int64_t block_bytes)
+  BlockFinder(const LocatedPiece& source, std::int64_t block_bytes)
       : box_(source.box),
         elements_(&source.placement->elements),
         axes_(box_->axes()),
@@ -25,11 +28,13 @@ class BlockFinder {
     std::ranges::sort(axes_, std::greater{}, [&](std::size_t axis) { return stride(axis); });
   }
 
+  /// Appends the blocks of `part` to `out`. The ranges may overlap.
   void add(const Box& part, std::vector<BlockRange>& out) const {
-    add(part, out, 0, elements_->start);
+    add(part, out, /*depth=*/0, elements_->start);
   }
 
  private:
+  /// Walks the axes from `depth` inwards. `start` is the byte that the outer axes have led to.
   void add(const Box& part, std::vector<BlockRange>& out, std::size_t depth,
            std::int64_t start) const {
     // Rows that start no more than a block apart leave no block between them untouched.
@@ -59,6 +64,7 @@ class BlockFinder {
   std::int64_t block_bytes_;
 };
 
+/// Sorts the ranges, and joins those that touch or overlap.
 std::vector<BlockRange> coalesce(std::vector<BlockRange> ranges) {
   std::ranges::sort(ranges);
   std::vector<BlockRange> joined;
@@ -72,10 +78,13 @@ std::vector<BlockRange> coalesce(std::vector<BlockRange> ranges) {
   return joined;
 }
 
+/// Adds a span to the last read if it lies close enough, and otherwise starts a new read. Spans
+/// must come in file order.
 void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads) {
   const Placement& placement = *span.source.placement;
   const int file = placement.extent.file;
-  const FileRange range{file, placement.extent.offset + span.begin, span.end - span.begin};
+  const FileRange range{
+      .file = file, .offset = placement.extent.offset + span.begin, .bytes = span.end - span.begin};
   std::byte* in_place = nullptr;
   if (span.targets.size() == 1 && range.bytes >= sizes.in_place && span.source.is_packed()) {
     in_place = find_in_place({span.source.box, placement.elements.dtype, span.begin, span.end},
@@ -83,7 +92,7 @@ void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads)
   }
   if (in_place == nullptr && !reads.empty() && reads.back().in_place == nullptr) {
     FileRange& last = reads.back().range;
-    // Views of one storage overlap.
+    // The gap is negative where two pieces are views of one storage.
     const std::int64_t gap = range.offset - (last.offset + last.bytes);
     const std::int64_t joined = last.bytes + std::max<std::int64_t>(gap + range.bytes, 0);
     if (last.file == file && gap <= sizes.gap && joined <= sizes.request) {
@@ -92,12 +101,12 @@ void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads)
       return;
     }
   }
-  reads.push_back({range, {std::move(span)}, in_place});
+  reads.push_back({.range = range, .spans = {std::move(span)}, .in_place = in_place});
 }
 
 }  // namespace
 
-bool Source::is_packed() const {
+bool LocatedPiece::is_packed() const {
   const Arrangement& elements = placement->elements;
   if (placement->is_compressed || elements.is_conjugated || elements.is_negated) return false;
   const std::int64_t size = elements.dtype->size;
@@ -108,16 +117,17 @@ bool Source::is_packed() const {
 std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box) {
   std::vector<PieceId> found;
   for (const int piece : manifest.layout_of(array).pieces.within(box)) {
-    found.push_back({array, piece});
+    found.push_back({.array = array, .piece = piece});
   }
   return found;
 }
 
 void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays) {
-  if (manifest.format == Format::Native) return;  // its manifest is valid only if they do
+  if (traits_of(manifest.format).has_whole_tensors) return;
   std::map<int, std::vector<TilingFault>> by_layout;
   std::vector<std::string> names;
   std::vector<std::string> lost;
+  std::string first_key;
   for (const int array : arrays) {
     const Layout& layout = manifest.layout_of(array);
     const auto [faults, is_new] = by_layout.try_emplace(manifest.arrays[array].layout);
@@ -128,26 +138,30 @@ void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays)
     for (const auto& [kind, where] : faults->second) {
       if (names.empty()) names = manifest.array_names();
       lost.push_back(concat(box_text(where), " of ", names[array]));
+      if (lost.size() == 1) first_key = unquoted_key(names[array]);
       if (kind == TilingFault::Kind::Gap) continue;
-      fail_damaged("the checkpoint has two copies of ", lost.back(),
-                   ", so it holds files of several saves; remove the stale ones");
+      fail({.code = ErrorCode::Damaged, .key = unquoted_key(names[array])},
+           "the checkpoint has two copies of ", lost.back(),
+           ", so it holds files of several saves; remove the stale ones");
     }
   }
   if (lost.empty()) return;
-  fail_damaged("the checkpoint has gaps: it lacks ", short_list(lost),
-               ". That data was never written, or a file is missing; load an earlier checkpoint, "
-               "or leave these keys out");
+  fail({.code = ErrorCode::Damaged, .key = first_key}, "the checkpoint has gaps: it lacks ",
+       short_list(lost),
+       ". That data was never written, or a file is missing; load an earlier checkpoint, "
+       "or leave these keys out");
 }
 
-std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes,
+std::vector<Read> plan_reads(const std::vector<CopyRequest>& copies, std::int64_t block_bytes,
                              const ReadSizes& sizes) {
+  /// All that is wanted of one piece.
   struct Demand {
-    Source source{};
+    LocatedPiece source{};
     std::vector<BlockRange> blocks;
     std::vector<const View*> targets;
   };
   std::map<const Placement*, Demand> demands;
-  for (const auto& [source, view] : wants) {
+  for (const auto& [source, view] : copies) {
     const auto part = intersect(*source.box, view->box);
     if (!part) continue;
     const Placement& placement = *source.placement;
@@ -161,13 +175,17 @@ std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_
   std::vector<Read::Span> spans;
   for (auto& [placement, demand] : demands) {
     const std::int64_t bytes = placement->extent.bytes;
-    if (placement->is_compressed) {
-      spans.push_back({demand.source, 0, bytes, demand.targets});
+    if (placement->is_compressed) {  // which can only be read whole
+      spans.push_back(
+          {.source = demand.source, .begin = 0, .end = bytes, .targets = demand.targets});
     }
     for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {
       const std::int64_t end = std::min(last * block_bytes, bytes);
       for (std::int64_t begin = first * block_bytes; begin < end; begin += step) {
-        spans.push_back({demand.source, begin, std::min(begin + step, end), demand.targets});
+        spans.push_back({.source = demand.source,
+                         .begin = begin,
+                         .end = std::min(begin + step, end),
+                         .targets = demand.targets});
       }
     }
   }

@@ -1,31 +1,35 @@
-// Which bytes of which files fill the wanted boxes.
+// Plans the requests that bring the wanted boxes of stored pieces into memory. It does no I/O.
 #pragma once
 
 #include <cstdint>
 #include <set>
 #include <vector>
 
-#include "manifest/manifest.h"
 #include "geometry/view.h"
+#include "manifest/manifest.h"
 
 namespace shardkeep {
 
-/// A stored piece whose placement has the form Elements.
-struct Source {
+/// A stored piece, and where its elements lie. The placement has the form Elements.
+struct LocatedPiece {
   PieceId id;
   const Box* box;
   const Placement* placement;
 
-  /// Whether its extent is just its elements, in row-major order.
+  /// Whether the piece's extent is just its elements, in row-major order.
   [[nodiscard]] bool is_packed() const;
 };
 
-/// Memory that is to get the elements which it has in common with a piece.
-struct Want {
-  Source source;
+/// Asks that `view` get the elements which it has in common with a stored piece.
+struct CopyRequest {
+  LocatedPiece source;
   const View* view;
 };
 
+using Source = LocatedPiece;
+using Want = CopyRequest;
+
+/// A run of bytes in one of the manifest's data files.
 struct FileRange {
   int file = 0;
   std::int64_t offset = 0;
@@ -34,38 +38,42 @@ struct FileRange {
   static auto fields(auto& self) { return std::tie(self.file, self.offset, self.bytes); }
 };
 
-/// One request to the storage.
+/// One request to the storage, and what is to become of its bytes.
 struct Read {
-  /// Whole blocks of one piece: bytes [begin, end) of its extent.
+  /// Whole blocks of one piece, which are bytes [begin, end) of its extent, and the memory that
+  /// wants elements of them.
   struct Span {
-    Source source;
+    LocatedPiece source;
     std::int64_t begin;
     std::int64_t end;
     std::vector<const View*> targets;
   };
 
   FileRange range;
-  std::vector<Span> spans;
-  /// If set, the range is one span that belongs here as it is, with no buffer between.
+  std::vector<Span> spans = {};
+  /// If set, the range is a single span that is read straight to this address, with no copy.
   std::byte* in_place = nullptr;
 };
 
+/// The sizes by which plan_reads() cuts and joins requests, in bytes.
 struct ReadSizes {
+  /// The largest request, unless one block or one compressed piece is larger.
   std::int64_t request = limits::kReadBytes;
-  /// Ranges so close are read as one.
+  /// Two ranges with no more than this between them are read as one.
   std::int64_t gap = limits::kReadGapBytes;
-  /// A range so large is worth a request of its own, if that spares it a copy.
+  /// A range of at least this size gets a request of its own, if that spares it a copy.
   std::int64_t in_place = limits::kInPlaceReadBytes;
 };
 
 /// The pieces of an array that have elements in `box`.
 std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Box& box);
 
-/// Throws, naming every range that is lost, unless the pieces of these arrays tile them.
+/// Throws, naming the boxes at fault, unless the pieces of these arrays tile them.
 void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays);
 
-/// Reads only blocks that hold wanted elements, each once, and joins those that lie close.
-std::vector<Read> plan_reads(const std::vector<Want>& wants, std::int64_t block_bytes,
+/// The reads that serve `copies`, in file order. Only blocks that hold wanted elements are read,
+/// each once, and those that lie close share a request.
+std::vector<Read> plan_reads(const std::vector<CopyRequest>& copies, std::int64_t block_bytes,
                              const ReadSizes& sizes = {});
 
 }  // namespace shardkeep

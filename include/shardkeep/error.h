@@ -1,3 +1,4 @@
+// The one exception that the library throws.
 #pragma once
 
 #include <memory>
@@ -16,6 +17,7 @@ namespace shardkeep {
 /// message is for people, and its wording may change. A program looks at kind().
 class SHARDKEEP_API CheckpointError : public std::runtime_error {
  public:
+  /// What the accessors below return.
   struct Details {
     ErrorKind kind = ErrorKind::Other;
     std::string key = {};

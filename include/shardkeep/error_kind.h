@@ -1,3 +1,4 @@
+// The kinds of failure, which the C++ library and the Python package share.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Who takes part in a call.
+// The ranks that take part in a call, and how they reach each other.
 #pragma once
 
 #include <memory>
@@ -24,8 +24,9 @@ class SHARDKEEP_API KeyValueStore {
 
   /// Replaces any value that the key has.
   virtual void set(const std::string& key, const std::string& value) = 0;
+  /// The key's value, or nothing if it has none.
   virtual std::optional<std::string> get(const std::string& key) = 0;
-  /// The key may be absent.
+  /// Removes the key. One that is absent is no error.
   virtual void erase(const std::string& key) = 0;
 
   /// Sets the key unless it has a value, and returns the value that it then has. Override it if the
@@ -50,9 +51,10 @@ class SHARDKEEP_API Rank {
   Rank(const Rank&) = default;
   Rank& operator=(const Rank&) = default;
 
-  /// A whole group within this process. Each is for a thread of its own.
+  /// A whole group within this process. Each of its ranks is for a thread of its own.
   static std::vector<Rank> for_threads(int count);
 
+  /// This rank's number, from 0, and the size of its group.
   [[nodiscard]] int index() const;
   [[nodiscard]] int count() const;
 

@@ -16,10 +16,11 @@
 
 namespace shardkeep {
 
+/// The options of a call.
 struct Options {
-  /// For the whole call.
+  /// The time limit for the whole call.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
-  /// Bytes for buffers.
+  /// The bytes of memory that a rank may use for buffers.
   std::int64_t memory = std::int64_t{512} << 20;
   /// Whether a load may convert to the dtypes that it is given.
   bool cast = false;
@@ -29,12 +30,13 @@ struct Options {
   std::optional<int> from_rank = {};
 };
 
+/// What a call that has succeeded returns.
 struct Report {
-  /// Written or read by all ranks together.
+  /// The bytes that all ranks together have written or read.
   std::int64_t bytes = 0;
   /// What was doubtful but did no harm. The library itself prints nothing.
   std::vector<std::string> warnings = {};
-  /// What a load of another program's checkpoint has read and could not check.
+  /// The bytes that a load of another program's checkpoint has read and could not verify.
   std::int64_t unverified_bytes = 0;
 };
 
@@ -48,7 +50,8 @@ SHARDKEEP_API Report save(const std::filesystem::path& path, const Tensors& tens
 
 /// Fills the shards, which may be any boxes of any of the saved tensors, and checks every byte that
 /// has a checksum. `path` may also be a checkpoint of stock DCP, torch.save or safetensors,
-/// or the root of a run, which stands for its latest step.
+/// or the root of a run, which stands for its latest step. If the run deletes that step
+/// meanwhile, the load chooses again.
 ///
 /// A wrong name, shape or dtype, or a missing file, is found before any memory changes. After any
 /// other failure the shards' contents are undefined.

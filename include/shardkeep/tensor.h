@@ -1,4 +1,4 @@
-// What a rank holds. These only describe memory, which stays the caller's.
+// How a rank describes the tensors that it holds. The memory stays the caller's.
 #pragma once
 
 #include <cstdint>
@@ -12,22 +12,24 @@ namespace shardkeep {
 struct Shard {
   std::vector<std::int64_t> offsets = {};
   std::vector<std::int64_t> sizes = {};
-  /// Its first element. A save only reads through it. It may be null if a size is 0.
+  /// The box's first element. A save never writes through it. It may be null if a size is 0.
   void* data = nullptr;
-  /// In bytes. If it is empty, the elements are packed in row-major order.
+  /// The strides in bytes. Without any, the elements are packed in row-major order.
   std::vector<std::int64_t> strides = {};
 };
 
+/// A tensor, and the parts of it that this rank holds.
 struct Tensor {
   /// As NumPy and torch name it: "float32", "bfloat16", "int64", "bool" and so on.
   std::string dtype = {};
-  /// Of the whole tensor. Empty for a single number.
+  /// The shape of the whole tensor. Empty for a single number.
   std::vector<std::int64_t> shape = {};
-  /// This rank's: none, or any number. Ranks may hold the same box, with the same values.
+  /// This rank's shards: none, or any number. Several ranks may hold the same box, as replicas.
   std::vector<Shard> shards = {};
 };
 
-/// By name, in UTF-8. "model.w" is also what Python saves and loads as {"model": {"w": ...}}.
+/// Tensors by name, in UTF-8. "model.w" is also what Python saves and loads as {"model": {"w":
+/// ...}}.
 using Tensors = std::map<std::string, Tensor>;
 
 }  // namespace shardkeep

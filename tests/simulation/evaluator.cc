@@ -1,3 +1,4 @@
+// Follows a run through the core's Manager, and checks each step that it gets against the ledger.
 #include "evaluator.h"
 
 #include <algorithm>
@@ -9,9 +10,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// How long the evaluator waits for a new step before it ends.
 constexpr Time kPatience = 150ms;
 
-void record_findings(const Rank& rank, Manager& manager, const Ledger::Loaded& loaded, bool pins) {
+/// Gives the loaded step its version as a metric, pins it if `pins`, and tells the ledger of both.
+void record_evaluation(const Rank& rank, Manager& manager, const Ledger::Loaded& loaded,
+                       bool pins) {
   World& world = rank.world();
   const int version = loaded.version.value_or(0);
   if (manager.set_metric(loaded.step, version) && rank.number() == 0) {
@@ -22,8 +26,9 @@ void record_findings(const Rank& rank, Manager& manager, const Ledger::Loaded& l
   try {
     manager.set_pinned(loaded.step, true);
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::Stale || error.code() == ErrorCode::NoCheckpoint)
-      return;  // too late
+    if (error.code() == ErrorCode::Stale || error.code() == ErrorCode::NoCheckpoint) {
+      return;  // retention has deleted the step first
+    }
     throw;
   }
   // The pin is on whichever save the step has now.
@@ -62,7 +67,7 @@ void evaluate(Rank& rank, const Ledger& earlier) {
     if (!violation.empty()) return;
     if (rank.number() == 0) world.chaos->count(Event::Followed);
     failure = rank.attempt("evaluate", 2, [&] {
-      record_findings(rank, *manager, loaded, std::exchange(pins, false));
+      record_evaluation(rank, *manager, loaded, std::exchange(pins, false));
     });
   }
   if (failure && world.owes_readers())

@@ -1,3 +1,4 @@
+// The job that evaluates a run's steps while its trainer goes on.
 #pragma once
 
 #include "job.h"

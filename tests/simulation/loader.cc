@@ -1,12 +1,14 @@
+// Loads and restores as a job would, and reports each result that the ledger rules out.
 #include "loader.h"
 
 #include "formats/dcp/index_writer.h"
-#include "load/checkpoint.h"
+#include "load/tensor_target.h"
 
 namespace shardkeep::simulation {
 namespace {
 
-std::optional<Error> load(Rank& rank, Ledger::Loaded& loaded) {
+/// Collective. Loads the step that `loaded` names in a call of its own, and returns its failure.
+std::optional<Error> try_load(Rank& rank, Ledger::Loaded& loaded) {
   return rank.call("load", loaded.step, [&](Session& session) {
     loaded = load_model(rank, session, rank.directory(loaded.step), loaded.step);
   });
@@ -16,8 +18,8 @@ bool finds_nothing(const Error& failure) {
   return failure.code() == ErrorCode::Unfinished || failure.code() == ErrorCode::NoCheckpoint;
 }
 
-/// Stock readers go by .metadata alone.
-void judge_dcp_index(Rank& rank, const Ledger::Loaded& loaded) {
+/// Checks that .metadata names the save that was loaded, as stock readers go by that file alone.
+void check_dcp_index(Rank& rank, const Ledger::Loaded& loaded) {
   World& world = rank.world();
   if (world.has_lost_disk(rank.host()) || world.has_had_stragglers()) return;
   const auto head = read_file(rank.directory(loaded.step), kDcpIndexName, kDcpIndexHeadBytes);
@@ -26,11 +28,12 @@ void judge_dcp_index(Rank& rank, const Ledger::Loaded& loaded) {
   }
 }
 
-/// Returns the version that the step holds, if it loads.
-std::optional<int> judge_step(Rank& rank, std::int64_t step, bool is_newest) {
+/// Loads a step and checks it against the ledger. Returns the version that it holds, if it loads.
+std::optional<int> check_step(Rank& rank, std::int64_t step, bool is_newest) {
   World& world = rank.world();
-  Ledger::Loaded loaded{step, "", {}};
-  if (const auto failure = load(rank, loaded)) {
+  Ledger::Loaded loaded;
+  loaded.step = step;
+  if (const auto failure = try_load(rank, loaded)) {
     const bool is_owed =
         world.scenario->style || world.ledger.owes_anything() || !finds_nothing(*failure);
     const bool was_damaged =
@@ -43,12 +46,12 @@ std::optional<int> judge_step(Rank& rank, std::int64_t step, bool is_newest) {
   if (!violation.empty() || !loaded.version) return std::nullopt;
   if (rank.number() == 0) world.ledger.count_load(*loaded.version, world.chaos->counters());
   // Of an older step, .metadata is the first thing that pruning takes.
-  if (is_newest && world.ledger.is_last_word(*loaded.version)) judge_dcp_index(rank, loaded);
+  if (is_newest && world.ledger.is_last_word(*loaded.version)) check_dcp_index(rank, loaded);
   return loaded.version;
 }
 
 /// Restores as a restarted job would. Returns the version, if there is one.
-std::optional<int> judge_restart(Rank& rank, Manager& manager) {
+std::optional<int> check_restart(Rank& rank, Manager& manager) {
   World& world = rank.world();
   Ledger::Loaded loaded;
   const auto failure = rank.attempt("restore", kRestoreTimeouts, [&] {
@@ -69,8 +72,9 @@ std::optional<int> judge_restart(Rank& rank, Manager& manager) {
   return loaded.version;
 }
 
-/// `is_one_line` if no two jobs have run side by side.
-void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
+/// Checks which steps a run has kept, where a restart resumes, and what each step holds.
+/// `is_one_line` is true if no two jobs have run side by side.
+void check_run(Rank& rank, Manager& manager, bool is_one_line) {
   World& world = rank.world();
   const int keep = world.scenario->keep;
   const History history = manager.history(/*is_fresh=*/false);
@@ -80,7 +84,7 @@ void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
                              : world.ledger.judge_steps(history.listed(), keep));
     world.ledger.count_pruned(history.listed(), world.chaos->counters());
   }
-  const std::optional<int> latest = has_lineage ? judge_restart(rank, manager) : std::nullopt;
+  const std::optional<int> latest = has_lineage ? check_restart(rank, manager) : std::nullopt;
 
   // A manifest's request that was given up may land after its step was pruned, and bring back the
   // manifest alone. No client can prevent that, and retention owes only the last steps.
@@ -93,7 +97,7 @@ void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
     steps.resize(std::min<std::size_t>(steps.size(), owes_more ? keep : 1));
   }
   for (const std::int64_t step : steps) {
-    const auto version = judge_step(rank, step, !live.empty() && step == live.front());
+    const auto version = check_step(rank, step, !live.empty() && step == live.front());
     if (!version || !latest || has_stragglers || rank.number() != 0) continue;
     world.report(world.ledger.judge_place(*history.find(step), *version, *latest));
     if (history.find(step)->is_abandoned) world.chaos->count(Event::AbandonedStep);
@@ -104,15 +108,10 @@ void judge_run(Rank& rank, Manager& manager, bool is_one_line) {
 
 Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std::int64_t step) {
   const Model model = rank.make_model();
-  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
-  const State& state = model.state();
-  Destinations destinations{state.arrays, std::vector<int>(state.arrays.size())};
-  MatchReport match_report;
-  for (const ResultNode& found : checkpoint.match(session, state, {}, match_report)) {
-    if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
-  }
-  checkpoint.read(session, destinations, nullptr, 16 * limits::kMiB);
-  return {step, checkpoint.manifest().id, model.version()};
+  TensorTarget target(model.state());
+  Checkpoint checkpoint(store, resolve_path(session, store, CheckpointChoice{}));
+  load(session, checkpoint, {.memory = 16 * limits::kMiB}, target);
+  return {.step = step, .id = checkpoint.manifest().id, .version = model.version()};
 }
 
 StepLoader loader_into(Rank& rank, Ledger::Loaded& loaded) {
@@ -126,7 +125,7 @@ void read_beside(Rank& rank, const Ledger& earlier) {
   Ledger::Loaded loaded;
   std::optional<Error> failure;
   if (!world.scenario->style) {
-    failure = load(rank, loaded);
+    failure = try_load(rank, loaded);
   } else if (const auto manager = rank.open_manager({}, failure)) {
     failure = rank.attempt("restore", kRestoreTimeouts, [&] {
       manager->restore({.may_be_new = !earlier.owes_anything()}, loader_into(rank, loaded));
@@ -135,21 +134,21 @@ void read_beside(Rank& rank, const Ledger& earlier) {
   }
   if (!failure) {
     world.report(world.ledger.judge_load(loaded, earlier));
-  } else if (mentions(*failure, "load it again") && !world.scenario->style) {
+  } else if (failure->code() == ErrorCode::Stale && !world.scenario->style) {
     world.chaos->count(Event::Overtaken);
   } else if (world.owes_readers() && earlier.owes_anything()) {
     world.report(concat("a reader failed without saying that it was overtaken: ", failure->what()));
   }
 }
 
-void check_match(Rank& rank, bool has_had_rival) {
+void check_match(Rank& rank, bool has_had_other_manager) {
   if (!rank.world().scenario->style) {
-    judge_step(rank, 0, true);
+    check_step(rank, /*step=*/0, /*is_newest=*/true);
     return;
   }
   std::optional<Error> failure;
   if (const auto manager = rank.open_manager({}, failure))
-    judge_run(rank, *manager, !has_had_rival);
+    check_run(rank, *manager, !has_had_other_manager);
   if (failure) rank.world().report(failure->what());
 }
 

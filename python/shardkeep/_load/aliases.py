@@ -1,8 +1,9 @@
 """Targets of a load that share memory, although different tensors were saved for them.
 
-They may be tied here and not when saved, or an average may start as a view of the weights. Each is
-read into a tensor of its own, and copied from there. If the shared memory then holds what every one
-of them should, that is all. Otherwise each object is handed its own, as torch.load would hand it.
+Two weights may be tied here and not when saved, or a moving average may start as a view of the
+weights. Each such target is read into a new tensor, and copied from there. If the shared memory
+then holds what every target should, the load is done. Otherwise each object is handed its new
+tensor, as it would be after torch.load.
 """
 
 import enum
@@ -18,7 +19,7 @@ from shardkeep._tree.result import Result, ResultNode
 
 
 class _Owner(enum.IntEnum):
-    """Whose a target is, in the order in which they are written."""
+    """Whom a target belongs to. Targets are written in this order."""
 
     OBJECT = enum.auto()
     CALLER = enum.auto()
@@ -26,17 +27,25 @@ class _Owner(enum.IntEnum):
 
 
 class _Member(NamedTuple):
+    """One target in a group that shares memory."""
+
     leaf: ResultNode
     target: Array
     # A new tensor like the target, and its array.
     copy: Any
     array: Array
-    # Whether an object's load_state_dict gets it.
+    # Whether the target goes to an object's load_state_dict.
     is_handed: bool
 
 
 class AliasedTargets:
-    """`groups` are nodes of the result. `is_handed` tells that of a node of the state."""
+    """The targets of one load that share memory, and the new tensors that stand in for them.
+
+    Args:
+        groups: For each run of shared memory, the nodes of the result that lie in it.
+        targets: The caller's tensors, by node of the state.
+        is_handed: Tells whether a node of the state goes to an object's load_state_dict.
+    """
 
     def __init__(
         self,
@@ -49,35 +58,38 @@ class AliasedTargets:
         self._groups: list[list[_Member]] = []
         for leaves in ([result.nodes[number] for number in group] for group in groups):
             contents = [result.tree.nodes[leaf.target].content for leaf in leaves]
-            # Of any other kind of tensor the core reads the last, and warns.
-            if all(map(_can_copy, contents)):
-                self._groups.append(
-                    [
-                        _Member(
-                            leaf,
-                            targets[leaf.target],
-                            *_empty_like(content),
-                            is_handed(leaf.target),
-                        )
-                        for leaf, content in zip(leaves, contents, strict=True)
-                    ]
+            # For other kinds of tensor, the core reads only the group's last, and warns.
+            if not all(map(_can_copy, contents)):
+                continue
+            self._groups.append([])
+            for leaf, content in zip(leaves, contents, strict=True):
+                copy, array = _empty_like(content)
+                self._groups[-1].append(
+                    _Member(
+                        leaf=leaf,
+                        target=targets[leaf.target],
+                        copy=copy,
+                        array=array,
+                        is_handed=is_handed(leaf.target),
+                    )
                 )
 
     def arrays(self) -> dict[int, Array]:
         """What to read into in place of the targets, by node of the state."""
         return {member.leaf.target: member.array for group in self._groups for member in group}
 
-    def settle(self, warn: Callable[[str], None]) -> None:
-        """After the read: fills the shared memory, and replaces the leaves that need their own."""
+    def copy_to_targets(self, warn: Callable[[str], None]) -> None:
+        """After the read: fills the shared memory, and gives leaves new tensors if need be."""
         for group in self._groups:
-            # The last to write keeps the memory. A module will take it in any case, and no
-            # load_state_dict will put the caller's own tensors right.
+            # The last to write keeps the memory. Modules come last, as their load_state_dict will
+            # overwrite it in any case. The caller's tensors come after those of other objects, as
+            # no load_state_dict will put them right.
             for member in sorted(group, key=self._owner):
                 for target, source in zip(
-                    _pieces(member.target), _pieces(member.array), strict=True
+                    _shards(member.target), _shards(member.array), strict=True
                 ):
                     _copy_into(target, source)
-            overwritten = [member for member in group if not _holds_its_own(member)]
+            overwritten = [member for member in group if not _has_saved_values(member)]
             is_callers_lost = any(not member.is_handed for member in overwritten)
             for member in group if overwritten else ():
                 if member.is_handed or is_callers_lost:
@@ -102,6 +114,7 @@ class AliasedTargets:
 
 
 def _can_copy(content: Any) -> bool:
+    """Whether _empty_like and _copy_into work on this kind of tensor."""
     if isinstance(content, np.ndarray):
         return True
     torch = sys.modules.get("torch")
@@ -124,9 +137,9 @@ def _empty_like(content: Any) -> tuple[Any, Array]:
     return tensor, torch_adapter.adapt(tensor, for_load=True)
 
 
-def _pieces(array: Array) -> list[Any]:
-    pieces: list[Any] = getattr(array, "tensors", array.host)
-    return pieces
+def _shards(array: Array) -> list[Any]:
+    shards: list[Any] = getattr(array, "tensors", array.host)
+    return shards
 
 
 def _copy_into(target: Any, source: Any) -> None:
@@ -138,14 +151,15 @@ def _copy_into(target: Any, source: Any) -> None:
         copy_into(target, source)
 
 
-def _holds_its_own(member: _Member) -> bool:
-    pairs = zip(_pieces(member.target), _pieces(member.array), strict=True)
+def _has_saved_values(member: _Member) -> bool:
+    """Whether the target has, bit for bit, what was read for it."""
+    pairs = zip(_shards(member.target), _shards(member.array), strict=True)
     return all(bool((_as_bytes(target) == _as_bytes(source)).all()) for target, source in pairs)
 
 
-def _as_bytes(piece: Any) -> Any:
-    if isinstance(piece, np.ndarray):
-        return np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+def _as_bytes(shard: Any) -> Any:
+    if isinstance(shard, np.ndarray):
+        return np.ascontiguousarray(shard).reshape(-1).view(np.uint8)
     from shardkeep._adapters.torch.arrays import as_bytes
 
-    return as_bytes(piece)
+    return as_bytes(shard)

@@ -1,9 +1,11 @@
-"""Looking into a checkpoint without loading it."""
+"""The public `open`, which reads single entries of a checkpoint, or slices of them."""
 
 import difflib
+import functools
 import operator
+import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
@@ -13,8 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardkeep import _core
 from shardkeep._adapters.numpy import NumpyArray
-from shardkeep._errors import CheckpointError, naming
-from shardkeep._load.api import Preference, StepChoice, core_preference, core_step
+from shardkeep._errors import MismatchError, naming
+from shardkeep._load.options import Preference, StepChoice, core_preference, core_step
 from shardkeep._load.read import read_arrays, read_items
 from shardkeep._runtime.collective import Access, Call, collective
 from shardkeep._runtime.paths import Location, PathLike
@@ -23,7 +25,9 @@ from shardkeep._tree.decoder import Allow, Decoder
 from shardkeep._tree.raw_arrays import numpy_dtype
 
 
-class _UnknownKeyError(CheckpointError, KeyError):
+class _UnknownKeyError(MismatchError, KeyError):
+    """A key that the checkpoint lacks. Mapping's own methods need it to be a KeyError."""
+
     __str__ = Exception.__str__  # KeyError's would put the message in quotes
 
 
@@ -46,13 +50,17 @@ def open(
         "open", path, "self", timeout, memory, storage_options, access=Access.LOOKS
     ) as call:
         checkpoint = _core.Checkpoint(
-            call.session, call.store, core_preference(prefer), core_step(step)
+            call.session, call.store, prefer=core_preference(prefer), step=core_step(step)
         )
         return Reader(checkpoint, call.location, Decoder(allow), timeout, memory)
 
 
 class Reader(Mapping[str, Any]):
-    """It keeps no file open, so using it in a `with` block is optional."""
+    """An open checkpoint, as a mapping from dotted names to tensors and values.
+
+    Each read is a call of its own on this rank alone. Threads may share a reader, and take turns.
+    A reader keeps no file open, so a `with` block is optional.
+    """
 
     def __init__(
         self,
@@ -81,10 +89,16 @@ class Reader(Mapping[str, Any]):
         if key not in self._leaves:
             near = difflib.get_close_matches(str(key), self._leaves)
             hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else "; see keys()"
-            raise _UnknownKeyError(f"the checkpoint has no key {key!r}{hint}")
+            raise _UnknownKeyError(
+                f"the checkpoint has no key {key!r}{hint}",
+                key=str(key),
+                path=os.fsdecode(self._checkpoint.path),
+            )
         kind, array = self._leaves[key]
         if kind is _core.Kind.TENSOR:
-            return StoredTensor(self, array, *self._checkpoint.describe(array))
+            return StoredTensor(
+                functools.partial(self._read_tensor, array), *self._checkpoint.describe(array)
+            )
         with self._reading() as call:
             items: list[bytes] = []
             read_items(call, self._checkpoint, [(array, 0, items.append)])
@@ -107,30 +121,29 @@ class Reader(Mapping[str, Any]):
 
     @contextmanager
     def _reading(self) -> Iterator[Call]:
-        # The checkpoint reads through the store that it was opened with, and not through this one.
+        """The call for one read. The checkpoint keeps using the store that it was opened with."""
         with self._lock, collective("read", *self._arguments, access=Access.LOOKS) as call:
             yield call
 
-    def _fill(self, source: int, array: NumpyArray) -> None:
+    def _read_tensor(self, source: int, array: NumpyArray) -> None:
         with self._reading() as call:
             read_arrays(call, self._checkpoint, [(source, array)])
             self._checkpoint.finish_checks(call.session, call.memory)
 
 
 class StoredTensor:
-    def __init__(self, reader: Reader, source: int, dtype: str, shape: list[int]) -> None:
+    """A tensor of an open checkpoint. Indexing it reads just that part into a NumPy array."""
+
+    def __init__(self, read: Callable[[NumpyArray], None], dtype: str, shape: list[int]) -> None:
         self.shape = tuple(shape)
         self.dtype = numpy_dtype(dtype)
-        self._reader = reader
-        self._source = source
+        self._read = read
         self._stored_dtype = dtype
 
     def __getitem__(self, index: Any) -> Any:
         offsets, sizes, rest = _bounding_box(index, self.shape)
         part = np.empty(sizes, self.dtype)
-        self._reader._fill(
-            self._source, NumpyArray(self._stored_dtype, self.shape, [(offsets, part)])
-        )
+        self._read(NumpyArray(self._stored_dtype, self.shape, [(offsets, part)]))
         return part[rest]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -141,7 +154,10 @@ class StoredTensor:
 
 
 def _bounding_box(index: Any, shape: tuple[int, ...]) -> tuple[list[int], list[int], Any]:
-    """The offsets and sizes of the box that `index` picks from, and the index within that box."""
+    """The offsets and sizes of the box that `index` picks from, and the index within that box.
+
+    For an index with arrays or booleans, the box is the whole tensor.
+    """
     offsets, sizes = [0] * len(shape), list(shape)
     items = list(index) if isinstance(index, tuple) else [index]
     on_axes = [item for item in items if item is not None and item is not ...]

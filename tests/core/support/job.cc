@@ -1,3 +1,4 @@
+// The stand-in for a training job that job.h describes.
 #include "job.h"
 
 #include <algorithm>
@@ -6,13 +7,14 @@
 #include <thread>
 
 #include "communication/thread_group.h"
-#include "load/checkpoint.h"
+#include "load/tensor_target.h"
 
 namespace shardkeep::test {
 namespace {
 
 constexpr int kVersionsTried = 4;
 
+/// A cheap hash, from which the elements get their bytes.
 std::uint64_t mix(std::uint64_t value) {
   value = (value ^ (value >> 31U)) * 0x9E3779B97F4A7C15U;
   return value ^ (value >> 29U);
@@ -21,7 +23,10 @@ std::uint64_t mix(std::uint64_t value) {
 }  // namespace
 
 Tensor Tensor::replicated(std::string name, const Dims& shape, int ranks) {
-  return {std::move(name), "int32", shape, {static_cast<std::size_t>(ranks), {Box::whole(shape)}}};
+  return {.name = std::move(name),
+          .dtype = "int32",
+          .shape = shape,
+          .boxes = {static_cast<std::size_t>(ranks), {Box::whole(shape)}}};
 }
 
 Tensor Tensor::sharded(std::string name, const Dims& shape, int ranks, std::size_t axis) {
@@ -37,8 +42,10 @@ Tensor Tensor::sharded(std::string name, const Dims& shape, int ranks, std::size
 RankState::RankState(const Model& model, int rank) {
   state_.nodes.emplace_back();
   for (const Tensor& tensor : model) {
-    LocalArray array{&dtype_named(tensor.dtype), tensor.shape, {}, 0, "", tensor.is_sliceable};
-    array.is_hashed_on_device = tensor.is_sliceable;
+    LocalArray array;
+    array.dtype = &dtype_named(tensor.dtype);
+    array.shape = tensor.shape;
+    array.is_sliceable = array.is_hashed_on_device = tensor.is_sliceable;
     for (const Box& box : tensor.boxes.at(rank)) {
       View view = View::packed(box, *array.dtype, nullptr);
       std::int64_t bytes = view.bytes();
@@ -56,9 +63,11 @@ RankState::RankState(const Model& model, int rank) {
     if (array.staged_bytes > 0) {
       for (View& shard : array.shards) shard.data = nullptr;
     }
-    const auto number = static_cast<int>(state_.arrays.size());
-    state_.nodes.push_back(
-        {0, {Key::Kind::Text, tensor.name, ""}, NodeKind::Tensor, "", number, kNone, {}});
+    Node& node = state_.nodes.emplace_back();
+    node.parent = 0;
+    node.key = Key::of(tensor.name);
+    node.kind = NodeKind::Tensor;
+    node.array = static_cast<int>(state_.arrays.size());
     state_.arrays.push_back(std::move(array));
   }
   state_.fits.assign(state_.nodes.size(), Fit::Exact);
@@ -110,7 +119,7 @@ const View& RankState::on_device(const StagedSlice& slice, std::size_t view) con
 
 void RankState::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) {
   for (StagedSlice* slice : batch) {
-    if (staged_.contains(slice)) fail("a portion was staged twice");
+    if (staged_.contains(slice)) fail(ErrorCode::Other, "a slice was staged twice");
     for (std::size_t view = 0; view < slice->views.size(); ++view) {
       View& host = slice->views[view];
       host = View::packed(host.box, *host.dtype, staged_[slice].emplace_back(host.bytes()).data());
@@ -118,7 +127,7 @@ void RankState::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_
     }
     staged_bytes_ += slice->staged_bytes;
   }
-  if (staged_bytes_ > peak_bytes) fail("more is staged than was announced");
+  if (staged_bytes_ > peak_bytes) fail(ErrorCode::Other, "more is staged than was announced");
   peak_staged_ = std::max(peak_staged_, staged_bytes_);
 }
 
@@ -147,7 +156,7 @@ std::vector<BlockSums> RankState::sum_blocks(const std::vector<int>& arrays) {
 }
 
 void RankState::extract(const std::vector<Extract>& extracts) {
-  if (!snapshot_) fail("no memory was reserved");
+  if (!snapshot_) fail(ErrorCode::Other, "no memory was reserved");
   for (const Extract& one : extracts) {
     const View& source = views_[one.array][one.shard];
     copy_box(source, View::packed(one.box, *source.dtype, snapshot_->data() + one.offset), one.box);
@@ -156,10 +165,15 @@ void RankState::extract(const std::vector<Extract>& extracts) {
 
 Outcome run_ranks(int ranks, const std::function<void(int)>& work) {
   Outcome outcome(ranks);
+  outcome.details.resize(ranks);
   std::vector<std::thread> threads;
   threads.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    threads.emplace_back([&, rank] { outcome[rank] = error_of([&] { work(rank); }).front(); });
+    threads.emplace_back([&, rank] {
+      const Outcome of_rank = error_of([&] { work(rank); });
+      outcome[rank] = of_rank.front();
+      outcome.details[rank] = of_rank.details.front();
+    });
   }
   for (std::thread& thread : threads) thread.join();
   return outcome;
@@ -168,7 +182,8 @@ Outcome run_ranks(int ranks, const std::function<void(int)>& work) {
 Outcome run_call(int ranks, const std::function<void(Session&)>& work) {
   const auto groups = make_thread_groups(ranks);
   return run_ranks(ranks, [&](int rank) {
-    Session session(*groups[rank], {"use", "ckpt", "ckpt"}, {std::chrono::seconds(60)});
+    Session session(*groups[rank], {.verb = "use", .typed_path = "ckpt", .resolved_path = "ckpt"},
+                    {.timeout = std::chrono::seconds(60)});
     session.run([&] { work(session); });
   });
 }
@@ -182,9 +197,9 @@ Outcome save_model(const Stores& stores, const Model& model, int version,
   return run_call(static_cast<int>(stores.size()), [&](Session& session) {
     RankState mine(model, session.rank());
     mine.fill(version);
-    SaveOptions own = options;
-    own.machine = concat(stores[session.rank()]);
-    Save save(session, *stores[session.rank()], mine.state(), &mine, own);
+    SaveOptions on_machine = options;
+    on_machine.machine = concat(stores[session.rank()]);
+    Save save(session, *stores[session.rank()], mine.state(), &mine, on_machine);
     if (timing != Timing::Blocking) {
       save.take_snapshot(timing == Timing::Overlapped);
       save.finish_snapshot();
@@ -195,15 +210,16 @@ Outcome save_model(const Stores& stores, const Model& model, int version,
 }
 
 void load_into(Session& session, Store& store, RankState& target, std::int64_t memory) {
-  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
-  MatchReport match_report;
-  Destinations destinations{target.state().arrays, std::vector<int>(target.state().arrays.size())};
-  for (const auto& found :
-       checkpoint.match(session, target.state(),
-                        {.ignores_missing = true, .ignores_unexpected = true}, match_report)) {
-    if (found.target > 0) destinations.sources[found.target - 1] = found.node.array;
-  }
-  checkpoint.read(session, destinations, &target, memory);
+  TensorTarget tensors(target.state(), &target);
+  load(session, store, CheckpointChoice{},
+       {.match = {.ignores_missing = true, .ignores_unexpected = true}, .memory = memory}, tensors);
+}
+
+Outcome try_load_model(const Stores& stores, const Model& model) {
+  return run_call(static_cast<int>(stores.size()), [&](Session& session) {
+    RankState mine(model, session.rank());
+    load_into(session, *stores[session.rank()], mine);
+  });
 }
 
 std::string load_model(const Stores& stores, const Model& model, std::int64_t memory) {
@@ -229,9 +245,10 @@ testing::AssertionResult succeeded(const Outcome& outcome) {
   return testing::AssertionSuccess();
 }
 
-testing::AssertionResult all_say(const Outcome& outcome, const std::vector<std::string>& phrases) {
-  if (outcome.empty()) return testing::AssertionFailure() << "there is no message";
-  for (const std::string& error : outcome) {
+testing::AssertionResult all_say(const std::vector<std::string>& messages,
+                                 const std::vector<std::string>& phrases) {
+  if (messages.empty()) return testing::AssertionFailure() << "there is no message";
+  for (const std::string& error : messages) {
     if (error.empty()) return testing::AssertionFailure() << "a rank did not fail";
     for (const std::string& phrase : phrases) {
       if (error.find(phrase) == std::string::npos) {
@@ -242,13 +259,33 @@ testing::AssertionResult all_say(const Outcome& outcome, const std::vector<std::
   return testing::AssertionSuccess();
 }
 
+testing::AssertionResult all_fail_with(const Outcome& outcome, const ErrorDetails& expected,
+                                       const std::vector<std::string>& phrases) {
+  if (testing::AssertionResult said = all_say(outcome, phrases); !said) return said;
+  for (std::size_t i = 0; i < outcome.size(); ++i) {
+    const auto& [code, key, rank, path] = outcome.details.at(i);
+    if (code == expected.code && (expected.key.empty() || key == expected.key) &&
+        (!expected.rank || rank == expected.rank) &&
+        (expected.path.empty() || path == expected.path)) {
+      continue;
+    }
+    return testing::AssertionFailure()
+           << "code " << static_cast<int>(code) << ", key " << in_quotes(key) << ", rank "
+           << rank.value_or(kNone) << ", path " << in_quotes(path) << ": " << outcome[i];
+  }
+  return testing::AssertionSuccess();
+}
+
 Outcome error_of(const std::function<void()>& work) {
+  Outcome outcome(1);
+  outcome.details.resize(1);
   try {
     work();
-    return {""};
   } catch (const Error& error) {
-    return {error.what()};
+    outcome.front() = error.what();
+    outcome.details.front() = error.details();
   }
+  return outcome;
 }
 
 }  // namespace shardkeep::test

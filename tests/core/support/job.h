@@ -12,6 +12,7 @@
 
 namespace shardkeep::test {
 
+/// A tensor of a test, and how it is spread over the ranks.
 struct Tensor {
   std::string name;
   std::string dtype;
@@ -20,19 +21,23 @@ struct Tensor {
   bool is_on_device = false;
   /// Lays the shards out with their axes reversed and gaps between their elements.
   bool is_strided = false;
+  /// On a device: whether any box of it can be staged by itself, and it is hashed there.
   bool is_sliceable = false;
 
+  /// Whole on every rank.
   static Tensor replicated(std::string name, const Dims& shape, int ranks);
   /// Cut along `axis` into one part for each rank.
   static Tensor sharded(std::string name, const Dims& shape, int ranks, std::size_t axis = 0);
 };
 using Model = std::vector<Tensor>;
 
-/// One rank's part of a model. An element's bytes depend on its tensor, its place and `version`.
+/// One rank's part of a model. An element's bytes depend on its tensor, its place and a version
+/// number. As a Stager it stands in for a device, and checks that staging keeps to its contract.
 class RankState final : public Stager {
  public:
   RankState(const Model& model, int rank);
 
+  /// Sets every element to its value in `version`, or tells whether each has that value.
   void fill(int version);
   [[nodiscard]] bool holds(int version) const;
 
@@ -61,8 +66,14 @@ class RankState final : public Stager {
   std::int64_t peak_staged_ = 0;
 };
 
-/// Each rank's error, or "" if it has none.
-using Outcome = std::vector<std::string>;
+/// Each rank's error message, or "" if it has not failed.
+struct Outcome : std::vector<std::string> {
+  using vector::vector;
+
+  /// The details of each rank's error.
+  std::vector<ErrorDetails> details = {};
+};
+/// The store that each rank sees.
 using Stores = std::vector<Store*>;
 
 /// Runs `work` on a thread for each rank, and returns what they throw.
@@ -71,26 +82,37 @@ Outcome run_ranks(int ranks, const std::function<void(int rank)>& work);
 /// The same, with a session around the work.
 Outcome run_call(int ranks, const std::function<void(Session&)>& work);
 
-/// Small pieces and blocks, and several files for each rank.
+/// Options that make small pieces and blocks, and several files for each rank.
 SaveOptions tiny_cuts();
 
-/// With a snapshot, the state changes before it is written.
+/// How a save is run. After a snapshot, the state is changed before it is written.
 enum class Timing : std::uint8_t { Blocking, Snapshot, Overlapped };
 
-/// Each Store stands for a machine.
+/// Saves a version of the model, with a rank for each of `stores`. Each Store stands for a machine.
 Outcome save_model(const Stores& stores, const Model& model, int version,
                    const SaveOptions& options = tiny_cuts(), Timing timing = Timing::Blocking);
 
+/// Collective. Loads the tensors that `target` has, and leaves out any others.
 void load_into(Session& session, Store& store, RankState& target,
                std::int64_t memory = limits::kDefaultMemory);
 
-/// "version N" if every rank got all of that version, "mixed" if not, or else rank 0's error.
+/// Loads the model with a rank for each of `stores`, for a test of how that fails.
+Outcome try_load_model(const Stores& stores, const Model& model);
+
+/// Loads the model with a rank for each of `stores`. Returns "version N" if every rank got all of
+/// that version, "mixed" if not, or else rank 0's error.
 std::string load_model(const Stores& stores, const Model& model,
                        std::int64_t memory = limits::kDefaultMemory);
 
+/// Whether no rank has failed.
 testing::AssertionResult succeeded(const Outcome& outcome);
 /// Whether there are messages, and each has all the phrases.
-testing::AssertionResult all_say(const Outcome& outcome, const std::vector<std::string>& phrases);
+testing::AssertionResult all_say(const std::vector<std::string>& messages,
+                                 const std::vector<std::string>& phrases);
+/// Whether every rank has failed with the code of `expected`, and with its key, rank and path where
+/// those are set. Each message must also have all the phrases.
+testing::AssertionResult all_fail_with(const Outcome& outcome, const ErrorDetails& expected,
+                                       const std::vector<std::string>& phrases = {});
 /// What `work` throws, as an Outcome.
 Outcome error_of(const std::function<void()>& work);
 
