@@ -6,21 +6,27 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <functional>
 #include <future>
 #include <mutex>
 #include <numeric>
+#include <regex>
 
 namespace {
 
+using shardkeep::CheckpointError;
+using shardkeep::ErrorKind;
 using shardkeep::Rank;
 using shardkeep::Tensor;
 using shardkeep::Tensors;
-using Errors = std::vector<std::string>;
+using Failure = std::optional<CheckpointError>;
 
+/// A KeyValueStore in memory, with the documented limit on a value.
 class MapStore final : public shardkeep::KeyValueStore {
  public:
   void set(const std::string& key, const std::string& value) override {
     const std::scoped_lock lock(mutex_);
+    before_set();
     if (value.size() > 3 << 20) throw std::length_error("too large");
     values_[key] = value;
   }
@@ -33,29 +39,66 @@ class MapStore final : public shardkeep::KeyValueStore {
     values_.erase(key);
   }
 
+  std::function<void()> before_set = [] {};
+
  private:
   std::mutex mutex_;
   std::map<std::string, std::string> values_;
 };
 
-std::string error_of(const std::function<void()>& call) {
+/// What `call` throws. No message may advise an option of Python's, such as `cast=True`.
+Failure failure_of(const std::function<void()>& call) {
   try {
     call();
-    return "";
-  } catch (const shardkeep::CheckpointError& error) {
-    return error.what();
+    return std::nullopt;
+  } catch (const CheckpointError& error) {
+    static const std::regex kPythonic(R"([a-z_]=|shardkeep\.[A-Za-z]|\bNone\b)");
+    EXPECT_FALSE(std::regex_search(error.what(), kPythonic)) << error.what();
+    return error;
   }
 }
 
-Errors on_all(const std::vector<Rank>& ranks, const std::function<void(const Rank&)>& work) {
-  std::vector<std::future<std::string>> threads;
+/// Runs `work` on a thread for each rank, and returns what each throws.
+std::vector<Failure> on_all(const std::vector<Rank>& ranks,
+                            const std::function<void(const Rank&)>& work) {
+  std::vector<std::future<Failure>> threads;
   threads.reserve(ranks.size());
   for (const Rank& rank : ranks) {
-    threads.push_back(std::async(std::launch::async, error_of, [&] { work(rank); }));
+    threads.push_back(std::async(std::launch::async, failure_of, [&] { work(rank); }));
   }
-  Errors errors(ranks.size());
-  std::ranges::transform(threads, errors.begin(), [](auto& thread) { return thread.get(); });
-  return errors;
+  std::vector<Failure> failures(ranks.size());
+  std::ranges::transform(threads, failures.begin(), [](auto& thread) { return thread.get(); });
+  return failures;
+}
+
+testing::AssertionResult none_failed(const std::vector<Failure>& failures) {
+  for (const Failure& failure : failures) {
+    if (failure) return testing::AssertionFailure() << failure->what();
+  }
+  return testing::AssertionSuccess();
+}
+
+/// The failure that a test expects. The rank and the path count only if they are set.
+struct Expected {
+  ErrorKind kind;
+  std::string key = {};
+  std::optional<int> rank = {};
+  std::string path = {};
+  /// Something that the message must name.
+  std::string fact = {};
+};
+
+testing::AssertionResult is(const Failure& failure, const Expected& expected) {
+  if (!failure) return testing::AssertionFailure() << "the call has succeeded";
+  if (failure->kind() == expected.kind && failure->key() == expected.key &&
+      (!expected.rank || failure->rank() == expected.rank) &&
+      (expected.path.empty() || failure->path() == expected.path) &&
+      std::string(failure->what()).find(expected.fact) != std::string::npos) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "kind " << static_cast<int>(failure->kind()) << ", key '"
+                                     << failure->key() << "', rank " << failure->rank().value_or(-1)
+                                     << ", path '" << failure->path() << "': " << failure->what();
 }
 
 std::vector<float> ramp(std::int64_t size, std::int64_t start = 0) {
@@ -64,8 +107,13 @@ std::vector<float> ramp(std::int64_t size, std::int64_t start = 0) {
   return numbers;
 }
 
+Tensor floats(std::vector<std::int64_t> shape, shardkeep::Shard shard) {
+  return {.dtype = "float32", .shape = std::move(shape), .shards = {std::move(shard)}};
+}
+
+/// A tensor of `size` elements, of which this rank holds `part` from `offset` on.
 Tensor part_of(std::int64_t size, std::int64_t offset, std::vector<float>& part) {
-  return {"float32", {size}, {{{offset}, {std::ssize(part)}, part.data()}}};
+  return floats({size}, {.offsets = {offset}, .sizes = {std::ssize(part)}, .data = part.data()});
 }
 
 class Library : public testing::Test {
@@ -73,7 +121,7 @@ class Library : public testing::Test {
   void SetUp() override {
     std::string name = std::filesystem::temp_directory_path() / "shardkeep-XXXXXX";
     ASSERT_NE(::mkdtemp(name.data()), nullptr);
-    root = name;
+    root = std::filesystem::canonical(name);
   }
   void TearDown() override { std::filesystem::remove_all(root); }
 
@@ -82,7 +130,7 @@ class Library : public testing::Test {
 };
 
 TEST_F(Library, ListsAndLoadsSomeTensorsTransposedAndCast) {
-  const Tensor grid{"float32", {2, 3}, {{{0, 0}, {2, 3}, six.data()}}};
+  const Tensor grid = floats({2, 3}, {.offsets = {0, 0}, .sizes = {2, 3}, .data = six.data()});
   EXPECT_GE(shardkeep::save(root / "a b/", {{"m.grid", grid}, {"ü", part_of(6, 0, six)}}).bytes,
             48);
   const Tensors listed = shardkeep::list(root / "a b");
@@ -91,8 +139,11 @@ TEST_F(Library, ListsAndLoadsSomeTensorsTransposedAndCast) {
   EXPECT_EQ(listed.at("ü").dtype, "float32");
 
   std::vector<double> loaded(6, -1);
-  const Tensors into{{"m.grid", {"float64", {2, 3}, {{{0, 0}, {2, 3}, loaded.data(), {8, 16}}}}}};
-  EXPECT_TRUE(error_of([&] { shardkeep::load(root / "a b", into); }).ends_with("convert it"));
+  const shardkeep::Shard transposed{
+      .offsets = {0, 0}, .sizes = {2, 3}, .data = loaded.data(), .strides = {8, 16}};
+  const Tensors into{{"m.grid", {.dtype = "float64", .shape = {2, 3}, .shards = {transposed}}}};
+  EXPECT_TRUE(is(failure_of([&] { shardkeep::load(root / "a b", into); }),
+                 {.kind = ErrorKind::Mismatch, .key = "m.grid", .fact = "Options::cast"}));
   EXPECT_EQ(loaded, std::vector<double>(6, -1));
   shardkeep::load(root / "a b", into, {}, {.cast = true});
   EXPECT_EQ(loaded, (std::vector<double>{0, 3, 1, 4, 2, 5}));
@@ -116,59 +167,132 @@ TEST_F(Library, RanksOnAKeyValueStoreFetchFromPrivateDirectories) {
     shardkeep::load("ckpt", {{"w", part_of(2 * kHalf, other, half)}}, rank);
     EXPECT_TRUE(half == ramp(kHalf, other));
   };
-  EXPECT_EQ(on_all(ranks, swap_halves), Errors(2));
-  EXPECT_NE(
-      error_of([&] { shardkeep::load(root / "0/ckpt", {{"w", part_of(2 * kHalf, kHalf, six)}}); }),
-      "");
+  EXPECT_TRUE(none_failed(on_all(ranks, swap_halves)));
+  const Tensors other_half{{"w", part_of(2 * kHalf, kHalf, six)}};
+  EXPECT_TRUE(is(failure_of([&] { shardkeep::load(root / "0/ckpt", other_half); }),
+                 {.kind = ErrorKind::Damaged, .key = "w"}));
 }
 
 TEST_F(Library, OneRanksMistakeIsThrownOnAllAndLosesNothing) {
   shardkeep::save(root, {{"w", part_of(6, 0, six)}});
-  const std::vector<std::pair<Tensors, std::string>> mistakes{
-      {{{"w", part_of(12, 7, six)}}, "'w': its shard of shape (6,) at (7,) does not fit"},
-      {{{"w", part_of(12, 5, six)}}, "'w'"},
-      {{{"w", {"float32", {12}, {}}}}, "'w'"},
-      {{{"w", {"float", {12}, {}}}}, "'float' is no dtype"},
-      {{{"w", {"float32", {-1}, {}}}}, "impossible"},
-      {{{"w", {"float32", {12}, {{{6}, {6}, nullptr}}}}}, "null"},
-      {{{"w", {"float32", {12}, {{{6}, {6}, six.data(), {4, 4}}}}}}, "a stride for each axis"},
-      {{{"\xff", part_of(6, 0, six)}}, "UTF-8"},
+  const auto misuse = [&](const char* fact, const char* key = "w") {
+    return Expected{.kind = ErrorKind::Usage, .key = key, .rank = 1, .path = root, .fact = fact};
+  };
+  const Expected misfit{.kind = ErrorKind::Mismatch, .key = "w", .path = root};
+  const std::vector<std::pair<Tensors, Expected>> mistakes{
+      {{{"w", part_of(12, 7, six)}}, misuse("(6,) at (7,)")},
+      {{{"w", part_of(12, 5, six)}}, misfit},
+      {{{"w", {.dtype = "float32", .shape = {12}}}}, misfit},
+      {{{"w", {.dtype = "float", .shape = {12}}}}, misuse("'float'")},
+      {{{"w", {.dtype = "float32", .shape = {-1}}}}, misuse("(-1,)")},
+      {{{"w", floats({12}, {.offsets = {6}, .sizes = {6}})}}, misuse("null")},
+      {{{"w", floats({12}, {.offsets = {6}, .sizes = {6}, .data = six.data(), .strides = {4, 4}})}},
+       misuse("a stride for each axis")},
+      {{{"\xff", part_of(6, 0, six)}}, misuse("UTF-8", "\xff")},
   };
   const std::vector<Rank> ranks = Rank::for_threads(2);
   for (const auto& mistake : mistakes) {
     const Tensors right{{"w", part_of(12, 0, six)}};
-    for (const std::string& error : on_all(ranks, [&](const Rank& rank) {
+    for (const Failure& failure : on_all(ranks, [&](const Rank& rank) {
            shardkeep::save(root, rank.index() == 0 ? right : mistake.first, rank);
          })) {
-      EXPECT_NE(error.find(mistake.second), std::string::npos) << error;
+      EXPECT_TRUE(is(failure, mistake.second));
     }
   }
   EXPECT_EQ(shardkeep::list(root).at("w").shape.at(0), 6);
 }
 
-TEST_F(Library, BadArgumentsAreNamed) {
+TEST_F(Library, BadArgumentsAreErrorsOfUsage) {
   const Tensors state{{"w", part_of(6, 0, six)}};
   shardkeep::save(root, state);
-  const Tensors in_elements{{"w", {"float32", {6}, {{{0}, {6}, six.data(), {1}}}}}};
-  const Tensors folded{{"w", {"float32", {2, 3}, {{{0, 0}, {2, 3}, six.data(), {4, 4}}}}}};
-  const std::chrono::milliseconds brief(50);
-  const std::vector<std::pair<std::function<void()>, std::string>> calls{
-      {[&] { shardkeep::load(root, {{"w", state.at("w")}, {"v", {"int8", {0}, {}}}}); }, "lacks v"},
-      {[&] { shardkeep::load(root, in_elements); }, "strides count bytes"},
-      {[&] { shardkeep::save(root, in_elements); }, "strides count bytes"},
-      {[&] { shardkeep::load(root, folded); }, "overlap"},
-      {[&] { shardkeep::list(root / "absent"); }, "absent"},
-      {[&] { shardkeep::save("gs://bucket/ckpt", state); }, "URL"},
-      {[&] { shardkeep::save("", state); }, "empty"},
-      {[&] { shardkeep::save(root, state, {}, {.memory = 0}); }, "memory"},
-      {[&] { shardkeep::save(root, state, Rank::for_threads(2)[0], {brief}); }, "rank 1"},
-      {[&] { Rank::for_threads(0); }, "not 0"},
-      {[&] { const Rank rank(2, 2, std::make_shared<MapStore>()); }, "no rank 2"},
+  const Tensors in_elements{
+      {"w", floats({6}, {.offsets = {0}, .sizes = {6}, .data = six.data(), .strides = {1}})}};
+  const Tensors folded{
+      {"w", floats({2, 3},
+                   {.offsets = {0, 0}, .sizes = {2, 3}, .data = six.data(), .strides = {4, 4}})}};
+  const auto expect_misuse = [](const std::function<void()>& call, const char* fact,
+                                const char* key = "") {
+    EXPECT_TRUE(is(failure_of(call), {.kind = ErrorKind::Usage, .key = key, .fact = fact})) << fact;
   };
-  for (const auto& [call, phrase] : calls) {
-    const std::string error = error_of(call);
-    EXPECT_NE(error.find(phrase), std::string::npos) << phrase << ": " << error;
+  expect_misuse([&] { shardkeep::load(root, in_elements); }, "strides count bytes", "w");
+  expect_misuse([&] { shardkeep::save(root, in_elements); }, "strides count bytes", "w");
+  expect_misuse([&] { shardkeep::load(root, folded); }, "overlap", "w");
+  expect_misuse([&] { shardkeep::save("gs://bucket/ckpt", state); }, "URL");
+  expect_misuse([&] { shardkeep::save("", state); }, "empty");
+  expect_misuse([&] { shardkeep::save(root, state, {}, {.memory = 0}); }, "memory");
+  expect_misuse([&] { shardkeep::load(root, state, {}, {.timeout = {}}); }, "timeout");
+  expect_misuse([&] { Rank::for_threads(0); }, "not 0");
+  expect_misuse([&] { const Rank rank(2, 2, std::make_shared<MapStore>()); }, "no rank 2");
+}
+
+TEST_F(Library, FailuresHaveKindsAndAdviseTheLibrarysOwnOptions) {
+  const std::filesystem::path path = root / "ckpt";
+  const Tensors state{{"w", part_of(6, 0, six)}};
+  const auto load = [&] { shardkeep::load(path, state); };
+  EXPECT_TRUE(is(failure_of(load), {.kind = ErrorKind::NotFound, .path = path}));
+  EXPECT_TRUE(
+      is(failure_of([&] { shardkeep::list(path); }), {.kind = ErrorKind::NotFound, .path = path}));
+  EXPECT_TRUE(is(failure_of([&] { shardkeep::CheckpointManager(root / "run", {}).restore(state); }),
+                 {.kind = ErrorKind::NotFound, .fact = "RestoreOptions::missing_ok"}));
+
+  const shardkeep::Options brief{.timeout = std::chrono::milliseconds(50)};
+  EXPECT_TRUE(is(failure_of([&] { shardkeep::save(path, state, Rank::for_threads(2)[0], brief); }),
+                 {.kind = ErrorKind::TimedOut, .rank = 1, .path = path, .fact = "a default Rank"}));
+
+  shardkeep::save(path, state);
+  EXPECT_TRUE(
+      is(failure_of([&] { shardkeep::load(path, {{"w", state.at("w")}, {"v", state.at("w")}}); }),
+         {.kind = ErrorKind::Mismatch, .key = "v", .fact = "list()"}));
+  EXPECT_TRUE(is(failure_of([&] { shardkeep::load(path, {{"w", part_of(7, 0, six)}}); }),
+                 {.kind = ErrorKind::Mismatch, .key = "w", .fact = "(7,)"}));
+  for (const Failure& failure : on_all(Rank::for_threads(2), [&](const Rank& rank) {
+         shardkeep::list(rank.index() == 0 ? path : root, rank);
+       })) {
+    EXPECT_TRUE(is(failure, {.kind = ErrorKind::Mismatch, .fact = "the same path"}));
   }
+
+  std::ofstream(path / "model.safetensors") << "weights";
+  EXPECT_TRUE(is(failure_of(load), {.kind = ErrorKind::Conflict, .fact = "a folder of its own"}));
+  EXPECT_TRUE(is(failure_of([&] { shardkeep::save(path / "model.safetensors/below", state); }),
+                 {.kind = ErrorKind::Storage}));
+  std::filesystem::remove(path / "model.safetensors");
+
+  std::filesystem::path file;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) {
+    if (entry.path().extension() == ".distcp") file = entry.path();
+  }
+  const Expected damage{.kind = ErrorKind::Damaged, .key = "w", .rank = 0, .path = file};
+  std::filesystem::resize_file(file, 5);
+  EXPECT_TRUE(is(failure_of(load), damage));
+  std::filesystem::remove(file);
+  EXPECT_TRUE(is(failure_of(load), damage));
+}
+
+TEST_F(Library, ALoadOfARunChoosesAgainIfRetentionDeletesItsStep) {
+  shardkeep::CheckpointManager trainer(root, {.keep = 1});
+  std::int64_t step = 0;
+  const auto save_next_step = [&] {
+    std::vector<float> values = ramp(6, ++step);
+    trainer.save(step, {{"w", part_of(6, 0, values)}}, /*metric=*/std::nullopt, /*force=*/true);
+    trainer.wait();
+  };
+  save_next_step();
+  // The run moves on at the load's first message, then at its second, and so on to its last.
+  for (int moment = 1, messages = 1; moment <= messages; ++moment) {
+    const auto store = std::make_shared<MapStore>();
+    messages = 0;
+    store->before_set = [&] {
+      if (++messages == moment) save_next_step();
+    };
+    const std::int64_t first = step;
+    const auto load = [&](const Rank& rank) {
+      std::vector<float> values(6, -1);
+      shardkeep::load(root, {{"w", part_of(6, 0, values)}}, rank);
+      EXPECT_TRUE(values == ramp(6, first) || values == ramp(6, first + 1));
+    };
+    ASSERT_TRUE(none_failed(on_all({Rank(0, 2, store), Rank(1, 2, store)}, load))) << moment;
+  }
+  EXPECT_GT(step, 10);
 }
 
 TEST(LibraryOnStock, ReadsACheckpointOfStockDcp) {
@@ -178,7 +302,7 @@ TEST(LibraryOnStock, ReadsACheckpointOfStockDcp) {
   for (auto& [name, tensor] : all) {
     if (tensor.dtype != "float32" || tensor.shape.size() != 2) continue;
     std::vector<float> loaded(tensor.shape[0] * tensor.shape[1], -7);
-    tensor.shards.push_back({{0, 0}, tensor.shape, loaded.data()});
+    tensor.shards.push_back({.offsets = {0, 0}, .sizes = tensor.shape, .data = loaded.data()});
     shardkeep::load(path, {{name, tensor}});
     EXPECT_EQ(std::ranges::count(loaded, -7), 0) << name;
   }
@@ -187,7 +311,7 @@ TEST(LibraryOnStock, ReadsACheckpointOfStockDcp) {
 TEST_F(Library, AManagerSavesInTheBackgroundAndARollbackLasts) {
   using Steps = std::vector<std::int64_t>;
   const auto store = std::make_shared<MapStore>();
-  const Errors errors = on_all({Rank(0, 2, store), Rank(1, 2, store)}, [&](const Rank& rank) {
+  const auto failures = on_all({Rank(0, 2, store), Rank(1, 2, store)}, [&](const Rank& rank) {
     std::vector<float> part(4);
     const Tensors state{{"w", part_of(8, std::int64_t{4} * rank.index(), part)}};
     const auto train = [&](shardkeep::CheckpointManager& manager, std::int64_t first,
@@ -217,7 +341,8 @@ TEST_F(Library, AManagerSavesInTheBackgroundAndARollbackLasts) {
               std::pair(std::optional(8L), std::optional(8L)));
     EXPECT_TRUE(manager.set_metric(4, 99));
     EXPECT_EQ(manager.best_step(), 4);
-    EXPECT_NE(error_of([&] { manager.remove(4); }), "");
+    EXPECT_TRUE(
+        is(failure_of([&] { manager.remove(4); }), {.kind = ErrorKind::Usage, .fact = "pin"}));
     manager.unpin(4);
     manager.remove(4);
     EXPECT_EQ(manager.steps(), (Steps{8, 10}));
@@ -225,7 +350,7 @@ TEST_F(Library, AManagerSavesInTheBackgroundAndARollbackLasts) {
     EXPECT_EQ(part, std::vector(4, 8.0F));
     EXPECT_TRUE(manager.take_warnings().empty());
   });
-  EXPECT_EQ(errors, Errors(2));
+  EXPECT_TRUE(none_failed(failures));
 }
 
 TEST_F(Library, AManagerTellsOfAFailureInTheBackgroundAtOnceAndAgainAtItsNextCall) {
@@ -236,7 +361,8 @@ TEST_F(Library, AManagerTellsOfAFailureInTheBackgroundAtOnceAndAgainAtItsNextCal
   std::vector<float> part = ramp(4);
   EXPECT_TRUE(manager.save(1, {{"w", part_of(4, 0, part)}}));
   EXPECT_NE(told.get_future().get().find("step-1"), std::string::npos);
-  EXPECT_NE(error_of([&] { manager.wait(); }).find("step-1"), std::string::npos);
+  EXPECT_TRUE(
+      is(failure_of([&] { manager.wait(); }), {.kind = ErrorKind::Storage, .fact = "step-1"}));
 }
 
 }  // namespace

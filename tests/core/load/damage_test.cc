@@ -4,8 +4,8 @@
 
 #include "base/crc32.h"
 #include "formats/dcp/index_writer.h"
-#include "manifest/file_names.h"
 #include "formats/native/manifest_json.h"
+#include "manifest/file_names.h"
 #include "support/faulty_store.h"
 #include "support/job.h"
 #include "support/memory_store.h"
@@ -16,6 +16,7 @@ namespace {
 
 Model model_on(int ranks) { return {Tensor::sharded("weight", {4, 6}, ranks)}; }
 
+/// A checkpoint of one tensor in two data files, for a test to harm.
 class Damage : public testing::Test {
  protected:
   void SetUp() override {
@@ -27,6 +28,11 @@ class Damage : public testing::Test {
   std::vector<std::string> data() { return store_.files("data."); }
   std::string manifest() { return store_.files("manifest.").at(0); }
   std::string load() { return load_model({&store_}, model_on(1)); }
+  Outcome try_load() { return try_load_model({&store_}, model_on(1)); }
+  /// What a load is to report of damage to this data file.
+  ErrorDetails damage_in(const std::string& name) {
+    return {.code = ErrorCode::Damaged, .key = "weight", .path = store_.path_of(name)};
+  }
 
   /// Edits the manifest, and gives it a checksum that fits.
   void forge(const std::string& from, const std::string& to) {
@@ -49,9 +55,8 @@ TEST_F(Damage, AFlippedBitInAnyElementOrIndexNamesTheFileAndTheKey) {
     std::string damaged = intact;
     damaged[at] = static_cast<char>(damaged[at] ^ 4);
     store().put(name, damaged);
-    const std::string loaded = load();
-    if (loaded == "version 1") continue;  // the framing, which only stock readers use
-    ASSERT_TRUE(all_say({loaded}, {name, "'weight'"})) << at;
+    if (load() == "version 1") continue;  // the framing, which only stock readers use
+    ASSERT_TRUE(all_fail_with(try_load(), damage_in(name), {name, "'weight'"})) << at;
     ++caught;
   }
   EXPECT_EQ(caught, 48 + 8 + 24 + (2 * 4));  // the elements; the index's header, record and CRCs
@@ -62,10 +67,10 @@ TEST_F(Damage, AFileOfAnyOtherLengthNamesTheFileAndTheKey) {
   const std::string intact = store().contents(name);
   for (std::size_t size = 0; size < intact.size(); size += 7) {
     store().put(name, intact.substr(0, size));
-    ASSERT_TRUE(all_say({load()}, {name, "'weight'", "truncated"}));
+    ASSERT_TRUE(all_fail_with(try_load(), damage_in(name), {"truncated"}));
   }
   store().put(name, intact + "x");
-  EXPECT_TRUE(all_say({load()}, {name, "'weight'"}));
+  EXPECT_TRUE(all_fail_with(try_load(), damage_in(name)));
 }
 
 TEST_F(Damage, SwappedFilesOfOneSizeNameTheFileAndTheKey) {
@@ -74,7 +79,7 @@ TEST_F(Damage, SwappedFilesOfOneSizeNameTheFileAndTheKey) {
   ASSERT_EQ(first.size(), second.size());
   store().put(data()[0], second);
   store().put(data()[1], first);
-  EXPECT_TRUE(all_say({load()}, {".distcp", "'weight'", "another file"}));
+  EXPECT_TRUE(all_fail_with(try_load(), damage_in(data()[0]), {"another file"}));
 }
 
 TEST_F(Damage, AMissingFileIsNamedAndNoRankChangesATensor) {
@@ -84,26 +89,31 @@ TEST_F(Damage, AMissingFileIsNamedAndNoRankChangesATensor) {
   for (int rank = 0; rank < 2; ++rank) targets.emplace_back(model_on(2), rank).fill(3);
   const Outcome outcome =
       run_call(2, [&](Session& session) { load_into(session, store(), targets[session.rank()]); });
-  EXPECT_TRUE(all_say(outcome, {name, "written by rank 1", "'weight'", "lost"}));
+  EXPECT_TRUE(all_fail_with(
+      outcome,
+      {.code = ErrorCode::FileLost, .key = "weight", .rank = 1, .path = store().path_of(name)},
+      {name, "written by rank 1"}));
   for (const RankState& target : targets) EXPECT_TRUE(target.holds(3));
 }
 
 TEST_F(Damage, ADamagedManifestIsNeverPassedOverForAnOlderOne) {
   FaultyStore undeleting(store(), {.before = [](const Operation& operation) {
-                           if (operation.verb == "remove") fail("deleting is not allowed");
+                           if (operation.verb == "remove")
+                             fail(ErrorCode::StorageFailed, "deleting is not allowed");
                          }});
   ASSERT_TRUE(succeeded(save_model({&undeleting}, model_on(1), 2)));
   ASSERT_EQ(store().files("manifest.").size(), 2);
   const std::string name = store().files("manifest.").back();
+  const ErrorDetails damage{.code = ErrorCode::Damaged, .path = store().path_of(name)};
   const std::string intact = store().contents(name);
   for (std::size_t at = 0; at < intact.size(); ++at) {
     std::string damaged = intact;
     damaged[at] = static_cast<char>(damaged[at] ^ 1);
     store().put(name, damaged);
-    ASSERT_TRUE(all_say({load()}, {name, "damaged"})) << at;
+    ASSERT_TRUE(all_fail_with(try_load(), damage, {name})) << at;
   }
   store().remove(name);
-  EXPECT_TRUE(all_say({load()}, {name, "missing"}));
+  EXPECT_TRUE(all_fail_with(try_load(), damage, {name}));
 }
 
 TEST_F(Damage, DcpsIndexIsNotNeeded) {
@@ -115,14 +125,14 @@ TEST_F(Damage, DcpsIndexIsNotNeeded) {
 
 TEST_F(Damage, AFormatFromTheFutureSaysToUpgrade) {
   forge(R"("format":1)", R"("format":2)");
-  EXPECT_TRUE(all_say({load()}, {"format 2", "upgrade shardkeep"}));
+  EXPECT_TRUE(all_fail_with(try_load(), {.code = ErrorCode::Unsupported}, {"format 2", "upgrade"}));
 }
 
 TEST_F(Damage, AnUnknownRequiredFeatureSaysToUpgrade) {
   forge(R"("required_features":[])", R"("novelty":1,"required_features":[])");
   EXPECT_EQ(load(), "version 1");
   forge(R"("required_features":[])", R"("required_features":["novelty"])");
-  EXPECT_TRUE(all_say({load()}, {"novelty", "upgrade shardkeep"}));
+  EXPECT_TRUE(all_fail_with(try_load(), {.code = ErrorCode::Unsupported}, {"novelty", "upgrade"}));
 }
 
 TEST_F(Damage, AManifestThatIsWholeButWrongIsRefused) {
@@ -157,13 +167,14 @@ TEST_F(Damage, AManifestThatIsWholeButWrongIsRefused) {
   for (const auto& [from, to] : edits) {
     store().put(manifest(), intact);
     forge(from, to);
-    EXPECT_TRUE(all_say({load()}, {"the manifest"})) << to;
+    EXPECT_TRUE(all_fail_with(try_load(), {.code = ErrorCode::Damaged}, {"the manifest"})) << to;
   }
 }
 
 /// Changes each byte of a checkpoint with some of everything, and cuts each file at each length.
 class EveryByte : public testing::Test {
  protected:
+  /// How many bytes were tried, and how many of the changes and of the cuts a load has refused.
   struct Refusals {
     std::int64_t bytes = 0;
     std::int64_t changed = 0;
@@ -178,6 +189,7 @@ class EveryByte : public testing::Test {
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
 
+  /// Harms each byte of the files whose names begin with `prefix`, in turn.
   Refusals damage(const std::string& prefix) {
     Refusals refusals;
     for (const std::string& name : store_.files(prefix)) {
@@ -242,8 +254,9 @@ TEST(LostHost, TheErrorListsWhatIsLost) {
   std::deque<MemoryStore> hosts(3);
   const Model model = model_on(2);
   ASSERT_TRUE(succeeded(save_model({&hosts[0], &hosts[1]}, model, 1)));
-  EXPECT_TRUE(all_say({load_model({&hosts[2], &hosts[1]}, model)},
-                      {"0.distcp (written by rank 0)", "'weight' is lost"}));
+  EXPECT_TRUE(all_fail_with(try_load_model({&hosts[2], &hosts[1]}, model),
+                            {.code = ErrorCode::FileLost, .key = "weight"},
+                            {"0.distcp (written by rank 0)", "'weight'"}));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Saved on N ranks and loaded on M, exactly.
+// What N ranks save, M ranks load exactly, within the bounds on requests, staging and balance.
 #include <algorithm>
 #include <array>
 #include <deque>
@@ -20,7 +20,10 @@ Model pick_model() {
   constexpr std::array kDTypes{"uint8", "bfloat16", "float32", "int64", "complex128"};
   Model model(pick(1, 5));
   for (std::size_t i = 0; i < model.size(); ++i) {
-    model[i] = {concat("t", i), kDTypes.at(pick(0, 4)), pick_shape(), {}};
+    model[i] = {.name = concat("t", i),
+                .dtype = kDTypes.at(pick(0, 4)),
+                .shape = pick_shape(),
+                .boxes = {}};
   }
   return model;
 }
@@ -108,13 +111,13 @@ TEST(Snapshot, HoldsOnlyWhatTheRankWrites) {
         RankState mine(model, session.rank());
         mine.fill(do_replicas_differ ? 1 + session.rank() : 1);
         Save save(session, store, mine.state(), &mine, {});
-        save.take_snapshot(false);
+        save.take_snapshot(/*overlaps=*/false);
         EXPECT_EQ(mine.snapshot_bytes(), (do_replicas_differ ? 2 : 1) * 600 * 1024 * 4);
         save.write_and_commit();
       });
     };
-    EXPECT_TRUE(succeeded(save_versions(false)));
-    EXPECT_TRUE(succeeded(save_versions(true)));
+    EXPECT_TRUE(succeeded(save_versions(/*do_replicas_differ=*/false)));
+    EXPECT_TRUE(succeeded(save_versions(/*do_replicas_differ=*/true)));
   }
 }
 
@@ -151,7 +154,11 @@ TEST(Balance, AColumnThatEachHostHoldsTwiceIsStoredOnceAndBothHostsWrite) {
   const Box left{{0, 0}, {2, 1}};
   const Box right{{0, 1}, {2, 1}};
   const std::vector<Box> devices{left, right, left, right};
-  const Model model{{"weight", "float32", {2, 2}, {devices, devices}, true}};
+  const Model model{{.name = "weight",
+                     .dtype = "float32",
+                     .shape = {2, 2},
+                     .boxes = {devices, devices},
+                     .is_on_device = true}};
   std::deque<MemoryStore> hosts(2);
   ASSERT_TRUE(succeeded(save_model({&hosts[0], &hosts[1]}, model, 1, {})));
   EXPECT_EQ(manifest_in(hosts[0]).layouts.at(0).pieces.boxes(), (std::vector{left, right}));
@@ -197,11 +204,11 @@ TEST(Staging, StaysWithinTheBudgetOrOneTensor) {
   constexpr std::int64_t kTensorBytes = limits::kMiB;
   Model model;
   for (int i = 0; i < 12; ++i) {
-    model.push_back({concat("t", i),
-                     "complex128",
-                     {kTensorBytes / 16},
-                     {{Box::whole({kTensorBytes / 16})}},
-                     true});
+    model.push_back({.name = concat("t", i),
+                     .dtype = "complex128",
+                     .shape = {kTensorBytes / 16},
+                     .boxes = {{Box::whole({kTensorBytes / 16})}},
+                     .is_on_device = true});
   }
   for (const std::int64_t budget : {kBudget, std::int64_t{1}}) {
     MemoryStore store;
