@@ -1,3 +1,4 @@
+// The process-wide table of the front end's advice.
 #include "base/advice.h"
 
 #include <mutex>

@@ -1,4 +1,4 @@
-// The refusal of what is past one of the limits.
+// Refuses input that is past one of the limits in base/format_limits.h.
 #pragma once
 
 #include <cstdint>
@@ -7,12 +7,13 @@
 
 namespace shardkeep {
 
-/// `what` is the unit of the limit, and names it: "bytes in a manifest".
+/// Throws ErrorCode::Unsupported if `amount` is above `limit`. `what` gives the unit of the limit
+/// and so names it, as in "bytes in a manifest".
 inline void require_within(std::int64_t amount, std::int64_t limit, const char* what) {
-  if (amount > limit) fail("it is past the limit of ", limit, " ", what);
+  if (amount > limit) fail(ErrorCode::Unsupported, "it is past the limit of ", limit, " ", what);
 }
 
-/// A limit on a sum.
+/// A limit on a running sum. spend() fails as require_within() does, once the sum is past it.
 class Budget {
  public:
   Budget(std::int64_t limit, const char* what) : limit_(limit), what_(what) {}

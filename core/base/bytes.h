@@ -1,4 +1,4 @@
-// Raw bytes: views, an I/O buffer, and little-endian integers.
+// Raw bytes: views of them, an aligned buffer, and little-endian integers.
 #pragma once
 
 #include <array>
@@ -16,7 +16,8 @@
 
 namespace shardkeep {
 
-static_assert(std::endian::native == std::endian::little, "tensors are stored as they lie");
+static_assert(std::endian::native == std::endian::little,
+              "tensors are stored as they lie in memory");
 
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
@@ -29,6 +30,7 @@ inline std::string_view text_of(Bytes bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
+/// Reads a T from memory that need not be aligned.
 template <typename T>
 T load_as(const void* address) {
   T value{};
@@ -36,6 +38,7 @@ T load_as(const void* address) {
   return value;
 }
 
+/// Writes a T to memory that need not be aligned.
 template <typename T>
 void store_as(void* address, T value) {
   std::memcpy(address, &value, sizeof value);
@@ -48,8 +51,10 @@ void append_as(std::string& out, Value value) {
   out.append(raw.data(), raw.size());
 }
 
+/// `a / b`, rounded up. `a` must not be negative, and `b` must be positive.
 constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
+/// The lowest multiple of `b` that is not below `a`.
 constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_div(a, b) * b; }
 
 /// Page-aligned, uninitialised memory.

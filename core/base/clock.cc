@@ -1,3 +1,4 @@
+// The system's clocks and random numbers.
 #include "base/clock.h"
 
 #include <random>

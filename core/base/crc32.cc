@@ -1,3 +1,5 @@
+// CRC-32 by slicing-by-8 tables, which runs anywhere, and by folding with carry-less
+// multiplication at three vector widths. The processor's best kernel is chosen at run time.
 #include "base/crc32.h"
 
 #include <array>
@@ -19,12 +21,14 @@ constexpr std::uint32_t kOne = 0x80000000;
 
 constexpr std::uint32_t times_x(std::uint32_t a) { return (a >> 1U) ^ ((a & 1U) * kPolynomial); }
 
+/// The product of two polynomials, modulo kPolynomial.
 constexpr std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
   std::uint32_t product = 0;
   for (; a != 0; a <<= 1U, b = times_x(b)) product ^= (a >> 31U) * b;
   return product;
 }
 
+/// x^exponent modulo kPolynomial, by repeated squaring.
 constexpr std::uint32_t x_to_the(std::uint64_t exponent) {
   constexpr auto kSquares = [] {
     std::array<std::uint32_t, 64> squares{times_x(kOne)};
@@ -53,6 +57,7 @@ constexpr auto kTables = [] {
   return tables;
 }();
 
+/// Slicing-by-8: each step takes eight bytes, with one table lookup for each.
 std::uint32_t crc_portable(Bytes data, std::uint32_t crc) {
   std::uint32_t state = ~crc;
   for (; data.size() >= 8; data = data.subspan(8)) {
@@ -66,6 +71,7 @@ std::uint32_t crc_portable(Bytes data, std::uint32_t crc) {
   return ~state;
 }
 
+/// copy_with_crc32() in two passes, for a kernel that cannot do both in one.
 template <auto kRun>
 std::uint32_t copy_then(MutableBytes target, const std::byte* source, std::uint32_t crc) {
   std::memcpy(target.data(), source, target.size());
@@ -74,10 +80,11 @@ std::uint32_t copy_then(MutableBytes target, const std::byte* source, std::uint3
 
 #if defined(__x86_64__) || defined(__aarch64__)
 
-// Folding: a 16-byte lane times x^distance is congruent to that lane moved `distance` bits down
-// the message, where it is added to the data. The last lane goes through the tables.
+// Folding: a 16-byte vector lane times x^distance is congruent to that lane moved `distance` bits
+// down the message, where it is added to the data. The last lane goes through the tables.
 using Pair = std::array<std::uint64_t, 2>;
 
+/// The factors that move the two halves of a lane so many bytes down the message.
 constexpr Pair fold_factors(std::uint64_t distance_bytes) {
   return {std::uint64_t{x_to_the((8 * distance_bytes) + 32)} << 1U,
           std::uint64_t{x_to_the((8 * distance_bytes) - 32)} << 1U};
@@ -110,6 +117,7 @@ SHARDKEEP_CLMUL Lane fold(Lane lane, const Pair& factors, Lane next) {
 
 Lane lane_at(Bytes data, std::size_t lane) { return load_as<Lane>(data.data() + (16 * lane)); }
 
+/// Folds four lanes side by side, which hides the latency of the multiplications.
 SHARDKEEP_CLMUL std::uint32_t crc_clmul(Bytes data, std::uint32_t crc) {
   if (data.size() < 64) return crc_portable(data, crc);
   const Pair seed{~crc, 0};
@@ -151,7 +159,8 @@ SHARDKEEP_DOUBLE_CLMUL __m256i fold_double(__m256i lanes, __m256i by, __m256i ne
          next;
 }
 
-/// For a multiple of 128 bytes. A copy comes at no cost, as it is the memory that is waited for.
+/// Folds a multiple of 128 bytes, and with `kCopies` also copies them to `copy`. The copy costs no
+/// time, as the loop waits for memory anyway.
 template <bool kCopies>
 SHARDKEEP_DOUBLE_CLMUL std::uint32_t fold_all(Bytes bytes, std::byte* copy, std::uint32_t crc) {
   constexpr Pair kBy128 = fold_factors(128);
@@ -204,6 +213,7 @@ SHARDKEEP_WIDE_CLMUL __m512i fold_wide(__m512i lanes, __m512i by, const std::byt
                                    _mm512_loadu_si512(next), kXorOfThree);
 }
 
+/// Folds sixteen lanes side by side, in four AVX-512 registers.
 SHARDKEEP_WIDE_CLMUL std::uint32_t crc_wide_clmul(Bytes data, std::uint32_t crc) {
   if (data.size() < 1024) return crc_clmul(data, crc);
   constexpr Pair kBy256 = fold_factors(256);
@@ -235,18 +245,19 @@ std::vector<CrcKernel> detect_kernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("pclmul")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
-      kernels.push_back({"vpclmulqdq", crc_wide_clmul, copy_double_clmul});
+      kernels.push_back({.name = "vpclmulqdq", .run = crc_wide_clmul, .copy = copy_double_clmul});
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
-      kernels.push_back({"vpclmulqdq-256", crc_double_clmul, copy_double_clmul});
+      kernels.push_back(
+          {.name = "vpclmulqdq-256", .run = crc_double_clmul, .copy = copy_double_clmul});
     }
-    kernels.push_back({"pclmulqdq", crc_clmul, copy_then<crc_clmul>});
+    kernels.push_back({.name = "pclmulqdq", .run = crc_clmul, .copy = copy_then<crc_clmul>});
   }
 #elif defined(__aarch64__)
   if ((getauxval(AT_HWCAP) & HWCAP_PMULL) != 0)
-    kernels.push_back({"pmull", crc_clmul, copy_then<crc_clmul>});
+    kernels.push_back({.name = "pmull", .run = crc_clmul, .copy = copy_then<crc_clmul>});
 #endif
-  kernels.push_back({"portable", crc_portable, copy_then<crc_portable>});
+  kernels.push_back({.name = "portable", .run = crc_portable, .copy = copy_then<crc_portable>});
   return kernels;
 }
 

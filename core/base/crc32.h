@@ -1,6 +1,6 @@
-// The CRC-32 of zip and zlib, at memory speed where the processor multiplies without carries.
+// The CRC-32 of zip and zlib. It runs at memory speed on processors with carry-less multiplication.
 //
-// It is written here because the fast libraries (ISA-L, libdeflate) cannot be had in linkable
+// The project has its own because the fast libraries (ISA-L, libdeflate) cannot be had in linkable
 // form from the Python package index, which is all that `pip install .` may use.
 #pragma once
 
@@ -21,6 +21,7 @@ std::uint32_t copy_with_crc32(MutableBytes target, const std::byte* source, std:
 /// The CRC of two byte strings joined, from the CRC of each.
 std::uint32_t crc32_combine(std::uint32_t first, std::uint32_t second, std::int64_t second_length);
 
+/// One implementation of crc32() and copy_with_crc32().
 struct CrcKernel {
   std::string_view name;
   std::uint32_t (*run)(Bytes data, std::uint32_t crc);

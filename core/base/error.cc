@@ -1,3 +1,4 @@
+// The kind of each error code, and helpers for wording messages.
 #include "base/error.h"
 
 #include <algorithm>

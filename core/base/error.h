@@ -58,7 +58,8 @@ struct ErrorDetails {
   ErrorCode code = ErrorCode::Other;
   /// The dotted name of the entry at fault, or of the first of several. Empty if there is none.
   std::string key = {};
-  /// The rank at fault, unless the ranks are so together. The Session fills it in.
+  /// The rank at fault, or nothing if the ranks are at fault together. Unless the site of the
+  /// failure names one, the Session fills in the rank on which the failure arose.
   std::optional<int> rank = {};
   /// The file at fault. If there is none, the Session fills in the path of the call.
   std::string path = {};
@@ -117,7 +118,8 @@ template <typename... Parts>
   fail(ErrorCode::Damaged, parts...);
 }
 
-/// Runs a step whose failure must not replace the caller's own result, such as a clean-up.
+/// Runs a step whose failure must not replace the caller's own result, such as a clean-up. Returns
+/// false if the step throws an Error.
 bool succeeds(const std::function<void()>& step);
 
 inline std::string in_quotes(const std::string& text) { return "'" + text + "'"; }

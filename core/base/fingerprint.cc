@@ -1,3 +1,4 @@
+// Both levels of the fingerprint that base/fingerprint.h defines. The first has vector kernels.
 #include "base/fingerprint.h"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ constexpr std::size_t kSums = std::tuple_size_v<BlockSums>;
 /// the processor's first cache together.
 constexpr std::size_t kWeightShift = 32;
 
-/// Number `position` of the SplitMix64 sequence, from which the key is drawn.
+/// The element at `position` of the SplitMix64 sequence, from which the fixed key is drawn.
 constexpr std::uint64_t key_bits(std::uint64_t position) {
   std::uint64_t bits = (position + 1) * 0x9E3779B97F4A7C15U;
   bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
@@ -32,7 +33,7 @@ alignas(64) constexpr auto kWeights = [] {
   return weights;
 }();
 
-/// Adds the terms of a block's bytes from `begin` on, which is even.
+/// Adds to `sums` the terms of a block's words from byte `begin` on, which must be even.
 void add_terms(Bytes block, std::size_t begin, BlockSums& sums) {
   const auto add_word = [&](std::size_t position, int word) {
 #pragma GCC unroll 8
@@ -115,6 +116,7 @@ std::vector<BlockSumKernel> detect_block_sum_kernels() {
 
 __extension__ using Uint128 = unsigned __int128;
 constexpr Uint128 kMersennePrime = ~Uint128{0} >> 1U;
+/// The point at which the second level's polynomial is evaluated.
 constexpr Uint128 kPoint = ((Uint128{key_bits(0)} << 64U) | key_bits(1)) % kMersennePrime;
 
 Uint128 modulo_prime(Uint128 number) {
@@ -162,7 +164,9 @@ Fingerprint Fingerprint::of_sums(std::span<const BlockSums> sums, std::int64_t b
       value = absorb(value, load_as<std::uint64_t>(&block[i]));
     }
   }
-  return {bytes, static_cast<std::uint64_t>(value), static_cast<std::uint64_t>(value >> 64U)};
+  return {.bytes = bytes,
+          .low = static_cast<std::uint64_t>(value),
+          .high = static_cast<std::uint64_t>(value >> 64U)};
 }
 
 std::vector<std::int16_t> block_sum_weights() {

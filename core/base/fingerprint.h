@@ -31,6 +31,7 @@ inline constexpr std::int64_t kFingerprintBlockBytes = 16 * limits::kKiB;
 /// What the first level makes of one block.
 using BlockSums = std::array<std::uint32_t, 8>;
 
+/// The length and the hash of some bytes. Equal fingerprints are taken to mean equal bytes.
 struct Fingerprint {
   /// The length of the data.
   std::int64_t bytes = 0;
@@ -56,9 +57,9 @@ constexpr std::int64_t count_blocks(std::int64_t bytes) {
 /// The first level: fills `sums`, which has room for count_blocks(data.size()).
 void sum_blocks(Bytes data, std::span<BlockSums> sums);
 
-/// The versions of the first level, for one block, that this processor can run. sum_blocks() uses
-/// the first; the last is portable.
+/// One implementation of the first level, for a single block.
 using BlockSumKernel = BlockSums (*)(Bytes block);
+/// The kernels that this processor can run. sum_blocks() uses the first; the last is portable.
 const std::vector<BlockSumKernel>& block_sum_kernels();
 
 /// The first level's weights, for a device to compute the same sums. It is a row-major matrix, with

@@ -1,3 +1,4 @@
+// Each thread's stack of PollScopes, and the backoff that polls it.
 #include "base/poll.h"
 
 #include <algorithm>
@@ -25,8 +26,8 @@ const PollScope* PollScope::exchange(const PollScope* scope) {
 }
 
 void Backoff::pause() {
-  longest_ = std::clamp<Clock::Duration>(2 * longest_, limits::kFirstPause, limits::kLongestPause);
-  const Clock::Duration half = longest_ / 2;
+  ceiling_ = std::clamp<Clock::Duration>(2 * ceiling_, limits::kFirstPause, limits::kLongestPause);
+  const Clock::Duration half = ceiling_ / 2;
   const Clock::Duration end =
       clock_->now() + half + Clock::Duration(clock_->random() % half.count());
   for (Clock::Duration now = clock_->now(); now < end; now = clock_->now()) {

@@ -1,4 +1,4 @@
-// How a wait learns that it should end.
+// Cooperative cancellation: how a wait learns that it should end.
 #pragma once
 
 #include <functional>
@@ -7,10 +7,12 @@
 
 namespace shardkeep {
 
-/// Called regularly on the caller's thread during any wait. It throws to end the wait.
+/// A function that every wait calls regularly, on the waiting thread. It throws to end the wait,
+/// for example at a deadline or an interrupt.
 using Poll = std::function<void()>;
 
-/// Sets the Poll for this thread's waits inside a Store, whose methods take none.
+/// Sets, while it lives, the Poll for this thread's waits inside a Store, whose methods take none.
+/// Scopes nest, and only the innermost one counts.
 class PollScope {
  public:
   explicit PollScope(Poll poll);
@@ -18,10 +20,11 @@ class PollScope {
   PollScope& operator=(const PollScope&) = delete;
   ~PollScope();
 
-  /// Calls the innermost one, if there is any.
+  /// Calls the Poll of this thread's innermost scope, if it has one.
   static void poll();
 
-  /// Gives this thread other scopes and returns its own, for running several stacks in turn.
+  /// Makes `scope` this thread's innermost scope, and returns the previous one. The simulation
+  /// needs this to run several stacks in turn on one thread.
   static const PollScope* exchange(const PollScope* scope);
 
  private:
@@ -29,19 +32,21 @@ class PollScope {
   const PollScope* outer_;
 };
 
-/// The pauses between the attempts at one thing. They double, and are spread at random so that
-/// ranks do not come back all at once.
+/// Exponential backoff with jitter, for the attempts at one operation. The jitter keeps the ranks
+/// from all coming back at once.
 class Backoff {
  public:
   explicit Backoff(Clock& clock) : clock_(&clock), start_(clock.now()) {}
 
+  /// Sleeps for about twice as long as the last time. Throws what the thread's PollScope throws.
   void pause();
+  /// The time since construction.
   [[nodiscard]] Clock::Duration elapsed() const { return clock_->now() - start_; }
 
  private:
   Clock* clock_;
   Clock::Duration start_;
-  Clock::Duration longest_{0};
+  Clock::Duration ceiling_{0};  // the last pause was between half of this and all of it
 };
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Non-temporal stores on x86-64, and a plain memcpy elsewhere.
 #include "base/stream_copy.h"
 
 #include <cstdint>

@@ -1,11 +1,13 @@
+// Copying memory without filling the processor's cache.
 #pragma once
 
 #include <cstddef>
 
 namespace shardkeep {
 
-/// As memcpy, for a target that will not be read soon. It writes past the cache, which spares
-/// reading the target first. glibc does so only for far larger blocks.
+/// Copies as memcpy does, to a target that the processor will not read soon. Non-temporal stores
+/// bypass the cache, which spares reading the target first. glibc uses them only for far larger
+/// blocks.
 void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// The system's threads.
 #include "base/threads.h"
 
 #include <sched.h>
@@ -14,9 +15,9 @@
 namespace shardkeep {
 namespace {
 
-class SystemCrew final : public ThreadSet {
+class SystemThreadSet final : public ThreadSet {
  public:
-  ~SystemCrew() override {
+  ~SystemThreadSet() override {
     for (std::thread& thread : threads_) thread.join();
   }
 
@@ -53,7 +54,9 @@ int Threads::usable() {
   return std::clamp(cores, 1, limits::kThreads);
 }
 
-std::unique_ptr<ThreadSet> Threads::make_thread_set() { return std::make_unique<SystemCrew>(); }
+std::unique_ptr<ThreadSet> Threads::make_thread_set() {
+  return std::make_unique<SystemThreadSet>();
+}
 
 Threads& Threads::current() {
   // Never destroyed, as a background save may outlast main().

@@ -1,3 +1,4 @@
+// The seam for starting threads.
 #pragma once
 
 #include <functional>
@@ -12,22 +13,24 @@ class ThreadSet {
  public:
   virtual ~ThreadSet() = default;
 
-  /// `body` must not throw.
+  /// Runs `body`, which must not throw, on a new thread.
   virtual void start(std::function<void()> body) = 0;
+  /// Waits for up to `duration`, and returns whether all the threads have ended.
   virtual bool ends_within(Clock::Duration duration) = 0;
 };
 
-/// Where Workers get their threads. A simulation replaces it, to decide which runs when.
+/// The source of the threads that Workers run on. This class uses the system's. The simulation
+/// replaces it, to decide which thread runs when.
 class Threads {
  public:
   virtual ~Threads() = default;
 
-  /// How many this process can keep busy, up to limits::kThreads.
+  /// How many threads this process can keep busy: its cores, up to limits::kThreads.
   virtual int usable();
   virtual std::unique_ptr<ThreadSet> make_thread_set();
 
   static Threads& current();
-  /// For the whole process, while no Workers exist. Null brings back the system's.
+  /// Replaces current() for the whole process. No Workers may exist. Null restores the system's.
   static void replace(Threads* threads);
 };
 

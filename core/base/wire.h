@@ -1,7 +1,9 @@
-// The encoding of control messages. It is never stored, so it may change with any version.
+// The encoding of messages between ranks. No file holds it, so it may change with any version.
 //
-// Integers, enums, strings, pairs, vectors and optionals encode themselves. A struct takes part
-// by listing its members: `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
+// Integers and enums are varints (LEB128). Strings and vectors start with their length. Doubles,
+// pairs and optionals also work as they are. A struct takes part by listing its members:
+//
+//     static auto fields(auto& self) { return std::tie(self.a, self.b); }
 #pragma once
 
 #include <bit>
@@ -24,6 +26,7 @@ concept Number = std::is_integral_v<T> || std::is_enum_v<T>;
 template <typename T>
 concept Record = requires(T& record) { T::fields(record); };
 
+/// Appends values to a message.
 class Encoder {
  public:
   template <Number T>
@@ -63,6 +66,7 @@ class Encoder {
   std::string out_;
 };
 
+/// Takes values from the front of a message, and checks each against what is left of it.
 class Decoder {
  public:
   explicit Decoder(std::string_view in) : in_(in) {}
@@ -116,8 +120,11 @@ class Decoder {
 
  private:
   static void require(bool holds) {
-    if (!holds) fail("a message between ranks is malformed; run one shardkeep version on all");
+    if (holds) return;
+    fail(ErrorCode::Mismatch,
+         "a message between ranks is malformed; run one shardkeep version on all");
   }
+  /// Takes the length of a string or a vector.
   std::size_t count() {
     std::size_t items = 0;
     get(items);
@@ -135,6 +142,7 @@ std::string encode(const T& value) {
   return encoder.take();
 }
 
+/// The inverse of encode(). Throws ErrorCode::Mismatch if `bytes` are not exactly one T.
 template <typename T>
 T decode(std::string_view bytes) {
   T value{};

@@ -1,3 +1,4 @@
+// The threads take tasks from a shared counter until none is left or one has failed.
 #include "base/workers.h"
 
 #include <utility>
@@ -7,15 +8,16 @@
 namespace shardkeep {
 namespace {
 
+/// Ends a wait within a task that has been cancelled.
 struct Cancelled : std::exception {};
 
 }  // namespace
 
 Workers::Workers(int threads, std::size_t count, Task task)
-    : task_(std::move(task)), count_(count), crew_(Threads::current().make_thread_set()) {
+    : task_(std::move(task)), count_(count), threads_(Threads::current().make_thread_set()) {
   try {
     for (int thread = 0; thread < threads && std::cmp_less(thread, count); ++thread) {
-      crew_->start([this, thread] { run(thread); });
+      threads_->start([this, thread] { run(thread); });
     }
   } catch (...) {
     cancelled_ = true;
@@ -32,7 +34,7 @@ void Workers::run(int thread) {
       if (cancelled_) throw Cancelled();
     });
     for (std::size_t task = next_++; task < count_ && !cancelled_; task = next_++) {
-      task_({task, thread, &cancelled_});
+      task_({.task = task, .thread = thread, .cancelled = &cancelled_});
     }
   } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): its cause is reported
   } catch (...) {
@@ -44,7 +46,7 @@ void Workers::run(int thread) {
 }
 
 void Workers::wait(const Poll& poll) {
-  while (!crew_->ends_within(limits::kPollInterval)) poll();
+  while (!threads_->ends_within(limits::kPollInterval)) poll();
   if (failure_) std::rethrow_exception(failure_);
 }
 

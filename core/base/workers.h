@@ -1,3 +1,4 @@
+// Running numbered tasks in parallel.
 #pragma once
 
 #include <atomic>
@@ -14,15 +15,19 @@ namespace shardkeep {
 
 inline int usable_threads() { return Threads::current().usable(); }
 
-/// Runs tasks 0 to count - 1 on threads of its own, starting at once. No thread outlives the
-/// object, so a task may borrow the caller's memory and a later fork finds nothing running.
+/// Runs tasks 0 to count - 1 on new threads, which the constructor starts. The first failure
+/// cancels the tasks that remain, and so does the destructor.
+///
+/// No thread outlives the object. So a task may borrow the caller's memory, and a later fork finds
+/// nothing running.
 class Workers {
  public:
+  /// What a task is told: its own number, and that of the thread which runs it.
   struct Context {
     std::size_t task;
     int thread;
-    /// Set after any failure. A long task checks it and returns early. The thread's
-    /// PollScope does so for a wait.
+    /// Becomes true when the tasks are cancelled. A long task should check it and return early. A
+    /// wait inside a Store ends by itself, through the thread's PollScope.
     const std::atomic<bool>* cancelled;
   };
   using Task = std::function<void(const Context&)>;
@@ -32,7 +37,8 @@ class Workers {
   Workers& operator=(const Workers&) = delete;
   ~Workers();
 
-  /// Returns when every task has run, or throws the first failure.
+  /// Returns when every task has run, and calls `poll` meanwhile. Throws the first failure of a
+  /// task, or what `poll` throws.
   void wait(const Poll& poll);
 
  private:
@@ -44,7 +50,7 @@ class Workers {
   std::atomic<bool> cancelled_{false};
   std::mutex mutex_;
   std::exception_ptr failure_;
-  std::unique_ptr<ThreadSet> crew_;  // last, so that its threads end before the rest goes
+  std::unique_ptr<ThreadSet> threads_;  // last, so that its threads end before the rest goes
 };
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Every CRC-32 kernel against zlib.
 #include "base/crc32.h"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// The fingerprint against its definition, and the changes that it must notice.
 #include "base/fingerprint.h"
 
 #include <gtest/gtest.h>
