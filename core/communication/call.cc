@@ -1,3 +1,4 @@
+// Rank 0's check of the calls with which the ranks have arrived.
 #include "communication/call.h"
 
 #include <algorithm>
@@ -8,6 +9,10 @@
 namespace shardkeep {
 namespace {
 
+bool has_similar(const std::vector<Call>& calls, const Call& call) {
+  return std::ranges::any_of(calls, [&](const Call& other) { return other.resembles(call); });
+}
+
 void require_agreement(const std::vector<Arrival>& arrivals) {
   const Call& first = arrivals.front().call;
   const auto first_to_differ = [&](std::string Call::* part) {
@@ -15,8 +20,8 @@ void require_agreement(const std::vector<Arrival>& arrivals) {
         arrivals, [&](const Arrival& arrival) { return arrival.call.*part != first.*part; });
   };
   if (const auto other = first_to_differ(&Call::verb); other != arrivals.end()) {
-    fail("ranks disagree on the call: rank 0 called ", first.verb, " but rank ",
-         other - arrivals.begin(), " called ", other->call.verb,
+    fail(ErrorCode::Mismatch, "ranks disagree on the call: rank 0 called ", first.verb,
+         " but rank ", other - arrivals.begin(), " called ", other->call.verb,
          "; every rank must make the same calls in the same order");
   }
   const auto other = first_to_differ(&Call::resolved_path);
@@ -29,24 +34,28 @@ void require_agreement(const std::vector<Arrival>& arrivals) {
 
 }  // namespace
 
+void CallHistory::note_abandoned(const Call& call) {
+  if (!has_similar(abandoned, call)) abandoned.push_back(call);
+}
+
 JoinResult check_arrivals(const std::vector<Arrival>& arrivals) {
   const Arrival& ahead = *std::ranges::max_element(arrivals, {}, &Arrival::number);
-  JoinResult roll{{}, ahead.number};
+  JoinResult result{.late = {}, .number = ahead.number};
   for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
     const Call& call = arrivals[rank].call;
-    const auto is_this = [&](const Call& other) { return other.resembles(call); };
-    if (arrivals[rank].number == ahead.number || std::ranges::none_of(ahead.abandoned, is_this)) {
-      continue;
-    }
+    // A rank that is behind, but not with a call that was given up, has skipped those calls.
+    if (arrivals[rank].number == ahead.number || !has_similar(ahead.abandoned, call)) continue;
+    // Where the call that was given up resembles the present one, this rank may mean either.
     if (call.resembles(ahead.call)) {
-      fail("rank ", rank, " missed an earlier ", call.verb,
+      fail({.code = ErrorCode::Mismatch, .rank = rank}, "rank ", rank, " missed an earlier ",
+           call.verb,
            " with this path, and may now be a step behind the others; restart the job, or make "
            "sure that all ranks are at one step and use another path once");
     }
-    roll.late.push_back(rank);
+    result.late.push_back(rank);
   }
-  if (roll.late.empty()) require_agreement(arrivals);
-  return roll;
+  if (result.late.empty()) require_agreement(arrivals);
+  return result;
 }
 
 }  // namespace shardkeep

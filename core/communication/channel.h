@@ -1,3 +1,4 @@
+// Several calls at once on the same ranks.
 #pragma once
 
 #include <string>
@@ -7,8 +8,9 @@
 
 namespace shardkeep {
 
-/// The ranks of another Group, with keys and a count of calls of their own. A call on it can run
-/// beside a call on that Group, or on another channel. The Group must outlive it.
+/// The ranks of another Group, with a key prefix and a CallHistory of their own. A call on a
+/// channel can run beside a call on that Group, or on another channel. The Group must outlive the
+/// channel.
 class Channel final : public Group {
  public:
   /// All ranks pass the same `name`, which no other channel has.
@@ -22,8 +24,12 @@ class Channel final : public Group {
     for (auto& [key, value] : prefixed) key.insert(0, prefix_);
     group_->set(prefixed, poll);
   }
-  Values get(const Keys& keys, const Poll& poll) override { return group_->get(own(keys), poll); }
-  void erase(const Keys& keys, const Poll& poll) override { group_->erase(own(keys), poll); }
+  Values get(const Keys& keys, const Poll& poll) override {
+    return group_->get(with_prefix(keys), poll);
+  }
+  void erase(const Keys& keys, const Poll& poll) override {
+    group_->erase(with_prefix(keys), poll);
+  }
   std::string claim(const std::string& key, const std::string& value, const Poll& poll) override {
     return group_->claim(prefix_ + key, value, poll);
   }
@@ -33,7 +39,7 @@ class Channel final : public Group {
   }
 
  private:
-  [[nodiscard]] Keys own(Keys keys) const {
+  [[nodiscard]] Keys with_prefix(Keys keys) const {
     for (std::string& key : keys) key.insert(0, prefix_);
     return keys;
   }

@@ -1,3 +1,4 @@
+// Parts are told apart by their fingerprints.
 #include "communication/dedup_gather.h"
 
 #include <algorithm>
@@ -17,27 +18,27 @@ constexpr std::size_t kPartDigestBytes = 2 * sizeof(std::uint64_t);
 DedupGather DedupGather::of(const std::vector<Parts>& messages) {
   std::vector<std::string> digests(messages.size());
   std::ranges::transform(messages, digests.begin(), digest);
-  DedupGather pool;
-  const auto asked = pool.ask(digests);
+  DedupGather gathered;
+  const auto to_send = gathered.choose_senders(digests);
   for (std::size_t rank = 0; rank < messages.size(); ++rank) {
-    for (const int position : asked[rank]) pool.parts.push_back(messages[rank][position]);
+    for (const int position : to_send[rank]) gathered.parts.push_back(messages[rank][position]);
   }
-  return pool;
+  return gathered;
 }
 
 std::string DedupGather::digest(const Parts& message) {
   std::string digest;
   for (const std::string& part : message) {
-    const Fingerprint print = Fingerprint::of(bytes_of(part));
-    append_as<std::uint64_t>(digest, print.low);
-    append_as<std::uint64_t>(digest, print.high);
+    const Fingerprint fingerprint = Fingerprint::of(bytes_of(part));
+    append_as<std::uint64_t>(digest, fingerprint.low);
+    append_as<std::uint64_t>(digest, fingerprint.high);
   }
   return digest;
 }
 
-std::vector<std::vector<int>> DedupGather::ask(const std::vector<std::string>& digests) {
+std::vector<std::vector<int>> DedupGather::choose_senders(const std::vector<std::string>& digests) {
   std::unordered_map<std::string_view, int> numbers;
-  std::vector<std::vector<int>> asked(digests.size());
+  std::vector<std::vector<int>> to_send(digests.size());
   by_rank.assign(digests.size(), {});
   for (std::size_t rank = 0; rank < digests.size(); ++rank) {
     const std::string_view digest = digests[rank];
@@ -45,15 +46,15 @@ std::vector<std::vector<int>> DedupGather::ask(const std::vector<std::string>& d
     for (std::size_t at = 0; at < digest.size(); at += kPartDigestBytes) {
       const auto [entry, is_new] =
           numbers.try_emplace(digest.substr(at, kPartDigestBytes), numbers.size());
-      if (is_new) asked[rank].push_back(static_cast<int>(at / kPartDigestBytes));
+      if (is_new) to_send[rank].push_back(static_cast<int>(at / kPartDigestBytes));
       by_rank[rank].push_back(entry->second);
     }
   }
-  return asked;
+  return to_send;
 }
 
-void DedupGather::take(std::vector<Parts> given) {
-  for (Parts& some : given) std::ranges::move(some, std::back_inserter(parts));
+void DedupGather::receive(std::vector<Parts> sent) {
+  for (Parts& some : sent) std::ranges::move(some, std::back_inserter(parts));
 }
 
 }  // namespace shardkeep

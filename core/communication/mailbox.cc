@@ -1,5 +1,6 @@
-// A message is a head, which holds the number of extra parts and the first part, and those extra
-// parts under keys of their own. The head is set last.
+// A message is stored as a head under its key, and any extra parts under "KEY+1", "KEY+2" and so
+// on. The head holds the number of extra parts, and then the start of the message. It is set last,
+// so whoever sees it can read the whole message.
 #include "communication/mailbox.h"
 
 #include "base/budget.h"
@@ -49,7 +50,9 @@ Group::Values Mailbox::peek(const Group::Keys& keys, const Poll& poll) {
   for (std::size_t i = 0; i < keys.size(); ++i) {
     std::optional<std::string>& message = messages[i];
     if (!message) continue;
-    if (message->size() < sizeof(PartCount)) fail("the key ", keys[i], " is not shardkeep's");
+    if (message->size() < sizeof(PartCount)) {
+      fail(ErrorCode::Conflict, "the key ", keys[i], " is not shardkeep's");
+    }
     const auto extra = load_as<PartCount>(message->data());
     message->erase(0, sizeof(PartCount));
     if (extra == 0) continue;

@@ -1,16 +1,40 @@
-// One call (a save or a load) that all ranks of a Group make together.
+// A session: one collective call, such as a save or a load, by all ranks of a Group.
 //
-// Each rank posts a random nonce, and rank 0 answers under that nonce with a random session id,
-// so no key from an earlier call or an earlier run of the job can be taken for a fresh one. The
-// rest is rounds: every rank posts a message, and rank 0 replies. A rank that fails posts why
-// under the session's abort key, which all others watch, also while they work.
+// The ranks talk only through the Group's key-value store. A key that is absent at the deadline
+// then names the rank at fault, which a collective library cannot do. Rank 0 coordinates, and the
+// other ranks follow. These are the keys, where ID is the session's id and N counts the rounds:
+//
+//     key              posted by      value
+//     hello/RANK       a follower     a random nonce
+//     welcome/NONCE    rank 0         ID, which is random too
+//     ID/N/RANK        a follower     its message in round N, and the kind of the round
+//     ID/N/reply       rank 0         the common reply; or ID/N/reply/RANK, for one to each rank
+//     ID/N/offer       rank 0         a text that only some ranks fetch
+//     ID/heartbeat     any rank       a random number, which changes while any rank makes progress
+//     ID/abort         any rank       the failure of the first rank that claims the key
+//     ID/bye/RANK      a follower     nothing
+//
+// 1. Joining. Each follower says hello, and rank 0 answers under its nonce. The store may hold keys
+//    of an earlier call, or of an earlier run of the job, but none that has this nonce or this id.
+//    In round 0, rank 0 then checks that all ranks make the same call (call.h).
+// 2. Rounds. Every follower posts a message. Rank 0 waits for them all, decides, posts the reply,
+//    and erases the keys that all have read (rounds.h). Barriers, broadcasts and the other typed
+//    rounds below are each one such round.
+// 3. Deadline. Each rank has its own, which every wait checks. Heartbeats can move it (deadline.h).
+// 4. Failure. A rank that fails claims the abort key. All ranks watch that key, also while they
+//    read or write, and all raise the failure that they find there (abort.h).
+// 5. Leaving. After a success or a failure, each follower says goodbye. Rank 0 waits a short while
+//    for that, because its process may host the store, and erases the remaining keys. The abort key
+//    stays, for ranks that are slow to notice.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <memory>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,150 +42,89 @@
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/wire.h"
+#include "communication/abort.h"
 #include "communication/call.h"
+#include "communication/deadline.h"
 #include "communication/dedup_gather.h"
 #include "communication/group.h"
 #include "communication/mailbox.h"
+#include "communication/rounds.h"
 
 namespace shardkeep {
 
 struct SessionOptions {
-  /// For the whole call, unless `waits_for_progress`.
+  /// The time for the whole call, unless `waits_for_progress`.
   Clock::Duration timeout = limits::kDefaultTimeout;
-  /// Throws to interrupt the call.
+  /// Called during every wait. It throws to interrupt the call, as on Ctrl-C.
   Poll interrupt = [] {};
   Clock* clock = &Clock::system();
-  /// If so, the call times out only once no rank has made progress for so long.
+  /// If true, the call times out only once no rank has made progress for `timeout`.
   bool waits_for_progress = false;
   /// Throws if a rank is known to be dead. Unlike `interrupt`, it also applies in the background.
   Poll require_peers = [] {};
   /// Describes an exception that the caller's own code has thrown, for the other ranks.
   std::function<Error(const std::exception&)> translate = [](const std::exception& thrown) {
-    return Error(thrown.what());
+    return Error(thrown.what(), ErrorCode::Other);
   };
 };
 
-/// What all ranks together have moved.
+/// What all ranks together have read or written in a call.
 struct Totals {
   std::int64_t bytes = 0;
-  /// The one that took longest over its own part.
+  /// The rank that took longest over its own bytes.
   int slowest_rank = 0;
 
   static auto fields(auto& self) { return std::tie(self.bytes, self.slowest_rank); }
 };
 
-/// Used from one thread at a time: start(), the work, then finish(), or abandon() if any of them
-/// throws.
+/// One rank's side of a collective call. Its life is start(), the work, and finish(), or abandon()
+/// as soon as any of them throws; run() does all that. One thread at a time may use it.
+///
+/// A collective method must be called by all ranks, in the same order. It throws what poll()
+/// throws, except that a deadline which passes while it waits for a rank is ErrorCode::RankMissing.
 class Session {
  public:
+  /// Starts the clock for the deadline, and makes no request. `group` must outlive the session.
   Session(Group& group, Call call, SessionOptions options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { leave(); }
 
-  /// Waits for all ranks, and checks that they make the same call.
+  [[nodiscard]] int rank() const { return group_->rank(); }
+  [[nodiscard]] int size() const { return group_->size(); }
+  [[nodiscard]] Clock& clock() const { return *options_.clock; }
+
+  // ---- The life of a call ----
+
+  /// Collective: waits for all ranks, and checks that they make the same call. Throws
+  /// ErrorCode::Usage if this rank is in another call on the same group.
   void start();
 
-  /// Waits until all ranks have succeeded. Rank 0 returns last, as it may host the store.
+  /// Collective: waits until all ranks have succeeded. Rank 0 returns last.
   Totals finish();
 
-  /// Tells the other ranks of a failure, and returns the error to raise for it, which is the first
-  /// that any rank has told of.
+  /// Tells the other ranks of a failure, runs the undo step if that is safe, and ends the session.
+  /// Returns the error to raise, which is the first that any rank has posted.
   Error abandon(const Error& error);
 
-  /// Frees the group for its next call. finish(), abandon() and the destructor all do.
+  /// Frees the group for its next call. finish(), abandon() and the destructor all do so.
   void leave();
-
-  /// In place of start(), for a call whose deadline has passed while an earlier one still holds the
-  /// group. The other ranks will not mistake this rank's next call for it. Returns the error.
-  Error skip(const std::string& circumstance);
-  [[nodiscard]] bool is_overdue() const {
-    return !options_.waits_for_progress && clock().now() >= deadline_;
-  }
 
   /// Runs a part of the call. Any failure abandons the session, and comes out as an Error.
   void guard(const std::function<void()>& work);
 
-  /// The whole life of a session around `work`. Every failure comes out as an Error.
+  /// Collective: start(), `work` and finish(), all within guard().
   Totals run(const std::function<void()>& work);
 
-  [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
-  [[nodiscard]] Clock& clock() const { return *options_.clock; }
+  /// Takes the place of start(), for a call whose deadline has passed while an earlier call still
+  /// holds the group. The other ranks will not mistake this rank's next call for the skipped one.
+  /// Returns the timeout to raise, whose message includes `circumstance`.
+  Error skip(const std::string& circumstance);
 
-  /// Names what this rank does from now on, for messages: "writing data".
-  void enter(std::string phase) { phase_ = std::move(phase); }
-
-  /// From now on, messages name this entry of the call's path, as it is the one that is meant.
-  void narrow_path(const std::string& name) { call_.resolved_path += "/" + name; }
-
-  /// For a call that goes on in the background.
-  void ignore_interrupts() {
-    options_.interrupt = [] {};
-  }
-
-  /// Warnings are collected, each once, for the caller to show when the call cannot be harmed.
-  void warn(const std::vector<std::string>& warnings);
-  std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
-
-  /// This rank has written or read so much, from `start` until now.
-  void count(std::int64_t bytes, Clock::Duration start);
-
-  /// This rank has moved some bytes. Any thread may call it.
-  void note_progress() { has_progressed_.store(true, std::memory_order_relaxed); }
-
-  /// Throws once the deadline has passed, the caller interrupts, or another rank has failed.
-  [[nodiscard]] const Poll& poll() const { return poll_; }
-
-  /// `trouble` tells what holds this rank up, if anything does. Such a rank times out a little
-  /// early, so that the others hear its reason and not just that it is late.
-  void explain_delays(std::function<std::string()> stall_reason) {
-    stall_reason_ = std::move(stall_reason);
-  }
-
-  /// Calls `done`, ever less often, until it returns true.
-  void wait_until(const std::function<bool()>& done) const { wait_until(done, poll_); }
-
-  /// One round: rank 0 passes all ranks' messages to `decide`, and every rank gets the result.
-  template <typename Message, typename Decide>
-  auto gather(const Message& message, Decide decide) {
-    using Reply = std::invoke_result_t<Decide, std::vector<Message>>;
-    return wire::decode<Reply>(round(wire::encode(message), Replies::Common, [&](const auto& all) {
-      return Messages{wire::encode(decide(decode_all<Message>(all)))};
-    }));
-  }
-
-  /// One round in which `decide` returns a vector with a reply for each rank.
-  template <typename Message, typename Decide>
-  auto gather_scatter(const Message& message, Decide decide) {
-    using Reply = std::invoke_result_t<Decide, std::vector<Message>>::value_type;
-    return wire::decode<Reply>(round(wire::encode(message), Replies::Each, [&](const auto& all) {
-      Messages replies;
-      for (const Reply& reply : decide(decode_all<Message>(all))) {
-        replies.push_back(wire::encode(reply));
-      }
-      return replies;
-    }));
-  }
-
-  /// Two rounds, in which a part that several ranks have travels once. `decide` gets the
-  /// DedupGather.
-  template <typename Decide>
-  auto gather_deduplicated(const DedupGather::Parts& parts, Decide decide) {
-    DedupGather pool;
-    DedupGather::Parts given;
-    for (const int i : gather_scatter(DedupGather::digest(parts),
-                                      [&](const auto& all) { return pool.ask(all); })) {
-      given.push_back(parts.at(i));
-    }
-    return gather(given, [&](auto all) {
-      pool.take(std::move(all));
-      return decide(std::move(pool));
-    });
-  }
-
-  /// One round. Rank 0's `text` travels only to the ranks that want it; the others get none.
-  std::string offer(std::string text, bool is_wanted);
+  // ---- Rounds. All are collective, and take messages that base/wire.h can encode. ----
+  //
+  // A function that is passed to a round runs on rank 0 alone. If it throws, the ranks count as
+  // being at fault together, unless the error names a rank.
 
   /// Returns once all ranks have called it.
   void barrier();
@@ -169,14 +132,14 @@ class Session {
   /// Once all ranks have come, rank 0 calls `make`, and every rank gets its result.
   template <typename Make>
   auto broadcast(Make make) {
-    return gather(true, [&](const auto& /*arrivals*/) { return make(); });
+    return round(RoundKind::Broadcast, true, [&](const auto& /*arrivals*/) { return make(); });
   }
 
   /// Every rank gets the values of all, joined two at a time and in the order of the ranks.
   /// `combine` must be associative.
   template <typename Value, typename Combine>
   Value reduce(const Value& value, Combine combine) {
-    return gather(value, [&](std::vector<Value> all) -> Value {
+    return round(RoundKind::Reduce, value, [&](std::vector<Value> all) -> Value {
       return std::accumulate(all.begin() + 1, all.end(), Value(std::move(all.front())), combine);
     });
   }
@@ -187,114 +150,185 @@ class Session {
     return reduce(value, [](const Value& one, const Value& other) { return std::max(one, other); });
   }
 
+  /// Every rank gets the distinct items of all ranks, sorted.
+  template <typename Item>
+  std::vector<Item> unite(const std::vector<Item>& items) {
+    return round(RoundKind::Reduce, items, [](const auto& all) {
+      std::set<Item> distinct;
+      for (const std::vector<Item>& some : all) distinct.insert(some.begin(), some.end());
+      return std::vector<Item>(distinct.begin(), distinct.end());
+    });
+  }
+
   /// Every rank gets the values of all, in the order of the ranks.
   template <typename Value>
   std::vector<Value> all_gather(const Value& value) {
-    return gather(value, [](std::vector<Value> all) { return all; });
+    return round(RoundKind::AllGather, value, [](std::vector<Value> all) { return all; });
   }
 
-  /// All ranks must make their first call of this together.
+  /// Rank 0 passes the vector of all ranks' messages to `decide`, and every rank gets the result.
+  template <typename Message, typename Decide>
+  auto gather(const Message& message, Decide decide) {
+    return round(RoundKind::Gather, message, std::move(decide));
+  }
+
+  /// As gather(), but `decide` returns a vector with one reply for each rank.
+  template <typename Message, typename Decide>
+  auto gather_scatter(const Message& message, Decide decide) {
+    using Reply = std::invoke_result_t<Decide, std::vector<Message>>::value_type;
+    return wire::decode<Reply>(
+        encoded_round(RoundKind::GatherScatter, wire::encode(message), [&](const auto& all) {
+          Rounds::Messages replies;
+          for (const Reply& reply : decide(decode_all<Message>(all))) {
+            replies.push_back(wire::encode(reply));
+          }
+          return replies;
+        }));
+  }
+
+  /// As gather(), but a part that several ranks have travels only once, and `decide` gets a
+  /// DedupGather. This takes two rounds: one for the parts' digests, and one for the parts.
+  template <typename Decide>
+  auto gather_deduplicated(const DedupGather::Parts& parts, Decide decide) {
+    DedupGather gathered;
+    const std::vector<int> positions = gather_scatter(
+        DedupGather::digest(parts), [&](const auto& all) { return gathered.choose_senders(all); });
+    DedupGather::Parts sent;
+    for (const int position : positions) sent.push_back(parts.at(position));
+    return gather(sent, [&](auto all) {
+      gathered.receive(std::move(all));
+      return decide(std::move(gathered));
+    });
+  }
+
+  /// A broadcast of rank 0's `text` to only the ranks that want it. Rank 0 gets its text back, and
+  /// the other ranks that do not want it get "".
+  std::string offer(std::string text, bool is_wanted);
+
+  /// The connection for bulk bytes. The first call opens it, and is collective.
   Link& link();
 
-  /// `undo` runs if the call fails while it is certain that nothing was or will be committed.
+  // ---- Waiting, and the deadline ----
+
+  /// The Poll for any wait within the call. It throws once the deadline has passed
+  /// (ErrorCode::TimedOut), the caller interrupts, or another rank has failed.
+  [[nodiscard]] const Poll& poll() const { return poll_; }
+
+  /// Calls `done`, ever less often, until it returns true. Throws what poll() throws.
+  void wait_until(const std::function<bool()>& done) const { rounds_.wait_until(done, poll_); }
+
+  /// Whether a fixed deadline has passed. A call that waits for progress is never overdue.
+  [[nodiscard]] bool is_overdue() const {
+    return !options_.waits_for_progress && deadline_.has_passed();
+  }
+
+  /// Records that this rank has moved some bytes. Any thread may call it.
+  void note_progress() { deadline_.note_progress(); }
+
+  /// Stops calling `interrupt`, for a call that goes on in the background.
+  void ignore_interrupts() {
+    options_.interrupt = [] {};
+  }
+
+  /// Sets a function that tells what holds this rank up, or "" if nothing does. A rank that is held
+  /// up times out a little early, so that the others hear its reason and not just that it is late.
+  void explain_delays(std::function<std::string()> stall_reason) {
+    stall_reason_ = std::move(stall_reason);
+  }
+
+  // ---- What the caller is told ----
+
+  /// Names what this rank does from now on, for the message of a failure: "writing data".
+  void enter(std::string phase) { phase_ = std::move(phase); }
+
+  /// Appends `name` to the path that failures name, as when a run's root turns out to mean a step.
+  void narrow_path(const std::string& name) { call_.resolved_path += "/" + name; }
+
+  /// Collects warnings, each once. The caller shows them after the call, because a filter may turn
+  /// a warning into an exception, which would strand the other ranks.
+  void warn(const std::vector<std::string>& warnings);
+  std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
+
+  /// Adds to the Totals that this rank has written or read so many bytes, from `start` until now.
+  void count(std::int64_t bytes, Clock::Duration start);
+
+  // ---- Undoing a save that fails ----
+
+  /// Sets the undo step. It runs only if the call fails while it is certain that nothing was or
+  /// will be committed: before this rank's allow_commit(), or after another rank failed before its
+  /// own.
   void on_failure(std::function<void()> undo) { undo_ = std::move(undo); }
 
-  /// For something that `undo` uses, and that its maker would not keep for so long.
-  void keep_alive(std::shared_ptr<void> thing) { kept_ = std::move(thing); }
+  /// Keeps one object that the undo step uses alive for as long as the session.
+  void keep_alive(std::shared_ptr<void> object) { kept_alive_ = std::move(object); }
 
-  /// From here on, a failure on this rank no longer rules out the commit.
+  /// Declares that from now on a failure of this rank no longer rules out the commit. Throws if
+  /// another rank is known to have failed, which rank 0 checks anew.
   void allow_commit();
 
  private:
-  using Messages = std::vector<std::string>;
-  enum class Replies : std::uint8_t { Common, Each };
-
-  struct Abort {
-    std::string message;
-    bool rules_out_commit = false;
-    std::vector<int> missing;
-    ErrorDetails details;
-
-    static auto fields(auto& self) {
-      return std::tie(self.message, self.rules_out_commit, self.missing, self.details);
-    }
-  };
+  /// A round with one common reply.
+  template <typename Message, typename Decide>
+  auto round(RoundKind kind, const Message& message, Decide decide) {
+    using Reply = std::invoke_result_t<Decide, std::vector<Message>>;
+    return wire::decode<Reply>(encoded_round(kind, wire::encode(message), [&](const auto& all) {
+      return Rounds::Messages{wire::encode(decide(decode_all<Message>(all)))};
+    }));
+  }
 
   template <typename Message>
-  static std::vector<Message> decode_all(const Messages& encoded) {
+  static std::vector<Message> decode_all(const Rounds::Messages& encoded) {
     std::vector<Message> messages;
     messages.reserve(encoded.size());
     for (const std::string& bytes : encoded) messages.push_back(wire::decode<Message>(bytes));
     return messages;
   }
 
-  [[nodiscard]] std::vector<int> followers() const;
-  [[nodiscard]] Clock::Duration pause_between_looks() const;
-  void join();
-  Group::Values peek_hellos(const std::vector<int>& ranks);
-  void welcome(const std::vector<int>& ranks, const Group::Values& nonces,
-               const Group::Values& arrived);
-  std::string round(std::string message, Replies replies,
-                    const std::function<Messages(const Messages&)>& decide);
-  Messages collect(std::string own);
-  std::string await(const std::string& key);
-  void wait_until(const std::function<bool()>& done, const Poll& poll) const;
-  std::vector<int> without_message(const std::string& topic, const std::vector<int>& ranks,
-                                   const Poll& poll);
-  void follow_own_progress();
-  void follow_others_progress();
-  void check_deadline(const char* circumstance) const;
-  [[nodiscard]] std::string how_to_wait_longer(const char* lead) const;
-  [[nodiscard]] Error time_out(const std::string& circumstance) const;
+  std::string encoded_round(RoundKind kind, std::string message, const Rounds::Decide& decide);
+
+  /// The checks that both Polls make. They need no request to the key-value store.
+  void check_locally();
+  /// The body of poll().
+  void check_all();
+  /// Times out ahead of the deadline if this rank has a stall to report.
   void check_stall();
-  void give_notice(const Error& error);
+  /// Reads the abort key, and sets the time for the next read.
   void check_abort();
-  [[noreturn]] void fail_for_missing(std::vector<int> ranks);
-  [[nodiscard]] std::string place_of_failure() const;
-  void announce(Abort& failure, const std::string& cause);
-  void say_goodbye();
-  [[nodiscard]] Poll grace() const;
-  [[nodiscard]] std::string key(const std::string& topic) const { return id_ + "/" + topic; }
-  [[nodiscard]] Group::Keys keys(const std::string& topic, const std::vector<int>& ranks) const;
+
+  /// The ErrorCode::RankMissing for ranks that have not come by the deadline.
+  [[nodiscard]] Error missing_error(const std::vector<int>& ranks) const;
+  /// Completes the message and the details of this rank's failure, and posts it under the abort
+  /// key. Does nothing if a failure is known already.
+  void publish_failure(const Error& error);
+  /// The start of the message of every failure: "cannot save PATH: ".
+  [[nodiscard]] std::string failure_prefix() const;
+  /// Says goodbye, and frees the group.
+  void end(const std::vector<int>& missing_ranks);
 
   Group* group_;
-  int rank_;
-  int size_;
-  Mailbox mailbox_;
   Call call_;
   SessionOptions options_;
-  Clock::Duration deadline_;
+  Mailbox mailbox_;
+  SessionKeys keys_;
+  Deadline deadline_;
+  Poll store_poll_;  // see Rounds::Hooks
+  Poll poll_;
+  Rounds rounds_;
+  AbortKey abort_;
   Clock::Duration next_abort_check_;
-  Poll store_poll_;  // the deadline and the interrupt, while the group is slow to answer
-  Poll poll_;        // these, and the other ranks
-  std::string phase_ = "starting";
-
-  // Only if it waits for progress:
-  std::atomic<bool> has_progressed_ = false;
-  Clock::Duration last_poll_;
-  Clock::Duration next_heartbeat_;
-  bool owes_heartbeat_ = false;
-  std::string last_heartbeat_;  // of any rank, as this one last saw it
-
-  std::string id_;
-  int round_ = 0;
-  bool holds_group_ = false;
-  bool started_ = false;
-  std::vector<int> missing_;           // ranks that rank 0 need not wait for at the end
-  std::vector<std::string> welcomed_;  // on rank 0, each rank's nonce
-  Group::Keys spent_;                  // on rank 0, keys to erase once all have moved on
   std::unique_ptr<Link> link_;
+  bool holds_group_ = false;
+  bool has_started_ = false;
 
+  std::string phase_ = "starting";
+  std::function<std::string()> stall_reason_;
   std::vector<std::string> warnings_;
   std::int64_t bytes_ = 0;
-  Clock::Duration busy_{0};
+  Clock::Duration busy_time_{0};
 
-  std::function<std::string()> stall_reason_;
   std::function<void()> undo_;
-  std::shared_ptr<void> kept_;
+  std::shared_ptr<void> kept_alive_;
   bool commit_allowed_ = false;
-  bool blame_all_ = false;  // a failure now is about the ranks together, not about this one
-  std::optional<Abort> abort_;
 };
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// The key-value store and the links of such a group are maps under one mutex.
 #include "communication/thread_group.h"
 
 #include <condition_variable>
@@ -12,10 +13,12 @@
 namespace shardkeep {
 namespace {
 
+/// What all ranks of one group share.
 struct Shared {
   std::mutex mutex;
   std::condition_variable sent;
   std::unordered_map<std::string, std::string> entries;
+  /// The transfers that were sent but not yet received, by the link's name, sender and receiver.
   std::map<std::tuple<std::string, int, int>, std::deque<std::string>> in_transit;
 };
 
@@ -41,7 +44,9 @@ class ThreadLink final : public Link {
       lock.lock();
     }
     auto& queue = shared_->in_transit[route];
-    if (std::ssize(queue.front()) != receive->bytes) fail("a transfer has the wrong length");
+    if (std::ssize(queue.front()) != receive->bytes) {
+      fail(ErrorCode::Other, "a transfer has the wrong length");
+    }
     std::memcpy(receive->buffer->data(), queue.front().data(), receive->bytes);
     queue.pop_front();
     if (queue.empty()) shared_->in_transit.erase(route);

@@ -1,3 +1,4 @@
+// Groups whose ranks are threads of one process.
 #pragma once
 
 #include <memory>
@@ -7,7 +8,8 @@
 
 namespace shardkeep {
 
-/// The Groups of `size` ranks that are threads of this process. Size 1 is a rank on its own.
+/// One Group for each of `size` ranks that are threads of this process. A call that acts alone uses
+/// a group of size 1.
 std::vector<std::unique_ptr<Group>> make_thread_groups(int size);
 
 }  // namespace shardkeep

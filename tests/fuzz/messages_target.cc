@@ -1,4 +1,5 @@
-// The input is one control message, or all that one of two ranks receives during a load.
+// Fuzzes the messages between ranks. An input is one message, or all that one of two ranks receives
+// during a load.
 //
 // The messages of a save are only decoded. What they say is trusted, as ranks run the same code.
 #include <future>
@@ -19,11 +20,12 @@
 namespace shardkeep::fuzz {
 namespace {
 
-/// Values, each followed by this. With lengths in its place, few changes would leave a script.
+/// A script is a list of values, each followed by this marker. With length prefixes instead, few
+/// mutations would leave a valid script.
 constexpr std::string_view kEnd = "<end>";
 using Script = std::string;
 
-/// Passes all on to `real` and notes each value that arrives. Without one, it plays those back.
+/// Records the values that a rank reads from a real group, or plays such a script back.
 class ScriptedGroup final : public Group {
  public:
   explicit ScriptedGroup(Group& real) : real_(&real), rank_(real.rank()) {}
@@ -41,7 +43,7 @@ class ScriptedGroup final : public Group {
     for (std::size_t i = 0; i < keys.size(); ++i) {
       if (real_ == nullptr) {
         const std::size_t end = script_.find(kEnd, played_);
-        if (end == std::string::npos) fail("the script has ended");
+        if (end == std::string::npos) fail(ErrorCode::Other, "the script has ended");
         values[i] = script_.substr(played_, end - played_);
         played_ = end + kEnd.size();
       } else if (const auto& value = values[i]; value && seen_.insert(keys[i]).second) {
@@ -53,11 +55,11 @@ class ScriptedGroup final : public Group {
   void erase(const Keys& /*keys*/, const Poll& /*poll*/) override {}
   std::string claim(const std::string& /*key*/, const std::string& /*value*/,
                     const Poll& /*poll*/) override {
-    fail("a load claims no key");
+    fail(ErrorCode::Other, "a load claims no key");
   }
   std::unique_ptr<Link> connect(const std::string& /*name*/, std::chrono::microseconds /*timeout*/,
                                 const Poll& /*poll*/) override {
-    fail("a script has no bulk bytes");
+    fail(ErrorCode::Other, "a script has no bulk bytes");
   }
 
  private:
@@ -68,7 +70,7 @@ class ScriptedGroup final : public Group {
   std::set<std::string> seen_;
 };
 
-/// So that a rank never looks for another's failure unless it has failed itself.
+/// A clock that stands still, so that a rank never polls the abort key, which no script has.
 class StillClock final : public Clock {
  public:
   Duration now() override { return {}; }
@@ -77,27 +79,29 @@ class StillClock final : public Clock {
 /// For each kind of checkpoint, the directories of the two ranks.
 struct Hosts {
   Hosts() {
-    test::save_sample(own[0], 2);
-    for (const std::string& name : own[0].files()) own[1].put(name, own[0].contents(name));
-    own[1].remove(own[1].files("manifest.").front());
+    test::save_sample(native[0], 2);
+    for (const std::string& name : native[0].files()) native[1].put(name, native[0].contents(name));
+    native[1].remove(native[1].files("manifest.").front());
     for (test::MemoryStore& store : stock) put_stock_checkpoint(store);
     stock[0].put(kDcpIndexName, sample("short.metadata"));
     stock[1].remove(kDcpIndexName);
     for (test::MemoryStore& store : file) store.put("m.safetensors", sample("model.safetensors"));
   }
 
-  std::array<test::MemoryStore, 2> own;
+  std::array<test::MemoryStore, 2> native;
   std::array<test::MemoryStore, 2> stock;
   std::array<test::MemoryStore, 2> file;
 };
 
-constexpr std::size_t kLoads = 6;  // each rank of each of those
+constexpr std::size_t kLoads = 6;  // each of the two ranks, for each kind of checkpoint
 
 void load(std::size_t choice, Group& group) {
   static Hosts hosts;
-  Store& store = std::array{&hosts.own, &hosts.stock, &hosts.file}.at(choice / 2)->at(choice % 2);
+  Store& store =
+      std::array{&hosts.native, &hosts.stock, &hosts.file}.at(choice / 2)->at(choice % 2);
   StillClock clock;
-  Session session(group, {"load", "ckpt", "ckpt"}, {.clock = &clock});
+  Session session(group, {.verb = "load", .typed_path = "ckpt", .resolved_path = "ckpt"},
+                  {.clock = &clock});
   session.run([&] { test::read_everything(session, store, 0); });
 }
 
