@@ -1,3 +1,4 @@
+// Binds the error codes, the exception that carries them, and the situations for advice.
 #include "errors.h"
 
 #include <nanobind/stl/map.h>
@@ -51,10 +52,12 @@ void bind_details(const nb::module_& module) {
   nb::class_<ErrorDetails>(module, "ErrorDetails")
       .def(
           "__init__",
-          [](ErrorDetails* self, ErrorCode code, const nb::bytes& key, const nb::bytes& path) {
-            new (self) ErrorDetails{.code = code, .key = from_bytes(key), .path = from_bytes(path)};
+          [](ErrorDetails* self, ErrorCode code, const nb::bytes& key, const nb::bytes& path,
+             std::optional<int> rank) {
+            new (self) ErrorDetails{
+                .code = code, .key = from_bytes(key), .rank = rank, .path = from_bytes(path)};
           },
-          "code"_a, "key"_a, "path"_a)
+          "code"_a, "key"_a = nb::bytes(""), "path"_a = nb::bytes(""), "rank"_a = nb::none())
       .def_ro("code", &ErrorDetails::code)
       .def_ro("rank", &ErrorDetails::rank)
       .def_prop_ro("kind", [](const ErrorDetails& self) { return kind_of(self.code); })
@@ -62,9 +65,10 @@ void bind_details(const nb::module_& module) {
       .def_prop_ro("path", [](const ErrorDetails& self) { return to_bytes(self.path); });
 }
 
-/// An Error that leaves the core becomes a _core.Error, whose arguments are a Failure.
+/// Makes an Error that leaves the core a _core.Error, whose arguments are those of a Failure.
 void bind_exception(const nb::module_& module) {
-  const nb::object type = nb::steal(PyErr_NewException("shardkeep._core.Error", nullptr, nullptr));
+  const std::string name = nb::cast<std::string>(module.attr("__name__")) + ".Error";
+  const nb::object type = nb::steal(PyErr_NewException(name.c_str(), nullptr, nullptr));
   module.attr("Error") = type;
   nb::register_exception_translator(
       [](const std::exception_ptr& thrown, void* python_type) {

@@ -1,13 +1,10 @@
-// shardkeep._core. It converts arguments and releases the GIL, and decides nothing.
-#include <nanobind/stl/unique_ptr.h>
-
+// The module shardkeep._core, from which its type stub is generated. The bindings convert arguments
+// and release the GIL. They decide nothing: that is for the core, which C++ programs use too.
 #include <cstdio>
 #include <cstdlib>
-#include <set>
 
 #include "base/crc32.h"
-#include "communication/session.h"
-#include "communication/thread_group.h"
+#include "base/fingerprint.h"
 #include "conversions.h"
 #include "errors.h"
 #include "formats/torch/item_writer.h"
@@ -15,8 +12,8 @@
 #include "load.h"
 #include "load/match/wrappers.h"
 #include "manager.h"
-#include "python_group.h"
 #include "save.h"
+#include "session.h"
 #include "state/policy.h"
 #include "store.h"
 #include "tools.h"
@@ -24,19 +21,25 @@
 namespace shardkeep::bindings {
 namespace {
 
-nb::tuple open_value(const nb::bytes& item) {
-  const Zip zip({item.c_str(), item.size()});
+using StorageRanges = nb::typed<nb::dict, nb::str, std::pair<std::int64_t, std::int64_t>>;
+
+std::string_view view_of_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+std::pair<nb::bytes, StorageRanges> open_value(const nb::bytes& item) {
+  const Zip zip(view_of_bytes(item));
   constexpr std::string_view kFolder = "data/";
-  nb::dict storages;
+  StorageRanges storages;
   for (const auto& [name, entry] : zip.entries()) {
     if (!name.starts_with(kFolder)) continue;
     storages[to_text(name.substr(kFolder.size()))] =
         nb::make_tuple(zip.offset_of(entry), entry.bytes);
   }
-  return nb::make_tuple(to_bytes(read_torch_pickle(zip)), storages);
+  return {to_bytes(read_torch_pickle(zip)), storages};
 }
 
-void bind_state(nb::module_& module) {
+/// The types in which Python describes a state to the core.
+void bind_state(const nb::module_& module) {
+  using namespace nb::literals;
   nb::enum_<Key::Kind>(module, "KeyKind")
       .value("INTEGER", Key::Kind::Integer)
       .value("PICKLED", Key::Kind::Pickled);
@@ -58,108 +61,93 @@ void bind_state(nb::module_& module) {
       .value("IGNORED", Fit::Ignored);
   nb::class_<Policy>(module, "Policy")
       .def_static("native", &Policy::native)
-      .def_static("dcp", &Policy::dcp, nb::arg("is_strict"))
+      .def_static("dcp", &Policy::dcp, "is_strict"_a)
       .def_ro("allows_pickled_shards", &Policy::allows_pickled_shards)
       .def_ro("allows_change_before_snapshot", &Policy::allows_change_before_snapshot)
       .def_ro("framework_casts", &Policy::framework_casts)
       .def_ro("refuses_doubtful_loads", &Policy::refuses_doubtful_loads);
-  nb::class_<State>(module, "State")
-      .def("__init__", [](State* self, nb::handle nodes,
-                          nb::handle arrays) { new (self) State(to_state(nodes, arrays)); })
-      .def("add_notes",
-           [](State& self, const std::vector<std::pair<int, std::string>>& notes) {
-             for (const auto& [node, note] : notes) self.nodes.at(node).note = note;
-           })
-      .def("add_parameters", [](State& self, const std::vector<std::pair<int, int>>& pairs) {
-        self.parameter_of.insert(pairs.begin(), pairs.end());
-      });
-  module.def("pair_names",
-             [](const std::vector<std::string>& wanted, const std::vector<std::string>& saved) {
-               return pair_names({wanted.begin(), wanted.end()}, {saved.begin(), saved.end()});
-             });
-  module.def("block_sum_weights", [] {
-    const std::vector<std::int16_t> weights = block_sum_weights();
-    return to_bytes(text_of(std::as_bytes(std::span(weights))));
-  });
-  module.def("dtype_size", [](const std::string& name) {
-    const DType* dtype = find_dtype(name);
-    return dtype == nullptr ? 0 : dtype->size;
-  });
-  module.def("storage_dtype",
-             [](const std::string& name) { return std::string(storage_dtype(name).name); });
-  module.def("frame_value", [](const nb::bytes& pickle) {
-    return to_bytes(frame_value({pickle.c_str(), pickle.size()}));
-  });
-  module.def("open_value", open_value);
-  module.def("check_pickle", [](const nb::bytes& pickle) {
-    require_fit_for_python({pickle.c_str(), pickle.size()});
-  });
-}
-
-nb::bytes route(Session& session, const nb::bytes& message, const nb::callable& decide) {
-  const std::string own = from_bytes(message);
-  return to_bytes(without_gil([&] {
-    return session.gather_scatter(own, [&](const std::vector<std::string>& all) {
-      const nb::gil_scoped_acquire gil;
-      nb::list messages;
-      for (const std::string& one : all) messages.append(to_bytes(one));
-      std::vector<std::string> replies;
-      const nb::object decided = decide(messages);
-      for (const nb::handle reply : decided)
-        replies.push_back(from_bytes(nb::cast<nb::bytes>(reply)));
-      if (replies.size() != all.size())
-        fail("there are ", replies.size(), " plans for ", all.size(), " ranks");
-      return replies;
-    });
-  }));
-}
-
-std::vector<std::pair<std::string, std::string>> unite(
-    Session& session, const std::vector<std::pair<std::string, std::string>>& own) {
-  return session.gather(own, [](const auto& all) {
-    std::set<std::pair<std::string, std::string>> distinct;
-    for (const auto& some : all) distinct.insert(some.begin(), some.end());
-    return std::vector(distinct.begin(), distinct.end());
-  });
-}
-
-void bind_seams(const nb::module_& module) {
-  nb::class_<Group>(module, "Group")
-      .def_static("alone", [] { return std::move(make_thread_groups(1).front()); })
-      .def_static("over", make_python_group);
-  nb::class_<Session>(module, "Session")
+  nb::class_<State>(
+      module, "State",
+      "A flattened state. Its arrays are bare addresses, whose memory the caller keeps alive.")
       .def(
           "__init__",
-          [](Session* self, Group& group, const std::string& verb, const nb::bytes& typed_path,
-             const nb::bytes& resolved_path, double timeout, bool waits_for_progress) {
-            const std::chrono::duration<double> seconds(timeout);
-            new (self) Session(group, {verb, from_bytes(typed_path), from_bytes(resolved_path)},
-                               {.timeout = std::chrono::duration_cast<Clock::Duration>(seconds),
-                                .interrupt = check_signals,
-                                .waits_for_progress = waits_for_progress});
+          [](State* self, nb::handle nodes, nb::handle arrays) {
+            new (self) State(to_state(nodes, arrays));
           },
-          nb::keep_alive<1, 2>())
-      .def("start", &Session::start, NoGil())
-      .def_prop_ro("rank", &Session::rank)
-      .def_prop_ro("size", &Session::size)
-      .def("route", route)
-      .def("unite", unite, NoGil())
-      .def("enter", &Session::enter)
-      .def("ignore_interrupts", &Session::ignore_interrupts)
-      .def("warn", &Session::warn)
-      .def("take_warnings", [](Session& self) { return to_texts(self.take_warnings()); })
-      .def("finish", &Session::finish, NoGil())
-      .def("leave", &Session::leave)
-      .def("skip",
-           [](Session& self, const std::string& what) { return to_failure(self.skip(what)); })
-      .def("abandon", [](Session& self, const std::string& message, const ErrorDetails& details) {
-        const Error own(message, details);
-        const Error first = without_gil([&] { return self.abandon(own); });
-        return to_failure(first);
-      });
+          "nodes"_a, "arrays"_a)
+      .def(
+          "add_notes",
+          [](State& self, const std::vector<std::pair<int, std::string>>& notes) {
+            for (const auto& [node, note] : notes) self.nodes.at(node).note = note;
+          },
+          "notes"_a, "Takes pairs of a node and its note.")
+      .def(
+          "add_parameters",
+          [](State& self, const std::vector<std::pair<int, int>>& pairs) {
+            self.parameter_of.insert(pairs.begin(), pairs.end());
+          },
+          "pairs"_a,
+          "Takes pairs of nodes: that of a parameter's moments, and that of the parameter.");
 }
 
-/// An exit handler in Python cannot set the status without cutting off the others.
+/// Functions without state, which Python needs to encode and decode the entries of a state.
+void bind_entry_functions(nb::module_& module) {
+  using namespace nb::literals;
+  module.def(
+      "pair_names",
+      [](const std::vector<std::string>& wanted, const std::vector<std::string>& saved) {
+        return pair_names({wanted.begin(), wanted.end()}, {saved.begin(), saved.end()});
+      },
+      "wanted"_a, "saved"_a,
+      "For each wanted name, the position of the saved one that differs only in wrappers, or -1.");
+  module.def(
+      "block_sum_weights",
+      [] {
+        const std::vector<std::int16_t> weights = block_sum_weights();
+        return to_bytes(text_of(std::as_bytes(std::span(weights))));
+      },
+      "The int16 matrix with which a device computes the first level of a fingerprint.");
+  module.def(
+      "dtype_size",
+      [](const std::string& name) {
+        const DType* dtype = find_dtype(name);
+        return dtype == nullptr ? 0 : dtype->size;
+      },
+      "name"_a, "The bytes of one element, or 0 for a dtype that the core does not know.");
+  module.def(
+      "storage_dtype",
+      [](const std::string& name) { return std::string(storage_dtype(name).name); }, "class_name"_a,
+      "The dtype of one of torch's storage classes.");
+  module.def(
+      "frame_value",
+      [](const nb::bytes& pickle) { return to_bytes(frame_value(view_of_bytes(pickle))); },
+      "pickle"_a, "Wraps a pickle in the zip archive that torch.load reads.");
+  module.def("open_value", open_value, "item"_a,
+             "The pickle within such an archive, and the offset and size of each storage there.");
+  module.def(
+      "check_pickle",
+      [](const nb::bytes& pickle) { require_fit_for_python(view_of_bytes(pickle)); }, "pickle"_a,
+      "Raises if a pickle is past the limits within which Python can unpickle it.");
+}
+
+void bind_constants(const nb::module_& module) {
+  module.attr("PIECE_BYTES") = limits::kPieceBytes;
+  module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
+  module.attr("OVERTAKEN_LOADS") = limits::kOvertakenLoads;
+  module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
+  module.attr("FINGERPRINT_BLOCK_BYTES") = kFingerprintBlockBytes;
+  module.attr("LOWEST_RANK") = kLowestRank;
+  module.attr("GROUPS_NOTE") = std::string(kGroupsNote);
+  module.attr("OPTIMIZER_NOTE") = std::string(kOptimizerNote);
+  module.attr("PLAIN_NOTE") = std::string(kPlainNote);
+  module.attr("MAX_NESTING") = limits::kNesting;
+  module.attr("STAGING_ALIGNMENT") = limits::kStagingAlignment;
+  module.attr("VERSION") = SHARDKEEP_VERSION;
+  module.attr("CRC_KERNEL") = std::string(crc_kernels().front().name);
+}
+
+/// Makes the process end with status 1, after Python has run all its exit handlers. A handler in
+/// Python could not set the status without cutting off the other handlers.
 void fail_at_exit() {
   Py_AtExit([] {
     static_cast<void>(std::fflush(nullptr));
@@ -176,24 +164,13 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   bindings::bind_errors(module);
   bindings::bind_state(module);
-  bindings::bind_seams(module);
+  bindings::bind_entry_functions(module);
+  bindings::bind_session(module);
   bindings::bind_store(module);
   bindings::bind_save(module);
   bindings::bind_load(module);
   bindings::bind_manager(module);
   bindings::bind_tools(module);
-  module.def("fail_at_exit", bindings::fail_at_exit);
-  module.attr("PIECE_BYTES") = limits::kPieceBytes;
-  module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
-  module.attr("OVERTAKEN_LOADS") = limits::kOvertakenLoads;
-  module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
-  module.attr("FINGERPRINT_BLOCK_BYTES") = kFingerprintBlockBytes;
-  module.attr("LOWEST_RANK") = kLowestRank;
-  module.attr("GROUPS_NOTE") = std::string(kGroupsNote);
-  module.attr("OPTIMIZER_NOTE") = std::string(kOptimizerNote);
-  module.attr("PLAIN_NOTE") = std::string(kPlainNote);
-  module.attr("MAX_NESTING") = limits::kNesting;
-  module.attr("STAGING_ALIGNMENT") = limits::kStagingAlignment;
-  module.attr("VERSION") = SHARDKEEP_VERSION;
-  module.attr("CRC_KERNEL") = std::string(crc_kernels().front().name);
+  bindings::bind_constants(module);
+  module.def("fail_at_exit", bindings::fail_at_exit, "Makes the process end with status 1.");
 }

@@ -1,3 +1,4 @@
+// The core's side of a Pending: it waits in short slices, and polls in between.
 #include "pending.h"
 
 #include <nanobind/ndarray.h>
@@ -17,7 +18,8 @@ nb::object await(const nb::object& pending, const Poll& poll) {
   }
   const nb::object failure = pending.attr("failure");
   if (failure.is_none()) return pending.attr("result");
-  throw Error(nb::cast<std::string>(failure), nb::cast<ErrorCode>(pending.attr("cause")));
+  const auto [message, details] = nb::cast<std::pair<std::string, ErrorDetails>>(failure);
+  throw Error(message, details);
 }
 
 nb::object lend(const std::shared_ptr<Buffer>& buffer, std::int64_t bytes) {

@@ -11,14 +11,15 @@
 
 namespace shardkeep::bindings {
 
-/// The result of a _Pending (see _core.pyi), which is given up if `poll` throws. The GIL is held,
-/// except while it waits.
+/// Waits for a Pending (shardkeep/_runtime/pending_result.py), and returns its result or throws its
+/// failure. If `poll` throws, the work is given up. The caller holds the GIL, which is released
+/// during the wait.
 nanobind::object await(const nanobind::object& pending, const Poll& poll);
 
-/// The start of a buffer as a NumPy array, which shares in owning it.
+/// The first `bytes` of a buffer as a NumPy array, which keeps the buffer alive.
 nanobind::object lend(const std::shared_ptr<Buffer>& buffer, std::int64_t bytes);
 
-/// A Python object that any thread may drop.
+/// A reference to a Python object that a thread without the GIL may drop.
 class Held {
  public:
   explicit Held(nanobind::object object) : object_(std::move(object)) {}

@@ -1,3 +1,4 @@
+// Each method takes the GIL, starts the work in Python, and awaits the Pending that it gets.
 #include "python_group.h"
 
 #include "conversions.h"
@@ -6,6 +7,7 @@
 namespace shardkeep::bindings {
 namespace {
 
+/// A transfer as a pair of the peer and a NumPy array, or None.
 nb::object to_python(const std::optional<Link::Transfer>& transfer) {
   if (!transfer) return nb::none();
   return nb::make_tuple(transfer->peer, lend(transfer->buffer, transfer->bytes));

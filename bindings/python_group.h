@@ -1,3 +1,4 @@
+// A Group that Python implements.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -8,7 +9,8 @@
 
 namespace shardkeep::bindings {
 
-/// A Group on a framework's key-value store, which `peers` (Peers in _core.pyi) adapts.
+/// A Group on a framework's key-value store. `peers` is a Peers of
+/// shardkeep/_communication/peers.py.
 std::unique_ptr<Group> make_python_group(int rank, int size, nanobind::object peers);
 
 }  // namespace shardkeep::bindings

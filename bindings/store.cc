@@ -1,20 +1,19 @@
+// Binds Store, and presents a Client of shardkeep/_storage/client.py to the core as a Bucket.
 #include "store.h"
 
 #include <nanobind/stl/unique_ptr.h>
 
-#include <algorithm>
-
 #include "conversions.h"
 #include "directory/store_scope.h"
 #include "pending.h"
-#include "store/contract.h"
 #include "store/directory_store.h"
 #include "store/object_store.h"
 
 namespace shardkeep::bindings {
 namespace {
 
-/// Calls a coroutine method of a _Client or an upload. The GIL is held.
+/// Runs a coroutine method of a Client or of its Upload, and returns the result. The caller holds
+/// the GIL.
 nb::object request(const Held& client, nb::handle method, const Poll& poll, auto&&... arguments) {
   return await(client->attr("start")(method, arguments...), poll);
 }
@@ -56,7 +55,7 @@ class PythonBucket final : public Bucket {
     const nb::gil_scoped_acquire gil;
     std::vector<Entry> entries;
     for (auto& [name, size] : nb::cast<Listed>(call("list", poll, to_text(directory)))) {
-      entries.push_back({std::move(name), size});
+      entries.push_back({.name = std::move(name), .size = size});
     }
     return entries;
   }
@@ -75,7 +74,7 @@ class PythonBucket final : public Bucket {
     const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
     if (view.len == std::ssize(out))
       without_gil([&] { std::memcpy(out.data(), view.buf, view.len); });
-    return {view.len, nb::cast<std::optional<std::int64_t>>(reply[1])};
+    return {.bytes = view.len, .object_size = nb::cast<std::optional<std::int64_t>>(reply[1])};
   }
 
   void put(const std::string& name, const Payload& contents, bool overwrites,
@@ -89,20 +88,24 @@ class PythonBucket final : public Bucket {
     return std::make_unique<PythonUpload>(client_, client_->attr("upload")(name, part_bytes));
   }
 
-  void remove(const std::string& name, const Poll& poll) override { act("remove", name, poll); }
+  void remove(const std::string& name, const Poll& poll) override {
+    call_with_name("remove", name, poll);
+  }
   void make_directory(const std::string& directory, const Poll& poll) override {
-    act("make_directory", directory, poll);
+    call_with_name("make_directory", directory, poll);
   }
   void remove_directory(const std::string& directory, const Poll& poll) override {
-    act("remove_directory", directory, poll);
+    call_with_name("remove_directory", directory, poll);
   }
 
  private:
+  /// Runs a method of the client. The caller holds the GIL.
   nb::object call(const char* method, const Poll& poll, auto&&... arguments) {
     return request(client_, client_->attr(method), poll, arguments...);
   }
 
-  void act(const char* method, const std::string& name, const Poll& poll) {
+  /// Takes the GIL, and runs a method of the client that takes a name and returns nothing.
+  void call_with_name(const char* method, const std::string& name, const Poll& poll) {
     const nb::gil_scoped_acquire gil;
     call(method, poll, to_text(name));
   }
@@ -113,23 +116,28 @@ class PythonBucket final : public Bucket {
 }  // namespace
 
 void bind_store(const nb::module_& module) {
-  nb::class_<Store>(module, "Store")
-      .def_static("directory",
-                  [](const nb::bytes& root) { return make_directory_store(from_bytes(root)); })
-      .def_static("remote",
-                  [](const nb::bytes& url, nb::object client) {
-                    return make_object_store(from_bytes(url),
-                                             std::make_unique<PythonBucket>(std::move(client)));
-                  })
+  using namespace nb::literals;
+  nb::class_<Store>(module, "Store", "One checkpoint directory as this rank sees it.")
+      .def_static(
+          "directory", [](const nb::bytes& root) { return make_directory_store(from_bytes(root)); },
+          "root"_a)
+      .def_static(
+          "remote",
+          [](const nb::bytes& url, nb::object client) {
+            return make_object_store(from_bytes(url),
+                                     std::make_unique<PythonBucket>(std::move(client)));
+          },
+          "url"_a, "client"_a, "The store for a URL. `client` is a _storage.client.Client.")
       .def(
           "has",
           [](Store& self, Session& session, const std::string& name) {
             const StoreScope scope(session, self);
-            return std::ranges::count(self.list("").value_or(std::vector<std::string>{}), name) > 0;
+            return is_in_root(self, name);
           },
-          NoGil())
-      .def("check_contract",
-           [](Store& self) { return to_texts(without_gil([&] { return check_contract(self); })); });
+          "session"_a, "name"_a, NoGil(), "Whether the directory lists `name`. Not collective.")
+      .def_prop_ro(
+          "address", [](Store& self) { return reinterpret_cast<std::uintptr_t>(&self); },
+          "Where the C++ object lies, for native code outside this module.");
 }
 
 }  // namespace shardkeep::bindings

@@ -1,10 +1,11 @@
+// Stores, for Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 namespace shardkeep::bindings {
 
-/// Store in _core.pyi, on a directory or on a Python client of an object store.
+/// Binds Store, which is either a directory or a URL that a Python client reaches.
 void bind_store(const nanobind::module_& module);
 
 }  // namespace shardkeep::bindings

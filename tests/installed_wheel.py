@@ -1,5 +1,6 @@
 """Run by `scripts/test wheel`, in an environment that holds only the wheel and what it requires."""
 
+import importlib.metadata
 import importlib.util
 import subprocess
 import sys
@@ -15,6 +16,7 @@ assert package.is_relative_to(sys.prefix)
 assert importlib.util.find_spec("torch") is None
 assert (package / "py.typed").exists()
 assert (package / "_core.pyi").exists()
+assert shardkeep.__version__ == importlib.metadata.version("shardkeep")
 
 shardkeep.save("ckpt", {"w": np.arange(6).astype(ml_dtypes.bfloat16), "step": 3})
 state = shardkeep.load("ckpt")

@@ -1,4 +1,6 @@
-// The client of an object store, as an ObjectStore sees it. Each method is one attempt.
+// The seam between the object store and a cloud's client library. Each method makes one attempt:
+// object_store.cc decides what to ask for, and what to repeat. The clients are in Python's
+// _storage.
 #pragma once
 
 #include <cstdint>
@@ -12,26 +14,30 @@
 
 namespace shardkeep {
 
-/// Shared, because a client may read it long after the call that it was passed to.
+/// The first `bytes` of a buffer, to be uploaded. The buffer is shared, because a client may read
+/// it long after the call that it was passed to.
 struct Payload {
   std::shared_ptr<Buffer> buffer;
   std::int64_t bytes = 0;
 };
 
-/// An object on its way in parts. Only its client can repeat a part, and so does that itself.
+/// A multipart upload. Only the client can repeat a single part, and so it does that by itself.
 class Upload {
  public:
   virtual ~Upload() = default;
 
-  /// Waits until the parts of the call before are stored, and then starts these all at once.
+  /// Waits until the parts of the previous call are stored, and then starts these parts all at
+  /// once. With no bytes, it only waits.
   virtual void send(const Payload& parts, const Poll& poll) = 0;
+  /// Makes the object appear. The upload cannot be aborted after this has been called.
   virtual void complete(const Poll& poll) = 0;
-  /// Goes on by itself if `poll` ends the wait.
+  /// Discards the parts. The abort goes on in the background if `poll` ends the wait.
   virtual void abort(const Poll& poll) = 0;
 };
 
-/// Names are those of Store. Any thread may call it. When `poll` throws, the request is given up.
-/// A failure that may pass has ErrorCode::Transient. Only connect() throws ErrorCode::Unreachable.
+/// One prefix of an object store. Names are those of Store, and any thread may call it. When `poll`
+/// throws, the request is given up. A failure that is worth another attempt has
+/// ErrorCode::Transient. Only connect() throws ErrorCode::Unreachable.
 class Bucket {
  public:
   struct Entry {
@@ -39,6 +45,7 @@ class Bucket {
     /// Nothing for a directory, or if the client does not know.
     std::optional<std::int64_t> size;
   };
+  /// The length of the reply to a read, and the size of the whole object if the reply tells it.
   struct Received {
     std::int64_t bytes = 0;
     std::optional<std::int64_t> object_size;
@@ -46,24 +53,26 @@ class Bucket {
 
   virtual ~Bucket() = default;
 
-  /// Comes before all else. Returns what tells this place from others that one machine can see.
+  /// Finds the endpoint and the credentials, and must be called first. Returns a text that tells
+  /// this storage from any other that the machine can reach under the same URL.
   virtual std::string connect(const Poll& poll) = 0;
 
   virtual std::vector<Entry> list(const std::string& directory, const Poll& poll) = 0;
   virtual std::int64_t size(const std::string& name, const Poll& poll) = 0;
-  /// `out` is not empty, and is not touched after this returns.
+  /// Fills `out` if the reply has exactly its length. `out` must not be empty, and is not touched
+  /// after this returns.
   virtual Received read(const std::string& name, std::int64_t offset, MutableBytes out,
                         const Poll& poll) = 0;
 
-  /// Without `overwrites`, it throws ErrorCode::AlreadyExists if it can tell that the name is
-  /// taken.
+  /// Uploads an object in one request. Without `overwrites`, it throws ErrorCode::AlreadyExists if
+  /// it can tell that the name is taken.
   virtual void put(const std::string& name, const Payload& contents, bool overwrites,
                    const Poll& poll) = 0;
-  /// Sends nothing yet.
+  /// Prepares a multipart upload, and sends nothing yet.
   virtual std::unique_ptr<Upload> upload(const std::string& name, std::int64_t part_bytes) = 0;
   virtual void remove(const std::string& name, const Poll& poll) = 0;
 
-  /// For those that have real directories.
+  // Both do nothing unless the storage has real directories, as some behind fsspec do.
   virtual void make_directory(const std::string& directory, const Poll& poll) = 0;
   virtual void remove_directory(const std::string& directory, const Poll& poll) = 0;
 };

@@ -1,3 +1,4 @@
+// The system calls on an open file, and what their failures mean.
 #include "store/descriptor.h"
 
 #include <fcntl.h>
@@ -13,6 +14,14 @@
 namespace shardkeep {
 namespace {
 
+ErrorCode code_of_errno(int code) {
+  if (code == ENOENT) return ErrorCode::FileNotFound;
+  if (code == ESTALE) return ErrorCode::Stale;
+  if (code == EEXIST) return ErrorCode::AlreadyExists;
+  if (code == ENOSYS || code == ENOTSUP || code == EXDEV) return ErrorCode::UnsupportedByStore;
+  return ErrorCode::StorageFailed;
+}
+
 const char* way_out(int code) {
   switch (code) {
     case ENOSPC:
@@ -27,15 +36,9 @@ const char* way_out(int code) {
 }  // namespace
 
 void fail_to(const char* action, const std::filesystem::path& path, int code) {
-  ErrorCode cause = ErrorCode::Other;
   if (code == ENOTDIR) fail_for_file(path.string());
-  if (code == ENOENT) cause = ErrorCode::FileNotFound;
-  if (code == ESTALE) cause = ErrorCode::Stale;
-  if (code == EEXIST) cause = ErrorCode::AlreadyExists;
-  if (code == ENOSYS || code == ENOTSUP || code == EXDEV) cause = ErrorCode::UnsupportedByStore;
-  throw Error(concat("cannot ", action, " ", path.string(), ": ",
-                     std::generic_category().message(code), way_out(code)),
-              cause);
+  fail({.code = code_of_errno(code), .path = path.string()}, "cannot ", action, " ", path.string(),
+       ": ", std::generic_category().message(code), way_out(code));
 }
 
 Descriptor::Descriptor(std::filesystem::path path, int flags) : path_(std::move(path)) {
@@ -59,7 +62,7 @@ bool Descriptor::set_direct(bool is_direct) {
   return true;
 }
 
-bool Descriptor::recovers() {
+bool Descriptor::should_retry() {
   if (errno != EINVAL || !is_direct_) return errno == EINTR;
   has_refused_direct_ = true;
   return set_direct(false);
@@ -68,7 +71,7 @@ bool Descriptor::recovers() {
 void Descriptor::write(Bytes data) {
   while (!data.empty()) {
     const ssize_t count = ::write(fd_, data.data(), data.size());
-    if (count < 0 && recovers()) continue;
+    if (count < 0 && should_retry()) continue;
     if (count <= 0) fail_to("write", path_, count == 0 ? EIO : errno);
     data = data.subspan(count);
   }
@@ -77,7 +80,7 @@ void Descriptor::write(Bytes data) {
 void Descriptor::read(std::int64_t offset, MutableBytes out, std::int64_t needed) {
   for (std::int64_t done = 0; done < needed;) {
     const ssize_t count = ::pread(fd_, out.data() + done, out.size() - done, offset + done);
-    if (count < 0 && recovers()) continue;
+    if (count < 0 && should_retry()) continue;
     if (count < 0) fail_to("read", path_);
     if (count == 0) fail_truncated(path_.string(), offset + done);
     done += count;
@@ -95,7 +98,9 @@ void Descriptor::close() {
 DirectBuffer::DirectBuffer(std::int64_t size) {
   const std::size_t length = size + limits::kHugePageBytes;
   void* start = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) fail("there is no memory left for ", size, " bytes of buffers");
+  if (start == MAP_FAILED) {
+    fail(ErrorCode::Other, "there is no memory left for ", size, " bytes of buffers");
+  }
   mapping_ = {static_cast<std::byte*>(start), length};
   const auto address = reinterpret_cast<std::intptr_t>(start);
   bytes_ = mapping_.subspan(round_up(address, limits::kHugePageBytes) - address, size);

@@ -1,4 +1,4 @@
-// An open file, and errno as an Error.
+// Building blocks for POSIX files: a file descriptor, errno as an Error, and memory for O_DIRECT.
 #pragma once
 
 #include <cerrno>
@@ -9,11 +9,14 @@
 
 namespace shardkeep {
 
+/// Throws "cannot ACTION PATH: ...", with the ErrorCode that fits the error number `code`.
 [[noreturn]] void fail_to(const char* action, const std::filesystem::path& path, int code = errno);
 
+/// An open file, which the destructor closes. read() and write() repeat short and interrupted
+/// calls. If the file system refuses a direct transfer, they go on through the page cache.
 class Descriptor {
  public:
-  /// If it fails, the result is not valid() and errno tells why.
+  /// Opens the file. If that fails, valid() is false and errno tells why.
   Descriptor(std::filesystem::path path, int flags);
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
@@ -23,22 +26,23 @@ class Descriptor {
   [[nodiscard]] int get() const { return fd_; }
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  /// Turns O_DIRECT on or off. False if the file system refuses.
+  /// Turns O_DIRECT on or off. Returns false if the file system refuses.
   bool set_direct(bool is_direct);
 
-  // A direct transfer may be refused for its alignment. These then go on through the page cache.
-  /// At the end of what was written before.
+  /// Writes all of `data`, after what was written before.
   void write(Bytes data);
-  /// Fills at least `needed` bytes of `out`, or throws ErrorCode::Damaged.
+  /// Fills at least `needed` bytes of `out`. Throws ErrorCode::Damaged if the file ends first.
   void read(std::int64_t offset, MutableBytes out, std::int64_t needed);
 
-  /// Asks the page cache to let go of what is not dirty. A length of 0 runs to the end.
+  /// Asks the page cache to drop the clean pages of a range. A length of 0 runs to the end.
   void drop_cached(std::int64_t offset, std::int64_t length) const;
+  /// Closes the file and, unlike the destructor, throws if that fails.
   void close();
 
  private:
-  /// Whether a transfer that has failed is worth another attempt.
-  bool recovers();
+  /// Whether the transfer that has just failed is worth another attempt. Turns O_DIRECT off for
+  /// good if that was the cause.
+  bool should_retry();
 
   std::filesystem::path path_;
   int fd_ = -1;
@@ -46,8 +50,9 @@ class Descriptor {
   bool has_refused_direct_ = false;
 };
 
-/// Memory for direct transfers. Huge pages let the device take it in one piece, and a fork must not
-/// share it while the device writes to it.
+/// Aligned memory for direct transfers. It asks for huge pages, which the device can take in one
+/// piece. A forked child does not inherit it, because copy-on-write could part it from a transfer
+/// that is under way.
 class DirectBuffer {
  public:
   explicit DirectBuffer(std::int64_t size);

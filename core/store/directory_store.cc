@@ -1,3 +1,12 @@
+// The store adds two things to the system calls.
+//
+// Durability: a new name is durable only once its directory has been synced, so each step that
+// creates one syncs the directory as well.
+//
+// Fresh views: NFS and FUSE mounts cache lookups, failed ones too (the negative dentry cache). For
+// up to a minute they may deny a file that another host has written, or keep one that it has
+// removed. Listing a directory goes to the server, so a listing is what decides whether a name
+// exists.
 #include "store/directory_store.h"
 
 #include <map>
@@ -70,7 +79,7 @@ class DirectoryStore final : public Store {
     if (directory.empty() && mount_.is_fuse()) {
       Path path = mount_.point;
       for (const Path& name : root_.lexically_relative(mount_.point)) {
-        if (name != ".") revive(path /= name);
+        if (name != ".") recreate_if_removed(path /= name);
       }
     }
     make_directories(path_of(directory));
@@ -81,7 +90,8 @@ class DirectoryStore final : public Store {
     try {
       return start_file(path, Existing::Refuse, plan);
     } catch (const Error& error) {
-      // NFS may have sent the request twice. A twin host would write the very same bytes.
+      // NFS may have sent the request twice, and so have found the empty file that it had just
+      // made. If another host made that file, it is writing the very same bytes.
       if (error.code() != ErrorCode::AlreadyExists || mount_.kind != Mount::Kind::Nfs ||
           open(name)->size() > 0) {
         throw;
@@ -98,7 +108,7 @@ class DirectoryStore final : public Store {
   void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
     if (mount_.kind != Mount::Kind::Mountpoint && replace_by_rename(name, scratch, contents))
       return;
-    // What cannot rename is a bucket underneath, where a file changes in one step as it is closed.
+    // A mount that cannot rename is of a bucket, where a file changes in one step as it is closed.
     const Path path = root_ / name;
     std::unique_ptr<FileWriter> file;
     if (!succeeds([&] { file = start_file(path, Existing::Truncate); })) {
@@ -137,6 +147,7 @@ class DirectoryStore final : public Store {
   }
 
  private:
+  /// Adds to a file's close() the sync of its directory.
   class Writer final : public FileWriter {
    public:
     Writer(DirectoryStore& store, Path path, Existing existing, const FilePlan& plan)
@@ -152,8 +163,9 @@ class DirectoryStore final : public Store {
       } catch (const Error& error) {
         if (error.code() != ErrorCode::Stale) throw;
         // gcsfuse lets two hosts create one name, and tells the second only now.
-        throw Error(error.what(),
-                    store_->is_listed(path_) ? ErrorCode::AlreadyExists : ErrorCode::FileNotFound);
+        const ErrorCode code =
+            store_->is_listed(path_) ? ErrorCode::AlreadyExists : ErrorCode::FileNotFound;
+        fail({.code = code, .path = path_.string()}, error.what());
       }
       store_->files_->sync(path_.parent_path());
     }
@@ -164,19 +176,21 @@ class DirectoryStore final : public Store {
     std::unique_ptr<FileWriter> file_;
   };
 
-  /// Opens its file again when the mount calls the handle stale.
+  /// A file on a mount. It opens the file again when the mount calls its handle stale, and throws
+  /// ErrorCode::Stale if the size has then changed.
   class Reader final : public FileReader {
    public:
     Reader(DirectoryStore& store, Path path) : store_(&store), path_(std::move(path)) {
-      store_->outwait_cache(path_, [&] { size_ = (file_ = store_->files_->open(path_))->size(); });
+      store_->retry_past_cache(path_,
+                               [&] { size_ = (file_ = store_->files_->open(path_))->size(); });
     }
 
     [[nodiscard]] std::int64_t size() const override { return size_; }
 
     void read(std::int64_t offset, MutableBytes out) override {
-      store_->outwait_cache(path_, [&] {
+      store_->retry_past_cache(path_, [&] {
         auto file = file_ ? std::move(file_) : store_->files_->open(path_);
-        if (file->size() != size_) return;
+        if (file->size() != size_) return;  // which leaves file_ null
         file->read(offset, out);
         file_ = std::move(file);
       });
@@ -191,7 +205,7 @@ class DirectoryStore final : public Store {
   };
 
   [[nodiscard]] bool is_local() const { return mount_.kind == Mount::Kind::Local; }
-  /// What can be seen there is durable.
+  /// Whether the mount is of a bucket. Whatever can be seen there is durable, and has no mode.
   [[nodiscard]] bool is_bucket() const {
     return mount_.kind == Mount::Kind::Gcsfuse || mount_.kind == Mount::Kind::Mountpoint;
   }
@@ -201,6 +215,7 @@ class DirectoryStore final : public Store {
     return std::make_unique<Writer>(*this, path, existing, plan);
   }
 
+  /// Lists a directory. On a mount it also remembers the names, for was_absent().
   std::optional<Names> list_at(const Path& directory) {
     std::optional<Names> names = files_->list(directory);
     if (!is_local()) {
@@ -212,7 +227,8 @@ class DirectoryStore final : public Store {
     return names;
   }
 
-  /// Lists a directory for the effect on the cache, and first any above it that seem missing.
+  /// Lists a directory just to refresh the cache. If it seems to be missing, the directories above
+  /// it are refreshed first.
   void refresh(const Path& directory) {
     succeeds([&] {
       if (list_at(directory) || is_local() || !directory.has_relative_path()) return;
@@ -221,20 +237,21 @@ class DirectoryStore final : public Store {
     });
   }
 
-  /// By the last listing of its directory.
+  /// Whether the last listing of its directory lacked `path`. False if there has been none.
   bool was_absent(const Path& path) {
     const std::scoped_lock lock(mutex_);
     const auto listing = listings_.find(path.parent_path());
     return listing != listings_.end() && !listing->second.contains(path.filename());
   }
 
-  /// Listings are fresh where lookups are not. True also if the directory cannot be listed.
+  /// Whether a new listing of its directory has `path`. True also if that cannot be listed.
   bool is_listed(const Path& path) {
     return !succeeds([&] { list_at(path.parent_path()); }) || !was_absent(path);
   }
 
-  /// Repeats `access` for as long as a cache may go on denying a file that the listing has.
-  void outwait_cache(const Path& path, const std::function<void()>& access) {
+  /// Repeats `access` while it fails for a file that the listing has, until the cache must have
+  /// expired. Throws ErrorCode::FileNotFound if the file is not listed, or stays out of reach.
+  void retry_past_cache(const Path& path, const std::function<void()>& access) {
     for (Backoff backoff(*clock_);; backoff.pause()) {
       try {
         access();
@@ -244,12 +261,13 @@ class DirectoryStore final : public Store {
         const bool is_missing =
             error.code() == ErrorCode::FileNotFound && (was_absent(path) || files_->is_link(path));
         if (is_missing || !is_listed(path) || backoff.elapsed() > limits::kMountCacheLife) {
-          throw Error(error.what(), ErrorCode::FileNotFound);
+          fail({.code = ErrorCode::FileNotFound, .path = path.string()}, error.what());
         }
       }
     }
   }
 
+  /// As `mkdir -p`, but durable, and safe while other hosts create or remove the same directories.
   void make_directories(const Path& path) {
     for (int attempt = 1;; ++attempt) {
       try {
@@ -269,19 +287,19 @@ class DirectoryStore final : public Store {
         if (!is_gone || attempt == limits::kAttemptsInRace) fail_for_file(path.string());
       }
     }
-    files_->sync(path.parent_path());  // also if it existed: its maker may not have
+    files_->sync(path.parent_path());  // whoever made it may not have synced it
   }
 
-  /// A directory that another host removed lives on in this mount's cache. Files can be written
-  /// into it, but no other mount finds them.
-  void revive(const Path& path) {
+  /// Creates anew a directory that another host has removed, but that lives on in this mount's
+  /// cache. Files could be written into such a directory, but no other mount would find them.
+  void recreate_if_removed(const Path& path) {
     if (is_listed(path) || succeeds([&] { files_->make_directory(path); }) || is_listed(path))
       return;
     succeeds([&] { files_->remove_directory(path); });
     make_directories(path);
   }
 
-  /// False if the mount cannot rename.
+  /// Writes the file `scratch`, and renames it to `name`. Returns false if the mount cannot rename.
   bool replace_by_rename(const std::string& name, const std::string& scratch, Bytes contents) {
     const Path path = root_ / name;
     write_file(*this, scratch, contents);
@@ -301,13 +319,16 @@ class DirectoryStore final : public Store {
     return true;
   }
 
+  /// Removes a file or a directory through `call`. On a mount, a failure does not count if the name
+  /// is gone.
   void unlink(const Path& path, void (FileSystem::*call)(const Path&)) {
     try {
       (files_->*call)(path);
     } catch (const Error& error) {
       if (!is_local() && !is_listed(path)) return;  // it lived only in the cache
       if (mount_.kind != Mount::Kind::Mountpoint) throw;
-      fail(error.what(), ". To save to one path twice, mount the bucket with --allow-overwrite ",
+      fail({.code = ErrorCode::StorageFailed, .path = path.string()}, error.what(),
+           ". To save to one path twice, mount the bucket with --allow-overwrite ",
            "and --allow-delete");
     }
   }
@@ -316,7 +337,7 @@ class DirectoryStore final : public Store {
   FileSystem* files_;
   Mount mount_;
   Clock* clock_;
-  std::mutex mutex_;
+  std::mutex mutex_;  // guards listings_
   std::map<Path, std::unordered_set<std::string>> listings_;
 };
 
@@ -326,7 +347,8 @@ std::unique_ptr<Store> make_directory_store(const std::string& root) {
   const char* const name = std::getenv("SHARDKEEP_IO");  // NOLINT(concurrency-mt-unsafe)
   IoMode mode = io_mode_named(name == nullptr ? "" : name);
   const Mount mount = Mount::of(root);
-  // A mount over the network lives on the kernel's read-ahead, unless the user knows better.
+  // Memory has no device to go to directly, and a mount over the network depends on the kernel's
+  // read-ahead. On NFS the user may still choose.
   if (mount.is_memory() || mount.is_fuse() ||
       (mount.kind == Mount::Kind::Nfs && mode == IoMode::Auto)) {
     mode = IoMode::Plain;

@@ -1,4 +1,4 @@
-// A Store on a file system: it orders the syncs, and sees through the caches of mounts.
+// A Store on a file system: a local disk, NFS, or a bucket that is mounted through FUSE.
 #pragma once
 
 #include <memory>
@@ -10,10 +10,11 @@
 
 namespace shardkeep {
 
-/// `root` is an absolute path, and need not exist.
+/// The store for `root`, an absolute path that need not exist. It finds out what mount that is on,
+/// and reads SHARDKEEP_IO (see io_mode.h).
 std::unique_ptr<Store> make_directory_store(const std::string& root);
 
-/// `files` and `clock` must outlive the result.
+/// The same on a given file system, such as a simulated one. `files` and `clock` must outlive it.
 std::unique_ptr<Store> make_directory_store(const std::string& root, FileSystem& files, Mount mount,
                                             Clock& clock);
 

@@ -1,3 +1,4 @@
+// The FileSystem that makes real system calls.
 #include "store/file_system.h"
 
 #include <fcntl.h>

@@ -1,4 +1,5 @@
-// The system calls that a DirectoryStore makes. Paths are absolute.
+// The seam for the system calls of a directory store. Tests and the simulation put models behind
+// it.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,8 @@
 
 namespace shardkeep {
 
-/// Failures have the ErrorCode that fits their errno. Nothing here retries or looks behind a cache.
+/// Operations on absolute paths. A failure has the ErrorCode that fits its errno. No method
+/// retries, or looks behind a mount's cache.
 class FileSystem {
  public:
   using Path = std::filesystem::path;
@@ -31,23 +33,26 @@ class FileSystem {
   virtual std::optional<int> mode(const Path& /*path*/) { return std::nullopt; }
   virtual void set_mode(const Path& /*path*/, int /*mode*/) {}
 
-  /// Nothing if there is no such directory.
+  /// The names in a directory, or nothing if there is no such directory.
   virtual std::optional<std::vector<std::string>> list(const Path& path) = 0;
   virtual void make_directory(const Path& path) = 0;
-  /// A directory or a file. Does nothing where that cannot be done.
+  /// Calls fsync on a directory or a file. Does nothing where that cannot be done.
   virtual void sync(const Path& path) = 0;
 
-  /// Closing the file syncs its data, but not its name.
+  /// Starts a file. Closing it syncs its data, but not its name.
   virtual std::unique_ptr<FileWriter> create(const Path& path, Existing existing,
                                              const FilePlan& plan) = 0;
   virtual std::unique_ptr<FileReader> open(const Path& path) = 0;
   virtual void rename(const Path& from, const Path& to) = 0;
 
-  /// These do nothing if the name is missing, or the directory holds anything.
+  /// Deletes a file, if it exists.
   virtual void remove(const Path& path) = 0;
+  /// Deletes a directory, if it exists and is empty.
   virtual void remove_directory(const Path& path) = 0;
 };
 
+/// The machine's own file system, moving bulk data in the given mode. It lasts as long as the
+/// process.
 FileSystem& posix_file_system(IoMode mode);
 
 }  // namespace shardkeep

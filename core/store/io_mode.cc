@@ -1,5 +1,7 @@
+// The trial that chooses between direct and buffered I/O.
 #include "store/io_mode.h"
 
+#include <array>
 #include <map>
 #include <string>
 
@@ -23,43 +25,45 @@ IoMode io_mode_named(std::string_view name) {
   if (name.empty() || name == "auto") return IoMode::Auto;
   if (name == "direct") return IoMode::Direct;
   if (name == "buffered") return IoMode::Buffered;
-  fail("SHARDKEEP_IO is ", in_quotes(std::string(name)),
+  fail(ErrorCode::Usage, "SHARDKEEP_IO is ", in_quotes(std::string(name)),
        "; set it to auto, direct or buffered, or unset it");
 }
 
-IoTrial::Turn IoTrial::next(IoMode mode, std::int64_t bytes) {
-  if (mode != IoMode::Auto) return {mode == IoMode::Direct, false};
+IoTrial::Choice IoTrial::next(IoMode mode, std::int64_t bytes) {
+  if (mode != IoMode::Auto) return {.is_direct = mode == IoMode::Direct};
   const std::scoped_lock lock(mutex_);
   if (moved_ >= limits::kBytesBetweenTrials) {
     moved_ = recorded_in_stage_ = 0;
     stage_ = 0;
-    scores_ = {};
+    buffered_ = direct_ = {};
   }
   // All threads change over together, in an order that cancels a steady drift.
   constexpr std::array kIsDirect{true, false, false, true};
   moved_ += bytes;
-  if (stage_ < kIsDirect.size()) return {kIsDirect.at(stage_), true, stage_};
+  if (stage_ < kIsDirect.size()) {
+    return {.is_direct = kIsDirect.at(stage_), .is_timed = true, .stage = stage_};
+  }
   // Direct I/O leaves more of the processor and the cache to training, so it wins a near tie.
   constexpr double kClearLead = 1.15;
-  const auto& [buffered, direct] = scores_;
-  return {buffered.bytes * direct.seconds <= kClearLead * direct.bytes * buffered.seconds, false};
+  return {.is_direct =
+              buffered_.bytes * direct_.seconds <= kClearLead * direct_.bytes * buffered_.seconds};
 }
 
-void IoTrial::record(Turn turn, std::int64_t bytes, std::chrono::duration<double> time) {
-  if (!turn.is_timed) return;
+void IoTrial::record(Choice choice, std::int64_t bytes, std::chrono::duration<double> time) {
+  if (!choice.is_timed) return;
   const std::scoped_lock lock(mutex_);
-  Score& score = turn.is_direct ? scores_.back() : scores_.front();
+  Score& score = choice.is_direct ? direct_ : buffered_;
   score.bytes += static_cast<double>(bytes);
   score.seconds += time.count();
-  if (turn.stage != stage_) return;
+  if (choice.stage != stage_) return;
   recorded_in_stage_ += bytes;
   if (recorded_in_stage_ < limits::kTrialStageBytes) return;
   recorded_in_stage_ = 0;
   ++stage_;
 }
 
-IoTrial& IoTrial::of_reads(std::uint64_t device) { return trial_of(device, false); }
+IoTrial& IoTrial::of_reads(std::uint64_t device) { return trial_of(device, /*is_write=*/false); }
 
-IoTrial& IoTrial::of_writes(std::uint64_t device) { return trial_of(device, true); }
+IoTrial& IoTrial::of_writes(std::uint64_t device) { return trial_of(device, /*is_write=*/true); }
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Reads the kernel's table of mounts, and its boot id.
 #include "store/mount.h"
 
 #include <unistd.h>
@@ -15,7 +16,7 @@
 namespace shardkeep {
 namespace {
 
-/// The table writes white space and backslashes in octal.
+/// Decodes a field of the table, which writes white space and backslashes as octal escapes.
 std::string unescape(std::string_view field) {
   std::string text;
   for (std::size_t i = 0; i < field.size(); ++i) {
@@ -29,7 +30,7 @@ std::string unescape(std::string_view field) {
   return text;
 }
 
-Mount::Kind kind_of(const std::string& type, const std::string& source) {
+Mount::Kind mount_kind(const std::string& type, const std::string& source) {
   using enum Mount::Kind;
   if (type.starts_with("nfs") || type == "cifs" || type == "smb3") return Nfs;
   if (type != "fuse" && !type.starts_with("fuse.")) return Local;
@@ -43,7 +44,7 @@ Mount Mount::of(const std::filesystem::path& path, std::string_view table) {
   Mount found;
   std::istringstream lines{std::string(table)};
   for (std::string line; std::getline(lines, line);) {
-    // id, parent, device, root, point, options and tags, a dash, type, source
+    // The fields: id, parent, device, root, point, options and tags, a dash, type, source
     std::istringstream words(line);
     const std::vector<std::string> fields{std::istream_iterator<std::string>(words), {}};
     const auto dash = std::ranges::find(fields, "-");
@@ -52,7 +53,10 @@ Mount Mount::of(const std::filesystem::path& path, std::string_view table) {
     const bool holds_path = std::ranges::mismatch(point, path).in1 == point.end();
     // Of two mounts on one point, the later hides the earlier.
     if (holds_path && point.native().size() >= found.point.native().size()) {
-      found = {kind_of(dash[1], dash[2]), point, fields[2] + fields[3], dash[1]};
+      found = {.kind = mount_kind(dash[1], dash[2]),
+               .point = point,
+               .source = fields[2] + fields[3],
+               .type = dash[1]};
     }
   }
   return found;

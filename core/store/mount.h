@@ -1,4 +1,4 @@
-// What kind of file system a path lies on.
+// What kind of file system a path lies on, and which machine this is.
 #pragma once
 
 #include <cstdint>
@@ -8,23 +8,26 @@
 
 namespace shardkeep {
 
+/// One entry of the table of mounts.
 struct Mount {
-  /// Local stands for all whose caches are coherent, such as Lustre.
+  /// The kinds that need different handling. Local stands for every file system whose caches are
+  /// coherent, Lustre included. Nfs includes SMB, and Mountpoint is Mountpoint for Amazon S3.
   enum class Kind : std::uint8_t { Local, Nfs, Gcsfuse, Mountpoint, OtherFuse };
 
   Kind kind = Kind::Local;
   std::filesystem::path point = "/";
   /// The device, and the directory of it that is mounted.
   std::string source = {};
-  /// Such as "ext4" or "fuse.gcsfuse".
+  /// The type in the table, such as "ext4" or "fuse.gcsfuse".
   std::string type = {};
 
   [[nodiscard]] bool is_memory() const { return type == "tmpfs" || type == "ramfs"; }
   [[nodiscard]] bool is_on_network() const;
   [[nodiscard]] bool is_fuse() const { return kind != Kind::Local && kind != Kind::Nfs; }
 
-  /// The mount of the absolute `path`, by the text of /proc/self/mountinfo.
+  /// The mount of the absolute `path`, by a table in the format of /proc/self/mountinfo.
   static Mount of(const std::filesystem::path& path, std::string_view table);
+  /// The same, by this process's own table.
   static Mount of(const std::filesystem::path& path);
 };
 

@@ -1,3 +1,5 @@
+// The store turns files into the requests of a Bucket. It retries them (requests.h), cuts large
+// files into parts (parts.h), and finds out what happened when a reply was lost.
 #include "store/object_store.h"
 
 #include <algorithm>
@@ -13,8 +15,9 @@
 namespace shardkeep {
 namespace {
 
+/// A new buffer of `capacity` bytes that starts with `bytes`.
 Payload copy_of(Bytes bytes, std::int64_t capacity) {
-  Payload payload{std::make_shared<Buffer>(capacity), std::ssize(bytes)};
+  Payload payload{.buffer = std::make_shared<Buffer>(capacity), .bytes = std::ssize(bytes)};
   std::ranges::copy(bytes, payload.buffer->data());
   return payload;
 }
@@ -37,8 +40,8 @@ class ObjectStore final : public Store {
 
   std::optional<std::vector<std::string>> list(const std::string& directory) override {
     std::vector<Bucket::Entry> entries;
-    ask({"list " + path_of(directory)},
-        [&](const Poll& poll) { entries = bucket_->list(directory, poll); });
+    request({.verb = "list", .path = path_of(directory)},
+            [&](const Poll& poll) { entries = bucket_->list(directory, poll); });
     const std::string prefix = directory.empty() ? "" : directory + "/";
     std::vector<std::string> names;
     {
@@ -50,13 +53,14 @@ class ObjectStore final : public Store {
       }
     }
     if (!names.empty()) return names;
+    // A prefix without objects does not exist, but the URL may name an object itself.
     if (directory.empty() && open_if_present(*this, "")) fail_for_file(url_);
     return std::nullopt;
   }
 
   void make_directory(const std::string& directory) override {
-    ask({"create the directory " + path_of(directory)},
-        [&](const Poll& poll) { bucket_->make_directory(directory, poll); });
+    request({.verb = "create the directory", .path = path_of(directory)},
+            [&](const Poll& poll) { bucket_->make_directory(directory, poll); });
   }
 
   std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
@@ -69,7 +73,7 @@ class ObjectStore final : public Store {
   }
 
   void replace(const std::string& name, const std::string& /*scratch*/, Bytes contents) override {
-    put(name, copy_of(contents, std::ssize(contents)), true);
+    put(name, copy_of(contents, std::ssize(contents)), /*overwrites=*/true);
     require_kept(*this, name, std::ssize(contents));
   }
 
@@ -80,6 +84,7 @@ class ObjectStore final : public Store {
   }
 
  private:
+  /// Makes one request for each read. Throws ErrorCode::Stale if the size of the object changes.
   class Reader final : public FileReader {
    public:
     Reader(ObjectStore& store, std::string name, std::int64_t size)
@@ -95,15 +100,16 @@ class ObjectStore final : public Store {
       }
       if (offset + std::ssize(out) > size_) fail_truncated(store_->path_of(name_), size_);
       Bucket::Received received;
-      store_->ask({"read " + store_->path_of(name_), std::ssize(out)}, [&](const Poll& poll) {
-        received = store_->bucket_->read(name_, offset, out, poll);
-      });
+      store_->request(
+          {.verb = "read", .path = store_->path_of(name_), .bytes = std::ssize(out)},
+          [&](const Poll& poll) { received = store_->bucket_->read(name_, offset, out, poll); });
       if (received.bytes != std::ssize(out) || received.object_size.value_or(size_) != size_) {
-        store_->forget(name_);
+        store_->forget_size(name_);
         fail_for_change(store_->path_of(name_));
       }
     }
 
+    /// Fetches the ranges now and in parallel, each run of nearby ones in one request.
     void expect(std::vector<Range> ranges) override {
       std::erase_if(ranges, [&](const Range& one) {
         return one.first < 0 || one.first > size_ - one.second;
@@ -135,10 +141,11 @@ class ObjectStore final : public Store {
     ObjectStore* store_;
     std::string name_;
     std::int64_t size_;
-    std::map<Range, std::string> fetched_;
+    std::map<Range, std::string> fetched_;  // by expect()
   };
 
-  /// Fills one batch of parts while the one before is on its way.
+  /// Uploads a small file in one request at close(), and a large one in parts. The parts are
+  /// double-buffered: one batch fills while the one before is on its way.
   class Writer final : public FileWriter {
    public:
     Writer(ObjectStore& store, std::string name, const FilePlan& plan)
@@ -151,8 +158,8 @@ class ObjectStore final : public Store {
     Writer& operator=(const Writer&) = delete;
     ~Writer() override { abort(); }
 
-    // A client cannot abort an upload once it has been told to complete it, and it sends a
-    // shorter last part only then. So there must be none.
+    /// All parts should be full. A client sends a shorter last part only when it is told to
+    /// complete the upload, and from then on a failure can no longer be cleaned up by an abort.
     [[nodiscard]] std::int64_t best_size() const override { return parts_.count * parts_.bytes; }
 
     void append(Bytes data) override {
@@ -182,6 +189,11 @@ class ObjectStore final : public Store {
     }
 
    private:
+    [[nodiscard]] Requests::Terms terms(std::int64_t bytes) const {
+      return {.verb = "write", .path = store_->path_of(name_), .bytes = bytes};
+    }
+
+    /// Sends the full batch, and swaps the two buffers.
     void send_batch() {
       send(filling_);
       std::swap(filling_.buffer, sent_);
@@ -190,29 +202,31 @@ class ObjectStore final : public Store {
       if (filling_.buffer.use_count() != 1) filling_ = copy_of({}, sent_->size());
     }
 
+    /// Sends parts. Only the first call, which starts the upload, can be retried here.
     void send(const Payload& parts) {
-      const std::string action = "write " + store_->path_of(name_);
       try {
         if (upload_) {
-          store_->requests_.once(action, [&](const Poll& poll) { upload_->send(parts, poll); });
+          store_->requests_.once(terms(parts.bytes),
+                                 [&](const Poll& poll) { upload_->send(parts, poll); });
           return;
         }
-        store_->ask({action, parts.bytes}, [&](const Poll& poll) {
+        store_->request(terms(parts.bytes), [&](const Poll& poll) {
           abort();
           upload_ = store_->bucket_->upload(name_, parts_.bytes);
           upload_->send(parts, poll);
         });
       } catch (...) {
-        abort();  // here and not on destruction, so that the files do it side by side
+        abort();  // here and not in the destructor, so that each file's thread aborts its own
         throw;
       }
     }
 
     void complete() {
-      send({filling_.buffer, 0});  // any part's failure shows now, while an abort is possible
-      store_->forget(name_);
+      // Wait for all parts, so that a failure shows while the upload can still be aborted.
+      send({.buffer = filling_.buffer, .bytes = 0});
+      store_->forget_size(name_);
       try {
-        store_->requests_.once("write " + store_->path_of(name_),
+        store_->requests_.once(terms(/*bytes=*/0),
                                [&](const Poll& poll) { upload_->complete(poll); });
       } catch (const Error&) {
         // If the reply was lost, the second attempt found no upload, because the first had worked.
@@ -222,12 +236,13 @@ class ObjectStore final : public Store {
       upload_.reset();
     }
 
+    /// Aborts the upload, if there is one, and waits no longer than limits::kGrace for that.
     void abort() noexcept {
       if (!upload_) return;
       try {
         Clock& clock = store_->requests_.clock();
         std::exchange(upload_, nullptr)->abort([&clock, end = clock.now() + limits::kGrace] {
-          if (clock.now() >= end) fail("the server does not answer");
+          if (clock.now() >= end) fail(ErrorCode::TimedOut, "the server does not answer");
         });
       } catch (...) {  // NOLINT(bugprone-empty-catch): the failure that led here matters more
       }
@@ -238,27 +253,31 @@ class ObjectStore final : public Store {
     bool overwrites_;
     Parts parts_;
     Payload filling_;
-    std::shared_ptr<Buffer> sent_;
+    std::shared_ptr<Buffer> sent_;  // the batch that is on its way
     std::unique_ptr<Upload> upload_;
     std::int64_t written_ = 0;
   };
 
+  /// Connects at the first call. Returns what Bucket::connect() has.
   std::string connect() {
     std::unique_lock lock(mutex_);
-    if (place_) return *place_;
+    if (endpoint_) return *endpoint_;
     lock.unlock();
-    std::string place;
-    requests_.repeat({"reach " + url_}, [&](const Poll& poll) { place = bucket_->connect(poll); });
+    std::string endpoint;
+    requests_.repeat({.verb = "reach", .path = url_},
+                     [&](const Poll& poll) { endpoint = bucket_->connect(poll); });
     lock.lock();
-    return *(place_ = std::move(place));
+    return *(endpoint_ = std::move(endpoint));
   }
 
-  void ask(const Requests::Terms& terms, const Requests::Attempt& attempt) {
+  /// Connects if need be, and then makes a request, with retries.
+  void request(const Requests::Terms& terms, const Requests::Attempt& attempt) {
     connect();
     requests_.repeat(terms, attempt);
   }
 
-  void forget(const std::string& name) {
+  /// Drops the cached size of a file that is being changed.
+  void forget_size(const std::string& name) {
     const std::scoped_lock lock(mutex_);
     sizes_.erase(name);
   }
@@ -268,30 +287,34 @@ class ObjectStore final : public Store {
     if (const auto known = sizes_.find(name); known != sizes_.end()) return known->second;
     lock.unlock();
     std::int64_t size = 0;
-    ask({"open " + path_of(name)}, [&](const Poll& poll) { size = bucket_->size(name, poll); });
+    request({.verb = "open", .path = path_of(name)},
+            [&](const Poll& poll) { size = bucket_->size(name, poll); });
     lock.lock();
     return sizes_[name] = size;
   }
 
+  /// Uploads a file in one request.
   void put(const std::string& name, const Payload& contents, bool overwrites) {
-    forget(name);
+    forget_size(name);
     try {
-      ask({"write " + path_of(name), contents.bytes},
-          [&](const Poll& poll) { bucket_->put(name, contents, overwrites, poll); });
+      request({.verb = "write", .path = path_of(name), .bytes = contents.bytes},
+              [&](const Poll& poll) { bucket_->put(name, contents, overwrites, poll); });
     } catch (const Error& error) {
-      // The name may be taken by an attempt whose reply was lost, or by a twin host.
+      // The name may have been taken by an attempt whose reply was lost, or by another host that
+      // writes the same file. Either will do if the bytes are ours.
       if (error.code() != ErrorCode::AlreadyExists) throw;
       const std::string_view ours = text_of(contents.buffer->slice(0, contents.bytes));
       if (read_file(*this, name, contents.bytes + 1) != ours) throw;
     }
   }
 
-  /// Deleting is never worth a call's whole deadline.
+  /// Deletes a file or a directory through `call`, if it exists. It gives up after
+  /// limits::kDeletePatience, as a deletion is never worth the whole deadline.
   void erase(const std::string& name, void (Bucket::*call)(const std::string&, const Poll&)) {
-    forget(name);
+    forget_size(name);
     try {
-      ask({"delete " + path_of(name), 0, limits::kDeletePatience},
-          [&](const Poll& poll) { (*bucket_.*call)(name, poll); });
+      request({.verb = "delete", .path = path_of(name), .patience = limits::kDeletePatience},
+              [&](const Poll& poll) { (*bucket_.*call)(name, poll); });
     } catch (const Error& error) {
       if (error.code() != ErrorCode::FileNotFound) throw;
     }
@@ -300,8 +323,8 @@ class ObjectStore final : public Store {
   std::string url_;
   std::unique_ptr<Bucket> bucket_;
   Requests requests_;
-  std::mutex mutex_;
-  std::optional<std::string> place_;
+  std::mutex mutex_;                           // guards the next two
+  std::optional<std::string> endpoint_;        // the result of connect()
   std::map<std::string, std::int64_t> sizes_;  // so that opening a file again costs no request
 };
 

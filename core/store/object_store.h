@@ -10,7 +10,8 @@
 
 namespace shardkeep {
 
-/// `url` is for messages. No request is made before the store is used.
+/// The store for `url`, which `bucket` reaches. The URL serves only for messages and the store's
+/// identity, and must hold no secret. No request is made before the store is used.
 std::unique_ptr<Store> make_object_store(std::string url, std::unique_ptr<Bucket> bucket,
                                          Clock& clock = Clock::system());
 

@@ -1,4 +1,4 @@
-// How a file is cut for an upload.
+// How a file is cut for a multipart upload.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,15 @@
 
 namespace shardkeep {
 
+/// A file as `count` parts of `bytes` each. The parts are equal, so together they are up to `count`
+/// - 1 bytes longer than the file. A file of one part is uploaded in a plain request.
 struct Parts {
-  /// Equal in size, so together up to `count` - 1 bytes more than the file. One is a plain request.
   std::int64_t count = 1;
   std::int64_t bytes = 0;
-  /// So many are sent at once, while as many are being filled.
+  /// How many parts are sent at once, while as many again are being filled.
   std::int64_t batch = 1;
 
-  /// Within the plan's memory, unless the smallest parts that a store takes need more.
+  /// Parts that fit the plan's memory, unless the smallest that a cloud accepts need more.
   static Parts of(const FilePlan& plan);
 };
 

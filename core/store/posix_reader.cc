@@ -1,3 +1,4 @@
+// Reads large files without filling the page cache, which the training's data needs more.
 #include "store/posix_reader.h"
 
 #include <fcntl.h>
@@ -25,7 +26,7 @@ class PosixReader final : public FileReader {
     if (size_ < limits::kBulkFileBytes) mode_ = IoMode::Plain;
     if (mode_ == IoMode::Plain) return;
     trial_ = &IoTrial::of_reads(status.st_dev);
-    // Several threads ask for just what is wanted, which is better than the kernel's guess.
+    // No read-ahead: several threads ask for just what is wanted, which beats the kernel's guess.
     ::posix_fadvise(file_.get(), 0, 0, POSIX_FADV_RANDOM);
   }
   PosixReader(const PosixReader&) = delete;
@@ -44,10 +45,10 @@ class PosixReader final : public FileReader {
       read_buffered(offset, out);
       return;
     }
-    IoTrial::Turn turn = trial_->next(mode_, bytes);
-    if (turn.is_direct && !file_.set_direct(true)) turn = {};
+    IoTrial::Choice choice = trial_->next(mode_, bytes);
+    if (choice.is_direct && !file_.set_direct(true)) choice = {};
     const auto start = std::chrono::steady_clock::now();
-    if (turn.is_direct) {
+    if (choice.is_direct) {
       read_direct(offset, out);
     } else {
       read_buffered(offset, out);
@@ -55,11 +56,12 @@ class PosixReader final : public FileReader {
       cached_bytes_ += bytes;
       drop_down_to(limits::kReadBacklogBytes);
     }
-    trial_->record(turn, bytes, std::chrono::steady_clock::now() - start);
+    trial_->record(choice, bytes, std::chrono::steady_clock::now() - start);
   }
 
  private:
-  /// Linux says yes for a file that this user may not write to, which is then read as usual.
+  /// Whether the page at `offset` is in the page cache. For a file that this user may not write to,
+  /// Linux always says yes, and such a file is then read as in the plain mode.
   [[nodiscard]] bool is_cached(std::int64_t offset) const {
     const std::int64_t page = ::sysconf(_SC_PAGESIZE);
     void* view =
@@ -76,7 +78,7 @@ class PosixReader final : public FileReader {
     file_.read(offset, out, std::ssize(out));
   }
 
-  /// Tensors are not aligned as a device needs it, so this goes through a buffer.
+  /// Reads with O_DIRECT, through a bounce buffer, as tensors are not aligned as a device needs.
   void read_direct(std::int64_t offset, MutableBytes out) {
     const MutableBytes buffer =
         (buffer_ ? *buffer_ : buffer_.emplace(limits::kHugePageBytes)).bytes();
@@ -91,7 +93,8 @@ class PosixReader final : public FileReader {
     }
   }
 
-  /// Some is kept for a while, as other ranks on this host may want the same bytes.
+  /// Drops from the page cache the oldest ranges that this reader has brought in. The newest
+  /// `kept_bytes` stay for a while, as other ranks on this host may want them too.
   void drop_down_to(std::int64_t kept_bytes) {
     for (; cached_bytes_ > kept_bytes; brought_in_.pop_front()) {
       const auto [offset, bytes] = brought_in_.front();
@@ -105,7 +108,7 @@ class PosixReader final : public FileReader {
   std::int64_t size_ = 0;
   IoTrial* trial_ = nullptr;
   std::optional<DirectBuffer> buffer_;
-  std::deque<Range> brought_in_;
+  std::deque<Range> brought_in_;  // the ranges that this reader has put in the page cache
   std::int64_t cached_bytes_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// Reading a file of the machine's own file system.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +9,8 @@
 
 namespace shardkeep {
 
-/// What the page cache has already is read from there in any mode, and stays.
+/// Opens a file to be read in the given mode. Whatever the page cache holds already is read from
+/// there in any mode, and stays there.
 std::unique_ptr<FileReader> make_posix_reader(const std::filesystem::path& path, IoMode mode);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Writes large files without filling the page cache, and so that the final fsync is brief.
 #include "store/posix_writer.h"
 
 #include <fcntl.h>
@@ -15,7 +16,8 @@
 namespace shardkeep {
 namespace {
 
-/// Gathers bytes in one half of a buffer while the other half is on its way to the device.
+/// Double buffering for O_DIRECT: one half of the buffer fills while another thread writes the
+/// other half to the device.
 class DirectQueue {
  public:
   DirectQueue(Descriptor& file, std::int64_t half_bytes)
@@ -61,7 +63,8 @@ class DirectQueue {
   std::future<void> writing_;  // last, so that it ends before the buffer goes
 };
 
-/// A file is written in stretches, each in the mode that its device's trial gives.
+/// Writes a file in stretches of limits::kStretchBytes, each in the mode that the device's trial
+/// chooses.
 class PosixWriter final : public FileWriter {
  public:
   PosixWriter(const std::filesystem::path& path, int flags, const FilePlan& plan, IoMode mode)
@@ -81,19 +84,19 @@ class PosixWriter final : public FileWriter {
       const Bytes part = data.first(std::min(std::ssize(data), limits::kStretchBytes - done));
       data = data.subspan(part.size());
       written_ += std::ssize(part);
-      if (turn_.is_direct) {
+      if (choice_.is_direct) {
         queue_->append(part);
       } else {
         file_.write(part);
-        if (written_ - started_ >= limits::kWritebackBytes) pace_writeback();
+        if (written_ - writeback_end_ >= limits::kWritebackBytes) pace_writeback();
       }
-      if (turn_.is_timed && written_ % limits::kStretchBytes == 0) record_stretch();
+      if (choice_.is_timed && written_ % limits::kStretchBytes == 0) record_stretch();
     }
   }
 
   void close() override {
-    if (turn_.is_timed) record_stretch();
-    if (turn_.is_direct) queue_->drain();
+    if (choice_.is_timed) record_stretch();
+    if (choice_.is_direct) queue_->drain();
     // Neither call is ever repeated: a second one can succeed although the data is lost.
     if (::fsync(file_.get()) != 0) fail_to("sync", file_.path());
     if (mode_ != IoMode::Plain) file_.drop_cached(0, 0);
@@ -101,38 +104,41 @@ class PosixWriter final : public FileWriter {
   }
 
  private:
+  /// Chooses the next stretch's mode, and switches to it.
   void start_stretch() {
-    IoTrial::Turn turn = trial_->next(mode_, limits::kStretchBytes);
-    if (turn_.is_direct && !turn.is_direct) queue_->drain();
-    if (!turn_.is_direct && turn.is_direct && !file_.set_direct(true)) turn = {};
-    if (turn.is_direct && !queue_)
+    IoTrial::Choice choice = trial_->next(mode_, limits::kStretchBytes);
+    if (choice_.is_direct && !choice.is_direct) queue_->drain();
+    if (!choice_.is_direct && choice.is_direct && !file_.set_direct(true)) choice = {};
+    if (choice.is_direct && !queue_)
       queue_ = std::make_unique<DirectQueue>(file_, std::bit_floor<std::uint64_t>(queue_bytes_));
-    turn_ = turn;
-    started_ = written_;
+    choice_ = choice;
+    writeback_end_ = written_;
     stretch_start_ = std::chrono::steady_clock::now();
   }
 
+  /// Waits until the device has the stretch, and reports its time to the trial.
   void record_stretch() {
     const std::int64_t bytes = ((written_ - 1) % limits::kStretchBytes) + 1;
-    if (turn_.is_direct) {
+    if (choice_.is_direct) {
       queue_->drain();
     } else {
       sync_range(written_ - bytes, bytes, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
       file_.drop_cached(0, written_);
     }
-    trial_->record(std::exchange(turn_, {}), bytes,
+    trial_->record(std::exchange(choice_, {}), bytes,
                    std::chrono::steady_clock::now() - stretch_start_);
   }
 
-  // Keeps the disk busy while more is copied, and the backlog short, so that the final fsync,
-  // which nothing can interrupt, is brief.
+  /// Starts the writeback of the newest bytes, and waits for that of the oldest. This keeps the
+  /// disk busy and the backlog short, so that the final fsync, which nothing can interrupt, is
+  /// brief.
   void pace_writeback() {
-    sync_range(started_, written_ - started_, SYNC_FILE_RANGE_WRITE);
-    started_ = written_;
-    const std::int64_t settled = written_ - limits::kWritebackBacklogBytes;
-    if (settled <= 0) return;
-    sync_range(0, settled, SYNC_FILE_RANGE_WAIT_BEFORE);
-    if (mode_ != IoMode::Plain) file_.drop_cached(0, settled);
+    sync_range(writeback_end_, written_ - writeback_end_, SYNC_FILE_RANGE_WRITE);
+    writeback_end_ = written_;
+    const std::int64_t flushed = written_ - limits::kWritebackBacklogBytes;
+    if (flushed <= 0) return;
+    sync_range(0, flushed, SYNC_FILE_RANGE_WAIT_BEFORE);
+    if (mode_ != IoMode::Plain) file_.drop_cached(0, flushed);
   }
 
   void sync_range(std::int64_t offset, std::int64_t length, unsigned flags) {
@@ -149,10 +155,10 @@ class PosixWriter final : public FileWriter {
   IoMode mode_;
   std::int64_t queue_bytes_;
   IoTrial* trial_ = nullptr;
-  IoTrial::Turn turn_;
+  IoTrial::Choice choice_;
   std::chrono::steady_clock::time_point stretch_start_;
   std::int64_t written_ = 0;
-  std::int64_t started_ = 0;  // on its way to the disk
+  std::int64_t writeback_end_ = 0;  // the bytes whose writeback has been started
   std::unique_ptr<DirectQueue> queue_;
 };
 

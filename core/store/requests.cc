@@ -1,3 +1,4 @@
+// Retries with exponential backoff, and keeps a list of the open requests.
 #include "store/requests.h"
 
 #include <algorithm>
@@ -9,27 +10,31 @@
 namespace shardkeep {
 namespace {
 
+/// Rounded down to a tenth, for a message.
 double seconds(Clock::Duration duration) {
   return static_cast<double>(duration / std::chrono::milliseconds(100)) / 10;
 }
 
 }  // namespace
 
-/// Lists a request as open while it lives.
-class Requests::Entry {
+/// Keeps a request on the list of open ones while the object lives.
+class Requests::Registration {
  public:
-  Entry(Requests& requests, const std::string& action) : requests_(&requests) {
+  Registration(Requests& requests, const Terms& terms) : requests_(&requests), path_(terms.path) {
     const std::scoped_lock lock(requests.mutex_);
-    open_ = requests.open_.insert(requests.open_.end(), {action, requests.clock_->now(), ""});
+    open_ = requests.open_.insert(requests.open_.end(), {.action = terms.verb + " " + terms.path,
+                                                         .start = requests.clock_->now(),
+                                                         .last_failure = ""});
   }
-  Entry(const Entry&) = delete;
-  Entry& operator=(const Entry&) = delete;
-  ~Entry() {
+  Registration(const Registration&) = delete;
+  Registration& operator=(const Registration&) = delete;
+  ~Registration() {
     const std::scoped_lock lock(requests_->mutex_);
     requests_->open_.erase(open_);
   }
 
-  /// The failure of `attempt`, if it fails. What the PollScope throws passes through.
+  /// Makes one attempt, and returns its failure if it has one. What the thread's PollScope throws
+  /// is not the attempt's failure, and passes through.
   std::optional<Error> run(const Attempt& attempt, const Poll& time_limit) {
     bool is_polling = false;
     try {
@@ -44,27 +49,28 @@ class Requests::Entry {
       if (is_polling) throw;
       const std::scoped_lock lock(requests_->mutex_);
       open_->last_failure = error.what();
-      return Error(concat("cannot ", open_->action, ": ", error.what()), error.code());
+      return Error(concat("cannot ", open_->action, ": ", error.what()),
+                   {.code = error.code(), .path = path_});
     }
   }
 
  private:
   Requests* requests_;
-  std::list<Open>::iterator open_;
+  std::string path_;
+  std::list<OpenRequest>::iterator open_;
 };
 
 void Requests::repeat(const Terms& terms, const Attempt& attempt) {
-  Entry entry(*this, terms.action);
+  Registration registration(*this, terms);
   Clock::Duration allowed =
       limits::kFirstAttempt + std::chrono::seconds(terms.bytes / limits::kSlowBytesPerSecond);
   std::optional<Clock::Duration> silent_since;
   for (Backoff backoff(*clock_);; backoff.pause()) {
     const Clock::Duration start = clock_->now();
-    const std::optional<Error> failure = entry.run(attempt, [&] {
+    const std::optional<Error> failure = registration.run(attempt, [&] {
       if (clock_->now() - start < allowed) return;
-      throw Error(concat("the server did not answer within ",
-                         seconds(std::exchange(allowed, 2 * allowed)), " s"),
-                  ErrorCode::Transient);
+      fail(ErrorCode::Transient, "the server did not answer within ",
+           seconds(std::exchange(allowed, 2 * allowed)), " s");
     });
     if (!failure) return;
     const bool is_unreachable = failure->code() == ErrorCode::Unreachable;
@@ -77,14 +83,14 @@ void Requests::repeat(const Terms& terms, const Attempt& attempt) {
   }
 }
 
-void Requests::once(const std::string& action, const Attempt& attempt) {
-  if (const auto failure = Entry(*this, action).run(attempt, [] {})) throw Error(*failure);
+void Requests::once(const Terms& terms, const Attempt& attempt) {
+  if (const auto failure = Registration(*this, terms).run(attempt, [] {})) throw Error(*failure);
 }
 
 std::string Requests::stall_reason() {
   const std::scoped_lock lock(mutex_);
   const Clock::Duration now = clock_->now();
-  const auto slow = std::ranges::find_if(open_, [&](const Open& open) {
+  const auto slow = std::ranges::find_if(open_, [&](const OpenRequest& open) {
     return !open.last_failure.empty() || now - open.start >= limits::kSlowRequest;
   });
   if (slow == open_.end()) return "";

@@ -1,4 +1,4 @@
-// The one loop that repeats requests to an object store.
+// The one loop that retries requests to an object store.
 #pragma once
 
 #include <cstdint>
@@ -12,27 +12,34 @@
 
 namespace shardkeep {
 
+/// Makes the requests of one store, and can tell which of them is holding the call up. Any thread
+/// may call it.
 class Requests {
  public:
+  /// Makes one attempt at a request, and calls the Poll while it waits.
   using Attempt = std::function<void(const Poll&)>;
 
+  /// What a request is, and how long it may take.
   struct Terms {
-    /// As in "cannot list gs://bucket/run".
-    std::string action;
-    /// An attempt that is too slow for so many is given up, and the next gets twice the time.
+    /// The verb and the path of the message for a failure: "cannot list gs://bucket/run".
+    std::string verb;
+    std::string path;
+    /// The size of the transfer. An attempt that is too slow for so many bytes is given up, and the
+    /// next gets twice the time.
     std::int64_t bytes = 0;
-    /// Without this, the attempts go on until the thread's PollScope ends them.
+    /// How long to go on after transient failures. By default, until the thread's PollScope throws.
     std::optional<Clock::Duration> patience = {};
   };
 
   explicit Requests(Clock& clock) : clock_(&clock) {}
 
-  /// Repeats `attempt` until it succeeds, or fails for good. An address that has never been heard
-  /// from is more likely wrong than down, so ErrorCode::Unreachable is borne only briefly.
+  /// Repeats `attempt` until it succeeds, or fails with a code other than ErrorCode::Transient.
+  /// ErrorCode::Unreachable is retried only briefly, because an address that has never answered is
+  /// more likely wrong than down.
   void repeat(const Terms& terms, const Attempt& attempt);
 
-  /// For what cannot be repeated or given up.
-  void once(const std::string& action, const Attempt& attempt);
+  /// Makes one attempt with no time limit of its own, for a request that cannot be repeated.
+  void once(const Terms& terms, const Attempt& attempt);
 
   /// See Store::stall_reason().
   std::string stall_reason();
@@ -40,16 +47,16 @@ class Requests {
   [[nodiscard]] Clock& clock() const { return *clock_; }
 
  private:
-  struct Open {
+  struct OpenRequest {
     std::string action;
     Clock::Duration start;
     std::string last_failure;
   };
-  class Entry;
+  class Registration;
 
   Clock* clock_;
   std::mutex mutex_;
-  std::list<Open> open_;  // oldest first
+  std::list<OpenRequest> open_;  // oldest first
 };
 
 }  // namespace shardkeep

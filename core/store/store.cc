@@ -1,14 +1,17 @@
+// Helpers that work on any Store.
 #include "store/store.h"
 
 #include <algorithm>
 
+#include "base/contains.h"
 #include "base/error.h"
 #include "base/workers.h"
 
 namespace shardkeep {
 
 void Store::rename(const std::string& from, const std::string& /*to*/) {
-  throw Error("this storage cannot rename " + path_of(from), ErrorCode::UnsupportedByStore);
+  fail({.code = ErrorCode::UnsupportedByStore, .path = path_of(from)},
+       "this storage cannot rename ", path_of(from));
 }
 
 std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& name) {
@@ -18,6 +21,11 @@ std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& nam
     if (error.code() != ErrorCode::FileNotFound) throw;
     return nullptr;
   }
+}
+
+bool is_in_root(Store& store, const std::string& name) {
+  const auto names = store.list("");
+  return names && contains(*names, name);
 }
 
 std::string read_range(FileReader& file, std::int64_t offset, std::int64_t bytes) {
@@ -40,7 +48,7 @@ std::optional<std::string> read_file(Store& store, const std::string& name,
 }
 
 void write_file(Store& store, const std::string& name, Bytes contents) {
-  const auto file = store.create(name, {std::ssize(contents)});
+  const auto file = store.create(name, {.bytes = std::ssize(contents)});
   file->append(contents);
   file->close();
   require_kept(store, name, std::ssize(contents));
@@ -49,8 +57,8 @@ void write_file(Store& store, const std::string& name, Bytes contents) {
 void require_kept(Store& store, const std::string& name, std::int64_t bytes) {
   const std::int64_t kept = store.open(name)->size();
   if (kept != bytes) {
-    fail_damaged("the storage kept ", kept, " of the ", bytes, " bytes written to ",
-                 store.path_of(name));
+    fail({.code = ErrorCode::Damaged, .path = store.path_of(name)}, "the storage kept ", kept,
+         " of the ", bytes, " bytes written to ", store.path_of(name));
   }
 }
 
@@ -66,16 +74,18 @@ void for_each_request(const Store& store, std::size_t count,
 }
 
 void fail_for_file(const std::string& path) {
-  throw Error("a checkpoint is a directory, but " + path + " is or runs through a file",
-              ErrorCode::NotADirectory);
+  fail({.code = ErrorCode::NotADirectory, .path = path}, "a checkpoint is a directory, but ", path,
+       " is or runs through a file");
 }
 
 void fail_for_change(const std::string& path) {
-  throw Error(path + " was replaced while it was being read; load it again", ErrorCode::Stale);
+  fail({.code = ErrorCode::Stale, .path = path}, path,
+       " was replaced while it was being read; load it again");
 }
 
 void fail_truncated(const std::string& path, std::int64_t end) {
-  fail_damaged(path, " is truncated: it ends before byte ", end);
+  fail({.code = ErrorCode::Damaged, .path = path}, path, " is truncated: it ends before byte ",
+       end);
 }
 
 }  // namespace shardkeep

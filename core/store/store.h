@@ -1,4 +1,7 @@
 // The seam for bytes at rest. It asks only for what disks, mounts and object stores all offer.
+//
+// directory_store.h implements it on a file system, and object_store.h on a URL. A wrapper derives
+// from ForwardingStore. Every implementation must pass tests/core/store/store_contract.h.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +16,12 @@
 
 namespace shardkeep {
 
-/// What a store needs to know of a file beforehand.
+/// What a store needs to know of a file before it is written.
 struct FilePlan {
   std::int64_t bytes = 0;
-  /// What its buffers may take. With none given, a remote store holds the file whole.
+  /// What the writer's buffers may take. With 0, a remote store holds the whole file in memory.
   std::int64_t memory = 0;
-  /// Only on a remote store: it takes the place of any file of its name, as it is closed.
+  /// For remote stores only: when the file is closed, it takes the place of any file of its name.
   bool overwrites = false;
 };
 
@@ -27,16 +30,17 @@ class FileWriter {
  public:
   virtual ~FileWriter() = default;
 
-  /// If this is above the planned size, the file had best be padded to it.
+  /// A size that the file should be padded to, if that is above its planned size.
   [[nodiscard]] virtual std::int64_t best_size() const { return 0; }
 
-  /// `data` may be reused as soon as this returns.
+  /// Adds bytes to the file. `data` may be reused as soon as this returns.
   virtual void append(Bytes data) = 0;
 
-  /// Makes the file and its name durable. Called at most once, also after a failure.
+  /// Makes the file and its name durable. It must not be called again, even after a failure.
   virtual void close() = 0;
 };
 
+/// An open file, read in ranges.
 class FileReader {
  public:
   /// An offset and a length.
@@ -46,8 +50,8 @@ class FileReader {
 
   [[nodiscard]] virtual std::int64_t size() const = 0;
 
-  /// Fills `out`, or throws ErrorCode::Damaged if the file ends first. It may throw
-  /// ErrorCode::Stale if the name has come to mean another file.
+  /// Fills `out`, or throws ErrorCode::Damaged if the file ends first. Throws ErrorCode::Stale if
+  /// it notices that the name has come to mean another file.
   virtual void read(std::int64_t offset, MutableBytes out) = 0;
 
   /// Announces many small reads, so that a remote store can make them all at once.
@@ -57,14 +61,15 @@ class FileReader {
   virtual void expect_shared_reads() {}
 };
 
-/// One checkpoint directory as one rank sees it. Names are relative to it, and "" is the
-/// directory itself. Any thread may call it; a reader or writer is used by one thread at a time.
+/// One checkpoint directory as one rank sees it. Names are relative to it, and "" is the directory
+/// itself. A foreign checkpoint may be a file: then "" opens that, and "../name" a file beside it.
 ///
-/// A foreign checkpoint may be a file. Then "" opens that, and "../name" a file beside it.
-///
-/// A call that waits does so until its thread's PollScope throws.
+/// Any thread may call a Store, but only one at a time may use a reader or a writer. A call that
+/// waits does so until its thread's PollScope throws. A failure has the file as its path, and is
+/// ErrorCode::StorageFailed unless a finer code fits.
 class Store {
  public:
+  /// The properties of the storage that its callers plan for.
   struct Traits {
     /// Whether requests are slow to start, and had best be few, large and many at once.
     bool is_remote = false;
@@ -78,7 +83,7 @@ class Store {
     bool is_bucket = false;
     /// How many files the ranks of one host should write at a time.
     int files_per_host = limits::kRanks;
-    /// To end a message about something missing, if the storage may be hiding it.
+    /// The end of a message about a missing file, if the storage may be hiding it.
     std::string why_invisible = {};
 
     /// Whether a new file has to be written under its own name, where a crash may leave half of it.
@@ -92,18 +97,20 @@ class Store {
 
   [[nodiscard]] virtual Traits traits() const { return {}; }
 
-  /// What it has been waiting for, if that takes long or keeps failing: "trying to list ...".
+  /// What the store is waiting for, if that takes long or keeps failing: "trying for 9 s to list
+  /// ...". Otherwise empty.
   virtual std::string stall_reason() { return ""; }
 
-  /// Equal on two ranks only if they see the same directory through the same caches.
+  /// A text that is equal on two ranks only if they see the same directory through the same caches.
   /// It may be empty while the directory does not exist.
   virtual std::string identity() = 0;
 
-  /// The names in a directory, as fresh as the storage allows; nothing if it does not exist.
-  /// An empty one need not. Throws ErrorCode::NotADirectory if the root is a file.
+  /// The names in a directory, as fresh as the storage allows. Returns nothing if the directory
+  /// does not exist, and may do so if it is empty. Throws ErrorCode::NotADirectory if the root is a
+  /// file.
   virtual std::optional<std::vector<std::string>> list(const std::string& directory) = 0;
 
-  /// Whether the name leads elsewhere, where nothing may be deleted through it.
+  /// Whether the name is a symbolic link. Nothing may be deleted through one.
   virtual bool is_link(const std::string& /*name*/) { return false; }
 
   /// A file's permission bits, where the storage has any.
@@ -113,23 +120,23 @@ class Store {
   /// Durably creates a directory and its parents, unless they exist.
   virtual void make_directory(const std::string& directory) = 0;
 
-  /// Throws ErrorCode::AlreadyExists, here or at close, if other bytes have the name. An object
-  /// store cannot tell that for a large file.
+  /// Starts a new file. Throws ErrorCode::AlreadyExists, here or at close, if a file with other
+  /// bytes has the name. An object store cannot tell that for a file that it uploads in parts.
   virtual std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) = 0;
 
-  /// Throws ErrorCode::FileNotFound if there is no such file.
+  /// Opens a file. Throws ErrorCode::FileNotFound if there is none of that name.
   virtual std::unique_ptr<FileReader> open(const std::string& name) = 0;
 
   /// Durably gives a file new contents in one step. The unused name `scratch` may serve for that.
   virtual void replace(const std::string& name, const std::string& scratch, Bytes contents) = 0;
 
-  /// Durably, and over any file of that name. Only if the traits allow it.
+  /// Durably renames a file, over any that has the new name. Requires Traits::can_rename.
   virtual void rename(const std::string& from, const std::string& to);
 
-  /// Does nothing if there is no such file.
+  /// Deletes a file, if it exists.
   virtual void remove(const std::string& name) = 0;
 
-  /// Does nothing if the directory is missing or holds anything.
+  /// Deletes a directory, if it exists and is empty.
   virtual void remove_directory(const std::string& directory) = 0;
 
   /// Makes durable what can be seen, whoever did it: a file's bytes, or the names that a directory
@@ -140,26 +147,32 @@ class Store {
   virtual void sync_ancestors() {}
 };
 
-/// Null if there is no such file.
+/// Opens a file, or returns null if there is none of that name.
 std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& name);
+
+/// Whether a fresh listing of the root has `name`.
+bool is_in_root(Store& store, const std::string& name);
 
 std::string read_range(FileReader& file, std::int64_t offset, std::int64_t bytes);
 
 /// Up to `max_bytes` from the start of a file; nothing if there is no such file.
 std::optional<std::string> read_file(Store& store, const std::string& name, std::int64_t max_bytes);
 
+/// Durably creates a small file. Fails as Store::create() and require_kept() do.
 void write_file(Store& store, const std::string& name, Bytes contents);
 
-/// Throws unless the storage has as many bytes as were written.
+/// Throws ErrorCode::Damaged unless the file has as many bytes as were written to it.
 void require_kept(Store& store, const std::string& name, std::int64_t bytes);
 
 /// Runs `request` for 0 to count - 1: many at once on a remote store, and otherwise in turn.
 void for_each_request(const Store& store, std::size_t count,
                       const std::function<void(std::size_t)>& request);
 
-// Failures that all stores word alike.
+/// Throws ErrorCode::NotADirectory: `path`, or a part of it, is a file.
 [[noreturn]] void fail_for_file(const std::string& path);
+/// Throws ErrorCode::Stale: the file was replaced during a read.
 [[noreturn]] void fail_for_change(const std::string& path);
+/// Throws ErrorCode::Damaged: the file ends before byte `end`.
 [[noreturn]] void fail_truncated(const std::string& path, std::int64_t end);
 
 }  // namespace shardkeep

@@ -1,4 +1,7 @@
-"""The ranks that take part in a call."""
+"""Finds the ranks that take part in a call: those of torch.distributed or JAX, or this one alone.
+
+No framework is imported here. A program that has not imported one cannot be using its ranks.
+"""
 
 import sys
 from collections.abc import Callable
@@ -6,14 +9,16 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._adapters.jax import private as jax_private
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UsageError
 
 
 def resolve_group(group: Any) -> _core.Group:
-    """One call at a time can be under way on it."""
+    """The core's Group for a caller's `group=`. One call at a time can be under way on it.
+
+    `group` is "self", a torch process group, or None for all processes of the job.
+    """
     if isinstance(group, str) and group == "self":
         return _core.Group.alone()
-    # A program that never imported it has no process group.
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         if isinstance(group, dist.ProcessGroup) or (group is None and dist.get_world_size() > 1):
@@ -21,9 +26,9 @@ def resolve_group(group: Any) -> _core.Group:
 
             return group_of(group)
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-            raise CheckpointError("this rank is not in group=; only its members may make the call")
+            raise UsageError("this rank is not in group=; only its members may make the call")
     if group is not None:
-        raise CheckpointError(f'group= must be a torch process group or "self", not {group!r}')
+        raise UsageError(f'group= must be a torch process group or "self", not {group!r}')
     if _is_jax_distributed():
         from shardkeep._communication import jax
 
@@ -32,13 +37,16 @@ def resolve_group(group: Any) -> _core.Group:
 
 
 def require_all_processes(group: Any, ranks: int) -> None:
-    """For a save by so many ranks. torch_xla's processes can train with no process group."""
+    """Refuses a save by a lone rank that is really one of several processes of torch_xla.
+
+    Such processes can train without a process group, and would then all save to the same path.
+    """
     if group is not None or ranks > 1 or "torch_xla" not in sys.modules:
         return
     from shardkeep._xla import arrays as xla
 
     if (count := xla.process_count()) > 1:
-        raise CheckpointError(
+        raise UsageError(
             f"torch_xla has {count} processes, but they have no process group, and each would save "
             'over the others; call torch.distributed.init_process_group("gloo", '
             'init_method="xla://") first, or pass group="self" (to DCP, no_dist=True) if this one '
@@ -47,7 +55,10 @@ def require_all_processes(group: Any, ranks: int) -> None:
 
 
 def preemption_notice() -> Callable[[int], bool]:
-    """Tells at each step whether a framework that catches SIGTERM itself has done so."""
+    """Returns a function that tells, at each step, whether the job has been told to stop.
+
+    The function covers only JAX, which catches SIGTERM itself. A manager watches for signals too.
+    """
     if not _is_jax_distributed():
         return lambda step: False
     from shardkeep._communication.jax import NOTICE
@@ -56,7 +67,9 @@ def preemption_notice() -> Callable[[int], bool]:
 
 
 def _is_jax_distributed() -> bool:
-    if getattr(sys.modules.get("jax.distributed"), "is_initialized", bool)():
+    """Whether this process is one of several of a JAX job."""
+    distributed = sys.modules.get("jax.distributed")
+    if getattr(distributed, "is_initialized", bool)():
         return True
     # Processes that cannot reach each other must not each save alone to one path.
     return jax_private.has_started() and sys.modules["jax"].process_count() > 1

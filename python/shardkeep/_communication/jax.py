@@ -2,7 +2,6 @@
 
 import functools
 import os
-from itertools import starmap
 from typing import Any
 
 import jax
@@ -10,35 +9,43 @@ from jax.experimental import multihost_utils
 
 from shardkeep import _core
 from shardkeep._adapters.jax import private as jax_private
-from shardkeep._communication.helper import Helper, Pending
-from shardkeep._errors import CheckpointError
+from shardkeep._communication.peers import FORKED, Failure, Link, Peers, Worker
+from shardkeep._errors import UsageError
+from shardkeep._runtime.pending_result import Pending
 
-_STORE_IS_GONE = "JAX's coordination service is out of reach"
+_STORE_IS_GONE = Failure("JAX's coordination service is out of reach")
+_CANNOT_CONNECT = Failure(
+    "cannot start jax.experimental.transfer, to fetch other hosts' data files",
+    code=_core.ErrorCode.UNSUPPORTED,
+)
+# How many of the steps that a run has skipped are checked for a preemption.
 _MOST_SKIPPED_STEPS = 1000
 
 
 def group_of() -> _core.Group:
+    """The Group of all of JAX's processes."""
     if jax.process_count() == 1:
         return _core.Group.alone()
     jax_private.coordination_client()  # so that a JAX which lacks it is named at once
     process, group = _world()
     if process != os.getpid():
-        raise CheckpointError('a forked process is not one of the ranks; pass group="self"')
+        raise UsageError(FORKED)
     return group
 
 
 @functools.cache
 def _world() -> tuple[int, _core.Group]:
-    peers = _Peers(KeyValues("shardkeep/"))
-    return os.getpid(), _core.Group.over(jax.process_index(), jax.process_count(), peers)
+    """The process that has made the Group, and the Group, which counts the calls made on it."""
+    peers = _Peers(_Store(), _STORE_IS_GONE)
+    group = _core.Group.over(rank=jax.process_index(), size=jax.process_count(), peers=peers)
+    return os.getpid(), group
 
 
-class KeyValues:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+class _Store:
+    """shardkeep's keys in JAX's coordination service, as a KeyValueStore."""
 
     def set(self, key: str, value: bytes) -> None:
-        self._call("key_value_set_bytes", key, value, True)
+        self._call("key_value_set_bytes", key, value, allow_overwrite=True)
 
     def peek(self, key: str) -> bytes | None:
         try:
@@ -53,47 +60,32 @@ class KeyValues:
 
     def claim(self, key: str, value: bytes) -> bytes:
         try:
-            self._call("key_value_set_bytes", key, value, False)
+            self._call("key_value_set_bytes", key, value, allow_overwrite=False)
         except jax.errors.JaxRuntimeError as error:
             if not str(error).startswith("ALREADY_EXISTS"):
                 raise
             return self.peek(key) or self.claim(key, value)
         return value
 
-    def _call(self, method: str, key: str, *arguments: Any) -> Any:
+    def _call(self, method: str, key: str, *arguments: Any, **options: Any) -> Any:
         # The service takes a slash for a directory, and deletes all that lies below a key.
-        name = self._prefix + key.replace("/", "|")
-        return getattr(jax_private.coordination_client(), method)(name, *arguments)
+        name = "shardkeep/" + key.replace("/", "|")
+        return getattr(jax_private.coordination_client(), method)(name, *arguments, **options)
 
 
-class _Peers:
-    def __init__(self, store: KeyValues) -> None:
-        self._store = store
-        self._helper = Helper()
-
-    def set(self, entries: list[tuple[str, bytes]]) -> Pending:
-        return self._helper.submit(lambda: list(starmap(self._store.set, entries)), _STORE_IS_GONE)
-
-    def get(self, keys: list[str]) -> Pending:
-        return self._helper.submit(lambda: list(map(self._store.peek, keys)), _STORE_IS_GONE)
-
-    def erase(self, keys: list[str]) -> Pending:
-        return self._helper.submit(lambda: list(map(self._store.erase, keys)), _STORE_IS_GONE)
-
-    def claim(self, key: str, value: bytes) -> Pending:
-        return self._helper.submit(lambda: self._store.claim(key, value), _STORE_IS_GONE)
+class _Peers(Peers):
+    """All processes of the job."""
 
     def connect(self, name: str, timeout: float) -> Pending:
-        helper = Helper()
+        worker = Worker()
 
-        def open_link() -> Any:
+        def open_link() -> Link:
+            # Only private directories need a link, so only they depend on the experimental module.
             from shardkeep._communication.jax_link import TransferLink
 
-            return TransferLink(self._store, name, helper)
+            return TransferLink(self._store, name, worker)
 
-        return helper.submit(
-            open_link, "cannot start jax.experimental.transfer, to fetch other hosts' data files"
-        )
+        return worker.submit(open_link, _CANNOT_CONNECT)
 
 
 class _PreemptionNotice:
@@ -103,9 +95,10 @@ class _PreemptionNotice:
         self._next_step = 0
 
     def has_come_by(self, step: int) -> bool:
+        """Whether the step that JAX has named is `step`, or was skipped on the way to it."""
         if step + 1 == self._next_step:
             return False  # answered already
-        # It names the step after the last that it was asked about, which the run may skip.
+        # JAX names the step after the last that it was asked about, and the run may skip that.
         first, self._next_step = self._next_step, step + 1
         asked = [first, *range(first + 1, min(step, first + _MOST_SKIPPED_STEPS)), step]
         try:

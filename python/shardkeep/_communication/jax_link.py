@@ -12,41 +12,48 @@ import jax
 import numpy as np
 from jax.experimental import transfer
 
-from shardkeep import _core
 from shardkeep._adapters.jax import private as jax_private
-from shardkeep._communication.helper import Helper, Pending
-from shardkeep._communication.jax import KeyValues
+from shardkeep._communication.peers import Failure, KeyValueStore, Transfer, Worker
+from shardkeep._runtime.pending_result import Pending
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01
 
 
 class TransferLink:
-    def __init__(self, store: KeyValues, name: str, helper: Helper) -> None:
+    """A Link on which the sender offers an array under a number, and the receiver pulls it.
+
+    The receiver then posts the key "pulled/NUMBER", which is how the sender learns that it is done.
+    """
+
+    def __init__(self, store: KeyValueStore, name: str, worker: Worker) -> None:
         self._store = store
         self._name = name
         self._current: Pending | None = None
-        self._helper = helper
+        self._worker = worker
         self._rank = jax.process_index()
         self._counts: Counter[tuple[int, int]] = Counter()
         store.set(f"address/{self._rank}", _server().address().encode())
 
-    def exchange(
-        self, send: "_core._Transfer | None", receive: "_core._Transfer | None"
-    ) -> Pending:
-        peers = " and ".join(sorted({f"rank {one[0]}" for one in (send, receive) if one}))
-        self._current = self._helper.submit(
-            lambda: self._exchange(send, receive), f"a transfer with {peers} broke off"
+    def exchange(self, send: Transfer | None, receive: Transfer | None) -> Pending:
+        self._current = self._worker.submit(
+            lambda: self._exchange(send, receive), Failure.of_exchange(send, receive)
         )
         return self._current
 
     def close(self) -> Pending:
         """Erases nothing: the link's one key, this rank's address, serves every link."""
-        return self._helper.submit(lambda: None, "")
+        done = Pending()
+        done.succeed(None)
+        return done
 
-    def _wait_for(self, look: Callable[[], Any]) -> Any:
-        """A thread that is blocked within JAX when the interpreter ends would abort the process."""
+    def _wait_for(self, check: Callable[[], Any]) -> Any:
+        """Polls `check` until its result is true, or the transfer is given up.
+
+        JAX's own blocking waits will not do: a thread that is in one when the interpreter ends
+        aborts the process.
+        """
         pause = _SHORTEST_PAUSE
-        while not (found := look()):
+        while not (found := check()):
             if self._current is not None and self._current.is_given_up:
                 raise TimeoutError
             time.sleep(pause)
@@ -54,7 +61,7 @@ class TransferLink:
         return found
 
     @jax.transfer_guard("allow")
-    def _exchange(self, send: "_core._Transfer | None", receive: "_core._Transfer | None") -> None:
+    def _exchange(self, send: Transfer | None, receive: Transfer | None) -> None:
         if send is not None:
             offer = self._next_number(self._rank, send[0])
             _server().await_pull(offer, [jax.device_put(send[1], _device())])
@@ -76,6 +83,7 @@ class TransferLink:
         self._store.set(f"pulled/{number}", b"1")
 
     def _next_number(self, sender: int, receiver: int) -> int:
+        """The number of the next transfer between two ranks. Both work it out by themselves."""
         self._counts[sender, receiver] += 1
         name = repr((self._name, sender, receiver, self._counts[sender, receiver]))
         return int(hashlib.sha256(name.encode()).hexdigest()[:15], 16)
@@ -83,6 +91,7 @@ class TransferLink:
 
 @functools.cache
 def _device() -> Any:
+    """The device through which the bytes pass: the CPU, if JAX has it."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves it out
@@ -91,7 +100,8 @@ def _device() -> Any:
 
 @functools.cache
 def _server() -> Any:
-    address = f"{_own_host()}:0"
+    """This process's transfer server, which all links share."""
+    address = f"{_local_address()}:0"
     return transfer.start_transfer_server(_device().client, address, [address])
 
 
@@ -100,7 +110,7 @@ def _connection(address: str) -> Any:
     return _server().connect(address)
 
 
-def _own_host() -> str:
+def _local_address() -> str:
     """The address from which this host reaches the coordinator, as the others do."""
     host, _, port = jax_private.coordinator_address().rpartition(":")
     routes = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_DGRAM)

@@ -1,4 +1,7 @@
-"""Groups on torch.distributed. They use its rendezvous store, and none of its communicators."""
+"""Groups on torch.distributed. They use its rendezvous store, and none of its communicators.
+
+So a checkpoint's messages never mix with training's collectives, and take no device memory.
+"""
 
 import functools
 import hashlib
@@ -11,12 +14,17 @@ import torch
 import torch.distributed as dist
 
 from shardkeep import _core
-from shardkeep._communication.helper import Helper, Pending
-from shardkeep._errors import CheckpointError
+from shardkeep._communication.peers import FORKED, Failure, Link, Peers, Transfer, Worker
+from shardkeep._errors import UsageError
+from shardkeep._runtime.pending_result import Pending
 
-# Shorter than any value that the core stores.
+# Stands for a key without a value. Every value that the core stores is longer.
 _ABSENT = "-"
 _STORE_IS_GONE = "the rendezvous store is out of reach, so rank 0, which normally hosts it, is gone"
+_CANNOT_CONNECT = Failure(
+    "cannot connect to the hosts that hold the other data files; if they reach each other on "
+    "another network interface, name it in GLOO_SOCKET_IFNAME"
+)
 
 # For each default process group: the process that made it, and a Group for each process group.
 _groups: "weakref.WeakKeyDictionary[Any, tuple[int, dict[str, _core.Group]]]" = (
@@ -25,81 +33,87 @@ _groups: "weakref.WeakKeyDictionary[Any, tuple[int, dict[str, _core.Group]]]" = 
 
 
 def group_of(process_group: Any) -> _core.Group:
+    """The Group for a process group, or for the default one if that is None.
+
+    The Group is cached, as it counts the calls that were made on it.
+    """
     world = dist.group.WORLD
     ranks = tuple(dist.get_process_group_ranks(process_group or world))
     if len(ranks) == 1:
         return _core.Group.alone()
     process, groups = _groups.setdefault(world, (os.getpid(), {}))
     if process != os.getpid():
-        raise CheckpointError('a forked process is not one of the ranks; pass group="self"')
+        raise UsageError(FORKED)
     # Threads that make calls side by side each have a process group, maybe of the same ranks.
     name = "" if process_group in (None, world) else process_group.group_name
     identity = hashlib.sha256(repr((name, ranks)).encode()).hexdigest()[:12]
     if identity not in groups:
         rank = ranks.index(dist.get_rank())
-        store = dist.distributed_c10d._get_default_store()
-        peers = _Peers(store, f"shardkeep/{identity}", rank, len(ranks))
-        groups[identity] = _core.Group.over(rank, len(ranks), peers)
+        store = _Store(dist.distributed_c10d._get_default_store(), f"shardkeep/{identity}")
+        failure = Failure(_STORE_IS_GONE, rank=ranks.index(0) if 0 in ranks else None)
+        peers = _Peers(store, failure, rank=rank, size=len(ranks))
+        groups[identity] = _core.Group.over(rank=rank, size=len(ranks), peers=peers)
     return groups[identity]
 
 
-class _Peers:
-    def __init__(self, shared_store: Any, prefix: str, rank: int, size: int) -> None:
+class _Store:
+    """The keys below a prefix in torch's rendezvous store, as a KeyValueStore."""
+
+    def __init__(self, shared_store: Any, prefix: str) -> None:
         self._shared_store = shared_store
         self._prefix = prefix
-        self._rank = rank
-        self._size = size
-        self._helper = Helper()
 
-    def _new_connection(self, prefix: str) -> Any:
-        # A store serves one call at a time, and training may be waiting in one.
+    def new_connection(self, suffix: str = "") -> Any:
+        """A connection serves one call at a time, and training may be waiting in torch's own."""
         try:
             store = self._shared_store.clone()
         except (AttributeError, NotImplementedError):  # an early torch, or a user's own store
             store = self._shared_store
-        return dist.PrefixStore(prefix, store)
+        return dist.PrefixStore(self._prefix + suffix, store)
 
     @functools.cached_property
-    def _store(self) -> Any:
-        return self._new_connection(self._prefix)
+    def _connection(self) -> Any:
+        """Made at first use, and so on the worker's thread, as connecting may block."""
+        return self.new_connection()
 
-    def set(self, entries: list[tuple[str, bytes]]) -> Pending:
-        return self._helper.submit(
-            lambda: [self._store.set(*entry) for entry in entries], _STORE_IS_GONE
-        )
+    def set(self, key: str, value: bytes) -> None:
+        self._connection.set(key, value)
 
-    def get(self, keys: list[str]) -> Pending:
-        return self._helper.submit(lambda: [self._peek(key) for key in keys], _STORE_IS_GONE)
-
-    def erase(self, keys: list[str]) -> Pending:
-        return self._helper.submit(
-            lambda: [self._store.delete_key(key) for key in keys], _STORE_IS_GONE
-        )
-
-    def claim(self, key: str, value: bytes) -> Pending:
-        return self._helper.submit(lambda: self._store.compare_set(key, "", value), _STORE_IS_GONE)
-
-    def _peek(self, key: str) -> bytes | None:
-        # The store's one way to read without waiting. After check(), get() would wait if the key
-        # were erased in between.
-        value: bytes = self._store.compare_set(key, _ABSENT, _ABSENT)
+    def peek(self, key: str) -> bytes | None:
+        # This is the store's one way to read without waiting. After check(), get() would wait if
+        # the key were erased in between.
+        value: bytes = self._connection.compare_set(key, _ABSENT, _ABSENT)
         return None if value == _ABSENT.encode() else value
 
-    def connect(self, name: str, timeout: float) -> Pending:
-        helper = Helper()
+    def erase(self, key: str) -> None:
+        self._connection.delete_key(key)
 
-        def open_link() -> _GlooLink:
-            store = _RecordingStore(self._new_connection(f"{self._prefix}/{name}"))
-            # A little late, so that the core times out first and names the right rank.
+    def claim(self, key: str, value: bytes) -> bytes:
+        held: bytes = self._connection.compare_set(key, "", value)
+        return held
+
+
+class _Peers(Peers):
+    """The ranks of one process group. Their link is a Gloo group that only shardkeep uses."""
+
+    _store: _Store
+
+    def __init__(self, store: _Store, store_failure: Failure, *, rank: int, size: int) -> None:
+        super().__init__(store, store_failure)
+        self._rank = rank
+        self._size = size
+
+    def connect(self, name: str, timeout: float) -> Pending:
+        worker = Worker()
+
+        def open_link() -> Link:
+            store = _RecordingStore(self._store.new_connection(f"/{name}"))
+            # Gloo times out a little late, so that the core does first and names the right rank.
             limit = timedelta(seconds=max(timeout, 0) + 5)
             gloo = dist.ProcessGroupGloo(store, self._rank, self._size, limit)
-            return _GlooLink(gloo, store, helper)
+            return _GlooLink(gloo, store, worker)
 
-        return helper.submit(
-            open_link,
-            "cannot connect to the hosts that hold the other data files; if they reach each other "
-            "on another network interface, name it in GLOO_SOCKET_IFNAME",
-        )
+        return worker.submit(open_link, _CANNOT_CONNECT)
 
 
 class _RecordingStore(dist.Store):
@@ -108,10 +122,10 @@ class _RecordingStore(dist.Store):
     def __init__(self, store: Any) -> None:
         super().__init__()
         self._store = store
-        self._own_keys: list[str] = []
+        self._set_keys: list[str] = []
 
     def set(self, key: str, value: Any) -> None:
-        self._own_keys.append(key)
+        self._set_keys.append(key)
         self._store.set(key, value)
 
     def get(self, key: str) -> Any:
@@ -124,22 +138,19 @@ class _RecordingStore(dist.Store):
         return self._store.check(keys)
 
     def delete_own_keys(self) -> None:
-        for key in self._own_keys:
+        for key in self._set_keys:
             self._store.delete_key(key)
 
 
 class _GlooLink:
-    def __init__(self, gloo: Any, store: _RecordingStore, helper: Helper) -> None:
+    """A Link on Gloo's point-to-point calls."""
+
+    def __init__(self, gloo: Any, store: _RecordingStore, worker: Worker) -> None:
         self._gloo = gloo
         self._store = store
-        self._helper = helper
+        self._worker = worker
 
-    def close(self) -> Pending:
-        return self._helper.submit(self._store.delete_own_keys, _STORE_IS_GONE)
-
-    def exchange(
-        self, send: "_core._Transfer | None", receive: "_core._Transfer | None"
-    ) -> Pending:
+    def exchange(self, send: Transfer | None, receive: Transfer | None) -> Pending:
         calls = [(self._gloo.recv, receive), (self._gloo.send, send)]
         transfers = [(call, *transfer) for call, transfer in calls if transfer is not None]
 
@@ -147,5 +158,7 @@ class _GlooLink:
             for work in [call([torch.from_numpy(data)], peer, 0) for call, peer, data in transfers]:
                 work.wait()
 
-        peers = " and ".join(sorted({f"rank {peer}" for _, peer, _ in transfers}))
-        return self._helper.submit(run, f"a transfer with {peers} broke off")
+        return self._worker.submit(run, Failure.of_exchange(send, receive))
+
+    def close(self) -> Pending:
+        return self._worker.submit(self._store.delete_own_keys, Failure(_STORE_IS_GONE))

@@ -1,1 +1,1 @@
-"""What all calls share: meeting the other ranks, paths, reports and hiding credentials."""
+"""What all calls share: their frame, paths, reports, advice, and hiding credentials."""

@@ -1,4 +1,8 @@
-"""What every save and load shares: its arguments, and raising a failure on all ranks."""
+"""The frame around every collective call, such as a save or a load.
+
+It checks the common arguments, waits for background saves, starts and finishes the core's Session,
+and raises any rank's failure on all ranks.
+"""
 
 import enum
 import numbers
@@ -15,7 +19,7 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._communication import require_all_processes, resolve_group
 from shardkeep._errors import (
-    CheckpointError,
+    UsageError,
     details_of,
     explain,
     from_core,
@@ -30,14 +34,15 @@ from shardkeep._runtime.secrets import without_secrets
 from shardkeep._save.pending import take_unseen_failure, wait_for_saves
 from shardkeep._storage import StorageOptions, open_store
 
+# In seconds. A longer timeout, such as math.inf, is cut to this, so that it fits the core's clock.
 LONGEST_TIMEOUT = 1e8
 _LARGEST_COUNT = 10**18 - 1
 
 
 class Access(enum.Enum):
-    """How a call stands to the saves that are pending."""
+    """How a call treats the background saves that are still pending."""
 
-    # It waits for them all, and raises a failure that nobody has seen.
+    # The call waits for them all, and raises a failure of theirs that nobody has seen.
     USES = enum.auto()
     # The call waits only for saves to its own path or below it, and raises no failure of theirs.
     LOOKS = enum.auto()
@@ -45,22 +50,34 @@ class Access(enum.Enum):
 
 @dataclass
 class Call:
+    """One rank's view of a collective call that is under way, as `collective` yields it.
+
+    Attributes:
+        memory: The bytes that this rank may use for buffers.
+        start: The value of time.perf_counter() when the call was made.
+        figures: A report for the call to fill in and log when it ends, if the body sets one.
+        handed_over_with: The warnings so far, if the body has left it to a background thread to end
+            the session. None otherwise.
+    """
+
     session: _core.Session
     location: Location
     store: _core.Store
     memory: int
     start: float
-    # If set, it is filled in and logged at the end.
     figures: Figures | None = None
-    # If set, another thread ends the call. These are the warnings so far.
     handed_over_with: list[str] | None = None
 
     def warn(self, message: str) -> None:
-        """It is shown when the call has ended."""
+        """Adds a warning, to be shown when the call has ended."""
         self.session.warn([printable(message)])
 
     def record(self, totals: _core.Totals, stall: float | None = None) -> None:
-        """Fills in the figures of a call that has succeeded. By default it stalled throughout."""
+        """Fills in the figures of a call that has succeeded.
+
+        `stall` is the seconds for which it held up its caller, which by default is all of its
+        duration.
+        """
         if (figures := self.figures) is None:
             return
         figures.path = figures.path or os.fspath(self.location)
@@ -75,12 +92,17 @@ class Call:
 
 @contextmanager
 def failing_together(session: _core.Session, instead: Exception | None = None) -> Iterator[None]:
-    """A failure of the body ends the session, and is raised on all ranks as CheckpointError."""
+    """Makes a failure of the body end the session, and be raised on all ranks.
+
+    Each rank raises a CheckpointError, except that one which was interrupted raises its own
+    KeyboardInterrupt. If `instead` is given, it is reported in place of whatever the body raises.
+    """
     try:
         yield
     except BaseException as error:
+        cause = instead or error
         try:
-            failure = from_core(*session.abandon(explain(instead or error), details_of(error)))
+            failure = from_core(*session.abandon(explain(cause), details_of(cause)))
         finally:
             session.leave()  # also after a second Ctrl-C
         if not isinstance(error, Exception):
@@ -100,50 +122,57 @@ def collective(
     access: Access = Access.USES,
     waits_for_progress: bool = False,
 ) -> Iterator[Call]:
-    """Runs the body on all ranks of `group`, after the saves that are pending.
+    """Runs the body as one session of all ranks of `group`, after the saves that are pending.
 
-    With `waits_for_progress`, `timeout` bounds only a time in which no rank makes progress.
+    `verb` names the call in messages, and must be the same on all ranks. `find` turns `path` into a
+    Location. With `waits_for_progress`, `timeout` bounds only a time in which no rank makes
+    progress. Any failure is raised as `failing_together` does.
     """
     start = time.perf_counter()
     # A bad argument is raised only once the ranks have met, so that the others hear of it.
-    obstacle: Exception | None = None
+    deferred_error: Exception | None = None
     location = _unchecked_location(path)
     seconds = _core.DEFAULT_TIMEOUT
     try:
-        seconds = min(_check_timeout(timeout), LONGEST_TIMEOUT)
+        seconds = min(_positive(option_names().timeout, timeout, "seconds"), LONGEST_TIMEOUT)
         location = path if isinstance(path, Location) else find(path)
         store = open_store(location, storage_options)
         memory = int(min(check_positive("memory", memory, "bytes"), sys.maxsize))
     except Exception as error:
-        obstacle = error
+        deferred_error = error
 
     session = _core.Session(
-        resolve_group(group), verb, location.typed, location.resolved, seconds, waits_for_progress
+        resolve_group(group),
+        verb=verb,
+        typed_path=location.typed,
+        resolved_path=location.resolved,
+        timeout=seconds,
+        waits_for_progress=waits_for_progress,
     )
     awaited = location.resolved if access is Access.LOOKS else None
     if not wait_for_saves(awaited, None if waits_for_progress else seconds):
         raise from_core(*session.skip("waiting for the save before it"))
-    if obstacle is None and access is Access.USES and (failure := take_unseen_failure()):
-        obstacle = reworded(failure, "an earlier save failed in the background: ")
-    with failing_together(session, obstacle):
+    if deferred_error is None and access is Access.USES and (failure := take_unseen_failure()):
+        deferred_error = reworded(failure, "an earlier save failed in the background: ")
+    with failing_together(session, deferred_error):
         session.start()
-        if obstacle is not None:
-            raise obstacle
+        if deferred_error is not None:
+            raise deferred_error
         if verb == "save":
             require_all_processes(group, session.size)
-        call = Call(session, location, store, memory, start)
+        call = Call(session=session, location=location, store=store, memory=memory, start=start)
         yield call
         if call.handed_over_with is None:
             call.record(session.finish())
             call.log()
-    # Only now, so that a filter which makes them errors cannot strand the other ranks.
+    # Warnings come last, so that a filter which makes them errors cannot strand the other ranks.
     so_far = call.handed_over_with
     for message in session.take_warnings() if so_far is None else so_far:
         warn(message)
 
 
 def warn(message: str) -> None:
-    """Attributes the warning to the caller's line, where Python then shows it once."""
+    """Issues a warning in the name of the user's own line, for which Python shows it once."""
     level, frame = 2, sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
         ("shardkeep.", "torch.", "contextlib", "typing_extensions")
@@ -153,36 +182,36 @@ def warn(message: str) -> None:
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:
+    """Raises UsageError unless the option `name` has one of these values."""
     if value not in choices:
-        raise CheckpointError(f"{name}= must be {' or '.join(map(repr, choices))}, not {value!r}")
+        raise UsageError(f"{name}= must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
 def check_count(name: str, value: Any, least: int) -> int:
+    """Returns `value` as an int. Raises UsageError unless it is a whole number from `least` up."""
     try:
         if not isinstance(value, bool) and least <= operator.index(value) <= _LARGEST_COUNT:
             return operator.index(value)
     except TypeError:
         pass
     shown = repr(value) if isinstance(value, (int, float, str)) else f"a {type(value).__name__}"
-    raise CheckpointError(f"{name} must be a whole number from {least} up, not {shown}")
+    raise UsageError(f"{name} must be a whole number from {least} up, not {shown}")
 
 
 def check_positive(name: str, value: object, unit: str) -> float:
-    return _check_positive(f"{name}=", value, unit)
+    """Returns the option `name` as a float. Raises UsageError unless it is a positive number."""
+    return _positive(f"{name}=", value, unit)
 
 
-def _check_timeout(value: object) -> float:
-    return _check_positive(option_names().timeout, value, "seconds")
-
-
-def _check_positive(option: str, value: object, unit: str) -> float:
+def _positive(option: str, value: object, unit: str) -> float:
     if not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise CheckpointError(f"{option} must be a positive number of {unit}, not {value!r}")
+        raise UsageError(f"{option} must be a positive number of {unit}, not {value!r}")
     return float(value)
 
 
 def _unchecked_location(path: object) -> Location:
+    """A Location that names any `path` in messages, even one that is no valid path."""
     is_path = isinstance(path, (str, bytes, os.PathLike))
     text = os.fsdecode(path) if is_path else f"<{type(path).__name__}>"  # type: ignore[arg-type]
     shown = printable(without_secrets(text)).encode()
-    return Location(shown, shown)
+    return Location(typed=shown, resolved=shown)

@@ -1,7 +1,7 @@
 """Keeps Python's cycle collector out of the loops over a state.
 
-They make thousands of objects that all live until the call ends. That sets off full collections,
-which take longer than the loops themselves in a process that has imported torch.
+Those loops make thousands of objects that all live until the call ends. Making so many sets off
+full collections, which take longer than the loops themselves in a process that has imported torch.
 """
 
 import gc
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Only for brief work, as the pause holds for all threads."""
+    """Turns the collector off for the body, which must be brief, as that affects all threads."""
     if not gc.isenabled():
         yield
         return

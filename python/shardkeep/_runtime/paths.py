@@ -1,4 +1,4 @@
-"""Paths and URLs as people type them."""
+"""Turns paths and URLs, as people type them, into Locations."""
 
 import os
 import posixpath
@@ -7,35 +7,48 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UsageError
 from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.secrets import is_signed, without_secrets
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
+# The cloud that each scheme means.
 _CLOUDS = {"gs": "gs", "gcs": "gs", "s3": "s3", "s3a": "s3", "az": "az"}
 # fsspec chains schemes, as in simplecache::ftp://host.
 _SCHEME = re.compile(r"((?:\w+::)*[A-Za-z][\w+.-]*):(/+)", re.ASCII)
 _FILE_URL = re.compile(rb"(?:file|local):(?://(?:localhost)?)?(/.*)", re.DOTALL)
+# What abspath or a stray quote makes of a URL, such as /home/me/gs:/bucket.
 _MANGLED_URL = re.compile(rf"(.*/|)\s*['\"]?(?:{'|'.join(_CLOUDS)}):(?=/)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Url:
+    """A URL, taken apart."""
+
+    # The URL as it was given, with any credentials.
     text: str = field(repr=False)
     scheme: str
-    # For gs, s3 and az; otherwise empty.
+    # "gs", "s3" or "az", with the bucket and the key within it. All empty for any other scheme.
     cloud: str = ""
     bucket: str = ""
     key: str = ""
+    # Whether fsspec is to reach it although it is on one of those clouds.
     through_fsspec: bool = False
-    # One that the caller has made, to be used as it is.
+    # An fsspec file system that the caller has made, to be used as it is.
     file_system: Any = None
 
 
 @dataclass(frozen=True)
 class Location:
-    """The first two are for messages and for the other ranks, and hold no secret."""
+    """Where a checkpoint is.
+
+    Attributes:
+        typed: The path as the caller gave it, normalized.
+        resolved: The absolute path without links, or the URL. Like `typed`, it goes into messages
+            and to the other ranks, and so holds no credentials.
+        url: What a client needs to reach it. None for a local path.
+    """
 
     typed: bytes
     resolved: bytes
@@ -68,65 +81,69 @@ def is_url(path: PathLike) -> bool:
 
 
 def locate(path: PathLike) -> Location:
+    """Checks and resolves a path or a URL. Raises UsageError for one that cannot be meant."""
     if not isinstance(path, (str, bytes, os.PathLike)):
-        raise CheckpointError(
+        raise UsageError(
             f"the path comes first and must be a str or a Path, not a {type(path).__name__}"
         )
     raw = os.fsencode(path)
     if url := _FILE_URL.match(raw):
         raw = unquote_to_bytes(url[1])
     if not raw or b"\0" in raw:
-        raise CheckpointError("the path is empty or holds a NUL character")
+        raise UsageError("the path is empty or holds a NUL character")
     if is_url(path):
         return _locate_url(os.fsdecode(raw), has_lost_a_slash=isinstance(path, os.PathLike))
     _refuse_mangled_url(os.fsdecode(raw))
     expanded = os.path.expanduser(raw)
     if expanded.startswith(b"~") and b"/" in expanded and not os.path.lexists(raw.split(b"/")[0]):
-        raise CheckpointError("the path starts with the home of an unknown user; did you mean ~/?")
-    if os.path.isfile(expanded):  # the files that an index names lie beside a link to it
+        raise UsageError("the path starts with the home of an unknown user; did you mean ~/?")
+    if os.path.isfile(expanded):  # a link to an index is kept: its files lie beside the link
         folder, name = os.path.split(expanded)
         return Location(os.path.normpath(raw), os.path.join(os.path.realpath(folder), name))
     return Location(os.path.normpath(raw), os.path.realpath(expanded))
 
 
 def _refuse_mangled_url(path: str) -> None:
-    """Such a folder is fine if it exists: stock DCP leaves them, with checkpoints inside."""
+    """Raises if a local path seems to have been a URL, and would make a folder such as "gs:".
+
+    An existing folder is fine: stock DCP leaves such folders behind, with checkpoints inside.
+    """
     found = _MANGLED_URL.match(path) or re.match(rf"(?:{'|'.join(_CLOUDS)}):[^/]*", path)
     if found and not os.path.isdir(os.path.expanduser(found[0])):
-        raise CheckpointError(
+        raise UsageError(
             "this is a local path with the remains of a URL in it; pass the URL as it is, as in "
             "gs://bucket/run, and not through abspath or resolve"
         )
 
 
 def _locate_url(text: str, *, has_lost_a_slash: bool) -> Location:
+    """The Location of a URL. `has_lost_a_slash` allows for one that has passed through pathlib."""
     found = _SCHEME.match(text)
     assert found
     scheme, slashes, rest = found[1].lower(), found[2], text[found.end() :]
     if slashes == "/" and not has_lost_a_slash:  # pathlib turns gs://bucket into gs:/bucket
-        raise CheckpointError(
+        raise UsageError(
             f"a URL has two slashes; start it with {scheme}://, or a local path with ./"
         )
     if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
-        raise CheckpointError("a URL must be UTF-8, with no line break or other control character")
+        raise UsageError("a URL must be UTF-8, with no line break or other control character")
     text = f"{scheme}://{slashes[2:]}{rest}"
     if scheme not in _CLOUDS:
         shown = without_secrets(text.removesuffix("/") if rest else text).encode()
-        return Location(shown, shown, Url(text, scheme))
+        return Location(typed=shown, resolved=shown, url=Url(text=text, scheme=scheme))
 
     cloud = _CLOUDS[scheme]
     bucket, _, key = (slashes[2:] + rest).partition("/")
     if re.match(r"[^/]*:.*@", rest) or is_signed(rest):
-        raise CheckpointError(
+        raise UsageError(
             f"credentials do not go in this URL; pass them in {option_names().storage_options}"
         )
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or not bucket.strip("."):
-        raise CheckpointError(
-            f"'{bucket}' is not the name of a bucket; write {cloud}://bucket/path"
-        )
+        raise UsageError(f"'{bucket}' is not the name of a bucket; write {cloud}://bucket/path")
     key = posixpath.normpath(key.lstrip("/"))
     if key.partition("/")[0] == "..":
-        raise CheckpointError("the URL leads out of its bucket; leave out the '..'")
+        raise UsageError("the URL leads out of its bucket; leave out the '..'")
     key = "" if key == "." else key
     shown = f"{cloud}://{bucket}/{key}".rstrip("/").encode()
-    return Location(shown, shown, Url(text, scheme, cloud, bucket, key))
+    url = Url(text=text, scheme=scheme, cloud=cloud, bucket=bucket, key=key)
+    return Location(typed=shown, resolved=shown, url=url)

@@ -11,9 +11,9 @@ class Figures:
     """What is known of every save and load.
 
     Attributes:
-        path: Where it went or came from.
-        bytes: Of data files, written or read by all ranks together. A second copy does not count.
-        stall: Seconds for which it held up this rank's caller.
+        path: Where the checkpoint was saved or loaded.
+        bytes: The bytes of data files that all ranks wrote or read. A second copy does not count.
+        stall: Seconds for which the call held up this rank's caller.
         duration: Seconds from the call to its end, on this rank.
         slowest_rank: The rank of the group that took longest over its own bytes.
     """
@@ -36,7 +36,7 @@ class SaveReport(Figures):
 class LoadReport(Figures):
     """Passed to `load` as `report=`, it receives the figures of a SaveReport, and unmatched names.
 
-    Those are the dotted names of all ranks together, and so the same on each.
+    The names are the dotted names of all ranks together, and so are the same on each rank.
 
     Attributes:
         missing: What `into` has and the checkpoint lacks. It was left as it was.
@@ -55,7 +55,7 @@ class LoadReport(Figures):
 
 
 def write_line(figures: Figures, rank: int) -> None:
-    """A job logs it once, unless all ranks are asked for theirs."""
+    """Logs a call's figures: at INFO on rank 0, so that a job logs them once, and else at DEBUG."""
     log.log(
         logging.INFO if rank == 0 else logging.DEBUG,
         "%s %s: %d bytes, stall %.3f s, duration %.3f s, slowest rank %d",

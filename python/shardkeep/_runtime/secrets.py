@@ -10,11 +10,12 @@ _PASSWORD = re.compile(r"(:/+[^/:@\s]*:)(?!\d+[/ ])(.*)(?=@)")
 _WEB_QUERY = re.compile(r"(https?:/+[^\s?]*\?)([^\s'\"]+)", re.IGNORECASE)
 _SIGNATURE = re.compile(r"([?&](?:sig|signature|x-(?:amz|goog)-[\w-]+)=)([^\s&]+)", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|string|header", re.IGNORECASE)
-# To hide a shorter one would garble every message, and so give it away.
+# The shortest secret that is hidden. To hide a shorter one would garble messages, and give it away.
 _SHORTEST = 4
 
 
 def is_signed(url: str) -> bool:
+    """Whether the URL has a signature in its query."""
     return bool(_SIGNATURE.search(url))
 
 
@@ -31,6 +32,8 @@ def without_secrets(text: str) -> str:
 
 
 class Secrets:
+    """The credentials that are known for one store, to be hidden wherever a message quotes them."""
+
     def __init__(self, options: Mapping[str, Any], url: str = "") -> None:
         self._known: tuple[str, ...] = ()
         self.add_options(options)
@@ -43,6 +46,7 @@ class Secrets:
             self.add(*re.split(r"[/?#]", password[2]))
 
     def add(self, *values: object) -> None:
+        """Remembers each text among `values`, also in its URL-encoded and decoded forms."""
         texts = [value for value in values if isinstance(value, str) and len(value) >= _SHORTEST]
         # A token may be a query, whose signature a server can quote by itself.
         texts += [found[2] for text in texts for found in _SIGNATURE.finditer(f"?{text}")]
@@ -50,11 +54,13 @@ class Secrets:
         self._known = tuple(sorted({*self._known, *forms}, key=len, reverse=True))
 
     def hide(self, text: str) -> str:
+        """`text` without the known secrets, and without the passwords and signatures of URLs."""
         for secret in self._known:
             text = re.sub(rf"(?<![A-Za-z]){re.escape(secret)}(?![A-Za-z])", _HIDDEN, text)
         return without_secrets(text)
 
     def add_options(self, options: Mapping[str, Any], *, is_secret: bool = False) -> None:
+        """Remembers the options whose names suggest a credential, or all of them if `is_secret`."""
         for name, value in options.items():
             is_hidden = is_secret or is_secret_name(name)
             if isinstance(value, Mapping):

@@ -1,7 +1,8 @@
-"""Where a cloud is, and who we are there. The vendors' own libraries find the credentials.
+"""Finds a cloud's endpoint and credentials, the latter through the vendor's own library.
 
-obstore is always handed a provider. Left to itself it ignores profiles, mixes the options with the
-environment, and in the end asks the machine's metadata service, which may be somebody else.
+obstore is always handed a credential provider. Left to itself it ignores profiles, mixes the
+options with the environment, and in the end asks the machine's metadata service, which may give it
+another identity than the one that was meant.
 """
 
 import abc
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 from typing import Any, ClassVar
 
-from shardkeep._errors import CheckpointError, explain
+from shardkeep._errors import CheckpointError, StorageError, UsageError, explain
 from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.secrets import Secrets
 
@@ -27,33 +28,47 @@ def _is_true(value: object) -> bool:
 
 
 def from_environment(*names: str) -> str:
+    """The first of these environment variables that is set and not empty, or else ""."""
     return next(filter(None, map(os.environ.get, names)), "")
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
+    """Whether a failure to get credentials is one of the network's, and worth another attempt."""
     kinds = "Transport|Connection|Timeout|CredentialRetrieval|ServiceRe"
     return bool(getattr(error, "retryable", False) or re.search(kinds, type(error).__name__))
 
 
 def _cleaned(name: str, value: Any) -> Any:
-    """A token that was read from a file ends in a line break, which obstore would panic at."""
+    """Strips a credential, as one that was read from a file ends in a line break.
+
+    obstore panics at any control character, so one that remains is refused here.
+    """
     if isinstance(value, str) and not (value := value.strip()).isprintable():
-        raise CheckpointError(f"the {name} has a control character in it")
+        raise UsageError(f"the {name} has a control character in it")
     return value
 
 
 class Access(abc.ABC):
+    """How to reach one bucket. There is a subclass for each cloud.
+
+    The constructor checks the options. `resolve` then fills in `endpoint`, `config` and `provider`,
+    from which `make_store` makes obstore's client.
+    """
+
+    # The extra of shardkeep that installs what this cloud needs.
     extra: ClassVar[str]
-    # Modules, and the packages that have them.
+    # The modules that it needs besides obstore, and the package that has each.
     packages: ClassVar[dict[str, str]]
-    # The beginnings of the environment variables, and the files, that credentials come from.
+    # The prefixes of the environment variables, and the files, that credentials may come from.
     variables: ClassVar[tuple[str, ...]]
     files: ClassVar[tuple[str, ...]] = ()
+    # The name of the class in obstore.store.
     store_class: ClassVar[str]
-    own_options: ClassVar[tuple[str, ...]]
+    # Options that only this cloud has, and that the subclass interprets.
+    cloud_options: ClassVar[tuple[str, ...]]
     # Options that go to obstore as they are.
     passed_options: ClassVar[tuple[str, ...]] = ()
-    # As fsspec and others call them.
+    # Other names for options, as fsspec and the vendors' libraries have them.
     aliases: ClassVar[dict[str, str]]
 
     def __init__(self, bucket: str, options: dict[str, Any], secrets: Secrets) -> None:
@@ -63,10 +78,12 @@ class Access(abc.ABC):
         self.options = self._normalise(options)
         self.config = {k: v for k, v in self.options.items() if k in self.passed_options}
         self.provider = self.options.get("credential_provider")
+        # Whose credentials are in use, for the message about a denial.
         self.identity = f"the credentials in {option_names().storage_options}"
 
     def _normalise(self, options: dict[str, Any]) -> dict[str, Any]:
-        known = (*self.own_options, *_COMMON_OPTIONS, *self.passed_options)
+        """The options under their standard names. Raises UsageError for one that is unknown."""
+        known = (*self.cloud_options, *_COMMON_OPTIONS, *self.passed_options)
         options = dict(options)
         options = dict(options.pop("client_kwargs", None) or {}) | options
         normal = {}
@@ -74,35 +91,39 @@ class Access(abc.ABC):
             name = re.sub(r"^(aws|google|azure_storage|azure)_", "", key.lower())
             name = (_COMMON_ALIASES | self.aliases).get(name, name)
             if name not in known:
-                raise CheckpointError(
+                raise UsageError(
                     f"{option_names().storage_options} has no '{key}' for this cloud; "
                     f"it takes {', '.join(known)}"
                 )
-            if value == "" and name != "session_token" and name in self.own_options:
-                raise CheckpointError(f"'{key}' in {option_names().storage_options} is empty")
+            if value == "" and name != "session_token" and name in self.cloud_options:
+                raise UsageError(f"'{key}' in {option_names().storage_options} is empty")
             if value is not None:
                 normal[name] = value
         return normal
 
-    def settle(self) -> None:
-        """Finds the endpoint and the credentials. It may wait for the network."""
+    def resolve(self) -> None:
+        """Finds the endpoint and the credentials, which may mean waiting for the network.
+
+        Raises ConnectionError if another attempt may succeed, and otherwise CheckpointError.
+        """
         try:
-            self._settle()
+            self._resolve()
         except CheckpointError:
             raise
         except Exception as error:
             reason = explain(error).partition("\n")[0]
-            if _may_pass(error):
+            if _is_transient(error):
                 raise ConnectionError(reason) from None
-            raise CheckpointError(f"the credentials cannot be had ({reason})") from None
+            raise StorageError(f"the credentials cannot be had ({reason})") from None
 
     @abc.abstractmethod
-    def _settle(self) -> None: ...
+    def _resolve(self) -> None: ...
 
     def find_region(self) -> None:
-        raise CheckpointError("the server says that the bucket is elsewhere; check the endpoint")
+        """Corrects `config` after the server has said that the bucket is elsewhere, or raises."""
+        raise StorageError("the server says that the bucket is elsewhere; check the endpoint")
 
-    def about_denial(self) -> str:
+    def explain_denial(self) -> str:
         return (
             f"access is denied to {self.identity}. A load needs to list and read, and a save also "
             "to write and delete"
@@ -122,19 +143,22 @@ class Access(abc.ABC):
         )
 
     def _use_endpoint(self, ambient: str | None, *keys: str) -> None:
+        """Puts the options' endpoint, or else the environment's, under these keys of `config`."""
         self.endpoint = str(self.options.get("endpoint") or ambient or "").rstrip("/")
         found = _ENDPOINT.fullmatch(self.endpoint)
         if self.endpoint and not (found and int(found[2] or 0) < 1 << 16):
-            raise CheckpointError(
+            raise UsageError(
                 f"the endpoint must look like https://host:port, and not like '{self.endpoint}'"
             )
         if self.endpoint:
             self.config.update(dict.fromkeys(keys, self.endpoint))
 
-    def _use_fixed(self, **credential: Any) -> None:
-        self._use(lambda: credential | {"expires_at": None})
+    def _use_fixed_credential(self, **credential: Any) -> None:
+        self._use_provider(lambda: credential | {"expires_at": None})
 
-    def _use(self, provider: Callable[[], Any]) -> None:
+    def _use_provider(self, provider: Callable[[], Any]) -> None:
+        """Makes obstore get its credentials from `provider`, and keeps them out of messages."""
+
         def fetch() -> dict[str, Any]:
             credential = {name: _cleaned(name, value) for name, value in provider().items()}
             self.secrets.add(*credential.values())
@@ -150,9 +174,9 @@ class Access(abc.ABC):
             try:
                 last = fetch()
             except Exception as error:
-                if not _may_pass(error):
+                if not _is_transient(error):
                     raise
-                # They are renewed minutes early, so the old ones may outlast the trouble.
+                # Credentials are renewed minutes early, so the old ones may outlast the outage.
                 if (end := last["expires_at"]) is None or end < datetime.now(timezone.utc):
                     raise ConnectionError(explain(error)) from None
             return last
@@ -160,11 +184,14 @@ class Access(abc.ABC):
         self.provider = provide
 
     def _wants_anonymous(self, variable: str) -> bool:
-        """The environment decides only if the options say nothing of who we are."""
+        """Decides whether requests go unsigned.
+
+        The environment's `variable` counts only if the options name no identity.
+        """
         neutral = {"endpoint", "region", "account_name", "client_options", "allow_http", "project"}
-        speaks = self.options.keys() - neutral - set(self.passed_options)
+        identifying = self.options.keys() - neutral - set(self.passed_options)
         is_anonymous = _is_true(
-            self.options.get("anonymous") if speaks else from_environment(variable)
+            self.options.get("anonymous") if identifying else from_environment(variable)
         )
         self.config["skip_signature"] = is_anonymous
         if is_anonymous:

@@ -3,25 +3,28 @@
 import re
 from typing import ClassVar
 
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UsageError
 from shardkeep._runtime.advice import option_names
 from shardkeep._storage.access import Access, from_environment
 
 
 class Azure(Access):
+    """Access to a container of Azure Blob Storage."""
+
     extra = "az"
     packages: ClassVar = {"azure.identity": "azure-identity"}
     variables = ("AZURE_",)
     store_class = "AzureStore"
-    own_options = ("account_name", "connection_string", "account_key", "sas_token", "credential")
+    cloud_options = ("account_name", "connection_string", "account_key", "sas_token", "credential")
     aliases: ClassVar = {"access_key": "account_key", "sas_key": "sas_token"}
 
-    def _settle(self) -> None:
+    def _resolve(self) -> None:
         from azure.core.utils import parse_connection_string
         from obstore.auth.azure import AzureCredentialProvider
 
         is_anonymous = self._wants_anonymous("AZURE_SKIP_SIGNATURE")
-        given = {name: self.options.get(name) for name in self.own_options[1:]}
+        names = ("connection_string", "account_key", "sas_token", "credential")
+        given = {name: self.options.get(name) for name in names}
         if not any(given.values()) and self.provider is None and not is_anonymous:
             self.identity = "Azure's default credentials"
             given |= {
@@ -33,7 +36,7 @@ class Azure(Access):
         account = self.options.get("account_name") or fields.get("accountname")
         account = account or from_environment("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
         if not re.fullmatch(r"\w+", str(account), re.ASCII):
-            raise CheckpointError(
+            raise UsageError(
                 "az:// URLs need the name of the storage account; set AZURE_STORAGE_ACCOUNT_NAME, "
                 f"or account_name in {option_names().storage_options}"
             )
@@ -44,8 +47,8 @@ class Azure(Access):
         if is_anonymous or self.provider is not None:
             return
         if key := fields.get("accountkey") or given["account_key"]:
-            self._use_fixed(access_key=key)
+            self._use_fixed_credential(access_key=key)
         elif token := fields.get("sharedaccesssignature") or given["sas_token"]:
-            self._use_fixed(sas_token=token.lstrip("?"))
+            self._use_fixed_credential(sas_token=token.lstrip("?"))
         else:
-            self._use(AzureCredentialProvider(given["credential"]))
+            self._use_provider(AzureCredentialProvider(given["credential"]))

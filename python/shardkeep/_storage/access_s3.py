@@ -6,18 +6,20 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from typing import Any, ClassVar
 
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import StorageError, UsageError
 from shardkeep._runtime.advice import option_names
 from shardkeep._storage.access import Access, from_environment
 
 
 class Amazon(Access):
+    """Access to a bucket of Amazon S3, or of any server that speaks its protocol."""
+
     extra = "s3"
     packages: ClassVar = {"botocore": "botocore"}
     variables = ("AWS_", "HOME")
     files = ("~/.aws/credentials", "~/.aws/config")
     store_class = "S3Store"
-    own_options = ("profile", "access_key_id", "secret_access_key", "session_token", "region")
+    cloud_options = ("profile", "access_key_id", "secret_access_key", "session_token", "region")
     passed_options = (
         "checksum_algorithm",
         "request_payer",
@@ -36,7 +38,7 @@ class Amazon(Access):
         "requester_pays": "request_payer",
     }
 
-    def _settle(self) -> None:
+    def _resolve(self) -> None:
         import botocore.session
 
         session = self._session = botocore.session.Session(profile=self.options.get("profile"))
@@ -52,7 +54,7 @@ class Amazon(Access):
         ambient = from_environment("AWS_REGION") or session.get_config_variable("region")
         region = self.options.get("region") or ambient or "us-east-1"
         if not re.fullmatch(r"[\w-]+", str(region), re.ASCII):
-            raise CheckpointError(f"'{region}' is not the name of a region, as eu-west-1 is")
+            raise UsageError(f"'{region}' is not the name of a region, as eu-west-1 is")
         self.config |= {"region": region, "disable_bulk_delete": True}
         if bundle := session.get_config_variable("ca_bundle"):
             with open(os.path.expanduser(bundle), "rb") as file:
@@ -62,18 +64,20 @@ class Amazon(Access):
             self._find_credentials()
 
     def _find_credentials(self) -> None:
-        key, secret, token = map(self.options.get, self.own_options[1:4])
+        """Takes the keys in the options, or else whatever botocore's chain of providers finds."""
+        names = ("access_key_id", "secret_access_key", "session_token")
+        key, secret, token = map(self.options.get, names)
         if any(part is not None for part in (key, secret, token)):
             if not (key and secret):
-                raise CheckpointError(
+                raise UsageError(
                     f"{option_names().storage_options} needs both access_key_id and "
                     "secret_access_key"
                 )
-            self._use_fixed(access_key_id=key, secret_access_key=secret, token=token)
+            self._use_fixed_credential(access_key_id=key, secret_access_key=secret, token=token)
             return
         credentials = self._session.get_credentials()
         if credentials is None:
-            raise CheckpointError(
+            raise StorageError(
                 "there are no AWS credentials; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
                 f"AWS_SECRET_ACCESS_KEY, or pass {option_names().anonymous}"
             )
@@ -88,7 +92,7 @@ class Amazon(Access):
                 "expires_at": datetime.now(timezone.utc) + timedelta(minutes=9),
             }
 
-        self._use(provide)
+        self._use_provider(provide)
 
     def find_region(self) -> None:
         from botocore import UNSIGNED
@@ -109,12 +113,12 @@ class Amazon(Access):
         headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
         region = headers.get("x-amz-bucket-region", tried)
         if region == tried:
-            raise CheckpointError(
+            raise StorageError(
                 f"the bucket is not in the region {tried}, and the server does not say where; set "
                 "AWS_REGION, and check the endpoint"
             )
         if "region" in self.options:
-            raise CheckpointError(
+            raise UsageError(
                 f"the bucket is in the region {region}, but {option_names().storage_options} "
                 f"says {tried}; correct that, or leave it out"
             )

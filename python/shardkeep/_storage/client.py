@@ -1,4 +1,7 @@
-"""What all clients share. Requests are coroutines on one thread, so that they can be given up."""
+"""The interface of a storage client, which the core sees as a Bucket (core/store/bucket.h).
+
+Requests are coroutines on one background thread, so that the core can give any of them up.
+"""
 
 import abc
 import asyncio
@@ -13,21 +16,23 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep._core import ErrorCode
-from shardkeep._errors import printable
+from shardkeep._core import ErrorCode, ErrorDetails
+from shardkeep._errors import CheckpointError, details_of, explain, printable
+from shardkeep._runtime.pending_result import Pending
 from shardkeep._runtime.secrets import Secrets
 
 T = TypeVar("T")
-# The core does not change one until the last reference to it is gone.
+# Bytes to upload. The core does not reuse their memory until the last reference to them is gone.
 Payload: TypeAlias = NDArray[np.uint8]
-# A name, and a size unless it is a directory.
+# An entry of a listing: its name, and its size unless it is a directory.
 Entry: TypeAlias = tuple[str, int | None]
 
+# The HTTP statuses after which a request is worth repeating.
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Upload(abc.ABC):
-    """See core/store/bucket.h, for this and the next."""
+    """A multipart upload. The core's Upload describes the methods."""
 
     @abc.abstractmethod
     async def send(self, parts: Payload) -> None: ...
@@ -38,6 +43,8 @@ class Upload(abc.ABC):
 
 
 class Client(abc.ABC):
+    """Makes single attempts at requests below `root`. The core's Bucket describes the methods."""
+
     def __init__(self, root: str, secrets: Secrets) -> None:
         self.root = root
         self.secrets = secrets
@@ -50,7 +57,7 @@ class Client(abc.ABC):
     async def size(self, name: str) -> int: ...
     @abc.abstractmethod
     async def read(self, name: str, start: int, end: int) -> tuple[Any, int | None]:
-        """A buffer, and the size of the whole object if that comes with it."""
+        """Returns a buffer, and the size of the whole object if the reply tells it."""
 
     @abc.abstractmethod
     async def put(self, name: str, contents: Payload, overwrites: bool) -> None: ...
@@ -64,57 +71,47 @@ class Client(abc.ABC):
     async def remove_directory(self, directory: str) -> None: ...
     @abc.abstractmethod
     def diagnose(self, error: BaseException, verb: str) -> tuple[ErrorCode, str]:
-        """What a failure of the method named `verb` means."""
+        """The code and the message for a library's exception in the method named `verb`."""
 
     def key(self, name: str) -> str:
+        """The storage's full key for one of the Store's names."""
         if name.startswith("../"):
             return posixpath.join(posixpath.dirname(self.root), name[3:])
         return posixpath.join(self.root, name) if name else self.root
 
-    def start(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> "Request":
-        return Request(self, method, arguments)
-
-
-class Request:
-    def __init__(
-        self, client: Client, method: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]
-    ) -> None:
-        self.result: Any = None
-        self.failure: str | None = None
-        self.cause = ErrorCode.OTHER
-        self._running = threading.Lock()
-        self._running.acquire()
-        self._future = asyncio.run_coroutine_threadsafe(
-            self._run(client, method, arguments), _event_loop(os.getpid())
-        )
+    def start(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Pending:
+        """Starts a coroutine method of this client or of its Upload. The core calls this."""
+        pending = Pending()
+        request = self._run(pending, method, arguments)
+        pending.cancel = asyncio.run_coroutine_threadsafe(request, _event_loop(os.getpid())).cancel
+        return pending
 
     async def _run(
-        self, client: Client, method: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]
+        self, pending: Pending, method: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]
     ) -> None:
         try:
-            self.result = await method(*arguments)
+            pending.succeed(await method(*arguments))
         except Exception as error:
-            # Only text leaves here: the exception may hold a signed request.
-            self.cause, text = client.diagnose(error, method.__name__)
-            self.failure = printable(client.secrets.hide(text))
-        self._running.release()
-
-    def wait(self, seconds: float) -> bool:
-        return self._running.acquire(timeout=seconds)
-
-    def give_up(self) -> None:
-        self._future.cancel()
+            if isinstance(error, CheckpointError):
+                code, text = details_of(error).code, explain(error)
+            else:
+                code, text = self.diagnose(error, method.__name__)
+            pending.fail(printable(self.secrets.hide(text)), ErrorDetails(code))
 
 
 @functools.cache
 def _event_loop(_process: int) -> asyncio.AbstractEventLoop:
+    """The loop for all requests. A forked child gets a new one, as it lacks the thread."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="shardkeep storage", daemon=True).start()
     return loop
 
 
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """The thread is a daemon, unlike an executor's, so a stuck call cannot hold up the exit."""
+    """Runs blocking work on a new thread.
+
+    The thread is a daemon, unlike an executor's, so a stuck call cannot hold up the exit.
+    """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -129,7 +126,10 @@ def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
 
 
 def unstoppable(work: Awaitable[T]) -> "asyncio.Future[T]":
-    """To be awaited through asyncio.shield. If nobody is left to hear of a failure, so be it."""
+    """Starts a task that runs to its end even if its request is given up.
+
+    Await it through asyncio.shield. A failure that comes after nobody waits any more is dropped.
+    """
     task = asyncio.ensure_future(work)
     _unstoppable.add(task)  # the loop keeps only a weak reference
     task.add_done_callback(_unstoppable.discard)

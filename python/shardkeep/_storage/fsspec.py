@@ -1,4 +1,4 @@
-"""The client for all other URLs."""
+"""The client for every URL that obstore does not serve. It works through fsspec."""
 
 import asyncio
 import errno
@@ -11,7 +11,7 @@ from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 from shardkeep._core import ErrorCode
-from shardkeep._errors import CheckpointError, explain
+from shardkeep._errors import UnsupportedError, UsageError, explain
 from shardkeep._runtime.paths import Url
 from shardkeep._runtime.secrets import Secrets
 from shardkeep._storage.client import (
@@ -26,33 +26,40 @@ from shardkeep._storage.client import (
 
 T = TypeVar("T")
 
-# These have no directories, and asking for one may create the bucket.
+# Storage without directories, where asking for one may create the bucket.
 _FLAT = re.compile(r"(^|::)(s3a?|gs|gcs|az|abfss?|oss|cos|obs|hf)://", re.IGNORECASE)
+# Variables that can make one URL mean different servers.
 _ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "STORAGE_EMULATOR_HOST")
 _TRANSIENT_NUMBERS = (errno.EBUSY, errno.EAGAIN, errno.EREMOTEIO, errno.EHOSTUNREACH)
-# The libraries behind fsspec share no base class for these.
+# The libraries behind fsspec share no base class for a broken connection, so class names decide.
 _BROKEN_CONNECTION = re.compile("Connect|Timeout|Payload|gaierror")
 
 
 class FsspecClient(Client):
+    """Wraps fsspec's blocking calls, each of which runs on a thread of its own."""
+
     def __init__(self, url: Url, options: dict[str, Any]) -> None:
         super().__init__("", Secrets(options, url.text))
         self._url = url
         self._options = options
         self._is_flat = bool(_FLAT.search(url.text))
-        self._turn = threading.Lock()
-        self._begun: set[str] = set()
+        self._lock = threading.Lock()
+        self._unfinished_puts: set[str] = set()
         self.files: Any = None
 
     async def call(self, work: Callable[[], T]) -> T:
-        """A blocking file system may have one connection, and so takes one call at a time."""
+        """Runs a call of the file system on a thread.
+
+        A file system that is not asynchronous may have just one connection, so its calls take
+        turns.
+        """
         is_given_up = threading.Event()
 
         def run() -> T:
-            with nullcontext() if self.files.async_impl else self._turn:
+            with nullcontext() if self.files.async_impl else self._lock:
                 if is_given_up.is_set():
                     raise TimeoutError
-                self.files.invalidate_cache()  # it would keep listings for ever
+                self.files.invalidate_cache()  # fsspec would keep listings for ever
                 return work()
 
         try:
@@ -72,10 +79,11 @@ class FsspecClient(Client):
         return hashlib.sha256(repr(settings).encode()).hexdigest()
 
     def _open(self) -> tuple[Any, str]:
+        """Returns the file system for the URL, and the path within it."""
         try:
             import fsspec
         except ImportError:
-            raise CheckpointError(
+            raise UnsupportedError(
                 f"{self._url.scheme}:// URLs need shardkeep's extra 'fsspec'; "
                 "run: pip install fsspec"
             ) from None
@@ -85,7 +93,7 @@ class FsspecClient(Client):
             try:
                 fsspec.get_filesystem_class(scheme)
             except ValueError:
-                raise CheckpointError(
+                raise UsageError(
                     f"the scheme {scheme}:// is unknown; use gs://, s3://, az://, or one of "
                     "fsspec.available_protocols()"
                 ) from None
@@ -116,24 +124,25 @@ class FsspecClient(Client):
         if info["type"] == "directory":
             raise FileNotFoundError("it is a directory")
         if info["size"] is None:
-            raise CheckpointError("the server does not tell its size; download it first")
+            raise UnsupportedError("the server does not tell its size; download it first")
         return int(info["size"])
 
     async def read(self, name: str, start: int, end: int) -> tuple[Any, int | None]:
         data = await self.call(lambda: self.files.cat_file(self.key(name), start=start, end=end))
         if len(data) > end - start:
-            raise CheckpointError("the server cannot send a part of a file; download it first")
+            raise UnsupportedError("the server cannot send a part of a file; download it first")
         return data, None
 
     async def put(self, name: str, contents: Payload, overwrites: bool) -> None:
-        # Few can create on condition. And an attempt of ours may have left a part of the file.
-        if not overwrites and name not in self._begun:
+        # Few file systems can create a file only if it is absent, so that is checked first. A retry
+        # skips the check, as the attempt before may have left a part of the file.
+        if not overwrites and name not in self._unfinished_puts:
             with suppress(FileNotFoundError):
                 await self.size(name)
                 raise FileExistsError("it exists")
-        self._begun.add(name)
+        self._unfinished_puts.add(name)
         await self.call(lambda: self.files.pipe_file(self.key(name), contents.tobytes()))
-        self._begun.discard(name)
+        self._unfinished_puts.discard(name)
 
     def upload(self, name: str, part_bytes: int) -> Upload:
         return _Upload(self, self.key(name), part_bytes)
@@ -162,32 +171,34 @@ class FsspecClient(Client):
         if statuses & {*TRANSIENT_STATUSES} or getattr(error, "errno", 0) in _TRANSIENT_NUMBERS:
             return ErrorCode.TRANSIENT, text
         if isinstance(error, PermissionError) or statuses & {401, 403}:
-            return ErrorCode.OTHER, f"access is denied ({text}); check the credentials"
+            return ErrorCode.STORAGE_FAILED, f"access is denied ({text}); check the credentials"
         if isinstance(error, NotImplementedError):
             return (
-                ErrorCode.OTHER,
+                ErrorCode.STORAGE_FAILED,
                 f"{type(self.files).__name__} cannot do that; use another storage",
             )
         if isinstance(error, FileNotFoundError):
             return ErrorCode.FILE_NOT_FOUND, text
-        return ErrorCode.ALREADY_EXISTS if isinstance(
-            error, FileExistsError
-        ) else ErrorCode.OTHER, text
+        if isinstance(error, FileExistsError):
+            return ErrorCode.ALREADY_EXISTS, text
+        return ErrorCode.STORAGE_FAILED, text
 
 
 class _Upload(Upload):
+    """Writes to an open file of fsspec, which makes its own parts."""
+
     def __init__(self, client: FsspecClient, key: str, part_bytes: int) -> None:
         self._client = client
         self._key = key
         self._part_bytes = part_bytes
         self._file: Any = None
         self._is_aborted = False
-        self._turn = threading.Lock()  # a call that was given up may still be running
+        self._lock = threading.Lock()  # a call that was given up may still be running
 
     async def send(self, parts: Payload) -> None:
         def run() -> None:
             for start in range(0, len(parts), self._part_bytes):
-                with self._turn:
+                with self._lock:
                     if self._is_aborted:
                         return
                     if self._file is None:
@@ -199,7 +210,7 @@ class _Upload(Upload):
 
     async def complete(self) -> None:
         def run() -> None:
-            with self._turn:
+            with self._lock:
                 self._file.close()
 
         await self._client.call(run)
@@ -208,7 +219,7 @@ class _Upload(Upload):
         from fsspec.spec import AbstractBufferedFile
 
         def run() -> None:
-            with self._turn:
+            with self._lock:
                 if isinstance(self._file, AbstractBufferedFile):
                     self._file.closed = True  # or else its destructor publishes it
                     self._file.discard()

@@ -1,4 +1,4 @@
-"""The client for gs://, s3:// and az://."""
+"""The client for gs://, s3:// and az://. It works through obstore."""
 
 import asyncio
 import os
@@ -12,8 +12,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from shardkeep._core import ErrorCode
-from shardkeep._errors import CheckpointError, explain
+from shardkeep._errors import UnsupportedError
 from shardkeep._runtime.paths import Url
+from shardkeep._runtime.pending_result import Pending
 from shardkeep._runtime.secrets import Secrets
 from shardkeep._storage import obstore_threads
 from shardkeep._storage.access import Access
@@ -24,7 +25,6 @@ from shardkeep._storage.client import (
     Client,
     Entry,
     Payload,
-    Request,
     Upload,
     in_thread,
     unstoppable,
@@ -33,8 +33,8 @@ from shardkeep._storage.replies import Reply
 
 _CLOUDS: dict[str, type[Access]] = {"s3": Amazon, "gs": Google, "az": Azure}
 _FIRST_ANSWER_SECONDS = 5
-# The core repeats a request, and gives up on a slow one. Parts are repeated by obstore, until the
-# core ends the upload.
+# The core repeats plain requests and gives up on slow ones, so obstore must do neither. Only
+# obstore can repeat a part, and it does so until the core ends the upload.
 _FOR_EVER = timedelta(days=365)
 _REQUESTS = {"connect_timeout": timedelta(seconds=3), "timeout": _FOR_EVER}
 _PARTS = _REQUESTS | {"timeout": timedelta(minutes=3)}
@@ -51,6 +51,8 @@ _PART_RETRIES = {
 
 @dataclass(eq=False)
 class _Connection:
+    """Two obstore clients for one bucket: one for plain requests, and one for parts."""
+
     origin: tuple[Any, ...]
     access: Access
     requests: Any
@@ -59,18 +61,19 @@ class _Connection:
     @classmethod
     def of(cls, origin: tuple[Any, ...], access: Access) -> "_Connection":
         return cls(
-            origin,
-            access,
-            access.make_store(_REQUESTS, {"max_retries": 0}),
-            access.make_store(_PARTS, _PART_RETRIES),
+            origin=origin,
+            access=access,
+            requests=access.make_store(_REQUESTS, retries={"max_retries": 0}),
+            parts=access.make_store(_PARTS, retries=_PART_RETRIES),
         )
 
 
-# Those that have worked, so that not every call asks for credentials and connects anew.
+# The connections that have worked, so that not every call asks for credentials and connects anew.
 _connections: deque[_Connection] = deque(maxlen=16)
 
 
 def is_available(cloud: str) -> bool:
+    """Whether the packages for a cloud are installed."""
     return all(_has(module) for module in ("obstore", *_CLOUDS[cloud].packages))
 
 
@@ -82,7 +85,10 @@ def _has(module: str) -> bool:
 
 
 def _origin(url: Url, options: dict[str, Any]) -> tuple[Any, ...]:
-    """All that decides who a connection is, and to where."""
+    """The key of a cached connection: all that decides where it goes and with whose credentials.
+
+    The key includes the modification times of any files that the options or variables name.
+    """
     cloud = _CLOUDS[url.cloud]
     variables = {k: v for k, v in os.environ.items() if k.startswith(cloud.variables)}
     changed = {}
@@ -93,6 +99,8 @@ def _origin(url: Url, options: dict[str, Any]) -> tuple[Any, ...]:
 
 
 class ObstoreClient(Client):
+    """A client on a connection that it shares with earlier calls of the same origin."""
+
     _connection: _Connection
 
     def __init__(self, url: Url, options: dict[str, Any]) -> None:
@@ -100,16 +108,16 @@ class ObstoreClient(Client):
         self._url = url
         self._options = options
         if sys.version_info < (3, 11):
-            raise CheckpointError(f"{url.cloud}:// URLs need Python 3.11; or mount the bucket")
+            raise UnsupportedError(f"{url.cloud}:// URLs need Python 3.11; or mount the bucket")
         if not is_available(url.cloud):
             cloud = _CLOUDS[url.cloud]
-            raise CheckpointError(
+            raise UnsupportedError(
                 f"{url.cloud}:// URLs need shardkeep's extra '{cloud.extra}'; run: pip install "
                 + " ".join(["obstore", *cloud.packages.values()])
             )
 
-    def start(self, method: Any, *arguments: Any) -> Request:
-        obstore_threads.claim()
+    def start(self, method: Any, *arguments: Any) -> Pending:
+        obstore_threads.before_request()
         return super().start(method, *arguments)
 
     async def connect(self) -> str:
@@ -122,8 +130,9 @@ class ObstoreClient(Client):
         return known.access.endpoint
 
     async def _open(self, origin: tuple[Any, ...]) -> _Connection:
+        """Makes a connection, and tries it with one small read, which also reveals the region."""
         access = _CLOUDS[self._url.cloud](self._url.bucket, self._options, self.secrets)
-        await in_thread(access.settle)
+        await in_thread(access.resolve)
         connection = await in_thread(lambda: _Connection.of(origin, access))
         try:
             probe = connection.requests.get_range_async(self.key(".metadata"), start=0, end=1)
@@ -167,7 +176,8 @@ class ObstoreClient(Client):
         except Exception as error:
             if overwrites or not Reply.of(error).is_unsupported:
                 raise
-            await self.put(name, contents, True)  # no name is used twice, so nothing rests on it
+            # The server has no conditional writes. No name is used twice, so a plain one will do.
+            await self.put(name, contents, overwrites=True)
 
     def upload(self, name: str, part_bytes: int) -> Upload:
         return _Upload(self._connection.parts, self.key(name), part_bytes)
@@ -182,17 +192,21 @@ class ObstoreClient(Client):
         pass
 
     def diagnose(self, error: BaseException, verb: str) -> tuple[ErrorCode, str]:
-        if isinstance(error, CheckpointError):
-            return ErrorCode.OTHER, explain(error)
         reply = Reply.of(error)
         if reply.is_denial and verb != "connect":
+            # The next call looks for credentials anew.
             with suppress(ValueError):
                 _connections.remove(self._connection)
-            return ErrorCode.OTHER, f"{reply.text}; {self._connection.access.about_denial()}"
+            return (
+                ErrorCode.STORAGE_FAILED,
+                f"{reply.text}; {self._connection.access.explain_denial()}",
+            )
         return reply.meaning(verb, self._url.bucket)
 
 
 class _Upload(Upload):
+    """A multipart upload through obstore's buffered writer."""
+
     def __init__(self, store: Any, key: str, part_bytes: int) -> None:
         self._arguments = store, key, part_bytes
         self._writer: Any = None
@@ -219,11 +233,13 @@ class _Upload(Upload):
         await asyncio.shield(unstoppable(self._abort()))
 
     async def _abort(self) -> None:
-        # The first request must be answered for the upload to have an id. The last aborts by itself
-        # if it fails. Both get a moment, and are then ended, as they would be repeated for ever.
+        # The upload has no id to abort until its first request is answered, and a completion that
+        # fails aborts by itself. Each gets a moment and is then cancelled, or it would be repeated
+        # for ever.
         for step in filter(None, (self._beginning, self._completion)):
             with suppress(Exception):
                 await asyncio.wait_for(step, 1.5)
         if self._writer is not None and self._completion is None:
+            # obstore has no call for an abort, but makes one when its context ends in an error.
             failure = RuntimeError()
             await asyncio.wait_for(self._writer.__aexit__(RuntimeError, failure, None), 60)

@@ -1,4 +1,8 @@
-"""obstore's own threads make a forked child hang, and can abort the process as it exits."""
+"""Guards against two hazards of obstore's own threads.
+
+A forked child lacks them, and would hang in its first request. And one that is still running Python
+code when the interpreter ends aborts the process.
+"""
 
 import atexit
 import os
@@ -8,29 +12,33 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UsageError
 
 
-class _Watch:
-    # The program may use obstore itself, so its threads are the evidence, and not our own calls.
+class _Threads:
+    """What is known of obstore's threads."""
+
+    # Whether they have been started, in this process or in one that it was forked from.
     has_run = False
+    # Whether they were started before a fork, and so are missing here.
     is_inherited = False
 
 
-def _before() -> None:
-    if "obstore" in sys.modules and not _Watch.has_run:
+def _before_fork() -> None:
+    """Looks for the threads by their name, as the program may have used obstore by itself."""
+    if "obstore" in sys.modules and not _Threads.has_run:
         for task in Path("/proc/self/task").glob("*"):
             with suppress(OSError):
-                _Watch.has_run |= (task / "comm").read_bytes().startswith(b"tokio")
+                _Threads.has_run |= (task / "comm").read_bytes().startswith(b"tokio")
 
 
 def _in_child() -> None:
-    _Watch.is_inherited = _Watch.has_run
+    _Threads.is_inherited = _Threads.has_run
 
 
-def _let_them_leave_python() -> None:
-    """One that has just woken us is still in Python, which would end it by a forced unwind."""
-    if not _Watch.has_run or _Watch.is_inherited:
+def _wait_at_exit() -> None:
+    """Waits, for two seconds at most, until no thread of obstore's is running Python code."""
+    if not _Threads.has_run or _Threads.is_inherited:
         return
     for _ in range(200):
         time.sleep(0.01)
@@ -39,14 +47,15 @@ def _let_them_leave_python() -> None:
             return
 
 
-os.register_at_fork(before=_before, after_in_child=_in_child)
-atexit.register(_let_them_leave_python)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+atexit.register(_wait_at_exit)
 
 
-def claim() -> None:
-    if _Watch.is_inherited:
-        raise CheckpointError(
+def before_request() -> None:
+    """Raises UsageError in a forked child where a request would hang."""
+    if _Threads.is_inherited:
+        raise UsageError(
             "this process was forked from one that had used obstore, which would hang here; start "
             'it with multiprocessing\'s "spawn" method, or use the checkpoint in the parent'
         )
-    _Watch.has_run = True
+    _Threads.has_run = True

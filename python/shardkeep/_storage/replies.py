@@ -1,4 +1,4 @@
-"""What obstore's errors mean. They carry the server's reply only as text."""
+"""Interprets obstore's exceptions, which carry the server's reply only as text."""
 
 import re
 from dataclasses import dataclass
@@ -20,6 +20,15 @@ def _find(pattern: str, text: str) -> str:
 
 @dataclass
 class Reply:
+    """What can be parsed from one of obstore's exceptions.
+
+    Attributes:
+        text: A description for a message.
+        status: The HTTP status, if the server has answered.
+        code: The name that the server gives the error, such as "ExpiredToken".
+        is_broken: Whether the connection has failed.
+    """
+
     error: BaseException
     text: str
     status: int | None = None
@@ -35,9 +44,9 @@ class Reply:
             message = _find(r'(?:<Message>|"message": *")([^<"\n]*)', answer[3]).rstrip(".")
             reason = ": ".join(filter(None, (code, message)))
             text = f"the server says {answer[1]}" + f" ({reason})" * bool(reason)
-            return cls(error, text, int(answer[2]), code)
+            return cls(error, text, status=int(answer[2]), code=code)
         if "redirect without LOCATION" in summary:
-            return cls(error, "the server says that the bucket is in another region", 301)
+            return cls(error, "the server says that the bucket is in another region", status=301)
         if "HTTP error" in summary:
             server = _find(r"(https?://[^/ ]+)", summary) or "the server"
             reasons = re.findall(_REASON, details)
@@ -67,13 +76,14 @@ class Reply:
         return self.status == 501 or isinstance(self.error, NotImplementedError)
 
     def meaning(self, verb: str, bucket: str) -> tuple[ErrorCode, str]:
+        """The code and the message for this reply to the client's method `verb`."""
         if self.is_broken and verb == "connect":
             return ErrorCode.UNREACHABLE, f"{self.text}; {_CHECK_ENDPOINT} and the network"
         if self.is_broken or self.is_transient:
             return ErrorCode.TRANSIENT, self.text
         if self.status == 404 and verb == "list":
             advice = f"there is no bucket '{bucket}' there; create it, or {_CHECK_ENDPOINT}"
-            return ErrorCode.OTHER, f"{self.text}, so {advice}"
+            return ErrorCode.STORAGE_FAILED, f"{self.text}, so {advice}"
         if self.status == 404 or isinstance(self.error, FileNotFoundError):
             return ErrorCode.FILE_NOT_FOUND, self.text
         if self.status in (409, 412) and verb == "put":
@@ -81,7 +91,10 @@ class Reply:
         if self.status == 416:
             return ErrorCode.STALE, "it was replaced by a shorter file while it was being read"
         if type(self.error).__name__ == "InvalidPathError":
-            return ErrorCode.OTHER, f"{self.text}; delete or rename that object"
+            return ErrorCode.STORAGE_FAILED, f"{self.text}; delete or rename that object"
         if verb == "list" and (self.status or "list response" in self.text):
-            return ErrorCode.OTHER, f"{self.text}; check the bucket's name, and the endpoint"
-        return ErrorCode.OTHER, self.text
+            return (
+                ErrorCode.STORAGE_FAILED,
+                f"{self.text}; check the bucket's name, and the endpoint",
+            )
+        return ErrorCode.STORAGE_FAILED, self.text

@@ -17,6 +17,7 @@ class TwoHosts {
   Outcome save(int version) {
     return save_model({&first.store(), &second.store()}, model(2), version);
   }
+  Outcome try_load() { return try_load_model({&second.store(), &first.store()}, model(2)); }
   std::string load() {
     return load_model({&second.store(), &first.store(), &second.store()}, model(3));
   }
@@ -41,7 +42,7 @@ class TwoHosts {
 
 void expect_overwrites_to_work(const Rules& rules) {
   TwoHosts hosts(rules);
-  EXPECT_TRUE(all_say({hosts.load()}, {"no such directory"}));
+  EXPECT_TRUE(all_fail_with(hosts.try_load(), {.code = ErrorCode::NoCheckpoint}));
   EXPECT_EQ(open_if_present(hosts.second.store(), kDcpIndexName), nullptr);
   for (int version = 1; version <= 3; ++version) {
     ASSERT_TRUE(succeeded(hosts.save(version)));
@@ -66,7 +67,8 @@ TEST(Mountpoint, WithItsDefaultsSavesOnceAndThenNamesTheFlags) {
   TwoHosts hosts(rules);
   ASSERT_TRUE(succeeded(hosts.save(1)));
   EXPECT_EQ(hosts.first.store().list("").value_or(Outcome{}).size(), 4);  // its marker stays
-  EXPECT_TRUE(all_say(hosts.save(2), {"--allow-overwrite and --allow-delete"}));
+  EXPECT_TRUE(all_fail_with(hosts.save(2), {.code = ErrorCode::StorageFailed},
+                            {"--allow-overwrite and --allow-delete"}));
   EXPECT_EQ(hosts.load(), "version 2");
   EXPECT_EQ(hosts.listing().data_ids.size(), 2);  // stock readers still get the first
 }
@@ -99,8 +101,11 @@ TEST(Mounts, ACloseThatFailsBlocksTheCommitAndIsShown) {
     for (const char* name : {"1.distcp", rules.is_bucket ? ".json" : ".tmp"}) {
       rules.full_at = name;
       TwoHosts hosts(rules);
-      EXPECT_TRUE(all_say(hosts.save(1), {"No space left"}));
-      EXPECT_TRUE(all_say({hosts.load()}, {"cannot use"}));
+      EXPECT_TRUE(
+          all_fail_with(hosts.save(1), {.code = ErrorCode::StorageFailed}, {"No space left"}));
+      const Outcome loaded = hosts.try_load();
+      EXPECT_TRUE(all_say(loaded, {}));
+      EXPECT_EQ(kind_of(loaded.details.at(0).code), ErrorKind::NotFound) << loaded.at(0);
     }
   }
 }

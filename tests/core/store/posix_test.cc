@@ -26,7 +26,8 @@ std::string ramp(std::int64_t bytes) {
 
 void write(const std::filesystem::path& path, const std::string& text, IoMode mode,
            std::int64_t memory = 8 * kMiB) {
-  const auto file = make_posix_writer(path, O_TRUNC, {std::ssize(text), memory}, mode);
+  const auto file =
+      make_posix_writer(path, O_TRUNC, {.bytes = std::ssize(text), .memory = memory}, mode);
   constexpr std::size_t kOddLength = 300'001;
   for (std::size_t at = 0; at < text.size(); at += kOddLength) {
     file->append(bytes_of(std::string_view(text).substr(at, kOddLength)));
@@ -53,7 +54,8 @@ void expect_ranges(const std::filesystem::path& path, const std::string& text, I
            {1, 5 * kMiB}, {size - kMiB - 7, kMiB + 7}, {6 * kMiB, kMiB}, {4095, 2}, {0, size}}) {
     EXPECT_TRUE(read_range(*file, offset, bytes) == text.substr(offset, bytes)) << offset;
   }
-  EXPECT_TRUE(all_say(error_of([&] { read_range(*file, size - kMiB, kMiB + 1); }), {"truncated"}));
+  EXPECT_TRUE(all_fail_with(error_of([&] { read_range(*file, size - kMiB, kMiB + 1); }),
+                            {.code = ErrorCode::Damaged, .path = path.string()}));
 }
 
 TEST(PosixFile, HoldsTheSameBytesInEveryModeAndAtAnyEnd) {
@@ -109,11 +111,11 @@ TEST(Descriptor, GoesOnThroughTheCacheIfADirectTransferIsRefused) {
 
 /// Whether a device that takes these seconds for each MiB is then used directly.
 bool chooses_direct(IoTrial& trial, double direct, double buffered) {
-  IoTrial::Turn turn;
-  while ((turn = trial.next(IoMode::Auto, kMiB)).is_timed) {
-    trial.record(turn, kMiB, std::chrono::duration<double>(turn.is_direct ? direct : buffered));
+  IoTrial::Choice choice;
+  while ((choice = trial.next(IoMode::Auto, kMiB)).is_timed) {
+    trial.record(choice, kMiB, std::chrono::duration<double>(choice.is_direct ? direct : buffered));
   }
-  return turn.is_direct;
+  return choice.is_direct;
 }
 
 TEST(IoTrial, KeepsThreadsThatStartTogetherInOneMode) {
@@ -132,8 +134,11 @@ TEST(IoTrial, ChoosesTheFasterModeUnlessItIsToldAndLooksAgainLater) {
   EXPECT_TRUE(trial.next(IoMode::Direct, kMiB).is_direct);
   trial.next(IoMode::Auto, limits::kBytesBetweenTrials);
   EXPECT_TRUE(chooses_direct(trial, 1.05, 1));
-  EXPECT_TRUE(
-      all_say(error_of([] { io_mode_named("fast"); }), {"SHARDKEEP_IO", "'fast'", "direct"}));
+}
+
+TEST(IoMode, AnUnknownNameIsRefusedWithTheKnownOnes) {
+  EXPECT_TRUE(all_fail_with(error_of([] { io_mode_named("fast"); }), {.code = ErrorCode::Usage},
+                            {"SHARDKEEP_IO", "'fast'", "direct"}));
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
-// The contract of Store, on those that need no server. The Python tests run it on the others.
-#include "store/contract.h"
-#include "store/parts.h"
+// The contract of Store, on the stores that need no server, and the wrappers of a Store.
+#include "store/store_contract.h"
+#include "store/subdirectory.h"
 #include "support/faulty_mount.h"
 #include "support/faulty_store.h"
 #include "support/job.h"
@@ -39,20 +39,49 @@ TEST(StoreContract, IsBrokenByAStoreThatCaches) {
   EXPECT_TRUE(all_say({check_contract(caching).at(0)}, {"written in parts", "its name"}));
 }
 
-void expect_fit(const FilePlan& plan) {
-  const auto [count, bytes, batch] = Parts::of(plan);
-  EXPECT_LE(count, 10'000);
-  EXPECT_GE(count * bytes, plan.bytes);
-  EXPECT_LT(count * bytes, plan.bytes + count);
-  EXPECT_TRUE(count == 1 || (bytes >= 5 * limits::kMiB && bytes <= 5 * limits::kGiB));
-  const std::int64_t needed = std::max(16 * limits::kMiB, 2 * ceil_div(plan.bytes, 10'000));
-  EXPECT_LE((count == 1 ? 1 : 2) * batch * bytes, std::max(plan.memory + 1, needed)) << plan.bytes;
+TEST(StoreContract, HoldsForASubdirectory) {
+  const Scratch scratch;
+  const auto parent = make_directory_store(scratch.path());
+  Subdirectory step(*parent, "step-1");
+  EXPECT_EQ(check_contract(step), kNothing);
+  EXPECT_EQ(parent->list(""), std::vector<std::string>{"step-1"});
 }
 
-TEST(Parts, FitTheStoresLimitsAndTheBudgetAtAnySize) {
-  for (std::int64_t bytes = 1; bytes < 5000 * limits::kGiB; bytes += (bytes / 7) + 1) {
-    for (const std::int64_t memory : {1, 20 << 20, 64 << 20, 1 << 30}) expect_fit({bytes, memory});
-  }
+TEST(ForwardingStore, AlsoPassesOnTheMethodsThatHaveADefault) {
+  struct Stalled final : ForwardingStore {
+    using ForwardingStore::ForwardingStore;
+    std::string stall_reason() override { return "stalled"; }
+  };
+  const Scratch scratch;
+  const auto disk = make_directory_store(scratch.path());
+  Stalled stalled(*disk);
+  Subdirectory step(stalled, "step-1");
+  step.make_directory("");
+  write_file(step, "a", bytes_of("text"));
+  step.rename("a", "b");
+  step.set_mode("b", 0600);
+  std::filesystem::create_symlink("b", step.path_of("link"));
+
+  EXPECT_EQ(disk->mode("step-1/b"), 0600);
+  EXPECT_EQ(step.mode("b"), 0600);
+  EXPECT_TRUE(step.is_link("link"));
+  EXPECT_TRUE(step.traits().can_rename);
+  EXPECT_EQ(step.stall_reason(), "stalled");
+}
+
+TEST(DirectoryStore, AFailureHasItsCodeAndTheFileAsItsPath) {
+  const Scratch scratch;
+  const auto store = make_directory_store(scratch.path());
+  store->make_directory("folder");
+  write_file(*store, "file", bytes_of("text"));
+  const auto expect = [&](ErrorCode code, const std::string& name, const auto& work) {
+    EXPECT_TRUE(all_fail_with(error_of(work), {.code = code, .path = store->path_of(name)}));
+  };
+  expect(ErrorCode::FileNotFound, "absent", [&] { store->open("absent"); });
+  expect(ErrorCode::AlreadyExists, "file", [&] { store->create("file", {}); });
+  expect(ErrorCode::NotADirectory, "file", [&] { store->list("file"); });
+  expect(ErrorCode::Damaged, "file", [&] { read_range(*store->open("file"), 0, 5); });
+  expect(ErrorCode::StorageFailed, "folder", [&] { store->remove("folder"); });
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+// The rules of FaultyMount, applied on top of a real directory.
 #include "faulty_mount.h"
 
 #include <gtest/gtest.h>
@@ -11,7 +12,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void refuse(const fs::path& path) { fail(path.string(), ": Operation not permitted"); }
+[[noreturn]] void refuse(const fs::path& path) {
+  fail(ErrorCode::StorageFailed, path.string(), ": Operation not permitted");
+}
 
 }  // namespace
 
@@ -19,7 +22,7 @@ Scratch::Scratch() : path_(testing::TempDir() + to_hex(Clock::system().random(),
   fs::create_directories(path_);
 }
 
-/// Sends everything as it is closed.
+/// Holds the data back until the file is closed.
 class FaultyMount::Writer final : public FileWriter {
  public:
   Writer(FaultyMount& mount, Path path) : mount_(&mount), path_(std::move(path)) {}
@@ -30,7 +33,9 @@ class FaultyMount::Writer final : public FileWriter {
     const std::scoped_lock lock(mount_->mutex_);
     mount_->being_written_.erase(path_);
     const std::string& full_at = mount_->rules_.full_at;
-    if (!full_at.empty() && path_.string().ends_with(full_at)) fail("No space left on device");
+    if (!full_at.empty() && path_.string().ends_with(full_at)) {
+      fail(ErrorCode::StorageFailed, "No space left on device");
+    }
     fs::create_directories(path_.parent_path());
     std::ofstream(path_) << contents_;
   }
@@ -41,6 +46,7 @@ class FaultyMount::Writer final : public FileWriter {
   std::string contents_;
 };
 
+/// A handle that has gone stale.
 class FaultyMount::StaleReader final : public FileReader {
  public:
   explicit StaleReader(std::int64_t size) : size_(size) {}
@@ -56,7 +62,8 @@ class FaultyMount::StaleReader final : public FileReader {
 
 FaultyMount::FaultyMount(const Path& point, Rules rules)
     : rules_(std::move(rules)),
-      store_(make_directory_store(point / "run/ckpt", *this, {rules_.kind, point, concat(this)},
+      store_(make_directory_store(point / "run/ckpt", *this,
+                                  {.kind = rules_.kind, .point = point, .source = concat(this)},
                                   clock_)) {}
 
 bool FaultyMount::is_directory(const Path& path) {

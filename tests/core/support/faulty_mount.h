@@ -1,3 +1,4 @@
+// A model of the mounts that the tests cannot run: NFS, and Mountpoint for S3.
 #pragma once
 
 #include <atomic>
@@ -10,7 +11,7 @@
 
 namespace shardkeep::test {
 
-/// Time that passes only while somebody sleeps, and then at once.
+/// A clock on which time passes only during a sleep, which returns at once.
 class InstantClock final : public Clock {
  public:
   Duration now() override { return Duration(now_); }
@@ -20,7 +21,7 @@ class InstantClock final : public Clock {
   std::atomic<Duration::rep> now_ = 0;
 };
 
-/// A directory that is deleted with this object.
+/// A temporary directory, which the destructor deletes.
 class Scratch {
  public:
   Scratch();
@@ -66,7 +67,7 @@ class FaultyMount final : public FileSystem {
 
   FaultyMount(const Path& point, Rules rules);
 
-  /// Of the checkpoint "run/ckpt".
+  /// The store of the checkpoint "run/ckpt" on this mount.
   Store& store() { return *store_; }
   Clock& clock() { return clock_; }
 

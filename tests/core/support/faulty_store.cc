@@ -1,3 +1,4 @@
+// FaultyStore, and the readers and writers that report their operations to it.
 #include "faulty_store.h"
 
 #include "base/error.h"
@@ -13,10 +14,11 @@ class FaultyStore::Writer final : public FileWriter {
     if (store_->faults_.shortens_data && name_.starts_with("data.")) {
       data = data.first(data.size() * 4 / 5);
     }
-    store_->perform({"append", name_, std::ssize(data)}, [&] { real_->append(data); });
+    store_->perform({.verb = "append", .name = name_, .bytes = std::ssize(data)},
+                    [&] { real_->append(data); });
   }
   void close() override {
-    store_->perform({"close", name_}, [&] { real_->close(); });
+    store_->perform({.verb = "close", .name = name_}, [&] { real_->close(); });
   }
 
  private:
@@ -32,7 +34,8 @@ class FaultyStore::Reader final : public FileReader {
 
   [[nodiscard]] std::int64_t size() const override { return real_->size(); }
   void read(std::int64_t offset, MutableBytes out) override {
-    store_->perform({"read", name_, std::ssize(out)}, [&] { real_->read(offset, out); });
+    store_->perform({.verb = "read", .name = name_, .bytes = std::ssize(out)},
+                    [&] { real_->read(offset, out); });
   }
 
  private:
@@ -47,28 +50,29 @@ void FaultyStore::perform(const Operation& operation, const std::function<void()
   faults_.after(operation);
 }
 
-std::string FaultyStore::identity() { return real_->identity().empty() ? "" : concat(this); }
+std::string FaultyStore::identity() { return inner().identity().empty() ? "" : concat(this); }
 
 std::optional<std::vector<std::string>> FaultyStore::list(const std::string& directory) {
   std::optional<std::vector<std::string>> names;
-  perform({"list", directory}, [&] { names = real_->list(directory); });
+  perform({.verb = "list", .name = directory}, [&] { names = inner().list(directory); });
   const std::scoped_lock lock(mutex_);
   return faults_.caches ? listings_.emplace(directory, names).first->second : names;
 }
 
 void FaultyStore::make_directory(const std::string& directory) {
-  perform({"make_directory", directory}, [&] { real_->make_directory(directory); });
+  perform({.verb = "make_directory", .name = directory},
+          [&] { inner().make_directory(directory); });
 }
 
 std::unique_ptr<FileWriter> FaultyStore::create(const std::string& name, const FilePlan& plan) {
   std::unique_ptr<FileWriter> file;
-  perform({"create", name}, [&] { file = real_->create(name, plan); });
+  perform({.verb = "create", .name = name}, [&] { file = inner().create(name, plan); });
   return std::make_unique<Writer>(*this, name, std::move(file));
 }
 
 std::unique_ptr<FileReader> FaultyStore::open(const std::string& name) {
   std::unique_ptr<FileReader> file;
-  perform({"open", name}, [&] { file = open_if_present(*real_, name); });
+  perform({.verb = "open", .name = name}, [&] { file = open_if_present(inner(), name); });
   const std::scoped_lock lock(mutex_);
   if (!file && faults_.caches) misses_.insert(name);
   if (!file || misses_.contains(name)) throw Error(name + " is missing", ErrorCode::FileNotFound);
@@ -76,15 +80,16 @@ std::unique_ptr<FileReader> FaultyStore::open(const std::string& name) {
 }
 
 void FaultyStore::replace(const std::string& name, const std::string& scratch, Bytes contents) {
-  perform({"replace", name}, [&] { real_->replace(name, scratch, contents); });
+  perform({.verb = "replace", .name = name}, [&] { inner().replace(name, scratch, contents); });
 }
 
 void FaultyStore::remove(const std::string& name) {
-  perform({"remove", name}, [&] { real_->remove(name); });
+  perform({.verb = "remove", .name = name}, [&] { inner().remove(name); });
 }
 
 void FaultyStore::remove_directory(const std::string& directory) {
-  perform({"remove_directory", directory}, [&] { real_->remove_directory(directory); });
+  perform({.verb = "remove_directory", .name = directory},
+          [&] { inner().remove_directory(directory); });
 }
 
 }  // namespace shardkeep::test

@@ -1,3 +1,4 @@
+// A wrapper that injects faults into any Store.
 #pragma once
 
 #include <functional>
@@ -6,10 +7,11 @@
 #include <set>
 #include <string>
 
-#include "store/store.h"
+#include "store/forwarding_store.h"
 
 namespace shardkeep::test {
 
+/// One call on a FaultyStore or on one of its files.
 struct Operation {
   std::string verb;  // the Store's or the file's method
   std::string name;
@@ -17,10 +19,10 @@ struct Operation {
 };
 
 /// One host's view of another Store, with faults of the test's choosing.
-class FaultyStore final : public Store {
+class FaultyStore final : public ForwardingStore {
  public:
   struct Faults {
-    /// These run around every operation, and may throw or stall. To throw afterwards is to lose
+    /// The hooks run around every operation, and may throw or stall. To throw afterwards is to lose
     /// the reply to an operation that took effect.
     std::function<void(const Operation&)> before = [](const Operation&) {};
     std::function<void(const Operation&)> after = [](const Operation&) {};
@@ -31,12 +33,10 @@ class FaultyStore final : public Store {
     Traits traits = {};
   };
 
-  FaultyStore(Store& real, Faults faults) : real_(&real), faults_(std::move(faults)) {}
+  FaultyStore(Store& real, Faults faults) : ForwardingStore(real), faults_(std::move(faults)) {}
 
-  [[nodiscard]] std::string path_of(const std::string& name) const override {
-    return real_->path_of(name);
-  }
   [[nodiscard]] Traits traits() const override { return faults_.traits; }
+  /// Differs from that of every other FaultyStore, as each stands for a host of its own.
   std::string identity() override;
   std::optional<std::vector<std::string>> list(const std::string& directory) override;
   void make_directory(const std::string& directory) override;
@@ -50,9 +50,9 @@ class FaultyStore final : public Store {
   class Writer;
   class Reader;
 
+  /// Runs `action` between the two hooks.
   void perform(const Operation& operation, const std::function<void()>& action) const;
 
-  Store* real_;
   Faults faults_;
   std::mutex mutex_;
   std::map<std::string, std::optional<std::vector<std::string>>> listings_;

@@ -1,3 +1,4 @@
+// MemoryStore, with its readers and writers.
 #include "memory_store.h"
 
 #include <algorithm>
@@ -138,7 +139,7 @@ std::string MemoryStore::contents(const std::string& name) {
 void MemoryStore::put(const std::string& name, const std::string& contents) {
   const std::scoped_lock lock(mutex_);
   directories_.insert({"", directory_of(name)});
-  files_[name] = std::make_shared<File>(File{contents, true});
+  files_[name] = std::make_shared<File>(File{.contents = contents, .is_durable = true});
 }
 
 }  // namespace shardkeep::test

@@ -1,3 +1,4 @@
+// A Store in memory, on which a test can cut the power.
 #pragma once
 
 #include <map>
@@ -26,6 +27,7 @@ class MemoryStore final : public Store {
   void remove(const std::string& name) override;
   void remove_directory(const std::string& directory) override;
 
+  /// Applies `loss` to every file that was not closed. Whatever is left is then durable.
   void cut_power(Loss loss);
 
   /// The names of all files that start with `prefix`.

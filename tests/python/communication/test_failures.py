@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
+from shardkeep import ConflictError, TimedOutError
 from support.ranks import assert_failed
 from support.tools import files_in, python
 
@@ -45,8 +46,8 @@ def test_an_error_in_a_hook_is_raised_on_all_ranks(ranks, path, culprit):
         shardkeep.load(path, {"x": Hooks(on_load=hook(rank))})
 
     shardkeep.save(path, {"x": Hooks()})
-    ranks.fail(3, save, f"rank {culprit}, while collecting the state", "'x'", "ZeroDivisionError")
-    ranks.fail(3, load, f"rank {culprit}, while restoring the state", "'x'", "ZeroDivisionError")
+    ranks.fail(3, save, "collecting the state", "ZeroDivisionError", key="x", rank=culprit)
+    ranks.fail(3, load, "restoring the state", "ZeroDivisionError", key="x", rank=culprit)
 
 
 def test_the_hooks_own_exception_is_the_cause(path):
@@ -55,12 +56,21 @@ def test_the_hooks_own_exception_is_the_cause(path):
     assert isinstance(caught.value.__cause__, KeyError)
 
 
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_bad_argument_on_one_rank_is_raised_on_all(ranks, path, culprit):
+    def save(rank):
+        shardkeep.save(path, {"a": 1}, memory=-1 if rank == culprit else 1 << 20)
+
+    ranks.fail(2, save, "memory=", kind=shardkeep.UsageError, rank=culprit)
+
+
 @pytest.mark.parametrize("absent", [0, 1])
 def test_a_rank_that_never_calls_is_named_and_the_group_recovers(ranks, tmp_path, absent):
     def work(rank):
         if rank != absent:
-            with pytest.raises(shardkeep.CheckpointError, match=f"rank {absent} did not call save"):
+            with pytest.raises(TimedOutError, match="did not call save") as caught:
                 shardkeep.save(tmp_path / "first", {"a": 1}, timeout=1)
+            assert (caught.value.rank, caught.value.path) == (absent, str(tmp_path / "first"))
         dist.barrier()
         shardkeep.save(tmp_path / "second", {"a": 2})
 
@@ -78,14 +88,14 @@ def test_a_rank_that_exits_is_named_with_the_phase(ranks, path):
     *survivors, dead = ranks.attempt(3, work)
     assert dead.error == "died"
     for outcome in survivors:
-        assert_failed(outcome, "rank 2 did not finish restoring the state within 2 s")
+        assert_failed(outcome, "restoring the state", "2 s", kind=TimedOutError, rank=2)
 
 
 def test_the_exit_of_rank_0_and_its_store_is_named(ranks, path):
     def work(rank):
         shardkeep.save(path, Hooks(on_save=lambda: rank == 0 and os._exit(1)), timeout=60)
 
-    assert_failed(ranks.attempt(2, work)[1], "rank 0", "is gone")
+    assert_failed(ranks.attempt(2, work)[1], "is gone", kind=TimedOutError, rank=0)
 
 
 def test_a_frozen_rank_0_does_not_hang_the_others(ranks, path, tmp_path):
@@ -103,7 +113,7 @@ def test_a_frozen_rank_0_does_not_hang_the_others(ranks, path, tmp_path):
         wait_for(tmp_path / "returned1")
         os.kill(pids[0], signal.SIGCONT)
 
-    assert_failed(ranks.attempt(2, work, meanwhile=thaw)[1], "rank 0", " 1 s")
+    assert_failed(ranks.attempt(2, work, meanwhile=thaw)[1], " 1 s", kind=TimedOutError, rank=0)
 
 
 def endless_tensor():
@@ -124,7 +134,7 @@ def test_ctrl_c_stops_a_save_on_all_ranks_and_keeps_the_old_checkpoint(ranks, ho
         2, lambda r: shardkeep.save("ckpt", {r: endless_tensor()}, timeout=20), hosts, interrupt
     )
     assert outcomes[victim].error_type == "KeyboardInterrupt"
-    assert_failed(outcomes[1 - victim], f"rank {victim}, while writing data", "interrupted")
+    assert_failed(outcomes[1 - victim], "writing data", "interrupted", rank=victim)
     assert list(map(files_in, hosts)) == before
 
 
@@ -139,7 +149,7 @@ def test_ctrl_c_stops_a_wait_for_another_rank(ranks, path, waiter):
 
 
 def test_the_deadline_covers_the_writing_too(path):
-    with pytest.raises(shardkeep.CheckpointError, match=r"timed out after 0\.1 s"):
+    with pytest.raises(TimedOutError, match=r"after 0\.1 s"):
         shardkeep.save(path, endless_tensor(), timeout=0.1)
     assert files_in(path) == {}
 
@@ -188,7 +198,7 @@ def test_two_jobs_on_one_path_leave_one_whole_checkpoint(ranks, path):
             try:
                 shardkeep.save(path, {"w": np.full(100_000, 2 * race + rank)}, group="self")
                 error = None
-            except shardkeep.CheckpointError as caught:
+            except ConflictError as caught:
                 error = str(caught)
             dist.barrier()
             results.append((error, set(shardkeep.load(path)["w"].tolist())))
@@ -197,4 +207,3 @@ def test_two_jobs_on_one_path_leave_one_whole_checkpoint(ranks, path):
     for race, results in enumerate(zip(*ranks.run(2, job), strict=True)):
         (winner,) = results[0][1]
         assert results[winner - 2 * race][0] is None
-        assert all(error is None or "another job" in error for error, _ in results)

@@ -1,3 +1,5 @@
+"""Every test in this folder runs against local servers, in an empty working directory."""
+
 import pytest
 
 from support.ranks import Ranks

@@ -11,7 +11,7 @@ from google.auth.exceptions import RefreshError
 from google.oauth2.credentials import Credentials
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import StorageError, UsageError
 from support import servers
 from support.azure_server import Azure
 from support.docs import snippets
@@ -27,13 +27,11 @@ def works(url, **options):
     return overwrite_and_load(url, [1], storage_options=options, timeout=60) == [1]
 
 
-def complaint(url, **options):
-    """All that a traceback would show."""
-    with pytest.raises(CheckpointError) as caught:
+def complaint(url, kind=StorageError, **options):
+    """All that a traceback would show of a save that fails with `kind`."""
+    with pytest.raises(kind) as caught:
         shardkeep.save(url, 1, storage_options=options, timeout=60)
-    text = "".join(traceback.format_exception(caught.value))
-    assert "timed out" not in text
-    return text
+    return "".join(traceback.format_exception(caught.value))
 
 
 @pytest.fixture
@@ -79,10 +77,10 @@ def test_profiles_and_a_file_that_changes(s3_url, no_aws, tmp_path, monkeypatch)
 
 def test_no_other_identity_takes_the_place_of_the_one_asked_for(s3_url, monkeypatch):
     assert "profile (nobody) could not be found" in complaint(s3_url, profile="nobody")
-    assert "needs both" in complaint(s3_url, key=KEY)
+    assert "needs both" in complaint(s3_url, UsageError, key=KEY)
     assert "SignatureDoesNotMatch" in complaint(s3_url, AWS_ACCESS_KEY_ID=KEY, secret=WRONG)
     assert "denied to anonymous users" in complaint(s3_url, anon=True)
-    assert "has no 'role_arn'" in complaint(s3_url, role_arn="somebody")
+    assert "has no 'role_arn'" in complaint(s3_url, UsageError, role_arn="somebody")
     monkeypatch.setenv("AWS_SESSION_TOKEN", "of-another")
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
     assert works(s3_url, key=KEY, secret=SECRET)
@@ -101,7 +99,7 @@ def test_the_region_is_discovered_unless_the_options_insist(s3_url, tmp_path, mo
         assert works(s3_url, endpoint=endpoint)
         monkeypatch.setenv("AWS_REGION", "us-west-2")
         assert works(s3_url, endpoint=endpoint)
-        text = complaint(s3_url, endpoint=endpoint, region="us-west-1")
+        text = complaint(s3_url, UsageError, endpoint=endpoint, region="us-west-1")
     assert "in the region eu-west-3, but storage_options= says us-west-1" in text
 
 
@@ -118,11 +116,13 @@ def test_mistakes_fail_every_rank_well_before_the_deadline(ranks, url, verb):
     def call(path, **options):
         return lambda _: verb(path, {}, storage_options=options, timeout=60)
 
-    ranks.fail(2, call(url.replace(BUCKET, "nowhere")), "there is no bucket 'nowhere'")
-    ranks.fail(2, call(url, endpoint="localhost:9000"), "must look like https://host:port")
-    ranks.fail(2, call(url.replace("//", "/")), "two slashes")
-    ranks.fail(2, call("foo://bucket/ckpt"), "foo:// is unknown")
-    ranks.fail(2, call(url, regoin="x"), "has no 'regoin'")
+    ranks.fail(
+        2, call(url.replace(BUCKET, "nowhere")), "there is no bucket 'nowhere'", kind=StorageError
+    )
+    ranks.fail(2, call(url, endpoint="localhost:9000"), "https://host:port", kind=UsageError)
+    ranks.fail(2, call(url.replace("//", "/")), "two slashes", kind=UsageError)
+    ranks.fail(2, call("foo://bucket/ckpt"), "foo:// is unknown", kind=UsageError)
+    ranks.fail(2, call(url, regoin="x"), "'regoin'", kind=UsageError)
 
 
 def test_one_rank_with_a_dead_endpoint_or_a_wrong_key_fails_all(ranks, s3_url):
@@ -130,8 +130,8 @@ def test_one_rank_with_a_dead_endpoint_or_a_wrong_key_fails_all(ranks, s3_url):
         return lambda rank: save_version(s3_url, 1, storage_options=options if rank else None)
 
     dead = f"http://127.0.0.1:{free_port()}"
-    ranks.fail(2, save_with(endpoint=dead), "rank 1", dead, "refused", "check the endpoint")
-    ranks.fail(2, save_with(key=KEY, secret=WRONG), "rank 1", "access is denied")
+    ranks.fail(2, save_with(endpoint=dead), dead, "refused", "endpoint", kind=StorageError, rank=1)
+    ranks.fail(2, save_with(key=KEY, secret=WRONG), "denied", kind=StorageError, rank=1)
 
 
 def test_no_secret_is_shown_or_stored(gcs, gs_url, monkeypatch):
@@ -159,7 +159,7 @@ def test_no_secret_is_shown_or_stored(gcs, gs_url, monkeypatch):
         ("ftp://me:very/secret@127.0.0.1:1/c", {}, "ValueError"),
         ("nonsense://me:it is very secret@127.0.0.1:1/c", {}, "unknown"),
     ]:
-        text = complaint(url, **options)
+        text = complaint(url, (StorageError, UsageError), **options)
         assert cause in text
         assert "very" not in text, text
 
@@ -172,9 +172,9 @@ def test_tokens_as_people_hand_them_over(gcs, gs_url):
     for options in ({"bearer_token": "abcd\n"}, {"credentials": Credentials("abcd")}):
         assert works(gs_url, **options)
     assert tokens_sent(gcs) == {"Bearer abcd"}
-    assert "control character" in complaint(gs_url, bearer_token="ab\ncd")
-    assert "is empty" in complaint(gs_url, bearer_token="")
-    assert "must look like" in complaint(gs_url, endpoint="http://127.0.0.1:99999")
+    assert "control character" in complaint(gs_url, UsageError, bearer_token="ab\ncd")
+    assert "is empty" in complaint(gs_url, UsageError, bearer_token="")
+    assert "must look like" in complaint(gs_url, UsageError, endpoint="http://127.0.0.1:99999")
     assert "default credentials were not found" in complaint(gs_url, token="google_default")
 
 
@@ -244,7 +244,7 @@ def test_a_public_bucket_is_read_without_credentials(gcs, gs_url):
 
 def test_azure_on_a_model_of_it(monkeypatch):
     server, url = Azure(), f"az://{BUCKET}/ckpt"
-    assert "set AZURE_STORAGE_ACCOUNT_NAME" in complaint(url, account_key="c2VjcmV0")
+    assert "set AZURE_STORAGE_ACCOUNT_NAME" in complaint(url, UsageError, account_key="c2VjcmV0")
     text = f"AccountName=me;AccountKey=c2VjcmV0;BlobEndpoint={server.url}"
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
     assert works(url)

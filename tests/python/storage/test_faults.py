@@ -5,13 +5,16 @@ import os
 import signal
 import threading
 from collections import Counter
+from contextlib import closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import ConflictError, DamagedError, StorageError, TimedOutError
 from support.gcs_test_server import HttpError
 from support.ranks import assert_failed
 from support.servers import BUCKET, wait_for
@@ -127,7 +130,14 @@ def test_a_refusal_at_any_step_is_shown_and_leaves_the_old_checkpoint(ranks, gcs
     save_version(gs_url, 1, LARGE)
     before = gcs.names(gs_url)
     gcs.before = raising(lambda: HttpError(400, "over quota"), STEPS[step])
-    ranks.fail(2, lambda _: save_version(gs_url, 2, LARGE, memory=1), "400", "over quota", gs_url)
+    ranks.fail(
+        2,
+        lambda _: save_version(gs_url, 2, LARGE, memory=1),
+        "400",
+        "over quota",
+        gs_url,
+        kind=StorageError,
+    )
     gcs.calm()
     assert gcs.multipart == {}
     assert gcs.names(gs_url) == before or step == "manifest"
@@ -142,7 +152,7 @@ def test_an_object_that_is_kept_in_part_blocks_the_commit(ranks, gcs, gs_url, en
 
     save_version(gs_url, 1)
     gcs.before = shorten
-    ranks.fail(2, lambda _: save_version(gs_url, 2), "the storage kept", ending)
+    ranks.fail(2, lambda _: save_version(gs_url, 2), "the storage kept", ending, kind=DamagedError)
     assert load_version(gs_url) == 1
 
 
@@ -151,7 +161,7 @@ def test_a_stall_ends_at_the_deadline_and_is_named_on_all_ranks(ranks, gcs, gs_u
     ranks.run(2, lambda _: save_version(gs_url, 1, LARGE))
     gcs.before = stall(lambda r: STEPS[step](r) and not r.path[-1].endswith("0.distcp"))
     saving = lambda _: save_version(gs_url, 2, LARGE, timeout=2, memory=1)  # noqa: E731
-    ranks.fail(2, saving, "timed out after 2 s, trying for", "silent")
+    ranks.fail(2, saving, "2 s, trying for", "silent", kind=TimedOutError)
     gcs.calm()
     assert gcs.multipart == {} or step == "completion"
     assert load_version(gs_url, LARGE) == 1
@@ -160,7 +170,9 @@ def test_a_stall_ends_at_the_deadline_and_is_named_on_all_ranks(ranks, gcs, gs_u
 def test_a_server_that_stays_busy_is_quoted_at_the_deadline(ranks, gcs, gs_url):
     ranks.run(2, lambda _: save_version(gs_url, 1))
     gcs.before = raising(FAULTS["503"], lambda r: r.path[-1].endswith("1.distcp"))
-    ranks.fail(2, lambda _: load_version(gs_url, timeout=1.5), "timed out", "1.distcp", "503")
+    ranks.fail(
+        2, lambda _: load_version(gs_url, timeout=1.5), "1.distcp", "503", kind=TimedOutError
+    )
 
 
 def test_a_part_that_stalls_is_sent_again(gcs, gs_url, stall):
@@ -179,28 +191,52 @@ def test_ctrl_c_on_one_rank_aborts_the_uploads_of_all(ranks, gcs, gs_url, stall)
     first, second = ranks.attempt(
         2, lambda _: save_version(gs_url, 1, LARGE, memory=1), None, interrupt
     )
-    assert_failed(first, "rank 1", "interrupted")
+    assert_failed(first, "interrupted", rank=1)
     assert second.error_type == "KeyboardInterrupt"
     assert (gcs.multipart, gcs.names(gs_url)) == ({}, [])
 
 
-def test_a_failed_upload_to_minio_leaves_no_parts(ranks, s3_url):
+@pytest.fixture
+def minio_refusing_last_parts(cloud):
+    """A proxy for the tests' MinIO. It yields its endpoint, and the requests that it passed on."""
+    minio = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+    passed = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if "partNumber=2" in self.path:
+                self.send_error(400)
+                return
+            with closing(HTTPConnection(minio)) as connection:
+                connection.request(self.command, self.path, body, dict(self.headers))
+                reply = connection.getresponse()
+                passed.append((self.path, reply.status))
+                self.send_response_only(reply.status)
+                for name, value in reply.getheaders():
+                    if name.lower() not in ("transfer-encoding", "connection"):
+                        self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(reply.read())
+
+        do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = forward
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}", passed
+        proxy.shutdown()
+
+
+def test_a_failed_upload_to_minio_leaves_no_parts(ranks, s3_url, minio_refusing_last_parts):
     import botocore.session
 
+    endpoint, passed = minio_refusing_last_parts
+
     def save(rank):
-        from shardkeep._storage.obstore import _Upload
+        save_version(s3_url, 1, LARGE, memory=1, storage_options={"endpoint": endpoint})
 
-        async def refuse(self, parts):
-            await send(self, parts)
-            if len(parts) == 0:
-                raise OSError("the plug was pulled")
-
-        with pytest.MonkeyPatch.context() as patch:
-            send = _Upload.send
-            patch.setattr(_Upload, "send", refuse)
-            save_version(s3_url, 1, LARGE, memory=1)
-
-    ranks.fail(2, save, "the plug was pulled")
+    ranks.fail(2, save, "400", kind=StorageError)
+    assert any("partNumber=1" in path and status == 200 for path, status in passed)
     client = botocore.session.Session().create_client("s3")
     assert "Uploads" not in client.list_multipart_uploads(Bucket=BUCKET)
 
@@ -224,14 +260,14 @@ def test_damage_and_overtaking_are_named(gcs, gs_url):
     save_version(gs_url, 1)
     opened = shardkeep.open(gs_url)
     save_version(gs_url, 2)
-    with pytest.raises(CheckpointError, match="a newer save replaced"):
+    with pytest.raises(ConflictError, match="a newer save replaced"):
         opened["w"][0]
     (blob,) = [blob for name, blob in gcs.buckets[BUCKET].items() if name.endswith(".distcp")]
     blob.data = blob.data[:9000] + b"?" + blob.data[9001:]
-    with pytest.raises(CheckpointError, match=r"0\.distcp is damaged.*'w'"):
+    with pytest.raises(DamagedError, match=r"0\.distcp.*'w'"):
         load_version(gs_url)
     blob.data = blob.data[:-1]
-    with pytest.raises(CheckpointError, match="truncated"):
+    with pytest.raises(DamagedError, match="truncated"):
         load_version(gs_url)
 
 

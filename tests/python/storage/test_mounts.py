@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as stock
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import DamagedError, NotFoundError
 from support import servers
 from support.tools import ramp
 from support.versions import LARGE, load_version, overwrite_and_load, save_version
@@ -18,7 +18,7 @@ from support.versions import LARGE, load_version, overwrite_and_load, save_versi
 
 def test_each_overwrite_loads_at_once_also_with_stock(ranks, mounts):
     def work(rank):
-        with pytest.raises(CheckpointError, match="no such directory"):
+        with pytest.raises(NotFoundError):
             load_version("runs/a/ckpt")  # as a job does, which leaves the misses in the cache
         for version in range(8):
             assert overwrite_and_load("runs/a/ckpt", [version]) == [version]
@@ -31,7 +31,7 @@ def test_each_overwrite_loads_at_once_also_with_stock(ranks, mounts):
 
 def test_a_host_that_only_reads_sees_each_new_checkpoint(mounts):
     writer, reader = (mount / "runs/a/ckpt" for mount in mounts)
-    with pytest.raises(CheckpointError, match="no such directory"):
+    with pytest.raises(NotFoundError):
         load_version(reader)
     for version in range(4):
         save_version(writer, version)
@@ -83,8 +83,8 @@ def test_between_a_url_and_a_mount(gcs, tmp_path):
         servers.gcsfuse(gcs, [tmp_path / "implicit"], "--implicit-dirs") as (implicit,),
     ):
         assert load_version(implicit / "ckpt") == 1
-        for _ in range(2):  # without the directory, and then without its data
-            with pytest.raises(CheckpointError, match="--implicit-dirs"):
+        for kind in (NotFoundError, DamagedError):  # without the directory, then without its data
+            with pytest.raises(kind, match="--implicit-dirs"):
                 load_version(plain / "ckpt")
             (plain / "ckpt").mkdir(exist_ok=True)
         save_version(plain / "ckpt", 2)

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 
 import shardkeep
 import shardkeep.dcp
-from shardkeep import CheckpointError
+from shardkeep import ConflictError, NotFoundError, StorageError, UsageError
 from support.servers import BUCKET, KEY, SECRET, gcsfs_options
 from support.tools import SENTINEL, assert_same, installed, python, ramp
 from support.versions import LARGE, load_version, overwrite_and_load, save_version
@@ -69,13 +69,13 @@ def test_a_neighbour_with_the_same_beginning_is_left_alone(url):
 
 
 def test_what_is_no_checkpoint_says_so(url):
-    with pytest.raises(CheckpointError, match="no such directory or file"):
+    with pytest.raises(NotFoundError):
         shardkeep.load(url)
     shardkeep.save(f"{url}/final", STATE)
-    with pytest.raises(CheckpointError, match="did you mean final/"):
+    with pytest.raises(NotFoundError, match="did you mean final/"):
         shardkeep.load(url)
     files_of(url).pipe_file(f"{url}/notes", b"precious")
-    with pytest.raises(CheckpointError, match="runs through a file"):
+    with pytest.raises(StorageError, match="runs through a file"):
         shardkeep.save(f"{url}/notes", STATE)
 
 
@@ -129,7 +129,7 @@ def test_the_stand_in_takes_a_url_in_every_way(url):
             assert_same(state, STATE | {"step": step})
             assert metadata.storage_meta.checkpoint_id == url
             assert sum("manifest" in name for name in files_of(url).ls(url)) == 1
-        with pytest.raises(CheckpointError, match="overwrite=False"):
+        with pytest.raises(ConflictError, match="overwrite=False"):
             stock.save(STATE, storage_writer=stock.FileSystemWriter(url, overwrite=False))
 
 
@@ -146,12 +146,12 @@ def test_stock_is_never_handed_a_url_that_it_takes_for_a_folder(gs_url):
     writer = type("Own", (stock.FileSystemWriter,), {})(gs_url)
     with (
         pytest.warns(UserWarning, match="stock DCP does"),
-        pytest.raises(CheckpointError, match="local folder"),
+        pytest.raises(UsageError, match="local folder"),
     ):
         shardkeep.dcp.save(STATE, storage_writer=writer)
     with (
         pytest.warns(UserWarning, match="stock DCP does"),
-        pytest.raises(CheckpointError, match="local folder"),
+        pytest.raises(UsageError, match="local folder"),
     ):
         shardkeep.dcp.async_save(STATE, storage_writer=writer)
 
@@ -208,13 +208,13 @@ def test_a_missing_extra_gives_the_command_and_the_stand_in_goes_on_with_fsspec(
         for url in ("gs://b/c", "s3://b/c", "az://b/c"):
             try:
                 shardkeep.save(url, {})
-            except shardkeep.CheckpointError as error:
+            except shardkeep.UnsupportedError as error:
                 print(str(error).partition("run: ")[2])
         shardkeep.dcp.save({"step": 3}, checkpoint_id=sys.argv[1])
         sys.modules["fsspec"] = None
         try:
             shardkeep.load("sftp://host/c")
-        except shardkeep.CheckpointError as error:
+        except shardkeep.UnsupportedError as error:
             print(str(error).partition("run: ")[2])
     """
     assert python(code, s3_url, without=["obstore"]).splitlines() == [
@@ -302,7 +302,7 @@ def _try_in_child(opened, url, results):
     for work in (lambda: shardkeep.load(url), lambda: opened["w"][0]):
         try:
             work()
-        except CheckpointError as error:
+        except UsageError as error:
             results.put(str(error))
 
 
@@ -327,7 +327,7 @@ def test_a_fork_counts_only_after_a_request_be_it_the_programs_own(gcs):
             if os.fork() == 0:
                 try:
                     print(shardkeep.save("gs://{BUCKET}/ckpt", 1, timeout=20).path, flush=True)
-                except shardkeep.CheckpointError as error:
+                except shardkeep.UsageError as error:
                     print("forked" in str(error), flush=True)
                 os._exit(0)
             os.wait()

@@ -1,24 +1,27 @@
-#include "store/contract.h"
+// The clauses of the contract. They run in order, and each starts from what the one before has
+// left.
+#include "store/store_contract.h"
 
 #include <algorithm>
 #include <array>
 
 #include "base/error.h"
 
-namespace shardkeep {
+namespace shardkeep::test {
+namespace contract {
 namespace {
 
 using Names = std::vector<std::string>;
 
 void require(bool holds, const char* what) {
-  if (!holds) fail("expected ", what);
+  if (!holds) fail(ErrorCode::Other, "expected ", what);
 }
 
-bool fails_with(ErrorCode cause, const std::function<void()>& work) {
+bool fails_with(ErrorCode code, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
-    if (error.code() != cause) throw;
+    if (error.code() != code) throw;
     return true;
   }
   return false;
@@ -92,8 +95,8 @@ void check_names(Store& store) {
 void check_large_file(Store& store) {
   constexpr std::int64_t kChunks = 21;
   constexpr std::int64_t kChunkBytes = limits::kMiB + 1;
-  const auto writer =
-      store.create("large", {kChunks * kChunkBytes, 3 * limits::kSmallestPartBytes});
+  const auto writer = store.create(
+      "large", {.bytes = kChunks * kChunkBytes, .memory = 3 * limits::kSmallestPartBytes});
   std::string chunk;
   for (char fill = 0; fill < kChunks; ++fill)
     writer->append(bytes_of(chunk.assign(kChunkBytes, fill)));
@@ -111,8 +114,10 @@ void check_large_file(Store& store) {
 }
 
 }  // namespace
+}  // namespace contract
 
 std::vector<std::string> check_contract(Store& store) {
+  using namespace contract;
   constexpr std::array<std::pair<const char*, void (*)(Store&)>, 6> kClauses{{
       {"what is missing says so", check_missing},
       {"a file is written in parts and read in ranges", check_ranges},
@@ -132,4 +137,4 @@ std::vector<std::string> check_contract(Store& store) {
   return broken;
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::test
