@@ -7,9 +7,11 @@
 namespace shardkeep::bindings {
 namespace {
 
+/// Points a shard at the memory that Python has given for it.
 void place(View& shard, std::uintptr_t address, Dims strides) {
-  if (shard.opaque_bytes == 0 && strides.size() != shard.box.axes())
-    fail("a shard's strides do not fit its shape");
+  if (shard.opaque_bytes == 0 && strides.size() != shard.box.axes()) {
+    fail(ErrorCode::Other, "a shard's strides do not fit its shape");
+  }
   shard.data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
   shard.strides = std::move(strides);
 }
@@ -19,14 +21,15 @@ Key to_key(nb::handle key) {
   return std::make_from_tuple<Key>(nb::cast<std::tuple<Key::Kind, std::string, std::string>>(key));
 }
 
-/// From a dtype, a shape and an address. If that is only a shard's, its offsets and sizes follow.
+/// Converts an array in one of the two short forms that to_arrays() lists.
 LocalArray to_packed_array(nb::handle item) {
-  LocalArray array{
-      &dtype_named(nb::cast<std::string>(item[0])), nb::cast<Dims>(item[1]), {}, 0, "", false};
+  LocalArray array{.dtype = &dtype_named(nb::cast<std::string>(item[0])),
+                   .shape = nb::cast<Dims>(item[1])};
   const auto address = nb::cast<std::uintptr_t>(item[2]);
   auto* data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-  const Box box = nb::len(item) == 3 ? Box::whole(array.shape)
-                                     : Box{nb::cast<Dims>(item[3]), nb::cast<Dims>(item[4])};
+  const Box box = nb::len(item) == 3
+                      ? Box::whole(array.shape)
+                      : Box{.offsets = nb::cast<Dims>(item[3]), .sizes = nb::cast<Dims>(item[4])};
   array.shards.push_back(View::packed(box, *array.dtype, data));
   return array;
 }
@@ -59,14 +62,16 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
         nb::cast<Spec>(item);
     LocalArray array{.dtype = &dtype_named(dtype.empty() ? "uint8" : dtype),
                      .shape = std::move(shape),
-                     .shards = {},
                      .staged_bytes = staged_bytes,
                      .device_identity = std::move(identity),
                      .is_sliceable = is_sliceable,
                      .is_hashed_on_device = is_hashed_on_device,
                      .has_dtype = !dtype.empty()};
     for (auto& [offsets, sizes, address, strides, opaque_bytes] : shards) {
-      View shard{{std::move(offsets), std::move(sizes)}, array.dtype, nullptr, {}, opaque_bytes};
+      View shard{.box = {.offsets = std::move(offsets), .sizes = std::move(sizes)},
+                 .dtype = array.dtype,
+                 .strides = {},
+                 .opaque_bytes = opaque_bytes};
       if (staged_bytes == 0) place(shard, address, std::move(strides));
       array.shards.push_back(std::move(shard));
     }
@@ -77,11 +82,16 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
 
 State to_state(nb::handle nodes, nb::handle arrays) {
   using Spec = std::tuple<int, nb::handle, NodeKind, std::string, int, Fit>;
-  State state{{}, to_arrays(arrays), {}};
+  State state{.arrays = to_arrays(arrays)};
   state.nodes.reserve(nb::len(nodes));
   for (const nb::handle item : nodes) {
     auto [parent, key, kind, type, array, fit] = nb::cast<Spec>(item);
-    state.nodes.push_back({parent, to_key(key), kind, std::move(type), array, kNone, {}});
+    state.nodes.push_back({.parent = parent,
+                           .key = to_key(key),
+                           .kind = kind,
+                           .type = std::move(type),
+                           .array = array,
+                           .dcp_name = {}});
     state.fits.push_back(fit);
   }
   return state;
@@ -102,6 +112,7 @@ nb::list from_result(const std::vector<ResultNode>& result) {
 }
 
 void PythonStager::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) {
+  // Python returns, for each slice, the address and the strides of each of its views.
   using Places = std::vector<std::pair<std::uintptr_t, Dims>>;
   const nb::gil_scoped_acquire gil;
   nb::list slices;

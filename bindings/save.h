@@ -1,3 +1,4 @@
+// The bindings of a save: _core.Save, its options and its result.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,8 +7,7 @@
 
 namespace shardkeep::bindings {
 
-/// Save in _core.pyi, and what a manager needs around it.
-/// The Save within a _core.Save.
+/// Returns the Save within a _core.Save, for a manager to finish. The Python object owns it.
 Save& save_in(nanobind::handle object);
 
 void bind_save(nanobind::module_& module);

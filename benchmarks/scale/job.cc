@@ -14,24 +14,29 @@ namespace {
 constexpr std::int64_t kHidden = 16384;
 constexpr int kReplicatedTensors = 8;
 
+/// One weight of a transformer layer.
 struct Weight {
   const char* name;
   std::int64_t rows;
-  std::int64_t columns;  // none for a norm
-  int parallel_axis;
+  /// Zero for a vector.
+  std::int64_t columns = 0;
+  /// The axis that tensor parallelism splits, if any.
+  int parallel_axis = kNone;
 };
 
-constexpr std::array<Weight, 9> kLayer{{{"attention.wq", kHidden, kHidden, 0},
-                                        {"attention.wk", 1024, kHidden, 0},
-                                        {"attention.wv", 1024, kHidden, 0},
-                                        {"attention.wo", kHidden, kHidden, 1},
-                                        {"feed_forward.w1", 53248, kHidden, 0},
-                                        {"feed_forward.w2", kHidden, 53248, 1},
-                                        {"feed_forward.w3", 53248, kHidden, 0},
-                                        {"attention_norm", kHidden, 0, kNone},
-                                        {"ffn_norm", kHidden, 0, kNone}}};
+constexpr std::array<Weight, 9> kLayer{
+    {{.name = "attention.wq", .rows = kHidden, .columns = kHidden, .parallel_axis = 0},
+     {.name = "attention.wk", .rows = 1024, .columns = kHidden, .parallel_axis = 0},
+     {.name = "attention.wv", .rows = 1024, .columns = kHidden, .parallel_axis = 0},
+     {.name = "attention.wo", .rows = kHidden, .columns = kHidden, .parallel_axis = 1},
+     {.name = "feed_forward.w1", .rows = 53248, .columns = kHidden, .parallel_axis = 0},
+     {.name = "feed_forward.w2", .rows = kHidden, .columns = 53248, .parallel_axis = 1},
+     {.name = "feed_forward.w3", .rows = 53248, .columns = kHidden, .parallel_axis = 0},
+     {.name = "attention_norm", .rows = kHidden},
+     {.name = "ffn_norm", .rows = kHidden}}};
 
-/// As torch.chunk does, which leaves the last ones empty.
+/// Narrows a box to one of `chunks` along an axis as torch.chunk does, which may leave the last
+/// ones empty.
 void take_chunk(Box& box, std::size_t axis, int chunk, int chunks) {
   const std::int64_t size = ceil_div(box.sizes[axis], chunks);
   const std::int64_t start = std::min(size * chunk, box.sizes[axis]);
@@ -39,14 +44,18 @@ void take_chunk(Box& box, std::size_t axis, int chunk, int chunks) {
   box.sizes[axis] = std::min(size, box.sizes[axis] - start);
 }
 
+/// Returns address space that reads as zeros, and takes no memory until it is written.
 std::byte* zeros() {
   constexpr std::size_t kBytes = 64 * limits::kGiB;
   static void* const memory = ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED) fail("cannot reserve addresses for the simulated tensors");
+  if (memory == MAP_FAILED) {
+    fail(ErrorCode::Other, "cannot reserve addresses for the simulated tensors");
+  }
   return static_cast<std::byte*>(memory);
 }
 
+/// Builds a State whose arrays lie one after another in zeros().
 class StateBuilder {
  public:
   int add_mapping(int parent, const std::string& key) {
@@ -59,15 +68,19 @@ class StateBuilder {
     const View view = View::packed(box, dtype, zeros() + used_);
     used_ += round_up(view.bytes(), limits::kStagingAlignment);
     add_node(parent, key, kind, static_cast<int>(state.arrays.size()));
-    state.arrays.push_back({&dtype, shape, {view}, 0, "", false});
+    state.arrays.push_back({.dtype = &dtype, .shape = shape, .shards = {view}});
   }
 
   State state;
 
  private:
   int add_node(int parent, const std::string& key, NodeKind kind, int array) {
-    state.nodes.push_back(
-        {parent, Key::of(key), kind, kind == NodeKind::Tensor ? "torch" : "", array, kNone, {}});
+    state.nodes.push_back({.parent = parent,
+                           .key = Key::of(key),
+                           .kind = kind,
+                           .type = kind == NodeKind::Tensor ? "torch" : "",
+                           .array = array,
+                           .dcp_name = {}});
     state.fits.push_back(Fit::Exact);
     return static_cast<int>(state.nodes.size()) - 1;
   }
@@ -91,15 +104,16 @@ State Job::state_of(int rank) const {
     Dims shape{weight.rows};
     if (weight.columns > 0) shape.push_back((weight.columns / narrowing) + (8 * (layer % widths)));
     Box box = Box::whole(shape);
-    if (weight.parallel_axis != kNone)
+    if (weight.parallel_axis != kNone) {
       take_chunk(box, weight.parallel_axis, rank % tensor_parallel, tensor_parallel);
+    }
     take_chunk(box, 0, rank / tensor_parallel % shards, shards);
     out.add_leaf(model, "layers." + std::to_string(layer) + "." + weight.name + ".weight",
                  NodeKind::Tensor, shape, box);
   }
   const int counters = out.add_mapping(root, "counters");
   for (int i = 0; i < kReplicatedTensors; ++i) {
-    out.add_leaf(counters, std::to_string(i), NodeKind::Tensor, {}, {});
+    out.add_leaf(counters, std::to_string(i), NodeKind::Tensor, /*shape=*/{}, /*box=*/{});
   }
   if (has_own_key) {
     const Dims shape{700 + (rank % 3)};

@@ -8,10 +8,10 @@
 
 namespace shardkeep::scale {
 
-/// A mesh of pipeline stages, replicas, FSDP shards and tensor-parallel ranks, the last innermost.
-/// The model has the layers of a 405B Llama, as many as give the tensors.
+/// A job on a mesh of pipeline stages, replicas, FSDP shards and tensor-parallel ranks, the last
+/// innermost. The model has the layers of a 405B Llama, as many as it takes to reach `tensors`.
 struct Job {
-  std::string name;
+  std::string name = {};
   int ranks = 1;
   int tensors = 1000;
   int stages = 1;
@@ -21,7 +21,7 @@ struct Job {
   int widths = 1;
   /// Whether each rank also has a value under a key of its own, as torchtitan's loader does.
   bool has_own_key = false;
-  /// Divides the rows' length, for a job whose data is really written.
+  /// The length of each row is divided by this, for a job whose data is really written.
   int narrowing = 1;
 
   [[nodiscard]] State state_of(int rank) const;

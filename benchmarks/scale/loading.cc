@@ -16,7 +16,7 @@
 namespace shardkeep::scale {
 namespace {
 
-/// For each file that has data of the state, all its pieces.
+/// Returns the files that have data of the state, each with all its pieces.
 std::map<int, std::vector<PieceId>> files_needed(const State& state, int rank,
                                                  const Manifest& manifest) {
   std::map<int, std::vector<PieceId>> files;
@@ -29,13 +29,14 @@ std::map<int, std::vector<PieceId>> files_needed(const State& state, int rank,
     }
   }
   manifest.for_each_piece([&](PieceId id) {
-    if (const auto file = files.find(manifest.file_of(id)); file != files.end())
+    if (const auto file = files.find(manifest.file_of(id)); file != files.end()) {
       file->second.push_back(id);
+    }
   });
   return files;
 }
 
-/// The other files are empty.
+/// Writes the manifest and these `files`, filled with zeros. All other data files are left empty.
 void write_checkpoint(test::MemoryStore& store, Manifest& manifest,
                       const std::map<int, std::vector<PieceId>>& files) {
   store.make_directory(data_directory(manifest.id));
@@ -53,12 +54,15 @@ void write_checkpoint(test::MemoryStore& store, Manifest& manifest,
                  never);
     }
     const WrittenFile file = writer.finish();
-    manifest.files[number] = {manifest.files[number].stream, file.size, file.index_offset,
-                              file.index_crc};
+    manifest.files[number] = {.stream = manifest.files[number].stream,
+                              .size = file.size,
+                              .index_offset = file.index_offset,
+                              .index_crc = file.index_crc};
   }
   store.put(manifest_name(manifest.id), encode_manifest(manifest));
 }
 
+/// Starts a load, and stops it at its first read of a data file that is not of that file's index.
 double time_to_first_read(Store& real, const State& state, const Manifest& manifest) {
   std::once_flag once;
   std::optional<Clock::Duration> end;
@@ -68,7 +72,7 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
         manifest.files[std::stoi(operation.name.substr(operation.name.find('/') + 1))];
     if (operation.bytes == file.size - file.index_offset) return;
     std::call_once(once, [&] { end = Clock::system().now(); });
-    fail("this is the first read of data");
+    fail(ErrorCode::Other, "this is the first read of data");
   };
   test::FaultyStore store(real, {.before = stop_at_data});
   const auto alone = make_thread_groups(1);
@@ -79,7 +83,7 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
   } catch (const Error&) {
     if (!end) throw;
   }
-  if (!end) fail("the load read no data");
+  if (!end) fail(ErrorCode::Other, "the load read no data");
   return std::chrono::duration<double>(*end - start).count();
 }
 

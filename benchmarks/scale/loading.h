@@ -1,13 +1,14 @@
+// The time that one rank of a large job takes to plan its load.
 #pragma once
 
-#include "manifest/manifest.h"
 #include "communication/session.h"
 #include "job.h"
+#include "manifest/manifest.h"
 #include "store/store.h"
 
 namespace shardkeep::scale {
 
-/// A whole load of the keys that `state` has.
+/// Collective. Loads the tensors of `state`, and ignores keys that only one side has.
 void load(Session& session, Store& store, const State& state);
 
 /// Writes the files that `rank` needs into memory, and loads its state from there. Returns the

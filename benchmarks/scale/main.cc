@@ -1,4 +1,5 @@
-// Runs the real planning, manifest and control code for simulated ranks.
+// The scale benchmark: runs the real planning, manifest and control code for thousands of simulated
+// ranks, and prints the tables of docs/performance.md.
 #include <charconv>
 #include <iomanip>
 #include <iostream>
@@ -13,44 +14,51 @@ namespace {
 
 constexpr double kMB = 1e6;
 
-void print_cell(double value, int digits, double bound = 0) {
-  std::cout << " " << std::fixed << std::setprecision(digits) << value
-            << (bound > 0 && value >= bound ? " MISSED |" : " |");
+/// How to print a figure. One that reaches its `target` is marked, unless that is 0.
+struct Cell {
+  int digits = 0;
+  double target = 0;
+};
+
+void print_cell(double value, const Cell& cell = {}) {
+  std::cout << " " << std::fixed << std::setprecision(cell.digits) << value
+            << (cell.target > 0 && value >= cell.target ? " MISSED |" : " |");
 }
 
 void print_planning(const Job& job) {
   const PlanningCost cost = simulate_planning(job);
   const auto megabytes = [](std::int64_t bytes) { return static_cast<double>(bytes) / kMB; };
   std::cout << "| " << job.name << " | " << cost.pieces << " |";
-  print_cell(cost.plan.seconds + cost.proof.seconds, 2, 1);
-  print_cell(megabytes(cost.plan.peak_bytes + cost.proof.peak_bytes), 0, 1000);
-  print_cell(megabytes(cost.received_bytes), 0, 64);
-  print_cell(megabytes(cost.manifest_bytes), 2, 8);
-  print_cell(1000 * cost.load_seconds, 0, 50);
-  print_cell(cost.dcp_index.seconds, 2);
-  print_cell(megabytes(cost.dcp_index_bytes), 0);
+  print_cell(cost.plan.seconds + cost.verification.seconds, {.digits = 2, .target = 1});
+  print_cell(megabytes(cost.plan.peak_bytes + cost.verification.peak_bytes), {.target = 1000});
+  print_cell(megabytes(cost.received_bytes), {.target = 64});
+  print_cell(megabytes(cost.manifest_bytes), {.digits = 2, .target = 8});
+  print_cell(1000 * cost.load_seconds, {.target = 50});
+  print_cell(cost.dcp_index.seconds, {.digits = 2});
+  print_cell(megabytes(cost.dcp_index_bytes));
   std::cout << "\n" << std::flush;
 }
 
 void print_requests(int ranks) {
-  const Job job{"", ranks, 35, 1, 2, 1, 1, false, 16384};
+  const Job job{.ranks = ranks, .tensors = 35, .replicas = 2, .narrowing = 16384};
   const auto [save, load] = count_requests(job);
   std::cout << "| " << ranks << " |";
   for (const Requests& requests : {save, load}) {
-    print_cell(static_cast<double>(requests.all) / ranks, 1);
-    print_cell(static_cast<double>(requests.listings) * Job::kRanksPerHost / ranks, 1);
-    print_cell(requests.rounds, 0);
+    print_cell(static_cast<double>(requests.all) / ranks, {.digits = 1});
+    print_cell(static_cast<double>(requests.listings) * Job::kRanksPerHost / ranks, {.digits = 1});
+    print_cell(requests.rounds);
   }
   std::cout << "\n" << std::flush;
 }
 
+/// Prints both tables or, if `only` is given, just the layouts whose names start with it.
 void run(int ranks, const std::string& only) {
   std::cout << ranks << " ranks and 1,000 tensors, with no cached plan\n\n"
             << "| Layout | Pieces | Plan and proof, CPU s | Their memory, MB | Received, MB "
                "| Manifest, MB | A rank's load plan, ms | .metadata, s | Its size, MB |\n"
             << "|---|---|---|---|---|---|---|---|---|\n";
   for (const Job& job : {
-           Job{"FSDP", ranks},
+           Job{.name = "FSDP", .ranks = ranks},
            Job{.name = "HSDP, 32 replicas", .ranks = ranks, .replicas = 32},
            Job{.name = "FSDP + 8 tensor x 16 pipeline",
                .ranks = ranks,
@@ -78,7 +86,8 @@ int main(int count, char** values) try {
   int ranks = 0;
   std::from_chars(given.begin(), given.end(), ranks);
   if (ranks < 2048 || ranks % 128 != 0) {
-    shardkeep::fail("usage: scale [RANKS [LAYOUT]], with a multiple of 128 from 2048 up");
+    shardkeep::fail(shardkeep::ErrorCode::Usage,
+                    "usage: scale [RANKS [LAYOUT]], with a multiple of 128 from 2048 up");
   }
   shardkeep::scale::run(ranks, count > 2 ? arguments[2] : "");
 } catch (const std::exception& error) {

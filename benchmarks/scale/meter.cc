@@ -16,6 +16,7 @@ thread_local std::int64_t peak_heap_bytes = 0;
 
 }  // namespace
 
+// These replace the global allocation functions, to count each thread's heap.
 [[gnu::noinline]] void* operator new(std::size_t size) {
   void* memory = std::malloc(size);
   if (memory == nullptr) throw std::bad_alloc();
@@ -46,7 +47,7 @@ Cost cost_of(const std::function<void()>& work) {
   const std::int64_t before = peak_heap_bytes = heap_bytes;
   const double start = thread_seconds();
   work();
-  return {thread_seconds() - start, peak_heap_bytes - before};
+  return {.seconds = thread_seconds() - start, .peak_bytes = peak_heap_bytes - before};
 }
 
 void MeteredGroup::set(const Entries& entries, const Poll& poll) {

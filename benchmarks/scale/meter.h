@@ -16,6 +16,7 @@ struct Cost {
 /// The processor time and the rise of the heap that `work` causes on this thread.
 Cost cost_of(const std::function<void()>& work);
 
+/// A Group that passes every call on to a real one, and counts the traffic.
 class MeteredGroup final : public Group {
  public:
   explicit MeteredGroup(Group& real) : real_(&real) {}
@@ -34,7 +35,7 @@ class MeteredGroup final : public Group {
   }
 
   std::int64_t received_bytes = 0;
-  /// On any rank but 0, one for each round, and one each to join and to part.
+  /// On any rank but 0, one for each round, and one each to start and to finish.
   int messages_sent = 0;
 
  private:

@@ -7,9 +7,9 @@
 namespace shardkeep::scale {
 
 struct PlanningCost {
-  // On rank 0:
+  // Rank 0's costs of planning, of checking replicas and writes, and of building .metadata:
   Cost plan;
-  Cost proof;
+  Cost verification;
   Cost dcp_index;
   std::int64_t received_bytes = 0;
 
@@ -20,8 +20,9 @@ struct PlanningCost {
   double load_seconds = 0;
 };
 
-/// Every rank describes its state, and reports the pieces that its agenda has it write. To fit in
-/// memory they share one decoded plan, and only what one rank loads is really written.
+/// Runs the planning and the verification of a save. Every rank describes its state, and reports
+/// the pieces that the plan has it write. To fit in memory the ranks share one decoded plan, and
+/// only the files that one rank loads are really written.
 PlanningCost simulate_planning(const Job& job);
 
 }  // namespace shardkeep::scale

@@ -2,16 +2,17 @@
 
 #include <deque>
 
-#include "save/save.h"
 #include "communication/thread_group.h"
 #include "loading.h"
 #include "meter.h"
+#include "save/save.h"
 #include "support/faulty_store.h"
 #include "support/memory_store.h"
 
 namespace shardkeep::scale {
 namespace {
 
+/// Runs `work` as one call on all ranks, each host with a view of its own of `shared`.
 Requests count(const Job& job, Store& shared,
                const std::function<void(Session&, Store&, const State&)>& work) {
   std::atomic<std::int64_t> all = 0;
@@ -21,7 +22,8 @@ Requests count(const Job& job, Store& shared,
       all += operation.verb == "append" ? 0 : 1;
       return;
     }
-    const std::size_t names = shared.list(operation.name).value_or(Group::Keys{}).size();
+    const std::size_t names =
+        shared.list(operation.name).value_or(std::vector<std::string>{}).size();
     const auto pages = static_cast<std::int64_t>(1 + (names / limits::kListingPage));
     all += pages;
     listings += pages;
@@ -38,7 +40,7 @@ Requests count(const Job& job, Store& shared,
     session.run([&] { work(session, hosts[rank / Job::kRanksPerHost], job.state_of(rank)); });
     if (rank == 1) rounds = group.messages_sent - 2;
   });
-  return {all, listings, rounds};
+  return {.all = all, .listings = listings, .rounds = rounds};
 }
 
 }  // namespace
@@ -46,7 +48,7 @@ Requests count(const Job& job, Store& shared,
 std::pair<Requests, Requests> count_requests(const Job& job) {
   test::MemoryStore store;
   const auto save = [&](Session& session, Store& host, const State& state) {
-    Save(session, host, state, nullptr, {.machine = Job::machine_of(session.rank())})
+    Save(session, host, state, /*stager=*/nullptr, {.machine = Job::machine_of(session.rank())})
         .write_and_commit();
   };
   count(job, store, save);

@@ -14,7 +14,8 @@ struct Requests {
   int rounds = 0;
 };
 
-/// Of a save over an earlier one, and of a load. All hosts share one directory.
+/// Returns the requests of a save over an earlier one, and those of a load. All hosts share one
+/// directory.
 std::pair<Requests, Requests> count_requests(const Job& job);
 
 }  // namespace shardkeep::scale

@@ -1,10 +1,9 @@
 #include "directory/contents.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "base/contains.h"
-#include "base/limits.h"
+#include "base/error.h"
 #include "formats/dcp/index_writer.h"
 #include "formats/model_folder.h"
 #include "formats/native/manifest_json.h"
@@ -12,36 +11,12 @@
 
 namespace shardkeep {
 
-std::vector<int> elect_leaders(const std::vector<std::string>& identities) {
-  std::unordered_map<std::string, int> first_with;
-  std::vector<int> leaders;
-  for (const std::string& identity : identities) {
-    const auto rank = static_cast<int>(leaders.size());
-    leaders.push_back(identity.empty() ? rank : first_with.emplace(identity, rank).first->second);
-  }
-  return leaders;
-}
-
-Leadership Leadership::elect(Session& session, Store& store) {
-  std::vector<int> leaders;
-  Leadership own = session.gather_scatter(store.identity(), [&](const auto& identities) {
-    leaders = elect_leaders(identities);
-    const bool is_united = std::ranges::max(leaders) == 0;
-    std::vector<Leadership> all;
-    all.reserve(leaders.size());
-    for (const int leader : leaders) all.push_back({leader == std::ssize(all), is_united});
-    return all;
-  });
-  own.leaders = std::move(leaders);
-  return own;
-}
-
 std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
                                                    const std::string& floor) {
   for (const std::string& id : listing.manifest_ids) {
     if (id <= floor) break;
     auto text = read_manifest_file(store, id);
-    if (text && is_whole_manifest(*text)) return StoredManifest{id, std::move(*text)};
+    if (text && is_whole_manifest(*text)) return StoredManifest{.id = id, .text = std::move(*text)};
   }
   return std::nullopt;
 }
@@ -68,9 +43,10 @@ std::string find_returned_save(Store& store, const Listing& listing, const Store
   };
   for (const std::string& id : listing.manifest_ids) {
     if (!is_unexplained(listing, id)) continue;
-    // The first release had no markers. But once it had returned, .metadata named its save.
+    // The first release wrote no markers. Beside one of its saves, the only sign of a copy is that
+    // .metadata names the earlier save again.
     if (id != published && !summarize_manifest(newest.text).marks_cleanup) continue;
-    // A listing is no snapshot, and may have missed a marker that was just being written.
+    // A listing is not atomic, and may have missed a marker that was just being written.
     if (is_unexplained(list_checkpoint(store), id)) return id;
   }
   return "";
@@ -91,7 +67,7 @@ DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
 
 Predecessors Predecessors::in(Store& store) {
   const Listing listing = list_checkpoint(store);
-  Predecessors found{listing.highest_id(), {}, {}};
+  Predecessors found{.highest_id = listing.highest_id()};
   const DcpIndexes indexes = DcpIndexes::read(store, listing);
   for (const auto& [name, fingerprint] : indexes.stock) found.stock_indexes.push_back(fingerprint);
   if (!found.stock_indexes.empty()) found.stock_data = listing.stock_data;

@@ -1,76 +1,68 @@
-// Finding out what a checkpoint directory holds, and which ranks see the same one.
+// Finds out what a checkpoint directory holds: manifests, DCP indexes, and what interrupted saves
+// have left. Nothing here is collective or changes the directory. A failure of the storage throws.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
+#include "directory/leaders.h"
 #include "manifest/file_names.h"
-#include "communication/session.h"
 #include "store/store.h"
 
 namespace shardkeep {
 
-/// For each rank, the lowest rank with its Store::identity(). Only these leaders list, commit and
-/// clean up, so the requests to a file system grow with the hosts and not with the ranks.
-std::vector<int> elect_leaders(const std::vector<std::string>& identities);
-
-struct Leadership {
-  bool is_leader = false;
-  /// Whether all ranks have one and the same.
-  bool is_united = false;
-  /// Only on rank 0: elect_leaders() of all ranks.
-  std::vector<int> leaders = {};
-
-  /// Collective.
-  static Leadership elect(Session& session, Store& store);
-  static auto fields(auto& self) { return std::tie(self.is_leader, self.is_united); }
-};
-
+/// Lists the directory, and sorts the names by their meaning.
 inline Listing list_checkpoint(Store& store) { return Listing::of(store.list("")); }
-
-struct StoredManifest {
-  std::string id;
-  std::string text;
-};
-
-/// The highest listed manifest above `floor` that matches its checksum.
-std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
-                                                   const std::string& floor = "");
 
 /// Like list_checkpoint(), but the path of a file gives an empty listing and no error.
 Listing list_if_directory(Store& store);
 
-/// Whether a save after `id` has committed. It also asks .metadata, as a listing may be stale.
-bool is_replaced(Store& store, const std::string& id);
+/// A manifest as it lies in its file, with its save id.
+struct StoredManifest {
+  std::string id = {};
+  std::string text = {};
+};
 
-/// A manifest above `id` in a fresh listing, which means that another save has replaced that one.
+/// Returns the listed manifest with the highest save id above `floor` that matches its checksum.
+std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
+                                                   const std::string& floor = "");
+
+/// Lists the directory afresh, and returns the manifest of the save that has replaced save `id`, if
+/// there is one.
 inline std::optional<StoredManifest> find_successor(Store& store, const std::string& id) {
   return find_newest_manifest(store, list_checkpoint(store), id);
 }
 
-/// An earlier checkpoint that has been copied back beside `newest`, as a backup would be; empty if
-/// there is none. One that `newest` has yet to delete does not count, as a marker tells of that.
-/// `published` is the save that .metadata names.
+/// Returns whether a save later than `id` has committed. Unlike find_successor(), this also asks
+/// .metadata, because a listing may be stale.
+bool is_replaced(Store& store, const std::string& id);
+
+/// Returns the id of an earlier checkpoint that somebody has copied back beside `newest`, as from a
+/// backup, or "" if there is none. A checkpoint that `newest` has yet to delete does not count: the
+/// clean-up marker tells the two cases apart. `published` is the save that .metadata names.
 std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
                                const std::string& published);
 
-/// The DCP indexes in a directory.
+/// The DCP indexes in a directory: .metadata, and the __N.metadata of ranks that saved alone.
 struct DcpIndexes {
-  /// The save that .metadata belongs to, if shardkeep wrote it.
+  /// The id of the save that .metadata describes. Empty unless shardkeep wrote that file.
   std::string owner;
-  /// The names and fingerprints of those that stock DCP wrote.
+  /// The name and the fingerprint of each index that stock DCP wrote.
   std::vector<std::pair<std::string, std::string>> stock;
 
   static DcpIndexes read(Store& store, const Listing& listing);
 };
 
-/// The traces of interrupted saves in a directory.
+/// The traces of interrupted saves in one directory. save/reclaim.h clears them away.
 struct Leftovers {
-  /// Saves that have files here, and no sign of a commit.
-  std::vector<std::string> uncommitted;
-  /// The highest manifest, whole or not, and whether its save has yet to clean up.
-  std::string last_commit;
+  /// The ids of saves that have a data directory here, and no sign of a commit.
+  std::vector<std::string> uncommitted = {};
+  /// The id of the highest manifest, whole or not.
+  std::string last_commit = {};
+  /// True if the clean-up marker of `last_commit` is still there.
   bool is_cleanup_due = false;
 
   static auto fields(auto& self) {
@@ -78,12 +70,14 @@ struct Leftovers {
   }
 };
 
-/// What a save finds in its directory.
+/// What a new save finds in its directory. Each leader sends this to rank 0.
 struct Predecessors {
-  std::string highest_id;
-  /// The fingerprints of stock DCP's indexes, and the data files that go when those are replaced.
-  std::vector<std::string> stock_indexes;
-  std::vector<std::string> stock_data;
+  /// The highest save id in any name. The new id must sort above it.
+  std::string highest_id = {};
+  /// The fingerprints of stock DCP's indexes, which the new manifest records as replaced.
+  std::vector<std::string> stock_indexes = {};
+  /// Stock DCP's data files, which go after the commit. The leader keeps this list to itself.
+  std::vector<std::string> stock_data = {};
   Leftovers leftovers = {};
   /// A file that transformers would take for the folder's model, if there is one.
   std::string model_file = {};

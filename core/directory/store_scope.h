@@ -1,3 +1,4 @@
+// Ties the waits of a Store to a Session.
 #pragma once
 
 #include "base/poll.h"
@@ -6,7 +7,8 @@
 
 namespace shardkeep {
 
-/// While it lives, the store's waits end with the session's, and a timeout says what they were for.
+/// While a StoreScope lives, any wait of the store on this thread ends when the session fails or
+/// times out, and the message of a timeout says what the store was waiting for.
 class StoreScope {
  public:
   StoreScope(Session& session, Store& store) : session_(&session), scope_(session.poll()) {

@@ -1,3 +1,5 @@
+// The numbered steps are those of the protocol atop commit.h, which says why each comes where it
+// does. Their order, and every sync, is part of the promise.
 #include "save/commit.h"
 
 #include <algorithm>
@@ -11,30 +13,33 @@ namespace shardkeep {
 namespace {
 
 [[noreturn]] void fail_for_successor(const std::string& id) {
-  fail("another job saved to this path at the same time, and its checkpoint (", manifest_name(id),
-       ") stands; give each job a path of its own");
+  fail(ErrorCode::Conflict, "another job saved to this path at the same time, and its checkpoint (",
+       manifest_name(id), ") stands; give each job a path of its own");
 }
 
+/// Throws if `listing` shows a save above `id`, committed or not.
 void require_no_later_save(Store& store, const Listing& listing, const std::string& id) {
   if (const auto successor = find_newest_manifest(store, listing, id)) {
     fail_for_successor(successor->id);
   }
-  // The scratch files of a save have ids just above its own.
+  // This save's own scratch files have ids one microsecond above its id, and do not count.
   const std::string highest = listing.highest_id();
   if (highest > id && (contains(listing.data_ids, highest) ||
                        time_of_save(highest) > time_of_save(id) + std::chrono::microseconds(1))) {
-    fail("another job saved to this path at the same time, or is doing so (save ", highest,
+    fail(ErrorCode::Conflict,
+         "another job saved to this path at the same time, or is doing so (save ", highest,
          "); give each job a path of its own");
   }
 }
 
-/// The id of a scratch file that goes with save `id`. It sorts above that, so that the save's own
-/// clean-up, which may be running in another job, spares it.
+/// Returns an id for a scratch file that goes with save `id`. The id sorts just above `id`, so that
+/// the clean-up of that save, which may be running in another job, spares the file.
 std::string scratch_id_above(const Session& session, const std::string& id) {
-  return make_save_id(id, {}, session.clock().random());
+  return make_save_id(id, /*unix_time=*/{}, session.clock().random());
 }
 
-/// The manifest appears whole or not at all, wherever the storage can see to that.
+/// Writes a manifest that has no draft. Wherever the storage allows, it appears whole or not at
+/// all.
 void write_manifest(const Session& session, Store& store, const StoredManifest& manifest) {
   const std::string name = manifest_name(manifest.id);
   if (store.traits().can_rename) {
@@ -48,13 +53,14 @@ void write_manifest(const Session& session, Store& store, const StoredManifest& 
     if (error.code() != ErrorCode::AlreadyExists) throw;
     // The name is this save's alone: a host that shares the directory is writing the same bytes.
     session.wait_until([&] {
-      require_no_successor(store, manifest.id);  // which would have deleted them
+      require_no_successor(store, manifest.id);  // a successor would have deleted the file
       return read_file(store, name, limits::kManifestBytes) == manifest.text;
     });
     sync_manifest(store, manifest.id);
   }
 }
 
+/// Writes the manifest's text into the draft, durably.
 void fill_draft(Store& store, const Commit& commit) {
   const StoredManifest& manifest = commit.manifest;
   try {
@@ -62,18 +68,20 @@ void fill_draft(Store& store, const Commit& commit) {
     commit.draft->close();
     require_kept(store, scratch_name(manifest.id), std::ssize(manifest.text));
   } catch (const Error&) {
-    require_no_later_save(store, list_checkpoint(store), manifest.id);  // it deletes the draft
+    // A later save deletes the draft, and is then the cause to report.
+    require_no_later_save(store, list_checkpoint(store), manifest.id);
     throw;
   }
 }
 
+/// Step 4, where there is a draft.
 void rename_draft(const Session& session, Store& store, const StoredManifest& manifest) {
   const std::string name = manifest_name(manifest.id);
   try {
     store.rename(scratch_name(manifest.id), name);
   } catch (const Error& error) {
-    if (error.code() ==
-        ErrorCode::UnsupportedByStore) {  // a bucket underneath, by some other mount
+    if (error.code() == ErrorCode::UnsupportedByStore) {
+      // The directory is a bucket after all, behind a mount that was not recognized as one.
       write_manifest(session, store, manifest);
       discard_draft(store, manifest.id);
       return;
@@ -87,13 +95,13 @@ void rename_draft(const Session& session, Store& store, const StoredManifest& ma
   }
 }
 
-/// On rank 0: the one step that makes the save the directory's checkpoint.
+/// Steps 2 to 4, on rank 0.
 void commit_manifest(Session& session, Store& store, const Commit& commit) {
   if (commit.draft) fill_draft(store, commit);
   const Listing listing = list_checkpoint(store);
   require_no_later_save(store, listing, commit.manifest.id);
   mark_cleanup(store, listing, commit.manifest.id);
-  session.poll()();
+  session.poll()();  // the last chance to stop for another rank's failure, or for the deadline
   session.allow_commit();
   if (commit.draft) {
     rename_draft(session, store, commit.manifest);
@@ -102,20 +110,23 @@ void commit_manifest(Session& session, Store& store, const Commit& commit) {
   }
 }
 
+/// Replaces .metadata with `pickle`, by way of a scratch file.
 void write_dcp_index(Store& store, const std::string& scratch_id, const std::string& pickle) {
   for (int attempt = 1;; ++attempt) {
     try {
       store.replace(kDcpIndexName, scratch_name(scratch_id), bytes_of(pickle));
       return;
     } catch (const Error& error) {
-      // A bucket seems to have kept the wrong size if another job's index has just followed ours.
+      // If another job's index has just followed this one, a bucket seems to have kept the wrong
+      // number of bytes. The write is then repeated.
       if (error.code() != ErrorCode::Damaged || attempt == limits::kAttemptsInRace) throw;
       store.remove(scratch_name(scratch_id));
     }
   }
 }
 
-/// A job that lost a race may just have put its .metadata over the winner's, so it puts that back.
+/// Puts back the .metadata of the save that won a race, which this job may just have overwritten.
+/// The winner may be overtaken in its turn, so this looks again after each write.
 void restore_dcp_index(const Session& session, Store& store, StoredManifest winner) {
   for (int attempt = 0; attempt < limits::kAttemptsInRace; ++attempt) {
     const Manifest manifest = decode_manifest(winner.text);
@@ -127,10 +138,11 @@ void restore_dcp_index(const Session& session, Store& store, StoredManifest winn
   }
 }
 
-/// Points .metadata at the commit, and throws if another job's has overtaken it.
+/// Step 6. Points .metadata at the commit, and throws if another job's save has overtaken it.
 void publish_dcp_index(const Session& session, Store& store, const Commit& commit) {
   const std::string& id = commit.manifest.id;
-  // Hosts that share a directory, but not rank 0's, may both get here.
+  // Two hosts that share a directory, but not rank 0's, may both get here. So each draws a scratch
+  // id of its own.
   write_dcp_index(store, scratch_id_above(session, id), commit.dcp_index());
   if (const auto winner = find_successor(store, id)) {
     restore_dcp_index(session, store, *winner);
@@ -138,19 +150,19 @@ void publish_dcp_index(const Session& session, Store& store, const Commit& commi
   }
 }
 
-/// Returns whether this rank wrote the manifest.
+/// Steps 2 to 6. Collective. Returns whether this rank wrote a manifest.
 bool publish(Session& session, Store& store, const Commit& commit) {
   if (session.rank() == 0) commit_manifest(session, store, commit);
   session.barrier();
-  // No cache can hold this name as missing, for nobody has ever asked for it. So if it is absent,
-  // this directory is not the one that rank 0 sees.
+  // Nobody has ever looked this name up, so no negative dentry cache can hold it as missing. If the
+  // file is absent, this directory is really not the one that rank 0 sees.
   const std::string& id = commit.manifest.id;
   const bool is_private =
       session.rank() != 0 && commit.is_leader && !open_if_present(store, manifest_name(id));
-  std::string text = session.offer(commit.manifest.text, is_private);
+  std::string text = session.offer(commit.manifest.text, /*is_wanted=*/is_private);
   if (is_private) {
     mark_cleanup(store, list_checkpoint(store), id);
-    write_manifest(session, store, {id, std::move(text)});
+    write_manifest(session, store, {.id = id, .text = std::move(text)});
   }
   if (session.rank() != 0 && !is_private) return false;
   publish_dcp_index(session, store, commit);
@@ -173,13 +185,14 @@ void mark_cleanup(Store& store, const Listing& listing, const std::string& id) {
     return std::ranges::any_of(ids, [&](const std::string& other) { return other != id; });
   };
   if (!has_other(listing.manifest_ids) && !has_other(listing.data_ids) &&
-      listing.stock_data.empty() && !store.traits().writes_in_place())
+      listing.stock_data.empty() && !store.traits().writes_in_place()) {
     return;
+  }
   try {
     store.create(cleanup_marker_name(id), {})->close();
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::AlreadyExists)
-      throw;  // a host that shares the directory was first
+    if (error.code() != ErrorCode::AlreadyExists) throw;
+    // A host that shares the directory was first, but may not have synced the marker yet.
     store.sync("");
   }
 }
@@ -201,15 +214,16 @@ void adopt_commit(const Session& session, Store& store, const Commit& commit) {
 std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
                                         const Commit& commit) {
   std::vector<std::string> warnings;
-  bool is_ailing = false;  // then every further attempt would be slow to fail
+  // After a transient failure, each further deletion would spend all its retries before failing.
+  bool has_given_up = false;
   const auto attempt = [&](const std::function<void()>& removal) {
-    if (is_ailing) return false;
+    if (has_given_up) return false;
     try {
       removal();
       return true;
     } catch (const Error& error) {
       warnings.push_back(concat("the checkpoint is saved, but old files remain: ", error.what()));
-      is_ailing = error.code() == ErrorCode::Transient;
+      has_given_up = error.code() == ErrorCode::Transient;
       return false;
     }
   };
@@ -219,7 +233,7 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
     if (old < id && !attempt([&] { remove_manifest(store, old); })) still_listed.push_back(old);
   }
   for (const std::string& old : listing.data_ids) {
-    if (old < id && std::ranges::count(still_listed, old) == 0) {
+    if (old < id && !contains(still_listed, old)) {
       attempt([&] { remove_data_directory(store, old); });
     }
   }
@@ -230,9 +244,11 @@ std::vector<std::string> remove_earlier(Store& store, const Listing& listing,
     for_each_request(store, commit.stock_data.size(),
                      [&](std::size_t i) { store.remove(commit.stock_data[i]); });
   });
+  // While anything old remains, so does the marker, and the next save finishes the clean-up.
   for (const std::string& marked : listing.cleanup_marker_ids) {
     if (marked > id || !warnings.empty()) continue;
-    succeeds([&] {  // where nothing can be deleted, a first save need not warn of it
+    // A first save on storage that allows no deletion need not warn of its marker.
+    succeeds([&] {
       store.remove(cleanup_marker_name(marked));
       store.sync("");
     });
@@ -255,7 +271,7 @@ void remove_data_directory(Store& store, const std::string& id) {
     store.remove(data_directory(id));
     return;
   }
-  const Group::Keys names = store.list(data_directory(id)).value_or(Group::Keys{});
+  const auto names = store.list(data_directory(id)).value_or(std::vector<std::string>{});
   for_each_request(store, names.size(), [&](std::size_t i) {
     if (const auto number = data_file_number(names[i])) store.remove(data_file_name(id, *number));
   });
@@ -282,9 +298,9 @@ bool commit(Session& session, Store& store, const Commit& commit) {
     const Listing listing = list_checkpoint(store);
     if (owns_directory) warnings = remove_earlier(store, listing, commit);
   }
-  session.warn(session.gather(warnings, [](const auto& all) {
-    const auto first = std::ranges::find_if(all, [](const auto& some) { return !some.empty(); });
-    return first == all.end() ? std::vector<std::string>{} : *first;
+  // Every rank shows the warnings of the lowest rank that has any.
+  session.warn(session.reduce(warnings, [](const auto& lower, const auto& higher) {
+    return lower.empty() ? higher : lower;
   }));
   return owns_directory;
 }

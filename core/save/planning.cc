@@ -2,43 +2,23 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
+#include <utility>
 
 #include "base/advice.h"
-#include "directory/contents.h"
+#include "base/error.h"
+#include "base/wire.h"
+#include "directory/leaders.h"
 #include "formats/dcp/flat_names.h"
 #include "formats/native/manifest_json.h"
 #include "load/match/version_choice.h"
+#include "manifest/file_names.h"
 #include "save/plan/assign_writers.h"
 
 namespace shardkeep {
 namespace {
 
-/// What a rank adds to its description, besides its machine.
-struct Means {
-  Lanes lanes;
-  bool has_uncompared_copies = false;
-  std::vector<std::uint64_t> cached;
-
-  static auto fields(auto& self) {
-    return std::tie(self.lanes, self.has_uncompared_copies, self.cached);
-  }
-};
-
-struct Answer {
-  std::uint64_t token = 0;
-  /// If the token is that of a cached plan.
-  Dims value_sizes;
-  // Otherwise:
-  std::string manifest;
-  // In both cases:
-  PlanFindings findings;
-
-  static auto fields(auto& self) {
-    return std::tie(self.token, self.value_sizes, self.manifest, self.findings);
-  }
-};
-
-/// The warning for nodes that were found to have versions. It names the keys and the ranks.
+/// Returns the warning for nodes that were found to have versions, with their keys and ranks.
 std::string describe_differences(const Manifest& manifest, const std::vector<int>& differing) {
   const auto children = list_children(manifest.nodes);
   std::vector<std::string> names;
@@ -57,120 +37,135 @@ std::string describe_differences(const Manifest& manifest, const std::vector<int
          advice(Advice::MarkPerRank);
 }
 
-/// Rank 0's part.
+/// Rank 0's part of the planning: decodes the requests of all ranks, and finds or makes the plan.
 class Planner {
  public:
-  Planner(DedupGather pool, const SaveOptions& options) : options_(&options) {
+  /// `requests` has PlanRequest::encode() of every rank.
+  Planner(DedupGather requests, const SaveOptions& options) : options_(&options) {
     std::vector<std::string> machines;
-    for (std::vector<int>& parts : pool.by_rank) {
-      machines.push_back(pool.parts[parts.back()]);
+    for (std::vector<int>& parts : requests.by_rank) {
+      machines.push_back(requests.parts[parts.back()]);
       parts.pop_back();
-      means_.push_back(wire::decode<Means>(pool.parts[parts.back()]));
+      resources_.push_back(wire::decode<RankResources>(requests.parts[parts.back()]));
       parts.pop_back();
     }
-    hosts_ = elect_leaders(machines);
-    gathered_ = GatheredState::of(pool);
-    limit_lanes();
-    wire::Encoder cache_key;
-    cache_key.put(
-        Dims{max_lanes_, options.piece_bytes, options.block_bytes, options.bytes_per_lane});
-    cache_key.put(std::pair(options.policy.keeps_unlike_tensors_per_rank, options.is_deduplicated));
-    cache_key.put(hosts_);
-    cache_key.put(has_uncompared_copies());
-    cache_key_ = cache_key.take() + cache_key_of(gathered_);
+    host_of_ = elect_leaders(machines);
+    gathered_ = GatheredState::of(requests);
+    max_lanes_ = find_max_lanes();
+    cache_key_ = make_cache_key();
   }
 
-  [[nodiscard]] std::optional<Answer> reuse(const PlanCache::Plans& cached) const {
+  /// Returns the reply for a plan among `cached` that fits and that every rank has, if any does.
+  [[nodiscard]] std::optional<PlanReply> reuse(const PlanCache::Plans& cached) const {
     for (const auto& plan : cached) {
-      const auto has_it = [&](const Means& one) {
-        return std::ranges::count(one.cached, plan->token) > 0;
+      const auto has_it = [&](const RankResources& rank) {
+        return std::ranges::count(rank.cached_plans, plan->token) > 0;
       };
-      if (plan->cache_key == cache_key_ && std::ranges::all_of(means_, has_it)) {
-        return Answer{plan->token, value_sizes(plan->value_sources, gathered_), "", plan->findings};
+      if (plan->cache_key == cache_key_ && std::ranges::all_of(resources_, has_it)) {
+        return PlanReply{.token = plan->token,
+                         .value_sizes = value_sizes(plan->value_sources, gathered_),
+                         .details = plan->details};
       }
     }
     return std::nullopt;
   }
 
-  void plan(CachedPlan& out) {
-    Merged merged = merge_states(
-        gathered_, {options_->piece_bytes, options_->policy, options_->is_deduplicated});
-    out.manifest = std::move(merged.manifest);
-    out.manifest.id = make_save_id("", {}, 0);  // a manifest cannot travel without one
-    out.manifest.block_bytes = options_->block_bytes;
-    assign_dcp_names(out.manifest);
-    assign_writers(out.manifest, hosts_, {max_lanes_, options_->bytes_per_lane});
-    out.cache_key = std::move(cache_key_);
-    out.value_sources = std::move(merged.value_sources);
-    out.findings.local_copies = std::move(merged.local_copies);
-    out.findings.has_unproved_replicas = merged.has_unproved_replicas || has_uncompared_copies();
+  /// Makes a new plan, without its token.
+  CachedPlan make_plan() && {
+    MergeResult merged = merge_states(gathered_, {.piece_bytes = options_->piece_bytes,
+                                                  .policy = options_->policy,
+                                                  .is_deduplicated = options_->is_deduplicated});
+    Manifest& manifest = merged.manifest;
+    // A manifest cannot be encoded without an id. The real one is chosen in the directory.
+    manifest.id = make_save_id(/*highest=*/"", /*unix_time=*/{}, /*random=*/0);
+    manifest.block_bytes = options_->block_bytes;
+    assign_dcp_names(manifest);
+    assign_writers(manifest, host_of_,
+                   {.max_lanes = max_lanes_, .bytes_per_lane = options_->bytes_per_lane});
+
+    PlanDetails details{.local_replicas = std::move(merged.local_replicas),
+                        .has_uncompared_replicas =
+                            merged.has_uncompared_replicas || any_uncompared_local_replicas()};
     if (!merged.differing.empty()) {
-      out.findings.warnings.push_back(describe_differences(out.manifest, merged.differing));
+      details.warnings.push_back(describe_differences(manifest, merged.differing));
     }
+    return {.manifest = std::move(manifest),
+            .details = std::move(details),
+            .cache_key = std::move(cache_key_),
+            .value_sources = std::move(merged.value_sources)};
   }
 
  private:
-  [[nodiscard]] bool has_uncompared_copies() const {
-    return std::ranges::any_of(means_, &Means::has_uncompared_copies);
+  [[nodiscard]] bool any_uncompared_local_replicas() const {
+    return std::ranges::any_of(resources_, &RankResources::has_uncompared_local_replicas);
   }
 
-  void limit_lanes() {
-    std::vector<int> ranks_on_host(hosts_.size());
-    for (const int host : hosts_) ++ranks_on_host[host];
-    for (std::size_t rank = 0; rank < means_.size(); ++rank) {
-      const auto [per_host, per_rank] = means_[rank].lanes;
-      max_lanes_ =
-          std::clamp(std::min(per_rank, per_host / ranks_on_host[hosts_[rank]]), 1, max_lanes_);
+  /// Returns the most lanes that every rank can have, as the ranks of a host share its limit.
+  [[nodiscard]] int find_max_lanes() const {
+    std::vector<int> ranks_on_host(host_of_.size());
+    for (const int host : host_of_) ++ranks_on_host[host];
+    int lanes = limits::kFilesPerRank;
+    for (std::size_t rank = 0; rank < resources_.size(); ++rank) {
+      const auto [per_host, per_rank] = resources_[rank].lanes;
+      lanes = std::clamp(std::min(per_rank, per_host / ranks_on_host[host_of_[rank]]), 1, lanes);
     }
+    return lanes;
+  }
+
+  /// Returns CachedPlan::cache_key, which must cover every input of make_plan().
+  [[nodiscard]] std::string make_cache_key() const {
+    wire::Encoder key;
+    key.put(
+        Dims{max_lanes_, options_->piece_bytes, options_->block_bytes, options_->bytes_per_lane});
+    key.put(std::pair(options_->policy.keeps_unlike_tensors_per_rank, options_->is_deduplicated));
+    key.put(host_of_);
+    key.put(any_uncompared_local_replicas());
+    return key.take() + cache_key_of(gathered_);
   }
 
   const SaveOptions* options_;
-  std::vector<Means> means_;
+  std::vector<RankResources> resources_;  // by rank
+  std::vector<int> host_of_;              // by rank: the lowest rank on its host
   GatheredState gathered_;
-  std::vector<int> hosts_;
-  int max_lanes_ = limits::kFilesPerRank;
+  int max_lanes_ = 1;
   std::string cache_key_;
 };
 
-/// On rank 0, a new plan goes to `fresh`.
-Answer ask(Session& session, PlanRequest request, const SaveOptions& options,
-           const PlanCache::Plans& cached, CachedPlan& fresh) {
-  DedupGather::Parts& parts = request.description;
-  Means means{request.lanes, request.has_uncompared_copies, {}};
-  for (const auto& plan : cached) means.cached.push_back(plan->token);
-  parts.push_back(wire::encode(means));
-  parts.push_back(options.machine);
-  return session.gather_deduplicated(parts, [&](DedupGather pool) {
-    Planner planner(std::move(pool), options);
-    if (auto answer = planner.reuse(cached)) return std::move(*answer);
-    planner.plan(fresh);
-    return Answer{session.clock().random(),
-                  {},
-                  session.size() > 1 ? encode_manifest(fresh.manifest) : "",
-                  fresh.findings};
-  });
-}
-
 }  // namespace
+
+DedupGather::Parts PlanRequest::encode() && {
+  DedupGather::Parts parts = std::move(description);
+  parts.push_back(wire::encode(resources));
+  parts.push_back(std::move(machine));
+  return parts;
+}
 
 Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options) {
   const PlanCache::Plans cached = options.plans ? options.plans->all() : PlanCache::Plans{};
-  const auto fresh = std::make_shared<CachedPlan>();
-  Answer answer = ask(session, std::move(request), options, cached, *fresh);
-  const auto known = std::ranges::find(cached, answer.token, &CachedPlan::token);
-  const bool is_cached = known != cached.end();
-  if (!is_cached && session.rank() != 0) fresh->manifest = decode_manifest(answer.manifest);
-  fresh->token = answer.token;
-  const std::shared_ptr<const CachedPlan> plan = is_cached ? *known : fresh;
-  if (options.plans) options.plans->use(plan);
-  Plan result{std::make_shared<Manifest>(plan->manifest), std::move(answer.findings)};
-  if (is_cached) resize_values(*result.manifest, answer.value_sizes);
-  return result;
-}
+  for (const auto& plan : cached) request.resources.cached_plans.push_back(plan->token);
 
-void attend_planning(Session& session, PlanRequest request, const SaveOptions& options) {
-  CachedPlan unused;
-  ask(session, std::move(request), options, {}, unused);
+  const auto fresh = std::make_shared<CachedPlan>();
+  PlanReply reply = session.gather_deduplicated(std::move(request).encode(), [&](DedupGather all) {
+    Planner planner(std::move(all), options);
+    if (auto reused = planner.reuse(cached)) return std::move(*reused);
+    *fresh = std::move(planner).make_plan();
+    return PlanReply{.token = session.clock().random(),
+                     .manifest = session.size() > 1 ? encode_manifest(fresh->manifest) : "",
+                     .details = fresh->details};
+  });
+
+  const auto found = std::ranges::find(cached, reply.token, &CachedPlan::token);
+  const bool is_cached = found != cached.end();
+  if (!is_cached && session.rank() != 0) fresh->manifest = decode_manifest(reply.manifest);
+  fresh->token = reply.token;
+  const std::shared_ptr<const CachedPlan> chosen = is_cached ? *found : fresh;
+  if (options.plans) options.plans->use(chosen);
+
+  // The save gets a copy of the manifest, as it will fill in its id.
+  Plan plan{.manifest = std::make_shared<Manifest>(chosen->manifest),
+            .details = std::move(reply.details)};
+  if (is_cached) resize_values(*plan.manifest, reply.value_sizes);
+  return plan;
 }
 
 }  // namespace shardkeep

@@ -1,8 +1,12 @@
+// The protocol, and the reasons for its order, are atop reclaim.h.
 #include "save/reclaim.h"
 
+#include <algorithm>
+#include <functional>
 #include <set>
 
 #include "base/contains.h"
+#include "base/error.h"
 #include "formats/dcp/index_writer.h"
 #include "formats/native/manifest_json.h"
 #include "formats/native/whole_files.h"
@@ -13,7 +17,8 @@ namespace {
 
 using Ids = std::vector<std::string>;
 
-/// Rank 0 does the work, and then the other leaders. Those that share its directory find it done.
+/// Collective. Runs `work` on rank 0, and then on the other leaders. The leaders that share rank
+/// 0's directory find the work done, and so do not race each other at it.
 void by_rank_0_first(Session& session, bool is_leader, const std::function<void()>& work) {
   if (session.rank() == 0) work();
   session.barrier();
@@ -21,7 +26,8 @@ void by_rank_0_first(Session& session, bool is_leader, const std::function<void(
   session.barrier();
 }
 
-/// Deletes the drafts of these saves, and returns those which had not committed by then.
+/// Collective. Deletes the drafts of these saves, and returns those that had committed on no host
+/// by then. No commit can follow for them.
 Ids rule_out_commits(Session& session, Store& store, const Ids& ids, bool is_leader) {
   Ids committed;
   if (is_leader) {
@@ -40,6 +46,7 @@ Ids rule_out_commits(Session& session, Store& store, const Ids& ids, bool is_lea
   });
 }
 
+/// Collective. Deletes the data of those among these saves that have not committed.
 void discard_uncommitted(Session& session, Store& store, const Ids& ids, bool is_leader) {
   const Ids dead = rule_out_commits(session, store, ids, is_leader);
   by_rank_0_first(session, is_leader, [&] {
@@ -51,16 +58,19 @@ void discard_uncommitted(Session& session, Store& store, const Ids& ids, bool is
 }  // namespace
 
 bool finish_commit(Session& session, Store& store, const std::string& id, bool is_leader) {
-  const std::string own = is_leader ? read_manifest_file(store, id).value_or("") : "";
-  const std::string text = session.gather(own, [](const auto& copies) {
+  const std::string local = is_leader ? read_manifest_file(store, id).value_or("") : "";
+  const std::string text = session.gather(local, [](const auto& copies) {
     const auto whole = std::ranges::find_if(copies, is_whole_manifest);
     return whole == copies.end() ? "" : *whole;
   });
   Manifest manifest;
-  if (!succeeds([&] { manifest = decode_manifest(text); }))
-    return false;  // the older one may be needed
+  if (!succeeds([&] { manifest = decode_manifest(text); })) return false;
 
-  Commit commit{{id, text}, [&] { return build_dcp_index(manifest).pickle; }, is_leader, {}};
+  Commit commit{.manifest = {.id = id, .text = text},
+                .dcp_index = [&] { return build_dcp_index(manifest).pickle; },
+                .is_leader = is_leader};
+  // An index of stock DCP's that the manifest does not list as replaced was written after it. Such
+  // a directory holds somebody's newer checkpoint, and is left as it is.
   bool has_newer_stock_index = false;
   by_rank_0_first(session, is_leader, [&] {
     for (const auto& [name, fingerprint] : DcpIndexes::read(store, list_checkpoint(store)).stock) {
@@ -84,18 +94,21 @@ Reclaim Reclaim::of(const std::vector<Leftovers>& by_rank) {
     uncommitted.insert(one.uncommitted.begin(), one.uncommitted.end());
     last_commit = std::max(last_commit, one.last_commit);
   }
+  // The last commit is unfinished if its marker remains, or some directory has only an older one.
   const bool is_interrupted = std::ranges::any_of(by_rank, [&](const Leftovers& one) {
-    const bool lags = !one.last_commit.empty() && one.last_commit < last_commit;
-    return lags || one.is_cleanup_due;
+    const bool is_behind = !one.last_commit.empty() && one.last_commit < last_commit;
+    return is_behind || one.is_cleanup_due;
   });
-  return {{uncommitted.begin(), uncommitted.end()}, is_interrupted ? last_commit : ""};
+  return {.uncommitted = Ids(uncommitted.begin(), uncommitted.end()),
+          .interrupted = is_interrupted ? last_commit : ""};
 }
 
 void reclaim_room(Session& session, Store& store, const Reclaim& reclaim, bool is_leader,
                   const std::string& id) {
   session.enter("clearing away an interrupted save");
   if (!reclaim.uncommitted.empty()) {
-    // If one of those is still running, this tells it on every host why its files are gone.
+    // A save that is still running will find its files gone. The new save's data directory shows it
+    // the reason, on every host.
     if (is_leader && !id.empty()) store.make_directory(data_directory(id));
     discard_uncommitted(session, store, reclaim.uncommitted, is_leader);
   }
@@ -103,8 +116,8 @@ void reclaim_room(Session& session, Store& store, const Reclaim& reclaim, bool i
 }
 
 void reclaim_directory(Session& session, Store& store, bool is_leader) {
-  const Leftovers own = is_leader ? Predecessors::in(store).leftovers : Leftovers{};
-  reclaim_room(session, store, session.gather(own, Reclaim::of), is_leader, "");
+  const Leftovers found = is_leader ? Predecessors::in(store).leftovers : Leftovers{};
+  reclaim_room(session, store, session.gather(found, Reclaim::of), is_leader, /*id=*/"");
   if (is_leader) succeeds([&] { store.remove_directory(""); });
 }
 

@@ -1,8 +1,8 @@
-// Proves that replicas are equal, or finds that they are not, by a fingerprint of every byte.
+// Finds out whether replicas are equal, by a fingerprint of every byte.
 //
 // Values and small whole tensors often differ between ranks, so they get their fingerprints before
-// the plan is made. Of any other shard, only the plan shows whether it has replicas. Those that do
-// are compared then, and if any differ, the save is planned again with a version for each.
+// the plan is made. Of any other shard, only the plan shows whether it has replicas. The shards
+// that do are compared then, and if any differ, the save is planned again with a version for each.
 #pragma once
 
 #include <utility>
@@ -11,68 +11,54 @@
 #include "communication/session.h"
 #include "manifest/manifest.h"
 #include "save/plan/description.h"
-#include "state/staging.h"
 
 namespace shardkeep {
 
-/// Takes the fingerprints of a state's shards, wherever they lie. Its arguments must outlive it.
-class Fingerprinter {
- public:
-  /// `batch_bytes` bounds what is staged at once, of arrays that their device cannot hash.
-  Fingerprinter(const State& state, Stager* stager, std::int64_t batch_bytes, Poll poll)
-      : state_(&state), stager_(stager), batch_bytes_(batch_bytes), poll_(std::move(poll)) {}
-
-  /// Fingerprints for all shards of these arrays, and for no others.
-  [[nodiscard]] Fingerprints take(const std::vector<int>& arrays) const;
-
- private:
-  void take_on_device(const std::vector<int>& arrays, Fingerprints& out) const;
-  void take_on_host(const std::vector<int>& arrays, Fingerprints& out) const;
-
-  const State* state_;
-  Stager* stager_;
-  std::int64_t batch_bytes_;
-  Poll poll_;
-};
-
-/// The arrays that get their fingerprints before the plan is made. A rank that `is_alone` has no
-/// one to compare tensors with, but the plan still needs the sizes of its values.
+/// Returns the arrays that get their fingerprints before the plan is made. A rank that `is_alone`
+/// has no one to compare tensors with, but the plan still needs the sizes of its values.
 std::vector<int> arrays_compared_first(const State& state, bool is_alone);
 
-/// Whether this rank holds some box twice, on two devices, and has not yet compared the two.
-bool has_uncompared_copies(const State& state, const Fingerprints& known);
+/// Returns whether this rank holds some box on two devices, and has no fingerprints for it yet.
+/// Rank 0 cannot tell this from the description, which lists each box once.
+bool has_uncompared_local_replicas(const State& state, const Fingerprints& known);
 
-/// One rank's part in comparing the replicas that a plan has taken for equal without proof.
+/// One rank's part in comparing the replicas that a plan has assumed to be equal.
+///
+/// A fingerprint for each shard would make the messages grow with the tensors. So a rank hashes the
+/// fingerprints of all shards that have one holder set into a digest, and rank 0 compares those.
 class ReplicaComparison {
  public:
-  /// For each group of holders, a fingerprint of all that this rank has in common with just that
-  /// group. A group is there twice if this rank's own devices differ.
+  /// Holder sets, each with its digest. A holder set is listed twice, with two digests, if this
+  /// rank's own devices differ.
   using Digests = std::vector<std::pair<int, Fingerprint>>;
 
-  /// `known` are the fingerprints that the plan was made with.
+  /// Finds the shards of `rank` that need comparing. The plan was made with the fingerprints
+  /// `known`, so arrays that have some there are left out.
   ReplicaComparison(const Manifest& plan, const State& state, int rank, const Fingerprints& known);
 
-  /// The state's arrays that have a replicated shard.
+  /// Returns the state's arrays that have such a shard.
   [[nodiscard]] const std::vector<int>& arrays() const { return arrays_; }
 
-  /// `taken` has the fingerprints of arrays().
+  /// Returns this rank's digests. `taken` must have the fingerprints of arrays().
   [[nodiscard]] Digests digest(const Fingerprints& taken) const;
 
-  /// Collective, in one round whose messages do not grow with the tensors. Returns the groups of
-  /// holders in which some replica differs, in ascending order.
-  static std::vector<int> find_divided_groups(Session& session, const Digests& own);
+  /// Collective, in one round. Returns the holder sets in which some replica differs, in ascending
+  /// order.
+  static std::vector<int> find_differing_holder_sets(Session& session, const Digests& digests);
 
-  /// Adds to `known` the fingerprints that a new plan needs: those of the shards in these groups.
-  void report(const std::vector<int>& divided, const Fingerprints& taken,
-              Fingerprints& known) const;
+  /// Copies from `taken` to `known` the fingerprints that the next plan needs: those of the shards
+  /// whose holder set is among `differing`.
+  void add_fingerprints(const std::vector<int>& differing, const Fingerprints& taken,
+                        Fingerprints& known) const;
 
  private:
+  /// A shard of the state that another rank or device holds too.
   struct Replica {
-    int array;  // of the state
+    int array;
     int shard;
-    /// The other ranks know the shard by its first piece.
+    /// The shard's first piece in the plan, which is how the other ranks know it.
     PieceId first_piece;
-    int group;
+    int holder_set;
   };
 
   std::vector<Replica> replicas_;

@@ -4,6 +4,9 @@
 #include <set>
 
 #include "base/advice.h"
+#include "base/error.h"
+#include "directory/contents.h"
+#include "directory/leaders.h"
 #include "directory/store_scope.h"
 #include "formats/native/manifest_json.h"
 #include "save/reclaim.h"
@@ -15,10 +18,11 @@
 namespace shardkeep {
 namespace {
 
-/// What rank 0 makes of all that the leaders find.
-struct Succession {
-  std::string id;
-  std::vector<std::string> stock_indexes;
+/// What rank 0 decides from the Predecessors of all leaders, and tells every rank.
+struct DirectoryPlan {
+  /// The id of the new save.
+  std::string id = {};
+  std::vector<std::string> stock_indexes = {};
   int copies = 1;
   Reclaim reclaim = {};
   std::string model_file = {};
@@ -28,12 +32,47 @@ struct Succession {
   }
 };
 
-Lanes lanes_for(const Store& store, int threads, std::int64_t store_bytes) {
+/// Joins what the leaders have found. The new save id sorts above `after_id` and above every id in
+/// any directory, because a load takes the highest: a slow clock must not hide the new checkpoint.
+DirectoryPlan plan_directory(const std::vector<Predecessors>& by_rank, const std::string& after_id,
+                             Clock& clock) {
+  DirectoryPlan plan;
+  std::string highest = after_id;
+  std::set<std::string> stock_indexes;
+  std::vector<Leftovers> leftovers;
+  for (const Predecessors& found : by_rank) {
+    highest = std::max(highest, found.highest_id);
+    stock_indexes.insert(found.stock_indexes.begin(), found.stock_indexes.end());
+    leftovers.push_back(found.leftovers);
+    plan.model_file = std::max(plan.model_file, found.model_file);
+  }
+  plan.id = make_save_id(highest, clock.unix_time(), clock.random());
+  plan.stock_indexes.assign(stock_indexes.begin(), stock_indexes.end());
+  plan.reclaim = Reclaim::of(leftovers);
+  return plan;
+}
+
+/// On a leader: creates the directory durably, and returns what it holds.
+Predecessors create_and_scan(Store& store) {
+  store.make_directory("");
+  Predecessors found = Predecessors::in(store);
+  // Whoever created the parent directories may have been killed before syncing them. Any save that
+  // has got as far as writing here has synced them already.
+  if (found.highest_id.empty()) store.sync_ancestors();
+  return found;
+}
+
+LaneLimits lane_limits_for(const Store& store, int threads, std::int64_t store_bytes) {
   const Store::Traits traits = store.traits();
-  if (!traits.is_remote) return {std::min(threads, traits.files_per_host), limits::kFilesPerRank};
-  // Uploads wait for the network, and not for a core.
-  return {limits::kRanks, static_cast<int>(std::min(limits::kRemoteRequests / limits::kPartsAtOnce,
-                                                    store_bytes / 3 / limits::kSmallestPartBytes))};
+  if (!traits.is_remote) {
+    return {.per_host = std::min(threads, traits.files_per_host),
+            .per_rank = limits::kFilesPerRank};
+  }
+  // Uploads wait for the network and not for a core, so only requests and memory limit them.
+  const std::int64_t by_requests = limits::kRemoteRequests / limits::kPartsAtOnce;
+  const std::int64_t by_memory = store_bytes / 3 / limits::kSmallestPartBytes;
+  return {.per_host = limits::kRanks,
+          .per_rank = static_cast<int>(std::min(by_requests, by_memory))};
 }
 
 }  // namespace
@@ -46,37 +85,21 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
       options_(std::move(options)) {
   session.enter("planning");
   check_shards(state);
-  // One batch is written while the next is staged.
-  const std::int64_t batch_bytes = staging_bytes(options_.memory - store_bytes() -
-                                                 (limits::kFilesPerRank * limits::kWriteBytes)) /
-                                   2;
-  const Fingerprinter fingerprinter(state, stager, batch_bytes, session.poll());
-  Fingerprints prints = fingerprinter.take(arrays_compared_first(state, session.size() == 1));
-  const auto make_plan = [&] {
-    const Lanes lanes = lanes_for(store, options_.threads, store_bytes());
-    return plan_save(
-        session, {describe(state, prints), lanes, has_uncompared_copies(state, prints)}, options_);
-  };
-  Plan plan = make_plan();
-  if (plan.findings.has_unproved_replicas) {
-    session.enter("comparing replicas");
-    const ReplicaComparison comparison(*plan.manifest, state, session.rank(), prints);
-    const Fingerprints taken = fingerprinter.take(comparison.arrays());
-    const auto divided = ReplicaComparison::find_divided_groups(session, comparison.digest(taken));
-    comparison.report(divided, taken, prints);
-    if (!divided.empty()) plan = make_plan();
-  }
-  manifest_ = std::move(plan.manifest);
-  session.warn(plan.findings.warnings);
-  write_tasks_ = {
-      *manifest_, state, prints, plan.findings.local_copies, {session.rank(), batch_bytes}};
-}
+  const std::int64_t batch = batch_bytes();
+  const Fingerprinter fingerprinter(state, stager, batch, session.poll());
+  Fingerprints known =
+      fingerprinter.take(arrays_compared_first(state, /*is_alone=*/session.size() == 1));
 
-std::int64_t Save::store_bytes() const {
-  const Store::Traits traits = store_->traits();
-  if (traits.is_remote) return options_.memory / 2;
-  constexpr std::int64_t kMost = 2 * limits::kDirectWriteBytes * limits::kFilesPerRank;
-  return traits.is_memory ? 0 : std::min(options_.memory / 4, kMost);
+  Plan plan = describe_and_plan(known);
+  if (plan.details.has_uncompared_replicas &&
+      find_differing_replicas(*plan.manifest, fingerprinter, known)) {
+    plan = describe_and_plan(known);
+  }
+
+  manifest_ = std::move(plan.manifest);
+  session.warn(plan.details.warnings);
+  write_tasks_ = WriteTasks::list(*manifest_, state, known, plan.details.local_replicas,
+                                  {.rank = session.rank(), .batch_bytes = batch});
 }
 
 std::vector<int> Save::take_snapshot(bool overlaps) {
@@ -95,77 +118,118 @@ SaveResult Save::write_and_commit(const StepStamp& stamp) {
   const StoreScope scope(*session_, *store_);
   try {
     open_directory(stamp);
-    write();
-    commit_.dcp_index = [&] {
-      return index_builder_ ? dcp_index().pickle : build_dcp_index(*manifest_).pickle;
-    };
-    return {manifest_, commit(*session_, *store_, commit_)};
+    const std::vector<WrittenFile> written = write();
+    verify(written);
+    if (manifest_->copies > 1) make_second_copies(written);
+    return {.plan = manifest_, .owns_directory = commit_and_clean_up()};
   } catch (const Error& error) {
-    // A later save deletes the files of this one, finished or not.
+    // Another job's later save deletes the files of this one. Where that is why a file is missing,
+    // the conflict is the better error.
     const std::string& id = commit_.manifest.id;
     if (error.code() == ErrorCode::FileNotFound && !id.empty()) require_no_later_save(*store_, id);
     throw;
   }
 }
 
+Plan Save::describe_and_plan(const Fingerprints& known) {
+  PlanRequest request{
+      .description = describe(*state_, known),
+      .resources = {.lanes = lane_limits_for(*store_, options_.threads, store_bytes()),
+                    .has_uncompared_local_replicas = has_uncompared_local_replicas(*state_, known)},
+      .machine = options_.machine};
+  return plan_save(*session_, std::move(request), options_);
+}
+
+bool Save::find_differing_replicas(const Manifest& plan, const Fingerprinter& fingerprinter,
+                                   Fingerprints& known) {
+  session_->enter("comparing replicas");
+  const ReplicaComparison comparison(plan, *state_, session_->rank(), known);
+  const Fingerprints taken = fingerprinter.take(comparison.arrays());
+  const std::vector<int> differing =
+      ReplicaComparison::find_differing_holder_sets(*session_, comparison.digest(taken));
+  comparison.add_fingerprints(differing, taken, known);
+  return !differing.empty();
+}
+
 void Save::open_directory(const StepStamp& stamp) {
   session_->enter("opening the directory");
   if (store_->identity().empty()) store_->make_directory("");
   commit_.is_leader = Leadership::elect(*session_, *store_).is_leader;
+  const Predecessors found = commit_.is_leader ? create_and_scan(*store_) : Predecessors{};
+  commit_.stock_data = found.stock_data;
 
-  Predecessors own;
-  if (commit_.is_leader) {
-    store_->make_directory("");
-    own = Predecessors::in(*store_);
-    // Whoever created them may have been killed before syncing them. A save that has got as far as
-    // writing here has done this already.
-    if (own.highest_id.empty()) store_->sync_ancestors();
-    commit_.stock_data = own.stock_data;
-  }
-  Succession all = session_->gather(own, [&](const auto& found) {
-    std::string highest = stamp.after_id;
-    std::set<std::string> indexes;
-    std::vector<Leftovers> leftovers;
-    std::string model_file;
-    for (const Predecessors& one : found) {
-      highest = std::max(highest, one.highest_id);
-      indexes.insert(one.stock_indexes.begin(), one.stock_indexes.end());
-      leftovers.push_back(one.leftovers);
-      model_file = std::max(model_file, one.model_file);
-    }
-    Clock& clock = session_->clock();
-    commit_.manifest.id = make_save_id(highest, clock.unix_time(), clock.random());
-    // Before any rank knows the id, and so before any data.
-    commit_.draft = open_draft(*store_, commit_.manifest.id);
-    session_->on_failure([store = store_, id = commit_.manifest.id] { discard_draft(*store, id); });
-    return Succession{commit_.manifest.id,
-                      {indexes.begin(), indexes.end()},
-                      options_.copies,
-                      store_->traits().is_bucket ? Reclaim{} : Reclaim::of(leftovers),
-                      model_file};
+  DirectoryPlan plan = session_->gather(found, [&](const std::vector<Predecessors>& by_rank) {
+    DirectoryPlan decided = plan_directory(by_rank, stamp.after_id, session_->clock());
+    decided.copies = options_.copies;
+    // The draft must exist before any other rank knows the id, and so before any data does.
+    commit_.manifest.id = decided.id;
+    commit_.draft = open_draft(*store_, decided.id);
+    session_->on_failure([store = store_, id = decided.id] { discard_draft(*store, id); });
+    // A bucket never runs out of room, and has no drafts with which to stop a running save.
+    if (store_->traits().is_bucket) decided.reclaim = {};
+    return decided;
   });
-  commit_.manifest.id = manifest_->id = all.id;
-  manifest_->replaces = std::move(all.stock_indexes);
-  manifest_->copies = all.copies;
+
+  commit_.manifest.id = manifest_->id = plan.id;
+  manifest_->replaces = std::move(plan.stock_indexes);
+  manifest_->copies = plan.copies;
   manifest_->label = stamp.label;
   manifest_->is_converted = options_.is_converted;
   manifest_->storage_meta = options_.storage_meta;
-  if (!all.model_file.empty() && !stamp.label && !options_.storage_meta) {
+  if (!plan.model_file.empty() && !stamp.label && !options_.storage_meta) {
     session_->warn(
-        {concat("the folder also holds ", all.model_file, advice(Advice::PreferOnLoad, ", so "))});
+        {concat("the folder also holds ", plan.model_file, advice(Advice::PreferOnLoad, ", so "))});
   }
-  discard_on_failure({});
-  reclaim_room(*session_, *store_, all.reclaim, commit_.is_leader, all.id);
+  discard_on_failure(/*second_copies=*/{});
+  reclaim_room(*session_, *store_, plan.reclaim, commit_.is_leader, plan.id);
 }
 
-const DcpIndex& Save::dcp_index() {
-  index_builder_->wait(session_->poll());
-  return dcp_index_;
+std::vector<WrittenFile> Save::write() {
+  if (session_->rank() == 0) {
+    // .metadata lists every piece, which takes long in a large job, so it is built meanwhile.
+    index_builder_ = std::make_unique<Workers>(
+        /*threads=*/1, /*count=*/1,
+        [this](const Workers::Context& /*context*/) { dcp_index_ = build_dcp_index(*manifest_); });
+  }
+  session_->enter("writing data");
+  return write_data(*session_, *store_, *manifest_, write_tasks_, stager_, store_bytes());
 }
 
-void Save::discard_on_failure(std::vector<int> copies) {
+void Save::verify(const std::vector<WrittenFile>& written) {
+  // Rank 0 may commit as soon as it has the last message that a rank sends before the commit. So
+  // from just before that message, a failure on this rank must leave its files alone.
+  if (session_->rank() != 0 && manifest_->copies <= 1) session_->allow_commit();
+  const auto placed = [this]() -> const PlacedItems& { return await_dcp_index().placed; };
+  commit_.manifest.text = verify_writes(*session_, *manifest_, written, placed);
+}
+
+void Save::make_second_copies(const std::vector<WrittenFile>& written) {
+  // Only rank 0's text has the sizes of the files.
+  const Manifest complete =
+      decode_manifest(session_->offer(commit_.manifest.text, /*is_wanted=*/true));
+  session_->enter("making the second copy");
+  if (const auto plan =
+          plan_second_copies(*session_, *store_, complete, written, options_.machine)) {
+    discard_on_failure(plan->incoming);
+    transfer_second_copies(*session_, *store_, complete, *plan, options_.memory);
+  } else {
+    session_->warn({"there is no second copy, as all ranks see the same directory" +
+                    advice(Advice::CopiesArePrivate)});
+  }
+  if (session_->rank() != 0) session_->allow_commit();  // as in verify()
+  session_->barrier();
+}
+
+bool Save::commit_and_clean_up() {
+  commit_.dcp_index = [this] {
+    return index_builder_ ? await_dcp_index().pickle : build_dcp_index(*manifest_).pickle;
+  };
+  return commit(*session_, *store_, commit_);
+}
+
+void Save::discard_on_failure(std::vector<int> second_copies) {
   const int rank = session_->rank();
-  std::vector<int> files = std::move(copies);
+  std::vector<int> files = std::move(second_copies);
   std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
   session_->on_failure([store = store_, id = manifest_->id, files, rank] {
     discard_data(*store, id, files);
@@ -173,30 +237,22 @@ void Save::discard_on_failure(std::vector<int> copies) {
   });
 }
 
-void Save::write() {
-  const int rank = session_->rank();
-  if (rank == 0) {
-    index_builder_ = std::make_unique<Workers>(1, 1, [this](const Workers::Context& /*context*/) {
-      dcp_index_ = build_dcp_index(*manifest_);
-    });
-  }
-  session_->enter("writing data");
-  const auto written =
-      write_data(*session_, *store_, *manifest_, write_tasks_, stager_, store_bytes());
+const DcpIndex& Save::await_dcp_index() {
+  index_builder_->wait(session_->poll());
+  return dcp_index_;
+}
 
-  const bool makes_copies = manifest_->copies > 1;
-  if (rank != 0 && !makes_copies) session_->allow_commit();
-  commit_.manifest.text = verify_writes(*session_, *manifest_, written,
-                                        [&]() -> const PlacedItems& { return dcp_index().placed; });
-  if (!makes_copies) return;
-  const Manifest complete = decode_manifest(session_->offer(commit_.manifest.text, true));
-  const auto note_copies = [this](std::vector<int> files) { discard_on_failure(std::move(files)); };
-  if (!make_second_copies(*session_, *store_, complete, written, options_, note_copies)) {
-    session_->warn({"there is no second copy, as all ranks see the same directory" +
-                    advice(Advice::CopiesArePrivate)});
-  }
-  if (rank != 0) session_->allow_commit();
-  session_->barrier();
+std::int64_t Save::store_bytes() const {
+  const Store::Traits traits = store_->traits();
+  if (traits.is_remote) return options_.memory / 2;
+  constexpr std::int64_t kMost = 2 * limits::kDirectWriteBytes * limits::kFilesPerRank;
+  return traits.is_memory ? 0 : std::min(options_.memory / 4, kMost);
+}
+
+std::int64_t Save::batch_bytes() const {
+  constexpr std::int64_t kWriterBytes = limits::kFilesPerRank * limits::kWriteBytes;
+  // Double buffering: one batch is written while the next is staged.
+  return staging_bytes(options_.memory - store_bytes() - kWriterBytes) / 2;
 }
 
 }  // namespace shardkeep

@@ -1,21 +1,40 @@
-// On directories that are private to each host, every data file also goes to another host.
+// Second copies: where each host has a private directory, every data file also goes to another
+// host, so that the checkpoint survives the loss of any one. The files travel as they do when a
+// load fetches from a peer.
 #pragma once
 
-#include <functional>
+#include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "save/save_options.h"
-#include "formats/native/data_file.h"
 #include "communication/session.h"
+#include "formats/native/data_file.h"
 #include "store/store.h"
+#include "transfer/file_locations.h"
 
 namespace shardkeep {
 
-/// Collective, once all data files are durable. `written` are this rank's. `before_writing` is told
-/// the files that this rank will receive. Throws unless each copy arrives with the checksum that
-/// its writer computed. Returns false if there was none to copy, as all ranks see them all.
-bool make_second_copies(Session& session, Store& store, const Manifest& manifest,
-                        const std::vector<WrittenFile>& written, const SaveOptions& options,
-                        const std::function<void(const std::vector<int>&)>& before_writing);
+/// One rank's part in making the second copies.
+struct SecondCopyPlan {
+  FileLocations locations;
+  /// The numbers of the data files that this rank will receive.
+  std::vector<int> incoming = {};
+  /// For each data file of the save, the CRC-32 that its writer took of all its bytes.
+  std::vector<std::uint32_t> crcs = {};
+};
+
+/// Collective. Chooses a receiver for each data file. Returns nothing if every rank already sees
+/// every file. All files must be durable, and `manifest` must have their sizes. `written` are this
+/// rank's files, and `machine` is SaveOptions::machine. Throws FileNotFound if a file is gone.
+std::optional<SecondCopyPlan> plan_second_copies(Session& session, Store& store,
+                                                 const Manifest& manifest,
+                                                 const std::vector<WrittenFile>& written,
+                                                 const std::string& machine);
+
+/// Collective. Sends the files that other ranks ask for, and writes the incoming ones durably.
+/// Throws unless each copy arrives with the checksum that its writer took.
+void transfer_second_copies(Session& session, Store& store, const Manifest& manifest,
+                            const SecondCopyPlan& plan, std::int64_t memory);
 
 }  // namespace shardkeep

@@ -6,21 +6,26 @@
 
 #include "base/bytes.h"
 #include "base/stream_copy.h"
+#include "base/workers.h"
 
 namespace shardkeep {
 namespace {
 
+/// Returns the bytes that a piece takes in the snapshot.
 std::int64_t room_for(const Manifest& manifest, PieceId id) {
   return round_up(manifest.piece_bytes(id), limits::kStagingAlignment);
 }
 
-/// Bytes [begin, end) of a piece as it is stored, at most.
+/// Copies bytes [begin, end) of a piece, as it is stored, to their place after `target`. `end` may
+/// lie beyond the piece.
 void copy_part(const View& source, const Box& piece, std::byte* target, std::int64_t begin,
                std::int64_t end) {
   const View view = source.stored();
   const Box& box = source.opaque_bytes > 0 ? view.box : piece;
-  const PackedRange range{&box, view.dtype, begin,
-                          std::min(end, box.elements() * view.dtype->size)};
+  const PackedRange range{.box = &box,
+                          .dtype = view.dtype,
+                          .begin = begin,
+                          .end = std::min(end, box.elements() * view.dtype->size)};
   if (const std::byte* data = find_in_place(range, view)) {
     stream_copy(target + begin, data, range.end - begin);
   } else {
@@ -28,75 +33,87 @@ void copy_part(const View& source, const Box& piece, std::byte* target, std::int
   }
 }
 
-/// Copies the arrays that a device hands over only whole.
-void stage_the_rest(WriteTasks& write_tasks, const Manifest& manifest, Stager& stager,
+/// Returns whether the copy of an array may overlap training. Small tensors may not wait, because
+/// a forward pass changes some of them too, such as running statistics.
+bool may_defer(const LocalArray& array, const Array& stored) {
+  return (array.staged_bytes == 0 || array.is_sliceable) && !stored.is_value &&
+         Box::whole(array.shape).elements() * array.dtype->size > limits::kSmallBytes;
+}
+
+/// Stages the arrays that a device hands over only whole, and copies their pieces to `targets`.
+void stage_and_copy(WriteTasks& tasks, const Manifest& manifest, Stager& stager,
                     const std::map<PieceId, std::byte*>& targets, const Poll& poll) {
-  const std::size_t threads = usable_threads();
-  const auto copy = [&](const Batches::Batch& batch, std::size_t thread,
-                        const auto& /*cancelled*/) {
-    for (std::size_t i = batch.begin + thread; i < batch.end; i += threads) {
-      for (const auto& [id, lane, shard] : write_tasks.writes_by_slice[i].writes) {
-        copy_part(write_tasks.view(i, shard), manifest.box_of(id), targets.at(id), 0,
-                  manifest.piece_bytes(id));
+  const int threads = usable_threads();
+  Batches batches(tasks.slices, &stager, tasks.batch_bytes);
+  while (const Batches::Batch* batch = batches.next(poll)) {
+    Workers workers(threads, threads, [&](const Workers::Context& context) {
+      for (std::size_t slice = batch->begin + context.task; slice < batch->end; slice += threads) {
+        for (const PieceWrite& write : tasks.writes_by_slice[slice]) {
+          copy_part(tasks.source_of(slice, write), manifest.box_of(write.id), targets.at(write.id),
+                    /*begin=*/0, /*end=*/manifest.piece_bytes(write.id));
+        }
       }
-    }
-  };
-  write_tasks.run(&stager, threads, copy, poll);
+    });
+    batches.stage_ahead();
+    workers.wait(poll);
+  }
 }
 
 }  // namespace
 
-Snapshot::Snapshot(WriteTasks& write_tasks, const Manifest& manifest, const State& state,
-                   Stager& stager, bool overlaps, const Poll& poll) {
+Snapshot::Snapshot(WriteTasks& tasks, const Manifest& manifest, const State& state, Stager& stager,
+                   bool overlaps, const Poll& poll) {
   std::int64_t bytes = 0;
-  for (const SliceWrites& duty : write_tasks.writes_by_slice) {
-    for (const SliceWrites::Write& write : duty.writes) bytes += room_for(manifest, write.id);
+  for (const std::vector<PieceWrite>& writes : tasks.writes_by_slice) {
+    for (const PieceWrite& write : writes) bytes += room_for(manifest, write.id);
   }
   std::byte* const memory = stager.reserve(bytes);
 
-  WriteTasks copied;
-  std::vector<Copy> now;
+  std::vector<Copy> copies;
   std::vector<Extract> extracts;
-  std::map<PieceId, std::byte*> staged_whole;
+  WriteTasks to_stage{.batch_bytes = tasks.batch_bytes};
+  std::map<PieceId, std::byte*> staged_targets;
+  WriteTasks from_snapshot;
   std::byte* target = memory;
-  for (std::size_t i = 0; i < write_tasks.writes_by_slice.size(); ++i) {
-    const int number = write_tasks.slices[i].array;
+  for (std::size_t slice = 0; slice < tasks.slices.size(); ++slice) {
+    const int number = tasks.slices[slice].array;
     const LocalArray& array = state.arrays[number];
-    for (const auto& [id, lane, shard] : write_tasks.writes_by_slice[i].writes) {
+    for (const auto& [id, lane, shard] : tasks.writes_by_slice[slice]) {
       const Box& piece = manifest.box_of(id);
-      // A forward pass changes small tensors too, such as running statistics.
-      const bool may_be_deferred =
-          overlaps && (array.staged_bytes == 0 || array.is_sliceable) &&
-          !manifest.arrays[id.array].is_value &&
-          Box::whole(array.shape).elements() * array.dtype->size > limits::kSmallBytes;
-      if (may_be_deferred) deferred_arrays_.insert(number);
+      const bool is_deferred = overlaps && may_defer(array, manifest.arrays[id.array]);
+      if (is_deferred) deferred_arrays_.insert(number);
       if (array.staged_bytes == 0) {
-        (may_be_deferred ? late_ : now).push_back({array.shards[shard], piece, target});
+        (is_deferred ? deferred_copies_ : copies)
+            .push_back({.source = array.shards[shard], .piece = piece, .target = target});
       } else if (array.is_sliceable) {
-        extracts.push_back({number, shard, piece, target - memory, may_be_deferred});
+        extracts.push_back({.array = number,
+                            .shard = shard,
+                            .box = piece,
+                            .offset = target - memory,
+                            .may_be_deferred = is_deferred});
       } else {
-        staged_whole[id] = target;
+        staged_targets[id] = target;
       }
       View copy = View::packed(piece, *array.dtype, target);
       copy.opaque_bytes = manifest.opaque_bytes(id);
-      copied.add({number, 0, {std::move(copy)}, 0}, {{{id, lane, 0}}});
+      from_snapshot.add({.array = number, .shard = 0, .views = {std::move(copy)}},
+                        {{.id = id, .lane = lane, .shard = 0}});
       target += room_for(manifest, id);
     }
-    if (array.staged_bytes == 0 || array.is_sliceable)
-      write_tasks.writes_by_slice[i].writes.clear();
+    if (array.staged_bytes > 0 && !array.is_sliceable) {
+      to_stage.add(std::move(tasks.slices[slice]), std::move(tasks.writes_by_slice[slice]));
+    }
   }
-  stager.extract(extracts);
-  run(now, poll);
 
-  write_tasks.drop_idle();
-  if (!write_tasks.writes_by_slice.empty())
-    stage_the_rest(write_tasks, manifest, stager, staged_whole, poll);
-  write_tasks = std::move(copied);
+  stager.extract(extracts);
+  copy_all(copies, poll);
+  if (!to_stage.slices.empty()) stage_and_copy(to_stage, manifest, stager, staged_targets, poll);
+  tasks = std::move(from_snapshot);
 }
 
-void Snapshot::finish(const Poll& poll) { run(std::exchange(late_, {}), poll); }
+void Snapshot::finish(const Poll& poll) { copy_all(std::exchange(deferred_copies_, {}), poll); }
 
-void Snapshot::run(const std::vector<Copy>& copies, const Poll& poll) {
+void Snapshot::copy_all(const std::vector<Copy>& copies, const Poll& poll) {
   std::vector<std::pair<const Copy*, std::int64_t>> parts;
   for (const Copy& copy : copies) {
     const std::int64_t bytes = copy.source.opaque_bytes > 0

@@ -29,15 +29,15 @@ void name_the_fault(Session& session, const Manifest& manifest,
 std::string verify_writes(Session& session, const Manifest& manifest,
                           const std::vector<WrittenFile>& written,
                           const std::function<const PlacedItems&()>& placed) {
-  std::vector<FileReceipt> own;
-  own.reserve(written.size());
-  for (const WrittenFile& file : written) own.push_back(FileReceipt::of(manifest, file));
+  std::vector<FileReceipt> local;
+  local.reserve(written.size());
+  for (const WrittenFile& file : written) local.push_back(FileReceipt::of(manifest, file));
   std::string text;
-  const bool is_whole = session.gather(own, [&](const auto& all) {
+  const bool is_whole = session.gather(local, [&](const auto& all) {
     const std::vector<FileReceipt> receipts = concatenated(all);
     if (!piece_sums_agree(manifest, receipts)) return false;
     text = encode_manifest(manifest, complete_files(manifest, placed(), receipts));
-    decode_manifest(text);  // never commit what a load would refuse
+    decode_manifest(text);  // throws, so that nothing is committed which a load would refuse
     return true;
   });
   if (!is_whole) name_the_fault(session, manifest, written);

@@ -1,26 +1,33 @@
 #include "save/write_data.h"
 
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "base/workers.h"
 #include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
 
-std::vector<PieceId> pieces_in(const WriteTasks& write_tasks, int lane) {
+/// Returns the pieces that go to one lane, in the order in which they are written.
+std::vector<PieceId> pieces_in(const WriteTasks& tasks, int lane) {
   std::vector<PieceId> pieces;
-  for (const SliceWrites& duty : write_tasks.writes_by_slice) {
-    for (const SliceWrites::Write& write : duty.writes) {
+  for (const std::vector<PieceWrite>& writes : tasks.writes_by_slice) {
+    for (const PieceWrite& write : writes) {
       if (write.lane == lane) pieces.push_back(write.id);
     }
   }
   return pieces;
 }
 
-void write_lane(const WriteTasks& write_tasks, DataFileWriter& writer, int lane,
-                const Batches::Batch& batch, const std::atomic<bool>& cancelled) {
-  for (std::size_t i = batch.begin; i < batch.end; ++i) {
-    for (const SliceWrites::Write& write : write_tasks.writes_by_slice[i].writes) {
+/// Appends to a lane's file those of its pieces that lie in a staged batch.
+void write_lane(const WriteTasks& tasks, const Batches::Batch& batch, int lane,
+                DataFileWriter& writer, const std::atomic<bool>& cancelled) {
+  for (std::size_t slice = batch.begin; slice < batch.end; ++slice) {
+    for (const PieceWrite& write : tasks.writes_by_slice[slice]) {
       if (write.lane != lane || cancelled) continue;
-      writer.add(write.id, write_tasks.view(i, write.shard), cancelled);
+      writer.add(write.id, tasks.source_of(slice, write), cancelled);
     }
   }
 }
@@ -28,27 +35,32 @@ void write_lane(const WriteTasks& write_tasks, DataFileWriter& writer, int lane,
 }  // namespace
 
 std::vector<WrittenFile> write_data(Session& session, Store& store, const Manifest& manifest,
-                                    WriteTasks& write_tasks, Stager* stager,
-                                    std::int64_t store_bytes) {
+                                    WriteTasks& tasks, Stager* stager, std::int64_t store_bytes) {
   const Clock::Duration start = session.clock().now();
   const std::vector<int> files = files_of(manifest, session.rank());
   if (!files.empty()) store.make_directory(data_directory(manifest.id));
+  const auto create = [&](int file, int lane) {
+    const FilePlan plan{.bytes = data_file_bytes(manifest, pieces_in(tasks, lane)),
+                        .memory = std::max<std::int64_t>(store_bytes / std::ssize(files), 1)};
+    return std::make_unique<DataFileWriter>(store, manifest, file, plan,
+                                            [&session] { session.note_progress(); });
+  };
+
   std::vector<std::unique_ptr<DataFileWriter>> writers(files.size());
   std::vector<WrittenFile> written(files.size());
-  const auto write = [&](const Batches::Batch& batch, std::size_t i,
-                         const std::atomic<bool>& cancelled) {
-    const int lane = manifest.files[files[i]].stream.lane;
-    if (!writers[i]) {
-      const FilePlan plan{data_file_bytes(manifest, pieces_in(write_tasks, lane)),
-                          std::max<std::int64_t>(store_bytes / std::ssize(files), 1)};
-      writers[i] = std::make_unique<DataFileWriter>(store, manifest, files[i], plan,
-                                                    [&session] { session.note_progress(); });
-    }
-    write_lane(write_tasks, *writers[i], lane, batch, cancelled);
-    if (batch.end == write_tasks.writes_by_slice.size() && !cancelled)
-      written[i] = writers[i]->finish();
-  };
-  write_tasks.run(stager, files.size(), write, session.poll());
+  Batches batches(tasks.slices, stager, tasks.batch_bytes);
+  while (const Batches::Batch* batch = batches.next(session.poll())) {
+    // A file is also created and closed on its worker, since both wait for the storage.
+    Workers workers(static_cast<int>(files.size()), files.size(), [&](const Workers::Context& on) {
+      const std::size_t i = on.task;
+      const int lane = manifest.files[files[i]].stream.lane;
+      if (!writers[i]) writers[i] = create(files[i], lane);
+      write_lane(tasks, *batch, lane, *writers[i], *on.cancelled);
+      if (batch->end == tasks.slices.size() && !*on.cancelled) written[i] = writers[i]->finish();
+    });
+    batches.stage_ahead();
+    workers.wait(session.poll());
+  }
 
   std::int64_t bytes = 0;
   for (const WrittenFile& file : written) bytes += file.size;

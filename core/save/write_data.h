@@ -1,5 +1,8 @@
+// Writes one rank's data files, and takes them back after a failure.
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "communication/session.h"
@@ -9,16 +12,16 @@
 
 namespace shardkeep {
 
-/// Runs the agenda, and writes this rank's data files durably, a thread for each. `store_bytes`
-/// is the memory for all of them on their way through the store.
+/// Writes this rank's data files durably, each on a thread of its own, while the calling thread
+/// stages the next batch. `store_bytes` is the memory that the store's buffers may take for all of
+/// them. The call is not collective, but it throws as soon as any rank has failed.
 std::vector<WrittenFile> write_data(Session& session, Store& store, const Manifest& manifest,
-                                    WriteTasks& write_tasks, Stager* stager,
-                                    std::int64_t store_bytes);
+                                    WriteTasks& tasks, Stager* stager, std::int64_t store_bytes);
 
-/// The numbers of the data files that `rank` writes.
+/// Returns the numbers of the data files that `rank` writes.
 std::vector<int> files_of(const Manifest& manifest, int rank);
 
-/// Deletes these data files, and their directory if that leaves it empty.
+/// Deletes these data files of save `id`, and their directory if that leaves it empty.
 void discard_data(Store& store, const std::string& id, const std::vector<int>& files);
 
 }  // namespace shardkeep

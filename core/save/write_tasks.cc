@@ -10,86 +10,79 @@
 namespace shardkeep {
 namespace {
 
-/// Of the shards that have this box, the one that belongs to a copy of the array. See LocalCopy.
-int shard_for(const LocalArray& source, const Fingerprints::value_type& prints, const Box& box,
-              int copy) {
+/// Of the shards that have this box, returns the one that belongs to local replica number `index`.
+/// LocalReplica tells how those are numbered.
+int shard_for(const LocalArray& source, const ShardFingerprints& fingerprints, const Box& box,
+              int index) {
   int first = kNone;
   std::set<std::optional<Fingerprint>> distinct;
   for (int shard = 0; shard < std::ssize(source.shards); ++shard) {
     if (source.shards[shard].box != box) continue;
-    if (copy == 0) return shard;
+    if (index == 0) return shard;
     if (first == kNone) first = shard;
-    if (distinct.insert(prints.at(shard)).second && std::ssize(distinct) > copy) return shard;
+    const bool is_new = distinct.insert(fingerprints.at(shard)).second;
+    if (is_new && std::ssize(distinct) > index) return shard;
   }
   return first;
 }
 
-SliceWrites duty_for(const Manifest& manifest, int array, const LocalArray& source,
-                     const Fingerprints::value_type& prints, const LocalCopy& own) {
-  SliceWrites duty;
+/// Returns the pieces of `replica.array` that `replica.rank` writes, in ascending order.
+std::vector<PieceWrite> list_writes(const Manifest& plan, const LocalArray& source,
+                                    const ShardFingerprints& fingerprints,
+                                    const LocalReplica& replica) {
+  std::vector<PieceWrite> writes;
   for (int shard = 0; shard < std::ssize(source.shards); ++shard) {
     const View& view = source.shards[shard];
-    if (shard_for(source, prints, view.box, own.copy) != shard) continue;
-    for (const int piece : manifest.layout_of(array).pieces.within(view.box)) {
-      const Stream stream = manifest.stream_of({array, piece});
-      if (stream.rank != own.rank) continue;
-      if (!view.box.contains(manifest.box_of({array, piece})) ||
-          view.opaque_bytes != manifest.opaque_bytes({array, piece})) {
-        fail("the plan has this rank write what it does not hold");
+    if (shard_for(source, fingerprints, view.box, replica.index) != shard) continue;
+    for (const int piece : plan.layout_of(replica.array).pieces.within(view.box)) {
+      const PieceId id{.array = replica.array, .piece = piece};
+      const Stream stream = plan.stream_of(id);
+      if (stream.rank != replica.rank) continue;
+      if (!view.box.contains(plan.box_of(id)) || view.opaque_bytes != plan.opaque_bytes(id)) {
+        fail(ErrorCode::Other, "the plan has this rank write what it does not hold");
       }
-      duty.writes.push_back({{array, piece}, stream.lane, shard});
+      writes.push_back({.id = id, .lane = stream.lane, .shard = shard});
     }
   }
-  std::ranges::sort(duty.writes, {}, &SliceWrites::Write::id);
-  return duty;
+  std::ranges::sort(writes, {}, &PieceWrite::id);
+  return writes;
 }
 
 }  // namespace
 
-WriteTasks::WriteTasks(const Manifest& manifest, const State& state, const Fingerprints& prints,
-                       const std::vector<LocalCopy>& copies, const WriteTaskOptions& options)
-    : options_(options) {
-  const std::vector<int> sources = find_sources(state, manifest, options.rank).of_stored;
-  std::vector<int> own_copies(sources.size());
-  for (const auto& [array, rank, copy] : copies) {
-    if (rank == options.rank) own_copies.at(array) = copy;
+WriteTasks WriteTasks::list(const Manifest& plan, const State& state,
+                            const Fingerprints& fingerprints,
+                            const std::vector<LocalReplica>& local_replicas,
+                            const WriteTaskOptions& options) {
+  const std::vector<int> sources = find_sources(state, plan, options.rank).of_stored;
+  std::vector<int> replica_of(sources.size());
+  for (const auto& [array, rank, index] : local_replicas) {
+    if (rank == options.rank) replica_of.at(array) = index;
   }
+  WriteTasks tasks{.batch_bytes = options.batch_bytes};
   for (int array = 0; array < std::ssize(sources); ++array) {
     const int source = sources[array];
     if (source == kNone) continue;
     const LocalArray& local = state.arrays[source];
-    SliceWrites duty =
-        duty_for(manifest, array, local, prints[source], {array, options.rank, own_copies[array]});
+    std::vector<PieceWrite> writes =
+        list_writes(plan, local, fingerprints[source],
+                    {.array = array, .rank = options.rank, .index = replica_of[array]});
     const bool is_sliceable = local.is_sliceable && local.staged_bytes > 0;
     if (is_sliceable && (local.staged_bytes > options.batch_bytes || local.shards.size() > 1)) {
-      for (const SliceWrites::Write& write : duty.writes) {
-        add(StagedSlice::of_box(source, local, write.shard, manifest.box_of(write.id)), {{write}});
+      for (const PieceWrite& write : writes) {
+        tasks.add(StagedSlice::of_box(source, local, write.shard, plan.box_of(write.id)), {write});
       }
     } else {
-      add(StagedSlice::whole(source, local), std::move(duty));
+      tasks.add(StagedSlice::whole(source, local), std::move(writes));
     }
   }
+  return tasks;
 }
 
-void WriteTasks::add(StagedSlice slice, SliceWrites duty) {
-  if (duty.writes.empty()) return;
+void WriteTasks::add(StagedSlice slice, std::vector<PieceWrite> writes) {
+  if (writes.empty()) return;
   slices.push_back(std::move(slice));
-  writes_by_slice.push_back(std::move(duty));
-}
-
-void WriteTasks::drop_idle() {
-  std::vector<StagedSlice> all = std::exchange(slices, {});
-  std::vector<SliceWrites> their_duties = std::exchange(writes_by_slice, {});
-  for (std::size_t i = 0; i < all.size(); ++i) add(std::move(all[i]), std::move(their_duties[i]));
-}
-
-void WriteTasks::run(Stager* stager, std::size_t tasks, const Task& task, const Poll& poll) {
-  const auto start = [&](const Batches::Batch& batch) {
-    return std::make_unique<Workers>(
-        std::max(static_cast<int>(tasks), 1), tasks,
-        [&](const Workers::Context& context) { task(batch, context.task, *context.cancelled); });
-  };
-  Batches(slices, stager, options_.batch_bytes).run(start, poll);
+  writes_by_slice.push_back(std::move(writes));
 }
 
 }  // namespace shardkeep

@@ -1,58 +1,51 @@
-// What one rank has to write in a save, and where that lies.
+// The pieces that one rank has to write in a save, and where their bytes lie.
 #pragma once
 
-#include <atomic>
-#include <functional>
+#include <cstddef>
+#include <cstdint>
 #include <vector>
 
+#include "manifest/manifest.h"
 #include "save/plan/merge.h"
 #include "state/staging.h"
 
 namespace shardkeep {
 
-/// What this rank does with one of its arrays, or with one slice of it.
-struct SliceWrites {
-  struct Write {
-    PieceId id;
-    int lane;
-    int shard;
-  };
-  std::vector<Write> writes;
+/// One piece that this rank writes.
+struct PieceWrite {
+  PieceId id;
+  /// Which of this rank's data files it goes to.
+  int lane;
+  /// Which shard of the state's array contains it.
+  int shard;
 };
 
 struct WriteTaskOptions {
   int rank = 0;
+  /// The most to stage in one batch. A larger array is staged piece by piece, if it is sliceable.
   std::int64_t batch_bytes = 0;
 };
 
-/// Portions in the order in which they are written, and the duty for each.
-class WriteTasks {
- public:
-  /// Is given the batch, its own number, and Workers::Context::cancelled.
-  using Task = std::function<void(const Batches::Batch&, std::size_t, const std::atomic<bool>&)>;
+/// A rank's writes in the order of its files, grouped by the slice that must be staged for them.
+struct WriteTasks {
+  std::vector<StagedSlice> slices = {};
+  std::vector<std::vector<PieceWrite>> writes_by_slice = {};
+  /// See WriteTaskOptions.
+  std::int64_t batch_bytes = 0;
 
-  WriteTasks() = default;
-  /// `prints` are those that the plan was made with, and `copies` are the plan's.
-  WriteTasks(const Manifest& manifest, const State& state, const Fingerprints& prints,
-             const std::vector<LocalCopy>& copies, const WriteTaskOptions& options);
+  /// Lists what `plan` has a rank write. `fingerprints` must be those that the plan was made with,
+  /// and `local_replicas` the plan's. Throws if the rank does not hold what it is to write.
+  static WriteTasks list(const Manifest& plan, const State& state, const Fingerprints& fingerprints,
+                         const std::vector<LocalReplica>& local_replicas,
+                         const WriteTaskOptions& options);
 
-  /// Leaves out a slice with nothing to do.
-  void add(StagedSlice slice, SliceWrites duty);
-  void drop_idle();
+  /// Appends a slice, unless it has no writes.
+  void add(StagedSlice slice, std::vector<PieceWrite> writes);
 
-  [[nodiscard]] const View& view(std::size_t slice, int shard) const {
-    return slices[slice].views[slices[slice].shard == kNone ? shard : 0];
+  /// Returns the memory that one of a slice's writes reads. The slice must be staged.
+  [[nodiscard]] const View& source_of(std::size_t slice, const PieceWrite& write) const {
+    return slices[slice].views[slices[slice].shard == kNone ? write.shard : 0];
   }
-
-  /// Stages the slices in batches. For each batch it runs `tasks` tasks, each on a thread of its
-  /// own.
-  void run(Stager* stager, std::size_t tasks, const Task& task, const Poll& poll);
-
-  std::vector<StagedSlice> slices;
-  std::vector<SliceWrites> writes_by_slice;
-
- private:
-  WriteTaskOptions options_;
 };
 
 }  // namespace shardkeep

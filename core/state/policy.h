@@ -29,9 +29,11 @@ struct Policy {
   /// Whatever the fields above allow a load only with a warning is an error after all.
   bool refuses_doubtful_loads = false;
 
+  /// Returns the policy of shardkeep's own calls, with every field false.
   static constexpr Policy native() { return {}; }
 
-  /// With `is_strict`, the stand-ins raise an error wherever they would warn.
+  /// Returns the policy of the stand-ins. With `is_strict`, they raise an error wherever they would
+  /// warn.
   static constexpr Policy dcp(bool is_strict) {
     return {.keeps_unlike_tensors_per_rank = !is_strict,
             .allows_pickled_shards = !is_strict,

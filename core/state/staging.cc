@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "base/bytes.h"
 #include "base/error.h"
@@ -12,12 +13,15 @@
 namespace shardkeep {
 
 StagedSlice StagedSlice::whole(int number, const LocalArray& array) {
-  return {number, kNone, array.shards, array.staged_bytes};
+  return {.array = number, .views = array.shards, .staged_bytes = array.staged_bytes};
 }
 
 StagedSlice StagedSlice::of_box(int number, const LocalArray& array, int shard, const Box& box) {
-  const View view{box, array.dtype, nullptr, {}};
-  return {number, shard, {view}, round_up(view.bytes(), limits::kStagingAlignment)};
+  const View view{.box = box, .dtype = array.dtype, .strides = {}};
+  return {.array = number,
+          .shard = shard,
+          .views = {view},
+          .staged_bytes = round_up(view.bytes(), limits::kStagingAlignment)};
 }
 
 std::int64_t staging_bytes(std::int64_t budget) {
@@ -29,9 +33,11 @@ Batches::Batches(std::vector<StagedSlice>& slices, Stager* stager, std::int64_t 
     : slices_(&slices), stager_(stager), batch_bytes_(batch_bytes), batches_(1) {
   for (std::size_t i = 0; i < slices.size(); ++i) {
     const std::int64_t bytes = slices[i].staged_bytes;
-    if (bytes > 0 && stager == nullptr) fail("an array needs staging, but there is no Stager");
+    if (bytes > 0 && stager == nullptr) {
+      fail(ErrorCode::Other, "an array needs staging, but there is no Stager");
+    }
     if (bytes > 0 && batches_.back().bytes > 0 && batches_.back().bytes + bytes > batch_bytes) {
-      batches_.push_back({i, i, 0});
+      batches_.push_back({.begin = i, .end = i});
     }
     ++batches_.back().end;
     batches_.back().bytes += bytes;
@@ -70,20 +76,24 @@ void Batches::release(const Batch& batch) {
 #endif
 }
 
-void Batches::run(const std::function<std::unique_ptr<Workers>(const Batch&)>& start,
-                  const Poll& poll) {
-  for (std::size_t i = 0; i < batches_.size(); ++i)
-    peak_bytes_ = std::max(peak_bytes_, with_next(i));
-  bool is_staged = false;
-  for (std::size_t i = 0; i < batches_.size(); ++i) {
-    poll();
-    if (!is_staged) stage(batches_[i]);
-    const std::unique_ptr<Workers> workers = start(batches_[i]);
-    is_staged = with_next(i) > 0;
-    if (is_staged) stage(batches_[i + 1]);
-    workers->wait(poll);
-    release(batches_[i]);
+const Batches::Batch* Batches::next(const Poll& poll) {
+  if (next_ > 0) {
+    release(batches_[next_ - 1]);
+  } else {
+    // The stager hears the peak with the first batch, and double buffering raises it.
+    for (std::size_t i = 0; i < batches_.size(); ++i) {
+      peak_bytes_ = std::max(peak_bytes_, with_next(i));
+    }
   }
+  if (next_ == batches_.size()) return nullptr;
+  poll();
+  if (!std::exchange(is_next_staged_, false)) stage(batches_[next_]);
+  return &batches_[next_++];
+}
+
+void Batches::stage_ahead() {
+  is_next_staged_ = with_next(next_ - 1) > 0;
+  if (is_next_staged_) stage(batches_[next_]);
 }
 
 }  // namespace shardkeep

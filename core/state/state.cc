@@ -35,19 +35,23 @@ void check_shards(const State& state) {
   for (int node = 0; node < std::ssize(state.nodes); ++node) {
     if (state.nodes[node].array == kNone) continue;
     const LocalArray& array = state.arrays.at(state.nodes[node].array);
-    const auto name = [&] { return in_quotes(dotted_name(state.nodes, node)); };
+    const auto refuse = [&](ErrorCode code, const auto&... finding) {
+      const std::string key = dotted_name(state.nodes, node);
+      fail({.code = code, .key = key}, in_quotes(key), finding...);
+    };
     if (!is_valid_shape(array.shape)) {
-      fail(name(), " has the impossible shape ", shape_text(array.shape), "; a tensor has at most ",
-           limits::kDimensions, " dimensions and no negative size");
+      refuse(ErrorCode::Unsupported, " has the impossible shape ", shape_text(array.shape),
+             "; a tensor has at most ", limits::kDimensions, " dimensions and no negative size");
     }
     if (state.nodes[node].kind != NodeKind::Tensor && array.shape.at(0) > limits::kValueBytes) {
-      fail(name(), " pickles to more than ", limits::kValueBytes, " bytes; store it as an array");
+      refuse(ErrorCode::Unsupported, " pickles to more than ", limits::kValueBytes,
+             " bytes; store it as an array");
     }
     for (const View& shard : array.shards) {
       if (lies_within(shard.box, array.shape)) continue;
-      fail(name(), " has a shard of shape ", shape_text(shard.box.sizes), " at ",
-           shape_text(shard.box.offsets), ", which does not fit its shape ",
-           shape_text(array.shape), "; correct the offsets, and leave out any padding");
+      refuse(ErrorCode::Usage, " has a shard of shape ", shape_text(shard.box.sizes), " at ",
+             shape_text(shard.box.offsets), ", which does not fit its shape ",
+             shape_text(array.shape), "; correct the offsets, and leave out any padding");
     }
   }
 }

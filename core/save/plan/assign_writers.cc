@@ -8,15 +8,17 @@
 namespace shardkeep {
 namespace {
 
-/// Pieces [first, end) of an array, whose writers one number decides.
+/// Pieces [first, end) of an array, whose writers one rotation decides. That rotation is chosen for
+/// the `largest` of them, which has `bytes`.
 struct Choice {
-  bool is_free;
+  bool has_several_holders;
   std::int64_t bytes;
   PieceId largest;
   int first;
   int end;
 };
 
+/// Keeps the bytes that each rank and host has been given so far.
 class Balancer {
  public:
   Balancer(Manifest& manifest, const std::vector<int>& host_of)
@@ -30,10 +32,11 @@ class Balancer {
     }
   }
 
-  /// Returns the most bytes that any rank writes.
+  /// Chooses the writers. Returns the most bytes that any rank writes.
   std::int64_t choose_rotations() {
     for (const Choice& choice : list_choices()) {
       const auto count = static_cast<int>(manifest_->holders_of(choice.largest).size());
+      // Piece i is written by holder (rotation + i) % count, which is solved for the rotation here.
       manifest_->arrays[choice.largest.array].rotation[choice.first] =
           (choose_holder(choice) + count - (choice.largest.piece % count)) % count;
       for (PieceId id{choice.largest.array, choice.first}; id.piece < choice.end; ++id.piece) {
@@ -46,16 +49,19 @@ class Balancer {
     return std::ranges::max(rank_load_);
   }
 
+  /// Spreads each writer's pieces over Manifest::lanes, and lists the files that get any.
   void choose_lanes() {
     const int lanes = manifest_->lanes;
     Dims load = lanes == 1 ? rank_load_ : fill_lanes();
     for (int stream = 0; stream < std::ssize(load); ++stream) {
-      if (load[stream] > 0) manifest_->files.push_back({{stream / lanes, stream % lanes}});
+      if (load[stream] > 0) {
+        manifest_->files.push_back({.stream = {.rank = stream / lanes, .lane = stream % lanes}});
+      }
     }
   }
 
  private:
-  /// The small tensors that one holder of a large group has taken in a row.
+  /// The small pieces that one holder of a large holder set has taken in a row.
   struct Bundle {
     int holder = 0;
     std::int64_t bytes = 0;
@@ -68,17 +74,22 @@ class Balancer {
   }
 
   [[nodiscard]] Choice choice_of(int array, int first, int end) const {
-    Choice choice{false, 0, {array, first}, first, end};
+    Choice choice{.has_several_holders = false,
+                  .bytes = 0,
+                  .largest = {array, first},
+                  .first = first,
+                  .end = end};
     for (PieceId id{array, first}; id.piece < end; ++id.piece) {
       if (const std::int64_t bytes = bytes_of(id); bytes > choice.bytes) {
         choice.bytes = bytes;
         choice.largest = id;
       }
     }
-    choice.is_free = manifest_->holders_of(choice.largest).size() > 1;
+    choice.has_several_holders = manifest_->holders_of(choice.largest).size() > 1;
     return choice;
   }
 
+  /// Returns the choices in the order in which to make them: the forced ones, and then by size.
   std::vector<Choice> list_choices() {
     std::vector<Choice> choices;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
@@ -96,12 +107,12 @@ class Balancer {
       for (int i = 0; i < pieces; ++i) choices.push_back(choice_of(array, i, i + 1));
     }
     std::ranges::sort(choices, {}, [](const Choice& choice) {
-      return std::tuple(choice.is_free, -choice.bytes, choice.largest);
+      return std::tuple(choice.has_several_holders, -choice.bytes, choice.largest);
     });
     return choices;
   }
 
-  /// A position among the holders of the largest piece.
+  /// Returns the writer of a choice's largest piece, as a position among that piece's holders.
   int choose_holder(const Choice& choice) {
     const Ranks& holders = manifest_->holders_of(choice.largest);
     const auto idlest = [&] {
@@ -110,14 +121,19 @@ class Balancer {
       });
       return static_cast<int>(found - holders.begin());
     };
-    if (holders.size() <= limits::kFewHolders || choice.bytes > limits::kSmallBytes)
+    if (holders.size() <= limits::kFewHolders || choice.bytes > limits::kSmallBytes) {
       return idlest();
+    }
+    // Every holder will read these small pieces back, so they are kept together in few files.
     Bundle& bundle = bundles_[&holders];
-    if (bundle.bytes == 0 || bundle.bytes >= limits::kBytesPerExtraFile) bundle = {idlest(), 0};
+    if (bundle.bytes == 0 || bundle.bytes >= limits::kBytesPerExtraFile) {
+      bundle = {.holder = idlest()};
+    }
     bundle.bytes += choice.bytes;
     return bundle.holder;
   }
 
+  /// Starts each array, largest first, in the least loaded lane of its first piece's writer.
   /// Returns the bytes of each lane of each rank in turn.
   Dims fill_lanes() {
     std::vector<std::pair<std::int64_t, int>> largest_first;

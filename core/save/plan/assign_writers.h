@@ -1,3 +1,4 @@
+// Load balancing: which holder writes each piece, and to which of its files.
 #pragma once
 
 #include <cstdint>
@@ -10,15 +11,18 @@ namespace shardkeep {
 
 struct BalanceOptions {
   int max_lanes = 1;
+  /// Ranks get one more lane for each so many bytes that the busiest of them writes.
   std::int64_t bytes_per_lane = limits::kBytesPerExtraFile;
 };
 
-/// Gives every piece a writer and a file: sets the rotations, the lanes and the list of files.
+/// Gives every piece a writer and a file, by setting the manifest's rotations, lanes and list of
+/// files (see Manifest::stream_of()). `host_of` has for each rank the number of some rank, the same
+/// for all on one host.
 ///
-/// The largest piece goes first, each to the least loaded host and then rank that holds it. So
-/// when all is replicated, hosts differ by no more than one piece, or in a large job by one
-/// file of small tensors. `host_of` gives each rank the
-/// number of a rank, the same for all on one host.
+/// The method is greedy, largest first (LPT scheduling): after the pieces with only one holder,
+/// each goes to the least loaded host that holds it, and there to the least loaded rank. So when
+/// all is replicated, hosts differ by no more than one piece, or in a large job by one file of
+/// small tensors.
 void assign_writers(Manifest& manifest, const std::vector<int>& host_of,
                     const BalanceOptions& options);
 

@@ -18,7 +18,8 @@ std::uint64_t times(std::uint64_t a, std::uint64_t b) {
   return static_cast<std::uint64_t>(Wide{a} * b % kPrime);
 }
 
-/// A piece weighs its array's weight times its number's, so the sum over all has a short form.
+/// Pseudo-random weights. A piece weighs its array's weight times the weight of its number in that
+/// array. So the expected sum takes one product for each array, and not one for each piece.
 class Weights {
  public:
   explicit Weights(const std::string& id) : seed_(std::hash<std::string>{}(id)) {}
@@ -27,7 +28,7 @@ class Weights {
   [[nodiscard]] std::uint64_t of_piece(std::uint64_t piece) const { return draw((2 * piece) + 1); }
 
  private:
-  /// SplitMix64.
+  /// Returns the output of SplitMix64 at a position.
   [[nodiscard]] std::uint64_t draw(std::uint64_t position) const {
     std::uint64_t bits = seed_ + (position * 0x9E3779B97F4A7C15U);
     bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
@@ -43,15 +44,19 @@ std::uint32_t crc_of(const std::vector<Item>& items) {
 }
 
 [[noreturn]] void fail_for_bug(const std::string& finding) {
-  fail(finding, ", so nothing was committed; this is a bug in shardkeep, unless the ranks run ",
+  fail(ErrorCode::Other, finding,
+       ", so nothing was committed; this is a bug in shardkeep, unless the ranks run ",
        "different versions of it");
 }
 
 }  // namespace
 
 FileReceipt FileReceipt::of(const Manifest& manifest, const WrittenFile& file) {
-  FileReceipt receipt{file.number, file.size, file.index_offset, file.index_crc,
-                      crc_of(file.items)};
+  FileReceipt receipt{.number = file.number,
+                      .size = file.size,
+                      .index_offset = file.index_offset,
+                      .index_crc = file.index_crc,
+                      .items_crc = crc_of(file.items)};
   const Weights weights(manifest.id);
   for (const Item& item : file.items) {
     receipt.piece_sum = plus(
@@ -62,7 +67,7 @@ FileReceipt FileReceipt::of(const Manifest& manifest, const WrittenFile& file) {
 
 bool piece_sums_agree(const Manifest& manifest, const std::vector<FileReceipt>& receipts) {
   const Weights weights(manifest.id);
-  std::vector<std::uint64_t> of_first_pieces{0};
+  std::vector<std::uint64_t> of_first_pieces{0};  // prefix sums of the weights of piece numbers
   std::uint64_t expected = 0;
   for (int array = 0; array < std::ssize(manifest.arrays); ++array) {
     const int pieces = manifest.layout_of(array).pieces.size();
@@ -89,7 +94,7 @@ void fail_for_piece_sum(const Manifest& manifest, const std::vector<PieceId>& wr
     fail_for_bug(concat(box_text(manifest.box_of(id)), " of ", manifest.array_names()[id.array],
                         count == 0 ? " was not written" : " was written twice"));
   });
-  fail_for_bug("the ranks' tallies of what they wrote do not add up");
+  fail_for_bug("the ranks' sums of what they wrote do not add up");
 }
 
 std::vector<DataFile> complete_files(const Manifest& manifest, const PlacedItems& placed,
@@ -99,11 +104,14 @@ std::vector<DataFile> complete_files(const Manifest& manifest, const PlacedItems
     if (!placed.empty() && file.items_crc != crc_of(placed.at(file.number))) {
       fail_for_bug(concat("data file ", file.number, " is not laid out as planned"));
     }
-    files.at(file.number) = {files.at(file.number).stream, file.size, file.index_offset,
-                             file.index_crc};
+    files.at(file.number) = {.stream = files.at(file.number).stream,
+                             .size = file.size,
+                             .index_offset = file.index_offset,
+                             .index_crc = file.index_crc};
   }
-  if (std::ranges::count(files, 0, &DataFile::size) > 0)
+  if (std::ranges::count(files, 0, &DataFile::size) > 0) {
     fail_for_bug("a data file was not written");
+  }
   return files;
 }
 

@@ -11,6 +11,7 @@
 namespace shardkeep {
 namespace {
 
+/// Returns an array's box list. See LocalBoxes.
 std::vector<Box> distinct_boxes(const LocalArray& array) {
   std::vector<Box> boxes;
   for (const View& shard : array.shards) {
@@ -21,22 +22,23 @@ std::vector<Box> distinct_boxes(const LocalArray& array) {
   return boxes;
 }
 
-BoxFingerprints by_box(const LocalArray& array, const Fingerprints::value_type& by_shard) {
-  BoxFingerprints prints;
-  if (by_shard.empty()) return prints;
+/// Turns fingerprints by shard into fingerprints by box.
+BoxFingerprints by_box(const LocalArray& array, const ShardFingerprints& by_shard) {
+  BoxFingerprints fingerprints;
+  if (by_shard.empty()) return fingerprints;
   const std::vector<Box> boxes = distinct_boxes(array);
   for (int box = 0; box < std::ssize(boxes); ++box) {
     for (std::size_t shard = 0; shard < by_shard.size(); ++shard) {
-      const std::optional<Fingerprint>& print = by_shard[shard];
-      if (!print || array.shards[shard].box != boxes[box]) continue;
-      const std::pair entry(box, *print);
-      if (std::ranges::count(prints, entry) == 0) prints.push_back(entry);
+      const std::optional<Fingerprint>& fingerprint = by_shard[shard];
+      if (!fingerprint || array.shards[shard].box != boxes[box]) continue;
+      const std::pair entry(box, *fingerprint);
+      if (std::ranges::count(fingerprints, entry) == 0) fingerprints.push_back(entry);
     }
   }
-  return prints;
+  return fingerprints;
 }
 
-/// TreeSection::Entry::tie for each array.
+/// Returns TreeSection::Entry::tie for each array.
 std::vector<int> find_ties(const State& state) {
   std::vector<int> ties(state.arrays.size());
   std::unordered_map<std::string, int> first_with(state.arrays.size());
@@ -54,20 +56,23 @@ std::vector<int> find_ties(const State& state) {
   return ties;
 }
 
-/// The nodes of each section. One starts at a node by its name alone, so that all ranks cut alike
-/// wherever their trees are alike. A few top-level subtrees are also kept apart from each other.
+/// Returns the nodes of each section, by content-defined chunking: a section starts wherever a hash
+/// of a node's name is a multiple of limits::kSectionNodes. So ranks cut alike wherever their trees
+/// are alike, whatever keys come before. If the root has few subtrees, each of those also starts a
+/// section. A PerRank is never cut.
 std::vector<std::vector<int>> cut_into_sections(const std::vector<Node>& nodes) {
   const auto is_subtree = [](const Node& node) { return node.parent == 0 && !is_leaf(node.kind); };
   const bool has_few_subtrees = std::ranges::count_if(nodes, is_subtree) <= limits::kSectionNodes;
   std::vector<std::vector<int>> sections{{0}};
   std::vector<std::uint32_t> name_crcs(nodes.size());
-  std::vector<int> owners(nodes.size(), kNone);  // the section of a PerRank and all that is in it
-  if (nodes.front().kind == NodeKind::PerRank) owners.front() = 0;
+  // For a PerRank and each node below it, the section of that PerRank.
+  std::vector<int> per_rank_section(nodes.size(), kNone);
+  if (nodes.front().kind == NodeKind::PerRank) per_rank_section.front() = 0;
   bool follows_subtree = false;
   for (int i = 1; i < std::ssize(nodes); ++i) {
     const Node& node = nodes[i];
-    if (owners[i] = owners[node.parent]; owners[i] != kNone) {
-      sections[owners[i]].push_back(i);
+    if (per_rank_section[i] = per_rank_section[node.parent]; per_rank_section[i] != kNone) {
+      sections[per_rank_section[i]].push_back(i);
       continue;
     }
     name_crcs[i] = crc32(bytes_of(node.key.text), name_crcs[node.parent]);
@@ -77,11 +82,12 @@ std::vector<std::vector<int>> cut_into_sections(const std::vector<Node>& nodes) 
       sections.emplace_back();
     }
     sections.back().push_back(i);
-    if (node.kind == NodeKind::PerRank) owners[i] = static_cast<int>(sections.size()) - 1;
+    if (node.kind == NodeKind::PerRank) per_rank_section[i] = static_cast<int>(sections.size()) - 1;
   }
   return sections;
 }
 
+/// Builds the result of describe(), a section at a time.
 class Describer {
  public:
   Describer(const State& state, const Fingerprints& fingerprints)
@@ -91,64 +97,74 @@ class Describer {
     DedupGather::Parts parts(1);
     for (const std::vector<int>& section : cut_into_sections(state_->nodes)) {
       for (const int node : section) add(node);
-      parts.push_back(wire::encode(std::exchange(outline_, {})));
-      parts.push_back(wire::encode(std::exchange(contents_, {})));
+      parts.push_back(wire::encode(std::exchange(section_, {})));
+      parts.push_back(wire::encode(std::exchange(hashes_, {})));
       containers_.clear();
     }
-    parts.front() = wire::encode(cuts_);
+    parts.front() = wire::encode(local_boxes_);
     return parts;
   }
 
  private:
-  /// Adds the node without its array, and first any container that leads to it and is missing.
+  /// Adds a node of the state without its array, after any container that leads to it and that the
+  /// section lacks. Returns the node's number in the section.
   int add_bare(int number) {
     if (const auto known = containers_.find(number); known != containers_.end()) {
       return known->second;
     }
     const Node& node = state_->nodes[number];
     const int parent = node.parent == kNone ? kNone : add_bare(node.parent);
-    const auto added = static_cast<int>(outline_.nodes.size());
-    outline_.nodes.push_back({parent, node.key, node.kind, node.type, kNone, kNone, {}, node.note});
+    const auto added = static_cast<int>(section_.nodes.size());
+    section_.nodes.push_back({.parent = parent,
+                              .key = node.key,
+                              .kind = node.kind,
+                              .type = node.type,
+                              .dcp_name = {},
+                              .note = node.note});
     if (!is_leaf(node.kind)) containers_.emplace(number, added);
     return added;
   }
 
+  /// Adds a node of the state with its array.
   void add(int number) {
     const int added = add_bare(number);
     const Node& node = state_->nodes[number];
     if (node.array == kNone) return;
-    outline_.nodes[added].array = static_cast<int>(outline_.arrays.size());
-    contents_.fingerprints.push_back(
+    section_.nodes[added].array = static_cast<int>(section_.arrays.size());
+    hashes_.fingerprints.push_back(
         by_box(state_->arrays[node.array], fingerprints_->at(node.array)));
-    outline_.arrays.push_back(node.kind == NodeKind::Tensor ? entry_for(node.array)
+    section_.arrays.push_back(node.kind == NodeKind::Tensor ? entry_for(node.array)
                                                             : TreeSection::Entry{});
   }
 
+  /// Returns the entry for a tensor, and records its box list and the sizes of its opaque shards.
   TreeSection::Entry entry_for(int number) {
     const LocalArray& array = state_->arrays[number];
-    const auto [cut, is_new] =
-        cut_numbers_.try_emplace({array.shape, distinct_boxes(array)}, cuts_.size());
-    const std::vector<Box>& boxes = cut->first.second;
-    if (is_new) cuts_.push_back(boxes);
+    const auto [list, is_new] =
+        box_list_numbers_.try_emplace({array.shape, distinct_boxes(array)}, local_boxes_.size());
+    const std::vector<Box>& boxes = list->first.second;
+    if (is_new) local_boxes_.push_back(boxes);
     if (std::ranges::any_of(array.shards, &View::opaque_bytes)) {
-      Dims& sizes = contents_.opaque_bytes.emplace_back(outline_.arrays.size(), Dims{}).second;
+      Dims& sizes = hashes_.opaque_bytes.emplace_back(section_.arrays.size(), Dims{}).second;
       for (const Box& box : boxes) {
         sizes.push_back(std::ranges::find(array.shards, box, &View::box)->opaque_bytes);
       }
     }
-    return {std::string(array.has_dtype ? array.dtype->name : ""), array.shape, cut->second,
-            ties_[number]};
+    return {.dtype = std::string(array.has_dtype ? array.dtype->name : ""),
+            .shape = array.shape,
+            .box_list = list->second,
+            .tie = ties_[number]};
   }
 
   const State* state_;
   const Fingerprints* fingerprints_;
   std::vector<int> ties_;
-  LocalBoxes cuts_;
-  std::map<std::pair<Dims, std::vector<Box>>, int> cut_numbers_;
-  // Of the section under way:
-  TreeSection outline_;
-  SectionHashes contents_;
-  std::map<int, int> containers_;
+  LocalBoxes local_boxes_;
+  std::map<std::pair<Dims, std::vector<Box>>, int> box_list_numbers_;
+  // The section that is being built:
+  TreeSection section_;
+  SectionHashes hashes_;
+  std::map<int, int> containers_;  // from their numbers in the state to those in the section
 };
 
 }  // namespace

@@ -7,49 +7,50 @@
 namespace shardkeep {
 namespace {
 
-/// Decodes each part of a pool that is used as a T, once.
+/// Decodes the parts that hold a T, each only once however many ranks have sent it.
 template <typename T>
-class Decoded {
+class PartDecoder {
  public:
-  explicit Decoded(const DedupGather& pool) : pool_(&pool), positions_(pool.parts.size(), kNone) {}
+  explicit PartDecoder(const DedupGather& descriptions)
+      : descriptions_(&descriptions), positions_(descriptions.parts.size(), kNone) {}
 
-  /// The position in `items`.
+  /// Appends the decoded part to `items`, unless it is there. Returns its position.
   int add(int part, auto& items) {
     if (positions_[part] == kNone) {
       positions_[part] = static_cast<int>(items.size());
-      items.push_back({wire::decode<T>(pool_->parts[part])});
+      items.push_back({wire::decode<T>(descriptions_->parts[part])});
     }
     return positions_[part];
   }
 
  private:
-  const DedupGather* pool_;
+  const DedupGather* descriptions_;
   std::vector<int> positions_;
 };
 
 }  // namespace
 
-int GatheredState::Section::contents_of(int rank) const {
-  return contents[std::ranges::lower_bound(ranks, rank) - ranks.begin()];
+int GatheredState::Section::hashes_of(int rank) const {
+  return hashes[std::ranges::lower_bound(ranks, rank) - ranks.begin()];
 }
 
 GatheredState GatheredState::of(const DedupGather& descriptions) {
   GatheredState gathered;
-  Decoded<LocalBoxes> cuts(descriptions);
-  Decoded<TreeSection> outlines(descriptions);
-  Decoded<SectionHashes> contents(descriptions);
+  PartDecoder<LocalBoxes> local_boxes(descriptions);
+  PartDecoder<TreeSection> trees(descriptions);
+  PartDecoder<SectionHashes> hashes(descriptions);
   for (int rank = 0; rank < std::ssize(descriptions.by_rank); ++rank) {
     const std::vector<int>& parts = descriptions.by_rank[rank];
-    gathered.cuts_of.push_back(cuts.add(parts.at(0), gathered.cuts));
+    gathered.local_boxes_of.push_back(local_boxes.add(parts.at(0), gathered.local_boxes));
     for (std::size_t i = 1; i + 1 < parts.size(); i += 2) {
-      const int number = outlines.add(parts[i], gathered.sections);
+      const int number = trees.add(parts[i], gathered.sections);
       gathered.sections[number].ranks.push_back(rank);
-      gathered.sections[number].contents.push_back(contents.add(parts[i + 1], gathered.contents));
+      gathered.sections[number].hashes.push_back(hashes.add(parts[i + 1], gathered.hashes));
     }
   }
   for (Section& section : gathered.sections) {
-    std::vector<int>& distinct = section.distinct_contents;
-    std::ranges::unique_copy(section.contents, std::back_inserter(distinct));
+    std::vector<int>& distinct = section.distinct_hashes;
+    std::ranges::unique_copy(section.hashes, std::back_inserter(distinct));
     std::ranges::sort(distinct);
     distinct.erase(std::ranges::unique(distinct).begin(), distinct.end());
   }

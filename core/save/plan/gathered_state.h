@@ -1,4 +1,4 @@
-// What all ranks hold, as rank 0 knows it. What several have in common is there once.
+// The descriptions of all ranks, decoded on rank 0.
 #pragma once
 
 #include <vector>
@@ -8,25 +8,30 @@
 
 namespace shardkeep {
 
+/// What all ranks hold. A part that several have in common is stored once, and known by its
+/// position.
 struct GatheredState {
+  /// A section of the tree, with the ranks that have exactly this one.
   struct Section {
-    TreeSection outline;
+    TreeSection tree;
     Ranks ranks = {};
-    /// Numbers of SectionHashes: that of each of these ranks, and all of them once.
-    std::vector<int> contents = {};
-    std::vector<int> distinct_contents = {};
+    /// For each of `ranks`, the position of its SectionHashes in GatheredState::hashes.
+    std::vector<int> hashes = {};
+    /// The same positions, each once.
+    std::vector<int> distinct_hashes = {};
 
-    [[nodiscard]] int contents_of(int rank) const;
+    /// Returns the entry of `hashes` for a rank, which must be among `ranks`.
+    [[nodiscard]] int hashes_of(int rank) const;
   };
 
-  /// By their lowest rank, and then in that rank's order.
+  /// The sections are sorted by their lowest rank, and then lie in that rank's order.
   std::vector<Section> sections;
-  std::vector<SectionHashes> contents;
-  std::vector<LocalBoxes> cuts;
-  /// For each rank.
-  std::vector<int> cuts_of;
+  std::vector<SectionHashes> hashes;
+  std::vector<LocalBoxes> local_boxes;
+  /// For each rank, the position of its LocalBoxes.
+  std::vector<int> local_boxes_of;
 
-  /// From what describe() gave on each rank.
+  /// Decodes what describe() returned on each rank.
   static GatheredState of(const DedupGather& descriptions);
 };
 

@@ -6,28 +6,29 @@
 #include "geometry/tiling.h"
 
 namespace shardkeep {
-
 namespace {
 
+/// Throws if the boxes leave a gap or overlap. `holders` has the ranks of each box.
 void require_tiling(const CutRequest& request, const std::vector<Box>& boxes,
                     const std::vector<Ranks>& holders) {
   const auto fault = find_tiling_fault(Box::whole(request.shape), boxes);
   if (!fault) return;
+  const ErrorDetails details{.code = ErrorCode::Mismatch, .key = request.key};
   if (fault->kind == TilingFault::Kind::Gap) {
-    fail(request.name, " of shape ", shape_text(request.shape), " has a gap: no rank holds ",
-         box_text(fault->where),
+    fail(details, in_quotes(request.key), " of shape ", shape_text(request.shape),
+         " has a gap: no rank holds ", box_text(fault->where),
          request.world_size == 1
              ? "; this process saves alone, so if others hold the rest, call "
                "torch.distributed.init_process_group or jax.distributed.initialize first"
-             : "; every rank that holds a part must be in the group and pass it");
+             : "; every rank that holds a part must be in the holder_set and pass it");
   }
-  std::vector<std::string> culprits;
+  std::vector<std::string> overlapping;
   for (std::size_t i = 0; i < boxes.size(); ++i) {
     if (!boxes[i].contains(fault->where)) continue;
-    culprits.push_back(box_text(boxes[i]) + " on " + name_ranks(holders[i]));
+    overlapping.push_back(box_text(boxes[i]) + " on " + name_ranks(holders[i]));
   }
-  fail("the shards of ", request.name, " overlap at ", box_text(fault->where), ": ",
-       short_list(culprits), "; shards must be equal or disjoint");
+  fail(details, "the shards of ", in_quotes(request.key), " overlap at ", box_text(fault->where),
+       ": ", short_list(overlapping), "; shards must be equal or disjoint");
 }
 
 }  // namespace
@@ -48,7 +49,8 @@ Layout cut_into_pieces(const CutRequest& request, std::vector<HeldBox> held,
     }
     holders.back().push_back(rank);
   }
-  Layout layout{request.shape, Pieces::of(request.shape, shards), {}};
+  Layout layout{.shape = request.shape, .pieces = Pieces::of(request.shape, shards), .holders = {}};
+  // A grid tiles its tensor by construction.
   if (!layout.pieces.is_grid()) require_tiling(request, shards, holders);
   for (Ranks& ranks : holders) layout.holders.push_back(holder_set_of(std::move(ranks)));
 
@@ -66,9 +68,9 @@ Layout cut_into_pieces(const CutRequest& request, std::vector<HeldBox> held,
   std::ranges::sort(pieces);
   std::vector<Box> boxes;
   layout.holders.clear();
-  for (auto& [box, group] : pieces) {
+  for (auto& [box, holder_set] : pieces) {
     boxes.push_back(std::move(box));
-    layout.holders.push_back(group);
+    layout.holders.push_back(holder_set);
   }
   layout.pieces = Pieces::of(request.shape, std::move(boxes));
   return layout;

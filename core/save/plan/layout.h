@@ -17,17 +17,19 @@ using HeldBox = std::pair<const Box*, int>;
 /// The boxes that are tensor subclasses, with the sizes of their pickles.
 using OpaqueBoxes = std::map<Box, std::int64_t>;
 
+/// A tensor to cut into pieces.
 struct CutRequest {
-  /// For messages.
-  std::string name;
+  /// The tensor's dotted name and the number of ranks serve only for messages.
+  std::string key;
   int world_size = 1;
   Dims shape;
-  /// For all but the opaque boxes, which stay whole.
+  /// A larger shard is split, unless it is opaque.
   std::int64_t max_elements = 1;
 };
 
-/// `holder_set_of` numbers a set of ranks. Throws, naming the key and the place, unless the
-/// distinct boxes hold every element exactly once.
+/// Makes one piece of equal boxes, with all their ranks as its holder set, and splits pieces that
+/// are too large. `holder_set_of` returns the number of a set of ranks. Throws Mismatch, naming the
+/// place, unless the distinct boxes hold every element exactly once.
 Layout cut_into_pieces(const CutRequest& request, std::vector<HeldBox> held,
                        const OpaqueBoxes& opaque, const std::function<int(Ranks)>& holder_set_of);
 

@@ -13,18 +13,23 @@
 namespace shardkeep {
 namespace {
 
-/// Some ranks have this node of this section at the place in the tree that is being merged.
-struct Claim {
+/// A node of a gathered section, with the ranks that have it. Each node of the manifest is merged
+/// from the input nodes that lie at the same place in their trees.
+struct InputNode {
   int section;
   int node;
-  int group;
+  int holder_set;
 };
-using Claims = std::vector<Claim>;
-/// Each TreeSection::Entry::tie of a tensor, with the group of ranks that have that.
+using InputNodes = std::vector<InputNode>;
+
+/// Each TreeSection::Entry::tie of a tensor, with the holder set of the ranks that gave that
+/// number. Two tensors are tied on all ranks if these lists are equal.
 using Ties = std::vector<std::pair<int, int>>;
-/// Those, and the number of a version or kNone. Tied tensors have the same versions.
+/// A tensor's ties, and the number of one of its versions or kNone. Tied tensors have the same
+/// versions, and share an array for each.
 using TiedVersion = std::pair<Ties, int>;
 
+/// Returns the position of `item` in `items`, to which it is appended unless it is `known`.
 template <typename T>
 int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
   const auto [entry, is_new] = known.try_emplace(std::move(item), static_cast<int>(items.size()));
@@ -32,23 +37,33 @@ int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
   return entry->second;
 }
 
+/// Walks the sections of all ranks together, from the root down, and appends to the manifest.
+///
+/// merge() takes the input nodes at one place. If they are alike, add() makes one node of them, and
+/// calls merge() for each child. Otherwise they become the versions of a Differs node. The work is
+/// done once for each distinct section, and looks at single ranks only where those may differ.
 class Merger {
  public:
   Merger(const GatheredState& gathered, const MergeOptions& options)
-      : gathered_(&gathered), options_(options), lone_groups_(gathered.cuts_of.size(), kNone) {}
+      : gathered_(&gathered),
+        options_(options),
+        lone_holder_sets_(gathered.local_boxes_of.size(), kNone) {}
 
-  Merged run() {
-    out().world_size = static_cast<int>(gathered_->cuts_of.size());
-    Claims roots;
+  MergeResult run() {
+    out().world_size = static_cast<int>(gathered_->local_boxes_of.size());
+    InputNodes roots;
     for (const GatheredState::Section& section : gathered_->sections) {
-      roots.push_back({static_cast<int>(roots.size()), 0, holder_set_of(section.ranks)});
-      children_.push_back(list_children(section.outline.nodes));
-      has_opaque_.push_back(std::ranges::any_of(section.distinct_contents, [&](int contents) {
-        return !gathered_->contents[contents].opaque_bytes.empty();
+      roots.push_back({.section = static_cast<int>(roots.size()),
+                       .node = 0,
+                       .holder_set = holder_set_of(section.ranks)});
+      children_.push_back(list_children(section.tree.nodes));
+      has_opaque_.push_back(std::ranges::any_of(section.distinct_hashes, [&](int hashes) {
+        return !gathered_->hashes[hashes].opaque_bytes.empty();
       }));
     }
     merge(kNone, roots);
-    // The groups of pipeline stages are meant to differ. They list other parameters.
+    // The optimizers of pipeline stages list other parameters, so their parameter groups are meant
+    // to differ. Any other difference in those groups gets the warning.
     for (const auto& [groups, nodes] : differing_in_groups_) {
       const auto lists_parameters = [&](int node) {
         return out().nodes[node].key.text == "params";
@@ -62,53 +77,61 @@ class Merger {
 
  private:
   Manifest& out() { return merged_.manifest; }
-  [[nodiscard]] const GatheredState::Section& section_of(const Claim& claim) const {
-    return gathered_->sections[claim.section];
-  }
-  [[nodiscard]] const Node& node_of(const Claim& claim) const {
-    return section_of(claim).outline.nodes[claim.node];
-  }
-  [[nodiscard]] const TreeSection::Entry& entry_of(const Claim& claim) const {
-    return section_of(claim).outline.arrays.at(node_of(claim).array);
-  }
-  [[nodiscard]] const SectionHashes& contents_of(const Claim& claim, int rank) const {
-    return gathered_->contents[section_of(claim).contents_of(rank)];
-  }
-  [[nodiscard]] const BoxFingerprints& fingerprints(const Claim& claim, int rank) const {
-    return contents_of(claim, rank).fingerprints.at(node_of(claim).array);
-  }
-  [[nodiscard]] const std::vector<Box>& boxes(const Claim& claim, int rank) const {
-    return gathered_->cuts[gathered_->cuts_of[rank]].at(entry_of(claim).cut);
-  }
-  [[nodiscard]] std::string name_of(const Claim& claim) const {
-    return in_quotes(dotted_name(section_of(claim).outline.nodes, claim.node));
-  }
-  const Ranks& ranks_of(const Claim& claim) { return out().holder_sets[claim.group]; }
 
+  // Look-ups for an input node. Those with a `rank` require one of its holder set.
+  [[nodiscard]] const GatheredState::Section& section_of(const InputNode& input) const {
+    return gathered_->sections[input.section];
+  }
+  [[nodiscard]] const Node& node_of(const InputNode& input) const {
+    return section_of(input).tree.nodes[input.node];
+  }
+  [[nodiscard]] const TreeSection::Entry& entry_of(const InputNode& input) const {
+    return section_of(input).tree.arrays.at(node_of(input).array);
+  }
+  [[nodiscard]] const SectionHashes& hashes_of(const InputNode& input, int rank) const {
+    return gathered_->hashes[section_of(input).hashes_of(rank)];
+  }
+  [[nodiscard]] const BoxFingerprints& fingerprints(const InputNode& input, int rank) const {
+    return hashes_of(input, rank).fingerprints.at(node_of(input).array);
+  }
+  [[nodiscard]] const std::vector<Box>& boxes(const InputNode& input, int rank) const {
+    return gathered_->local_boxes[gathered_->local_boxes_of[rank]].at(entry_of(input).box_list);
+  }
+  [[nodiscard]] std::string key_of(const InputNode& input) const {
+    return dotted_name(section_of(input).tree.nodes, input.node);
+  }
+  /// Adding a holder set to the manifest invalidates the result.
+  const Ranks& ranks_of(const InputNode& input) { return out().holder_sets[input.holder_set]; }
+
+  /// Returns the number of this holder set in the manifest, and adds the set if it is new. Sets of
+  /// one rank are so common that they bypass the map.
   int holder_set_of(Ranks ranks) {
-    if (ranks.size() > 1) return intern(std::move(ranks), groups_, out().holder_sets);
-    int& group = lone_groups_[ranks.front()];
-    if (group == kNone) {
-      group = static_cast<int>(out().holder_sets.size());
+    if (ranks.size() > 1) return intern(std::move(ranks), holder_set_numbers_, out().holder_sets);
+    int& holder_set = lone_holder_sets_[ranks.front()];
+    if (holder_set == kNone) {
+      holder_set = static_cast<int>(out().holder_sets.size());
       out().holder_sets.push_back(std::move(ranks));
     }
-    return group;
+    return holder_set;
   }
 
+  /// Records every node, apart from versions, as held by all ranks. See MergeOptions.
   void share_with_all() {
     Ranks all(out().world_size);
     std::iota(all.begin(), all.end(), 0);
-    const int group = holder_set_of(std::move(all));
+    const int holder_set = holder_set_of(std::move(all));
     for (Node& node : out().nodes) {
-      if (node.parent == kNone || !has_versions(out().nodes[node.parent].kind))
-        node.holders = group;
+      if (node.parent == kNone || !has_versions(out().nodes[node.parent].kind)) {
+        node.holders = holder_set;
+      }
     }
   }
 
-  int holders_of(const Claims& claims) {
-    if (claims.size() == 1) return claims.front().group;
+  /// Returns the holder set of all the ranks that have any of these input nodes.
+  int union_of_holders(const InputNodes& inputs) {
+    if (inputs.size() == 1) return inputs.front().holder_set;
     std::vector<int> parts;
-    for (const Claim& claim : claims) parts.push_back(claim.group);
+    for (const InputNode& input : inputs) parts.push_back(input.holder_set);
     std::ranges::sort(parts);
     parts.erase(std::ranges::unique(parts).begin(), parts.end());
     const auto [entry, is_new] = unions_.try_emplace(std::move(parts), kNone);
@@ -124,25 +147,27 @@ class Merger {
     return entry->second;
   }
 
-  /// Every list of claims is kept so that its first claim has the lowest rank.
-  void order(Claims& claims) {
-    const auto place = [&](const Claim& claim) {
-      return std::pair(ranks_of(claim).front(), claim.section);
+  /// Sorts input nodes by their lowest rank. The functions below rely on that order.
+  void sort_by_rank(InputNodes& inputs) {
+    const auto place = [&](const InputNode& input) {
+      return std::pair(ranks_of(input).front(), input.section);
     };
-    if (!std::ranges::is_sorted(claims, {}, place)) std::ranges::sort(claims, {}, place);
+    if (!std::ranges::is_sorted(inputs, {}, place)) std::ranges::sort(inputs, {}, place);
   }
 
-  int add_node(int parent, const Claims& claims, NodeKind kind) {
-    const Node& first = node_of(claims.front());
+  /// Appends a node for these inputs, without array or children, and returns its number.
+  int add_node(int parent, const InputNodes& inputs, NodeKind kind) {
+    const Node& first = node_of(inputs.front());
     Node& node = out().nodes.emplace_back(parent, first.key, kind);
-    node.holders = holders_of(claims);
+    node.holders = union_of_holders(inputs);
     if (!has_versions(kind)) node.type = first.type;
     if (!has_versions(kind) || first.kind == NodeKind::Tensor) node.note = first.note;
     return static_cast<int>(out().nodes.size()) - 1;
   }
 
-  int add_differing(int parent, const Claims& claims) {
-    const int node = add_node(parent, claims, NodeKind::Differs);
+  /// Appends a Differs node, whose children will be the versions, and notes it for the warning.
+  int add_differing(int parent, const InputNodes& inputs) {
+    const int node = add_node(parent, inputs, NodeKind::Differs);
     int above = parent;
     while (above != kNone && out().nodes[above].note != kGroupsNote) {
       above = out().nodes[above].parent;
@@ -151,43 +176,47 @@ class Merger {
     return node;
   }
 
-  /// Returns whether the lowest rank has every key that the merged subtree has.
-  bool merge(int parent, Claims claims) {
-    order(claims);
-    std::vector<Claims> versions = split_by_kind(claims);
-    if (versions.size() == 1 && is_leaf(node_of(claims.front()).kind)) {
-      require_same_type(claims);
-      if (!are_all_alike(claims)) {
-        if (node_of(claims.front()).kind == NodeKind::Tensor) return add_versions(parent, claims);
-        versions = split_values(claims);
+  /// Merges the input nodes at one place into a subtree below `parent`. Returns whether the lowest
+  /// rank has every key of that subtree, as do add(), add_children() and add_versions().
+  bool merge(int parent, InputNodes inputs) {
+    sort_by_rank(inputs);
+    std::vector<InputNodes> versions = split_by_kind(inputs);
+    if (versions.size() == 1 && is_leaf(node_of(inputs.front()).kind)) {
+      require_same_type(inputs);
+      if (!are_all_alike(inputs)) {
+        if (node_of(inputs.front()).kind == NodeKind::Tensor) return add_versions(parent, inputs);
+        versions = split_values(inputs);
       }
     }
-    if (versions.size() == 1) return add(parent, claims);
-    const int node = add_differing(parent, claims);
+    if (versions.size() == 1) return add(parent, inputs);
+    const int node = add_differing(parent, inputs);
     const bool complete = merge(node, versions.front());
     for (std::size_t i = 1; i < versions.size(); ++i) merge(node, versions[i]);
     return complete;
   }
 
-  bool is_whole_tensor(const Claim& claim) {
-    if (node_of(claim).kind != NodeKind::Tensor) return false;
-    const Box whole = Box::whole(entry_of(claim).shape);
-    return whole.empty() || std::ranges::all_of(ranks_of(claim), [&](int rank) {
-             return boxes(claim, rank).size() == 1 && boxes(claim, rank).front() == whole;
+  /// Returns whether the node is a tensor that each of its ranks holds whole.
+  bool is_whole_tensor(const InputNode& input) {
+    if (node_of(input).kind != NodeKind::Tensor) return false;
+    const Box whole = Box::whole(entry_of(input).shape);
+    return whole.empty() || std::ranges::all_of(ranks_of(input), [&](int rank) {
+             return boxes(input, rank).size() == 1 && boxes(input, rank).front() == whole;
            });
   }
 
-  std::vector<Claims> split_by_kind(const Claims& claims) {
-    const auto is_whole = [&](const Claim& claim) { return is_whole_tensor(claim); };
+  /// Splits input nodes into versions by their NodeKind. If the policy allows, whole tensors are
+  /// also split by shape and dtype, which would otherwise be an error.
+  std::vector<InputNodes> split_by_kind(const InputNodes& inputs) {
+    const auto is_whole = [&](const InputNode& input) { return is_whole_tensor(input); };
     const bool types_may_differ = options_.policy.keeps_unlike_tensors_per_rank &&
-                                  claims.size() > 1 && std::ranges::all_of(claims, is_whole);
-    std::vector<Claims> versions;
-    for (const Claim& claim : claims) {
-      const auto version = std::ranges::find_if(versions, [&](const Claims& all) {
-        return node_of(all[0]).kind == node_of(claim).kind &&
-               (!types_may_differ || is_same_type(entry_of(all[0]), entry_of(claim)));
+                                  inputs.size() > 1 && std::ranges::all_of(inputs, is_whole);
+    std::vector<InputNodes> versions;
+    for (const InputNode& input : inputs) {
+      const auto version = std::ranges::find_if(versions, [&](const InputNodes& all) {
+        return node_of(all[0]).kind == node_of(input).kind &&
+               (!types_may_differ || is_same_type(entry_of(all[0]), entry_of(input)));
       });
-      (version == versions.end() ? versions.emplace_back() : *version).push_back(claim);
+      (version == versions.end() ? versions.emplace_back() : *version).push_back(input);
     }
     return versions;
   }
@@ -196,125 +225,146 @@ class Merger {
     return (a.dtype == b.dtype || a.dtype.empty() || b.dtype.empty()) && a.shape == b.shape;
   }
 
-  /// The first claim that knows the dtype of its tensor.
-  const Claim& typed(const Claims& claims) {
-    const auto found = std::ranges::find_if(claims, [&](const Claim& claim) {
-      return node_of(claim).kind != NodeKind::Tensor || !entry_of(claim).dtype.empty();
+  /// Returns the first input node that knows the dtype of its tensor. Throws if none does.
+  const InputNode& first_with_dtype(const InputNodes& inputs) {
+    const auto found = std::ranges::find_if(inputs, [&](const InputNode& input) {
+      return node_of(input).kind != NodeKind::Tensor || !entry_of(input).dtype.empty();
     });
-    if (found == claims.end()) fail("no rank holds any shard of ", name_of(claims.front()));
+    if (found == inputs.end()) {
+      const std::string key = key_of(inputs.front());
+      fail({.code = ErrorCode::Mismatch, .key = key}, "no rank holds any shard of ",
+           in_quotes(key));
+    }
     return *found;
   }
 
-  void require_same_type(const Claims& claims) {
-    const TreeSection::Entry& first = entry_of(typed(claims));
-    for (const Claim& claim : claims) {
-      const TreeSection::Entry& other = entry_of(claim);
+  void require_same_type(const InputNodes& inputs) {
+    const TreeSection::Entry& first = entry_of(first_with_dtype(inputs));
+    for (const InputNode& input : inputs) {
+      const TreeSection::Entry& other = entry_of(input);
       if (is_same_type(other, first)) continue;
-      fail("ranks disagree on the shape or dtype of ", name_of(claim), ": rank ",
-           ranks_of(typed(claims)).front(), " has ", first.dtype, " ", shape_text(first.shape),
-           " but rank ", ranks_of(claim).front(), " has ", other.dtype, " ",
-           shape_text(other.shape), advice(Advice::MarkPerRankOrSharded));
+      fail({.code = ErrorCode::Mismatch, .key = key_of(input)},
+           "ranks disagree on the shape or dtype of ", in_quotes(key_of(input)), ": rank ",
+           ranks_of(first_with_dtype(inputs)).front(), " has ", first.dtype, " ",
+           shape_text(first.shape), " but rank ", ranks_of(input).front(), " has ", other.dtype,
+           " ", shape_text(other.shape), advice(Advice::MarkPerRankOrSharded));
     }
   }
 
-  /// Whether the fingerprints show no difference. It is a short cut that asks no single rank, and
-  /// may say no although they are alike.
-  bool are_all_alike(const Claims& claims) {
-    const auto& first = fingerprints(claims.front(), ranks_of(claims.front()).front());
-    return first.size() <= 1 && std::ranges::all_of(claims, [&](const Claim& claim) {
-             const std::vector<int>& distinct = section_of(claim).distinct_contents;
-             const auto is_alike = [&](int contents) {
-               return gathered_->contents[contents].fingerprints.at(node_of(claim).array) == first;
+  /// Returns true if the fingerprints of a leaf show no difference. This short cut looks at the
+  /// distinct SectionHashes and not at each rank, so it may return false for ranks that are alike.
+  bool are_all_alike(const InputNodes& inputs) {
+    const auto& first = fingerprints(inputs.front(), ranks_of(inputs.front()).front());
+    return first.size() <= 1 && std::ranges::all_of(inputs, [&](const InputNode& input) {
+             const std::vector<int>& distinct = section_of(input).distinct_hashes;
+             const auto is_alike = [&](int hashes) {
+               return gathered_->hashes[hashes].fingerprints.at(node_of(input).array) == first;
              };
-             return (first.empty() || distinct.size() <= ranks_of(claim).size()) &&
+             return (first.empty() || distinct.size() <= ranks_of(input).size()) &&
                     std::ranges::all_of(distinct, is_alike);
            });
   }
 
-  std::vector<Claims> split_values(const Claims& claims) {
+  /// Splits the ranks that have a value into versions, by its fingerprint.
+  std::vector<InputNodes> split_values(const InputNodes& inputs) {
     std::map<BoxFingerprints, std::size_t> known;
-    std::vector<std::map<std::size_t, Ranks>> ranks;  // by version, then by claim
-    for (std::size_t i = 0; i < claims.size(); ++i) {
-      for (const int rank : ranks_of(claims[i])) {
-        const auto [entry, is_new] = known.try_emplace(fingerprints(claims[i], rank), known.size());
+    std::vector<std::map<std::size_t, Ranks>> ranks;  // by version, then by input
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      for (const int rank : ranks_of(inputs[i])) {
+        const auto [entry, is_new] = known.try_emplace(fingerprints(inputs[i], rank), known.size());
         if (is_new) ranks.emplace_back();
         ranks[entry->second][i].push_back(rank);
       }
     }
-    if (ranks.size() == 1) return {claims};
-    std::vector<Claims> versions(ranks.size());
+    if (ranks.size() == 1) return {inputs};
+    std::vector<InputNodes> versions(ranks.size());
     for (std::size_t version = 0; version < ranks.size(); ++version) {
       for (auto& [i, members] : ranks[version]) {
-        versions[version].push_back(
-            {claims[i].section, claims[i].node, holder_set_of(std::move(members))});
+        versions[version].push_back({.section = inputs[i].section,
+                                     .node = inputs[i].node,
+                                     .holder_set = holder_set_of(std::move(members))});
       }
     }
     return versions;
   }
 
-  std::vector<TensorHolder> list_holders(const Claims& claims) {
+  /// Returns what each rank holds of a tensor, in the order of the ranks.
+  std::vector<TensorHolder> list_holders(const InputNodes& inputs) {
     std::vector<TensorHolder> holders;
-    for (const Claim& claim : claims) {
-      for (const int rank : ranks_of(claim)) {
-        holders.push_back({rank, &boxes(claim, rank), &fingerprints(claim, rank),
-                           contents_of(claim, rank).opaque_bytes_of(node_of(claim).array)});
+    for (const InputNode& input : inputs) {
+      for (const int rank : ranks_of(input)) {
+        holders.push_back(
+            {.rank = rank,
+             .boxes = &boxes(input, rank),
+             .fingerprints = &fingerprints(input, rank),
+             .opaque_bytes = hashes_of(input, rank).opaque_bytes_of(node_of(input).array)});
       }
     }
     std::ranges::sort(holders, {}, &TensorHolder::rank);
     return holders;
   }
 
-  /// Adds a tensor whose replicas may differ.
-  bool add_versions(int parent, const Claims& claims) {
-    std::vector<TensorVersion> versions = split_into_versions(list_holders(claims));
-    if (versions.size() == 1) return add(parent, claims);
-    const int differs = add_differing(parent, claims);
-    const Ties ties = find_ties(claims);
+  /// Adds a tensor whose replicas may differ: as a Differs node with a tensor for each version, or
+  /// as a plain tensor if there proves to be one version.
+  bool add_versions(int parent, const InputNodes& inputs) {
+    std::vector<TensorVersion> versions = split_into_versions(list_holders(inputs));
+    if (versions.size() == 1) return add(parent, inputs);
+    const int differs = add_differing(parent, inputs);
+    const Ties ties = find_ties(inputs);
     for (int number = 0; number < std::ssize(versions); ++number) {
       TensorVersion& version = versions[number];
-      const Claims own{{claims.front().section, claims.front().node, holder_set_of(version.ranks)}};
-      const int node = add_node(differs, own, NodeKind::Tensor);
-      const int layout = cut(typed(claims), std::move(version.held), version.opaque);
-      const int array = add_elements(typed(claims), layout, version.opaque, {ties, number});
+      const InputNodes version_input{{.section = inputs.front().section,
+                                      .node = inputs.front().node,
+                                      .holder_set = holder_set_of(version.ranks)}};
+      const int node = add_node(differs, version_input, NodeKind::Tensor);
+      const int layout = cut(first_with_dtype(inputs), std::move(version.held), version.opaque);
+      const int array =
+          add_elements(first_with_dtype(inputs), layout, version.opaque, {ties, number});
       out().nodes[node].array = array;
-      for (const auto& [rank, copy] : version.later_copies) {
-        merged_.local_copies.push_back({array, rank, copy});
+      for (const auto& [rank, index] : version.later_replicas) {
+        merged_.local_replicas.push_back({.array = array, .rank = rank, .index = index});
       }
     }
     return true;
   }
 
-  bool add(int parent, const Claims& claims) {
-    const NodeKind kind = node_of(claims.front()).kind;
-    const int node = add_node(parent, claims, kind);
-    if (is_container(kind)) return add_children(node, claims);
+  /// Adds one node, and all below it, for input nodes that are alike.
+  bool add(int parent, const InputNodes& inputs) {
+    const NodeKind kind = node_of(inputs.front()).kind;
+    const int node = add_node(parent, inputs, kind);
+    if (is_container(kind)) return add_children(node, inputs);
     if (kind == NodeKind::PerRank) {
-      add_each_rank(node, claims);
+      add_each_rank(node, inputs);
     } else {
-      const int array = kind == NodeKind::Tensor ? add_tensor(claims)
-                                                 : add_value(claims.front(), holders_of(claims));
+      const int array = kind == NodeKind::Tensor
+                            ? add_tensor(inputs)
+                            : add_value(inputs.front(), union_of_holders(inputs));
       out().nodes[node].array = array;
     }
     return true;
   }
 
-  bool add_children(int node, const Claims& claims) {
-    std::vector<Claims> children;
+  /// Merges the children of a container key by key. The keys come in the lowest rank's order, and
+  /// then those that only later ranks have.
+  bool add_children(int node, const InputNodes& inputs) {
+    std::vector<InputNodes> children;
     std::unordered_map<std::string, std::size_t> by_key;
-    const Claim& lowest = claims.front();
+    const InputNode& lowest = inputs.front();
     bool complete = true;
-    for (const Claim& claim : claims) {
-      for (const int child : children_[claim.section][claim.node]) {
-        const Claim child_claim{claim.section, child, claim.group};
+    for (const InputNode& input : inputs) {
+      for (const int child : children_[input.section][input.node]) {
+        const InputNode child_input{
+            .section = input.section, .node = child, .holder_set = input.holder_set};
         const auto [entry, is_new] =
-            by_key.try_emplace(node_of(child_claim).key.identity(), children.size());
-        (is_new ? children.emplace_back() : children[entry->second]).push_back(child_claim);
-        complete = complete && (!is_new || ranks_of(claim).front() == ranks_of(lowest).front());
+            by_key.try_emplace(node_of(child_input).key.identity(), children.size());
+        (is_new ? children.emplace_back() : children[entry->second]).push_back(child_input);
+        complete = complete && (!is_new || ranks_of(input).front() == ranks_of(lowest).front());
       }
     }
-    for (Claims& child : children) complete = merge(node, std::move(child)) && complete;
-    // Stock's converter lets the whole container override its keys, so a partial one would hide
-    // the keys of other ranks.
+    for (InputNodes& child : children) complete = merge(node, std::move(child)) && complete;
+    // A container may also be stored whole, as one value (see Node::array). Stock DCP's converter
+    // lets that value override the container's keys, so one that lacks the keys of other ranks is
+    // left out.
     if (complete && node_of(lowest).array != kNone) {
       const int array = add_value(lowest, holder_set_of({ranks_of(lowest).front()}));
       out().nodes[node].array = array;
@@ -322,85 +372,93 @@ class Merger {
     return complete;
   }
 
-  void add_each_rank(int node, const Claims& claims) {
-    Claims versions;
-    for (const Claim& claim : claims) {
-      const int content = children_[claim.section][claim.node].at(0);
-      for (const int rank : Ranks(ranks_of(claim))) {
-        versions.push_back({claim.section, content, holder_set_of({rank})});
+  /// Gives a PerRank node one child for each rank, however alike the ranks are.
+  void add_each_rank(int node, const InputNodes& inputs) {
+    InputNodes versions;
+    for (const InputNode& input : inputs) {
+      const int content = children_[input.section][input.node].at(0);
+      for (const int rank : Ranks(ranks_of(input))) {
+        versions.push_back(
+            {.section = input.section, .node = content, .holder_set = holder_set_of({rank})});
       }
     }
-    order(versions);
-    for (const Claim& version : versions) merge(node, {version});
+    sort_by_rank(versions);
+    for (const InputNode& version : versions) merge(node, {version});
   }
 
   int add_array(const DType& dtype, bool is_value, int layout) {
-    out().arrays.push_back({&dtype, is_value, layout});
+    out().arrays.push_back({.dtype = &dtype, .is_value = is_value, .layout = layout});
     return static_cast<int>(out().arrays.size()) - 1;
   }
 
-  int add_value(const Claim& claim, int holders) {
-    const BoxFingerprints& prints = fingerprints(claim, ranks_of(claim).front());
-    if (prints.empty()) fail("the size of ", name_of(claim), " was not given");
-    merged_.value_sources.emplace_back(section_of(claim).contents_of(ranks_of(claim).front()),
-                                       node_of(claim).array);
+  /// Adds the array for a value, with the size that it has on the input node's lowest rank.
+  int add_value(const InputNode& input, int holders) {
+    const BoxFingerprints& given = fingerprints(input, ranks_of(input).front());
+    if (given.empty()) {
+      fail({.code = ErrorCode::Other, .key = key_of(input)}, "the size of ",
+           in_quotes(key_of(input)), " was not given");
+    }
+    merged_.value_sources.emplace_back(section_of(input).hashes_of(ranks_of(input).front()),
+                                       node_of(input).array);
     return add_array(
-        dtype_named("uint8"), true,
-        intern(Layout::whole({prints[0].second.bytes}, holders), layouts_, out().layouts));
+        dtype_named("uint8"), /*is_value=*/true,
+        intern(Layout::whole({given[0].second.bytes}, holders), layouts_, out().layouts));
   }
 
-  /// Adds a tensor that has one version.
-  int add_tensor(const Claims& claims) {
-    const Claim& first = typed(claims);
-    const OpaqueBoxes opaque = find_opaque(claims);
-    const int layout = layout_for(claims, opaque);
+  /// Adds the array for a tensor that has one version.
+  int add_tensor(const InputNodes& inputs) {
+    const InputNode& first = first_with_dtype(inputs);
+    const OpaqueBoxes opaque = find_opaque(inputs);
+    const int layout = layout_for(inputs, opaque);
     // Before a comparison, either all holders of a tensor give fingerprints or none does.
     if (is_replicated_[layout] && fingerprints(first, ranks_of(first).front()).empty()) {
-      merged_.has_unproved_replicas = true;
+      merged_.has_uncompared_replicas = true;
     }
-    return add_elements(first, layout, opaque, {find_ties(claims), kNone});
+    return add_elements(first, layout, opaque, {find_ties(inputs), kNone});
   }
 
-  /// Returns a new array, or that of the tensor which this one is tied to.
-  int add_elements(const Claim& claim, int layout, const OpaqueBoxes& opaque, TiedVersion tie) {
-    const DType& dtype = dtype_named(entry_of(claim).dtype);
+  /// Returns a new array with this layout, or the array of a tensor that this one is tied to.
+  int add_elements(const InputNode& input, int layout, const OpaqueBoxes& opaque, TiedVersion tie) {
+    const DType& dtype = dtype_named(entry_of(input).dtype);
     if (!opaque.empty()) {
-      const int array = add_array(dtype, false, layout);
+      const int array = add_array(dtype, /*is_value=*/false, layout);
       for (const Box& piece : out().layouts[layout].pieces.boxes()) {
         out().arrays[array].opaque_bytes.push_back(opaque.contains(piece) ? opaque.at(piece) : 0);
       }
       return array;
     }
-    if (tie.first.empty()) return add_array(dtype, false, layout);
+    if (tie.first.empty()) return add_array(dtype, /*is_value=*/false, layout);
     const auto [entry, is_new] = tied_.try_emplace(std::move(tie), kNone);
-    if (is_new) entry->second = add_array(dtype, false, layout);
+    if (is_new) entry->second = add_array(dtype, /*is_value=*/false, layout);
     return entry->second;
   }
 
-  /// Empty unless it is tied on every rank that has any of its elements.
-  Ties find_ties(const Claims& claims) {
-    std::map<int, Claims> by_tie;
-    for (const Claim& claim : claims) by_tie[entry_of(claim).tie].push_back(claim);
+  /// Returns a tensor's ties, which are empty unless it is tied on every rank that has any of its
+  /// elements.
+  Ties find_ties(const InputNodes& inputs) {
+    std::map<int, InputNodes> by_tie;
+    for (const InputNode& input : inputs) by_tie[entry_of(input).tie].push_back(input);
     if (by_tie.rbegin()->first == 0) return {};
     Ties ties;
     for (const auto& [tie, some] : by_tie) {
-      if (tie != 0) ties.emplace_back(tie, holders_of(some));
+      if (tie != 0) ties.emplace_back(tie, union_of_holders(some));
     }
-    for (const Claim& claim : by_tie[0]) {
-      const auto holds_any = [&](int rank) { return !boxes(claim, rank).empty(); };
-      if (std::ranges::any_of(ranks_of(claim), holds_any)) return {};
+    for (const InputNode& input : by_tie[0]) {
+      const auto holds_any = [&](int rank) { return !boxes(input, rank).empty(); };
+      if (std::ranges::any_of(ranks_of(input), holds_any)) return {};
     }
     return ties;
   }
 
-  OpaqueBoxes find_opaque(const Claims& claims) {
+  /// Returns the tensor's opaque boxes, each with the size that its lowest holder gave.
+  OpaqueBoxes find_opaque(const InputNodes& inputs) {
     OpaqueBoxes opaque;
-    const auto may_have_any = [&](const Claim& claim) -> bool {
-      return has_opaque_[claim.section];
+    const auto may_have_any = [&](const InputNode& input) -> bool {
+      return has_opaque_[input.section];
     };
-    if (std::ranges::none_of(claims, may_have_any)) return opaque;
+    if (std::ranges::none_of(inputs, may_have_any)) return opaque;
     // Replicas of another size are not equal, which their comparison will show.
-    for (const TensorHolder& holder : list_holders(claims)) {
+    for (const TensorHolder& holder : list_holders(inputs)) {
       for (std::size_t i = 0; holder.opaque_bytes != nullptr && i < holder.boxes->size(); ++i) {
         const std::int64_t bytes = holder.opaque_bytes->at(i);
         if (bytes > 0) opaque.emplace((*holder.boxes)[i], bytes);
@@ -409,36 +467,41 @@ class Merger {
     return opaque;
   }
 
-  int layout_for(const Claims& claims, const OpaqueBoxes& opaque) {
-    // Opaque boxes are cut in their own way, which no other tensor can reuse.
-    Dims recipe{opaque.empty() ? dtype_named(entry_of(typed(claims)).dtype).size
-                               : -std::ssize(out().nodes)};
-    // A rank has one shape under each cut.
-    for (const Claim& claim : claims) {
-      recipe.insert(recipe.end(), {claim.group, entry_of(claim).cut});
+  /// Returns the layout for a tensor that has one version. Cutting takes time in proportion to the
+  /// ranks, so it is done once for each signature: the element size, and each input node's holder
+  /// set and box list.
+  int layout_for(const InputNodes& inputs, const OpaqueBoxes& opaque) {
+    // Opaque boxes are cut in their own way, so such a tensor gets a signature that no other has.
+    Dims signature{opaque.empty() ? dtype_named(entry_of(first_with_dtype(inputs)).dtype).size
+                                  : -std::ssize(out().nodes)};
+    // The shape need not be part of it, as a rank has one shape for each box list.
+    for (const InputNode& input : inputs) {
+      signature.insert(signature.end(), {input.holder_set, entry_of(input).box_list});
     }
-    const auto [entry, is_new] = layout_by_recipe_.try_emplace(std::move(recipe), kNone);
+    const auto [entry, is_new] = layout_by_signature_.try_emplace(std::move(signature), kNone);
     if (!is_new) return entry->second;
     std::vector<HeldBox> held;
-    for (const Claim& claim : claims) {
-      for (const int rank : ranks_of(claim)) {
-        for (const Box& box : boxes(claim, rank)) held.emplace_back(&box, rank);
+    for (const InputNode& input : inputs) {
+      for (const int rank : ranks_of(input)) {
+        for (const Box& box : boxes(input, rank)) held.emplace_back(&box, rank);
       }
     }
-    return entry->second = cut(typed(claims), std::move(held), opaque);
+    return entry->second = cut(first_with_dtype(inputs), std::move(held), opaque);
   }
 
-  /// Returns the layout for these boxes of the claim's tensor.
-  int cut(const Claim& claim, std::vector<HeldBox> held, const OpaqueBoxes& opaque) {
-    const TreeSection::Entry& tensor = entry_of(claim);
+  /// Cuts these boxes of the input node's tensor into pieces, and returns the layout's number.
+  int cut(const InputNode& input, std::vector<HeldBox> held, const OpaqueBoxes& opaque) {
+    const TreeSection::Entry& tensor = entry_of(input);
     const std::int64_t elements = options_.piece_bytes / dtype_named(tensor.dtype).size;
     bool is_replicated = false;
-    Layout layout = cut_into_pieces(
-        {name_of(claim), out().world_size, tensor.shape, std::max<std::int64_t>(elements, 1)},
-        std::move(held), opaque, [&](Ranks ranks) {
-          is_replicated |= ranks.size() > 1;
-          return holder_set_of(std::move(ranks));
-        });
+    Layout layout = cut_into_pieces({.key = key_of(input),
+                                     .world_size = out().world_size,
+                                     .shape = tensor.shape,
+                                     .max_elements = std::max<std::int64_t>(elements, 1)},
+                                    std::move(held), opaque, [&](Ranks ranks) {
+                                      is_replicated |= ranks.size() > 1;
+                                      return holder_set_of(std::move(ranks));
+                                    });
     const int number = intern(std::move(layout), layouts_, out().layouts);
     is_replicated_[number] = is_replicated;
     return number;
@@ -446,23 +509,27 @@ class Merger {
 
   const GatheredState* gathered_;
   MergeOptions options_;
-  std::vector<int> lone_groups_;  // by rank
-  // By section:
+  MergeResult merged_;
+  /// Differs nodes within an optimizer's parameter groups, by the node of those groups.
+  std::map<int, std::vector<int>> differing_in_groups_;
+
+  // For each gathered section:
   std::vector<bool> has_opaque_;
   std::vector<std::vector<std::vector<int>>> children_;
-  Merged merged_;
-  std::map<int, std::vector<int>> differing_in_groups_;  // by the node of an optimizer's groups
-  std::map<Ranks, int> groups_;
-  std::map<std::vector<int>, int> unions_;
+
+  // Indexes of what the manifest has already:
+  std::vector<int> lone_holder_sets_;  // by rank
+  std::map<Ranks, int> holder_set_numbers_;
+  std::map<std::vector<int>, int> unions_;  // holder sets, by those that they are the union of
   std::map<Layout, int> layouts_;
-  std::map<Dims, int> layout_by_recipe_;
+  std::map<Dims, int> layout_by_signature_;
   std::map<int, bool> is_replicated_;  // by layout
-  std::map<TiedVersion, int> tied_;
+  std::map<TiedVersion, int> tied_;    // arrays
 };
 
 }  // namespace
 
-Merged merge_states(const GatheredState& gathered, const MergeOptions& options) {
+MergeResult merge_states(const GatheredState& gathered, const MergeOptions& options) {
   return Merger(gathered, options).run();
 }
 

@@ -1,4 +1,6 @@
-// Joins what all ranks hold into one manifest.
+// Merges the trees of all ranks into one manifest, and cuts its tensors into pieces.
+//
+// Like all of this folder, it is pure: it makes no I/O and no rounds.
 #pragma once
 
 #include <cstdint>
@@ -13,41 +15,46 @@
 namespace shardkeep {
 
 struct MergeOptions {
+  /// A larger shard is split into several pieces.
   std::int64_t piece_bytes = limits::kPieceBytes;
   Policy policy = Policy::native();
-  /// Each rank passes only what it writes, so its keys do not tell what is its own.
+  /// True if a DCP planner has left each rank only the keys that it writes. A rank's keys then do
+  /// not tell what it held, so every key is recorded as held by all ranks.
   bool is_deduplicated = false;
 };
 
-/// The number of some SectionHashes in the census, and of an array in those.
+/// Where a value's size is found: a position in GatheredState::hashes, and an array within those.
 using ValueSource = std::pair<int, int>;
 
-/// A rank whose devices hold one box with different bytes has several copies of a tensor. Copy `n`
-/// has, of each box, the distinct contents number `n`, or the first if there are not so many.
-/// This says that a rank writes another copy than its first to an array of the plan.
-struct LocalCopy {
+/// Says that a rank writes one of its later local replicas, and not its first, to an array of the
+/// plan.
+///
+/// A rank has several local replicas of a tensor if its devices hold one box with different bytes.
+/// Of each box, local replica `n` has the n-th distinct contents in the order of the devices, or
+/// the first if the box has too few.
+struct LocalReplica {
   int array = 0;
   int rank = 0;
-  int copy = 0;
+  int index = 0;
 
-  static auto fields(auto& self) { return std::tie(self.array, self.rank, self.copy); }
+  static auto fields(auto& self) { return std::tie(self.array, self.rank, self.index); }
 };
 
-struct Merged {
-  /// Its tree, arrays, layouts and groups.
+struct MergeResult {
+  /// The tree, arrays, layouts and holder sets. No piece has a writer yet.
   Manifest manifest;
-  /// The nodes that have versions although that was not declared.
+  /// The nodes to warn of: they have versions, although the caller did not say that they would.
   std::vector<int> differing;
-  /// For each value in turn, the one whose size it has.
+  /// For each value of the manifest in turn, where its size came from.
   std::vector<ValueSource> value_sources;
-  std::vector<LocalCopy> local_copies;
-  /// Whether some shard that several ranks hold came without a fingerprint.
-  bool has_unproved_replicas = false;
+  std::vector<LocalReplica> local_replicas;
+  /// True if some shard that several ranks hold came without a fingerprint.
+  bool has_uncompared_replicas = false;
 };
 
 /// Equal boxes become one piece, whoever holds them and however often, unless their fingerprints
-/// differ: then the tensor has versions. Throws if the ranks disagree on a tensor's shape or dtype,
-/// or their shards leave a gap or overlap.
-Merged merge_states(const GatheredState& gathered, const MergeOptions& options);
+/// differ: then the tensor has versions. Throws Mismatch if the ranks disagree on a tensor's shape
+/// or dtype, or if their shards leave a gap or overlap.
+MergeResult merge_states(const GatheredState& gathered, const MergeOptions& options);
 
 }  // namespace shardkeep

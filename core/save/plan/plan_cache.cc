@@ -2,30 +2,33 @@
 
 #include <map>
 
+#include "base/limits.h"
 #include "base/wire.h"
 
 namespace shardkeep {
 
 std::string cache_key_of(const GatheredState& gathered) {
   wire::Encoder cache_key;
-  cache_key.put(gathered.cuts);
-  cache_key.put(gathered.cuts_of);
+  cache_key.put(gathered.local_boxes);
+  cache_key.put(gathered.local_boxes_of);
   for (const GatheredState::Section& section : gathered.sections) {
-    cache_key.put(section.outline);
+    cache_key.put(section.tree);
     cache_key.put(section.ranks);
-    cache_key.put(section.contents);
+    cache_key.put(section.hashes);
   }
+  // Each fingerprint is replaced by the order of its first appearance, which keeps just equality.
   std::map<Fingerprint, std::size_t> labels;
-  for (const SectionHashes& one : gathered.contents) {
+  for (const SectionHashes& one : gathered.hashes) {
     cache_key.put(one.opaque_bytes);
-    for (const BoxFingerprints& prints : one.fingerprints) {
-      const bool is_compared = gathered.cuts_of.size() > 1 || prints.size() > 1;
-      cache_key.put(prints.size());
-      for (const auto& [box, print] : prints) {
+    for (const BoxFingerprints& fingerprints : one.fingerprints) {
+      const bool is_compared = gathered.local_boxes_of.size() > 1 || fingerprints.size() > 1;
+      cache_key.put(fingerprints.size());
+      for (const auto& [box, fingerprint] : fingerprints) {
         cache_key.put(box);
-        cache_key.put(is_compared ? labels.try_emplace(print, labels.size()).first->second : 0);
+        cache_key.put(is_compared ? labels.try_emplace(fingerprint, labels.size()).first->second
+                                  : 0);
         // Replicas of a tensor subclass are pickles, whose sizes are part of the plan.
-        if (prints.size() > 1) cache_key.put(print.bytes);
+        if (fingerprints.size() > 1) cache_key.put(fingerprint.bytes);
       }
     }
   }
@@ -34,8 +37,8 @@ std::string cache_key_of(const GatheredState& gathered) {
 
 Dims value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered) {
   Dims sizes;
-  for (const auto& [contents, array] : sources) {
-    sizes.push_back(gathered.contents.at(contents).fingerprints.at(array).at(0).second.bytes);
+  for (const auto& [hashes, array] : sources) {
+    sizes.push_back(gathered.hashes.at(hashes).fingerprints.at(array).at(0).second.bytes);
   }
   return sizes;
 }

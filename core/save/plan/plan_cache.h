@@ -1,4 +1,5 @@
-// Plans of earlier saves. From one save to the next, a job's values change and little else.
+// Plans of earlier saves. From one save to the next, a job's values change and little else, so most
+// saves can skip the merge and need not send the manifest to every rank.
 #pragma once
 
 #include <cstdint>
@@ -12,42 +13,47 @@
 namespace shardkeep {
 
 /// What all ranks are told of a plan, besides its manifest.
-struct PlanFindings {
-  std::vector<std::string> warnings;
-  std::vector<LocalCopy> local_copies;
-  /// If so, the plan holds only once a ReplicaComparison has found no difference.
-  bool has_unproved_replicas = false;
+struct PlanDetails {
+  std::vector<std::string> warnings = {};
+  std::vector<LocalReplica> local_replicas = {};
+  /// True if the plan holds only once a ReplicaComparison has found no difference.
+  bool has_uncompared_replicas = false;
 
   static auto fields(auto& self) {
-    return std::tie(self.warnings, self.local_copies, self.has_unproved_replicas);
+    return std::tie(self.warnings, self.local_replicas, self.has_uncompared_replicas);
   }
 };
 
+/// A plan as a rank keeps it. Only rank 0 fills in the fields after the manifest.
 struct CachedPlan {
-  /// The same on all ranks that have this plan.
+  /// A random number that names the plan, the same on all ranks that have it.
   std::uint64_t token = 0;
   Manifest manifest;
-  // Only on rank 0:
-  PlanFindings findings;
+  PlanDetails details;
+  /// All that the plan depends on. The plan fits any save with an equal key.
   std::string cache_key;
   std::vector<ValueSource> value_sources;
 };
 
-/// All that a merge takes from the census, apart from the sizes of values. Of the fingerprints,
-/// that is which ones are equal.
+/// Encodes all that merge_states() takes from `gathered`, apart from the sizes of values. Of the
+/// fingerprints, that is only which of them are equal.
 std::string cache_key_of(const GatheredState& gathered);
 
-/// For each value of the manifest in turn, its size in this census.
+/// Returns the size that each value of a cached plan has in `gathered`, whose key must be the
+/// plan's.
 Dims value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered);
 
+/// Gives the values in a copy of a cached manifest the sizes from value_sizes().
 void resize_values(Manifest& manifest, const Dims& sizes);
 
-/// The last few that were used. Any thread may call it.
+/// The limits::kCachedPlans plans that were used last (an LRU cache). Any thread may call it.
 class PlanCache {
  public:
   using Plans = std::vector<std::shared_ptr<const CachedPlan>>;
 
+  /// Returns the plans, the most recently used first.
   Plans all();
+  /// Moves a plan to the front, or adds it there and drops the oldest.
   void use(const std::shared_ptr<const CachedPlan>& plan);
 
  private:

@@ -13,12 +13,13 @@ bool has_type_of(const LocalArray& local, const Manifest& plan, int array) {
 }
 
 bool holds_a_piece(const Manifest& plan, int array, int rank) {
-  return std::ranges::any_of(plan.layout_of(array).holders, [&](int group) {
-    return std::ranges::binary_search(plan.holder_sets[group], rank);
+  return std::ranges::any_of(plan.layout_of(array).holders, [&](int holder_set) {
+    return std::ranges::binary_search(plan.holder_sets[holder_set], rank);
   });
 }
 
-/// The plan's node for a node of the state, whose parent's is `parent`. kNone if there is none.
+/// Returns the plan's node for a node of the state, or kNone. `parent` is the plan's node for that
+/// node's parent. Where the plan has versions, the one that `rank` saved is taken.
 int find_counterpart(const Manifest& plan, const TreeIndex& tree, const Node& node, int parent,
                      int rank) {
   int saved = 0;
@@ -36,19 +37,21 @@ int find_counterpart(const Manifest& plan, const TreeIndex& tree, const Node& no
 
 Sources find_sources(const State& state, const Manifest& plan, int rank) {
   const TreeIndex tree(plan.nodes);
-  Sources sources{std::vector(plan.arrays.size(), kNone), std::vector(state.arrays.size(), kNone)};
+  Sources sources{.of_stored = std::vector(plan.arrays.size(), kNone),
+                  .stored_as = std::vector(state.arrays.size(), kNone)};
   std::vector<int> counterparts;
   for (const Node& node : state.nodes) {
     const auto require = [&](bool holds) {
       if (holds) return;
-      fail("the plan does not store ",
-           in_quotes(dotted_name(state.nodes, static_cast<int>(counterparts.size()) - 1)),
+      const std::string key = dotted_name(state.nodes, static_cast<int>(counterparts.size()) - 1);
+      fail({.code = ErrorCode::Other, .key = key}, "the plan does not store ", in_quotes(key),
            " as it was declared; this is a bug in shardkeep");
     };
     const int saved = counterparts.emplace_back(find_counterpart(
         plan, tree, node, node.parent == kNone ? kNone : counterparts[node.parent], rank));
     require(saved != kNone && plan.nodes[saved].kind == node.kind);
     const int array = plan.nodes[saved].array;
+    // A container has an array only if it is also stored whole, which one rank does.
     if (!is_leaf(node.kind) && (array == kNone || plan.holders_of({array, 0})[0] != rank)) continue;
     const LocalArray& local = state.arrays.at(node.array);
     require(has_type_of(local, plan, array));
@@ -56,6 +59,7 @@ Sources find_sources(const State& state, const Manifest& plan, int rank) {
     sources.of_stored[array] = node.array;
     sources.stored_as[node.array] = array;
 
+    // The rank may also lend shards to the other versions of this tensor.
     const int parent = plan.nodes[saved].parent;
     const bool is_version = parent != kNone && plan.nodes[parent].kind == NodeKind::Differs;
     if (node.kind != NodeKind::Tensor || !is_version) continue;

@@ -8,6 +8,7 @@
 
 namespace shardkeep {
 
+/// The mapping in both directions, for one rank.
 struct Sources {
   /// For each array of the plan, the state's array that has data for it, or kNone. Where replicas
   /// differ, one array of the state may lend shards to the versions of other ranks too.
@@ -16,7 +17,8 @@ struct Sources {
   std::vector<int> stored_as;
 };
 
-/// Throws unless the plan has every leaf of `rank`'s state as it was declared.
+/// Walks the state and the plan together. Throws, as for a bug, unless the plan has every leaf of
+/// `rank`'s state as it was declared.
 Sources find_sources(const State& state, const Manifest& plan, int rank);
 
 }  // namespace shardkeep

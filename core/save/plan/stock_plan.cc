@@ -40,20 +40,22 @@ std::vector<std::vector<std::pair<int, Dims>>> choose_shard_writers(
 
 void require_stored_whole(const std::string& name, const Dims& shape,
                           const std::vector<Box>& chunks) {
+  const ErrorDetails details{.code = ErrorCode::Damaged, .key = name};
   std::set<Box> distinct;
   for (const Box& chunk : chunks) {
     if (chunk.empty()) continue;
-    if (!lies_within(chunk, shape))
-      fail_damaged("a chunk of ", in_quotes(name), " lies outside it");
+    if (!lies_within(chunk, shape)) {
+      fail(details, "a chunk of ", in_quotes(name), " lies outside it");
+    }
     distinct.insert(chunk);
   }
   const auto fault =
       find_tiling_fault(Box::whole(shape), std::vector(distinct.begin(), distinct.end()));
   if (!fault) return;
-  fail_damaged("the checkpoint ",
-               fault->kind == TilingFault::Kind::Gap ? "lacks " : "has two copies of ",
-               box_text(fault->where), " of ", in_quotes(name),
-               "; the save that wrote it was faulty, so load an earlier checkpoint");
+  fail(details, "the checkpoint ",
+       fault->kind == TilingFault::Kind::Gap ? "lacks " : "has two copies of ",
+       box_text(fault->where), " of ", in_quotes(name),
+       "; the save that wrote it was faulty, so load an earlier checkpoint");
 }
 
 }  // namespace shardkeep

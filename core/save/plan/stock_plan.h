@@ -1,4 +1,5 @@
-// Planning for stock DCP's own writer and reader. They store each distinct shard as it is.
+// Planning for the planners that run under stock DCP's own writer and reader, which store each
+// distinct shard as it is.
 #pragma once
 
 #include <string>
@@ -9,12 +10,13 @@
 
 namespace shardkeep {
 
-/// From every rank's state, of which only the tensors' boxes matter: for each rank, the arrays of
-/// its state and the offsets of the shards that it should write. Throws on a gap or an overlap.
+/// Chooses one writer for each distinct shard. Takes the state of every rank, of which only the
+/// tensors' boxes matter. Returns for each rank the shards that it should write, each as an array
+/// of its state and the shard's offsets. Throws Mismatch on a gap or an overlap.
 std::vector<std::vector<std::pair<int, Dims>>> choose_shard_writers(
     const std::vector<State>& states);
 
-/// Throws unless the chunks that a stock checkpoint has of a tensor hold each element once.
+/// Throws Damaged unless the chunks that a stock checkpoint has of a tensor hold each element once.
 void require_stored_whole(const std::string& name, const Dims& shape,
                           const std::vector<Box>& chunks);
 

@@ -6,35 +6,38 @@
 namespace shardkeep {
 namespace {
 
-/// What a shard holds. Nothing stands for what all its holders are known to agree on.
+/// The bytes of a shard, by their fingerprint. No fingerprint stands for the bytes that all holders
+/// of the shard are known to agree on.
 using Content = std::optional<Fingerprint>;
-/// Shards by their number among the tensor's distinct boxes.
+/// Shards, each as the number of its box among the tensor's distinct boxes, and its content.
 using Shards = std::vector<std::pair<int, Content>>;
 
-/// Each of the holder's boxes, with its distinct contents in the order of the holder's devices.
+/// Returns the distinct contents of each of the holder's boxes, in the order of its devices.
 std::vector<std::vector<Content>> contents_by_box(const TensorHolder& holder) {
   std::vector<std::vector<Content>> contents(holder.boxes->size());
-  for (const auto& [box, print] : *holder.fingerprints) contents.at(box).emplace_back(print);
+  for (const auto& [box, fingerprint] : *holder.fingerprints)
+    contents.at(box).emplace_back(fingerprint);
   for (std::vector<Content>& one : contents) {
     if (one.empty()) one.emplace_back();
   }
   return contents;
 }
 
-/// Sorts holders into replicas by their boxes alone. Each replica then joins the first version that
-/// has no other content for any of its boxes.
+/// Works in two passes. add() sorts the holders into replicas by their boxes alone. finish() then
+/// has each replica join a version that has no other content for any of its boxes.
 class VersionSorter {
  public:
+  /// Puts each local replica of a holder into the first replica that lacks all its boxes.
   void add(const TensorHolder& holder) {
     const auto contents = contents_by_box(holder);
-    std::size_t copies = 1;
-    for (const auto& one : contents) copies = std::max(copies, one.size());
-    for (std::size_t copy = 0; copy < copies; ++copy) {
-      Member member{&holder, static_cast<int>(copy), {}};
+    std::size_t local_replicas = 1;
+    for (const auto& one : contents) local_replicas = std::max(local_replicas, one.size());
+    for (std::size_t index = 0; index < local_replicas; ++index) {
+      Member member{.holder = &holder, .index = static_cast<int>(index), .shards = {}};
       std::size_t replica = 0;
       for (std::size_t box = 0; box < contents.size(); ++box) {
-        const Content& content = contents[box][copy < contents[box].size() ? copy : 0];
-        member.shards.emplace_back(note_box(holder, box, content, copy == 0), content);
+        const Content& content = contents[box][index < contents[box].size() ? index : 0];
+        member.shards.emplace_back(note_box(holder, box, content, index == 0), content);
         replica = std::max(replica, boxes_[member.shards.back().first].next_replica);
       }
       for (const auto& shard : member.shards) boxes_[shard.first].next_replica = replica + 1;
@@ -43,6 +46,7 @@ class VersionSorter {
     }
   }
 
+  /// Forms the versions, and completes each with lent shards.
   std::vector<TensorVersion> finish() {
     for (const std::vector<Member>& replica : replicas_) join(replica);
     for (std::size_t version = 0; version < versions_.size(); ++version) {
@@ -62,39 +66,49 @@ class VersionSorter {
   /// What one rank has of a replica.
   struct Member {
     const TensorHolder* holder;
-    int copy;
+    /// See LocalReplica.
+    int index;
     Shards shards;
   };
 
+  /// One of the tensor's distinct boxes.
   struct KnownBox {
     const Box* box;
-    // The lowest holder's replica, and all the ranks that have the same as their first:
+    /// What the lowest holder has in the box, which is lent to versions that lack it.
     Content content;
     std::int64_t opaque_bytes;
+    /// The ranks whose first local replica has that content.
     Ranks lenders = {};
     /// No version before this one lacks the box.
     std::size_t first_vacancy = 0;
-    /// No replica from this one on has it.
+    /// No replica from this one on has the box.
     std::size_t next_replica = 0;
   };
 
+  /// Returns the size of a shard's pickle, or 0 if it is not opaque. The fingerprint's size is
+  /// preferred, since local replicas may differ in it.
   static std::int64_t opaque_size(const TensorHolder& holder, std::size_t box,
                                   const Content& content) {
     const std::int64_t bytes = holder.opaque_bytes == nullptr ? 0 : holder.opaque_bytes->at(box);
     return bytes > 0 && content ? content->bytes : bytes;
   }
 
-  /// Returns the box's number.
+  /// Records that a holder has this content in its box at `position`. Returns the box's number.
   int note_box(const TensorHolder& holder, std::size_t position, const Content& content,
-               bool is_first_copy) {
+               bool is_first_local_replica) {
     const Box& box = (*holder.boxes)[position];
     const auto [entry, is_new] = numbers_.try_emplace(box, boxes_.size());
-    if (is_new) boxes_.push_back({&box, content, opaque_size(holder, position, content)});
+    if (is_new)
+      boxes_.push_back({.box = &box,
+                        .content = content,
+                        .opaque_bytes = opaque_size(holder, position, content)});
     KnownBox& known = boxes_[entry->second];
-    if (is_first_copy && known.content == content) known.lenders.push_back(holder.rank);
+    if (is_first_local_replica && known.content == content) known.lenders.push_back(holder.rank);
     return entry->second;
   }
 
+  /// Returns whether a version has no other content for any of these shards. The number after the
+  /// last version stands for a new one, which always fits.
   [[nodiscard]] bool fits(const Shards& shards, std::size_t version) const {
     return version == versions_.size() || std::ranges::all_of(shards, [&](const auto& shard) {
              const auto taken = contents_[version].find(shard.first);
@@ -102,6 +116,8 @@ class VersionSorter {
            });
   }
 
+  /// Returns the version for a replica's shards: the one that has its first shard already if the
+  /// others fit too, and otherwise the first that lacks that box and fits.
   std::size_t choose(const Shards& shards) {
     if (shards.empty()) return 0;
     const auto alike = first_with_.find(shards.front());
@@ -114,6 +130,7 @@ class VersionSorter {
     return version;
   }
 
+  /// Adds a replica to its version. Equal replicas get the same one.
   void join(const std::vector<Member>& replica) {
     Shards shards;
     for (const Member& member : replica) {
@@ -137,7 +154,7 @@ class VersionSorter {
   static void add_to(TensorVersion& version, const Member& member) {
     const TensorHolder& holder = *member.holder;
     version.ranks.push_back(holder.rank);
-    if (member.copy > 0) version.later_copies.emplace_back(holder.rank, member.copy);
+    if (member.index > 0) version.later_replicas.emplace_back(holder.rank, member.index);
     for (std::size_t i = 0; i < member.shards.size(); ++i) {
       const Box& box = (*holder.boxes)[i];
       version.held.emplace_back(&box, holder.rank);
@@ -151,8 +168,9 @@ class VersionSorter {
   std::vector<std::vector<Member>> replicas_;
   std::vector<TensorVersion> versions_;
   std::vector<std::map<int, Content>> contents_;  // of each version, by box
-  // Versions, by the shards of a replica that joined one, and by the first to have a single shard:
+  /// The version that a replica with these shards has joined.
   std::map<Shards, std::size_t> chosen_;
+  /// The first version to get this shard.
   std::map<Shards::value_type, std::size_t> first_with_;
 };
 

@@ -1,40 +1,44 @@
 // Sorts the replicas of one tensor into versions, where they differ.
 //
 // A version is a whole tensor. It has every shard of the ranks that it goes back to, just as they
-// hold it. Any shard that none of them holds is the lowest holder's.
+// hold it. Any shard that none of them holds is lent by that shard's lowest holder.
 //
-// The n-th holders of all shards make up the n-th replica, as along an axis of a device mesh. They
-// stay together, so that no version is a blend of replicas.
+// The n-th holders of all shards make up the n-th replica, as along an axis of a device mesh. The
+// ranks of a replica stay together, so that no version is a blend of replicas. For example, let
+// ranks 0 and 2 hold the top half of a tensor, and ranks 1 and 3 the bottom half. If rank 2 differs
+// from rank 0, there is one version for ranks 0 and 1, and another for ranks 2 and 3.
 #pragma once
 
 #include <vector>
 
-#include "save/plan/layout.h"
 #include "save/plan/description.h"
+#include "save/plan/layout.h"
 
 namespace shardkeep {
 
-/// What one rank holds of the tensor. It borrows from the census.
+/// What one rank holds of the tensor. The pointers lead into the GatheredState.
 struct TensorHolder {
   int rank = 0;
   const std::vector<Box>* boxes = nullptr;
-  /// A box without one is equal on all who hold it.
+  /// A box without a fingerprint is equal on all ranks that hold it.
   const BoxFingerprints* fingerprints = nullptr;
-  /// For each box. Null unless some are tensor subclasses.
+  /// The size of each box's pickle. Null unless some boxes are tensor subclasses.
   const Dims* opaque_bytes = nullptr;
 };
 
 struct TensorVersion {
+  /// The ranks that get this version back.
   Ranks ranks;
-  /// Those of the ranks whose devices differ from each other, each with the number of the copy that
-  /// is in this version. See LocalCopy. Copy 0 is not listed.
-  std::vector<std::pair<int, int>> later_copies;
-  /// Who can write each box.
+  /// The ranks that are here with a local replica other than their first, each with its
+  /// LocalReplica::index.
+  std::vector<std::pair<int, int>> later_replicas;
+  /// Each box of the version, with every rank that can write it.
   std::vector<HeldBox> held;
   OpaqueBoxes opaque;
 };
 
-/// `holders` are in the order of their ranks. The first version is the lowest rank's.
+/// Returns the versions, of which the first is the lowest rank's. `holders` must be in the order of
+/// their ranks.
 std::vector<TensorVersion> split_into_versions(const std::vector<TensorHolder>& holders);
 
 }  // namespace shardkeep

@@ -1,3 +1,5 @@
+"""The public functions `save` and `async_save`."""
+
 from typing import Any, Literal
 
 from shardkeep import _core
@@ -40,9 +42,9 @@ def save(
         CheckpointError: On every rank. `path` then holds the previous checkpoint or the new one.
     """
     with collective("save", path, group, timeout, memory, storage_options) as call:
-        saving = _plan(call, state, SaveOptions.native(compare, copies))
-        saving.run()
-    return saving.report
+        operation = _plan(call, state, SaveOptions.native(compare, copies))
+        operation.run()
+    return operation.report
 
 
 def async_save(
@@ -59,22 +61,23 @@ def async_save(
 ) -> PendingSave[SaveReport]:
     """As `save`, but returns a Future as soon as it has copied what this rank will write.
 
-    It first waits for the save before it. The process waits for it at exit.
+    The call first waits for the save before it. At exit, the process waits for the save to end.
 
     Args:
         overlap: Return before tensors above 1 MiB are copied. Those must not change until the
-            result's `wait_for_snapshot` has returned, as it has before any step of a torch
-            optimizer.
+            result's `wait_for_snapshot` has returned. The step of any torch optimizer waits for
+            that by itself.
 
     Raises:
         CheckpointError: If the state cannot be saved, or the save before failed unseen. Any
             failure of the storage comes from the Future.
     """
     with collective("save", path, group, timeout, memory, storage_options) as call:
-        saving = _plan(call, state, SaveOptions.native(compare, copies))
-        return saving.in_background(overlap=bool(overlap))
+        operation = _plan(call, state, SaveOptions.native(compare, copies))
+        return operation.in_background(overlap=bool(overlap))
 
 
 def _plan(call: Call, state: Any, options: SaveOptions) -> SaveOperation:
+    """Collects the caller's state into a tree, and plans its save. Collective."""
     call.session.enter("collecting the state")
     return SaveOperation(call, Tree(state, Dialect.NATIVE), options)

@@ -1,4 +1,8 @@
-"""Looks after the torch tensors whose copy into a snapshot overlaps training."""
+"""Guards the torch tensors whose copy into a snapshot overlaps training.
+
+Such a tensor must not change until it has been copied. Optimizer steps and graph replays are made
+to wait for the snapshot, and any other change is detected afterwards by torch's version counter.
+"""
 
 import functools
 import sys
@@ -12,34 +16,41 @@ from shardkeep._tree.tree import Tree
 
 
 class DeferredCopies:
-    def __init__(self, tree: Tree, arrays: dict[int, Array], late: list[int]) -> None:
-        """`late` has positions in `arrays`."""
+    """The tensors of one save that have yet to be copied, with their version counters."""
+
+    def __init__(self, tree: Tree, arrays: dict[int, Array]) -> None:
+        """`arrays` are the deferred ones, by the numbers of their nodes in `tree`."""
         self._tree = tree
-        self._versions: list[tuple[int, Any, int]] = []
+        self._counters: list[tuple[int, Any, int]] = []
         # The core has bare addresses, and `tensor.data = ...` would free what lies there.
         self._storages = []
-        for number, array in map(list(arrays.items()).__getitem__, late):
-            pieces = getattr(array, "tensors", ())
-            self._storages += [piece.untyped_storage() for piece in pieces]
-            for tensor in (tree.nodes[number].content, *pieces):
+        for number, array in arrays.items():
+            shards = getattr(array, "tensors", ())
+            self._storages += [shard.untyped_storage() for shard in shards]
+            for tensor in (tree.nodes[number].content, *shards):
                 with suppress(AttributeError, RuntimeError):  # not all count their changes
-                    self._versions.append((number, tensor, tensor._version))
+                    self._counters.append((number, tensor, tensor._version))
         if "torch" in sys.modules:
             _make_steps_wait()
 
     def first_changed(self) -> str | None:
-        changed = (n for n, tensor, version in self._versions if tensor._version != version)
+        """Returns the name of a tensor that has been changed in place since, if any has."""
+        changed = (n for n, tensor, version in self._counters if tensor._version != version)
         return next(map(self._tree.name, changed), None)
 
 
 def has_capturable_optimizer(tree: Tree) -> bool:
-    """Whether a graph may replay its step, which changes the weights with no sign to Python."""
+    """Whether a graph may replay an optimizer's step, changing weights with no sign to Python."""
     return any(node.content is True and str(node.key).endswith("capturable") for node in tree.nodes)
 
 
 @functools.cache
 def _make_steps_wait() -> None:
-    """Fused kernels, foreach kernels and graphs change tensors without counting it."""
+    """Makes every optimizer step and graph replay of this process wait for pending snapshots.
+
+    Fused kernels, foreach kernels and graphs change tensors without raising the version counter, so
+    their changes could not even be detected.
+    """
     import torch
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 

@@ -1,11 +1,12 @@
-"""Saves that go on in the background: waiting for them, and that no failure of one is lost.
+"""Saves that go on in the background: their Future, and the process's list of them.
+
+The list lets a later call wait for earlier saves, and makes sure that no failure is lost.
 
 A signal handler may save, and it can interrupt the main thread while that holds any lock, such as
-a Future's or the log's. So a save first *ends*, which takes no such lock, and only then *reports*.
-Whoever must wait for it waits for the end.
+a Future's or the log's. So a save first *ends*, which takes no such lock, and only then *reports*,
+which logs and completes the Future. Whoever must wait for a save waits for its end.
 """
 
-import atexit
 import concurrent.futures
 import os
 import threading
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from shardkeep import _core
-from shardkeep._errors import CheckpointError
+from shardkeep._errors import UsageError
 from shardkeep._runtime.reports import log
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ _REPORT_SECONDS = 1.0
 
 
 class _Latch:
-    """An Event that can be set and waited for whatever lock an interrupted thread holds."""
+    """An Event that is set once. Unlike threading.Event, it is safe within a signal handler."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -61,13 +62,15 @@ class PendingSave(concurrent.futures.Future[T]):
         self._snapshot, self._ended, self._reported = _Latch(), _Latch(), _Latch()
         self._value: Any = None
         self._failure: BaseException | None = None
+        # Seconds that callers have spent in `wait_for_snapshot`, which count as stall.
         self._waited = 0.0
+        # True once a caller has asked for the outcome, or has had the failure raised.
         self._is_seen = False
         self.set_running_or_notify_cancel()
         self.add_done_callback(lambda future: future._reported.set())  # type: ignore[attr-defined]
 
     def wait_for_snapshot(self, timeout: float | None = None) -> None:
-        """Returns once the state may be changed again. That takes time only with `overlap`."""
+        """Returns once the state may be changed again, which takes time only with `overlap`."""
         start = time.perf_counter()
         if not self._snapshot.wait(timeout):
             raise concurrent.futures.TimeoutError
@@ -86,18 +89,24 @@ class PendingSave(concurrent.futures.Future[T]):
         return self._failure
 
     def _wait(self, timeout: float | None = None) -> bool:
+        """Waits for the end, and briefly for the report. Returns False if the end is late."""
         if not self._ended.wait(timeout):
             return False
         self._reported.wait(_REPORT_SECONDS)
         return True
 
     def _end(self, value: Any, failure: BaseException | None) -> None:
+        """Keeps the outcome, and releases all who wait for the end. Takes no lock."""
         self._value, self._failure = value, failure
         self._snapshot.set()  # after a failure too, nothing reads the state
         self._ended.set()
 
     def _report(self, announce: Callable[[], None]) -> None:
-        """`announce` logs a success and shows its warnings, which a filter may make errors."""
+        """Completes the Future, after `_end`.
+
+        On success it first calls `announce`, which logs the save and shows its warnings. A warning
+        that a filter makes an error becomes the Future's exception.
+        """
         try:
             if self._failure is None:
                 announce()
@@ -110,22 +119,25 @@ class PendingSave(concurrent.futures.Future[T]):
         self.set_exception(self._failure)
 
     def _take_unseen_failure(self) -> BaseException | None:
+        """Returns the failure, unless somebody has seen it. From now on somebody has."""
         was_seen, self._is_seen = self._is_seen, True
         return None if was_seen else self._failure
 
 
 @dataclass(eq=False)
 class _Entry:
+    """One background save in the process's list."""
+
     future: PendingSave[Any]
     path: bytes
-    # The Manager whose queue it is in, which raises its failure. None for `async_save`.
+    # The Manager whose queue the save is in, which raises its failure. None for `async_save`.
     owner: object
-    # The thread that is starting it, until it runs.
+    # The thread that is within `launch` for this save. None once the save is sure to run.
     starter: int | None
 
 
-# Oldest first. One that has failed stays until somebody has seen that. Only single operations on
-# the list are used, so it needs no lock.
+# The saves, oldest first. A failed one stays until somebody has seen its failure. Only atomic
+# operations on the list are used, because a signal handler could not take a lock.
 _entries: list[_Entry] = []
 _waits_at_exit = False
 os.register_at_fork(after_in_child=_entries.clear)
@@ -134,7 +146,10 @@ os.register_at_fork(after_in_child=_entries.clear)
 def launch(
     future: PendingSave[Any], path: bytes, work: Callable[[], None], owner: object = None
 ) -> None:
-    """Runs `work`, which ends `future` and reports it, on a new thread, unless this raises."""
+    """Lists a save to `path`, and runs `work` on a new thread. `work` ends and reports `future`.
+
+    If this raises, as it may at any line on Ctrl-C, `work` never runs.
+    """
     global _waits_at_exit
     entry = _Entry(future, path, owner, starter=threading.get_ident())
     may_begin = _Latch()
@@ -149,39 +164,44 @@ def launch(
         _entries.append(entry)
         if not _waits_at_exit:
             _waits_at_exit = True
-            # The first runs while threads can still be started, and also in multiprocessing.
+            # Unlike the handlers of atexit, these run while threads can still be started, and also
+            # in the children of multiprocessing.
             with suppress(RuntimeError):  # the exit has begun
-                getattr(threading, "_register_atexit", atexit.register)(_finish_all)
+                threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
         threading.Thread(target=run, name="shardkeep save", daemon=False).start()
         entry.starter = None
     except BaseException:
         with suppress(ValueError):
             _entries.remove(entry)
-        future._end(None, None)
+        future._end(value=None, failure=None)
         raise
     finally:
         may_begin.set()
 
 
 def wait_if_exiting() -> None:
-    """Follows `launch`. If an exit handler saves, nobody else will wait for that."""
+    """Waits for a save that an exit handler has just launched, since nobody else will."""
     if not threading.main_thread().is_alive():
         _finish_all()
 
 
 def lower_priority() -> None:
-    """On Linux this is the calling thread's, and the threads that it starts inherit it."""
+    """Lowers the priority of this thread and those that it starts. Linux spares all others."""
     with suppress(OSError):
         os.nice(_NICENESS)
 
 
 def pending_saves(under: bytes | None = None, *, not_of: object = None) -> list[PendingSave[Any]]:
-    """The unfinished saves to the path `under` or below it, except those that `not_of` owns."""
+    """Returns the unfinished saves to the path `under` or below it, except those of `not_of`.
+
+    Raises:
+        UsageError: If the caller is a signal handler that has interrupted `launch`.
+    """
     found = []
     for entry in list(_entries):
         is_below = under is None or (entry.path + b"/").startswith(under.rstrip(b"/") + b"/")
         if entry.starter == threading.get_ident():
-            raise CheckpointError(
+            raise UsageError(
                 "this call has interrupted the start of a background save, as a signal handler "
                 "may, and cannot wait for it; set a flag in the handler, and save in the loop"
             )
@@ -192,7 +212,7 @@ def pending_saves(under: bytes | None = None, *, not_of: object = None) -> list[
 
 
 def wait_for_saves(under: bytes | None = None, timeout: float | None = None) -> bool:
-    """False if one has not ended in time."""
+    """Waits for the saves to `under` or below it. Returns False if one has not ended in time."""
     end = None if timeout is None else time.monotonic() + timeout
     return all(
         future._wait(None if end is None else end - time.monotonic())
@@ -201,12 +221,13 @@ def wait_for_saves(under: bytes | None = None, timeout: float | None = None) -> 
 
 
 def wait_for_snapshots() -> None:
+    """Returns once no background save reads the caller's state any more."""
     for entry in list(_entries):
         entry.future.wait_for_snapshot()
 
 
 def take_unseen_failure() -> BaseException | None:
-    """The oldest of `async_save` that has not been raised or asked for."""
+    """Returns the oldest failure of an `async_save` that nobody has seen, and marks it as seen."""
     for entry in list(_entries):
         future = entry.future
         if (
@@ -220,6 +241,7 @@ def take_unseen_failure() -> BaseException | None:
 
 
 def _forget_finished() -> None:
+    """Drops the saves that have reported, unless their failure has yet to be seen."""
     for entry in list(_entries):
         future = entry.future
         if future._reported.is_set and (future._failure is None or future._is_seen):
@@ -228,6 +250,7 @@ def _forget_finished() -> None:
 
 
 def _finish_all() -> None:
+    """At exit, waits for all saves, and has the process end with status 1 if one failed unseen."""
     wait_for_saves()
     if [entry for entry in list(_entries) if entry.future._take_unseen_failure()]:
         _core.fail_at_exit()

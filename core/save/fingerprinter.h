@@ -1,0 +1,37 @@
+// Takes the fingerprints of a state's shards, on their device or in host memory.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "base/poll.h"
+#include "save/plan/description.h"
+#include "state/staging.h"
+
+namespace shardkeep {
+
+/// Borrows a state and its stager, which must outlive it. Nothing here is collective.
+class Fingerprinter {
+ public:
+  /// Arrays that their device cannot hash are staged, in batches of `batch_bytes`.
+  Fingerprinter(const State& state, Stager* stager, std::int64_t batch_bytes, Poll poll)
+      : state_(&state), stager_(stager), batch_bytes_(batch_bytes), poll_(std::move(poll)) {}
+
+  /// Returns fingerprints for all shards of these arrays, and for no others. Tied arrays are read
+  /// only once.
+  [[nodiscard]] Fingerprints take(const std::vector<int>& arrays) const;
+
+ private:
+  /// Has the stager compute the block sums, so that only those cross to the host.
+  void take_on_device(const std::vector<int>& arrays, Fingerprints& out) const;
+  /// Computes the block sums on all threads, staging the arrays that lie on a device.
+  void take_on_host(const std::vector<int>& arrays, Fingerprints& out) const;
+
+  const State* state_;
+  Stager* stager_;
+  std::int64_t batch_bytes_;
+  Poll poll_;
+};
+
+}  // namespace shardkeep
