@@ -7,7 +7,8 @@
 #include "communication/thread_group.h"
 #include "formats/native/data_file.h"
 #include "formats/native/manifest_json.h"
-#include "load/checkpoint.h"
+#include "load/load.h"
+#include "load/tensor_target.h"
 #include "manifest/file_names.h"
 #include "save/plan/sources.h"
 #include "support/faulty_store.h"
@@ -79,7 +80,7 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
   Session session(*alone.front(), {"load", "ckpt", "ckpt"}, {});
   const Clock::Duration start = Clock::system().now();
   try {
-    session.run([&] { load(session, store, state); });
+    session.run([&] { load_tensors(session, store, state); });
   } catch (const Error&) {
     if (!end) throw;
   }
@@ -89,17 +90,10 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
 
 }  // namespace
 
-void load(Session& session, Store& store, const State& state) {
-  Checkpoint checkpoint(store, resolve_checkpoint(session, store));
-  MatchReport match_report;
-  Destinations destinations;
-  for (const ResultNode& found : checkpoint.match(
-           session, state, {.ignores_missing = true, .ignores_unexpected = true}, match_report)) {
-    if (found.node.kind != NodeKind::Tensor) continue;
-    destinations.arrays.push_back(state.arrays[state.nodes[found.target].array]);
-    destinations.sources.push_back(found.node.array);
-  }
-  checkpoint.read(session, destinations, nullptr, limits::kDefaultMemory);
+void load_tensors(Session& session, Store& store, const State& state) {
+  TensorTarget target(state);
+  load(session, store, CheckpointChoice{},
+       {.match = {.ignores_missing = true, .ignores_unexpected = true}}, target);
 }
 
 double time_load_plan(const Job& job, int rank, Manifest manifest) {

@@ -9,7 +9,7 @@
 namespace shardkeep::scale {
 
 /// Collective. Loads the tensors of `state`, and ignores keys that only one side has.
-void load(Session& session, Store& store, const State& state);
+void load_tensors(Session& session, Store& store, const State& state);
 
 /// Writes the files that `rank` needs into memory, and loads its state from there. Returns the
 /// median seconds up to its first read of data: the listings, the manifest, the match, the files'

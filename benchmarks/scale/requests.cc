@@ -53,7 +53,7 @@ std::pair<Requests, Requests> count_requests(const Job& job) {
   };
   count(job, store, save);
   const Requests saving = count(job, store, save);
-  return {saving, count(job, store, load)};
+  return {saving, count(job, store, load_tensors)};
 }
 
 }  // namespace shardkeep::scale

@@ -1,6 +1,5 @@
 """One save of a tree, in the foreground or the background."""
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from shardkeep._save.deferred_copies import DeferredCopies, has_capturable_optim
 from shardkeep._save.pending import PendingSave
 from shardkeep._tree import allow_list, values
 from shardkeep._tree.tree import Dialect, Tree
+from shardkeep._xla import hooks as xla_hooks
 
 # torch_xla's own planner looks for a plain container as one pickled value, so a container is also
 # stored whole for it, up to this size. A larger one is not worth storing twice.
@@ -198,10 +198,7 @@ class SaveOperation:
 def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:
     """Returns an array for each tensor and each pickled value, by the number of its node."""
     arrays = adapt_tree(tree, for_load=False)
-    if "torch_xla" in sys.modules:
-        from shardkeep._xla import arrays as xla
-
-        xla.hash_on_host_unless_all_take_part(arrays.values(), call.session.size)
+    xla_hooks.prepare_for_save(arrays.values(), ranks=call.session.size)
     refused = tree.refused_in_keys | _add_values(tree, arrays)
     _check_for_pickled_shards(call, tree, refused, options.policy)
     if refused and tree.rules is Dialect.NATIVE:  # only shardkeep's own load takes allow=
@@ -249,7 +246,7 @@ def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
     # Containers are stored whole only where torch_xla may read them. DCP's own planner takes them
     # for a sign of torch 2.3, and then misreads some states.
     is_for_xla = tree.rules is Dialect.XLA or (
-        tree.rules is Dialect.NATIVE and "torch_xla" in sys.modules
+        tree.rules is Dialect.NATIVE and xla_hooks.is_in_use()
     )
     others = [number for number in range(len(tree.nodes)) if number not in arrays]
     for number in reversed(others):  # children first, so that each container knows its size
