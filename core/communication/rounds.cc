@@ -42,7 +42,7 @@ void strip_kinds(Rounds::Messages& messages, RoundKind kind) {
   }
 }
 
-/// Those of `ranks` that have no value at their position in `values`.
+/// The members of `ranks` that have no value at their position in `values`.
 std::vector<int> ranks_without(const Group::Values& values, const std::vector<int>& ranks) {
   std::vector<int> absent;
   for (std::size_t i = 0; i < ranks.size(); ++i) {

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -108,13 +109,13 @@ class Peers(abc.ABC):
         self._worker = Worker()
 
     def set(self, entries: list[tuple[str, bytes]]) -> Pending:
-        return self._submit(lambda: [self._store.set(key, value) for key, value in entries])
+        return self._submit(lambda: list(starmap(self._store.set, entries)))
 
     def get(self, keys: list[str]) -> Pending:
-        return self._submit(lambda: [self._store.peek(key) for key in keys])
+        return self._submit(lambda: list(map(self._store.peek, keys)))
 
     def erase(self, keys: list[str]) -> Pending:
-        return self._submit(lambda: [self._store.erase(key) for key in keys])
+        return self._submit(lambda: list(map(self._store.erase, keys)))
 
     def claim(self, key: str, value: bytes) -> Pending:
         return self._submit(lambda: self._store.claim(key, value))

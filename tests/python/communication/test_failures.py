@@ -198,8 +198,8 @@ def test_two_jobs_on_one_path_leave_one_whole_checkpoint(ranks, path):
             try:
                 shardkeep.save(path, {"w": np.full(100_000, 2 * race + rank)}, group="self")
                 error = None
-            except ConflictError as caught:
-                error = str(caught)
+            except shardkeep.CheckpointError as caught:
+                error = caught
             dist.barrier()
             results.append((error, set(shardkeep.load(path)["w"].tolist())))
         return results
@@ -207,3 +207,4 @@ def test_two_jobs_on_one_path_leave_one_whole_checkpoint(ranks, path):
     for race, results in enumerate(zip(*ranks.run(2, job), strict=True)):
         (winner,) = results[0][1]
         assert results[winner - 2 * race][0] is None
+        assert all(error is None or isinstance(error, ConflictError) for error, _ in results)
