@@ -77,7 +77,8 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
   };
   test::FaultyStore store(real, {.before = stop_at_data});
   const auto alone = make_thread_groups(1);
-  Session session(*alone.front(), {"load", "ckpt", "ckpt"}, {});
+  Session session(*alone.front(), {.verb = "load", .typed_path = "ckpt", .resolved_path = "ckpt"},
+                  {});
   const Clock::Duration start = Clock::system().now();
   try {
     session.run([&] { load_tensors(session, store, state); });

@@ -120,7 +120,9 @@ class Simulation {
     PlanRequest request{.description = std::move(descriptions_[rank]),
                         .resources = {.lanes = kLanes},
                         .machine = Job::machine_of(rank)};
-    Session session(group, {"save", "ckpt", "/scratch/run/ckpt"}, {.clock = &clock_});
+    Session session(group,
+                    {.verb = "save", .typed_path = "ckpt", .resolved_path = "/scratch/run/ckpt"},
+                    {.clock = &clock_});
     started_.arrive_and_wait();
     if (rank == 0) {
       plan(session, std::move(request));

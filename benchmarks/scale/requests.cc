@@ -36,7 +36,7 @@ Requests count(const Job& job, Store& shared,
   int rounds = 0;
   on_each_rank(job.ranks, [&](int rank) {
     MeteredGroup group(*groups[rank]);
-    Session session(group, {"use", "ckpt", "ckpt"}, {});
+    Session session(group, {.verb = "use", .typed_path = "ckpt", .resolved_path = "ckpt"}, {});
     session.run([&] { work(session, hosts[rank / Job::kRanksPerHost], job.state_of(rank)); });
     if (rank == 1) rounds = group.messages_sent - 2;
   });

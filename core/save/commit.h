@@ -5,24 +5,23 @@
 // since all others contain a save id. A whole manifest in any host's directory is the commit, and a
 // load takes the highest. A manifest exists only while all its data is durable.
 //
-// Each step is durable before the next begins:
+// The steps, and why they come in this order:
 //
 //  1. Before any data is written, rank 0 creates an empty draft of the manifest. Another job can
 //     stop this save from committing by deleting the draft (see reclaim.h).
 //  2. When all data is durable and verified, rank 0 fills the draft. Rank 0 then gives up if
-//  another
-//     job has begun a later save here, because that save may delete this one's files.
+//     another job has begun a later save here, because that save may delete this one's files.
 //  3. If anything older lies in the directory, rank 0 leaves a clean-up marker. The marker comes
 //     before the manifest, so two checkpoints with a marker mean an unfinished clean-up, and two
 //     without one mean that somebody has copied the older back, which must not be deleted unasked.
-//  4. Rank 0 renames the draft. THIS IS THE COMMIT. From just before the rename a failure no longer
-//     deletes the data, because a rename that reports an error may still have happened. Buckets and
-//     storage without rename have no draft, and get the manifest written under its own name.
+//  4. Rank 0 renames the draft, which is the commit. From just before that, a failure no
+//     longer deletes the data, because a rename that reports an error may still have happened.
+//     Buckets and storage without rename have no draft, and get the manifest under its own name.
 //  5. After a barrier, each other leader opens the manifest. A leader that cannot find it has a
 //     private directory, and writes the marker and the same manifest there.
 //  6. Each rank that wrote a manifest replaces .metadata, for stock DCP's readers, and only then
 //     looks for a higher manifest. In that order, the loser of a race between two jobs always
-//     learns that it may have overwritten the winner's .metadata. The loser puts it back, and
+//     learns that it may have overwritten the winner's .metadata. The loser puts that back, and
 //     fails.
 //  7. After another barrier, no directory needs the old checkpoint, and the same ranks delete it:
 //     manifests first, then data, and the marker last. A failure here is only a warning.
