@@ -26,12 +26,15 @@ void expect_only_one_checkpoint(MemoryStore& store) {
   EXPECT_EQ(store.files("data."), store.files(data_directory(id)));
 }
 
+/// A way for the storage to fail.
 struct Breakdown {
-  bool is_private;
-  bool loses_reply;
+  /// Each of the two ranks has a directory of its own.
+  bool is_private = false;
+  /// The operation takes effect before it fails.
+  bool loses_reply = false;
   /// Every later operation fails too, and then the power is cut.
-  bool is_crash;
-  MemoryStore::Loss loss;
+  bool is_crash = false;
+  MemoryStore::Loss loss = {};
 };
 
 /// Overwrites version 1 with version 2, failing storage operation number `fatal`.
@@ -44,13 +47,14 @@ std::string overwrite_with(const Breakdown& breakdown, int fatal) {
   std::atomic<int> count = 0;
   const auto trip = [&](const Operation& /*operation*/) {
     const int number = count++;
-    if (number == fatal || (number > fatal && breakdown.is_crash)) fail("the storage broke");
+    if (number == fatal || (number > fatal && breakdown.is_crash))
+      fail(ErrorCode::StorageFailed, "the storage broke");
   };
   FaultyStore::Faults faults;
   (breakdown.loses_reply ? faults.after : faults.before) = trip;
   if (breakdown.loses_reply && breakdown.is_crash) {
     faults.before = [&](const Operation& /*operation*/) {
-      if (count > fatal) fail("the storage broke");
+      if (count > fatal) fail(ErrorCode::StorageFailed, "the storage broke");
     };
   }
   FaultyStore first(*real[0], faults);
@@ -65,7 +69,7 @@ std::string overwrite_with(const Breakdown& breakdown, int fatal) {
   if (succeeded(outcome)) {
     EXPECT_EQ(loaded, "version 2") << "at operation " << fatal;
   } else {
-    EXPECT_TRUE(all_say(outcome, {"the storage broke"}));
+    EXPECT_TRUE(all_fail_with(outcome, {.code = ErrorCode::StorageFailed}, {"the storage broke"}));
   }
   if (!breakdown.is_private) {  // what stock readers are pointed to must be there too
     EXPECT_FALSE(disks[0].files(data_directory(indexed_save(disks[0]))).empty());
@@ -89,16 +93,18 @@ TEST(Overwrite, ACrashAtAnyOperationLeavesTheOldCheckpointOrTheNew) {
   using enum MemoryStore::Loss;
   for (const bool is_private : {false, true}) {
     for (const auto loss : {Vanish, Truncate, Garble, Survive}) {
-      expect_old_or_new_at_every_operation({is_private, false, true, loss});
+      expect_old_or_new_at_every_operation(
+          {.is_private = is_private, .is_crash = true, .loss = loss});
     }
-    expect_old_or_new_at_every_operation({is_private, true, true, Vanish});
+    expect_old_or_new_at_every_operation(
+        {.is_private = is_private, .loses_reply = true, .is_crash = true, .loss = Vanish});
   }
 }
 
 TEST(Overwrite, OneFailureOrLostReplyAtAnyOperationLeavesTheOldCheckpointOrTheNew) {
   for (const bool is_private : {false, true}) {
     for (const bool loses_reply : {false, true}) {
-      expect_old_or_new_at_every_operation({is_private, loses_reply, false, {}});
+      expect_old_or_new_at_every_operation({.is_private = is_private, .loses_reply = loses_reply});
     }
   }
 }
@@ -160,7 +166,7 @@ TEST(TwoJobs, OneThatRunsAtAnyPointOfTheOtherLeavesOneWholeCheckpoint) {
     const Outcome outcome = save_model({&overtaken, &overtaken}, rows_and_bias(2), 2);
     const std::string loaded = load_model({&store}, rows_and_bias(1));
     if (!succeeded(outcome)) {
-      EXPECT_TRUE(all_say(outcome, {"another job saved to this path"})) << moment;
+      EXPECT_TRUE(all_fail_with(outcome, {.code = ErrorCode::Conflict})) << moment;
       EXPECT_EQ(loaded, "version 3");
     }
     EXPECT_EQ(manifest_name(indexed_save(store)), store.files("manifest.").back()) << moment;
@@ -175,9 +181,9 @@ TEST(TwoJobs, OneThatRunsAtAnyPointOfTheOtherLeavesOneWholeCheckpoint) {
 TEST(TwoJobs, RacingFreelyLeaveTheCheckpointOfOneThatSucceeded) {
   for (int race = 0; race < 100; ++race) {
     MemoryStore store;
-    auto rival = std::async([&] { return save_model({&store, &store}, rows_and_bias(2), 2); });
+    auto other_job = std::async([&] { return save_model({&store, &store}, rows_and_bias(2), 2); });
     const std::vector<Outcome> outcomes{save_model({&store, &store}, rows_and_bias(2), 1),
-                                        rival.get()};
+                                        other_job.get()};
     const std::string loaded = load_model({&store}, rows_and_bias(1));
     ASSERT_TRUE(loaded == "version 1" || loaded == "version 2") << loaded;
     EXPECT_TRUE(succeeded(outcomes[loaded == "version 1" ? 0 : 1]));
@@ -193,7 +199,7 @@ TEST(Reader, OvertakenAtAnyPointGetsOneCheckpointOrIsToldWhy) {
     std::atomic<int> count = 0;
     FaultyStore reader = overtaken_at(moment, count, store, 2);
     const std::string loaded = load_model({&reader}, rows_and_bias(1));
-    const bool is_told = all_say({loaded}, {"a newer save replaced the checkpoint"});
+    const bool is_told = all_say({loaded}, {"a newer save"});
     const std::string result = is_told ? "told" : loaded;
     ++results[count <= moment ? "done" : result];
   }
@@ -211,7 +217,8 @@ TEST(StaleView, BothRanksLoadEachNewCheckpointStraightAfterItsSave) {
     Stores mounts{&fresh, &fresh};
     mounts[stale_rank] = &stale;
     // A job looks for a checkpoint to resume from, and so has its absence cached.
-    EXPECT_TRUE(all_say({load_model(mounts, rows_and_bias(2))}, {"no such directory"}));
+    EXPECT_TRUE(
+        all_fail_with(try_load_model(mounts, rows_and_bias(2)), {.code = ErrorCode::NoCheckpoint}));
     EXPECT_EQ(open_if_present(stale, kDcpIndexName), nullptr);
     for (int version = 1; version <= 3; ++version) {
       ASSERT_TRUE(succeeded(save_model(mounts, rows_and_bias(2), version)));

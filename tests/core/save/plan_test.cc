@@ -1,4 +1,4 @@
-// What a save refuses, and how its plan grows.
+// Planning: what a save refuses, how its plan grows, and the check of what was written.
 #include <numeric>
 
 #include "formats/dcp/flat_names.h"
@@ -26,41 +26,46 @@ Outcome refusal_of(const std::function<Tensor(int rank)>& tensor_on) {
   return outcome;
 }
 
+const ErrorDetails kMismatch{.code = ErrorCode::Mismatch, .key = "w"};
+
 auto with_boxes(const std::vector<Box>& first, const std::vector<Box>& second) {
-  return [=](int /*rank*/) { return Tensor{"w", "int32", {8}, {first, second}}; };
+  return [=](int /*rank*/) {
+    return Tensor{.name = "w", .dtype = "int32", .shape = {8}, .boxes = {first, second}};
+  };
 }
 
 TEST(Save, RefusesAGap) {
-  EXPECT_TRUE(all_say(refusal_of(with_boxes({{{0}, {3}}}, {{{4}, {4}}})), {"'w'", "gap", "[3:4]"}));
-  EXPECT_TRUE(all_say(refusal_of(with_boxes({}, {})), {"'w'", "gap", "[0:8]"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {3}}}, {{{4}, {4}}})), kMismatch,
+                            {"gap", "[3:4]"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({}, {})), kMismatch, {"gap", "[0:8]"}));
 }
 
 TEST(Save, RefusesAnOverlap) {
-  EXPECT_TRUE(all_say(refusal_of(with_boxes({{{0}, {5}}}, {{{4}, {4}}})),
-                      {"'w'", "overlap at [4:5]", "[0:5] on rank 0", "[4:8] on rank 1"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {5}}}, {{{4}, {4}}})), kMismatch,
+                            {"overlap at [4:5]", "[0:5] on rank 0", "[4:8] on rank 1"}));
 }
 
 TEST(Save, RefusesAShardOutsideItsTensor) {
-  EXPECT_TRUE(
-      all_say(refusal_of(with_boxes({{{0}, {5}}}, {{{5}, {5}}})), {"'w'", "rank 1", "padding"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {5}}}, {{{5}, {5}}})),
+                            {.code = ErrorCode::Usage, .key = "w", .rank = 1}, {"padding"}));
 }
 
 TEST(Save, RefusesRanksThatDisagreeOnAShapeOrADtype) {
   const auto longer = [](int rank) { return Tensor::replicated("w", {3 + rank}, 2); };
-  EXPECT_TRUE(all_say(refusal_of(longer), {"'w'", "(3,)", "(4,)"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(longer), kMismatch, {"(3,)", "(4,)"}));
   const auto narrower = [](int rank) {
     Tensor tensor = Tensor::replicated("w", {3}, 2);
     if (rank == 1) tensor.dtype = "int16";
     return tensor;
   };
-  EXPECT_TRUE(all_say(refusal_of(narrower), {"'w'", "int32", "int16"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(narrower), kMismatch, {"int32", "int16"}));
 }
 
 /// The plan for `tensors` tensors, each cut into a row for every `replicas` ranks.
 Manifest plan_rows(int ranks, int tensors, int replicas) {
   const int rows = ranks / replicas;
   std::vector<DedupGather::Parts> descriptions;
-  Model model(tensors, Tensor{"", "float32", {rows, 64}, {}});
+  Model model(tensors, Tensor{.name = "", .dtype = "float32", .shape = {rows, 64}, .boxes = {}});
   for (int rank = 0; rank < ranks; ++rank) {
     for (int i = 0; i < tensors; ++i) {
       model[i].name = concat("t", i);
@@ -91,11 +96,12 @@ TEST(Plan, ReplicasOfShardsShareTheWriting) {
   EXPECT_EQ(pieces, std::vector<int>(16, 10));
 }
 
-TEST(Proof, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
+TEST(CoverageCheck, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
   const Manifest manifest = plan_rows(2, 2, 1);
   const auto placed = place_items(manifest);
-  const auto proof_after = [&](const std::function<void(std::vector<WrittenFile>&)>& change) {
-    std::vector<WrittenFile> written{{0, 9, 8, 7, placed[0]}, {1, 9, 8, 7, placed[1]}};
+  const auto check_after = [&](const std::function<void(std::vector<WrittenFile>&)>& change) {
+    std::vector<WrittenFile> written{{.number = 0, .size = 9, .items = placed[0]},
+                                     {.number = 1, .size = 9, .items = placed[1]}};
     change(written);
     return error_of([&] {
       std::vector<FileReceipt> receipts;
@@ -108,20 +114,20 @@ TEST(Proof, JudgesWhatWasWrittenAndNotWhatWasPlanned) {
       complete_files(manifest, placed, receipts);
     });
   };
-  EXPECT_TRUE(succeeded(proof_after([](auto& /*files*/) {})));
-  EXPECT_TRUE(all_say(proof_after([](auto& files) { files[1].items.pop_back(); }),
+  EXPECT_TRUE(succeeded(check_after([](auto& /*files*/) {})));
+  EXPECT_TRUE(all_say(check_after([](auto& files) { files[1].items.pop_back(); }),
                       {"[1:2, 0:64] of 't1' was not written"}));
   EXPECT_TRUE(
-      all_say(proof_after([](auto& files) { files.pop_back(); }), {"'t0' was not written"}));
-  EXPECT_TRUE(all_say(proof_after([](auto& files) { files[0].items.push_back(files[1].items[0]); }),
+      all_say(check_after([](auto& files) { files.pop_back(); }), {"'t0' was not written"}));
+  EXPECT_TRUE(all_say(check_after([](auto& files) { files[0].items.push_back(files[1].items[0]); }),
                       {"'t0' was written twice"}));
   // As many pieces as there should be, and of the right arrays and numbers.
-  EXPECT_TRUE(all_say(proof_after([](auto& files) {
+  EXPECT_TRUE(all_say(check_after([](auto& files) {
                         std::swap(files[0].items[0].id.piece, files[1].items[1].id.piece);
                       }),
                       {"[0:1, 0:64] of 't0' was not written"}));
   EXPECT_TRUE(
-      all_say(proof_after([](auto& files) { ++files[0].items[1].offset; }), {"not laid out"}));
+      all_say(check_after([](auto& files) { ++files[0].items[1].offset; }), {"not laid out"}));
 }
 
 TEST(DcpIndex, NamesItsSaveAndBecomesAStubWhenTooLarge) {

@@ -32,14 +32,17 @@ TEST(Replicas, EachVersionReturnsToItsRanksFromTheHostOrADevice) {
     MemoryStore store;
     save_versions(store, model, {1, 2, 1});
     expect_versions(store, model, {1, 2, 1});
-    EXPECT_TRUE(all_say({load_model({&store, &store}, model)}, {"'w'", "from_rank"}));
+    // On another number of ranks, nothing tells which version each should get.
+    EXPECT_TRUE(all_fail_with(try_load_model({&store, &store}, model),
+                              {.code = ErrorCode::Mismatch, .key = "w"}, {"ranks 0, 2", "rank 1"}));
   }
 }
 
 TEST(Replicas, ShardsThatDifferAreNotBlended) {
   const Box top{{0}, {4}};
   const Box bottom{{4}, {4}};
-  const Model model{{"w", "int32", {8}, {{top}, {bottom}, {top}, {bottom}}}};
+  const Model model{
+      {.name = "w", .dtype = "int32", .shape = {8}, .boxes = {{top}, {bottom}, {top}, {bottom}}}};
   MemoryStore store;
   save_versions(store, model, {1, 1, 2, 2});
   expect_versions(store, model, {1, 1, 2, 2});

@@ -92,8 +92,8 @@ TEST(ManyHosts, DoNotEachListASharedDirectoryOfManyFiles) {
   EXPECT_EQ(hosts.on_data["list"], 1);
 
   shared.remove(shared.files("data.").at(5));
-  EXPECT_TRUE(
-      all_say({load_model(hosts.stores, many_files())}, {"no rank can find", "'w' is lost"}));
+  EXPECT_TRUE(all_fail_with(try_load_model(hosts.stores, many_files()),
+                            {.code = ErrorCode::FileLost, .key = "w"}));
 }
 
 TEST(ManyHosts, DoNotEachLookForEveryFileInTheirPrivateDirectories) {

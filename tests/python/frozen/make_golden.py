@@ -1,4 +1,7 @@
-"""Writes the golden checkpoints of the installed version's format to a new archive."""
+"""Writes the golden checkpoints of the installed version's format to a new archive.
+
+Usage: python make_golden.py ARCHIVE.tar.xz
+"""
 
 import os
 import sys
@@ -26,7 +29,8 @@ def save_all(root):
     shardkeep.save(root / "over-stock", states.plain(1))
     (root / "over-stock/.metadata").write_bytes(index)  # as a crash just after the commit leaves it
 
-    with collective("save", root / "for-xla", None, 60, 1 << 20) as call:
+    # As the stand-in for torch_xla's manager saves, but without needing torch_xla.
+    with collective("save", root / "for-xla", group=None, timeout=60, memory=1 << 20) as call:
         SaveOperation(call, Tree(states.plain(0), Dialect.XLA), SaveOptions()).run()
 
     shardkeep.save("memory://uploaded", states.large())
@@ -52,6 +56,7 @@ def save_all(root):
 
 
 def anonymous(entry):
+    """Keeps the user and the time out of the archive."""
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 

@@ -1,7 +1,8 @@
-"""Saves that go on in the background."""
+"""`async_save`: its snapshot, its Future, its failures, and what it leaves behind."""
 
 import concurrent.futures
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -10,38 +11,72 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
+from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
-from shardkeep import CheckpointError
-from shardkeep._save import operation as _saving
+from shardkeep import StorageError, UnsupportedError, UsageError
 from support.tools import Shard, assert_same, distribute, full_disk, python, ramp
 
 LARGE = 300_000  # above 1 MiB
 
 
 @contextlib.contextmanager
-def held_back(method="run"):
-    """The background part of a save does not begin before the block ends."""
+def held_back():
+    """Threads that start within the block do not run before it ends, as on a busy machine.
+
+    Daemon threads do run. A save's own thread cannot be one, since the exit has to wait for it.
+    """
     go, process = threading.Event(), os.getpid()
-    owner = _saving.Saving if method == "run" else _saving._core.Save
-    original = getattr(owner, method)
 
-    def wait_first(self):
-        if threading.current_thread().name == "shardkeep save" and os.getpid() == process:
+    def wait_first(*_):
+        sys.setprofile(None)
+        if not threading.current_thread().daemon and os.getpid() == process:
             assert go.wait(60)
-        return original(self)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, method, wait_first)
-        try:
-            yield
-        finally:
-            go.set()
+    threading.setprofile(wait_first)
+    try:
+        yield
+    finally:
+        go.set()
+        threading.setprofile(None)
+
+
+@contextlib.contextmanager
+def stalled_storage(path):
+    """Gives a URL for `path`, at which a save cannot open its directory before the block ends."""
+    go = threading.Event()
+
+    class Stalled(LocalFileSystem):
+        @classmethod
+        def _strip_protocol(cls, url):
+            return url.removeprefix("stalled://")
+
+        def makedirs(self, *arguments, **options):
+            assert go.wait(60)
+            super().makedirs(*arguments, **options)
+
+    fsspec.register_implementation("stalled", Stalled, clobber=True)
+    try:
+        yield f"stalled://{path}"
+    finally:
+        go.set()
+
+
+def snapshot_memory():
+    """The address ranges of this process's snapshots: the large ones that a fork would wipe."""
+    mappings = re.findall(
+        r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text()
+    )
+    wiped = [(int(start, 16), int(end, 16)) for start, end, flags in mappings if " wf" in flags]
+    return [(start, end) for start, end in wiped if end - start >= 1 << 20]
 
 
 def state_at(version):
@@ -79,28 +114,30 @@ def test_each_checkpoint_holds_the_values_at_its_call(tmp_path, memory):
 
 def test_with_overlap_small_tensors_are_copied_at_once_and_large_ones_before_the_wait_ends(path):
     state = state_at(1) | {"statistics": ramp(9)}
-    with held_back():
-        with held_back("finish_snapshot"):
-            pending = shardkeep.async_save(path, state, overlap=True)
+    with stalled_storage(path) as url:
+        with held_back():
+            pending = shardkeep.async_save(url, state, overlap=True)
             state["statistics"] += 1
             state["array"] += 1
             with pytest.raises(concurrent.futures.TimeoutError):
                 pending.wait_for_snapshot(0.01)
         pending.wait_for_snapshot()
         advance(state, 2)
+        assert not path.exists()
     assert_same(shardkeep.load(path), state_at(1) | {"statistics": ramp(9)})
 
 
 @pytest.mark.parametrize("name", ["tensor", "staged", "pieces"])
 def test_a_change_that_does_not_wait_for_the_snapshot_fails_the_save(path, name):
     shardkeep.save(path, 1)
-    with held_back("finish_snapshot"):
+    with held_back():
         state = state_at(1) | {"pieces": ramp(LARGE)}
         pieces = shardkeep.Sharded((LARGE,), [((0,), state["pieces"])])
         pending = shardkeep.async_save(path, state | {"pieces": pieces}, overlap=True)
         state[name] += 1
-    with pytest.raises(CheckpointError, match=f"'{name}' was changed before its snapshot"):
+    with pytest.raises(UsageError) as caught:
         pending.result()
+    assert caught.value.key == name
     assert shardkeep.load(path) == 1
 
 
@@ -108,8 +145,10 @@ def test_an_optimizer_waits_for_the_snapshot_by_itself(ranks, path):
     def work(rank):
         weight = torch.nn.Parameter(distribute(ramp(LARGE), (2,), Shard(0)))
         weight.grad = torch.ones_like(weight)
-        step = threading.Thread(target=torch.optim.SGD([weight], lr=1, foreach=True).step)
-        with held_back("finish_snapshot"):
+        step = threading.Thread(
+            target=torch.optim.SGD([weight], lr=1, foreach=True).step, daemon=True
+        )
+        with held_back():
             shardkeep.async_save(path, {"w": weight}, overlap=True)
             step.start()
             step.join(0.3)
@@ -123,7 +162,7 @@ def test_an_optimizer_waits_for_the_snapshot_by_itself(ranks, path):
 def test_with_a_capturable_optimizer_nothing_is_left_to_copy_when_the_call_returns(path):
     model = torch.nn.ParameterList([ramp(LARGE)])
     optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
-    with held_back("finish_snapshot"):
+    with held_back():
         shardkeep.async_save(path, {"model": model, "optimizer": optimizer}, overlap=True)
         model[0].detach().numpy()[:] = 0  # as a graph's replay changes it, with no sign to torch
     assert_same(shardkeep.load(path)["model"]["0"], ramp(LARGE))
@@ -131,13 +170,11 @@ def test_with_a_capturable_optimizer_nothing_is_left_to_copy_when_the_call_retur
 
 def test_the_replay_of_a_graph_waits_for_the_snapshot(path):
     code = """
-        import sys, time, torch, shardkeep
-        from shardkeep import _core
+        import sys, threading, time, torch, shardkeep
 
         weight = torch.ones(1 << 20)
         torch.cuda.CUDAGraph.replay = lambda graph: weight.numpy().fill(2)
-        finish = _core.Save.finish_snapshot
-        _core.Save.finish_snapshot = lambda save: time.sleep(0.3) or finish(save)
+        threading.setprofile(lambda *_: sys.setprofile(None) or time.sleep(0.3))  # a late start
         shardkeep.async_save(sys.argv[1], weight, overlap=True)
         torch.cuda.CUDAGraph.replay(None)
     """
@@ -160,7 +197,7 @@ def test_a_captured_step_on_a_gpu_does_not_reach_the_checkpoint(path):
 
 def test_a_tensor_whose_data_is_swapped_meanwhile_keeps_its_memory(path):
     weight = torch.nn.Parameter(torch.ones(1 << 24))
-    with held_back("finish_snapshot"):
+    with held_back():
         shardkeep.async_save(path, {"w": weight}, overlap=True)
         weight.data = torch.empty(0)
     assert shardkeep.load(path)["w"].sum() == 1 << 24
@@ -205,31 +242,45 @@ def test_a_cached_plan_is_dropped_when_any_rank_or_any_equality_changes(ranks, p
         assert len(outcome.warnings) == 4
 
 
-def test_repeated_saves_of_many_tensors_take_fixed_rounds_and_less_traffic(ranks, path):
+def test_repeated_saves_of_many_tensors_take_fixed_rounds_and_less_traffic(ranks, path, tmp_path):
     def work(rank):
-        from shardkeep._communication.torch import _Peers
+        real, sent = dist.FileStore(str(tmp_path / "rendezvous"), 4), []
 
-        def counting(self, entries):
-            sent.extend(len(value) for key, value in entries if not key.startswith("welcome"))
-            return original(self, entries)
+        class CountingStore(dist.Store):
+            def set(self, key, value):
+                sent.append(len(value))
+                real.set(key, value)
 
-        counts, original = [], _Peers.set
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_Peers, "set", counting)
-            for step, tensors in enumerate([5000] * 3 + [7]):
-                sent = []
-                part = [((4 * rank,), ramp(4, start=step))]
-                state = {
-                    f"t{n}": shardkeep.Sharded((16,), [(at, p.clone()) for at, p in part])
-                    for n in range(tensors)
-                }
-                shardkeep.async_save(path, state | {"step": 300**step}).result()
-                counts.append((len(sent), sum(sent)))
+            def deleteKey(self, key):  # the name that some versions of torch look for
+                return real.delete_key(key)
+
+            def clone(self):
+                return self
+
+        for name in ("add", "check", "compare_set", "delete_key", "get", "wait"):
+            setattr(CountingStore, name, lambda _, *given, name=name: getattr(real, name)(*given))
+
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=(store := CountingStore()), rank=rank, world_size=4)
+        counts = []
+        for step, tensors in enumerate([5000] * 3 + [7]):
+            sent.clear()
+            part = [((4 * rank,), ramp(4, start=step))]
+            state = {
+                f"t{n}": shardkeep.Sharded((16,), [(at, p.clone()) for at, p in part])
+                for n in range(tensors)
+            }
+            shardkeep.async_save(path, state | {"step": 300**step}).result()
+            counts.append((len(sent), sum(sent)))
+        dist.barrier()
+        del store  # only now, as torch does not keep the Python half of a store alive
         return counts
 
-    by_save = list(zip(*ranks.run(4, work), strict=True))
-    messages, totals = ([sum(rank[i] for rank in save) for save in by_save] for i in (0, 1))
-    assert len(set(messages)) == 1
+    by_rank = ranks.run(4, work)
+    # Any rank but 0 sends one message in each round.
+    (messages,) = {count for counts in by_rank[1:] for count, _ in counts}
+    assert messages > 0
+    totals = [sum(size for _, size in save) for save in zip(*by_rank, strict=True)]
     assert max(totals[1:3]) < 0.65 * totals[0]
 
 
@@ -240,7 +291,7 @@ def test_a_failure_that_nobody_asked_for_is_raised_on_all_by_the_next_call(ranks
         with full_disk(rank == 1):
             pending = shardkeep.async_save(path, {"w": distribute(ramp(400), (2,), Shard(0))})
             concurrent.futures.wait([pending])
-        with pytest.raises(CheckpointError, match=r"earlier save failed.*rank 1.*too large"):
+        with pytest.raises(StorageError, match=r"earlier save failed.*rank 1.*too large"):
             next_call(path, {"step": 2})
         return shardkeep.load(path)
 
@@ -249,8 +300,8 @@ def test_a_failure_that_nobody_asked_for_is_raised_on_all_by_the_next_call(ranks
 
 def test_a_failure_that_was_seen_is_not_raised_again(path):
     path.write_text("a file")
-    assert "runs through a file" in str(shardkeep.async_save(path, 1).exception())
-    with pytest.raises(CheckpointError, match="cannot be saved"):
+    assert isinstance(shardkeep.async_save(path, 1).exception(), StorageError)
+    with pytest.raises(UnsupportedError):
         shardkeep.async_save(path.with_name("other"), lambda: 0)
     shardkeep.async_save(path.with_name("other"), 2)
     assert shardkeep.load(path.with_name("other")) == 2
@@ -266,10 +317,8 @@ def test_a_callback_may_load_what_was_saved(path):
 
 
 SLOW_SAVE = """
-import atexit, sys, time, shardkeep
-from shardkeep._save.operation import SaveOperation
-run = SaveOperation.run
-SaveOperation.run = lambda self: time.sleep(0.3) or run(self)
+import atexit, sys, threading, time, shardkeep
+threading.setprofile(lambda *_: sys.setprofile(None) or time.sleep(0.3))  # threads start late
 atexit.register(print, "other handlers ran")
 """
 
@@ -306,13 +355,15 @@ def test_data_loaders_may_fork_during_a_save(tmp_path):
         assert_same(shardkeep.load(tmp_path / "parent"), state_at(version))
 
 
-def test_it_runs_at_low_priority_and_outlives_ctrl_c(path):
+def test_a_background_save_runs_at_low_priority_and_outlives_ctrl_c(path):
     niceness = []
     with held_back():
         pending = shardkeep.async_save(path, 1)
         pending.add_done_callback(lambda _: niceness.append(os.nice(0)))
         before, handler = os.nice(0), signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        ctrl_c = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        ctrl_c.daemon = True
+        ctrl_c.start()
         with pytest.raises(KeyboardInterrupt):
             shardkeep.save(path, 2)
         signal.signal(signal.SIGINT, handler)
@@ -322,26 +373,21 @@ def test_it_runs_at_low_priority_and_outlives_ctrl_c(path):
 
 def test_thirty_saves_leave_nothing_behind(ranks, path):
     def work(rank):
-        from shardkeep._adapters import snapshot
-
         def count():
             for thread in threading.enumerate():
-                if thread.name == "shardkeep save":
+                if not thread.daemon and thread is not threading.current_thread():
                     thread.join()
             gc.collect()
-            (memory,) = snapshot._unused
-            saves = sum(type(thing) is _saving.Saving for thing in gc.get_objects())
-            return (
-                memory.bytes.ctypes.data,
-                threading.active_count(),
-                len(os.listdir("/proc/self/fd")),
-                saves,
-            )
+            (memory,) = snapshot_memory()
+            # Whatever is left of a save holds its report.
+            saves = sum(report() is not None for report in reports)
+            return memory, threading.active_count(), len(os.listdir("/proc/self/fd")), saves
 
         state = {"w": distribute(torch.zeros(1 << 20), (2,), Shard(0))}
-        counts = []
+        counts, reports = [], []
         for step in range(30):
-            shardkeep.async_save(path, state | {"step": 7**step}).result()
+            saving = shardkeep.async_save(path, state | {"step": 7**step})
+            reports.append(weakref.ref(saving.result()))
             counts += [count()] if step in (1, 29) else []
         assert counts[0] == counts[1]
 
@@ -386,15 +432,14 @@ def test_one_line_in_the_log_has_the_numbers_of_the_result(ranks, path):
 def test_a_snapshot_of_a_gpu_is_pinned_and_follows_the_queued_work(path, overlap):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    from shardkeep._adapters import snapshot
-
     state = {"large": ramp(2000, 2000).cuda().T, "small": ramp(9).cuda()}
     torch.cuda._sleep(10**9)
     state["large"] += 1
-    with held_back():
-        pending = shardkeep.async_save(path, state, overlap=overlap)
+    with stalled_storage(path) as url:
+        pending = shardkeep.async_save(url, state, overlap=overlap)
         state["small"] += 1
         pending.wait_for_snapshot()
         state["large"] += 1
     assert_same(shardkeep.load(path), {"large": ramp(2000, 2000, start=1).T, "small": ramp(9)})
-    assert torch.from_numpy(snapshot._unused[-1].bytes).is_pinned()
+    first_bytes = (ctypes.c_char.from_address(start) for start, _ in snapshot_memory())
+    assert any(torch.frombuffer(byte, dtype=torch.uint8).is_pinned() for byte in first_bytes)

@@ -1,11 +1,13 @@
-"""A second copy of each data file, on another host."""
+"""`copies=2`: a second copy of each data file, on another host."""
 
 import shutil
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import shardkeep
+from shardkeep import DamagedError, StorageError, UsageError
 from support.tools import files_in, flip_a_bit, ramp
 from support.versions import LARGE, load_version, save_version
 
@@ -62,13 +64,15 @@ def test_a_block_that_is_damaged_in_both_is_an_error(ranks, hosts):
     ranks.run(2, save_twice, hosts)
     for host in hosts[:2]:
         flip_a_bit(data_files(host)[0])
-    ranks.fail(2, lambda _: load_version("ckpt", LARGE), "checksum", "'w'", directories=hosts)
+    ranks.fail(
+        2, lambda _: load_version("ckpt", LARGE), kind=DamagedError, key="w", directories=hosts
+    )
 
 
 def test_a_shared_directory_has_one_copy_and_says_so(ranks, path):
     ranks.warn(2, lambda _: save_version(path, 1, copies=2), "no second copy")
     assert len(data_files(path.parent)) == 2
-    ranks.fail(2, lambda _: save_version(path, 1, copies=3), "copies= must be 1 or 2")
+    ranks.fail(2, lambda _: save_version(path, 1, copies=3), "copies=", kind=UsageError)
 
 
 def test_a_manager_resumes_without_one_hosts_disk(ranks, hosts):
@@ -88,18 +92,27 @@ def test_a_manager_resumes_without_one_hosts_disk(ranks, hosts):
 
 def test_a_copy_that_is_damaged_on_its_way_is_not_committed(ranks, hosts):
     def save(rank):
-        from shardkeep._communication.torch import _GlooLink
+        real_group = dist.ProcessGroupGloo
 
-        def noisy(link, send, receive):
-            if rank == 0 and send is not None and send[1].nbytes > 10_000:
-                send = send[0], send[1].copy()
-                send[1].view("uint8")[5000] ^= 1
-            return exchange(link, send, receive)
+        class NoisyGroup:
+            """A Gloo group that flips a bit in each large message from rank 0."""
 
-        exchange = _GlooLink.exchange
-        with mock.patch.object(_GlooLink, "exchange", noisy):
+            def __init__(self, *arguments):
+                self.real = real_group(*arguments)
+
+            def __getattr__(self, name):
+                return getattr(self.real, name)
+
+            def send(self, tensors, *arguments):
+                (data,) = tensors
+                if rank == 0 and data.nbytes > 10_000:
+                    data = data.clone()
+                    data[5000] ^= 1
+                return self.real.send([data], *arguments)
+
+        with mock.patch.object(dist, "ProcessGroupGloo", NoisyGroup):
             save_version("ckpt", 3, LARGE, copies=2)
 
     ranks.run(2, save_twice, hosts)
-    ranks.fail(2, save, "second copy", "checksum", directories=hosts)
+    ranks.fail(2, save, "second copy", kind=StorageError, rank=1, directories=hosts)
     assert ranks.run(1, lambda _: load_version("ckpt", LARGE), hosts[1:]) == [2]

@@ -8,7 +8,7 @@ from torch.distributed._tensor import Shard
 
 import shardkeep
 import shardkeep.dcp
-from shardkeep import PerRank, Sharded
+from shardkeep import MismatchError, PerRank, Sharded
 from support.ranks import Ranks
 from support.tools import SENTINEL, distribute, ramp
 
@@ -132,10 +132,17 @@ def test_per_rank_state_needs_a_policy_at_another_world_size(ranks, path):
         return cursor.value
 
     ranks.run(3, save)
-    own = ranks.run(3, lambda _: load(3))
-    assert [(c["position"], len(c["seen"])) for c in own] == [(0, 1), (10, 2), (20, 3)]
+    cursors_by_rank = ranks.run(3, lambda _: load(3))
+    assert [(c["position"], len(c["seen"])) for c in cursors_by_rank] == [(0, 1), (10, 2), (20, 3)]
     for size in (2, 4):
-        ranks.fail(size, lambda _, n=size: load(n), "'cursor'", 'per_rank="skip"', 'per_rank="all"')
+        ranks.fail(
+            size,
+            lambda _, n=size: load(n),
+            'per_rank="skip"',
+            'per_rank="all"',
+            kind=MismatchError,
+            key="cursor",
+        )
         assert ranks.run(size, lambda _, n=size: load(n, per_rank="skip")) == [None] * size
         for cursors in ranks.run(size, lambda _, n=size: load(n, per_rank="all")):
             assert [cursor["position"] for cursor in cursors] == [0, 10, 20]

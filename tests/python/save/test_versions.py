@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import shardkeep
 import shardkeep.dcp
-from shardkeep import CheckpointError, Sharded
+from shardkeep import MismatchError, Sharded, UsageError
 from support.command import report
 from support.scaled import Scaled
 from support.tools import DTensor, Replicate, Shard, assert_same, installed, ramp
@@ -92,8 +92,9 @@ def test_a_drift_that_comes_and_goes_between_saves_of_one_plan(ranks, path):
 def test_another_world_size_must_choose_among_large_versions(ranks, path, how):
     ranks.warn(2, lambda rank: shardkeep.save(path, {"table": table(rank)}), "'table'")
     state = {"table": torch.zeros(ROWS, COLUMNS)}
-    with pytest.raises(CheckpointError, match=r"(?s)'table'.*rank 0 \| rank 1.*from_rank="):
+    with pytest.raises(MismatchError, match=r"(?s)rank 0 \| rank 1.*from_rank=") as caught:
         LOADS[how](path, state)
+    assert caught.value.key == "table"
     assert not state["table"].any()
     for choice, rank in [("lowest", 0), (1, 1)]:
         if how == "native":
@@ -104,10 +105,13 @@ def test_another_world_size_must_choose_among_large_versions(ranks, path, how):
         assert_same(state["table"], table(rank))
 
 
-@pytest.mark.parametrize("choice", [7, -1, "first", True])
-def test_a_mistaken_choice_is_named(ranks, path, choice):
+@pytest.mark.parametrize(
+    ("choice", "kind"),
+    [(7, MismatchError), (-1, UsageError), ("first", UsageError), (True, UsageError)],
+)
+def test_a_mistaken_choice_is_named(ranks, path, choice, kind):
     ranks.warn(2, lambda rank: shardkeep.save(path, {"table": table(rank)}), "'table'")
-    with pytest.raises(CheckpointError, match="from_rank"):
+    with pytest.raises(kind, match="from_rank"):
         shardkeep.load(path, from_rank=choice)
 
 
@@ -117,7 +121,7 @@ def test_the_tools_show_each_version_and_never_pick_one(ranks, path, tmp_path):
     with shardkeep.open(path) as opened:
         versions = {name: torch.from_numpy(opened[name][...]) for name in opened}
     assert_same(versions, {f"table@rank{rank}": table(rank) for rank in range(2)})
-    with pytest.raises(CheckpointError, match=r"from.rank"):
+    with pytest.raises(MismatchError, match=r"from.rank"):
         shardkeep.convert(path, tmp_path / "out.pt", to="torch")
     shardkeep.convert(path, tmp_path / "out.pt", to="torch", from_rank=1)
     assert_same(torch.load(tmp_path / "out.pt"), {"table": table(1)})
@@ -148,7 +152,7 @@ def test_the_replicas_of_a_shard_under_hsdp(ranks, path):
 
     ranks.warn(4, save, "'w'", "ranks 0, 1 | ranks 2, 3")
     ranks.run(4, load)
-    ranks.fail(4, load_as_fsdp, "'w'", "from_rank=")
+    ranks.fail(4, load_as_fsdp, "from_rank=", kind=MismatchError, key="w")
     assert_same(torch.cat(ranks.run(4, lambda rank: load_as_fsdp(rank, from_rank=3))), table(1))
     assert_same(torch.cat(ranks.run(4, lambda rank: load_as_fsdp(rank, from_rank=0))), table(0))
 
@@ -182,7 +186,7 @@ def test_small_state_on_another_world_size_is_the_lowest_ranks(ranks, path, how)
     assert_same(state["mean"], ramp(2))
 
 
-def test_copies_on_one_rank_are_both_kept(path):
+def test_differing_replicas_on_one_rank_are_both_kept(path):
     twice = Sharded((2,), [((0,), np.zeros(2)), ((0,), np.ones(2))])
     with pytest.warns(UserWarning, match="'w'"):
         shardkeep.save(path, {"w": twice})
