@@ -1,9 +1,10 @@
 // How the names of a load are paired with saved ones, chosen and rewritten.
 #include <gtest/gtest.h>
 
-#include "manifest/tree.h"
+#include "base/error.h"
 #include "load/match/pattern.h"
 #include "load/match/wrappers.h"
+#include "manifest/tree.h"
 
 namespace shardkeep::test {
 namespace {
@@ -42,7 +43,14 @@ TEST(Pattern, ItFitsWholeWordsOnly) {
 TEST(Pattern, StarsCarryOverInTheirOrder) {
   EXPECT_EQ(rewritten("h.*.attn.*_proj", "h.12.attn.q_proj.w", "blocks.*.*"), "blocks.12.q.w");
   EXPECT_EQ(rewritten("*.bias", "a.b.bias", "*.offset"), "a.b.offset");
-  EXPECT_THROW(rewritten("a.*", "a.b", "*.*"), Error);
+}
+
+TEST(Pattern, ANewNameMayNotHaveMoreStarsThanItsGlob) {
+  try {
+    FAIL() << rewritten("a.*", "a.b", "*.*");
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), ErrorCode::Usage);
+  }
 }
 
 TEST(Pattern, ANameThatLooksLikeAGlobIsItself) {

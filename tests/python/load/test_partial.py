@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError, LoadReport
+from shardkeep import LoadReport, MismatchError, UsageError
 from support.tools import SENTINEL, assert_same, ramp
 
 
@@ -14,7 +14,7 @@ def saved():
 
 
 @pytest.fixture(
-    params=[shardkeep.save, lambda path, state: torch.save(state, path)], ids=["own", "torch"]
+    params=[shardkeep.save, lambda path, state: torch.save(state, path)], ids=["native", "torch"]
 )
 def checkpoint(path, request):
     request.param(path, saved())
@@ -75,21 +75,27 @@ def test_the_report_has_both_sides_and_all_ranks(ranks, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "kind", "key", "fact"),
     [
-        ({"select": "mod"}, "select= names 'mod', which the checkpoint lacks.*'model', 'optim'"),
-        ({"select": []}, "select= must be"),
-        ({"select": 3}, "select= must be"),
-        ({"rename": {"modle": "net"}}, "rename= names 'modle'"),
-        ({"rename": {"model.module.a": "model.module.b"}}, "which another entry takes"),
-        ({"rename": lambda _: None}, "from 'model.module.a.w' to None"),
-        ({"rename": "model"}, "rename= must be a dict or a function"),
-        ({"report": {}}, "must be a shardkeep.LoadReport"),
+        ({"select": "mod"}, MismatchError, "mod", "'model', 'optim'"),
+        ({"select": []}, UsageError, None, "select="),
+        ({"select": 3}, UsageError, None, "select="),
+        ({"rename": {"modle": "net"}}, MismatchError, "modle", "rename"),
+        (
+            {"rename": {"model.module.a": "model.module.b"}},
+            UsageError,
+            "model.module.b.w",
+            "exclude=",
+        ),
+        ({"rename": lambda _: None}, UsageError, None, "'model.module.a.w' to None"),
+        ({"rename": "model"}, UsageError, None, "rename="),
+        ({"report": {}}, UsageError, None, "LoadReport"),
     ],
 )
-def test_a_mistaken_option_is_named(checkpoint, options, complaint):
-    with pytest.raises(CheckpointError, match=complaint):
+def test_a_mistaken_option_is_named(checkpoint, options, kind, key, fact):
+    with pytest.raises(kind, match=fact) as caught:
         shardkeep.load(checkpoint, **options)
+    assert caught.value.key == key
 
 
 def test_globs_select_exclude_and_rename(checkpoint):
@@ -123,16 +129,19 @@ def test_extra_keys_and_missing_ones_are_tolerated_separately(checkpoint):
 
     assert load("a", ignore_unexpected=True) == [0]
     assert load("abc", ignore_missing=True) == [0, 5, SENTINEL]
-    with pytest.raises(CheckpointError, match=r"model\.module\.c\.w"):
+    with pytest.raises(MismatchError) as caught:
         load("ac", ignore_unexpected=True)
-    with pytest.raises(CheckpointError, match=r"model\.module\.b\.w"):
+    assert caught.value.key == "model.module.c.w"
+    with pytest.raises(MismatchError) as caught:
         load("ac", ignore_missing=True)
+    assert caught.value.key == "model.module.b.w"
 
 
-@pytest.mark.parametrize("names", ["abc", "ac", "xy"])
-def test_no_error_advises_an_option_that_would_leave_weights_unloaded(checkpoint, names):
-    with pytest.raises(CheckpointError, match="lacks") as caught:
+@pytest.mark.parametrize(("names", "lacking"), [("abc", "c"), ("ac", "c"), ("xy", "x")])
+def test_no_error_advises_an_option_that_would_leave_weights_unloaded(checkpoint, names, lacking):
+    with pytest.raises(MismatchError) as caught:
         shardkeep.load(checkpoint, {"model": {f"module.{n}.w": torch.zeros(2) for n in names}})
+    assert caught.value.key == f"model.module.{lacking}.w"
     assert "partial" not in str(caught.value)
     assert "ignore_missing" not in str(caught.value)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError
 from support.tools import SENTINEL, files_in, ramp
 
 Moments = collections.namedtuple("Moments", "count mean")
@@ -120,6 +120,7 @@ def test_a_tied_weight_is_stored_once_and_fills_both_names(path):
             pair[1].weight = pair[0].weight
         return pair
 
+    torch.manual_seed(0)
     source = model(tied=True)
     optimizer = torch.optim.Adam(source.parameters())
     source(ramp(64)).sum().backward()
@@ -160,19 +161,26 @@ def test_a_tied_target_of_untied_weights_takes_the_last(path):
 
 
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: m.state_dict(), lambda m: {"model": m}])
-@pytest.mark.parametrize(
-    ("count", "complaint"),
-    [(2, r"no rank asks for: '[a-z.]*2.weight'"), (4, r"lacks '[a-z.]*3.weight'")],
-)
-def test_unmatched_layers_are_named_and_no_tensor_changes(path, wrap, count, complaint):
+@pytest.mark.parametrize(("count", "key"), [(2, "2.weight"), (4, "3.weight")])
+def test_unmatched_layers_are_named_and_no_tensor_changes(path, wrap, count, key):
     shardkeep.save(path, wrap(layers(3)))
     target = layers(count, start=100)
-    with pytest.raises(CheckpointError, match=complaint):
+    with pytest.raises(MismatchError) as caught:
         shardkeep.load(path, wrap(target))
+    assert caught.value.key.removeprefix("model.") == key
     torch.testing.assert_close(target.state_dict(), layers(count, start=100).state_dict())
 
     shardkeep.load(path, wrap(target), partial=True)
     assert [layer.bias[0].item() for layer in target] == [1, 3, 5, 107][:count]
+
+
+def test_a_mismatch_on_one_rank_has_its_key_on_all(ranks, path):
+    shardkeep.save(path, {"a": ramp(2), "b": ramp(2)})
+
+    def load(rank):
+        shardkeep.load(path, {"a": torch.zeros(2), "b": torch.zeros(2 + rank)})
+
+    ranks.fail(2, load, "(3,)", kind=MismatchError, key="b")
 
 
 def test_all_mismatches_are_reported_at_once(path):
@@ -183,9 +191,10 @@ def test_all_mismatches_are_reported_at_once(path):
         "new": ramp(1),
         "good": torch.full((1,), SENTINEL),
     }
-    with pytest.raises(CheckpointError) as caught:
+    with pytest.raises(MismatchError) as caught:
         shardkeep.load(path, {"m": target})
-    for phrase in ("'m.shape'", "(2, 3)", "(3, 2)", "'m.kind' is a value", "'m.new'", "'m.extra'"):
+    assert caught.value.key == "m.shape"
+    for phrase in ("'m.shape'", "(2, 3)", "(3, 2)", "'m.kind'", "'m.new'", "'m.extra'"):
         assert phrase in str(caught.value)
     assert target["good"].item() == SENTINEL
 
@@ -194,14 +203,16 @@ def test_top_level_subtrees_may_be_left_out_but_not_misspelt(path):
     shardkeep.save(path, {"model": layers(1), "ema": layers(1), "step": 7, "rng": ramp(2)})
     assert shardkeep.load(path, {"step": 0}) == {"step": 7}
     for placeholder in (0, None, {}, []):
-        with pytest.raises(CheckpointError, match="lacks 'emma'"):
+        with pytest.raises(MismatchError) as caught:
             shardkeep.load(path, {"emma": placeholder})
+        assert caught.value.key == "emma"
 
 
 def test_a_root_list_must_match_in_length(path):
     shardkeep.save(path, [{"w": ramp(1)}] * 3)
-    with pytest.raises(CheckpointError, match=r"asks for: '2\.w'"):
+    with pytest.raises(MismatchError) as caught:
         shardkeep.load(path, [{"w": ramp(1)}] * 2)
+    assert caught.value.key == "2.w"
 
 
 def test_stateful_objects_resume_training_exactly(path):
@@ -231,7 +242,7 @@ def test_stateful_objects_resume_training_exactly(path):
 
 
 def test_live_and_shared_containers_are_not_written_through(path):
-    class Tally:
+    class Counts:
         def __init__(self, **counts):
             self.counts = counts
 
@@ -242,10 +253,10 @@ def test_live_and_shared_containers_are_not_written_through(path):
             self.counts.clear()
             self.counts.update(state["counts"])
 
-    shardkeep.save(path, {"tally": Tally(a=5), "train": {"k": 1}, "eval": {"k": 2}})
+    shardkeep.save(path, {"counts": Counts(a=5), "train": {"k": 1}, "eval": {"k": 2}})
     shared = {}
-    loaded = shardkeep.load(path, {"tally": Tally(), "train": shared, "eval": shared})
-    assert (loaded["tally"].counts, loaded["train"], loaded["eval"]) == (
+    loaded = shardkeep.load(path, {"counts": Counts(), "train": shared, "eval": shared})
+    assert (loaded["counts"].counts, loaded["train"], loaded["eval"]) == (
         {"a": 5},
         {"k": 1},
         {"k": 2},
@@ -254,17 +265,17 @@ def test_live_and_shared_containers_are_not_written_through(path):
 
 @pytest.mark.parametrize("partial", [False, True])
 def test_a_load_that_matches_nothing_lists_the_saved_keys(path, partial):
-    model = torch.nn.Linear(2, 2)
+    model = layers(1)
     shardkeep.save(path, {"model": model, "step": 1})
     for target in (model, {"modle": model}):
-        with pytest.raises(shardkeep.CheckpointError, match="top-level keys are 'model', 'step'"):
+        with pytest.raises(MismatchError, match="'model', 'step'"):
             shardkeep.load(path, target, partial=partial)
 
 
 def test_a_module_within_a_wrapper_is_checked_before_it_changes(path):
     class Wrapper:
-        def __init__(self, layers):
-            self.model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
+        def __init__(self, model):
+            self.model = model
 
         def state_dict(self):
             return {"model": self.model.state_dict()}
@@ -272,11 +283,12 @@ def test_a_module_within_a_wrapper_is_checked_before_it_changes(path):
         def load_state_dict(self, state):
             self.model.load_state_dict(state["model"])
 
-    saved, shorter = Wrapper(2), Wrapper(1)
+    saved, shorter = Wrapper(layers(2)), Wrapper(layers(1, start=100))
     before = shorter.model[0].weight.clone()
     shardkeep.save(path, {"app": saved})
-    with pytest.raises(shardkeep.CheckpointError, match=r"asks for: 'app\.model\.1\.weight'"):
+    with pytest.raises(MismatchError) as caught:
         shardkeep.load(path, {"app": shorter})
+    assert caught.value.key == "app.model.1.weight"
     assert torch.equal(shorter.model[0].weight, before)
     shardkeep.load(path, {"app": shorter}, partial=True)
     assert torch.equal(shorter.model[0].weight, saved.model[0].weight)

@@ -19,8 +19,8 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError, _core
-from shardkeep._tree import values
+from shardkeep import CheckpointError, UntrustedError, _core
+from shardkeep._tree.values import Encoded
 from support.tools import SENTINEL, python, ramp
 
 
@@ -84,8 +84,9 @@ def test_a_users_class_is_refused_by_name_unless_allowed(path):
     with pytest.warns(UserWarning, match=rf"a load will refuse {name} \(in 'config'\)"):
         shardkeep.save(path, {"w": ramp(2), "config": Config(3)})
     target = {"w": torch.full((2,), SENTINEL), "config": None}
-    with pytest.raises(CheckpointError, match=rf"'config'.*allow=\['{name}'\]"):
+    with pytest.raises(UntrustedError, match=rf"allow=\['{name}'\]") as caught:
         shardkeep.load(path, target)
+    assert caught.value.key == "config"
     assert target["w"].tolist() == [SENTINEL] * 2
     for allow in (Config, [Config], name, [name], "all"):
         assert shardkeep.load(path, allow=allow)["config"] == Config(3)
@@ -111,46 +112,50 @@ def test_allowed_classes_come_back_as_they_were(path):
 )
 def test_a_load_runs_no_code(path, tmp_path, place):
     shardkeep.save(path, {"x": place(Trap(tmp_path / "ran"))})
-    with pytest.raises(CheckpointError, match=r"posix\.mkdir"):
+    with pytest.raises(UntrustedError, match=r"posix\.mkdir"):
         shardkeep.load(path)
     assert not (tmp_path / "ran").exists()
 
 
-def save_item(monkeypatch, path, item):
+def save_item(path, item):
     """Stores these very bytes as the value 'x', as the maker of a hostile checkpoint would."""
-    with monkeypatch.context() as patch:
-        patch.setattr(values, "encode", lambda _: (item, []))
-        shardkeep.save(path, {"x": 0})
+    shardkeep.save(path, {"x": Encoded(item)})
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_torchscript_is_refused(monkeypatch, path):
+def test_torchscript_is_refused(path):
     script = io.BytesIO()
     torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ramp(1)), script)
-    save_item(monkeypatch, path, script.getvalue())
-    with pytest.raises(CheckpointError, match="TorchScript"):
+    save_item(path, script.getvalue())
+    with pytest.raises(UntrustedError, match="TorchScript") as caught:
         shardkeep.load(path)
+    assert caught.value.key == "x"
 
 
 @pytest.mark.parametrize(
-    ("hostile", "complaint"),
+    ("hostile", "kind", "fact"),
     [
-        (b"cfractions\nFraction\n(N}(Vplanted\nI1\nutb.", "tries to change"),
-        (b"c__builtin__\ngetattr\n(cfractions\nFraction\nVfrom_float\ntR.", "attribute"),
-        (b"cnumpy\nndarray\n(I1\nVO\nC\x08AAAAAAAAtR.", "not callable"),
+        (b"cfractions\nFraction\n(N}(Vplanted\nI1\nutb.", UntrustedError, "Fraction"),
+        (
+            b"c__builtin__\ngetattr\n(cfractions\nFraction\nVfrom_float\ntR.",
+            UntrustedError,
+            "from_float",
+        ),
+        (b"cnumpy\nndarray\n(I1\nVO\nC\x08AAAAAAAAtR.", CheckpointError, "not callable"),
     ],
 )
-def test_listed_names_cannot_be_misused(monkeypatch, path, hostile, complaint):
-    save_item(monkeypatch, path, _core.frame_value(hostile))
-    with pytest.raises(CheckpointError, match=complaint):
+def test_listed_names_cannot_be_misused(path, hostile, kind, fact):
+    save_item(path, _core.frame_value(hostile))
+    with pytest.raises(kind, match=fact) as caught:
         shardkeep.load(path)
+    assert caught.value.key == "x"
     assert not hasattr(fractions.Fraction, "planted")
 
 
-def test_a_dtype_cannot_hide_that_it_holds_pointers(monkeypatch, path):
+def test_a_dtype_cannot_hide_that_it_holds_pointers(path):
     honest = pickle.dumps(np.dtype("O"), 2)
     assert honest.count(b"K?") == 1  # its flags
-    save_item(monkeypatch, path, _core.frame_value(honest.replace(b"K?", b"K\0")))
+    save_item(path, _core.frame_value(honest.replace(b"K?", b"K\0")))
     assert shardkeep.load(path)["x"].hasobject
 
 

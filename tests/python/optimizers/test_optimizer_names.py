@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import AdamW
 
 import shardkeep
-from shardkeep import CheckpointError, LoadReport
+from shardkeep import LoadReport, MismatchError, UsageError
 from support.command import report
 from support.moments import layers, learning_rates, moments, take_steps
 from support.tools import assert_same, needs_torch, ramp
@@ -84,8 +84,9 @@ def test_options_follow_their_parameters_and_are_never_merged(path, save):
     assert list(learning_rates(model, optimizer).values()) == [0.25, 0.75] * 3
 
     optimizer = AdamW(model.parameters(), lr=0.125)
-    with pytest.raises(CheckpointError, match=r'different lr.*exclude="optimizer\.param_groups"'):
+    with pytest.raises(MismatchError, match=r'lr.*exclude="optimizer\.param_groups"') as caught:
         resume(path, model, optimizer)
+    assert caught.value.key == "optimizer"
     assert not optimizer.state
     assert_same(resume(path, model, optimizer, exclude="optimizer.param_groups"), saved)
     assert optimizer.param_groups[0]["lr"] == 0.125
@@ -100,8 +101,9 @@ def test_a_scheduler_is_not_given_another_groups_rate(path):
         return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
     shardkeep.save(path, make(False))
-    with pytest.raises(CheckpointError, match=r"'scheduler' keeps.*by its position"):
+    with pytest.raises(MismatchError, match="'scheduler'") as caught:
         shardkeep.load(path, make(True))
+    assert caught.value.key == "optimizer"
     assert shardkeep.load(path, make(True), exclude="scheduler")["scheduler"].base_lrs == [2, 1]
 
 
@@ -116,8 +118,9 @@ def test_other_frozen_layers(path, save):
 
     saved, model = trained(path, save, without("a")), layers("abc", seed=1)
     optimizer, found = without("c")(model), LoadReport()
-    with pytest.raises(CheckpointError, match=r"(?s)optimizer\.state\.a\.weight.*partial=True"):
+    with pytest.raises(MismatchError, match="partial=True") as caught:
         resume(path, model, optimizer)
+    assert caught.value.key.startswith("optimizer.state.a.")
     loaded = resume(path, model, optimizer, partial=True, report=found)
     assert_same(loaded, {name: saved[name] for name in ("b.weight", "b.bias")})
     assert sorted(found.missing) == ["optimizer.state.a.bias", "optimizer.state.a.weight"]
@@ -160,7 +163,7 @@ def test_moments_follow_a_rename_in_a_conversion(path, tmp_path, save):
     loaded = resume(tmp_path / "renamed", model, AdamW(model.parameters()))
     swap = str.maketrans("abc", "bax")
     assert_same(loaded, {name[0].translate(swap) + name[1:]: saved[name] for name in saved})
-    with pytest.raises(CheckpointError, match="rename only the weights"):
+    with pytest.raises(UsageError, match="rename only the weights"):
         shardkeep.convert(path, tmp_path / "parted", to="shardkeep", rename={"*.a": "*.y"})
 
 
@@ -178,8 +181,9 @@ def test_the_optimizer_loads_without_the_weights(path, save, choice):
 def test_named_moments_never_go_to_parameters_that_have_no_name(path):
     trained(path)
     loose = [nn.Parameter(one.detach()) for one in layers("abc").parameters()]
-    with pytest.raises(CheckpointError, match="put its module in the state"):
+    with pytest.raises(MismatchError, match="put its module in the state") as caught:
         shardkeep.load(path, {"optimizer": AdamW(loose)})
+    assert caught.value.key == "optimizer"
 
 
 def test_an_average_is_loaded_in_place_of_the_weights(path):
@@ -218,8 +222,9 @@ def test_a_position_is_not_taken_for_a_name_in_a_parameter_list(path):
 
 def test_another_kind_of_optimizer_is_refused_even_without_moments(path):
     trained(path, make=lambda model: torch.optim.SGD(model.parameters()))
-    with pytest.raises(CheckpointError, match="kind of optimizer"):
+    with pytest.raises(MismatchError, match="'betas'") as caught:
         resume(path, model := layers("abc"), AdamW(model.parameters()))
+    assert caught.value.key == "optimizer"
 
 
 def test_stocks_flattened_form_is_refused_by_name(path):
@@ -228,8 +233,9 @@ def test_stocks_flattened_form_is_refused_by_name(path):
     options = StateDictOptions(flatten_optimizer_state_dict=True)
     flat = get_state_dict(model, optimizer, options=options)
     stock.save({"model": flat[0], "optimizer": flat[1]}, checkpoint_id=path)
-    with pytest.raises(CheckpointError, match="flatten_optimizer_state_dict"):
+    with pytest.raises(MismatchError, match="flatten_optimizer_state_dict") as caught:
         resume(path, model, optimizer, partial=True)
+    assert caught.value.key == "optimizer"
 
 
 def test_a_rate_that_differs_between_replicas_is_named_and_kept(ranks, path):
@@ -304,17 +310,18 @@ def test_a_sorted_dict_of_weights_says_nothing_about_positions(path):
 
 
 @pytest.mark.parametrize(
-    ("order", "make", "complaint"),
+    ("order", "make", "fact"),
     [
         ("cab", lambda model: AdamW(model.parameters()), "in another order"),
-        ("abc", by_kind, r"groups had \[6\] parameters.*\[3, 3\]"),
+        ("abc", by_kind, r"\[6\].*\[3, 3\]"),
     ],
 )
-def test_positions_that_are_in_doubt_are_refused(path, order, make, complaint):
+def test_positions_that_are_in_doubt_are_refused(path, order, make, fact):
     trained(path, save_by_position)
     model = layers(order, seed=1)
-    with pytest.raises(CheckpointError, match=f"{complaint}.*only by its position"):
+    with pytest.raises(MismatchError, match=fact) as caught:
         resume(path, model, make(model))
+    assert caught.value.key == "optimizer"
     assert_same(model.state_dict(), layers(order, seed=1).state_dict())
 
 

@@ -112,5 +112,6 @@ def test_a_sparse_tensor_is_filled_in_place(path, layout, save):
     target = torch.eye(3).to_sparse(layout=layout)
     shardkeep.load(path, {"graph": target})
     assert_same(target.to_dense(), ramp(3, 3))
-    with pytest.raises(shardkeep.CheckpointError, match=r"'graph'.*\(3, 3\).*\(2, 2\)"):
+    with pytest.raises(shardkeep.MismatchError, match=r"\(3, 3\).*\(2, 2\)") as caught:
         shardkeep.load(path, {"graph": torch.eye(2).to_sparse(layout=layout)})
+    assert caught.value.key == "graph"

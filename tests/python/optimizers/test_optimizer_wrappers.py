@@ -3,11 +3,10 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.optim import AdamW
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError
 from support.moments import layers, moments, take_steps
 from support.tools import assert_same, installed
 
@@ -68,8 +67,9 @@ def test_state_by_position_loads_in_its_order_and_in_no_other(path, wrap):
     *resumed, state = job("abc", wrap)
     shardkeep.load(path, state)
     assert_same(moments(*resumed), moments(model, optimizer))
-    with pytest.raises(CheckpointError, match="as they were built then"):
+    with pytest.raises(MismatchError) as caught:
         shardkeep.load(path, job("cab", wrap)[2])
+    assert caught.value.key == "optimizer"
 
 
 def test_dcps_calls_keep_stocks_positions_and_refuse_others(path):
@@ -82,8 +82,9 @@ def test_dcps_calls_keep_stocks_positions_and_refuse_others(path):
         index = dcp.save(stepped("ab"), checkpoint_id=path)
         assert "optimizer.state.0.exp_avg" in index.state_dict_metadata
         dcp.load(stepped("ab"), checkpoint_id=path)
-        with pytest.raises(CheckpointError, match="by position"):
+        with pytest.raises(MismatchError, match="by position") as caught:
             dcp.load(stepped("ba"), checkpoint_id=path)
+        assert caught.value.key == "optimizer"
 
 
 def test_stages_that_swap_places_do_not_get_each_others_positions(ranks, path):
@@ -95,14 +96,19 @@ def test_stages_that_swap_places_do_not_get_each_others_positions(ranks, path):
     ranks.warn(2, save, "'optimizer.base.state")
     ranks.run(2, lambda rank: bool(shardkeep.load(path, job(["ab", "cd"][rank], Nested)[2])))
     ranks.fail(
-        2, lambda rank: shardkeep.load(path, job(["cd", "ab"][rank], Nested)[2]), "by position"
+        2,
+        lambda rank: shardkeep.load(path, job(["cd", "ab"][rank], Nested)[2]),
+        "by position",
+        kind=MismatchError,
+        key="optimizer",
     )
 
 
 def test_the_history_of_lbfgs_needs_its_order(path):
     shardkeep.save(path, job("ab", lambda one: one, torch.optim.LBFGS)[2])
-    with pytest.raises(CheckpointError, match="its history"):
+    with pytest.raises(MismatchError, match="history") as caught:
         shardkeep.load(path, job("ba", lambda one: one, torch.optim.LBFGS)[2])
+    assert caught.value.key == "optimizer"
 
 
 def with_scheduler(order, wrap=lambda one: one):
@@ -116,14 +122,16 @@ def with_scheduler(order, wrap=lambda one: one):
 def test_a_wrapped_scheduler_is_not_given_another_groups_rate(path):
     shardkeep.save(path, with_scheduler("ab", Wrapper))
     shardkeep.load(path, with_scheduler("ab", Wrapper))
-    with pytest.raises(CheckpointError, match="'scheduler' keeps"):
+    with pytest.raises(MismatchError, match="'scheduler'") as caught:
         shardkeep.load(path, with_scheduler("ba", Wrapper))
+    assert caught.value.key == "optimizer"
 
 
 def test_nor_is_a_scheduler_that_is_loaded_by_itself(path):
     shardkeep.save(path, with_scheduler("ab"))
-    with pytest.raises(CheckpointError, match=r"\[1\.0, 0\.5\] by position"):
+    with pytest.raises(MismatchError, match=r"\[1\.0, 0\.5\]") as caught:
         shardkeep.load(path, {"scheduler": with_scheduler("ba")["scheduler"]})
+    assert caught.value.key == "scheduler"
 
 
 def test_a_scheduler_is_not_given_another_stages_rates(ranks, path):
@@ -131,7 +139,7 @@ def test_a_scheduler_is_not_given_another_stages_rates(ranks, path):
         shardkeep.load(path, with_scheduler(["cd", "ab"][rank]))
 
     ranks.warn(2, lambda rank: shardkeep.save(path, with_scheduler(["ab", "cd"][rank])), "base_lrs")
-    ranks.fail(2, load, "'scheduler' keeps")
+    ranks.fail(2, load, "'scheduler'", kind=MismatchError, key="optimizer")
 
 
 def test_an_optimizer_is_restored_in_its_turn(path):
@@ -142,6 +150,6 @@ def test_an_optimizer_is_restored_in_its_turn(path):
         def load_state_dict(self, saved):
             self.inner.param_groups[0]["lr"] = 7
 
-    optimizer = AdamW(nn.Linear(2, 2).parameters())
+    optimizer = AdamW(layers("a").parameters())
     shardkeep.save(path, state := [optimizer, SetsTheRate(optimizer)])
     assert shardkeep.load(path, state)[0].param_groups[0]["lr"] == 7

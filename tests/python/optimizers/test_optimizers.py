@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as stock
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError
 from support.tools import DTensor, Shard, assert_same, distribute, needs_torch, ramp, whole
 
 pytestmark = pytest.mark.every_torch
@@ -63,8 +63,9 @@ def test_a_missing_moment_is_an_error(path, steps):
     del broken.optimizer.state[broken.model.used.bias]["exp_avg_sq"]
     shardkeep.save(path, broken.state)
     resumed = Job(seed=1, steps=steps)
-    with pytest.raises(CheckpointError, match="exp_avg_sq"):
+    with pytest.raises(MismatchError, match="exp_avg_sq") as caught:
         shardkeep.load(path, resumed.state)
+    assert caught.value.key == "deep.1.0"
     assert_same(resumed.train(0), Job(seed=1).train(steps))
 
 
@@ -96,8 +97,9 @@ def test_another_kind_of_optimizer_is_refused_before_the_model_changes(path):
     saved, model = Job(steps=1), Job(seed=1).model
     shardkeep.save(path, {"model": saved.model, "optimizer": saved.optimizer})
     for kind, sign in [(torch.optim.RMSprop, "'betas'"), (torch.optim.Adamax, "'exp_inf'")]:
-        with pytest.raises(CheckpointError, match=f"'optimizer': .*{sign}.*kind of optimizer"):
+        with pytest.raises(MismatchError, match=sign) as caught:
             shardkeep.load(path, {"model": model, "optimizer": kind(model.parameters())})
+        assert caught.value.key == "optimizer"
     assert_same(model.state_dict(), Job(seed=1).model.state_dict())
 
 
