@@ -113,9 +113,10 @@ class Decoder:
             return unpickler.load()
         import torch
 
-        # torch.load would hand this to a loader that takes no unpickler, and does run code.
+        # torch.load would hand TorchScript to a loader that takes no unpickler, and does run code.
+        # open_value() refuses it too, but torch has a zip reader of its own, which may see more.
         if "constants.pkl" in torch._C.PyTorchFileReader(io.BytesIO(item)).get_all_records():
-            raise UntrustedError("it is TorchScript, which could run code")
+            raise UnsupportedError("it is TorchScript, which could run code")
         module = types.SimpleNamespace(__name__="pickle", Unpickler=self._unpickler)
         from shardkeep._tree import devices
 

@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError, UntrustedError, _core
+from shardkeep import CheckpointError, UnsupportedError, UntrustedError, _core
 from shardkeep._tree.values import Encoded
 from support.tools import SENTINEL, python, ramp
 
@@ -127,7 +127,7 @@ def test_torchscript_is_refused(path):
     script = io.BytesIO()
     torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ramp(1)), script)
     save_item(path, script.getvalue())
-    with pytest.raises(UntrustedError, match="TorchScript") as caught:
+    with pytest.raises(UnsupportedError, match="TorchScript") as caught:
         shardkeep.load(path)
     assert caught.value.key == "x"
 
