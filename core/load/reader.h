@@ -32,7 +32,6 @@ struct RawRead {
 /// has to call it all the same, since it may have to serve its peers.
 class PieceReader {
  public:
-  using Bundle = RawRead;
   /// Gets a RawRead's position in the list, and the bytes of its extents.
   using TakeRaw = std::function<void(std::size_t, std::vector<std::string>)>;
 

@@ -26,7 +26,6 @@ struct CopyRequest {
   const View* view;
 };
 
-using Source = LocatedPiece;
 using Want = CopyRequest;
 
 /// A run of bytes in one of the manifest's data files.

@@ -11,7 +11,15 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError, Sharded
+from shardkeep import (
+    CheckpointError,
+    MismatchError,
+    NotFoundError,
+    Sharded,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+)
 from support.tools import files_in, python, ramp, unavailable
 
 STATE = {"step": 1}
@@ -41,8 +49,9 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch, typed, real):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     typed = typed.format(tmp_path) if isinstance(typed, str) else typed
-    with pytest.raises(CheckpointError, match="no such directory"):
+    with pytest.raises(NotFoundError) as raised:
         shardkeep.load(typed)
+    assert raised.value.path == str(tmp_path / real)
     shardkeep.save(typed, STATE)
     assert (tmp_path / real / ".metadata").exists()
     assert shardkeep.load(typed) == dict(shardkeep.open(typed)) == STATE
@@ -68,39 +77,46 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch, typed, real):
         ("az://box/ckpt?sv=1&sig=secret", r"sig=\*\*\*: credentials do not go"),
         ("nonsense://bucket/ckpt", "nonsense:// is unknown"),
         ("~nobody-at-all/ckpt", "unknown user"),
-        ("x" * 300, "too long"),
     ],
     ids=lambda value: ascii(value)[:20],
 )
 def test_paths_that_cannot_work_create_nothing(tmp_path, monkeypatch, typed, complaint):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(CheckpointError, match=complaint):
+    with pytest.raises(UsageError, match=complaint):
         shardkeep.save(typed, STATE)
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_name_that_the_file_system_refuses_creates_nothing(tmp_path):
+    with pytest.raises(StorageError, match="too long"):
+        shardkeep.save(tmp_path / ("x" * 300), STATE)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_missing_path_fails_every_rank(ranks, path):
-    ranks.fail(2, lambda _: shardkeep.load(path), str(path), "no such directory")
+    ranks.fail(2, lambda _: shardkeep.load(path), str(path), kind=NotFoundError, path=str(path))
     assert not path.exists()
 
 
 def test_the_parent_of_a_checkpoint_gets_a_hint(tmp_path):
     shardkeep.save(tmp_path / "final", STATE)
-    with pytest.raises(CheckpointError, match="did you mean final/"):
+    with pytest.raises(NotFoundError, match="final/"):
         shardkeep.load(tmp_path)
 
 
 @pytest.mark.parametrize("below", ["", "deeper/still"])
 def test_a_file_where_a_directory_should_be(ranks, path, below):
     path.write_text("precious notes")
-    ranks.fail(2, lambda _: shardkeep.save(path / below, STATE), "runs through a file")
-    complaint = "runs through a file" if below else "neither a torch.save file nor"
-    ranks.fail(2, lambda _: shardkeep.load(path / below), complaint)
+    ranks.fail(
+        2, lambda _: shardkeep.save(path / below, STATE), "runs through a file", kind=StorageError
+    )
+    kind = StorageError if below else UnsupportedError
+    ranks.fail(2, lambda _: shardkeep.load(path / below), kind=kind)
     assert path.read_text() == "precious notes"
 
 
 def without_privilege(work):
-    """Runs it on a thread that has dropped root's right to ignore permissions."""
+    """Runs `work` on a thread that has dropped root's right to ignore permissions."""
     errors = []
 
     def run():
@@ -128,11 +144,11 @@ def test_no_permission_on_one_host(ranks, hosts):
     ranks.run(2, save, hosts)
     before = [files_in(host) for host in hosts]
     (hosts[1] / "ckpt").chmod(0o555)
-    ranks.fail(2, save, "rank 1", "Permission denied", directories=hosts)
+    ranks.fail(2, save, "Permission denied", kind=StorageError, rank=1, directories=hosts)
     assert [files_in(host) for host in hosts] == before
     ranks.run(2, load, hosts)
     (hosts[1] / "ckpt").chmod(0)
-    ranks.fail(2, load, "rank 1", "Permission denied", directories=hosts)
+    ranks.fail(2, load, "Permission denied", kind=StorageError, rank=1, directories=hosts)
     (hosts[1] / "ckpt").chmod(0o755)
 
 
@@ -152,8 +168,8 @@ FULL_DISK = """
     shardkeep.save("ckpt", half(2))
     try:
         shardkeep.save("ckpt", half(1 << 20))
-    except shardkeep.CheckpointError as error:
-        os.write(1, f"{error} {shardkeep.load('ckpt')}\\n".encode())
+    except shardkeep.StorageError as error:
+        os.write(1, f"rank={error.rank} {error} {shardkeep.load('ckpt')}\\n".encode())
     shardkeep.save("ckpt", half(1 << 16))  # the failed save gave its space back
     if rank == 0:
         assert os.wait()[1] == 0
@@ -168,7 +184,7 @@ def test_a_full_disk_on_one_host(tmp_path, hosts):
     lines = [line for line in lines if not line.startswith("[Gloo]")]
     assert len(lines) == 2
     for line in lines:
-        assert "on rank 1, while writing data" in line
+        assert line.startswith("rank=1 ")
         assert "No space left on device" in line
         assert line.endswith("[0 0 1 1]")
 
@@ -182,19 +198,38 @@ def test_a_shape_mismatch_on_one_rank_changes_nothing_on_any(ranks, path):
             assert not target.any()
 
     shardkeep.save(path, {"w": ramp(2)})
-    ranks.fail(2, work, "'w'", "(2,)", "(3,)")
+    ranks.fail(2, work, "(2,)", "(3,)", kind=MismatchError, key="w")
 
 
 def test_ranks_that_disagree_on_the_path(ranks, tmp_path):
-    ranks.fail(2, lambda rank: shardkeep.save(tmp_path / f"r{rank}", STATE), "disagree", "r0", "r1")
+    ranks.fail(
+        2,
+        lambda rank: shardkeep.save(tmp_path / f"r{rank}", STATE),
+        "r0",
+        "r1",
+        kind=MismatchError,
+        rank=None,
+    )
     assert list(tmp_path.iterdir()) == []
     spellings = [f"{tmp_path}/ckpt/", "ckpt"]
     ranks.run(2, lambda rank: shardkeep.save(spellings[rank], STATE), [tmp_path] * 2)
 
 
 def test_a_bad_argument_or_value_on_one_rank_fails_all(ranks, path):
-    ranks.fail(2, lambda r: shardkeep.save(path, STATE, memory=[1, "1G"][r]), "rank 1", "memory=")
-    ranks.fail(2, lambda r: shardkeep.save(path, {"x": [0, threading.Lock()][r]}), "rank 1", "'x'")
+    ranks.fail(
+        2,
+        lambda r: shardkeep.save(path, STATE, memory=[1, "1G"][r]),
+        "memory=",
+        kind=UsageError,
+        rank=1,
+    )
+    ranks.fail(
+        2,
+        lambda r: shardkeep.save(path, {"x": [0, threading.Lock()][r]}),
+        kind=UnsupportedError,
+        rank=1,
+        key="x",
+    )
 
 
 def cyclic():
@@ -222,31 +257,40 @@ class Wrapper(torch.Tensor):
 
 
 @pytest.mark.parametrize(
-    ("make", "complaint"),
+    ("make", "kind", "complaint"),
     [
-        (lambda: lambda: 0, "a function cannot be saved"),
-        (lambda: (n for n in "a"), "a generator cannot be saved"),
-        (cyclic, "contains itself"),
-        (self_containing, "contains itself"),
-        (lambda: {ramp(1): 1}, "a tensor cannot be a key"),
-        (lambda: torch.empty(2, device="meta"), "meta device"),
-        (freed, "freed"),
-        (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)), "does not come back whole"),
-        (lambda: Sharded((2,), []), "needs dtype="),
-        (lambda: Sharded((2,), [(0, ramp(2))]), "an integer for each axis"),
-        (lambda: Sharded((2,), [((0,), [1, 2])]), "NumPy arrays or torch tensors"),
-        (lambda: Sharded((2,), [((0,), ramp(1)), ((1,), np.ones(1))]), "differ in dtype"),
-        (lambda: Sharded((2,), [((0, 0), ramp(2))]), "does not fit"),
-        (lambda: Sharded((-2,), [], dtype="int8"), "impossible shape"),
-        (lambda: Sharded((2**70,), [], dtype="int8"), "an integer for each axis"),
-        (lambda: Sharded((4,), [((0,), ramp(2))]), "init_process_group"),
+        (lambda: lambda: 0, UnsupportedError, "a function cannot be saved"),
+        (lambda: (n for n in "a"), UnsupportedError, "a generator cannot be saved"),
+        (cyclic, UnsupportedError, "contains itself"),
+        (self_containing, UnsupportedError, "contains itself"),
+        (lambda: {ramp(1): 1}, UnsupportedError, "a tensor cannot be a key"),
+        (lambda: torch.empty(2, device="meta"), UsageError, "meta device"),
+        (freed, UsageError, "freed"),
+        (
+            lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2,)),
+            UnsupportedError,
+            "does not come back whole",
+        ),
+        (lambda: Sharded((2,), []), UsageError, "needs dtype="),
+        (lambda: Sharded((2,), [(0, ramp(2))]), UsageError, "an integer for each axis"),
+        (lambda: Sharded((2,), [((0,), [1, 2])]), UsageError, "NumPy arrays or torch tensors"),
+        (
+            lambda: Sharded((2,), [((0,), ramp(1)), ((1,), np.ones(1))]),
+            UsageError,
+            "differ in dtype",
+        ),
+        (lambda: Sharded((2,), [((0, 0), ramp(2))]), UsageError, "does not fit"),
+        (lambda: Sharded((-2,), [], dtype="int8"), UsageError, "impossible shape"),
+        (lambda: Sharded((2**70,), [], dtype="int8"), UsageError, "an integer for each axis"),
+        (lambda: Sharded((4,), [((0,), ramp(2))]), MismatchError, "init_process_group"),
     ],
 )
-def test_an_unsupported_value_is_named_and_the_old_checkpoint_stays(path, make, complaint):
+def test_an_unsupported_value_is_named_and_the_old_checkpoint_stays(path, make, kind, complaint):
     shardkeep.save(path, STATE)
     before = files_in(path)
-    with pytest.raises(CheckpointError, match=rf"'outer\.bad.*{complaint}"):
+    with pytest.raises(kind, match=rf"'outer\.bad.*{complaint}") as raised:
         shardkeep.save(path, {"outer": {"bad": make()}})
+    assert raised.value.key.startswith("outer.bad")
     assert files_in(path) == before
 
 
@@ -256,7 +300,7 @@ def test_an_unsupported_value_is_named_and_the_old_checkpoint_stays(path, make, 
     ids=str,
 )
 def test_bad_options_are_named(path, options):
-    with pytest.raises(CheckpointError, match=f"{next(iter(options))}= must be"):
+    with pytest.raises(UsageError, match=f"{next(iter(options))}="):
         shardkeep.save(path, STATE, **options)
 
 
@@ -265,5 +309,5 @@ def test_bad_options_are_named(path, options):
 )
 def test_bad_load_options_are_named(path, options):
     shardkeep.save(path, STATE, timeout=float("inf"), memory=1e9)
-    with pytest.raises(CheckpointError, match=f"{next(iter(options))}= must be"):
+    with pytest.raises(UsageError, match=f"{next(iter(options))}="):
         shardkeep.load(path, **options)

@@ -10,7 +10,7 @@ from torch.distributed._tensor import DTensor, Partial, Replicate, Shard, distri
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardkeep
-from shardkeep import Sharded
+from shardkeep import MismatchError, Sharded, UnsupportedError, UsageError
 from support.tools import SENTINEL, distribute, files_in, needs_torch, ramp
 
 pytestmark = pytest.mark.every_torch
@@ -93,7 +93,7 @@ def test_a_pending_sum_is_refused(ranks, path):
         addend = DTensor.from_local(ramp(4), init_device_mesh("cpu", (2,)), [Partial()])
         shardkeep.save(path, {"grads": {"w": addend}})
 
-    ranks.fail(2, work, "'grads.w'", "Partial")
+    ranks.fail(2, work, "Partial", kind=UnsupportedError, key="grads.w")
 
 
 @needs_torch("2.9")
@@ -105,7 +105,7 @@ def test_a_strided_shard_that_is_no_box_is_refused(ranks, path):
         tensor = DTensor.from_local(ramp(4), mesh, [_StridedShard(0, split_factor=2)])
         shardkeep.save(path, {"w": tensor})
 
-    ranks.fail(2, work, "'w'", "not boxes")
+    ranks.fail(2, work, kind=UnsupportedError, key="w")
 
 
 def test_padding_stays_out(ranks, hosts):
@@ -130,21 +130,21 @@ def test_padding_stays_out(ranks, hosts):
 
 
 @pytest.mark.parametrize(
-    ("on_rank_1", "phrase"),
+    ("on_rank_1", "kind", "fact"),
     [
-        (Sharded((8,), [((5,), np.ones(3))]), "no rank holds [4:5]"),
-        (Sharded((8,), [], dtype="float64"), "no rank holds [4:8]"),
-        (Sharded((8,), [((3,), np.ones(5))]), "overlap at [3:4]"),
-        (Sharded((9,), [((4,), np.ones(5))]), "(9,)"),
-        (Sharded((8,), [((4,), np.ones(4, np.float32))]), "float32"),
-        (Sharded((8,), [((6,), np.ones(4))]), "does not fit"),
+        (Sharded((8,), [((5,), np.ones(3))]), MismatchError, "[4:5]"),
+        (Sharded((8,), [], dtype="float64"), MismatchError, "[4:8]"),
+        (Sharded((8,), [((3,), np.ones(5))]), MismatchError, "overlap at [3:4]"),
+        (Sharded((9,), [((4,), np.ones(5))]), MismatchError, "(9,)"),
+        (Sharded((8,), [((4,), np.ones(4, np.float32))]), MismatchError, "float32"),
+        (Sharded((8,), [((6,), np.ones(4))]), UsageError, "does not fit"),
     ],
 )
-def test_shards_that_do_not_tile_fail_every_rank(ranks, path, on_rank_1, phrase):
+def test_shards_that_do_not_tile_fail_every_rank(ranks, path, on_rank_1, kind, fact):
     shardkeep.save(path, {"old": np.arange(3)})
     before = files_in(path)
     parts = [Sharded((8,), [((0,), np.ones(4))]), on_rank_1]
-    ranks.fail(2, lambda rank: shardkeep.save(path, {"w": parts[rank]}), "'w'", phrase)
+    ranks.fail(2, lambda rank: shardkeep.save(path, {"w": parts[rank]}), fact, kind=kind, key="w")
     assert files_in(path) == before
 
 
@@ -182,7 +182,9 @@ def test_shards_are_never_pickled_silently(ranks, path):
 
         shardkeep.dcp.save(hidden(), checkpoint_id=path)
 
-    ranks.fail(2, lambda _: shardkeep.save(path, hidden()), "'box' is pickled with a DTensor")
+    ranks.fail(
+        2, lambda _: shardkeep.save(path, hidden()), "DTensor", kind=UnsupportedError, key="box"
+    )
     for outcome in ranks.attempt(2, through_the_stand_in):
         assert outcome.error is None
         assert "'box' is pickled with a DTensor" in outcome.warnings[0]

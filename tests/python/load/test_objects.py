@@ -10,11 +10,16 @@ from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import MismatchError, UntrustedError
 from support.moments import moments, take_steps
 from support.tools import SENTINEL, assert_same, installed, python, ramp
 
 pytestmark = pytest.mark.every_torch
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
 
 
 def test_a_lazy_module_and_its_optimizer(path):
@@ -97,8 +102,9 @@ def test_a_tensor_that_a_module_saves_and_loads_itself_may_change_size(path):
 def test_a_weight_or_a_fixed_buffer_of_another_shape_stays_an_error(path):
     shardkeep.save(path, {"linear": WithHistory(3), "norm": nn.BatchNorm1d(3, affine=False)})
     for key, wrong in [("linear", WithHistory(3, 4)), ("norm", nn.BatchNorm1d(4, affine=False))]:
-        with pytest.raises(CheckpointError, match=rf"'{key}\.(weight|running_mean)'.*shape"):
+        with pytest.raises(MismatchError, match="shape") as raised:
             shardkeep.load(path, {key: wrong})
+        assert raised.value.key in (f"{key}.weight", f"{key}.running_mean")
 
 
 class Average:
@@ -145,8 +151,9 @@ class Parts:
 @pytest.mark.parametrize("widths", [(1, 1, 1), (1, 3)])
 def test_the_weights_that_an_object_hands_on_must_match(path, widths):
     shardkeep.save(path, {"parts": Parts(1, 1)})
-    with pytest.raises(CheckpointError, match=rf"'parts\.weights\.{len(widths) - 1}'"):
+    with pytest.raises(MismatchError) as raised:
         shardkeep.load(path, {"parts": Parts(*widths)})
+    assert raised.value.key == f"parts.weights.{len(widths) - 1}"
 
 
 def test_one_tensor_under_two_keys_of_a_dict_becomes_two(path):
@@ -178,16 +185,18 @@ def test_the_classes_of_objects_in_the_target_need_no_allow(path):
         shardkeep.save(path, {"config": Config(3), "earlier": [Config(1), Config(2)]})
     loaded = shardkeep.load(path, {"config": Config(0), "earlier": []})
     assert loaded == {"config": Config(3), "earlier": [Config(1), Config(2)]}
-    with pytest.raises(CheckpointError, match=r"Config.*allow="):
+    with pytest.raises(UntrustedError, match=r"Config.*allow=") as raised:
         shardkeep.load(path, {"config": None})
+    assert raised.value.key == "config"
 
 
 @pytest.mark.parametrize("is_native", [True, False])
 def test_a_weight_is_never_left_unloaded_because_a_value_was_saved_there(path, is_native):
     stock.save({"weight": argparse.Namespace(shards=[ramp(2)])}, checkpoint_id=path)
     state = {"weight": torch.full((2,), SENTINEL)}
-    with installed(strict=False), pytest.raises(CheckpointError, match=r"'weight'.*a tensor here"):
+    with installed(strict=False), pytest.raises(MismatchError, match="a tensor here") as raised:
         shardkeep.load(path, state) if is_native else stock.load(state, checkpoint_id=path)
+    assert raised.value.key == "weight"
 
 
 def test_tensors_in_values_return_to_the_current_device_of_their_kind(path):

@@ -1,8 +1,10 @@
+"""`open` lists a checkpoint, and reads single entries and slices."""
+
 import numpy as np
 import pytest
 
 import shardkeep
-from shardkeep import CheckpointError, Sharded
+from shardkeep import ConflictError, DamagedError, MismatchError, Sharded
 from support.tools import ramp
 
 WHOLE = np.arange(6 * 5 * 4).reshape(6, 5, 4)
@@ -23,8 +25,9 @@ def test_listing_reads_only_the_manifest(checkpoint, path):
         assert "steps" in opened
         assert (opened["model.w"].shape, opened["model.w"].dtype) == ((6, 5, 4), np.int64)
         assert opened["model.scale"].dtype.name == "bfloat16"
-        with pytest.raises(CheckpointError, match=r"'model\.w', .* is lost"):
+        with pytest.raises(DamagedError, match=r"'model\.w'") as raised:
             opened["model.w"][0]
+        assert raised.value.key == "model.w"
 
 
 S = np.s_
@@ -55,13 +58,14 @@ def test_values_scalars_and_mistakes(checkpoint):
     assert checkpoint["model.scale"][()] == 0
     np.testing.assert_array_equal(np.asarray(checkpoint["model.w"]), WHOLE)
     assert checkpoint.get("absent") is None
-    with pytest.raises(CheckpointError, match=r"did you mean 'model\.w'"):
+    with pytest.raises(MismatchError, match=r"'model\.w'") as raised:
         checkpoint["modle.w"]
+    assert raised.value.key == "modle.w"
     with pytest.raises(IndexError):
         checkpoint["model.w"][6]
 
 
 def test_a_reader_that_is_overtaken_says_so(checkpoint, path):
     shardkeep.save(path, {"steps": [3]})
-    with pytest.raises(CheckpointError, match="a newer save replaced"):
+    with pytest.raises(ConflictError):
         checkpoint["steps"]

@@ -51,7 +51,14 @@ def test_an_overwrite_cleans_every_private_directory(ranks, hosts):
 def test_a_lost_directory_is_an_error_that_lists_what_is_lost(ranks, hosts):
     ranks.run(2, save, hosts)
     shutil.rmtree(hosts[0] / "ckpt")
-    ranks.fail(2, lambda _: load(0), "written by rank 0", "'rows'", "is lost", directories=hosts)
+    ranks.fail(
+        2,
+        lambda _: load(0),
+        "written by rank 0",
+        "'rows'",
+        kind=shardkeep.DamagedError,
+        directories=hosts,
+    )
 
 
 def test_damage_on_a_peer_is_raised_on_all(ranks, hosts):
@@ -59,7 +66,16 @@ def test_damage_on_a_peer_is_raised_on_all(ranks, hosts):
     (file,) = hosts[1].glob("ckpt/data.*/*")
     flip_a_bit(file)
     swapped = [hosts[1], hosts[0]]
-    ranks.fail(2, lambda _: load(0), file.name, "'rows'", "checksum", directories=swapped)
+    ranks.fail(
+        2,
+        lambda _: load(0),
+        file.name,
+        "checksum",
+        kind=shardkeep.DamagedError,
+        key="rows",
+        rank=0,
+        directories=swapped,
+    )
 
 
 def test_private_directories_copied_into_one_load_with_stock_too(ranks, hosts, path):
@@ -79,7 +95,7 @@ def test_subgroups_and_single_ranks_save_side_by_side(ranks, tmp_path):
         half = shardkeep.Sharded((2,), [((rank // 2,), ramp(1, start=rank))])
         shardkeep.save(tmp_path / f"pair{rank % 2}", {"w": half}, group=pairs[rank % 2])
         shardkeep.save(tmp_path / f"own{rank}", rank, group="self")
-        with pytest.raises(shardkeep.CheckpointError, match="not in group"):
+        with pytest.raises(shardkeep.UsageError, match="not in group"):
             shardkeep.save(tmp_path / "never", 0, group=pairs[1 - rank % 2])
         dist.barrier()
         return shardkeep.load(tmp_path / "pair1")["w"].tolist()
