@@ -24,14 +24,16 @@ void check_strides(const Shard& shard, const DType& dtype, bool for_load) {
   std::vector<std::pair<std::int64_t, std::int64_t>> axes;
   for (std::size_t axis = 0; axis < shard.sizes.size(); ++axis) {
     const std::int64_t stride = std::abs(shard.strides[axis]);
-    if (shard.sizes[axis] > 1 && (stride > 0 || for_load))
+    if (shard.sizes[axis] > 1 && (stride > 0 || for_load)) {
       axes.emplace_back(stride, shard.sizes[axis]);
+    }
   }
   std::ranges::sort(axes);
   std::int64_t span = dtype.size;
   for (const auto& [stride, size] : axes) {
-    if (stride < span)
+    if (stride < span) {
       fail(ErrorCode::Usage, "a shard's elements overlap; its strides count bytes");
+    }
     if (for_load) span += stride * (size - 1);
   }
 }
@@ -46,8 +48,9 @@ View view_of(const Shard& shard, const Tensor& tensor, const DType& dtype, bool 
   if (shard.data == nullptr && !box.empty()) fail(ErrorCode::Usage, "a shard's data is null");
   View view = View::packed(box, dtype, static_cast<std::byte*>(shard.data));
   if (shard.strides.empty()) return view;
-  if (shard.strides.size() != box.axes())
+  if (shard.strides.size() != box.axes()) {
     fail(ErrorCode::Usage, "a shard needs a stride for each axis, or none");
+  }
   if (!box.empty()) check_strides(shard, dtype, for_load);
   view.strides = shard.strides;
   return view;
@@ -59,8 +62,9 @@ LocalArray array_of(const Tensor& tensor, bool for_load) {
     fail(ErrorCode::Usage, in_quotes(tensor.dtype),
          " is no dtype; name it as NumPy does, such as float32");
   }
-  if (!is_valid_shape(tensor.shape))
+  if (!is_valid_shape(tensor.shape)) {
     fail(ErrorCode::Usage, "its shape ", shape_text(tensor.shape), " is impossible");
+  }
   LocalArray array;
   array.dtype = dtype;
   array.shape = tensor.shape;

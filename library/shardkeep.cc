@@ -19,8 +19,9 @@ constexpr CheckpointChoice kLatest{.step = StepChoice{}};
 void require_local(const std::string& path) {
   if (path.empty()) fail(ErrorCode::Usage, "the path is empty");
   if (path.find('\0') != std::string::npos) fail(ErrorCode::Usage, "the path has a null character");
-  if (path.front() == '~')
+  if (path.front() == '~') {
     fail(ErrorCode::Usage, "only a shell expands ~; spell the directory out");
+  }
   if (const auto end = path.find("://"); end != std::string::npos && path.find('/') > end) {
     fail(ErrorCode::Usage,
          "only the Python package reaches URLs; mount the bucket, and pass that directory");
@@ -43,8 +44,9 @@ Report run_session(const char* verb, const std::filesystem::path& path, const Ra
                   Collective::session_options(options));
   const Totals totals = session.run([&] {
     if (options.timeout.count() <= 0) fail(ErrorCode::Usage, "the timeout must be positive");
-    if (options.memory <= 0)
+    if (options.memory <= 0) {
       fail(ErrorCode::Usage, "the memory must be a positive number of bytes");
+    }
     require_local(path);
     store = make_directory_store(root);
     work(session, *store);

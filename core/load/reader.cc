@@ -96,7 +96,7 @@ void PieceReader::detect_shared_reads(const std::set<PieceId>& pieces) {
   const std::uint32_t machine = crc32(bytes_of(machine_identity()));
   std::set<std::uint64_t> lowest;
   for (const PieceId id : pieces) {
-    // Pieces of less than a page, such as an optimizer's step counts, are read by all ranks.
+    // Tiny pieces say nothing about the bulk: every rank reads an optimizer's step counts.
     if (manifest_->piece_bytes(id) < limits::kAlignment) continue;
     const std::uint64_t hash = std::hash<std::string>{}(wire::encode(std::pair(machine, id)));
     lowest.insert(hash / static_cast<std::uint64_t>(manifest_->piece_bytes(id)));

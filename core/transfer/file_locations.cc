@@ -86,8 +86,9 @@ FileLocations FileLocations::agree(Session& session, Store& store, const Manifes
   using Table = std::pair<std::vector<int>, std::vector<FileRanges>>;
   auto table =
       session.gather(absent ? *absent : find_absent(), [&](auto all) -> std::optional<Table> {
-        if (manifest.copies == 1 && std::ranges::all_of(all, &FileRanges::empty))
+        if (manifest.copies == 1 && std::ranges::all_of(all, &FileRanges::empty)) {
           return std::nullopt;
+        }
         return Table{leadership.leaders, std::move(all)};
       });
   if (!table) return {};

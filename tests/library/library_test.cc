@@ -240,9 +240,11 @@ TEST_F(Library, FailuresHaveKindsAndAdviseTheLibrarysOwnOptions) {
                  {.kind = ErrorKind::TimedOut, .rank = 1, .path = path, .fact = "a default Rank"}));
 
   shardkeep::save(path, state);
-  EXPECT_TRUE(
-      is(failure_of([&] { shardkeep::load(path, {{"w", state.at("w")}, {"v", state.at("w")}}); }),
-         {.kind = ErrorKind::Mismatch, .key = "v", .fact = "list()"}));
+  EXPECT_TRUE(is(failure_of([&] {
+                   shardkeep::load(path,
+                                   {{"w", state.at("w")}, {"v", {.dtype = "int8", .shape = {0}}}});
+                 }),
+                 {.kind = ErrorKind::Mismatch, .key = "v", .fact = "list()"}));
   EXPECT_TRUE(is(failure_of([&] { shardkeep::load(path, {{"w", part_of(7, 0, six)}}); }),
                  {.kind = ErrorKind::Mismatch, .key = "w", .fact = "(7,)"}));
   for (const Failure& failure : on_all(Rank::for_threads(2), [&](const Rank& rank) {
@@ -342,7 +344,7 @@ TEST_F(Library, AManagerSavesInTheBackgroundAndARollbackLasts) {
     EXPECT_TRUE(manager.set_metric(4, 99));
     EXPECT_EQ(manager.best_step(), 4);
     EXPECT_TRUE(
-        is(failure_of([&] { manager.remove(4); }), {.kind = ErrorKind::Usage, .fact = "pin"}));
+        is(failure_of([&] { manager.remove(4); }), {.kind = ErrorKind::Conflict, .fact = "pin"}));
     manager.unpin(4);
     manager.remove(4);
     EXPECT_EQ(manager.steps(), (Steps{8, 10}));

@@ -70,8 +70,9 @@ void evaluate(Rank& rank, const Ledger& earlier) {
       record_evaluation(rank, *manager, loaded, std::exchange(pins, false));
     });
   }
-  if (failure && world.owes_readers())
+  if (failure && world.owes_readers()) {
     world.report(concat("an evaluator failed: ", failure->what()));
+  }
 }
 
 }  // namespace shardkeep::simulation

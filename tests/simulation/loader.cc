@@ -147,8 +147,9 @@ void check_match(Rank& rank, bool has_had_other_manager) {
     return;
   }
   std::optional<Error> failure;
-  if (const auto manager = rank.open_manager({}, failure))
+  if (const auto manager = rank.open_manager({}, failure)) {
     check_run(rank, *manager, !has_had_other_manager);
+  }
   if (failure) rank.world().report(failure->what());
 }
 

@@ -13,6 +13,7 @@ import torch
 import shardkeep
 from shardkeep import (
     CheckpointError,
+    DamagedError,
     MismatchError,
     NotFoundError,
     Sharded,
@@ -110,7 +111,7 @@ def test_a_file_where_a_directory_should_be(ranks, path, below):
     ranks.fail(
         2, lambda _: shardkeep.save(path / below, STATE), "runs through a file", kind=StorageError
     )
-    kind = StorageError if below else UnsupportedError
+    kind = StorageError if below else DamagedError
     ranks.fail(2, lambda _: shardkeep.load(path / below), kind=kind)
     assert path.read_text() == "precious notes"
 
@@ -280,7 +281,7 @@ class Wrapper(torch.Tensor):
             "differ in dtype",
         ),
         (lambda: Sharded((2,), [((0, 0), ramp(2))]), UsageError, "does not fit"),
-        (lambda: Sharded((-2,), [], dtype="int8"), UsageError, "impossible shape"),
+        (lambda: Sharded((-2,), [], dtype="int8"), UnsupportedError, "impossible shape"),
         (lambda: Sharded((2**70,), [], dtype="int8"), UsageError, "an integer for each axis"),
         (lambda: Sharded((4,), [((0,), ramp(2))]), MismatchError, "init_process_group"),
     ],

@@ -73,7 +73,7 @@ def test_damage_on_a_peer_is_raised_on_all(ranks, hosts):
         "checksum",
         kind=shardkeep.DamagedError,
         key="rows",
-        rank=0,
+        rank=1,  # the receiver verifies
         directories=swapped,
     )
 
