@@ -24,7 +24,7 @@ void make_session(Session* self, Group& group, const std::string& verb, const nb
                       .waits_for_progress = waits_for_progress});
 }
 
-using BytesList = std::vector<nb::bytes>;
+using BytesList = nb::typed<nb::list, nb::bytes>;
 
 /// Session::gather_scatter(), with a Python function that decides.
 nb::bytes gather_scatter_bytes(Session& session, const nb::bytes& message,
@@ -34,7 +34,7 @@ nb::bytes gather_scatter_bytes(Session& session, const nb::bytes& message,
     nb::list messages;
     for (const std::string& one : all) messages.append(to_bytes(one));
     std::vector<std::string> replies;
-    for (const nb::bytes& reply : nb::cast<BytesList>(decide(messages))) {
+    for (const nb::bytes& reply : nb::cast<std::vector<nb::bytes>>(decide(messages))) {
       replies.push_back(from_bytes(reply));
     }
     if (replies.size() != all.size()) {
