@@ -11,7 +11,9 @@
 #include "directory/store_scope.h"
 #include "formats/dcp/zstd.h"
 #include "formats/format_table.h"
+#include "formats/native/data_file.h"
 #include "formats/torch/zip.h"
+#include "load/piece_source.h"
 #include "transfer/fetch.h"
 
 namespace shardkeep {
@@ -72,13 +74,13 @@ class FileChecker {
         manifest_(&manifest),
         out_(&out),
         reader_(*context.session, store, manifest, locations_, context.memory, checksums_),
-        locator_(store, manifest, locations_) {}
+        source_(make_piece_source(store, manifest, locations_)) {}
 
   void run(const std::vector<std::vector<PieceId>>& pieces, std::span<const int> files) {
     std::set<PieceId> all;
     for (const int file : files) all.insert(pieces[file].begin(), pieces[file].end());
     // Locating all pieces at once is fastest. Only if that fails is each tried by itself.
-    const bool is_located = damage_in([&] { locator_.locate(reader_, all); }).empty();
+    const bool is_located = damage_in([&] { source_->locate(reader_, all); }).empty();
     for (const int file : files) {
       for (const PieceId id : is_located ? pieces[file] : locate_what_can_be(file, pieces[file]))
         add(id);
@@ -106,12 +108,12 @@ class FileChecker {
     std::string file_damage = damage_in(
         [&] { require_size(*store_->open(manifest_->file_name(file)), *manifest_, file); });
     if (file_damage.empty() && traits_of(manifest_->format).has_file_indexes &&
-        !damage_in([&] { locator_.locate(reader_, {pieces.begin(), pieces.end()}); }).empty()) {
+        !damage_in([&] { source_->locate(reader_, {pieces.begin(), pieces.end()}); }).empty()) {
       file_damage = "its index fails its checksum, so it is damaged or is another file";
     }
     for (const PieceId id : pieces) {
       const bool is_sound =
-          file_damage.empty() && damage_in([&] { locator_.locate(reader_, {id}); }).empty();
+          file_damage.empty() && damage_in([&] { source_->locate(reader_, {id}); }).empty();
       if (is_sound) {
         located.push_back(id);
       } else {
@@ -132,7 +134,7 @@ class FileChecker {
   /// Queues the bytes of a located piece for read_all(), or checks them now if they have to be read
   /// whole.
   void add(PieceId id) {
-    const Placement& placement = locator_.at(id);
+    const Placement& placement = source_->at(id);
     if (traits_of(manifest_->format).has_file_indexes) {
       add_native(id, placement);
     } else if (!placement.pickle.empty()) {
@@ -172,7 +174,7 @@ class FileChecker {
   void check_item(PieceId id, const Placement& placement) {
     bool has_checksums = true;
     const std::string failure = damage_in([&] {
-      reader_.read_bundles(
+      reader_.read_raw(
           {{id, {placement.extent}}}, [&](std::size_t /*position*/, const auto& parts) {
             const std::string item = placement.is_compressed
                                          ? decompress_zstd(parts[0], manifest_->piece_bytes(id))
@@ -211,13 +213,14 @@ class FileChecker {
 
   /// Reads all queued ranges, and takes the checksum of each block.
   void read_all() {
-    std::vector<Want> wants;
-    wants.reserve(ranges_.size());
+    std::vector<CopyRequest> requests;
+    requests.reserve(ranges_.size());
     // plan_reads() only passes a piece's number on, so that carries the range's position.
     for (const Range& one : ranges_) {
-      const PieceId position{.array = 0, .piece = static_cast<int>(wants.size())};
-      wants.push_back({.source = {.id = position, .box = &one.view.box, .placement = &one.as_bytes},
-                       .view = &one.view});
+      const PieceId position{.array = 0, .piece = static_cast<int>(requests.size())};
+      requests.push_back(
+          {.source = {.id = position, .box = &one.view.box, .placement = &one.as_bytes},
+           .view = &one.view});
     }
     ReadSizes sizes = read_sizes(*store_, context_->memory);
     sizes.in_place = limits::kTensorBytes;  // never, as the views have no memory
@@ -240,7 +243,7 @@ class FileChecker {
         unreadable_.emplace(&ranges_[span.source.id.piece], error.what());
     };
     fetch(*context_->session, *store_, *manifest_, locations_,
-          {.reads = plan_reads(wants, block, sizes), .deliver = deliver, .tolerate = tolerate},
+          {.reads = plan_reads(requests, block, sizes), .deliver = deliver, .tolerate = tolerate},
           context_->memory);
   }
 
@@ -296,7 +299,7 @@ class FileChecker {
   FileLocations locations_;
   ChunkChecksums checksums_;
   PieceReader reader_;
-  PieceLocator locator_;
+  std::unique_ptr<PieceSource> source_;
   TensorFrames frames_;
   /// For each native file, where the last piece that was queued ends.
   std::map<int, std::int64_t> ends_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "directory/store_scope.h"
-#include "store/subdirectory.h"
+#include "store/forwarding_store.h"
 #include "tools/convert/destination.h"
 #include "tools/paths.h"
 
@@ -11,17 +11,17 @@ namespace shardkeep {
 namespace {
 
 /// A Store that sets the permissions of every file that is written through it.
-class ModeSettingStore final : public Subdirectory {
+class ModeSettingStore final : public ForwardingStore {
  public:
-  ModeSettingStore(Store& store, FileMode mode) : Subdirectory(store, ""), mode_(mode) {}
+  ModeSettingStore(Store& store, FileMode mode) : ForwardingStore(store), mode_(mode) {}
 
   std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
-    auto file = Subdirectory::create(name, plan);
+    auto file = ForwardingStore::create(name, plan);
     mode_.apply(*this, name);
     return file;
   }
   void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
-    Subdirectory::replace(name, scratch, contents);
+    ForwardingStore::replace(name, scratch, contents);
     mode_.apply(*this, name);
   }
 

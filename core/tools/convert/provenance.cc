@@ -9,7 +9,7 @@
 #include "formats/json_bounds.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors/safetensors.h"
-#include "tools/convert/zip_writer.h"
+#include "formats/torch/zip_writer.h"
 
 namespace shardkeep {
 namespace {
@@ -49,17 +49,17 @@ bool is_stamp(FileReader& file, std::int64_t at) {
   return fingerprint.hex() == stamp;
 }
 
-/// Whether the file is of that kind, and passes `test`. A link or a damaged file does not, and a
+/// Whether the file has that format, and passes `test`. A link or a damaged file does not, and a
 /// failure of the storage is thrown.
-bool test_if_kind(Store& store, const std::string& name, FileKind kind,
-                  const std::function<bool(FileReader&)>& test) {
+bool test_if_format(Store& store, const std::string& name, Format format,
+                    const std::function<bool(FileReader&)>& test) {
   if (store.is_link(name)) return false;
   const auto file = store.open(name);
   const std::string head = read_range(*file, 0, std::min(file->size(), kFileKindBytes));
-  bool is_kind = false;
-  succeeds([&] { is_kind = kind_of_file(head) == kind; });
+  bool has_format = false;
+  succeeds([&] { has_format = format_of_file(head) == format; });
   try {
-    return is_kind && test(*file);
+    return has_format && test(*file);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::Damaged) throw;
     return false;
@@ -114,7 +114,7 @@ void fill_stamp(std::string& text, const std::string& fingerprint) {
 }
 
 bool has_safetensors_stamp(Store& store, const std::string& name) {
-  return test_if_kind(store, name, FileKind::Safetensors, [](FileReader& file) {
+  return test_if_format(store, name, Format::Safetensors, [](FileReader& file) {
     const std::size_t at = find_stamp(read_safetensors_header(file), ":");
     // The header follows its own length.
     return at != std::string::npos &&
@@ -123,7 +123,7 @@ bool has_safetensors_stamp(Store& store, const std::string& name) {
 }
 
 bool has_torch_stamp(Store& store, const std::string& name) {
-  return test_if_kind(store, name, FileKind::TorchZip, [](FileReader& file) {
+  return test_if_format(store, name, Format::TorchSave, [](FileReader& file) {
     const std::int64_t at = file.size() - ZipWriter::kEndBytes - kStampDigits;
     return at >= 0 && is_stamp(file, at);
   });

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from shardkeep import _core
 from shardkeep._errors import UsageError
-from shardkeep._load.api import FromRank, Preference, StepChoice, core_from_rank
+from shardkeep._load.options import FromRank, Preference, StepChoice, core_from_rank
 from shardkeep._runtime.collective import LONGEST_TIMEOUT, check_choice, warn
 from shardkeep._runtime.paths import PathLike, locate
 from shardkeep._storage import StorageOptions

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from shardkeep import _core
 from shardkeep._errors import UsageError
-from shardkeep._load.api import Preference, StepChoice, core_preference, core_step
+from shardkeep._load.options import Preference, StepChoice, core_preference, core_step
 from shardkeep._runtime.collective import LONGEST_TIMEOUT, Access, collective
 from shardkeep._runtime.paths import Location, PathLike, locate
 from shardkeep._save.pending import wait_for_saves
