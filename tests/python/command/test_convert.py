@@ -1,3 +1,5 @@
+"""convert between all formats: what is written, what is refused, and what an interrupt leaves."""
+
 import argparse
 import json
 import os
@@ -15,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import ConflictError, MismatchError, StorageError, UnsupportedError, UsageError
 from support.command import PROGRAM, flip_element, refused, report, run, sample_state
 from support.scaled import Scaled
 from support.tools import assert_same, files_in, full_disk, python, ramp
@@ -188,7 +190,7 @@ def test_nothing_is_replaced_unasked_or_by_a_run_that_fails(saved, target, tmp_p
     report(*arguments, "--prefix", "optimizer")
     before = files_in(out.parent)
     refused(*arguments, saying=["there already", "--force"])
-    with full_disk(), pytest.raises(CheckpointError, match="too large"):
+    with full_disk(), pytest.raises(StorageError, match="too large"):
         shardkeep.convert(saved / "shardkeep", out, to=target, force=True)
     flip_element(next(saved.glob("shardkeep/data.*/0.distcp")), ramp(400, 300, start=1000), 5)
     refused(*arguments, "--force", saying=["damaged", "0.distcp"])
@@ -301,25 +303,44 @@ def test_what_a_format_cannot_hold_is_refused_by_name(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "saying"),
+    ("options", "error", "key", "saying"),
     [
-        ({"prefix": "modle"}, "did you mean 'model'"),
-        ({"prefix": "step"}, "single entry"),
-        ({"prefix": "model", "rename": {"gird": "x"}}, "did you mean 'grid'"),
-        ({"rename": {"model.grid": "model.rows"}}, "another entry"),
-        ({"exclude": "optimiser"}, "did you mean 'optimizer'"),
-        ({"dtype": "int8"}, "no floating-point dtype"),
-        ({"max_shard_size": "lots"}, "such as 500MB"),
-        ({"max_shard_size": 5, "to": "torch"}, "only to hf and safetensors"),
-        ({"to": "onnx"}, "'hf' or 'safetensors'"),
-        ({"rename": ["a"]}, "must be a dict"),
-        ({"prefix": "optimizer.groups"}, "no tensor"),
+        ({"prefix": "modle"}, MismatchError, "modle", "did you mean 'model'"),
+        ({"prefix": "step"}, UsageError, "step", "single entry"),
+        ({"prefix": "model", "rename": {"gird": "x"}}, MismatchError, "gird", "mean 'grid'"),
+        ({"exclude": "optimiser"}, MismatchError, "optimiser", "did you mean 'optimizer'"),
+        ({"dtype": "int8"}, UsageError, None, "'int8'"),
+        ({"max_shard_size": "lots"}, UsageError, None, "such as 500MB"),
+        ({"max_shard_size": 5, "to": "torch"}, UsageError, None, "only to hf and safetensors"),
+        ({"to": "onnx"}, UsageError, None, "'hf' or 'safetensors'"),
+        ({"rename": ["a"]}, UsageError, None, "must be a dict"),
+        ({"prefix": "optimizer.groups"}, UnsupportedError, None, "no tensor"),
     ],
 )
-def test_bad_options(saved, path, options, saying):
-    with pytest.raises(CheckpointError, match=saying):
+def test_bad_options(saved, path, options, error, key, saying):
+    with pytest.raises(error, match=saying) as raised:
         shardkeep.convert(saved / "shardkeep", path, **{"to": "hf"} | options)
+    assert raised.value.key == key
     assert not path.exists()
+
+
+def test_a_rename_onto_another_key_is_refused(saved, path):
+    with pytest.raises(UsageError, match="another entry"):
+        shardkeep.convert(saved / "shardkeep", path, to="hf", rename={"model.grid": "model.rows"})
+    assert not path.exists()
+
+
+def test_each_front_end_names_its_own_options(saved, path):
+    source = saved / "shardkeep"
+    report("convert", source, path, "--to", "torch")
+    refused("convert", source, path, "--to", "torch", saying=["pass --force to"])
+    refused("convert", source, path, "--to", "torch", "--step", "3", saying=["leave --step out"])
+    # These follow the command in one process, which has to have put Python's words back.
+    with pytest.raises(ConflictError, match="pass force=True to") as raised:
+        shardkeep.convert(source, path, to="torch")
+    assert raised.value.path == str(path)
+    with pytest.raises(shardkeep.NotFoundError, match="leave step= out"):
+        shardkeep.convert(source, path, to="torch", step=3)
 
 
 @pytest.fixture(scope="module")

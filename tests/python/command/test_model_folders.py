@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import ConflictError
 from support.command import report, run
 from support.tools import assert_same, ramp
 
@@ -38,7 +38,7 @@ def test_an_adapter_a_variant_or_a_side_file_is_never_the_model(path, model, oth
     folder_of(path, model, other)
     assert_same(shardkeep.load(path), {"w": ramp(3000)})
     (path / model).unlink()
-    with pytest.raises(CheckpointError, match="transformers would not take"):
+    with pytest.raises(ConflictError, match="transformers would not take"):
         shardkeep.load(path)
     assert_same(shardkeep.load(path / other), {"w": ramp(3000, start=1)})
 
@@ -46,8 +46,9 @@ def test_an_adapter_a_variant_or_a_side_file_is_never_the_model(path, model, oth
 def test_a_model_beside_a_checkpoint_has_to_be_chosen(path):
     shardkeep.save(path, {"w": ramp(2)})
     safetensors.torch.save_file({"w": ramp(3)}, path / "model.safetensors")
-    with pytest.raises(CheckpointError, match="prefer="):
+    with pytest.raises(ConflictError, match="prefer="):
         shardkeep.load(path)
+    assert "--prefer shardkeep" in run("inspect", path).err
     assert_same(shardkeep.load(path, prefer="shardkeep"), {"w": ramp(2)})
 
 
