@@ -9,7 +9,8 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as stock
 
-from shardkeep._errors import naming
+from shardkeep._dcp.locations import without_credentials
+from shardkeep._errors import naming, origin_of, reworded
 from shardkeep._tree import values
 from shardkeep._tree.decoder import Decoder
 from shardkeep._xla import hooks as xla_hooks
@@ -89,5 +90,9 @@ def check_indexes(reader: Any, decoder: Decoder) -> None:
         # A reader of the user's may keep the index in another form, and then reads that itself.
         is_stocks = type(reader).read_metadata is stock.FileSystemReader.read_metadata
         if is_stocks or index.startswith(_PICKLE_START):
-            with naming(name.__str__):
+            try:
                 decoder.unpickle(index)
+            except Exception as error:
+                failure = reworded(error, f"'{name}': ")
+                failure.path = str(without_credentials(path))
+                raise failure from origin_of(error)

@@ -153,8 +153,9 @@ def test_a_bare_pickle_runs_neither_in_a_planner_nor_as_the_index(path):
     with installed(), pytest.raises(UnsupportedError, match=r"format of torch\.save"):
         LOADS["own planner"]({"x": 0}, path)
     (path / ".metadata").write_bytes(code)
-    with installed(), pytest.raises(UntrustedError, match=r"posix\.mkdir"):
+    with installed(), pytest.raises(UntrustedError, match=r"posix\.mkdir") as caught:
         dcp.FileSystemReader(path).read_metadata()
+    assert (caught.value.key, caught.value.path) == (None, str(path / ".metadata"))
     assert not marker.exists()
 
 
