@@ -6,7 +6,7 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._errors import UnsupportedError
-from shardkeep._load.api import FromRank, core_from_rank
+from shardkeep._load.options import FromRank, core_from_rank
 from shardkeep._runtime.collective import check_positive
 from shardkeep._tree.decoder import Allow, Decoder
 

@@ -15,7 +15,8 @@ from shardkeep._dcp.errors import as_dcp_errors
 from shardkeep._dcp.load_planner import run_load_planner, set_up_planner
 from shardkeep._dcp.unpickling import guarding_stock_load
 from shardkeep._errors import CheckpointError, ConflictError
-from shardkeep._load.api import LoadOptions, classes_held_by, load_tree
+from shardkeep._load.operation import classes_held_by, load_tree
+from shardkeep._load.options import LoadOptions
 from shardkeep._runtime.collective import Call
 from shardkeep._runtime.reports import LoadReport
 from shardkeep._tree.decoder import Decoder

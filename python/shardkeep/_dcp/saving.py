@@ -115,11 +115,11 @@ def _save(arguments: DcpArguments, run: _Run[T], *, use_collectives: bool) -> T 
         options = SaveOptions(
             policy=settings.current.policy,
             is_deduplicated=dialect is None and use_collectives and not keeps_replicas(planner),
-            storage_meta=(
-                printable(os.fsdecode(meta.checkpoint_id)),
-                not isinstance(meta.checkpoint_id, str),
-                str(meta.save_id),
-                [printable(str(module)) for module in getattr(meta, "modules", ())],
+            storage_meta=_core.StorageMeta(
+                checkpoint_id=printable(os.fsdecode(meta.checkpoint_id)),
+                is_path=not isinstance(meta.checkpoint_id, str),
+                save_id=str(meta.save_id),
+                modules=[printable(str(module)) for module in getattr(meta, "modules", ())],
             ),
         )
         return run(SaveOperation(call, tree, options), meta)
