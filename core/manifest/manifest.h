@@ -38,7 +38,7 @@ using Ranks = std::vector<int>;
 /// share one layout.
 struct Layout {
   Dims shape;
-  /// In a native checkpoint they tile the shape. A foreign one may have gaps and overlaps.
+  /// In a native checkpoint the pieces tile the shape. A foreign one may have gaps and overlaps.
   Pieces pieces;
   /// For each piece, its holder set, as an index into Manifest::holder_sets. A piece's holder set
   /// is the ranks that had a replica of it. Just one of them writes it.
@@ -151,12 +151,11 @@ struct StorageMeta {
 ///
 /// - A load decodes it from the stored record, manifest.<id>.json (formats/native/manifest_json.h).
 ///   All fields are set but those "only in a foreign checkpoint".
-/// - A save builds it as its plan (save/plan/). Planning settles the contents, `world_size`,
-/// `lanes`
-///   and each file's stream. The id and the other fields "of one save" are set once the directory
-///   has been listed, and each file's size and index once it is written. The commit stores it.
+/// - A save builds it as its plan (save/plan/). Planning sets the contents, `world_size`, `lanes`
+///   and each file's stream. The fields "of one save" are set once the directory has been listed,
+///   and each file's size and index once it is written. The commit then stores it.
 /// - A load builds it from a foreign checkpoint's headers (formats/manifest_builder.h). The fields
-///   "only in a native checkpoint" keep their defaults, and all has the one holder set {0}.
+///   "only in a native checkpoint" keep their defaults, and the one holder set is {0}.
 ///
 /// A load that selects or renames keys then changes `nodes` in its own copy, which is never stored.
 struct Manifest {
@@ -184,7 +183,7 @@ struct Manifest {
   /// The bytes of a piece that one checksum covers.
   std::int64_t block_bytes = limits::kBlockBytes;
 
-  // Only in a native checkpoint, and of one save and not of its plan:
+  // Only in a native checkpoint, and of one save: set anew even where a cached plan is reused.
 
   std::string id;
   /// How many hosts may have a copy of each data file.

@@ -168,10 +168,12 @@ class Pickle::Parser {
       case '\x88': push_scalar(Kind::Bool, 1); break;  // NEWTRUE
       case '\x89': push_scalar(Kind::Bool, 0); break;  // NEWFALSE
       case 'K':                                        // BININT1
-      // BININT2
-      case 'M': push_scalar(Kind::Integer, static_cast<std::int64_t>(step_.number())); break;
-      // BININT
-      case 'J': push_scalar(Kind::Integer, load_as<std::int32_t>(step_.operand.data())); break;
+      case 'M':                                        // BININT2
+        push_scalar(Kind::Integer, static_cast<std::int64_t>(step_.number()));
+        break;
+      case 'J':  // BININT
+        push_scalar(Kind::Integer, load_as<std::int32_t>(step_.operand.data()));
+        break;
       case 'I':                                                          // INT
       case 'L': push_decimal(step_.operand); break;                      // LONG
       case '\x8a':                                                       // LONG1
