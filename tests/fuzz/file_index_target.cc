@@ -1,8 +1,9 @@
+// Fuzzes the index of a data file.
 // The input is the index of one data file, and the manifest is given its size and checksum.
 #include "base/crc32.h"
 #include "formats/native/data_file.h"
-#include "manifest/file_names.h"
 #include "formats/native/manifest_json.h"
+#include "manifest/file_names.h"
 #include "support/memory_store.h"
 #include "support/sample.h"
 #include "targets.h"
@@ -61,6 +62,8 @@ std::vector<std::string> seeds() {
 
 }  // namespace
 
-Target file_index_target() { return {"file_index", run, seeds, false}; }
+Target file_index_target() {
+  return {.name = "file_index", .run = run, .seeds = seeds, .is_text = false};
+}
 
 }  // namespace shardkeep::fuzz

@@ -17,7 +17,7 @@ namespace {
 
 std::string setting(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
-  if (value == nullptr) fail("set ", name, ", or use scripts/fuzz");
+  if (value == nullptr) fail(ErrorCode::Usage, "set ", name, ", or use scripts/fuzz");
   return value;
 }
 
@@ -26,7 +26,7 @@ const Target& target() {
     for (const Target& one : all_targets()) {
       if (one.name == setting("FUZZ_TARGET")) return one;
     }
-    fail("there is no target called ", setting("FUZZ_TARGET"));
+    fail(ErrorCode::Usage, "there is no target called ", setting("FUZZ_TARGET"));
   }();
   return chosen;
 }

@@ -1,10 +1,11 @@
+// Fuzzes the manifest.
 // The input is a manifest after its checksum, which is made to fit.
 #include "base/crc32.h"
-#include "formats/dcp/index_writer.h"
 #include "formats/dcp/flat_names.h"
-#include "manifest/file_names.h"
+#include "formats/dcp/index_writer.h"
 #include "formats/native/manifest_json.h"
 #include "load/match/selection.h"
+#include "manifest/file_names.h"
 #include "support/memory_store.h"
 #include "support/sample.h"
 #include "targets.h"
@@ -58,7 +59,7 @@ void run(std::string_view body) {
 }  // namespace
 
 Target manifest_target() {
-  return {"manifest", run, [] { return saves().bodies; }, true};
+  return {.name = "manifest", .run = run, .seeds = [] { return saves().bodies; }, .is_text = true};
 }
 
 }  // namespace shardkeep::fuzz

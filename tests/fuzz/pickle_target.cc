@@ -1,10 +1,11 @@
+// Fuzzes the readers of pickles.
 // The input is a pickle, for each of the things that are read from one.
-#include "formats/torch/pickle_excerpt.h"
 #include "formats/dcp/item_reader.h"
-#include "formats/torch/torch_file.h"
-#include "manifest/file_names.h"
 #include "formats/torch/item_writer.h"
+#include "formats/torch/pickle_excerpt.h"
+#include "formats/torch/torch_file.h"
 #include "manager/xla_marker.h"
+#include "manifest/file_names.h"
 #include "samples.h"
 #include "support/sample.h"
 #include "targets.h"
@@ -90,6 +91,6 @@ std::vector<std::string> seeds() {
 
 }  // namespace
 
-Target pickle_target() { return {"pickle", run, seeds, false}; }
+Target pickle_target() { return {.name = "pickle", .run = run, .seeds = seeds, .is_text = false}; }
 
 }  // namespace shardkeep::fuzz

@@ -1,3 +1,4 @@
+// Fuzzes the reader of safetensors.
 // The input is a whole file; or the JSON of an index and of two headers, with a '|' between them.
 #include <algorithm>
 #include <charconv>
@@ -63,6 +64,8 @@ std::vector<std::string> seeds() {
 
 }  // namespace
 
-Target safetensors_target() { return {"safetensors", run, seeds, true}; }
+Target safetensors_target() {
+  return {.name = "safetensors", .run = run, .seeds = seeds, .is_text = true};
+}
 
 }  // namespace shardkeep::fuzz

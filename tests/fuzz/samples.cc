@@ -1,3 +1,4 @@
+// Reads the sample files, and cuts the items out of a checkpoint of stock DCP.
 #include "samples.h"
 
 #include "formats/dcp/index_reader.h"
@@ -24,15 +25,17 @@ void put_stock_checkpoint(test::MemoryStore& store, const std::string& version) 
 std::vector<StockItem> stock_items(const std::string& version) {
   test::MemoryStore store;
   put_stock_checkpoint(store, version);
-  const Manifest manifest =
-      read_stock_indexes({{kDcpIndexName, 0, store.contents(kDcpIndexName)}}, 0);
+  const Manifest manifest = read_stock_indexes(
+      {{.file = kDcpIndexName, .bytes = store.contents(kDcpIndexName)}}, /*rank=*/0);
   std::vector<StockItem> items;
   manifest.for_each_piece([&](PieceId id) {
     if (id.piece > 0) return;
     const Array& array = manifest.arrays[id.array];
     const Extent& extent = array.placements.front().extent;
     const std::string file = store.contents(manifest.file_name(extent.file));
-    items.push_back({file.substr(extent.offset, extent.bytes), manifest.box_of(id), array.dtype});
+    items.push_back({.bytes = file.substr(extent.offset, extent.bytes),
+                     .box = manifest.box_of(id),
+                     .dtype = array.dtype});
   });
   return items;
 }

@@ -16,6 +16,7 @@ std::string sample(const std::string& name);
 /// Copies in the checkpoint that stock DCP saved with this version of torch.
 void put_stock_checkpoint(test::MemoryStore& store, const std::string& version = "2.13.0");
 
+/// One item of a stock data file, and what the index says that it holds.
 struct StockItem {
   std::string bytes;
   Box box;

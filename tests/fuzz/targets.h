@@ -11,13 +11,14 @@
 
 namespace shardkeep::fuzz {
 
+/// One thing to fuzz.
 struct Target {
   const char* name;
   /// Throws an Error for an input that it refuses. Anything else is a finding.
   void (*run)(std::string_view input);
-  /// Inputs that it accepts.
+  /// Returns inputs that `run` accepts.
   std::vector<std::string> (*seeds)();
-  /// Whether its numbers are written in decimal.
+  /// Whether an input's numbers are written in decimal.
   bool is_text;
 };
 
@@ -36,6 +37,7 @@ inline std::array<Target, 6> all_targets() {
 /// How much of a checkpoint's data a target reads.
 inline constexpr std::int64_t kLoadedBytes = 64 * limits::kKiB;
 
+/// Makes a finding of a broken invariant.
 inline void expect(bool holds, const char* what) {
   if (!holds) throw std::logic_error(std::string("expected ") + what);
 }
@@ -48,6 +50,7 @@ inline std::size_t take_choice(std::string_view& input, std::size_t count) {
   return choice;
 }
 
+/// The reverse, for a seed.
 inline std::string with_choice(auto choice, std::string_view rest) {
   return std::string(1, static_cast<char>(choice)).append(rest);
 }

@@ -1,9 +1,10 @@
+// Fuzzes the readers of zips.
 // The input is a zip: a torch.save file, or an item of stock DCP.
 #include <algorithm>
 
 #include "formats/dcp/item_reader.h"
-#include "formats/torch/zip.h"
 #include "formats/torch/item_writer.h"
+#include "formats/torch/zip.h"
 #include "samples.h"
 #include "targets.h"
 #include "tools/value_text.h"
@@ -22,8 +23,9 @@ void use_as_item(std::string_view bytes, Use use) {
   if (use == Use::Windows && bytes.size() > kWindow) {
     windows = {windows[0].substr(0, kWindow), windows[0].substr(bytes.size() - kWindow)};
   }
-  const Placement item{
-      Placement::Form::Unopened, {0, 0, std::ssize(bytes)}, {}, use == Use::Compressed};
+  const Placement item{.form = Placement::Form::Unopened,
+                       .extent = {.bytes = std::ssize(bytes)},
+                       .is_compressed = use == Use::Compressed};
   const Extent found = open_item(item, windows, Box::whole({1, 1}), dtype_named("float32")).extent;
   expect(found.offset >= 0 && found.bytes >= 0 && found.offset + found.bytes <= std::ssize(bytes),
          "the elements to lie within the item");
@@ -67,6 +69,6 @@ std::vector<std::string> seeds() {
 
 }  // namespace
 
-Target zip_target() { return {"zip", run, seeds, false}; }
+Target zip_target() { return {.name = "zip", .run = run, .seeds = seeds, .is_text = false}; }
 
 }  // namespace shardkeep::fuzz

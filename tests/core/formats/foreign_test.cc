@@ -1,25 +1,28 @@
 // The parsers of other programs' files. The Python tests compare them with those programs.
 #include <gtest/gtest.h>
 
-#include "formats/torch/pickle_excerpt.h"
-#include "formats/safetensors/safetensors.h"
+#include "base/limits.h"
 #include "formats/dcp/index_reader.h"
 #include "formats/dcp/item_reader.h"
+#include "formats/safetensors/safetensors.h"
+#include "formats/torch/pickle_excerpt.h"
 #include "formats/torch/zip.h"
+#include "refusal.h"
 #include "store/directory_store.h"
-#include "support/job.h"
 
 namespace shardkeep::test {
 namespace {
 
 using namespace std::string_literals;
 
+/// A file of the checkpoint that stock DCP saved.
 std::string sample(const std::string& name) {
   const auto store = make_directory_store(STOCK_CHECKPOINTS "/torch-2.13.0");
   return read_file(*store, name, limits::kMiB).value_or("");
 }
 
-/// How many of the changed copies are refused. Anything but an Error fails the test.
+/// Flips a bit, and cuts the bytes short, at every `step` bytes. Returns how many of the flipped
+/// copies are refused. Anything but an Error fails the test.
 int count_refusals(const std::string& intact, std::size_t step,
                    const std::function<void(const std::string&)>& parse) {
   int refused = 0;
@@ -38,7 +41,7 @@ int count_refusals(const std::string& intact, std::size_t step,
 
 TEST(StockIndex, AnyCutIsRefusedAndNoFlippedBitDoesHarm) {
   const auto parse = [](const std::string& bytes) {
-    return read_stock_indexes({{".metadata", std::ssize(bytes), bytes}}, 0);
+    return read_stock_indexes({{.file = ".metadata", .bytes = bytes}}, /*rank=*/0);
   };
   const std::string index = sample(".metadata");
   EXPECT_EQ(parse(index).files.size(), 3);
@@ -47,7 +50,7 @@ TEST(StockIndex, AnyCutIsRefusedAndNoFlippedBitDoesHarm) {
 
 TEST(StockItem, AFlippedBitIsRefusedOrLeavesTheElementsAsTheyWere) {
   const std::string index = sample(".metadata");
-  const Manifest manifest = read_stock_indexes({{".metadata", std::ssize(index), index}}, 0);
+  const Manifest manifest = read_stock_indexes({{.file = ".metadata", .bytes = index}}, /*rank=*/0);
   const Extent extent = manifest.arrays.at(0).placements.at(0).extent;
   const std::string item =
       sample(manifest.file_name(extent.file)).substr(extent.offset, extent.bytes);
@@ -97,36 +100,45 @@ TEST(Pickle, AnExcerptKeepsWhatIsSharedAndWhatLeadsBackToItself) {
 TEST(Pickle, DeepNestingIsAnErrorAndNoOverflowOfTheStack) {
   const std::string bytes = "\x80\x02N" + std::string(200'000, '\x85') + ".";
   const Pickle deep(bytes);
-  EXPECT_TRUE(all_say(error_of([&] { make_excerpt(deep.root(), 2); }), {"levels of nesting"}));
+  EXPECT_TRUE(is_refused({.code = ErrorCode::Unsupported}, "levels of nesting",
+                         [&] { make_excerpt(deep.root(), /*protocol=*/2); }));
+}
+
+void read_safetensors_file(const std::string& json, std::int64_t data_bytes) {
+  read_safetensors(
+      {{.file = "f", .file_size = 8 + std::ssize(json) + data_bytes, .bytes = json, .path = "/f"}});
 }
 
 TEST(Safetensors, DeepNestingIsAnErrorAndNoOverflowOfTheStack) {
   const std::string json =
       R"({"__metadata__":)" + std::string(200'000, '[') + std::string(200'000, ']') + "}";
-  EXPECT_TRUE(all_say(error_of([&] { read_safetensors({{"f", 8 + std::ssize(json), json}}); }),
-                      {"levels of nesting"}));
+  EXPECT_TRUE(is_refused({.code = ErrorCode::Unsupported, .path = "/f"}, "levels of nesting",
+                         [&] { read_safetensors_file(json, /*data_bytes=*/0); }));
 }
 
 TEST(Safetensors, AHeaderMustAccountForEveryByte) {
-  const auto outcome = [](const std::string& entry, std::int64_t data_bytes) {
-    const std::string json = R"({"w":{)" + entry + "}}";
-    return error_of([&] { read_safetensors({{"f", 8 + std::ssize(json) + data_bytes, json}}); });
+  const auto reading = [](const std::string& entry, std::int64_t data_bytes) {
+    return [=] { read_safetensors_file(R"({"w":{)" + entry + "}}", data_bytes); };
   };
+  const ErrorDetails in_file{.code = ErrorCode::Damaged, .path = "/f"};
+  const ErrorDetails in_tensor{.code = ErrorCode::Damaged, .key = "w", .path = "/f"};
   const std::string good = R"("dtype":"F32","shape":[2],"data_offsets":[0,8])";
-  EXPECT_TRUE(succeeded(outcome(good, 8)));
-  EXPECT_TRUE(all_say(outcome(good, 7), {"'w'", "truncated"}));
-  EXPECT_TRUE(all_say(outcome(good, 9), {"goes on after"}));
+  EXPECT_NO_THROW(reading(good, 8)());
+  EXPECT_TRUE(is_refused(in_tensor, "truncated", reading(good, 7)));
+  EXPECT_TRUE(is_refused(in_file, "goes on after", reading(good, 9)));
+  for (const char* entry : {R"("dtype":"F32","shape":[3],"data_offsets":[0,8])",
+                            R"("dtype":"F32","shape":[2],"data_offsets":[8])"}) {
+    EXPECT_TRUE(is_refused(in_tensor, "f: ", reading(entry, 8))) << entry;
+  }
   for (const char* entry :
-       {R"("dtype":"F32","shape":[3],"data_offsets":[0,8])",
-        R"("dtype":"F32","shape":[2.5],"data_offsets":[0,8])",
-        R"("dtype":"F32","shape":[-2,-1],"data_offsets":[0,8])",
-        R"("dtype":"F32","shape":[2],"data_offsets":[8])", R"("dtype":"F32","shape":"2")"}) {
-    EXPECT_TRUE(all_say(outcome(entry, 8), {"f: ", "damaged"})) << entry;
+       {R"("dtype":"F32","shape":[2.5],"data_offsets":[0,8])",
+        R"("dtype":"F32","shape":[-2,-1],"data_offsets":[0,8])", R"("dtype":"F32","shape":"2")"}) {
+    EXPECT_TRUE(is_refused(in_file, "f: ", reading(entry, 8))) << entry;
   }
   // A dtype that is unknown fails only the reading of its own tensor.
   const std::string unknown = R"("dtype":"F3","shape":[8],"data_offsets":[0,3])";
-  EXPECT_TRUE(succeeded(outcome(unknown, 3)));
-  EXPECT_TRUE(all_say(outcome(unknown, 2), {"'w'", "truncated"}));
+  EXPECT_NO_THROW(reading(unknown, 3)());
+  EXPECT_TRUE(is_refused(in_tensor, "truncated", reading(unknown, 2)));
 }
 
 }  // namespace

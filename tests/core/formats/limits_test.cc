@@ -2,12 +2,13 @@
 #include "base/limits.h"
 
 #include "base/wire.h"
-#include "formats/file_kind.h"
-#include "formats/torch/zip.h"
 #include "formats/dcp/zstd.h"
+#include "formats/file_kind.h"
 #include "formats/json_bounds.h"
 #include "formats/torch/item_writer.h"
+#include "formats/torch/zip.h"
 #include "manifest/tree_budget.h"
+#include "refusal.h"
 #include "support/job.h"
 #include "support/memory_store.h"
 
@@ -16,24 +17,28 @@ namespace {
 
 using namespace std::string_literals;
 
+testing::AssertionResult is_past_limit(const std::string& limit,
+                                       const std::function<void()>& work) {
+  return is_refused({.code = ErrorCode::Unsupported}, limit, work);
+}
+
 TEST(Limits, BracketsWithinJsonStringsAreNoNesting) {
   const std::string deepest(limits::kJsonNesting, '[');
-  EXPECT_TRUE(succeeded(error_of([&] { bounded_json(deepest + R"("[\"[\\"][)"); })));
-  EXPECT_TRUE(all_say(error_of([&] { bounded_json(deepest + R"("]\\"[)"); }), {"64 levels"}));
+  EXPECT_NO_THROW(bounded_json(deepest + R"("[\"[\\"][)"));
+  EXPECT_TRUE(is_past_limit("64 levels", [&] { bounded_json(deepest + R"("]\\"[)"); }));
 }
 
 TEST(Limits, TheItemsOfAListMayComeInAnyOrder) {
   TreeBudget budget;
   const auto add_list = [&](int parent, std::int64_t index) {
-    return error_of(
-        [&] { budget.add({parent, Key::of(index), NodeKind::List, "", kNone, 0, {}}); });
+    budget.add({.parent = parent, .key = Key::of(index), .kind = NodeKind::List});
   };
   add_list(kNone, 0);
   for (const std::int64_t index : {limits::kListHoles - 1, std::int64_t{0}}) {
-    EXPECT_TRUE(succeeded(add_list(0, index)));
+    EXPECT_NO_THROW(add_list(0, index));
   }
-  EXPECT_TRUE(succeeded(add_list(1, 2)));
-  EXPECT_TRUE(all_say(add_list(2, 1), {"missing items"}));
+  EXPECT_NO_THROW(add_list(1, 2));
+  EXPECT_TRUE(is_past_limit("missing items", [&] { add_list(2, 1); }));
 }
 
 TEST(Limits, AnItemThatHadToBeMeasuredFirstComesOutWhole) {
@@ -54,7 +59,7 @@ TEST(Limits, TheEntriesOfAZipMayNotOverlap) {
   const std::size_t second = zip.rfind("PK\1\2");
   zip.replace(second + 16, 12, zip.substr(zip.find("PK\1\2") + 16, 12));  // checksum and sizes
   store_as<std::uint32_t>(&zip[second + 42], 0);                          // the place
-  EXPECT_TRUE(all_say(error_of([&] { verify_zip(zip); }), {"directory is damaged"}));
+  EXPECT_TRUE(is_refused({.code = ErrorCode::Damaged}, "directory", [&] { verify_zip(zip); }));
 }
 
 TEST(Limits, ANumberInAMessageMustFitItsType) {
@@ -67,10 +72,12 @@ TEST(Limits, ANumberInAMessageMustFitItsType) {
 
 TEST(Limits, OnlyNamesThatLeadOutsideAreRefused) {
   for (const char* name : {"a", "a/b", "..a", "a..", "./a", "100%", "a\\b", "%2e"}) {
-    EXPECT_TRUE(succeeded(error_of([&] { require_name_within(name); }))) << name;
+    EXPECT_NO_THROW(require_name_within(name)) << name;
   }
   for (const std::string& name : {""s, ".."s, "/a"s, "a/.."s, "..\\a"s, ".%2E%2fa"s, "a\0"s}) {
-    EXPECT_THROW(require_name_within(name), Error) << name;
+    EXPECT_TRUE(is_refused({.code = ErrorCode::Unsupported}, "outside", [&] {
+      require_name_within(name);
+    })) << name;
   }
 }
 
@@ -82,7 +89,7 @@ TEST(Limits, ASaveCommitsNoManifestThatALoadWouldRefuse) {
   std::vector<Node>& nodes = rank.state().nodes;
   for (int parent = 0; nodes.size() < 3 * limits::kNesting;
        parent = static_cast<int>(nodes.size()) - 1) {
-    nodes.push_back({parent, Key::of("k"), NodeKind::Mapping, "", kNone, kNone, {}});
+    nodes.push_back({.parent = parent, .key = Key::of("k")});
   }
   const Outcome outcome = run_call(1, [&](Session& session) {
     Save(session, store, rank.state(), nullptr, tiny_cuts()).write_and_commit();

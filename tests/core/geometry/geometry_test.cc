@@ -1,3 +1,4 @@
+// Boxes, pieces, the tiling proof and strided copies, each against a count of every element.
 #include <gtest/gtest.h>
 
 #include <algorithm>

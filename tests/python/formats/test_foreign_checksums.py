@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as stock
 
 import shardkeep
 import shardkeep.dcp
-from shardkeep import LoadReport, Sharded
+from shardkeep import DamagedError, LoadReport, MismatchError, Sharded
 from support.tools import Shard, assert_same, distribute, flip_a_bit, ramp
 
 ROWS, COLUMNS = 510, 1023
@@ -50,15 +50,13 @@ def test_ranks_check_a_chunk_together(ranks, path, save, axis, is_native):
     file = save(path, {"w": ramp(ROWS, COLUMNS)})
     assert ranks.run(3, load) == [0, 0, 0]
     flip_a_bit(file)
-    for outcome in ranks.attempt(3, load):
-        assert "checksum" in outcome.error
-        assert "'w'" in outcome.error
+    ranks.fail(3, load, "checksum", kind=DamagedError, key="w")
 
 
 @SAVES
 def test_the_rest_of_a_small_chunk_is_read_to_check_it(path, save):
     flip_a_bit(save(path, {"w": ramp(ROWS, COLUMNS)}))
-    with pytest.raises(shardkeep.CheckpointError, match="checksum"):
+    with pytest.raises(DamagedError, match="checksum"):
         load_part(path, (ROWS, COLUMNS), (0, 0), (1, COLUMNS))
 
 
@@ -83,4 +81,11 @@ def test_hosts_whose_files_differ_in_one_element_are_refused(ranks, hosts):
         weight = ramp(ROWS, COLUMNS)
         weight[101, 7] += number
         torch.save({"w": weight}, host / "model.pt", _use_new_zipfile_serialization=False)
-    ranks.fail(2, lambda _: shardkeep.load("model.pt"), "model.pt", "rank", directories=hosts)
+    ranks.fail(
+        2,
+        lambda _: shardkeep.load("model.pt"),
+        "model.pt",
+        "rank",
+        kind=MismatchError,
+        directories=hosts,
+    )

@@ -1,4 +1,4 @@
-"""torch.save files, safetensors files and Hugging Face folders."""
+"""Loading torch.save files, safetensors files and Hugging Face folders."""
 
 import argparse
 import json
@@ -10,7 +10,14 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError
+from shardkeep import (
+    ConflictError,
+    DamagedError,
+    MismatchError,
+    UnsupportedError,
+    UntrustedError,
+    UsageError,
+)
 from support.tools import (
     Shard,
     assert_same,
@@ -106,8 +113,19 @@ def test_a_sharded_hugging_face_folder(path, kind):
     index = make_folder(path, *kind)
     for where in (path, index):
         assert_same(shardkeep.load(where), weights())
+    lost = next(path.glob("*-00002-*"))
+    lost.unlink()
+    for where in (path, index):
+        with pytest.raises(DamagedError, match=lost.name) as caught:
+            shardkeep.load(where)
+        assert caught.value.path == str(lost)
+
+
+def test_numbered_files_without_an_index_must_all_be_there(path):
+    make_folder(path).unlink()
+    assert_same(shardkeep.load(path), weights())
     next(path.glob("*-00002-*")).unlink()
-    with pytest.raises(CheckpointError, match=r"00002-of-00003.*missing"):
+    with pytest.raises(DamagedError, match="only 2 of"):
         shardkeep.load(path)
 
 
@@ -122,19 +140,20 @@ def test_an_export_with_one_of_two_tied_weights_fills_both(path):
     save_safetensors({"embedding": ramp(2)}, path)
     tied = torch.zeros(2)
     assert shardkeep.load(path, {"embedding": tied, "head": tied})["head"].tolist() == [0, 1]
-    with pytest.raises(CheckpointError, match="lacks 'head'"):
+    with pytest.raises(MismatchError, match="lacks") as caught:
         shardkeep.load(path, {"embedding": tied, "head": torch.zeros(2)})
+    assert caught.value.key == "head"
 
 
 def test_a_folder_of_several_checkpoints_lists_them(tmp_path):
     shardkeep.save(tmp_path / "step-1", {"step": 1})
     torch.save({}, tmp_path / "last.pt")
-    with pytest.raises(CheckpointError, match=r"several checkpoints \(last\.pt, step-1/\)"):
+    with pytest.raises(ConflictError, match=r"several checkpoints \(last\.pt, step-1/\)"):
         shardkeep.load(tmp_path)
     shutil.rmtree(tmp_path / "step-1")
     make_folder(tmp_path)
     save_safetensors(weights(), tmp_path / "model.safetensors")
-    with pytest.raises(CheckpointError, match=r"several checkpoints \(model\.safetensors, "):
+    with pytest.raises(ConflictError, match=r"several checkpoints \(model\.safetensors, "):
         shardkeep.load(tmp_path)
 
 
@@ -144,8 +163,9 @@ def test_a_folder_of_several_checkpoints_lists_them(tmp_path):
 def test_a_git_lfs_pointer_is_named(path, name):
     make_folder(path)
     (path / name).write_text(LFS_POINTER)
-    with pytest.raises(CheckpointError, match=f"{name}: it is a Git LFS pointer.*git lfs pull"):
+    with pytest.raises(DamagedError, match=f"{name}: .*git lfs pull") as caught:
         shardkeep.load(path)
+    assert caught.value.path == str(path / name)
 
 
 def save_legacy(state, file):
@@ -158,7 +178,7 @@ def test_a_truncated_file_changes_no_tensor(path, save, kept):
     save(weights(), path)
     path.write_bytes(path.read_bytes()[:kept])
     state = {name: torch.zeros_like(tensor) for name, tensor in weights().items()}
-    with pytest.raises(CheckpointError, match="truncated"):
+    with pytest.raises(DamagedError, match="truncated"):
         shardkeep.load(path, state)
     assert not any(tensor.any() for tensor in state.values())
 
@@ -166,15 +186,17 @@ def test_a_truncated_file_changes_no_tensor(path, save, kept):
 def test_a_flipped_bit_in_a_torch_save_file(path):
     torch.save(weights(), path)
     flip_a_bit(path)
-    with pytest.raises(CheckpointError, match=r"'a\.weight', fails its checksum"):
+    with pytest.raises(DamagedError, match="checksum") as caught:
         shardkeep.load(path)
+    assert (caught.value.key, caught.value.path) == ("a.weight", str(path))
 
 
 def test_an_unknown_class_is_named_and_the_rest_still_loads(path):
     torch.save({"w": ramp(2), "note": zipfile.ZipInfo("x")}, path, pickle_protocol=4)
     state = {"w": torch.zeros(2), "note": None}
-    with pytest.raises(CheckpointError, match=r"'note'.*allow=\['zipfile\.ZipInfo'\]"):
+    with pytest.raises(UntrustedError, match=r"allow=\['zipfile\.ZipInfo'\]") as caught:
         shardkeep.load(path, state)
+    assert caught.value.key == "note"
     assert not state["w"].any()
     assert shardkeep.load(path, allow=[zipfile.ZipInfo])["note"].filename == "x"
     assert shardkeep.load(path, select="w")["w"].tolist() == [0, 1]
@@ -182,7 +204,7 @@ def test_an_unknown_class_is_named_and_the_rest_still_loads(path):
     save_legacy({"note": zipfile.ZipInfo("x")}, path)
     path.write_bytes(path.read_bytes().replace(b"zipfile", b"nowhere"))
     with pytest.raises(
-        CheckpointError, match=r"nowhere\.ZipInfo, which this program does not know"
+        UnsupportedError, match=r"nowhere\.ZipInfo, which this program does not know"
     ):
         shardkeep.load(path, allow="all")
 
@@ -193,14 +215,17 @@ def test_other_files_are_told_apart(path):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as out:
             out.writestr("model/weights.pt", "weights")
 
-    for write, complaint in [
-        (archive, "unpack it"),
-        (lambda: torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ramp(1)), path), "TorchScript"),
-        (lambda: path.write_text('{"model_type": "gpt2"}'), "no index of weights"),
-        (lambda: path.write_text("<html>404: Not Found</html>"), "neither a torch.save file"),
+    def torchscript():
+        torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ramp(1)), path)
+
+    for write, kind, fact in [
+        (archive, UnsupportedError, "unpack it"),
+        (torchscript, UnsupportedError, "TorchScript"),
+        (lambda: path.write_text('{"model_type": "gpt2"}'), UsageError, "JSON"),
+        (lambda: path.write_text("<html>404: Not Found</html>"), DamagedError, "neither"),
     ]:
         write()
-        with pytest.raises(CheckpointError, match=complaint):
+        with pytest.raises(kind, match=fact):
             shardkeep.load(path)
 
 
@@ -213,11 +238,11 @@ def test_hosts_may_share_out_the_files_but_not_differ_in_them(ranks, hosts):
         (host / f"ckpt/model-0000{number + 1}-of-00003.safetensors").unlink()
     assert_same(ranks.run(2, load, hosts), [weights()] * 2)
     save_safetensors({"count": torch.tensor(8)}, hosts[1] / "ckpt/model-00003-of-00003.safetensors")
-    ranks.fail(2, load, "see a different model-00003", directories=hosts)
+    ranks.fail(2, load, "model-00003", kind=MismatchError, directories=hosts)
     for host, name in zip(hosts[2:], ("model", "other"), strict=True):
         (host / "ckpt").mkdir()
         save_safetensors({name: ramp(1)}, host / f"ckpt/{name}.safetensors")
-    ranks.fail(2, load, "see a different set of files", directories=hosts[2:])
+    ranks.fail(2, load, "set of files", kind=MismatchError, directories=hosts[2:])
 
 
 def set_state(thing, state):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import shardkeep
 import shardkeep.dcp as dist_cp
-from shardkeep import CheckpointError
+from shardkeep import DamagedError, MismatchError, NotFoundError, UnsupportedError
 from support.tools import (
     SENTINEL,
     Shard,
@@ -31,6 +31,7 @@ from support.tools import (
 
 pytestmark = pytest.mark.every_torch
 
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 SAMPLES = Path(__file__).parents[1] / "stock_checkpoints"
 every_sample = pytest.mark.parametrize(
     "sample",
@@ -159,7 +160,7 @@ def test_zstd_items(path):
     assert_same(loaded, odd_views())
     assert shardkeep.open(path)["transposed"][5, 1] == 905
     flip_a_bit(path / "__0_0.distcp")
-    with pytest.raises(CheckpointError, match=r"__0_0\.distcp.*damaged"):
+    with pytest.raises(DamagedError, match=r"__0_0\.distcp.*damaged"):
         shardkeep.load(path)
 
 
@@ -176,7 +177,7 @@ def test_per_rank_indexes_reshard_also_from_private_directories(ranks, hosts):
 
     ranks.run(3, save, hosts)
     assert ranks.run(3, load, hosts) == [(ramp(7, 2).tolist(), rank) for rank in range(3)]
-    ranks.fail(2, load, "has gaps", "[6:7, 0:2] of 'w'", directories=hosts)
+    ranks.fail(2, load, "[6:7, 0:2]", kind=DamagedError, key="w", directories=hosts)
 
 
 @needs_torch("2.9")
@@ -190,7 +191,7 @@ def test_per_rank_indexes_that_are_stale_or_lost(ranks, path):
     for loaded in ranks.run(3, lambda _: shardkeep.load(path)):
         assert (loaded["w"].tolist(), loaded["step"]) == ([200] * 6, 200)
     (path / "__1.metadata").unlink()
-    with pytest.raises(CheckpointError, match=r"no rank can find __1\.metadata"):
+    with pytest.raises(DamagedError, match=r"no rank can find __1\.metadata"):
         shardkeep.load(path)
 
 
@@ -200,7 +201,9 @@ def test_a_host_with_a_data_file_of_an_earlier_save_is_noticed(ranks, hosts):
 
     ranks.run(3, lambda _: save(1), hosts)
     ranks.run(3, lambda _: save(2), [hosts[0], hosts[2], hosts[1]])
-    ranks.fail(3, lambda _: shardkeep.load("ckpt"), "see a different __", directories=hosts)
+    ranks.fail(
+        3, lambda _: shardkeep.load("ckpt"), "different __", kind=MismatchError, directories=hosts
+    )
 
 
 def test_private_directories_of_stock_load_together(ranks, hosts):
@@ -209,9 +212,9 @@ def test_private_directories_of_stock_load_together(ranks, hosts):
         return shardkeep.load("ckpt")["w"].tolist()
 
     assert ranks.run(2, work, hosts) == [ramp(4, 3).tolist()] * 2
-    with pytest.raises(CheckpointError, match=r"no \.metadata"):
+    with pytest.raises(NotFoundError, match=r"no \.metadata"):
         shardkeep.load(hosts[1] / "ckpt")
-    with pytest.raises(CheckpointError, match=r"no rank can find __1_0\.distcp.*'w'"):
+    with pytest.raises(DamagedError, match=r"no rank can find __1_0\.distcp.*'w'"):
         shardkeep.load(hosts[0] / "ckpt")
 
 
@@ -236,8 +239,9 @@ def test_a_gap_is_named_and_the_rest_still_loads(copy, planner):
     state = {
         "model": {name: torch.full_like(t, SENTINEL) for name, t in stock_state()["model"].items()}
     }
-    with pytest.raises(CheckpointError, match=r"gaps: it lacks \[3:6, 0:4\] of 'model\.rows'"):
+    with pytest.raises(DamagedError, match=r"lacks \[3:6, 0:4\]") as caught:
         dist_cp.load(state, checkpoint_id=copy, planner=planner)
+    assert caught.value.key == "model.rows"
     assert all((tensor == SENTINEL).all() for tensor in state["model"].values())
     assert shardkeep.load(copy, select="step") == {"step": 42}
 
@@ -248,7 +252,7 @@ def test_an_index_cannot_lead_outside_its_directory(copy):
         index.storage_data[key] = dataclasses.replace(place, relative_path="../secret")
 
     edit_index(copy, lead_outside)
-    with pytest.raises(CheckpointError, match="outside the checkpoint"):
+    with pytest.raises(UnsupportedError, match="outside the checkpoint"):
         shardkeep.load(copy)
 
 
@@ -258,7 +262,7 @@ def test_a_damaged_length_is_not_allocated(copy):
         index.storage_data[key].length = 1 << 50
 
     edit_index(copy, lengthen)
-    with pytest.raises(CheckpointError, match="truncated"):
+    with pytest.raises(DamagedError, match="truncated"):
         shardkeep.load(copy, select="step")
 
 
@@ -273,27 +277,29 @@ def test_an_index_is_never_run(copy, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "complaint"),
+    ("name", "change", "kind", "fact"),
     [
-        (".metadata", lambda data: data[: len(data) // 2], r"\.metadata: .*truncated"),
-        (".metadata", lambda _: b"", r"\.metadata: .*truncated"),
-        (".metadata", lambda _: pickle.dumps([1]), "not an index of stock DCP"),
-        (".metadata", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("__1_0.distcp", lambda data: data[:-100], r"__1_0\.distcp.*truncated"),
         (
-            "__1_0.distcp",
-            lambda _: b"version https://git-lfs.github.com/spec/v1\n",
-            "Git LFS pointer",
+            ".metadata",
+            lambda data: data[: len(data) // 2],
+            DamagedError,
+            r"\.metadata: .*truncated",
         ),
-        ("__1_0.distcp", lambda data: bytes(len(data)), "is damaged"),
+        (".metadata", lambda _: b"", DamagedError, r"\.metadata: .*truncated"),
+        (".metadata", lambda _: pickle.dumps([1]), UnsupportedError, "not an index"),
+        (".metadata", lambda _: LFS_POINTER, DamagedError, "git lfs pull"),
+        ("__1_0.distcp", lambda data: data[:-100], DamagedError, r"__1_0\.distcp.*truncated"),
+        ("__1_0.distcp", lambda _: LFS_POINTER, DamagedError, "git lfs pull"),
+        ("__1_0.distcp", lambda data: bytes(len(data)), DamagedError, r"__1_0\.distcp"),
     ],
 )
-def test_damage_is_named_and_changes_no_tensor(copy, name, change, complaint):
+def test_damage_is_named_and_changes_no_tensor(copy, name, change, kind, fact):
     (copy / name).write_bytes(change((copy / name).read_bytes()))
     before = files_in(copy)
     state = tree_map_only(torch.Tensor, torch.zeros_like, stock_state())
-    with pytest.raises(CheckpointError, match=complaint):
+    with pytest.raises(kind, match=fact) as caught:
         dist_cp.load(state, checkpoint_id=copy)
+    assert caught.value.path == str(copy / name)
     assert not any(tensor.any() for tensor in state["model"].values())
     assert files_in(copy) == before
 
@@ -302,10 +308,9 @@ def test_damage_is_named_and_changes_no_tensor(copy, name, change, complaint):
 def test_a_flipped_bit_fails_the_zips_checksum(path, size):
     stock.save({"w": ramp(size)}, checkpoint_id=path)
     flip_a_bit(path / "__0_0.distcp")
-    with pytest.raises(CheckpointError, match="fails its checksum") as caught:
+    with pytest.raises(DamagedError, match="checksum") as caught:
         shardkeep.load(path)
-    assert "'w'" in str(caught.value)
-    assert "__0_0.distcp" in str(caught.value)
+    assert (caught.value.key, caught.value.path) == ("w", str(path / "__0_0.distcp"))
 
 
 def test_a_part_is_read_without_the_rest(path):

@@ -14,13 +14,13 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep import CheckpointError, _core
+from shardkeep import UnsupportedError, _core
 from shardkeep._tree.values import Encoded
 from support.tools import files_in
 
 MIB, GIB = 2**20, 2**30
 
-# Running out of processor time kills it, and running out of memory gives another message.
+# Running out of processor time kills the process, and running out of memory gives another message.
 LOAD_UNDER_CAPS = """
 import resource, sys, shardkeep
 sys.modules["torch"] = None  # whose libraries alone would fill the cap
@@ -31,11 +31,12 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 try:
     shardkeep.load(path)
 except shardkeep.CheckpointError as error:
-    print(error)
+    print(type(error).__name__, error)
 """
 
 
 def refusal_of(path, memory=512 * MIB):
+    """The class and the message of the error that a load raises, in a process of its own."""
     command = [sys.executable, "-c", LOAD_UNDER_CAPS, path, str(memory)]
     # Otherwise each thread reserves addresses for a heap of its own.
     environment = os.environ | {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -299,12 +300,12 @@ PAST_A_LIMIT = {
 )
 def test_the_limit_is_named(path, limit, make):
     make(path)
-    assert re.search(rf"past the limit of \d+ {limit}", refusal_of(path))
+    assert re.search(rf"^UnsupportedError .*past the limit of \d+ {limit}", refusal_of(path))
 
 
 def test_shared_values_take_no_more_memory_than_their_limit(path):
     torch.save([torch.ones(1)] + ["v" * MIB] * 10_000, path)
-    assert "bytes in all values of a torch.save file" in refusal_of(path, 5 * GIB)
+    assert re.match("UnsupportedError .*bytes in all values", refusal_of(path, 5 * GIB))
 
 
 @pytest.mark.parametrize(
@@ -317,7 +318,7 @@ def test_shared_values_take_no_more_memory_than_their_limit(path):
 )
 def test_python_is_not_told_to_allocate_what_a_value_claims(path, pickled, complaint):
     value_of(lambda: pickled)(path)
-    assert complaint in refusal_of(path)
+    assert re.match(f"DamagedError .*{complaint}", refusal_of(path))
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -354,7 +355,7 @@ def chain_of_tuples(length):
 def test_a_save_refuses_what_a_load_would(path, make, complaint):
     shardkeep.save(path, {"step": 1})
     before = files_in(path)
-    with pytest.raises(CheckpointError, match=complaint):
+    with pytest.raises(UnsupportedError, match=complaint):
         shardkeep.save(path, {"bad": make()})
     assert files_in(path) == before
 
@@ -380,7 +381,7 @@ def test_no_name_leads_a_load_outside(path, tmp_path, index, name):
         file_of(index, json.dumps({"weight_map": {"w": name}}).encode())(path)
     (path / "a").mkdir()
     for given in [path] if index == ".metadata" else [path, path / index]:
-        with pytest.raises(CheckpointError, match="outside the checkpoint"):
+        with pytest.raises(UnsupportedError, match="outside the checkpoint"):
             shardkeep.load(given)
 
 

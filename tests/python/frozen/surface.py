@@ -17,7 +17,7 @@ def signature(function):
 
 
 def members(name, kind, instance=None):
-    """Without those that it has from Python's or a framework's classes."""
+    """The public members of a class, but for those from Python's or a framework's classes."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("shardkeep")]
     names = {n for base in ours for n in vars(base)} | set(getattr(instance, "__dict__", ()))
     for member in sorted(n for n in names if not n.startswith("_") or n in _PROTOCOLS):

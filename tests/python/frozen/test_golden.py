@@ -115,7 +115,7 @@ def resume(path, order):
 def test_an_optimizer_that_was_saved_by_position(path):
     assert "optimizer.state.0.exp_avg" in shardkeep.open(unpack("optimizer-by-position", path))
     resume(path, "abc")
-    with pytest.raises(shardkeep.CheckpointError, match="in another order"):
+    with pytest.raises(shardkeep.MismatchError, match="in another order"):
         resume(path, "cab")
 
 

@@ -16,11 +16,20 @@ def python_names(path):
     instances = [report, shardkeep.LoadReport(), shardkeep.Sharded((), []), shardkeep.PerRank(0)]
     instances.append(shardkeep.convert(path, f"{path}.pt", to="torch"))
     yield from names_in(shardkeep, shardkeep.__all__, instances)
+    yield from members("CheckpointError()", shardkeep.CheckpointError, shardkeep.CheckpointError())
+    yield f"shardkeep.__version__ is a {type(shardkeep.__version__).__name__}"
     with shardkeep.open(path) as opened:
         yield from members("open(path)", type(opened), opened)
         yield from members("open(path)[key]", type(opened["w"]), opened["w"])
-    own = ["CheckpointError", "async_save", "load", "load_state_dict", "save", "save_state_dict"]
-    yield from names_in(shardkeep.dcp, own)
+    stand_ins = [
+        "CheckpointError",
+        "async_save",
+        "load",
+        "load_state_dict",
+        "save",
+        "save_state_dict",
+    ]
+    yield from names_in(shardkeep.dcp, stand_ins)
 
 
 def command_flags():
@@ -31,6 +40,11 @@ def command_flags():
 
 def test_python(path):
     assert list(python_names(path)) == pinned("python_names.txt")
+
+
+def test_every_kind_of_error_is_a_checkpoint_error():
+    kinds = [getattr(shardkeep, name) for name in shardkeep.__all__ if name.endswith("Error")]
+    assert [kind for kind in kinds if not issubclass(kind, shardkeep.CheckpointError)] == []
 
 
 def test_the_command():
