@@ -61,7 +61,8 @@ void require_name_within(const std::string& name) {
   require_within(std::ssize(name), limits::kFileNameBytes, "bytes in the name of a file");
   if (name.empty() || name.starts_with('/') || name.find('\0') != std::string::npos ||
       ("/" + unescaped(name) + "/").find("/../") != std::string::npos) {
-    fail(ErrorCode::Unsupported, "it names the file ", in_quotes(name),
+    // A null character would end the message.
+    fail(ErrorCode::Unsupported, "it names the file ", in_quotes(name.substr(0, name.find('\0'))),
          ", which lies outside the checkpoint");
   }
 }
