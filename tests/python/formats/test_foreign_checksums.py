@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as stock
 
 import shardkeep
 import shardkeep.dcp
-from shardkeep import DamagedError, LoadReport, MismatchError, Sharded
+from shardkeep import ConflictError, DamagedError, LoadReport, Sharded
 from support.tools import Shard, assert_same, distribute, flip_a_bit, ramp
 
 ROWS, COLUMNS = 510, 1023
@@ -86,6 +86,6 @@ def test_hosts_whose_files_differ_in_one_element_are_refused(ranks, hosts):
         lambda _: shardkeep.load("model.pt"),
         "model.pt",
         "rank",
-        kind=MismatchError,
+        kind=ConflictError,
         directories=hosts,
     )

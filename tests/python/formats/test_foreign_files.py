@@ -238,11 +238,11 @@ def test_hosts_may_share_out_the_files_but_not_differ_in_them(ranks, hosts):
         (host / f"ckpt/model-0000{number + 1}-of-00003.safetensors").unlink()
     assert_same(ranks.run(2, load, hosts), [weights()] * 2)
     save_safetensors({"count": torch.tensor(8)}, hosts[1] / "ckpt/model-00003-of-00003.safetensors")
-    ranks.fail(2, load, "model-00003", kind=MismatchError, directories=hosts)
+    ranks.fail(2, load, "model-00003", kind=ConflictError, directories=hosts)
     for host, name in zip(hosts[2:], ("model", "other"), strict=True):
         (host / "ckpt").mkdir()
         save_safetensors({name: ramp(1)}, host / f"ckpt/{name}.safetensors")
-    ranks.fail(2, load, "set of files", kind=MismatchError, directories=hosts[2:])
+    ranks.fail(2, load, "set of files", kind=ConflictError, directories=hosts[2:])
 
 
 def set_state(thing, state):

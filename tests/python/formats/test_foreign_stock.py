@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import shardkeep
 import shardkeep.dcp as dist_cp
-from shardkeep import DamagedError, MismatchError, NotFoundError, UnsupportedError
+from shardkeep import ConflictError, DamagedError, NotFoundError, UnsupportedError
 from support.tools import (
     SENTINEL,
     Shard,
@@ -202,7 +202,7 @@ def test_a_host_with_a_data_file_of_an_earlier_save_is_noticed(ranks, hosts):
     ranks.run(3, lambda _: save(1), hosts)
     ranks.run(3, lambda _: save(2), [hosts[0], hosts[2], hosts[1]])
     ranks.fail(
-        3, lambda _: shardkeep.load("ckpt"), "different __", kind=MismatchError, directories=hosts
+        3, lambda _: shardkeep.load("ckpt"), "different __", kind=ConflictError, directories=hosts
     )
 
 
@@ -290,7 +290,6 @@ def test_an_index_is_never_run(copy, tmp_path):
         (".metadata", lambda _: LFS_POINTER, DamagedError, "git lfs pull"),
         ("__1_0.distcp", lambda data: data[:-100], DamagedError, r"__1_0\.distcp.*truncated"),
         ("__1_0.distcp", lambda _: LFS_POINTER, DamagedError, "git lfs pull"),
-        ("__1_0.distcp", lambda data: bytes(len(data)), DamagedError, r"__1_0\.distcp"),
     ],
 )
 def test_damage_is_named_and_changes_no_tensor(copy, name, change, kind, fact):
@@ -300,6 +299,22 @@ def test_damage_is_named_and_changes_no_tensor(copy, name, change, kind, fact):
     with pytest.raises(kind, match=fact) as caught:
         dist_cp.load(state, checkpoint_id=copy)
     assert caught.value.path == str(copy / name)
+    assert not any(tensor.any() for tensor in state["model"].values())
+    assert files_in(copy) == before
+
+
+def test_a_data_file_of_zeros_changes_no_tensor(copy):
+    file = copy / "__1_0.distcp"
+    file.write_bytes(bytes(file.stat().st_size))
+    before = files_in(copy)
+    state = tree_map_only(torch.Tensor, torch.zeros_like, stock_state())
+    # A value that is no zip proves no damage, as a user's planner may write any bytes.
+    with pytest.raises(UnsupportedError, match="is damaged") as caught:
+        dist_cp.load(state, checkpoint_id=copy)
+    assert caught.value.key == "nested.pair"
+    with pytest.raises(DamagedError) as caught:
+        dist_cp.load({"model": state["model"]}, checkpoint_id=copy)
+    assert caught.value.path == str(file)
     assert not any(tensor.any() for tensor in state["model"].values())
     assert files_in(copy) == before
 
