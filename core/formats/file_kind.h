@@ -22,13 +22,6 @@ std::optional<Format> format_of_name(std::string_view name);
 /// file is instead.
 std::optional<Format> format_of_file(std::string_view head);
 
-enum class FileKind : std::uint8_t { TorchZip, Safetensors, JsonIndex };
-inline FileKind kind_of_file(std::string_view head) {
-  const std::optional<Format> format = format_of_file(head);
-  if (!format) return FileKind::JsonIndex;
-  return format == Format::TorchSave ? FileKind::TorchZip : FileKind::Safetensors;
-}
-
 /// Throws ErrorCode::NotDownloaded if a file that begins with `head` is a Git LFS pointer.
 void require_no_lfs_pointer(std::string_view head);
 
