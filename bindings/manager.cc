@@ -1,3 +1,4 @@
+// The bindings of the Manager. python/shardkeep/_manager/run.py has the objects that it calls back.
 #include "manager.h"
 
 #include <nanobind/stl/shared_ptr.h>
@@ -23,7 +24,7 @@ struct BackgroundWork {
   std::function<void()> run;
 };
 
-/// A _SaveJob of _core.pyi.
+/// Passes each stage of a save on to a _StepSave of Python's.
 class PythonSaveJob final : public SaveJob {
  public:
   explicit PythonSaveJob(nb::object job) : job_(std::move(job)) {}
@@ -65,7 +66,7 @@ class PythonSaveJob final : public SaveJob {
   Held job_;
 };
 
-/// `host` is a _ManagerHost of _core.pyi.
+/// Collective. `python_host` is a _Host, which opens stores and describes exceptions.
 std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
                                       ManagerOptions options, const nb::object& python_host) {
   const Shared host = share(python_host);
@@ -96,7 +97,10 @@ std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
           std::move(destroy)};
 }
 
-StepLoader loader_of(const nb::callable& load) {
+using PythonLoader =
+    nb::typed<nb::callable, void(std::int64_t, std::shared_ptr<Session>, std::shared_ptr<Store>)>;
+
+StepLoader loader_of(const PythonLoader& load) {
   return [&load](std::int64_t step, const std::shared_ptr<Session>& session,
                  const std::shared_ptr<Store>& directory) {
     const nb::gil_scoped_acquire gil;
@@ -134,7 +138,9 @@ void bind_options(const nb::module_& module) {
                                .style = is_xla ? StepStyle::Xla : StepStyle::Own,
                                .retention = {.last = keep, .every = keep_every, .best = keep_best},
                                .ranking = ranking,
-                               .schedule = {every, every_microseconds, signals},
+                               .schedule = {.every_steps = every,
+                                            .every_microseconds = every_microseconds,
+                                            .signals = signals},
                                .pending_saves = pending_saves};
           },
           nb::kw_only(), "typed_root"_a, "resolved_root"_a, "timeout"_a, "waits_for_progress"_a,
@@ -145,7 +151,10 @@ void bind_options(const nb::module_& module) {
       .def(
           "__init__",
           [](Follower* self, std::optional<std::int64_t> after, std::optional<double> patience,
-             bool falls_back) { new (self) Follower{after, from_seconds(patience), falls_back}; },
+             bool falls_back) {
+            new (self) Follower{
+                .after = after, .patience = from_seconds(patience), .falls_back = falls_back};
+          },
           nb::kw_only(), "after"_a.none(), "patience"_a.none(), "falls_back"_a)
       .def_prop_ro("pause", [](const Follower& self) -> std::optional<double> {
         if (!self.pause) return std::nullopt;
@@ -159,9 +168,9 @@ void bind_results(const nb::module_& module) {
       .def_ro("slowest_rank", &Totals::slowest_rank);
   nb::class_<SaveOutcome>(module, "SaveOutcome")
       .def_prop_ro("failure",
-                   [](const SaveOutcome& self) -> nb::object {
-                     if (!self.failure) return nb::none();
-                     return nb::cast(to_failure(*self.failure));
+                   [](const SaveOutcome& self) -> std::optional<Failure> {
+                     if (!self.failure) return std::nullopt;
+                     return to_failure(*self.failure);
                    })
       .def_ro("totals", &SaveOutcome::totals)
       .def_prop_ro("warnings", [](const SaveOutcome& self) { return to_texts(self.warnings); });
@@ -190,33 +199,40 @@ void bind_manager(nb::module_& module) {
   bind_options(module);
   bind_results(module);
   nb::class_<Manager>(module, "Manager")
-      .def_static("open", open_manager)
-      .def("should_save", &Manager::should_save, NoGil())
+      .def_static("open", open_manager, "session"_a, "group"_a, "options"_a, "host"_a)
+      .def("should_save", &Manager::should_save, "step"_a, NoGil())
       .def(
           "save",
           [](Manager& self, std::int64_t step, nb::object job, bool is_forced,
              bool is_in_background) {
             const auto shared = std::make_shared<PythonSaveJob>(std::move(job));
-            return without_gil(
-                [&] { return self.save(step, {is_forced, is_in_background}, shared); });
+            return without_gil([&] {
+              return self.save(step, {.is_forced = is_forced, .is_in_background = is_in_background},
+                               shared);
+            });
           },
           "step"_a, "job"_a, nb::kw_only(), "is_forced"_a, "is_in_background"_a)
       .def("wait", &Manager::wait, NoGil())
       .def(
           "restore",
-          [](Manager& self, const nb::callable& load, const StepChoice& step, bool falls_back,
+          [](Manager& self, const PythonLoader& load, const StepChoice& step, bool falls_back,
              bool may_be_new, double timeout) {
-            const RestoreRequest request{step, falls_back, may_be_new, from_seconds(timeout)};
+            const RestoreRequest request{.step = step,
+                                         .falls_back = falls_back,
+                                         .may_be_new = may_be_new,
+                                         .timeout = from_seconds(timeout)};
             return without_gil([&] { return self.restore(request, loader_of(load)); });
           },
           "load"_a, nb::kw_only(), "step"_a, "falls_back"_a, "may_be_new"_a, "timeout"_a)
-      .def("follow",
-           [](Manager& self, Follower& follower, const nb::callable& load) {
-             return without_gil([&] { return self.follow(follower, loader_of(load)); });
-           })
-      .def("set_pinned", &Manager::set_pinned, NoGil())
-      .def("remove", &Manager::remove, NoGil())
-      .def("set_metric", &Manager::set_metric, nb::arg(), nb::arg().none(), NoGil())
+      .def(
+          "follow",
+          [](Manager& self, Follower& follower, const PythonLoader& load) {
+            return without_gil([&] { return self.follow(follower, loader_of(load)); });
+          },
+          "follower"_a, "load"_a)
+      .def("set_pinned", &Manager::set_pinned, "step"_a, "is_pinned"_a, NoGil())
+      .def("remove", &Manager::remove, "step"_a, NoGil())
+      .def("set_metric", &Manager::set_metric, "step"_a, "metric"_a.none(), NoGil())
       .def("refresh", &Manager::refresh, NoGil())
       .def("history", &Manager::history, "is_fresh"_a, NoGil())
       .def("take_warnings", [](Manager& self) { return to_texts(self.take_warnings()); })
@@ -224,10 +240,13 @@ void bind_manager(nb::module_& module) {
       .def("note_preemption", &Manager::note_preemption)
       .def_prop_ro("should_stop", &Manager::should_stop)
       .def("stop_watching", &Manager::stop_watching, NoGil());
-  module.def("step_name", [](std::int64_t step, bool is_xla) {
-    return step_name(is_xla ? StepStyle::Xla : StepStyle::Own, step);
-  });
-  module.def("outlive_signals", outlive_signals);
+  module.def(
+      "step_name",
+      [](std::int64_t step, bool is_xla) {
+        return step_name(is_xla ? StepStyle::Xla : StepStyle::Own, step);
+      },
+      "step"_a, "is_xla"_a);
+  module.def("outlive_signals", outlive_signals, "trainer"_a, "signals"_a);
 }
 
 }  // namespace shardkeep::bindings

@@ -11,7 +11,8 @@
 #include "store/directory_store.h"
 
 namespace shardkeep {
-namespace {
+// These types are members of CheckpointManager::Parts, so they cannot be private to this file.
+namespace library_manager {
 
 /// Gives a snapshot its memory. The tensors lie in host memory, so nothing needs staging.
 class HostStager final : public Stager {
@@ -44,6 +45,13 @@ struct Background {
   }
 };
 
+}  // namespace library_manager
+
+using library_manager::Background;
+
+namespace {
+
+/// The library's part of saving one step.
 class TensorsSave final : public SaveJob {
  public:
   TensorsSave(Background& background, const Tensors& tensors, std::optional<double> metric)
@@ -51,7 +59,7 @@ class TensorsSave final : public SaveJob {
 
   Planned plan(const std::shared_ptr<Session>& session,
                const std::shared_ptr<Store>& directory) override {
-    state_ = state_of(*tensors_, false);
+    state_ = state_of(*tensors_, /*for_load=*/false);
     save_ = std::make_unique<Save>(*session, *directory, state_, &background_->stager,
                                    background_->options);
     return {save_.get(), metric_};
@@ -95,16 +103,17 @@ auto as_public_errors(auto work) {
 }
 
 void require_step_number(std::int64_t step) {
-  if (!parse_step(std::to_string(step))) fail("a step has 1 to 18 digits and no sign, not ", step);
+  if (!parse_step(std::to_string(step)))
+    fail(ErrorCode::Usage, "a step has 1 to 18 digits and no sign, not ", step);
 }
 
 ManagerOptions core_options(const RunOptions& run, const std::string& typed,
                             const std::string& root) {
   if (std::min({run.keep, run.keep_every, run.keep_best, run.every}) < 0) {
-    fail("keep, keep_every, keep_best and every cannot be negative");
+    fail(ErrorCode::Usage, "keep, keep_every, keep_best and every cannot be negative");
   }
   if (run.keep == 0 && (run.keep_every > 0 || run.keep_best > 0)) {
-    fail("keep_every and keep_best add to keep; set that too, at least to 1");
+    fail(ErrorCode::Usage, "keep_every and keep_best add to keep; set that too, at least to 1");
   }
   constexpr std::array kRankings{Ranking::Default, Ranking::Lowest, Ranking::Highest};
   return {.typed_root = typed,

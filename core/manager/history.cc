@@ -53,6 +53,23 @@ void mark_abandoned(std::vector<Step>& steps, const std::vector<Note>& notes_by_
   walk_back_to("");
 }
 
+/// Whether the notes account for all that makes the step untidy.
+bool are_leftovers_own(const Step& step, const std::vector<Note>& notes) {
+  if (!step.is_untidy()) return false;
+  const bool is_unfinished = step.kind == Step::Kind::Unfinished;
+  // An empty id stands for a directory without any save's files.
+  const auto is_accounted_for = [&](const std::string& id) {
+    return std::ranges::any_of(notes, [&](const Note& note) {
+      if (note.step != step.number) return false;
+      if (note.kind == Note::Kind::Saving) return id.empty() || id == note.id;
+      return note.kind == Note::Kind::Deleting && is_unfinished && id <= note.id;
+    });
+  };
+  return is_accounted_for(step.record.highest_id) &&
+         (!is_unfinished || std::ranges::all_of(step.record.data_ids, is_accounted_for));
+}
+
+/// The ranking of the metric that the run's steps and notes record.
 Ranking last_ranking(const std::vector<Step>& steps, const std::vector<Note>& notes) {
   // A choice outweighs the default, and of two choices the later stands.
   using Vote = std::tuple<bool, std::string_view, Ranking>;
@@ -73,8 +90,8 @@ Ranking last_ranking(const std::vector<Step>& steps, const std::vector<Note>& no
 History History::of(StepStyle style, std::vector<Step> steps, std::vector<Note> notes) {
   std::ranges::sort(notes, {}, &Note::id);
   History history{.steps = {}, .ranking = last_ranking(steps, notes)};
-  // torch_xla's manager lets steps come in any order.
-  if (style == StepStyle::Own) mark_abandoned(steps, notes);
+  if (traits_of(style).steps_ascend) mark_abandoned(steps, notes);
+  for (Step& step : steps) step.has_own_leftovers = are_leftovers_own(step, notes);
   for (const Note& note : notes) {
     const auto step = std::ranges::lower_bound(steps, note.step, {}, &Step::number);
     if (step == steps.end() || !step->is_listed() || !note.is_about(*step)) continue;

@@ -13,6 +13,7 @@
 
 namespace shardkeep {
 
+/// A run's steps, with what follows from their order and from the run's notes.
 struct History {
   /// In ascending order, with the notes applied to them.
   std::vector<Step> steps;
@@ -22,12 +23,13 @@ struct History {
   /// `steps` are as their directories show them, in ascending order.
   static History of(StepStyle style, std::vector<Step> steps, std::vector<Note> notes);
 
-  /// Null if there is no such step, or it is not listed.
+  /// The step with this number. Null if there is no such step, or it is not listed.
   [[nodiscard]] const Step* find(std::int64_t number) const;
+  /// The numbers of the steps that can be asked for, in ascending order.
   [[nodiscard]] std::vector<std::int64_t> listed() const;
   /// The steps of the live line, from its end backwards. Damaged ones are among them.
   [[nodiscard]] std::vector<std::int64_t> newest_first() const;
-  /// The last of those that is not known to be damaged.
+  /// The last step of the live line that is not known to be damaged.
   [[nodiscard]] std::optional<std::int64_t> latest() const;
   /// The sound steps of the live line that have a metric. Of equals, the later is the better.
   [[nodiscard]] std::vector<std::int64_t> best_first() const;

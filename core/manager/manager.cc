@@ -10,6 +10,7 @@
 namespace shardkeep {
 namespace {
 
+/// Collective. The manager's own channels on `group`, under a name that no other manager has.
 std::deque<Channel> open_channels(Session& session, Group& group, int pending_saves) {
   const std::string name =
       session.broadcast([&] { return "manager/" + to_hex(session.clock().random(), 16); });
@@ -41,7 +42,7 @@ std::shared_ptr<Session> Manager::make_session(Group& channel, const char* verb,
                                                std::optional<std::int64_t> step,
                                                std::optional<Clock::Duration> timeout) {
   if (::getpid() != process_ && channel.size() > 1) {
-    fail("a forked process is not one of the ranks", advice(Advice::ManageAlone));
+    fail(ErrorCode::Usage, "a forked process is not one of the ranks", advice(Advice::ManageAlone));
   }
   const std::string name = step ? "/" + step_name(options_.style, *step) : "";
   SessionOptions options = options_.session;
@@ -55,7 +56,7 @@ std::shared_ptr<Session> Manager::make_session(Group& channel, const char* verb,
       channel, Call{verb, options_.typed_root + name, options_.resolved_root + name}, options);
 }
 
-/// Until no more than `allowed` saves are pending. The time counts against the session's deadline.
+/// Waits until at most `allowed` saves are pending. The time counts against the session's deadline.
 void Manager::await_queue(Session& session, std::size_t allowed) {
   sleep_until(*clock_, [&] {
     if (queue_.pending() <= allowed && !options_.is_root_busy()) return true;
@@ -67,10 +68,11 @@ void Manager::await_queue(Session& session, std::size_t allowed) {
 
 void Manager::require_no_unseen_failure() {
   if (const auto failure = queue_.take_unseen_failure()) {
-    fail("an earlier save failed in the background: ", failure->what());
+    throw failure->within("an earlier save failed in the background: ");
   }
 }
 
+/// Runs `work` in a session of its own, after the pending saves.
 Totals Manager::call(const char* verb, std::optional<std::int64_t> step, const Work& work,
                      std::optional<Clock::Duration> timeout) {
   const auto session = make_session(channels_.front(), verb, step, timeout);
@@ -98,12 +100,14 @@ std::vector<std::string> Manager::take_warnings() {
   return std::exchange(warnings_, {});
 }
 
+/// Copies the writer's history to where history() can read it while a save is using the writer.
 void Manager::publish_history() {
   History history = writer_.history();
   const std::scoped_lock lock(mutex_);
   history_ = std::move(history);
 }
 
+/// What every training step does, saved or not: records a rollback, and asks the schedule.
 Schedule::Decision Manager::decide(std::int64_t step) {
   watch_signals();
   if (watchdog_) watchdog_->note_training();
@@ -121,8 +125,8 @@ Schedule::Decision Manager::decide(std::int64_t step) {
       throw Error("the rendezvous store did not answer in time", ErrorCode::TimedOut);
     });
   } catch (const Error& error) {
-    throw Error(concat("cannot agree whether to save step ", step, ": ", error.what()),
-                error.code());
+    throw error.within(concat("cannot agree whether to save step ", step, ": "), /*key=*/"",
+                       options_.resolved_root);
   }
 }
 
@@ -155,7 +159,7 @@ std::optional<SaveOutcome> Manager::save(std::int64_t step, const SaveRequest& r
     require_no_unseen_failure();
     root = options_.open_store("");
     directory = options_.open_store(step_name(options_.style, step));
-    require_savable(history(false), options_.style, step, /*is_fresh=*/false);
+    require_savable(history(/*is_fresh=*/false), options_.style, step, /*is_fresh=*/false);
     planned = job->plan(session, directory);
     schedule_.note_save();
     if (!is_in_background) {
@@ -187,6 +191,7 @@ std::optional<SaveOutcome> Manager::save(std::int64_t step, const SaveRequest& r
   return so_far;
 }
 
+/// Commits a planned save and ends its session, in the foreground or on the save's thread.
 SaveOutcome Manager::write(Session& session, Store& root, std::int64_t step,
                            const SaveJob::Planned& planned) {
   const SaveResult saved = writer_.save(session, root, step, *planned.save, planned.metric);

@@ -22,13 +22,14 @@
 
 namespace shardkeep {
 
+/// All ranks pass the same options.
 struct ManagerOptions {
   /// The root's two paths, as in a Call.
   std::string typed_root;
   std::string resolved_root;
   /// Opens a directory in the root by its name, or the root for "". It makes no request.
   std::function<std::shared_ptr<Store>(const std::string& name)> open_store;
-  /// For each of the manager's calls.
+  /// The options of each session that the manager makes.
   SessionOptions session = {};
   /// Whether another part of this process is still saving under the root.
   std::function<bool()> is_root_busy = [] { return false; };
@@ -51,11 +52,11 @@ struct SaveRequest {
 
 struct RestoreRequest {
   StepChoice step = {};
-  /// Past a damaged step, with a warning.
+  /// Whether to go on to the step before a damaged one, with a warning.
   bool falls_back = false;
   /// Whether a root with nothing like a checkpoint in it is a new run, and no error.
   bool may_be_new = false;
-  /// In place of the manager's.
+  /// Applies in place of the manager's timeout.
   std::optional<Clock::Duration> timeout = {};
 };
 
@@ -85,6 +86,8 @@ struct Restored {
 using StepLoader = std::function<void(std::int64_t step, const std::shared_ptr<Session>& session,
                                       const std::shared_ptr<Store>& directory)>;
 
+/// Saves the steps of a run, deletes old ones, and restores the right one after a restart.
+///
 /// Every rank makes the same calls in the same order, except for those marked "alone". A call
 /// throws an Error on all ranks or on none. The manager has a queue and a channel of its own, so
 /// its saves neither wait for other calls of the process nor hold them up.
@@ -96,14 +99,15 @@ class Manager : public std::enable_shared_from_this<Manager> {
 
   /// Whether save() would save this step.
   bool should_save(std::int64_t step);
-  /// Nothing if the step is not due. In the background it returns once the snapshot is taken, with
-  /// just the warnings so far, and the job hears of the end.
+  /// Saves the step, or returns nothing if it is not due. A save in the background returns once the
+  /// snapshot is taken, with just the warnings so far, and `job` hears of its end.
   std::optional<SaveOutcome> save(std::int64_t step, const SaveRequest& request,
                                   const std::shared_ptr<SaveJob>& job);
   /// Alone. Waits for the saves in the background, and throws a failure that nobody has seen.
   void wait();
 
-  /// Nothing for a new run. If retention deletes the step meanwhile, it chooses again.
+  /// Chooses a step and has `load` read it. If retention deletes the step meanwhile, it chooses
+  /// again. Returns nothing for a new run.
   std::optional<Restored> restore(const RestoreRequest& request, const StepLoader& load);
   /// Loads the lowest live step that `follower` has not had, if there is one. The caller does the
   /// waiting, so that the manager is free meanwhile.
@@ -112,22 +116,23 @@ class Manager : public std::enable_shared_from_this<Manager> {
   /// A pinned step is never deleted or replaced.
   void set_pinned(std::int64_t step, bool is_pinned);
   void remove(std::int64_t step);
-  /// False if the step is gone, or has been replaced since this manager loaded it.
+  /// Gives a saved step a metric. False if the step is gone, or has been replaced since this
+  /// manager loaded it.
   bool set_metric(std::int64_t step, std::optional<double> metric);
 
   /// Reads the history anew.
   void refresh();
-  /// Alone. As of the manager's last call. With `is_fresh`, after the pending saves, and read anew
-  /// if the job has no other rank.
+  /// Alone. The history as of the manager's last call. With `is_fresh` it waits for the pending
+  /// saves, and is read anew if the job has no other rank.
   History history(bool is_fresh);
   /// Alone. What the calls so far have to warn of.
   std::vector<std::string> take_warnings();
 
-  // All of these alone.
+  // Each of the next four is called alone.
 
   /// Catches the signals from now on, and not just from the first step.
   void watch_signals();
-  /// As a signal does, for one that a framework has caught.
+  /// Acts as if a signal had come. It is for a notice that a framework has caught.
   void note_preemption() { schedule_.note_preemption(); }
   /// Whether a signal has come, and its step is durable.
   [[nodiscard]] bool should_stop() const { return should_stop_; }
@@ -155,10 +160,11 @@ class Manager : public std::enable_shared_from_this<Manager> {
   SaveOutcome write(Session& session, Store& root, std::int64_t step,
                     const SaveJob::Planned& planned);
 
+  /// Overtaken means that the step was deleted or replaced while it was being read.
   enum class LoadResult : std::uint8_t { Loaded, Overtaken, Damaged };
   LoadResult try_to_load(const Step& step, const StepLoader& load,
                          std::optional<Clock::Duration> timeout, Restored& restored,
-                         std::string& complaint);
+                         Error& failure);
   void require_new_run(const RestoreRequest& request);
 
   ManagerOptions options_;

@@ -13,52 +13,59 @@ namespace shardkeep {
 namespace {
 
 /// Whether the checkpoint is at fault, so that another might load.
-bool is_checkpoints_fault(ErrorCode cause) {
-  return cause == ErrorCode::Damaged || cause == ErrorCode::FileNotFound ||
-         cause == ErrorCode::Stale || cause == ErrorCode::Unfinished ||
-         cause == ErrorCode::NoCheckpoint;
+bool is_checkpoints_fault(ErrorCode code) {
+  return code == ErrorCode::Damaged || code == ErrorCode::FileLost ||
+         code == ErrorCode::FileNotFound || code == ErrorCode::Stale ||
+         code == ErrorCode::Unfinished || code == ErrorCode::NoCheckpoint;
 }
 
-std::string joined(const std::vector<std::string>& complaints) {
+/// Throws for a step that the run lists and that cannot be loaded, with the details of `failure`.
+[[noreturn]] void fail_for_step(const Error& failure, const std::string& message) {
+  ErrorDetails details = failure.details();
+  details.code = ErrorCode::Damaged;
+  fail(details, message);
+}
+
+std::string joined(const std::vector<Error>& failures) {
   std::string text;
-  for (const std::string& complaint : complaints) text += (text.empty() ? "" : "; ") + complaint;
+  for (const Error& failure : failures) text += concat(text.empty() ? "" : "; ", failure.what());
   return text;
 }
 
 }  // namespace
 
-/// After a failure it reads the history anew, to tell a damaged step from one that a trainer has
-/// deleted or replaced meanwhile.
+/// Loads one step, and sets either `restored` or `failure`. After a failure it reads the history
+/// anew, to tell a damaged step from one that a trainer has deleted or replaced meanwhile.
 Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& load,
                                          std::optional<Clock::Duration> timeout, Restored& restored,
-                                         std::string& complaint) {
+                                         Error& failure) {
   const auto load_step = [&](const std::shared_ptr<Session>& session) {
     load(step.number, session, options_.open_store(step_name(options_.style, step.number)));
   };
-  ErrorCode cause = ErrorCode::Other;
   try {
     restored = {step.number, call("load", step.number, load_step, timeout)};
     writer_.note_loaded(step.number);
     return LoadResult::Loaded;
   } catch (const Error& error) {
-    cause = error.code();
-    if (!is_checkpoints_fault(cause)) throw;
-    complaint = error.what();
+    if (!is_checkpoints_fault(error.code())) throw;
+    failure = error;
   }
+  const ErrorCode code = failure.code();
   call_on_root(
       "list the steps in",
       [&](Session& session, Store& root) { writer_.scan(session, root, step.number); }, timeout);
-  const History now = history(false);
+  const History now = history(/*is_fresh=*/false);
   const Step* same = now.find(step.number);
-  if (same == nullptr || same->time != step.time || cause == ErrorCode::Stale)
+  if (same == nullptr || same->time != step.time || code == ErrorCode::Stale)
     return LoadResult::Overtaken;
   if (same->kind == Step::Kind::Linked) {
-    complaint = concat("step ", step.number, " is a link, and what it leads to cannot be loaded; ",
-                       "mount that place, or remove the link: ", complaint);
+    failure = failure.within(concat("step ", step.number,
+                                    " is a link, and what it leads to cannot be loaded; ",
+                                    "mount that place, or remove the link: "));
   }
   writer_.note_damaged(step.number);
   // A file that is missing proves nothing yet: it may be on a host that this job does not have.
-  if (cause == ErrorCode::Damaged && same->kind == Step::Kind::Managed) {
+  if (code == ErrorCode::Damaged && same->kind == Step::Kind::Managed) {
     succeeds([&] {  // a reader may have no right to write
       call_on_root(
           "record damage in",
@@ -81,19 +88,18 @@ void Manager::require_new_run(const RestoreRequest& request) {
           const auto number = step_number(options_.style, name);
           return number && writer_.is_unfinished(*number);
         };
-        found = session.gather(
-            writer_.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "",
-            [](const auto& all) { return std::ranges::max(all); });
+        found = session.maximum(
+            writer_.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "");
       },
       request.timeout);
   const std::string lack = concat("there is no whole step in ", options_.resolved_root);
   if (!found.empty()) {
-    throw Error(
-        concat(lack, ", but ", found, " looks like a checkpoint", advice(Advice::LoadDirectly)),
-        ErrorCode::NoCheckpoint);
+    fail({.code = ErrorCode::Conflict, .path = options_.resolved_root}, lack, ", but ", found,
+         " looks like a checkpoint", advice(Advice::LoadDirectly));
   }
   if (request.may_be_new) return;
-  throw Error(lack + advice(Advice::StartNewRun), ErrorCode::NoCheckpoint);
+  fail({.code = ErrorCode::NoCheckpoint, .path = options_.resolved_root}, lack,
+       advice(Advice::StartNewRun));
 }
 
 std::optional<Restored> Manager::restore(const RestoreRequest& request, const StepLoader& load) {
@@ -108,7 +114,7 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
       request.timeout);
 
   std::set<std::pair<std::int64_t, std::int64_t>> failed;
-  std::vector<std::string> damage;
+  std::vector<Error> damage;
   for (int overtaken = 0;;) {
     const History now = writer_.recorded_history();
     std::vector<std::int64_t> steps = candidate_steps(now, request.step, options_.resolved_root);
@@ -120,13 +126,16 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     std::erase_if(steps, [&](std::int64_t number) {
       return failed.contains({number, now.find(number)->time});
     });
-    if (steps.empty())
-      fail_damaged("no step can be loaded: ", damage.empty() ? "all are gone" : joined(damage));
+    if (steps.empty() && damage.empty()) {
+      fail({.code = ErrorCode::Damaged, .path = options_.resolved_root},
+           "no step can be loaded: all are gone");
+    }
+    if (steps.empty()) fail_for_step(damage.front(), "no step can be loaded: " + joined(damage));
 
     const Step& step = *now.find(steps.front());
     Restored restored;
-    std::string complaint;
-    const LoadResult result = try_to_load(step, load, request.timeout, restored, complaint);
+    Error failure("");
+    const LoadResult result = try_to_load(step, load, request.timeout, restored, failure);
     if (result == LoadResult::Loaded) {
       writer_.accept_history();
       writer_.note_restored(step.number);
@@ -140,14 +149,14 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
       if (++overtaken < limits::kOvertakenLoads) continue;
       throw Error(
           concat("the run has deleted ", overtaken, " steps in a row while they were being ",
-                 "loaded; have it keep more, or save less often: ", complaint),
+                 "loaded; have it keep more, or save less often: ", failure.what()),
           ErrorCode::Stale);
     }
     if (!request.falls_back) {
-      fail_damaged(complaint, steps.size() > 1 ? advice(Advice::FallBack) : "");
+      fail_for_step(failure, failure.what() + (steps.size() > 1 ? advice(Advice::FallBack) : ""));
     }
     failed.emplace(step.number, step.time);
-    damage.push_back(complaint);
+    damage.push_back(failure);
   }
 }
 
@@ -179,15 +188,15 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
     }
     Watchdog::note_waiting(false);
     Restored restored;
-    std::string complaint;
-    const LoadResult result = try_to_load(*next, load, std::nullopt, restored, complaint);
+    Error failure("");
+    const LoadResult result = try_to_load(*next, load, std::nullopt, restored, failure);
     if (result == LoadResult::Damaged && !follower.falls_back) {
-      fail_damaged(complaint, advice(Advice::FallBack));
+      fail_for_step(failure, failure.what() + advice(Advice::FallBack));
     }
     follower.seen.emplace(next->number, next->time);
     if (result == LoadResult::Loaded) return restored;
     if (result == LoadResult::Damaged)
-      collect_warnings({concat("passed over step ", next->number, ": ", complaint)});
+      collect_warnings({concat("passed over step ", next->number, ": ", failure.what())});
   }
 }
 

@@ -12,9 +12,9 @@
 namespace shardkeep {
 namespace {
 
-// In the order of Note::Kind. A deletion's note is hidden, as it is gone a moment later.
-constexpr std::array<std::string_view, 5> kNotePrefixes{"rollback.", "damaged.", "pinned.",
-                                                        "metric.", ".deleting."};
+// In the order of Note::Kind. The last two are hidden, as they are gone a moment later.
+constexpr std::array<std::string_view, 6> kNotePrefixes{"rollback.", "damaged.",   "pinned.",
+                                                        "metric.",   ".deleting.", ".saving."};
 constexpr std::string_view kNothing = "none";
 
 }  // namespace

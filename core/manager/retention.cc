@@ -11,7 +11,7 @@ std::vector<const Step*> counted_steps(const History& history, StepStyle style) 
     if (step.is_counted()) counted.push_back(&step);
   }
   std::ranges::sort(counted, std::greater{}, [&](const Step* step) {
-    return std::pair(style == StepStyle::Xla ? step->time : 0, step->number);
+    return std::pair(traits_of(style).steps_ascend ? 0 : step->time, step->number);
   });
   return counted;
 }
@@ -20,7 +20,7 @@ std::vector<std::int64_t> choose_expired(const History& history, StepStyle style
                                          std::int64_t committed, const Retention& retention) {
   std::vector<std::int64_t> expired;
   for (const Step& step : history.steps) {
-    if (step.kind == Step::Kind::Unfinished && step.number < committed) {
+    if (step.kind == Step::Kind::Unfinished && step.has_own_leftovers && step.number < committed) {
       expired.push_back(step.number);
     }
   }
@@ -35,7 +35,7 @@ std::vector<std::int64_t> choose_expired(const History& history, StepStyle style
   std::int64_t newer = 1;  // `committed` is the first
   for (const Step* step : counted_steps(history, style)) {
     const std::int64_t number = step->number;
-    if (number == committed || (style == StepStyle::Own && number > committed)) continue;
+    if (number == committed || (traits_of(style).steps_ascend && number > committed)) continue;
     const bool is_kept = newer++ < retention.last || step->is_pinned || best.contains(number) ||
                          (retention.every > 0 && number % retention.every == 0);
     if (!is_kept) expired.push_back(number);

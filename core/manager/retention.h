@@ -23,8 +23,9 @@ struct Retention {
 /// that were saved last, and not the highest.
 std::vector<const Step*> counted_steps(const History& history, StepStyle style);
 
-/// What to delete now that `committed` is whole: older steps of the live line, and unfinished saves
-/// below it. Never that step, a pinned, abandoned or damaged one, or one that no manager wrote.
+/// What to delete now that `committed` is whole: older steps of the live line, and the run's own
+/// unfinished saves below it. Never that step, a pinned, abandoned or damaged one, or one that no
+/// manager wrote.
 std::vector<std::int64_t> choose_expired(const History& history, StepStyle style,
                                          std::int64_t committed, const Retention& retention);
 

@@ -49,9 +49,9 @@ RootView RootReader::look(Store& root, RootListing listing, std::optional<std::i
   return {steps(), listing_.notes};
 }
 
-/// torch_xla's manager would complain of an index, and would not keep it true.
+/// Whether the run should have an index.
 bool RootReader::is_long() const {
-  return style_ == StepStyle::Own && listing_.steps.size() > retention_.unindexed_steps;
+  return traits_of(style_).may_have_index && listing_.steps.size() > retention_.unindexed_steps;
 }
 
 /// Brings `known_` in line with `listing_`. False if something that was listed is not there whole.
@@ -69,7 +69,7 @@ bool RootReader::update(Store& root, std::optional<std::int64_t> focus) {
   std::vector<std::int64_t> due;
   std::ranges::copy_if(listing_.steps, std::back_inserter(due), [&](std::int64_t number) {
     const auto known = known_.find(number);
-    return !trusts || known == known_.end() || !is_settled(known->second.step) ||
+    return !trusts || known == known_.end() || !is_final(known->second.step) ||
            doubted.contains(number);
   });
   bool is_whole = true;
@@ -109,7 +109,7 @@ bool RootReader::read_index(Store& root) {
   return is_there;
 }
 
-/// Returns whether all of them are listed steps.
+/// Reads these steps' directories into `known_`. Returns whether all of them are listed steps.
 bool RootReader::inspect(Store& root, const std::vector<std::int64_t>& numbers) {
   std::vector<std::optional<Step>> found(numbers.size());
   for_each_request(root, numbers.size(), [&](std::size_t i) {
@@ -125,7 +125,7 @@ bool RootReader::inspect(Store& root, const std::vector<std::int64_t>& numbers) 
     std::optional<Step>& step = found[i];
     are_listed &= step && step->is_listed();
     known_.erase(numbers[i]);
-    if (step) known_.emplace(numbers[i], Known{std::move(*step), true});
+    if (step) known_.emplace(numbers[i], Known{.step = std::move(*step), .is_first_hand = true});
   }
   return are_listed;
 }

@@ -22,8 +22,9 @@ struct RootListing {
   static auto fields(auto& self) { return std::tie(self.steps, self.notes, self.index_ids); }
 };
 
+/// What one host sees in a root.
 struct RootView {
-  /// As their directories show them, in ascending order.
+  /// The steps as their directories show them, in ascending order.
   std::vector<Step> steps;
   std::vector<std::string> notes;
 
@@ -32,13 +33,13 @@ struct RootView {
 
 std::vector<Note> parse_notes(const std::vector<std::string>& names);
 
-/// Remembers the steps that it has seen. In a short run it checks them all at each look. In a long
-/// one it takes them from the index, and checks only those that decisions rest on.
+/// Reads the steps of one root, and remembers them. In a short run it checks them all at each look.
+/// In a long one it takes them from the index, and checks only those that decisions rest on.
 class RootReader {
  public:
   RootReader(StepStyle style, const Retention& retention) : style_(style), retention_(retention) {}
 
-  /// `listing` is a fresh one. The step `focus` is checked in any case.
+  /// Brings the view up to date. `listing` is a fresh one. The step `focus` is checked in any case.
   RootView look(Store& root, RootListing listing, std::optional<std::int64_t> focus);
 
   /// The step's directory is about to change, or has. Returns what the last look took it for.

@@ -6,7 +6,7 @@
 
 #include "base/contains.h"
 #include "base/fingerprint.h"
-#include "directory/contents.h"
+#include "directory/leaders.h"
 #include "directory/store_scope.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"
@@ -17,6 +17,7 @@ namespace {
 using Names = std::vector<std::string>;
 using StepNumbers = std::vector<std::int64_t>;
 
+/// One view of the root from those of all hosts. Each step is of the highest kind that any saw.
 RootView join_views(const std::vector<RootView>& by_rank) {
   const auto has_steps = [](const RootView& view) {
     return !view.steps.empty() || !view.notes.empty();
@@ -30,12 +31,17 @@ RootView join_views(const std::vector<RootView>& by_rank) {
       Step& so_far = steps.try_emplace(step.number, step).first->second;
       const std::string highest_id = std::max(step.record.highest_id, so_far.record.highest_id);
       const bool has_leftovers = step.record.has_leftovers || so_far.record.has_leftovers;
+      Names data_ids = so_far.record.data_ids;
+      for (const std::string& id : step.record.data_ids) {
+        if (!contains(data_ids, id)) data_ids.push_back(id);
+      }
       if (std::tie(step.kind, step.time) > std::tie(so_far.kind, so_far.time)) so_far = step;
       so_far.record.highest_id = highest_id;
+      so_far.record.data_ids = std::move(data_ids);
       so_far.record.has_leftovers = has_leftovers;
     }
   }
-  RootView joined{{}, {notes.begin(), notes.end()}};
+  RootView joined{.steps = {}, .notes = {notes.begin(), notes.end()}};
   for (auto& [number, step] : steps) joined.steps.push_back(std::move(step));
   return joined;
 }
@@ -56,9 +62,15 @@ std::string deletion_note(const Step& step) {
   // The name is the same each time, so that a place which refuses deletes does not fill with them.
   return Note{.kind = Note::Kind::Deleting,
               .step = step.number,
-              .id = step.record.id.empty() ? make_save_id("", {}, 0) : step.record.id,
+              .id = std::max(step.record.highest_id, make_save_id("", {}, 0)),
               .save_id = step.record.id}
       .name();
+}
+
+bool is_unfinished(Store& root, StepStyle style, std::int64_t number) {
+  Subdirectory directory(root, step_name(style, number));
+  const std::optional<Step> step = inspect_step(directory, style, number);
+  return step && step->kind == Step::Kind::Unfinished;
 }
 
 /// Runs one stage of a deletion on each owner. A step for which it fails anywhere leaves `steps`.
@@ -154,7 +166,7 @@ bool RunRoot::change_notes(Session& session, Store& root,
                            const std::function<NoteChanges()>& choose) const {
   const StoreScope scope(session, root);
   session.enter("writing to the run's history");
-  const NoteChanges changes = session.broadcast([&] { return choose(); });
+  const NoteChanges changes = session.broadcast(choose);
   if (changes.added.empty() && changes.removed.empty()) return false;
   if (is_owner_) {
     root.make_directory("");  // a host that has just joined has none
@@ -187,10 +199,10 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
   // A deleter announces itself and then looks for pins, and a pinner does the reverse. So at least
   // one of them sees the other.
   const bool has_root = is_owner_ && root.list("").has_value();
-  Names announced;
+  std::map<std::int64_t, std::string> announced;
   run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {
     for (; !plan.notes.empty(); plan.notes.pop_back()) write_note(root, plan.notes.back());
-    if (step.is_listed()) write_note(root, announced.emplace_back(deletion_note(step)));
+    if (step.is_listed()) write_note(root, announced[step.number] = deletion_note(step));
   });
   const Names notes = has_root ? RootListing::of(root, style_).notes : Names{};
   StepNumbers pinned;
@@ -200,10 +212,9 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
       pinned.push_back(note.step);
     }
   }
-  pinned = session.gather(pinned, [](const auto& all) {
-    StepNumbers numbers;
-    for (const StepNumbers& some : all) numbers.insert(numbers.end(), some.begin(), some.end());
-    return numbers;
+  pinned = session.reduce(pinned, [](StepNumbers some, const StepNumbers& more) {
+    some.insert(some.end(), more.begin(), more.end());
+    return some;
   });
   std::erase_if(plan.steps, [&](const Step& step) { return contains(pinned, step.number); });
 
@@ -212,18 +223,50 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
     retract_step(directory, style_, step, reader_.forget(step.number));
   });
   for (const Step& step : plan.steps) removal.removed.push_back(step.number);
-  std::erase_if(history_.steps,
-                [&](const Step& step) { return contains(removal.removed, step.number); });
+  for (Step& step : history_.steps) {
+    if (contains(removal.removed, step.number)) step.kind = Step::Kind::Unfinished;
+  }
   run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {
     Subdirectory directory(root, step_name(style_, step.number));
     remove_step_data(directory, style_, step);
   });
+  std::erase_if(history_.steps, [&](const Step& step) {
+    return std::ranges::count(plan.steps, step.number, &Step::number) > 0;
+  });
   succeeds([&] {
     // Until the index has forgotten the steps, these notes keep readers from trusting it.
     if (has_root && !removal.removed.empty()) reader_.write_index(root, session.clock());
-    for (const std::string& name : announced) root.remove(name);
+    for (const auto& [number, name] : announced) {
+      // The note of a deletion that failed halfway lets a later save finish it.
+      const bool is_half_deleted = !removal.failure.empty() && is_unfinished(root, style_, number);
+      if (!is_half_deleted) root.remove(name);
+    }
   });
   return removal;
+}
+
+std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t step) const {
+  const StoreScope scope(session, root);
+  // A save goes ahead without its note, which serves only to clear up after a crash.
+  const auto write = [&](const std::string& id) {
+    succeeds([&] {
+      root.make_directory("");
+      write_note(root, Note{.kind = Note::Kind::Saving, .step = step, .id = id}.name());
+    });
+  };
+  // Rank 0's note is there before any rank touches the step's directory.
+  const std::string id = session.broadcast([&] {
+    std::string highest = highest_id();
+    const auto same = std::ranges::find(history_.steps, step, &Step::number);
+    if (same != history_.steps.end()) highest = std::max(highest, same->record.highest_id);
+    std::string made = make_save_id(highest, session.clock().unix_time(), session.clock().random());
+    write(made);
+    return made;
+  });
+  // Hosts that share their storage would only contend for the one name.
+  const bool is_shared = root.traits().is_remote || root.traits().is_on_network;
+  if (session.rank() != 0 && is_owner_ && !is_shared) write(id);
+  return id;
 }
 
 void RunRoot::prepare_to_change(Store& root, std::int64_t step, Clock& clock) {
@@ -231,27 +274,38 @@ void RunRoot::prepare_to_change(Store& root, std::int64_t step, Clock& clock) {
   if (is_owner_ && reader_.needs_index_before_saving(step)) reader_.write_index(root, clock);
 }
 
-/// The notes that no longer apply: those about a deleted or replaced save, and those of an
-/// interrupted deletion. A rollback's note stays: a host that was away may come back with the steps
-/// that it abandons.
-Names RunRoot::outdated_notes() const {
+/// The notes that no longer apply, by the last scan.
+Names RunRoot::obsolete_notes() const {
+  std::string last_commit;
+  for (const Step& step : history_.steps) {
+    if (step.kind == Step::Kind::Managed) last_commit = std::max(last_commit, step.record.id);
+  }
+  const auto still_applies = [&](const Note& note) {
+    const auto step = std::ranges::lower_bound(history_.steps, note.step, {}, &Step::number);
+    const bool is_there = step != history_.steps.end() && step->number == note.step;
+    switch (note.kind) {
+      // A host that was away may come back with the steps that a rollback abandons.
+      case Note::Kind::Rollback: return true;
+      // A save that is later than every commit may still be running, in another process.
+      case Note::Kind::Saving: return note.id > last_commit || (is_there && step->is_untidy());
+      case Note::Kind::Deleting: return is_there && step->kind == Step::Kind::Unfinished;
+      default: return is_there && step->is_listed() && step->record.id <= note.save_id;
+    }
+  };
   Names names;
   for (const Note& note : notes_) {
-    const Step* step = history_.find(note.step);
-    const bool is_current =
-        step != nullptr && step->record.id <= note.save_id && note.kind != Note::Kind::Deleting;
-    if (note.kind != Note::Kind::Rollback && !is_current) names.push_back(note.name());
+    if (!still_applies(note)) names.push_back(note.name());
   }
   return names;
 }
 
 void RunRoot::tidy(Session& session, Store& root) {
   const StoreScope scope(session, root);
-  const Names outdated = session.broadcast([&] { return outdated_notes(); });
+  const Names obsolete = session.broadcast([&] { return obsolete_notes(); });
   if (!is_owner_) return;
   succeeds([&] {
     reader_.write_index(root, session.clock());
-    for (const std::string& name : outdated) root.remove(name);
+    for (const std::string& name : obsolete) root.remove(name);
   });
 }
 

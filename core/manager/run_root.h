@@ -10,6 +10,8 @@
 
 namespace shardkeep {
 
+/// The root of a run, for all ranks of a job.
+///
 /// Each directory has one owner, which reads and changes it: rank 0, and where hosts have private
 /// directories one rank of each. Rank 0 joins their views, and makes all decisions.
 ///
@@ -26,11 +28,12 @@ class RunRoot {
     /// Whether this rank owns a directory, if a commit has just shown that. All pass it, or none.
     std::optional<bool> is_owner = {};
   };
+  /// Reads the run's history anew.
   void scan(Session& session, Store& root, const ScanOptions& options);
 
-  /// As of the last scan. The steps have their records on rank 0 alone.
+  /// The history as of the last scan. The steps have their records on rank 0 alone.
   [[nodiscard]] const History& history() const { return history_; }
-  /// On rank 0 alone.
+  /// The notes that the last scan found. Only rank 0 has them.
   [[nodiscard]] const std::vector<Note>& notes() const { return notes_; }
   /// On rank 0: an id above those of all steps and notes.
   [[nodiscard]] std::string next_id(Clock& clock) const;
@@ -58,6 +61,9 @@ class RunRoot {
   Removal remove(Session& session, Store& root,
                  const std::function<std::vector<std::int64_t>()>& choose);
 
+  /// Chooses the id for a save of `step`, and notes in the root that the save has begun. If it is
+  /// killed, that note proves which files are its leftovers.
+  std::string announce_save(Session& session, Store& root, std::int64_t step) const;
   /// Comes before the step's directory is changed, so that no index outlives what it says of it.
   void prepare_to_change(Store& root, std::int64_t step, Clock& clock);
   /// Writes the index, and removes the notes that no longer apply. It reports no failure, as they
@@ -66,7 +72,7 @@ class RunRoot {
 
  private:
   std::optional<RootListing> claim_directory(Session& session, Store& root, bool precedes_change);
-  [[nodiscard]] std::vector<std::string> outdated_notes() const;
+  [[nodiscard]] std::vector<std::string> obsolete_notes() const;
 
   StepStyle style_;
   RootReader reader_;

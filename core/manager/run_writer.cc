@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/advice.h"
+#include "base/contains.h"
 #include "directory/contents.h"
 #include "directory/store_scope.h"
 #include "formats/native/manifest_json.h"
@@ -24,20 +25,13 @@ bool is_chosen(Ranking ranking) {
 }
 
 [[noreturn]] void fail_for_pin(std::int64_t step) {
-  fail("step ", step, " is pinned; unpin it first");
-}
-
-void write_xla_marker(Session& session, Store& root, std::int64_t step, const std::string& id) {
-  const StoreScope scope(session, root);
-  Subdirectory(root, step_name(StepStyle::Xla, step))
-      .replace(XlaMarker::kName, scratch_name(redraw_save_id(id, session.clock().random())),
-               bytes_of(XlaMarker::at(step, time_of_save(id)).encode()));
+  fail(ErrorCode::Conflict, "step ", step, " is pinned; unpin it first");
 }
 
 /// What has to be done before a save has all the room that it should have.
-struct Clearance {
-  /// Steps with files of an interrupted save.
-  std::vector<std::int64_t> untidy;
+struct DueCleanup {
+  /// The steps with files of an interrupted save or deletion.
+  std::vector<Step> untidy;
   /// If a crash kept older steps from being deleted: the newest one, and its manifest's id.
   std::optional<std::pair<std::int64_t, std::string>> newest;
 
@@ -50,27 +44,30 @@ void require_savable(const History& history, StepStyle style, std::int64_t step,
   const auto same = std::ranges::find(history.steps, step, &Step::number);
   if (same != history.steps.end()) {
     if (same->kind == Step::Kind::Misplaced) {
-      fail("the directory holds a copy of another step; move that away");
+      fail(ErrorCode::Conflict, "the directory holds a copy of another step; move that away");
     }
     if (same->kind == Step::Kind::Linked) {
-      fail("the step is a link to a checkpoint elsewhere; remove the link, or save a later step");
+      fail(ErrorCode::Conflict,
+           "the step is a link to a checkpoint elsewhere; remove the link, or save a later step");
     }
     if (same->is_pinned && is_fresh) {
-      fail("step ", step, " is pinned, and this save would replace it; unpin it, or copy it ",
+      fail(ErrorCode::Conflict, "step ", step,
+           " is pinned, and this save would replace it; unpin it, or copy it ",
            "elsewhere and delete it");
     }
   }
   const std::vector<std::int64_t> live = history.newest_first();
-  if (style == StepStyle::Xla || live.empty() || live.front() <= step) return;
-  fail("step ", step, " is lower than step ", live.front(), ", which is there already",
-       advice(Advice::RollBack));
+  if (!traits_of(style).steps_ascend || live.empty() || live.front() <= step) return;
+  fail(ErrorCode::Conflict, "step ", step, " is lower than step ", live.front(),
+       ", which is there already", advice(Advice::RollBack));
 }
 
 void require_same_step(Session& session, const StepChoice& choice) {
   session.gather(std::pair(choice.kind, choice.number), [](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other == all.end()) return true;
-    fail("rank 0 and rank ", other - all.begin(), " ask for different steps; pass the same on all");
+    fail(ErrorCode::Mismatch, "rank 0 and rank ", other - all.begin(),
+         " ask for different steps; pass the same on all");
   });
 }
 
@@ -87,8 +84,8 @@ void RunWriter::scan_to_change(Session& session, Store& root, std::optional<std:
 void RunWriter::require_same_ranking() const {
   const Ranking recorded = run_.history().ranking;
   if (is_chosen(ranking_) && is_chosen(recorded) && ranking_ != recorded) {
-    fail("the run ranks its metric by \"", ranking_name(recorded), "\", and not by \"",
-         ranking_name(ranking_), "\"", advice(Advice::KeepRanking));
+    fail(ErrorCode::Mismatch, "the run ranks its metric by \"", ranking_name(recorded),
+         "\", and not by \"", ranking_name(ranking_), "\"", advice(Advice::KeepRanking));
   }
 }
 
@@ -124,9 +121,12 @@ void RunWriter::accept_history() {
   }
 }
 
+/// On rank 0: throws if the last scan shows a rollback, or a step higher than `above`, that this
+/// manager knows nothing of.
 void RunWriter::require_no_other_manager(std::int64_t above) const {
   const auto fail_for = [](const char* deed, std::int64_t step) {
-    fail("another manager has ", deed, " step ", step, " under this root meanwhile; give each run ",
+    fail(ErrorCode::Conflict, "another manager has ", deed, " step ", step,
+         " under this root meanwhile; give each run ",
          "a root of its own, or go on from there with restore()");
   };
   for (const Step& step : run_.history().steps) {
@@ -157,8 +157,10 @@ void RunWriter::record_damage(Session& session, Store& root, const Step& step) {
   run_.change_notes(session, root, [&] {
     const Step* now = run_.history().find(step.number);
     if (now == nullptr || now->time != step.time) return RunRoot::NoteChanges{};
-    const Note note{Note::Kind::Damaged, step.number, run_.next_id(session.clock()),
-                    now->record.id};
+    const Note note{.kind = Note::Kind::Damaged,
+                    .step = step.number,
+                    .id = run_.next_id(session.clock()),
+                    .save_id = now->record.id};
     return RunRoot::NoteChanges{.added = {note.name()}};
   });
   scan_to_change(session, root, step.number);
@@ -171,7 +173,9 @@ void RunWriter::note_restored(std::int64_t step) {
   const bool was_at_latest = rollback_ ? rollback_->was_at_latest : position_ == latest;
   position_ = step;
   rollback_.reset();
-  if (step != latest && style_ == StepStyle::Own) rollback_ = {target, latest, was_at_latest};
+  if (step != latest && traits_of(style_).steps_ascend) {
+    rollback_ = {.target = target, .latest = latest, .was_at_latest = was_at_latest};
+  }
   recovered_ = target.kind == Step::Kind::Damaged ? std::optional(target) : std::nullopt;
   is_record_due_ = rollback_ || recovered_ || !damaged_.empty();
 }
@@ -193,8 +197,8 @@ bool RunWriter::note_training(std::int64_t step) {
   return std::exchange(is_record_due_, false) && (rollback_ || recovered_ || !damaged_.empty());
 }
 
-/// An interrupted deletion may have taken a step's .metadata, or its manifest on some hosts. It
-/// still loads, but it is not fit to be the run's latest until it has them back.
+/// Gives a step back what an interrupted deletion may have taken: its .metadata, or its manifest on
+/// some hosts. The step loads without them, but is not fit to be the run's latest.
 void RunWriter::make_whole(Session& session, Store& root, std::int64_t step) {
   const StoreScope scope(session, root);
   const std::string id = session.broadcast([&] {
@@ -207,7 +211,7 @@ void RunWriter::make_whole(Session& session, Store& root, std::int64_t step) {
   if (!id.empty()) finish_commit(session, directory, id, run_.is_owner());
 }
 
-/// Rank 0 decides whether there is anything to write. What is written stays due until it is seen.
+/// Records the rollback and the damage that the last restore has shown, if rank 0 finds any.
 void RunWriter::write_restore_notes(Session& session, Store& root) {
   if (rollback_ && rollback_->is_confirmed) make_whole(session, root, rollback_->target.number);
   const bool has_changed = run_.change_notes(session, root, [&] {
@@ -215,7 +219,12 @@ void RunWriter::write_restore_notes(Session& session, Store& root) {
     RunRoot::NoteChanges changes;
     const std::string id = run_.next_id(session.clock());
     const auto add = [&](Note::Kind kind, const Step& step, std::int64_t highest_step) {
-      changes.added.push_back(Note{kind, step.number, id, step.record.id, highest_step}.name());
+      const Note note{.kind = kind,
+                      .step = step.number,
+                      .id = id,
+                      .save_id = step.record.id,
+                      .highest_step = highest_step};
+      changes.added.push_back(note.name());
     };
     // The rollback first. A restart would refuse to pass over a damaged step without it.
     if (rollback_ && rollback_->is_confirmed) {
@@ -251,20 +260,24 @@ SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Sav
   scan_to_change(session, root, step);
   write_restore_notes(session, root);
   require_savable(run_.history(), style_, step, /*is_fresh=*/true);
-  const StepStamp stamp = stamp_for(step, metric);
+  const StepLabel label = label_for(step, metric);
   if (!root.traits().is_bucket) make_room(session, root, step);
   {
     const StoreScope scope(session, root);
     run_.prepare_to_change(root, step, session.clock());
   }
+  const std::string id = run_.announce_save(session, root, step);
 
   attempted_.insert(step);
-  const SaveResult saved = save.write_and_commit(stamp);
+  const SaveResult saved = save.write_and_commit({.label = label, .proposed_id = id});
   position_ = step;
   loaded_.erase(step);
   known_saves_[step] = saved.plan->id;
-  if (saved.owns_directory && style_ == StepStyle::Xla)
-    write_xla_marker(session, root, step, saved.plan->id);
+  if (saved.owns_directory && traits_of(style_).has_marker) {
+    const StoreScope scope(session, root);
+    Subdirectory directory(root, step_name(style_, step));
+    XlaMarker::write(directory, step, saved.plan->id, session.clock());
+  }
 
   run_.scan(session, root, {.focus = step, .is_owner = saved.owns_directory});
   prune(session, root, step, std::nullopt);
@@ -273,7 +286,8 @@ SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Sav
   return saved;
 }
 
-StepStamp RunWriter::stamp_for(std::int64_t step, std::optional<double> metric) const {
+/// What the step's manifest is to say of its place in the run.
+StepLabel RunWriter::label_for(std::int64_t step, std::optional<double> metric) const {
   const History history = this->history();
   StepLabel label{.step = step, .metric = if_finite(metric), .ranking = history.ranking};
   if (const Step* same = history.find(step); same != nullptr && same->is_live() && !metric) {
@@ -282,19 +296,17 @@ StepStamp RunWriter::stamp_for(std::int64_t step, std::optional<double> metric) 
   // The rollback has a note. With this, a copy of the step directories alone tells of it too.
   label.abandons_higher_steps = std::ranges::any_of(
       history.steps, [&](const Step& other) { return other.number > step && other.is_abandoned; });
-  return {label, run_.highest_id()};
+  return label;
 }
 
 /// Does what the saves before this one would have done, had they not been killed.
 void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
   const StoreScope scope(session, root);
-  const Clearance clearance = session.broadcast([&] {
+  const DueCleanup cleanup = session.broadcast([&] {
     const History history = this->history();
-    Clearance due;
+    DueCleanup due;
     for (const Step& other : history.steps) {
-      const bool is_untidy = other.kind == Step::Kind::Unfinished ||
-                             (other.kind == Step::Kind::Managed && other.record.has_leftovers);
-      if (is_untidy && other.number != step) due.untidy.push_back(other.number);
+      if (other.has_own_leftovers && other.number != step) due.untidy.push_back(other);
     }
     const std::vector<const Step*> counted = counted_steps(history, style_);
     if (counted.empty() || counted.front()->record.manifest_id.empty()) return due;
@@ -306,17 +318,22 @@ void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
     }
     return due;
   });
-  for (const std::int64_t number : clearance.untidy) {
-    Subdirectory directory(root, step_name(style_, number));
-    reclaim_directory(session, directory, run_.is_owner());
+  for (const Step& untidy : cleanup.untidy) {
+    Subdirectory directory(root, step_name(style_, untidy.number));
+    // A copy may have begun there since the scan.
+    reclaim_directory(session, directory, run_.is_owner(), [&](const std::string& id) {
+      return untidy.is_listed() ? id <= untidy.record.highest_id
+                                : contains(untidy.record.data_ids, id);
+    });
   }
-  if (!clearance.newest) return;
+  if (!cleanup.newest) return;
   // Nothing goes on the strength of a commit that is not durable on every host.
-  const auto& [number, id] = *clearance.newest;
+  const auto& [number, id] = *cleanup.newest;
   Subdirectory directory(root, step_name(style_, number));
   if (finish_commit(session, directory, id, run_.is_owner())) prune(session, root, number, step);
 }
 
+/// Deletes what retention no longer keeps now that `newest` is whole, except for the step `spared`.
 void RunWriter::prune(Session& session, Store& root, std::int64_t newest,
                       std::optional<std::int64_t> spared) {
   const RunRoot::Removal removal = run_.remove(session, root, [&] {
@@ -337,7 +354,7 @@ const Step& RunWriter::require_step(Store& root, std::int64_t step) const {
 
 /// Whether the step has been saved again, which a mount's cached listing may have hidden from a
 /// scan.
-bool RunWriter::is_outdated(Session& session, Store& root, const Step& step) const {
+bool RunWriter::has_been_replaced(Session& session, Store& root, const Step& step) const {
   const StoreScope scope(session, root);
   Subdirectory directory(root, step_name(style_, step.number));
   return session.broadcast([&] {
@@ -360,7 +377,10 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
   const auto pin = [&] {
     const Step& target = require_step(root, step);
     if (target.is_pinned) return RunRoot::NoteChanges{};
-    const Note note{Note::Kind::Pinned, step, run_.next_id(session.clock()), target.record.id};
+    const Note note{.kind = Note::Kind::Pinned,
+                    .step = step,
+                    .id = run_.next_id(session.clock()),
+                    .save_id = target.record.id};
     return RunRoot::NoteChanges{.added = {note.name()}};
   };
   scan_to_change(session, root, step);
@@ -376,7 +396,7 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
     const Step* target = run_.history().find(step);
     return target != nullptr && target->is_pinned && notes_on_it(Note::Kind::Deleting).empty();
   });
-  if (holds && !is_outdated(session, root, *run_.history().find(step))) return;
+  if (holds && !has_been_replaced(session, root, *run_.history().find(step))) return;
   run_.change_notes(session, root, unpin);
   throw Error(concat("step ", step, " is being deleted or replaced, so it is too late to pin it"),
               ErrorCode::Stale);
@@ -386,12 +406,13 @@ void RunWriter::require_removable(Store& root, std::int64_t step) const {
   if (is_unfinished(step)) return;
   const auto same = std::ranges::find(run_.history().steps, step, &Step::number);
   if (same != run_.history().steps.end() && same->kind == Step::Kind::Misplaced) {
-    fail(root.path_of(step_name(style_, step)),
+    fail(ErrorCode::Usage, root.path_of(step_name(style_, step)),
          " is a copy of another step, which no manager made; remove the directory yourself");
   }
   const Step& target = require_step(root, step);
   if (target.kind == Step::Kind::Linked) {
-    fail("step ", step, " is a link to a checkpoint elsewhere; remove the link itself");
+    fail(ErrorCode::Usage, "step ", step,
+         " is a link to a checkpoint elsewhere; remove the link itself");
   }
   if (target.is_pinned) fail_for_pin(step);
 }
@@ -400,7 +421,7 @@ void RunWriter::remove(Session& session, Store& root, std::int64_t step) {
   scan_to_change(session, root, step);
   require_removable(root, step);
   const RunRoot::Removal removal = run_.remove(session, root, [&] { return std::vector{step}; });
-  if (!removal.failure.empty()) fail(removal.failure);
+  if (!removal.failure.empty()) fail(ErrorCode::StorageFailed, removal.failure);
   if (removal.removed.empty()) fail_for_pin(step);
   run_.tidy(session, root);
 }
@@ -414,9 +435,10 @@ bool RunWriter::set_metric(Session& session, Store& root, std::int64_t step,
   if (target == nullptr || (loaded != loaded_.end() && loaded->second != target->time))
     return false;
   if (target->kind == Step::Kind::Linked) {
-    fail("step ", step, " is a link to a checkpoint elsewhere; give it a metric in its own run");
+    fail(ErrorCode::Usage, "step ", step,
+         " is a link to a checkpoint elsewhere; give it a metric in its own run");
   }
-  if (is_outdated(session, root, *target)) return false;
+  if (has_been_replaced(session, root, *target)) return false;
   run_.change_notes(session, root, [&] {
     const Note note{.kind = Note::Kind::Metric,
                     .step = step,

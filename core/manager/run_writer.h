@@ -6,9 +6,9 @@
 #include <set>
 #include <string>
 
-#include "save/save.h"
 #include "manager/run_root.h"
 #include "manager/step_choice.h"
+#include "save/save.h"
 
 namespace shardkeep {
 
@@ -23,7 +23,8 @@ class RunWriter {
 
   /// Reads the history. Throws if the run ranks its metric otherwise than the caller does.
   void scan(Session& session, Store& root, std::optional<std::int64_t> focus = {});
-  /// As of the last scan, with the caller's ranking and the damage that this manager has found.
+  /// The history as of the last scan, with the caller's ranking and the damage that this manager
+  /// has found.
   [[nodiscard]] History history() const;
   /// Like history(), but with only the damage that the run records. A restore finds the rest anew.
   [[nodiscard]] History recorded_history() const;
@@ -33,16 +34,17 @@ class RunWriter {
   /// The manager goes on from what the last scan saw. Any step that appears later, and that it did
   /// not save itself, shows that another manager is writing to the root.
   void accept_history();
-  /// A step has been loaded to train on from. If it is not the latest, that may be a rollback.
+  /// Notes that a step has been loaded to train on from. If it is not the latest, that may be a
+  /// rollback.
   void note_restored(std::int64_t step);
-  /// A step has been loaded, for any purpose.
+  /// Notes that a step has been loaded, for any purpose.
   void note_loaded(std::int64_t step);
   void note_damaged(std::int64_t step);
   /// Tells every reader of the run that a step is damaged, so that it no longer counts for any.
   void record_damage(Session& session, Store& root, const Step& step);
 
-  /// The training loop has reached `step`. Returns whether record_restore() is due, which it is at
-  /// most once after each restore.
+  /// Notes that the training loop has reached `step`. Returns whether record_restore() is due,
+  /// which it is at most once after each restore.
   bool note_training(std::int64_t step);
   /// Whether no step has shown yet if the last restore was a rollback.
   [[nodiscard]] bool is_restore_undecided() const { return rollback_ && !rollback_->is_confirmed; }
@@ -54,7 +56,7 @@ class RunWriter {
                   std::optional<double> metric);
 
   void set_pinned(Session& session, Store& root, std::int64_t step, bool is_pinned);
-  /// As of the last scan.
+  /// Throws unless the last scan shows that remove() may delete the step.
   void require_removable(Store& root, std::int64_t step) const;
   void remove(Session& session, Store& root, std::int64_t step);
   bool set_metric(Session& session, Store& root, std::int64_t step, std::optional<double> metric);
@@ -73,12 +75,12 @@ class RunWriter {
   void scan_to_change(Session& session, Store& root, std::optional<std::int64_t> focus);
   void require_same_ranking() const;
   [[nodiscard]] const Step& require_step(Store& root, std::int64_t step) const;
-  [[nodiscard]] bool is_outdated(Session& session, Store& root, const Step& step) const;
+  [[nodiscard]] bool has_been_replaced(Session& session, Store& root, const Step& step) const;
   void require_no_other_manager(std::int64_t above) const;
   void make_whole(Session& session, Store& root, std::int64_t step);
   void write_restore_notes(Session& session, Store& root);
   void make_room(Session& session, Store& root, std::int64_t step);
-  [[nodiscard]] StepStamp stamp_for(std::int64_t step, std::optional<double> metric) const;
+  [[nodiscard]] StepLabel label_for(std::int64_t step, std::optional<double> metric) const;
   void prune(Session& session, Store& root, std::int64_t newest,
              std::optional<std::int64_t> spared);
 

@@ -15,7 +15,7 @@ namespace shardkeep {
 /// How a save ended.
 struct SaveOutcome {
   std::optional<Error> failure = {};
-  /// The save's id, its traffic and its warnings are set only if there was no failure.
+  /// The save's id, its totals and its warnings are set only if there was no failure.
   std::string id = {};
   Totals totals = {};
   std::vector<std::string> warnings = {};

@@ -79,7 +79,7 @@ std::optional<Error> SaveQueue::take_unseen_failure() {
     remove(entry);
     if (!entry->failure || !entry->failed_job->take_unseen_failure()) continue;
     // A plain copy would share its text with the saving thread's, by a count that TSan cannot see.
-    return Error(entry->failure->what(), entry->failure->code());
+    return Error(entry->failure->what(), entry->failure->details());
   }
   return std::nullopt;
 }

@@ -15,8 +15,8 @@ Schedule::Schedule(Session& session, Group& group, Rules rules)
   session.gather(wire::encode(rules_), [&](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other != all.end()) {
-      fail("rank 0 and rank ", other - all.begin(), " differ in when they save",
-           advice(Advice::SameSchedule));
+      fail(ErrorCode::Mismatch, "rank 0 and rank ", other - all.begin(),
+           " differ in when they save", advice(Advice::SameSchedule));
     }
     return true;
   });
@@ -45,6 +45,8 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
   return decision;
 }
 
+/// The first rank to reach a step decides it for all. If this rank wants to stop and the step is
+/// decided already, it claims the next one that no rank has reached.
 Schedule::Decision Schedule::agree(std::int64_t step, Decision wish, const Poll& poll) {
   const Decision decision = claim(turn_++, step, wish, poll);
   for (std::int64_t turn = turn_; wish == Decision::SaveAndStop && decision != wish; ++turn) {
@@ -58,6 +60,8 @@ Schedule::Decision Schedule::agree(std::int64_t step, Decision wish, const Poll&
   return decision;
 }
 
+/// Proposes `wish` for the `turn`-th step of this manager, and returns the proposal that came
+/// first.
 Schedule::Decision Schedule::claim(std::int64_t turn, std::optional<std::int64_t> step,
                                    Decision wish, const Poll& poll) {
   auto claimed = std::pair(step, wish);
@@ -70,8 +74,8 @@ Schedule::Decision Schedule::claim(std::int64_t turn, std::optional<std::int64_t
   }
   claimed = wire::decode<decltype(claimed)>(stored);
   if (step && claimed.first && claimed.first != step) {
-    fail("another rank is at step ", *claimed.first,
-         " in its place; every rank must call save and ", "should_save with the same steps");
+    fail(ErrorCode::Mismatch, "another rank is at step ", *claimed.first,
+         " in its place; every rank must call save and should_save with the same steps");
   }
   return claimed.second;
 }

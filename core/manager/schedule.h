@@ -38,7 +38,7 @@ class Schedule {
   /// SaveAndStop stands for all steps, until note_stop().
   Decision decide(std::int64_t step, const Poll& poll);
 
-  /// As a signal does, for one that a framework has caught.
+  /// Acts as if a signal had come. It is for a notice that a framework has caught.
   void note_preemption() { is_preempted_ = true; }
   /// All ranks have begun to save the step that was last decided.
   void note_save();

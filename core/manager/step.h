@@ -6,16 +6,14 @@
 #include <string>
 #include <tuple>
 
+#include "manager/step_style.h"
 #include "manifest/manifest.h"
 
 namespace shardkeep {
 
-/// How a run names its steps. Ours is root/step-7. torch_xla's is root/7, with a marker file.
-enum class StepStyle : std::uint8_t { Own, Xla };
-
 /// A directory that is named for a step.
 struct Step {
-  /// Where hosts differ, the later in this list stands.
+  /// What the directory holds. If hosts see different kinds, the later in this list counts.
   enum class Kind : std::uint8_t {
     Unfinished,  // nothing was committed there
     Damaged,     // something was, but it cannot be loaded
@@ -30,9 +28,12 @@ struct Step {
   /// When it was saved, in microseconds of Unix time; 0 if nothing tells.
   std::int64_t time = 0;
   std::optional<double> metric = {};
-  /// `is_abandoned` and `is_pinned` follow from the whole run, so History sets them.
+  // These three follow from the whole run, so History sets them.
   bool is_abandoned = false;
   bool is_pinned = false;
+  /// Whether notes prove that the run's own saves or deletions left this directory untidy. Without
+  /// that proof, the files may be those of a checkpoint that somebody is just copying in.
+  bool has_own_leftovers = false;
 
   /// The details, which only the ranks that look at the storage need.
   struct Record {
@@ -42,6 +43,8 @@ struct Step {
     std::string manifest_id = {};
     /// The highest id of any file in the directory.
     std::string highest_id = {};
+    /// In an unfinished step, the ids of the saves that have data there.
+    std::vector<std::string> data_ids = {};
     Ranking ranking = Ranking::Unrecorded;
     bool abandons_higher_steps = false;
     /// Whether the directory holds files of an interrupted save.
@@ -50,12 +53,16 @@ struct Step {
     bool has_dcp_index = true;
 
     static auto fields(auto& self) {
-      return std::tie(self.id, self.manifest_id, self.highest_id, self.ranking,
+      return std::tie(self.id, self.manifest_id, self.highest_id, self.data_ids, self.ranking,
                       self.abandons_higher_steps, self.has_leftovers, self.has_dcp_index);
     }
   };
   Record record = {};
 
+  /// Whether the directory is unfinished, or has other files of shardkeep's than those of its save.
+  [[nodiscard]] bool is_untidy() const {
+    return kind == Kind::Unfinished || (kind == Kind::Managed && record.has_leftovers);
+  }
   /// Whether it can be asked for by its number.
   [[nodiscard]] bool is_listed() const {
     return kind != Kind::Unfinished && kind != Kind::Misplaced;
@@ -80,7 +87,7 @@ struct Step {
 
   static auto fields(auto& self) {
     return std::tie(self.number, self.kind, self.time, self.metric, self.is_abandoned,
-                    self.is_pinned, self.record);
+                    self.is_pinned, self.has_own_leftovers, self.record);
   }
 };
 

@@ -4,10 +4,10 @@
 
 #include "base/advice.h"
 #include "directory/contents.h"
+#include "directory/leaders.h"
 #include "directory/store_scope.h"
 #include "manager/run_root.h"
 #include "manager/step_directory.h"
-#include "store/subdirectory.h"
 
 namespace shardkeep {
 namespace {
@@ -25,15 +25,18 @@ std::string last_steps(const std::vector<std::int64_t>& numbers) {
 std::vector<std::int64_t> best_steps(const History& history, const std::string& root) {
   std::vector<std::int64_t> numbers = history.best_first();
   if (numbers.empty()) {
-    fail("no step in ", root, " has a metric, so none is the best", advice(Advice::RecordMetric));
+    fail(ErrorCode::Usage, "no step in ", root, " has a metric, so none is the best",
+         advice(Advice::RecordMetric));
   }
   if (history.ranking == Ranking::Unrecorded) {
-    fail("the run in ", root, " does not record whether its metric is best when lowest or highest",
+    fail(ErrorCode::Usage, "the run in ", root,
+         " does not record whether its metric is best when lowest or highest",
          advice(Advice::AskManagerForBest));
   }
   return numbers;
 }
 
+/// Collective. The style of the steps in `root`, if any host sees some.
 std::optional<StepStyle> agree_on_style(Session& session, Store& root) {
   const StoreScope scope(session, root);
   session.enter("finding the steps");
@@ -41,10 +44,8 @@ std::optional<StepStyle> agree_on_style(Session& session, Store& root) {
   if (Leadership::elect(session, root).is_leader) {
     own = step_style_in(list_if_directory(root).others);
   }
-  return session.gather(own, [](const auto& all) {
-    const auto first = std::ranges::find_if(all, [](const auto& one) { return one.has_value(); });
-    return first == all.end() ? std::nullopt : *first;
-  });
+  return session.reduce(own,
+                        [](const auto& first, const auto& next) { return first ? first : next; });
 }
 
 }  // namespace
@@ -55,9 +56,8 @@ std::vector<std::int64_t> candidate_steps(const History& history, const StepChoi
   std::vector<std::int64_t> live = history.newest_first();
   if (choice.kind == StepChoice::Kind::Numbered) {
     if (history.find(choice.number) == nullptr) {
-      throw Error(concat("there is no step ", choice.number, " in ", root, ", which has ",
-                         last_steps(listed)),
-                  ErrorCode::NoCheckpoint);
+      fail({.code = ErrorCode::NoCheckpoint, .path = root}, "there is no step ", choice.number,
+           " in ", root, ", which has ", last_steps(listed));
     }
     std::erase_if(live, [&](std::int64_t number) { return number >= choice.number; });
     live.insert(live.begin(), choice.number);
@@ -66,7 +66,7 @@ std::vector<std::int64_t> candidate_steps(const History& history, const StepChoi
   if (listed.empty()) return {};
   if (choice.kind == StepChoice::Kind::Best) return best_steps(history, root);
   if (live.empty()) {
-    fail("all steps in ", root, " were abandoned when the run went back; it has ",
+    fail(ErrorCode::Usage, "all steps in ", root, " were abandoned when the run went back; it has ",
          last_steps(listed), advice(Advice::ChooseStep));
   }
   return live;
@@ -85,9 +85,15 @@ std::optional<StepStyle> step_style_in(const std::vector<std::string>& names) {
 std::string find_step_directory(Session& session, Store& root, const StepChoice& choice) {
   const std::optional<StepStyle> style = agree_on_style(session, root);
   if (!style) {
+    // A path that holds something else, such as one checkpoint, must not pass for an empty one.
+    const bool is_occupied = session.broadcast([&] {
+      const Listing listing = list_if_directory(root);
+      return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
+             !listing.others.empty();
+    });
     throw Error(concat("a step can be chosen only at the root of a Manager's run, but ",
                        root.path_of(""), " holds no steps", advice(Advice::LeaveStepOut)),
-                ErrorCode::NoCheckpoint);
+                is_occupied ? ErrorCode::Usage : ErrorCode::NoCheckpoint);
   }
   RunRoot run(*style, {});
   run.scan(session, root, {.focus = choice.focus()});
@@ -99,30 +105,6 @@ std::string find_step_directory(Session& session, Store& root, const StepChoice&
         ErrorCode::NoCheckpoint);
   }
   return step_name(*style, steps.front());
-}
-
-ResolvedCheckpoint resolve_path(Session& session, Store& store, const StepChoice& choice,
-                                Prefer prefer) {
-  if (choice.kind == StepChoice::Kind::Unstated) {
-    ResolvedCheckpoint found = resolve_checkpoint(session, store, prefer, /*may_be_run=*/true);
-    if (!found.is_run) return found;
-  }
-  const std::string name = find_step_directory(session, store, choice);
-  const auto directory = std::make_shared<Subdirectory>(store, name);
-  session.narrow_path(name);
-  try {
-    ResolvedCheckpoint found = resolve_checkpoint(
-        session, *directory, prefer == Prefer::Neither ? Prefer::Checkpoint : prefer);
-    found.step_directory = directory;
-    return found;
-  } catch (const Error& error) {
-    const ErrorCode cause = error.code();
-    if (cause != ErrorCode::NoCheckpoint && cause != ErrorCode::Unfinished &&
-        cause != ErrorCode::Stale)
-      throw;
-    throw Error("the step was deleted just as it was opened; load it again",
-                ErrorCode::StepDeleted);
-  }
 }
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-// Which step of a run to load, and treating a run's root as the path of that step.
+// Which step of a run to load.
 #pragma once
 
 #include <cstdint>
@@ -6,11 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "load/resolve.h"
+#include "communication/session.h"
 #include "manager/history.h"
+#include "store/store.h"
 
 namespace shardkeep {
 
+/// The step that a caller asks for.
 struct StepChoice {
   enum class Kind : std::uint8_t {
     Unstated,  // the latest, if the path is a run's root at all
@@ -37,9 +39,5 @@ std::optional<StepStyle> step_style_in(const std::vector<std::string>& names);
 
 /// Collective. The name of the chosen step's directory in `root`.
 std::string find_step_directory(Session& session, Store& root, const StepChoice& choice);
-
-/// Collective. As resolve_checkpoint(), but a run's root stands for one of its steps.
-ResolvedCheckpoint resolve_path(Session& session, Store& store, const StepChoice& choice,
-                                Prefer prefer);
 
 }  // namespace shardkeep

@@ -5,16 +5,14 @@
 
 #include "base/contains.h"
 #include "base/error.h"
-#include "save/commit.h"
 #include "formats/native/manifest_json.h"
 #include "formats/native/whole_files.h"
 #include "manager/note.h"
 #include "manager/xla_marker.h"
+#include "save/commit.h"
 
 namespace shardkeep {
 namespace {
-
-std::string_view step_prefix(StepStyle style) { return style == StepStyle::Own ? "step-" : ""; }
 
 /// Whether the directory has any file of a save other than `id`, or that save has yet to clean up.
 bool has_leftovers(const Listing& listing, const std::string& id) {
@@ -35,6 +33,7 @@ Step step_saved_as(std::int64_t number, Step::Kind kind, const std::string& id,
                      .has_dcp_index = !listing.dcp_indexes.empty()}};
 }
 
+/// The step in a directory whose newest whole manifest is `stored`. Its label tells who saved it.
 Step step_of_manifest(Store& directory, const Listing& listing, const StoredManifest& stored,
                       std::int64_t number) {
   Step step = step_saved_as(number, Step::Kind::Foreign, stored.id, listing);
@@ -59,24 +58,19 @@ Step step_of_manifest(Store& directory, const Listing& listing, const StoredMani
 
 std::optional<Step> step_of_xla_marker(Store& directory, const Listing& listing,
                                        std::int64_t number) {
-  const auto bytes = read_file(directory, XlaMarker::kName, limits::kBlockBytes);
-  const auto marker = XlaMarker::decode(bytes.value_or(""));
+  const auto marker = XlaMarker::read(directory);
   if (!marker) return std::nullopt;
   Step step =
       step_saved_as(number, marker->step == number ? Step::Kind::Managed : Step::Kind::Misplaced,
                     listing.manifest_ids.empty() ? "" : listing.manifest_ids.front(), listing);
-  // A marker has local time, which repeats an hour when the clocks go back. An id has not.
-  const std::chrono::microseconds written = marker->unix_time();
-  const bool is_from_id =
-      (written - std::chrono::microseconds(step.time)) % std::chrono::minutes(15) ==
-      std::chrono::microseconds(0);
-  if (step.time == 0 || !is_from_id) step.time = written.count();
+  step.time = marker->unix_time(std::chrono::microseconds(step.time)).count();
   return step;
 }
 
+/// Tells what a directory holds, from the strongest sign of a commit down to the weakest.
 std::optional<Step> inspect_contents(Store& directory, const Listing& listing, StepStyle style,
                                      std::int64_t number) {
-  if (style == StepStyle::Xla && contains(listing.others, XlaMarker::kName)) {
+  if (traits_of(style).has_marker && contains(listing.others, XlaMarker::kName)) {
     if (auto step = step_of_xla_marker(directory, listing, number)) return step;
   }
   std::string invalid;  // the highest manifest that is there, and does not match its checksum
@@ -95,10 +89,10 @@ std::optional<Step> inspect_contents(Store& directory, const Listing& listing, S
   }
   // An index that was listed and is gone now went with a step that is being deleted.
   if (!listing.dcp_indexes.empty() && open_if_present(directory, listing.dcp_indexes.front())) {
-    const bool is_stocks = !indexes.stock.empty() || listing.highest_id().empty();
+    const bool is_stock_dcp = !indexes.stock.empty() || listing.highest_id().empty();
     // torch_xla's manager takes one of its own without the marker for unfinished.
-    if (is_stocks && style == StepStyle::Xla) return std::nullopt;
-    return step_saved_as(number, is_stocks ? Step::Kind::Foreign : Step::Kind::Damaged, "",
+    if (is_stock_dcp && traits_of(style).has_marker) return std::nullopt;
+    return step_saved_as(number, is_stock_dcp ? Step::Kind::Foreign : Step::Kind::Damaged, "",
                          listing);
   }
   // A killed save may leave an empty directory. One with other files alone is somebody else's.
@@ -106,10 +100,12 @@ std::optional<Step> inspect_contents(Store& directory, const Listing& listing, S
     return std::nullopt;
   }
   Step step = step_saved_as(number, Step::Kind::Unfinished, "", listing);
+  step.record.data_ids = listing.data_ids;
   if (!listing.highest_id().empty()) step.time = time_of_save(listing.highest_id()).count();
   return step;
 }
 
+/// Whether the listing has just the files that the step had when it was read.
 bool is_unchanged(const Step& earlier, const Listing& listing) {
   const std::string& id = earlier.record.manifest_id;
   const bool has_dcp_index = !listing.dcp_indexes.empty();
@@ -121,11 +117,11 @@ bool is_unchanged(const Step& earlier, const Listing& listing) {
 }  // namespace
 
 std::string step_name(StepStyle style, std::int64_t number) {
-  return std::string(step_prefix(style)) + std::to_string(number);
+  return std::string(traits_of(style).prefix) + std::to_string(number);
 }
 
 std::optional<std::int64_t> step_number(StepStyle style, std::string_view name) {
-  const std::string_view prefix = step_prefix(style);
+  const std::string_view prefix = traits_of(style).prefix;
   return name.starts_with(prefix) ? parse_step(name.substr(prefix.size())) : std::nullopt;
 }
 
@@ -137,7 +133,7 @@ std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t
   if (!listing.exists && is_link) return Step{.number = number, .kind = Step::Kind::Linked};
   if (!listing.exists) return std::nullopt;
   // torch_xla's own manager saves a step again without changing any of these names.
-  if (earlier != nullptr && style == StepStyle::Own && !is_link &&
+  if (earlier != nullptr && !traits_of(style).has_marker && !is_link &&
       is_unchanged(*earlier, listing)) {
     return *earlier;
   }
@@ -157,7 +153,10 @@ void retract_step(Store& directory, StepStyle style, const Step& step, Step::Kin
   const bool has_changed =
       now.record.highest_id > step.record.highest_id ||
       (now.kind != Step::Kind::Unfinished && now.kind != step.kind && now.kind != seen_here);
-  if (has_changed) fail(directory.path_of(""), " has changed since it was looked at");
+  if (has_changed) {
+    const std::string path = directory.path_of("");
+    fail({.code = ErrorCode::Conflict, .path = path}, path, " has changed since it was looked at");
+  }
   if (now.kind == Step::Kind::Unfinished) {
     for (const std::string& id : list_checkpoint(directory).manifest_ids) {  // half written
       if (id <= now.record.highest_id &&
@@ -169,7 +168,7 @@ void retract_step(Store& directory, StepStyle style, const Step& step, Step::Kin
   }
   const Listing listing = list_checkpoint(directory);
   // Frameworks take these for the commit, and a load misses a manifest that .metadata names.
-  if (style == StepStyle::Xla) directory.remove(XlaMarker::kName);
+  if (traits_of(style).has_marker) directory.remove(XlaMarker::kName);
   for (const std::string& index : listing.dcp_indexes) directory.remove(index);
   directory.sync("");
   // The newest goes last, so that an earlier save of the step never comes to stand for it.
@@ -183,13 +182,16 @@ void remove_step_data(Store& directory, StepStyle style, const Step& step) {
   if (!listing.manifest_ids.empty()) return;  // another job has just saved here
   const auto were_there =
       std::views::filter([&](const std::string& id) { return id <= step.record.highest_id; });
-  for (const std::string& id : listing.data_ids | were_there) remove_data_directory(directory, id);
+  for (const std::string& id : listing.data_ids | were_there) {
+    if (step.is_listed() || contains(step.record.data_ids, id))
+      remove_data_directory(directory, id);
+  }
   for (const std::string& id : listing.scratch_ids | were_there) directory.remove(scratch_name(id));
   for (const std::string& id : listing.cleanup_marker_ids | were_there) {
     directory.remove(cleanup_marker_name(id));
   }
-  const bool is_stocks = step.is_listed() && step.record.id.empty();
-  if (style == StepStyle::Xla || is_stocks) {
+  const bool is_stock_dcp = step.is_listed() && step.record.id.empty();
+  if (traits_of(style).has_marker || is_stock_dcp) {
     for_each_request(directory, listing.stock_data.size(),
                      [&](std::size_t i) { directory.remove(listing.stock_data[i]); });
   }

@@ -13,8 +13,9 @@ namespace shardkeep {
 std::string step_name(StepStyle style, std::int64_t number);
 std::optional<std::int64_t> step_number(StepStyle style, std::string_view name);
 
-/// Nothing if the directory is none of a manager's business. If it still has just the files of
-/// `earlier`, which this process has read itself, the manifest is not read again.
+/// Finds out what a step's directory holds. Returns nothing if that is none of a manager's
+/// business. If the directory still has just the files of `earlier`, which this process has read
+/// itself, the manifest is not read again.
 std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t number,
                                  const Step* earlier = nullptr);
 
@@ -24,6 +25,7 @@ std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t
 /// Makes the step unfinished for good. Throws if the directory has come to hold something else.
 /// `seen_here` is what this host saw of it, where `step` is what all hosts saw together.
 void retract_step(Store& directory, StepStyle style, const Step& step, Step::Kind seen_here);
+/// Deletes the data of a step that has been retracted on every host, and then its directory.
 void remove_step_data(Store& directory, StepStyle style, const Step& step);
 
 }  // namespace shardkeep

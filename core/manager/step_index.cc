@@ -4,8 +4,8 @@
 #include "manager/step_index.h"
 
 #include "base/crc32.h"
-#include "manifest/file_names.h"
 #include "manager/note.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
@@ -50,7 +50,7 @@ std::optional<std::string> step_index_id(std::string_view name) {
   return is_save_id(name) ? std::optional(std::string(name)) : std::nullopt;
 }
 
-bool is_settled(const Step& step) {
+bool is_final(const Step& step) {
   return (step.kind == Step::Kind::Managed || step.kind == Step::Kind::Foreign) &&
          step.record.has_dcp_index && !step.record.has_leftovers &&
          step.record.highest_id == step.record.manifest_id;
@@ -60,7 +60,7 @@ std::string encode_step_index(const std::vector<Step>& steps) {
   std::string lines;
   const auto add = [&](const std::string& field) { (lines += field.empty() ? "-" : field) += ' '; };
   for (const Step& step : steps) {
-    if (!is_settled(step)) continue;
+    if (!is_final(step)) continue;
     add(std::to_string(step.number));
     add(step.kind == Step::Kind::Managed ? "managed" : "unmanaged");
     add(std::to_string(step.time));

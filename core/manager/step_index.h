@@ -17,13 +17,13 @@ std::string step_index_name(const std::string& id);
 std::optional<std::string> step_index_id(std::string_view name);
 
 /// Whether the step stays as it is until somebody saves or deletes it, and so may be indexed.
-/// One without a .metadata is not settled: a power cut may still undo its commit.
-bool is_settled(const Step& step);
+/// One without a .metadata is not final: a power cut may still undo its commit.
+bool is_final(const Step& step);
 
-/// Of the steps that are settled.
+/// The text of an index of those steps that are final.
 std::string encode_step_index(const std::vector<Step>& steps);
 bool has_indexed_step(std::string_view text, std::int64_t step);
-/// Nothing if it is damaged, or of a later version.
+/// The steps in an index. Nothing if it is damaged, or of a later version.
 std::optional<std::vector<Step>> decode_step_index(std::string_view text);
 
 }  // namespace shardkeep

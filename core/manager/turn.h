@@ -1,3 +1,4 @@
+// The lock that lets one thread at a time into a Manager's collective calls.
 #pragma once
 
 #include "base/advice.h"
@@ -24,7 +25,8 @@ class Manager::Turn {
   ~Turn() { *caller_ = std::thread::id(); }
 
   [[noreturn]] static void fail_for_nested_call() {
-    fail("the manager was called from within one of its own calls, as by a signal handler",
+    fail(ErrorCode::Usage,
+         "the manager was called from within one of its own calls, as by a signal handler",
          advice(Advice::WatchSignal));
   }
 

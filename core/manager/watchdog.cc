@@ -103,7 +103,7 @@ void Watchdog::count_as_training(bool is_training) {
 
 void Watchdog::require_peers() const {
   if (const int rank = lost_rank_; rank != kNobody) {
-    fail("rank ", rank,
+    fail({.code = ErrorCode::RankMissing, .rank = rank}, "rank ", rank,
          " has died or cannot be reached, and the job has been told to stop; it will ",
          "resume from its last saved step");
   }
@@ -142,11 +142,12 @@ void Watchdog::follow_peers() {
   Time pause =
       std::max<Time>(limits::kHeartbeatInterval, 10 * limits::kStoreTimePerLook * group_->size());
   const Poll poll = [this, polls = 0]() mutable {
-    if (is_closing_) fail("the manager is closed");
+    if (is_closing_) fail(ErrorCode::Usage, "the manager is closed");
     take_signal();
     constexpr auto kMostPolls =
         limits::kSilentLooks * limits::kHeartbeatInterval / limits::kPollInterval / 2;
-    if (signal_ != 0 && ++polls > kMostPolls) fail("the rendezvous store is silent");
+    if (signal_ != 0 && ++polls > kMostPolls)
+      fail(ErrorCode::TimedOut, "the rendezvous store is silent");
   };
   try {
     if (!is_alarmed_) {

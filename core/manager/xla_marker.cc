@@ -4,10 +4,12 @@
 
 #include "formats/torch/pickle.h"
 #include "formats/torch/pickle_writer.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep {
 namespace {
 
+/// The length of a pickled datetime's state.
 constexpr std::size_t kTimeBytes = 10;
 
 }  // namespace
@@ -26,7 +28,7 @@ XlaMarker XlaMarker::at(std::int64_t step, std::chrono::microseconds unix_time) 
   return marker;
 }
 
-std::chrono::microseconds XlaMarker::unix_time() const {
+std::chrono::microseconds XlaMarker::unix_time(std::chrono::microseconds time_of_id) const {
   const auto byte = [&](std::size_t i) -> int { return static_cast<std::uint8_t>(time.at(i)); };
   std::tm local{};
   local.tm_year = (byte(0) * 256) + byte(1) - 1900;
@@ -36,8 +38,12 @@ std::chrono::microseconds XlaMarker::unix_time() const {
   local.tm_min = byte(5);
   local.tm_sec = byte(6);
   local.tm_isdst = -1;
-  return std::chrono::seconds(std::mktime(&local)) +
-         std::chrono::microseconds((byte(7) * 65536) + (byte(8) * 256) + byte(9));
+  const auto written = std::chrono::seconds(std::mktime(&local)) +
+                       std::chrono::microseconds((byte(7) * 65536) + (byte(8) * 256) + byte(9));
+  // Every time zone is a whole number of quarter hours from another.
+  const bool is_from_id =
+      time_of_id.count() != 0 && ((written - time_of_id) % std::chrono::minutes(15)).count() == 0;
+  return is_from_id ? time_of_id : written;
 }
 
 std::optional<XlaMarker> XlaMarker::decode(std::string_view bytes) {
@@ -65,6 +71,15 @@ std::string XlaMarker::encode() const {
     });
   });
   return out.finish();
+}
+
+std::optional<XlaMarker> XlaMarker::read(Store& directory) {
+  return decode(read_file(directory, kName, limits::kBlockBytes).value_or(""));
+}
+
+void XlaMarker::write(Store& directory, std::int64_t step, const std::string& id, Clock& clock) {
+  directory.replace(kName, scratch_name(redraw_save_id(id, clock.random())),
+                    bytes_of(at(step, time_of_save(id)).encode()));
 }
 
 }  // namespace shardkeep

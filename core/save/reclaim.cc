@@ -115,8 +115,10 @@ void reclaim_room(Session& session, Store& store, const Reclaim& reclaim, bool i
   if (!reclaim.interrupted.empty()) finish_commit(session, store, reclaim.interrupted, is_leader);
 }
 
-void reclaim_directory(Session& session, Store& store, bool is_leader) {
-  const Leftovers found = is_leader ? Predecessors::in(store).leftovers : Leftovers{};
+void reclaim_directory(Session& session, Store& store, bool is_leader,
+                       const std::function<bool(const std::string&)>& may_go) {
+  Leftovers found = is_leader ? Predecessors::in(store).leftovers : Leftovers{};
+  std::erase_if(found.uncommitted, std::not_fn(may_go));
   reclaim_room(session, store, session.gather(found, Reclaim::of), is_leader, /*id=*/"");
   if (is_leader) succeeds([&] { store.remove_directory(""); });
 }

@@ -19,6 +19,7 @@
 //  3. Only after a barrier does any host delete the old checkpoint.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -46,8 +47,10 @@ void reclaim_room(Session& session, Store& store, const Reclaim& reclaim, bool i
                   const std::string& id);
 
 /// Collective. Finds and clears the leftovers in a directory that no save is about to use, and
-/// removes the directory if that leaves it empty.
-void reclaim_directory(Session& session, Store& store, bool is_leader);
+/// removes the directory if that leaves it empty. The data of an uncommitted save goes only if
+/// `may_go` accepts its id.
+void reclaim_directory(Session& session, Store& store, bool is_leader,
+                       const std::function<bool(const std::string&)>& may_go);
 
 /// Collective. Does what save `id` would have done after its commit. Returns false, and changes
 /// nothing, if no host has a manifest of that save which can be decoded.

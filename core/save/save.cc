@@ -32,12 +32,13 @@ struct DirectoryPlan {
   }
 };
 
-/// Joins what the leaders have found. The new save id sorts above `after_id` and above every id in
-/// any directory, because a load takes the highest: a slow clock must not hide the new checkpoint.
-DirectoryPlan plan_directory(const std::vector<Predecessors>& by_rank, const std::string& after_id,
-                             Clock& clock) {
+/// Joins what the leaders have found. The new save id, which is `proposed_id` if that will do,
+/// sorts above every id in any directory, because a load takes the highest: a slow clock must not
+/// hide the new checkpoint.
+DirectoryPlan plan_directory(const std::vector<Predecessors>& by_rank,
+                             const std::string& proposed_id, Clock& clock) {
   DirectoryPlan plan;
-  std::string highest = after_id;
+  std::string highest;
   std::set<std::string> stock_indexes;
   std::vector<Leftovers> leftovers;
   for (const Predecessors& found : by_rank) {
@@ -46,7 +47,8 @@ DirectoryPlan plan_directory(const std::vector<Predecessors>& by_rank, const std
     leftovers.push_back(found.leftovers);
     plan.model_file = std::max(plan.model_file, found.model_file);
   }
-  plan.id = make_save_id(highest, clock.unix_time(), clock.random());
+  plan.id = proposed_id > highest ? proposed_id
+                                  : make_save_id(highest, clock.unix_time(), clock.random());
   plan.stock_indexes.assign(stock_indexes.begin(), stock_indexes.end());
   plan.reclaim = Reclaim::of(leftovers);
   return plan;
@@ -159,7 +161,7 @@ void Save::open_directory(const StepStamp& stamp) {
   commit_.stock_data = found.stock_data;
 
   DirectoryPlan plan = session_->gather(found, [&](const std::vector<Predecessors>& by_rank) {
-    DirectoryPlan decided = plan_directory(by_rank, stamp.after_id, session_->clock());
+    DirectoryPlan decided = plan_directory(by_rank, stamp.proposed_id, session_->clock());
     decided.copies = options_.copies;
     // The draft must exist before any other rank knows the id, and so before any data does.
     commit_.manifest.id = decided.id;

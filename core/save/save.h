@@ -55,8 +55,9 @@ struct SaveResult {
 /// What a manager adds to a save to make it a step of a run. Only rank 0's is stored.
 struct StepStamp {
   std::optional<StepLabel> label = {};
-  /// The new save id sorts above this one, whatever the clock says.
-  std::string after_id = {};
+  /// The id that the save takes, unless its directory holds one as high. It then takes a higher
+  /// one.
+  std::string proposed_id = {};
 };
 
 /// One save, from its plan to its commit. One thread at a time may use it.

@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
-add_executable(library_tests library_test.cc)
+add_executable(library_tests library_test.cc ../core/support/time_limit.cc)
 target_compile_options(library_tests PRIVATE ${SHARDKEEP_WARNINGS} -O0)
 target_compile_definitions(
   library_tests PRIVATE STOCK_CHECKPOINTS="${PROJECT_SOURCE_DIR}/tests/python/stock_checkpoints")

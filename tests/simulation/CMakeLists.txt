@@ -13,7 +13,7 @@ endforeach()
 add_executable(simulation)
 target_link_libraries(simulation PRIVATE simulation_objects)
 
-# ./mutate puts patched copies of the core's files there. The linker prefers them to the library's.
+# mutate.py puts changed copies of the core's files there. The linker prefers them to the library's.
 file(GLOB_RECURSE patched_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_BINARY_DIR}/patched/*.cc")
 add_executable(mutant EXCLUDE_FROM_ALL ${patched_sources})
 target_link_libraries(mutant PRIVATE simulation_objects)

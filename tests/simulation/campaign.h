@@ -9,7 +9,7 @@ namespace shardkeep::simulation {
 
 class Campaign {
  public:
-  /// It gives up after so many failures.
+  /// The campaign gives up after so many failures.
   explicit Campaign(int patience) : patience_(patience) {}
 
   /// Seeds [first, end), with faults at random.

@@ -69,14 +69,14 @@ class Chaos {
   /// Whether there was a fault since the last calm(), other than a pause.
   [[nodiscard]] bool has_struck() const { return has_struck_; }
   void calm();
-  /// Those that could have met a fault.
+  /// The operations that could have met a fault.
   [[nodiscard]] std::int64_t exposed_operations() const { return exposed_; }
 
   void note(std::string_view verb, std::string_view object);
   void count(Event event) { counters_->count(event); }
 
   Scheduler& scheduler() { return scheduler_; }
-  /// For the details of faults.
+  /// Random numbers for the details of faults.
   Dice& dice() { return dice_; }
   Trace& trace() { return trace_; }
   Counters& counters() { return *counters_; }

@@ -15,7 +15,7 @@ enum class Event : std::uint8_t {
   TwoCopies,
   Manager,
   Restart,
-  RivalJob,
+  OtherJob,
   Reader,
   ClockError,
   Operation,

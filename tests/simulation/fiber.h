@@ -17,7 +17,7 @@ class Fiber {
   Fiber& operator=(const Fiber&) = delete;
   ~Fiber();
 
-  /// Only while it is idle. `body` must not throw.
+  /// Gives an idle fiber its work. `body` must not throw.
   void assign(std::function<void()> body) { body_ = std::move(body); }
   [[nodiscard]] bool is_idle() const { return !body_; }
 

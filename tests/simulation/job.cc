@@ -27,7 +27,8 @@ SessionOptions Rank::session_options() const {
   return {.timeout = world_->scenario->timeout,
           .interrupt =
               [process = &scheduler.process()] {
-                if (std::exchange(process->is_interrupted, false)) fail("interrupted");
+                if (std::exchange(process->is_interrupted, false))
+                  fail(ErrorCode::Other, "interrupted");
               },
           .clock = &scheduler,
           .translate =

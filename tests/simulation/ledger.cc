@@ -98,8 +98,8 @@ std::string Ledger::judge_load(const Loaded& loaded, const Ledger& earlier) cons
   for (const auto& [other, save] : earlier.saves_) {
     if (!save.is_acknowledged() || save.step != loaded.step) continue;
     // Of two jobs that ran side by side, only the ids tell which was the later.
-    const bool are_rivals = save.act == found.act && save.job != found.job;
-    if (loaded.id < save.id || (!are_rivals && version < other)) {
+    const bool are_concurrent = save.act == found.act && save.job != found.job;
+    if (loaded.id < save.id || (!are_concurrent && version < other)) {
       return concat("a load gave version ", version, " after version ", other, " was acknowledged");
     }
   }

@@ -33,7 +33,7 @@ class Ledger {
   struct Loaded {
     std::int64_t step = 0;
     std::string id;
-    /// Nothing if the elements are not those of one save.
+    /// The version that was loaded. Nothing if the elements are not those of one save.
     std::optional<int> version;
   };
 

@@ -27,7 +27,7 @@ class Model final : public Stager {
 
   /// Versions start at 1.
   void fill(int version);
-  /// Nothing unless every element is right for one and the same.
+  /// The version that the model holds. Nothing unless every element is right for that one.
   [[nodiscard]] std::optional<int> version() const;
 
   std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }

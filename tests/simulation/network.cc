@@ -97,7 +97,7 @@ void Network::perform(std::string_view verb, std::string_view object, const Poll
                       const std::function<void()>& effect) {
   const Chaos::Fate fate = chaos_->meet(Chaos::Medium::Network, verb, object, poll);
   if (fate != Chaos::Fate::Fails) effect();
-  if (fate != Chaos::Fate::Succeeds) fail("the connection was reset");
+  if (fate != Chaos::Fate::Succeeds) fail(ErrorCode::Other, "the connection was reset");
 }
 
 void Network::ask_store(std::string_view verb, std::string_view key, const Poll& poll,
@@ -105,7 +105,7 @@ void Network::ask_store(std::string_view verb, std::string_view key, const Poll&
   if (host_ != nullptr && host_->is_dead) {
     chaos_->scheduler().pass(0us);
     if (!std::exchange(is_store_lost_, true)) chaos_->count(Event::LostRendezvous);
-    fail("the rendezvous store is gone");
+    fail(ErrorCode::Other, "the rendezvous store is gone");
   }
   perform(verb, key, poll, effect);
 }

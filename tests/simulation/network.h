@@ -14,7 +14,7 @@ namespace shardkeep::simulation {
 
 class Network {
  public:
-  /// They may outlast a job, so that the next meets what that one left.
+  /// The keys may outlast a job, so that the next meets what that one left.
   using Keys = std::unordered_map<std::string, std::string>;
 
   Network(Chaos& chaos, Keys& keys, int ranks) : chaos_(&chaos), keys_(&keys), ranks_(ranks) {}

@@ -71,7 +71,7 @@ class ObjectServer::Client final : public Bucket {
     server_->request("delete", name, poll, [name, objects = objects_] { objects->erase(name); });
   }
 
-  // It has no directories.
+  // A bucket has no directories.
   void make_directory(const std::string& /*directory*/, const Poll& /*poll*/) override {}
   void remove_directory(const std::string& /*directory*/, const Poll& /*poll*/) override {}
 
@@ -111,7 +111,7 @@ void ObjectServer::request(std::string_view verb, const std::string& name, const
     stragglers_.emplace(now + dice.below(dice.pick<Time>({30ms, 300ms})), change);
   }
   if (change && (fate == Succeeds || fate == LosesReply)) change();
-  if (fate == Fails && dice.one_in(2)) fail("403 Forbidden");
+  if (fate == Fails && dice.one_in(2)) fail(ErrorCode::StorageFailed, "403 Forbidden");
   if (fate != Succeeds) throw Error("the connection was reset", ErrorCode::Transient);
 }
 

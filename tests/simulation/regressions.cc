@@ -25,16 +25,17 @@ Regression half_pruned_step() {
           {}};
 }
 
-/// Another job deletes the files of a save that is about to copy them. The rival pauses so that its
-/// save is the later one. Both ranks pause so that the files are gone when they list them.
+/// Another job deletes the files of a save that is about to copy them. The other job pauses so that
+/// its save is the later one. Both ranks pause so that the files are gone when they list them.
 Regression copy_of_deleted_file() {
-  return {"copy-of-deleted-file",
-          {.disks = {0, 0},
-           .copies = 2,
-           .acts = {{.job = {.hosts = {0, 1}, .saves = 1}, .rival = saver(1), .judge = loader()}}},
-          {{"job0", "list", "data.", 0, Fault::Pause},
-           {"job1", "list", "data.", 0, Fault::Pause},
-           {"rival0", "mkdir", "", 0, Fault::Pause}}};
+  return {
+      "copy-of-deleted-file",
+      {.disks = {0, 0},
+       .copies = 2,
+       .acts = {{.job = {.hosts = {0, 1}, .saves = 1}, .other_job = saver(1), .judge = loader()}}},
+      {{"job0", "list", "data.", 0, Fault::Pause},
+       {"job1", "list", "data.", 0, Fault::Pause},
+       {"other0", "mkdir", "", 0, Fault::Pause}}};
 }
 
 /// A peer can no longer serve a file that an overwrite has deleted.
@@ -82,16 +83,17 @@ Regression crossed_indexes() {
   return {"crossed-indexes",
           {.storage = Storage::Bucket,
            .acts = {{.job = saver(2),
-                     .rival = JobPlan{.hosts = {0, 0}, .saves = 1},
+                     .other_job = JobPlan{.hosts = {0, 0}, .saves = 1},
                      .judge = loader()}}},
           {{"job0", "head", ".metadata", 1, Fault::Pause}}};
 }
 
 /// Another job removes a data directory just after a rank has found that it exists.
 Regression vanished_directory() {
-  return {"vanished-directory",
-          {.acts = {{.job = {.hosts = {0, 0}, .saves = 1}, .rival = saver(1), .judge = loader()}}},
-          {{"job", "stat", "data.", 0, Fault::Pause}}};
+  return {
+      "vanished-directory",
+      {.acts = {{.job = {.hosts = {0, 0}, .saves = 1}, .other_job = saver(1), .judge = loader()}}},
+      {{"job", "stat", "data.", 0, Fault::Pause}}};
 }
 
 /// A bucket reports that it has not taken the manifest, and takes it later.

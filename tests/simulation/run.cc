@@ -39,7 +39,7 @@ class Director {
 
  private:
   void run_jobs(const Act& act, int number) {
-    Training training{number, 2 * number * kVersionsPerJob, act.rival.has_value()};
+    Training training{number, 2 * number * kVersionsPerJob, act.other_job.has_value()};
     training.before_save = [&](int made) {
       if (made == 1) arm(act);
       if (made == act.job.saves - 1) launch_company(act, number);
@@ -63,15 +63,15 @@ class Director {
 
   /// On the job's rank 0, which may give the others a head start.
   void launch_company(const Act& act, int number) {
-    if (!act.rival && !act.reader) return;
+    if (!act.other_job && !act.reader) return;
     Dice dice(chaos_->scheduler().random());
     world_.expire_blinding_listings();
-    if (act.rival) {
-      chaos_->count(Event::RivalJob);
-      has_had_rival_ = true;
+    if (act.other_job) {
+      chaos_->count(Event::OtherJob);
+      has_had_other_job_ = true;
       const Training training{number, ((2 * number) + 1) * kVersionsPerJob, true};
-      launch_job(world_, "rival", *act.rival, fresh_keys_.emplace_back(), dice.below(kUsualSave),
-                 [training](Rank& rank) { train(rank, training); });
+      launch_job(world_, "other", *act.other_job, fresh_keys_.emplace_back(),
+                 dice.below(kUsualSave), [training](Rank& rank) { train(rank, training); });
     }
     if (act.reader) {
       chaos_->count(Event::Reader);
@@ -91,7 +91,7 @@ class Director {
     if (act.lost_host) world_.lose_disk(*act.lost_host);
     world_.expire_blinding_listings();
     launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s,
-               [&](Rank& rank) { check_match(rank, has_had_rival_); });
+               [&](Rank& rank) { check_match(rank, has_had_other_job_); });
     run_to_end();
   }
 
@@ -114,7 +114,7 @@ class Director {
   World world_;
   Chaos* chaos_;
   bool is_scripted_;
-  bool has_had_rival_ = false;
+  bool has_had_other_job_ = false;
   Network::Keys job_keys_;
   std::deque<Network::Keys> fresh_keys_;
 };

@@ -39,10 +39,11 @@ Act draw_act(Dice& dice, const Scenario& scenario, bool is_first, bool is_last) 
   if (is_first && is_last) saves = scenario.keep == 2 ? 3 : 2;
   if (is_first && !is_last) saves = dice.pick({1, 1, 2});
   act.job = draw_job(dice, scenario, saves);
-  if (dice.one_in(7) && scenario.style != StepStyle::Xla) act.rival = draw_job(dice, scenario, 1);
+  if (dice.one_in(7) && scenario.style != StepStyle::Xla)
+    act.other_job = draw_job(dice, scenario, 1);
   if (dice.one_in(7)) act.reader = draw_job(dice, scenario, 0);
-  const bool is_shared_read = act.rival || act.reader;
-  act.rarity = dice.one_in(is_shared_read || !is_first ? 2 : 16) ? 0 : dice.pick({15, 30, 60});
+  const bool has_bystander = act.other_job || act.reader;
+  act.rarity = dice.one_in(has_bystander || !is_first ? 2 : 16) ? 0 : dice.pick({15, 30, 60});
   act.spares_first_save = saves > 1 && !dice.one_in(4);
   act.ends_in_power_cut = dice.one_in(2);
   if (is_last && scenario.copies == 2 && scenario.storage == Storage::PrivateDisks &&
@@ -61,7 +62,7 @@ void draw_history(Dice& dice, Scenario& scenario) {
   const int acts = dice.pick({2, 2, 3});
   for (int number = 0; number < acts; ++number) {
     Act act = draw_act(dice, scenario, number == 0, number == acts - 1);
-    act.rival = act.reader = std::nullopt;
+    act.other_job = act.reader = std::nullopt;
     JobPlan& job = act.job;
     job.saves = number == 0 ? dice.pick({2, 3}) : dice.pick({0, 1, 1, 2, 3});
     job.every = job.saves == 0 ? 100 : dice.pick({1, 1, 2});
@@ -83,10 +84,11 @@ void draw_history(Dice& dice, Scenario& scenario) {
   }
 }
 
-/// Only where a save is promised to need no more: with no second job, and nothing kept besides.
+/// Leaves the disk just the room that is promised to be enough, where that promise holds: with no
+/// second job, and nothing kept besides.
 void draw_room(Dice& dice, Scenario& scenario) {
   const bool keeps_more = std::ranges::any_of(scenario.acts, [](const Act& act) {
-    return act.rival || act.evaluator || act.job.goes_back > 0 || act.damage != Damage::None;
+    return act.other_job || act.evaluator || act.job.goes_back > 0 || act.damage != Damage::None;
   });
   if (keeps_more || scenario.storage == Storage::Bucket || scenario.listing_life > 0s ||
       dice.one_in(3))
@@ -147,7 +149,7 @@ std::string Scenario::describe() const {
   if (room > 0) text += concat(", room for ", room);
   for (const Act& act : acts) {
     text += "\n  a job " + describe_job(act.job);
-    if (act.rival) text += "; a rival " + describe_job(*act.rival);
+    if (act.other_job) text += "; another job " + describe_job(*act.other_job);
     if (act.reader) text += "; a reader";
     if (act.evaluator) text += "; an evaluator";
     if (act.rarity > 0) text += "; faults";

@@ -42,8 +42,8 @@ struct JobPlan {
 /// One life of the training job, and the load that judges what it leaves.
 struct Act {
   JobPlan job;
-  /// These start at about the time of the job's last save.
-  std::optional<JobPlan> rival = {};
+  /// The jobs below start at about the time of the job's last save.
+  std::optional<JobPlan> other_job = {};
   std::optional<JobPlan> reader = {};
   std::optional<JobPlan> evaluator = {};
   /// See Chaos::arm.

@@ -31,7 +31,7 @@ class ModelSave final : public SaveJob {
   void report() override {}
   bool take_unseen_failure() override { return true; }
 
-  /// Of a save that has succeeded in the background.
+  /// The id of a save that has succeeded in the background.
   std::string id;
 
  private:
@@ -115,7 +115,7 @@ class Trainer {
     scheduler.pass(Dice(scheduler.random()).below(kLongestStep));
   }
 
-  /// Nothing if that fails, which ends the job.
+  /// Whether the step is due. Nothing if the ranks cannot agree, which ends the job.
   std::optional<bool> ask_schedule(std::int64_t step) {
     if (is_going_back_) world_->ledger.begin_rollback(job_, parent_);
     bool is_due = false;
@@ -184,14 +184,13 @@ class Trainer {
   }
 
   void require_cause(const Error& failure) {
-    const bool has_lost =
-        training_->has_second_checkpoint &&
-        (mentions(failure, "another job saved") || mentions(failure, "another manager"));
+    const bool has_lost = training_->has_other_job && (mentions(failure, "another job saved") ||
+                                                       mentions(failure, "another manager"));
     if (has_lost) world_->chaos->count(Event::LostRace);
-    // A rival may also prune a step, or be hidden by a stale listing.
+    // Another job may also prune a step, or be hidden by a stale listing.
     const Scenario& scenario = *world_->scenario;
     const bool may_be_unnamed =
-        training_->has_second_checkpoint && (scenario.style || scenario.listing_life > Time(0));
+        training_->has_other_job && (scenario.style || scenario.listing_life > Time(0));
     const bool is_refused =
         mentions(failure, "is pinned") ||
         (world_->ledger.damaged_step() && mentions(failure, "no step can be loaded")) ||

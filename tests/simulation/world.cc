@@ -47,10 +47,9 @@ void World::lose_disk(int host) {
 }
 
 bool World::owes_readers() const {
-  const bool has_second_checkpoint =
-      std::ranges::any_of(scenario->acts, [](const Act& act) { return act.rival.has_value(); });
-  const bool is_unsure =
-      scenario->listing_life > Time(0) || has_second_checkpoint || has_had_stragglers();
+  const bool has_other_job =
+      std::ranges::any_of(scenario->acts, [](const Act& act) { return act.other_job.has_value(); });
+  const bool is_unsure = scenario->listing_life > Time(0) || has_other_job || has_had_stragglers();
   return !chaos->has_struck() && !(scenario->style && is_unsure);
 }
 

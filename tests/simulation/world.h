@@ -26,7 +26,8 @@ class World {
   [[nodiscard]] bool has_had_stragglers() const { return server_.has_had_stragglers(); }
 
   /// Whether a reader beside a job must get a checkpoint. Under a manager, a stale listing may go
-  /// on showing just the steps that are gone, and a rival may prune what the other has committed.
+  /// on showing just the steps that are gone, and another job may prune what the other has
+  /// committed.
   [[nodiscard]] bool owes_readers() const;
 
   /// A listing from before a directory's first commit hides that from any reader, and so does an

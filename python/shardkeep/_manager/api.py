@@ -14,8 +14,9 @@ from typing import Any, Literal, NamedTuple, SupportsFloat
 from shardkeep import _core
 from shardkeep._adapters import snapshot
 from shardkeep._communication import preemption_notice
-from shardkeep._errors import CheckpointError
-from shardkeep._load.api import LoadRequest, StepChoice, core_step
+from shardkeep._errors import UsageError
+from shardkeep._load.options import StepChoice, core_step
+from shardkeep._load.request import LoadRequest
 from shardkeep._manager.loader_workers import protect_workers
 from shardkeep._manager.run import Run
 from shardkeep._runtime.collective import (
@@ -32,6 +33,9 @@ from shardkeep._save.operation import SaveOptions
 from shardkeep._save.pending import PendingSave
 from shardkeep._storage import StorageOptions, open_store
 from shardkeep._tree.tree import Dialect, Tree
+
+# Loads the step with this number from its directory, within the manager's session.
+_StepLoader = Callable[[int, _core.Session, _core.Store], None]
 
 _RANKINGS = {"min": _core.Ranking.LOWEST, "max": _core.Ranking.HIGHEST}
 
@@ -299,7 +303,7 @@ class Manager:
         return next(iter(self._history().best_first()), None)
 
     def history(self) -> list[StepInfo]:
-        """As `steps`, with what is known of each, and with the unfinished ones too."""
+        """Every step in the root, unfinished ones too, with what is known of each."""
         return [
             StepInfo(
                 step=step.number,
@@ -352,7 +356,7 @@ class Manager:
     def _require_open(self) -> None:
         if self._is_closed:
             root = os.fspath(self._run.root)
-            raise CheckpointError(f"the manager of {root} is closed; make a new one")
+            raise UsageError(f"the manager of {root} is closed; make a new one")
 
     def _history(self) -> _core.History:
         with self._run.calling() as core:
@@ -360,14 +364,14 @@ class Manager:
 
     def _load(
         self,
-        choose: "Callable[[_core.Manager, _core._StepLoader], _core.Restored | None]",
+        choose: Callable[[_core.Manager, _StepLoader], _core.Restored | None],
         into: Any,
         options: dict[str, Any],
     ) -> Restored | None:
         """`choose` lets the core pick steps, and try each with the loader that it is given."""
         self._require_open()
         if "group" in options:
-            raise CheckpointError("a Manager's load takes no group=; give it to the Manager")
+            raise UsageError("a Manager's load takes no group=; give it to the Manager")
         memory = check_positive("memory", options.pop("memory", self._run.memory), "bytes")
         storage_options = options.pop("storage_options", None)
         request, start = LoadRequest(**options), time.perf_counter()
@@ -378,7 +382,7 @@ class Manager:
             if storage_options is not None:
                 store = open_store(location, storage_options)
             last["call"] = call = Call(session, location, store, int(min(memory, 2**62)), start)
-            last["state"] = request.fill(call, request.open(call, step=None), into)
+            last["state"] = request.run(call, into, step=None)
 
         with self._run.calling() as core:
             if (restored := choose(core, load)) is None:
@@ -390,11 +394,11 @@ class Manager:
 
 def _retention(keep: Any, keep_every: Any, keep_best: Any) -> dict[str, Any]:
     if keep is None and (keep_every or keep_best):
-        raise CheckpointError(
+        raise UsageError(
             "keep_every= and keep_best= add to keep=; set that too, at least to 1"
         )
     if isinstance(keep, int) and keep == 0:
-        raise CheckpointError(
+        raise UsageError(
             "keep=0 would leave nothing to resume from; keep=None keeps all steps"
         )
     return {
@@ -417,7 +421,7 @@ def _signal_numbers(signals: Any) -> list[int]:
         )
         if numbers <= signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             return sorted(numbers)
-    raise CheckpointError(
+    raise UsageError(
         f"signals= must be some that can be caught, such as signal.SIGTERM, not {signals!r}"
     )
 
@@ -426,6 +430,6 @@ def _metric(metric: Any) -> float | None:
     try:
         return None if metric is None else float(getattr(metric, "item", lambda: metric)())
     except (TypeError, ValueError, RuntimeError):
-        raise CheckpointError(
+        raise UsageError(
             f"metric= must be one number, not a {type(metric).__name__}"
         ) from None

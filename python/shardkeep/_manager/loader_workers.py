@@ -28,7 +28,7 @@ _patching = threading.Lock()
 
 
 def protect_workers(signals: Iterable[int] = ()) -> None:
-    """For the workers that start from now on. It does nothing until torch has been imported."""
+    """Protects the workers that start from now on, once torch has been imported."""
     global _is_patched
     _signals.update(signals)
     loader = sys.modules.get("torch.utils.data.dataloader")

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "base/wire.h"
-#include "manifest/file_names.h"
 #include "manager/retention.h"
 #include "manager/step_index.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep::test {
 namespace {
@@ -24,11 +24,12 @@ class Story {
   }
   Story& save(std::int64_t number, std::optional<double> metric = {}) {
     const std::string id = next_id();
-    steps_[number] = {.number = number,
-                      .kind = Step::Kind::Managed,
-                      .time = now_,
-                      .metric = metric,
-                      .record = {id, id, id, Ranking::Default}};
+    steps_[number] = {
+        .number = number,
+        .kind = Step::Kind::Managed,
+        .time = now_,
+        .metric = metric,
+        .record = {.id = id, .manifest_id = id, .highest_id = id, .ranking = Ranking::Default}};
     return *this;
   }
   Story& put_foreign(std::int64_t number) {
@@ -36,7 +37,11 @@ class Story {
     return *this;
   }
   Story& note(Note::Kind kind, std::int64_t number) {
-    notes.push_back({kind, number, next_id(), steps_.at(number).record.id, steps_.rbegin()->first});
+    notes.push_back({.kind = kind,
+                     .step = number,
+                     .id = next_id(),
+                     .save_id = steps_.at(number).record.id,
+                     .highest_step = steps_.rbegin()->first});
     return *this;
   }
   Story& go_back(std::int64_t number) { return note(Note::Kind::Rollback, number); }

@@ -105,7 +105,7 @@ Numbers crash_at(int fatal, StepStyle style) {
   EXPECT_TRUE(succeeded(save_step(real, 1, style)));
   std::atomic<int> count = 0;
   const FaultyStore::Faults faults{.before = [&](const Operation& /*operation*/) {
-    if (count++ >= fatal) fail("the storage broke");
+    if (count++ >= fatal) fail(ErrorCode::StorageFailed, "the storage broke");
   }};
   FaultyStore failing_first(*real[0], faults);
   FaultyStore failing_second(*real[1], faults);

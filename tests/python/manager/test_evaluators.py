@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from shardkeep import CheckpointError, Manager
+from shardkeep import DamagedError, Manager, NotFoundError
 from support.tools import python
 
 
@@ -61,7 +61,7 @@ def test_a_load_that_retention_overtakes_moves_on(ranks, path, read):
 
 def test_a_numbered_step_that_is_deleted_meanwhile_is_not_called_damaged(path):
     save_alone(path, 1)
-    with pytest.raises(CheckpointError, match=r"no step 1 in .*\[2\]"):
+    with pytest.raises(NotFoundError, match=r"\[2\]"):
         Manager(path).restore({"model": Overtaken([lambda: save_alone(path, 2, keep=1)])}, step=1)
 
 
@@ -94,7 +94,7 @@ def test_it_waits_for_each_step_on_all_ranks_and_follows_a_rollback(ranks, path)
 def test_a_damaged_step_stops_it_unless_it_may_pass_over_one(path):
     save_alone(path, 1, 2)
     os.truncate(*path.glob("step-1/data.*/*"), 50)
-    with pytest.raises(CheckpointError, match=r"step-1.*fall_back=True"):
+    with pytest.raises(DamagedError, match=r"step-1.*fall_back=True"):
         list(Manager(path).follow(patience=0))
     with pytest.warns(UserWarning, match="passed over step 1"):
         assert [one.step for one in Manager(path).follow(patience=0, fall_back=True)] == [2]

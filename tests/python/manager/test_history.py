@@ -14,7 +14,15 @@ import torch
 import torch.distributed.checkpoint as stock
 
 import shardkeep
-from shardkeep import CheckpointError, Manager
+from shardkeep import (
+    CheckpointError,
+    ConflictError,
+    DamagedError,
+    Manager,
+    MismatchError,
+    NotFoundError,
+    UsageError,
+)
 from support.command import refused, report
 from support.tools import files_in, flip_a_bit, python
 
@@ -109,7 +117,7 @@ def test_a_run_of_the_first_release_that_went_back(tmp_path):
         archive.extractall(tmp_path)
     root = tmp_path / "run"
     assert shardkeep.load(root) == {"step": 120}
-    with pytest.raises(CheckpointError, match="does not record whether"):
+    with pytest.raises(UsageError, match="best="):
         shardkeep.load(root, step="best")
     assert Manager(root, best="max").best_step() == 120
     assert train(root, [250, 260], keep=1) == 120
@@ -138,7 +146,7 @@ def test_a_damaged_step_stays_and_never_pushes_out_a_good_one(path):
     train(path, [1, 2, 3], best="max")
     damage(path, 3)
     for _ in range(2):  # nothing is passed over until somebody has said so
-        with pytest.raises(CheckpointError, match="fall_back=True"):
+        with pytest.raises(DamagedError, match="fall_back=True"):
             Manager(path).restore(missing_ok=True)
     with Manager(path, keep=2, every=4) as manager:
         with pytest.warns(UserWarning, match="fell back to step 2"):
@@ -156,7 +164,7 @@ def test_a_best_step_that_a_reader_found_damaged_never_pushes_out_the_next_best(
             manager.save(step, np.full(300, step), metric=metric)
     damage(path, 3)
     if finder == "raises":
-        with pytest.raises(CheckpointError, match="truncated"):
+        with pytest.raises(DamagedError):
             Manager(path).restore(step=3)
     elif finder == "follows":
         with pytest.warns(UserWarning, match="passed over step 3"):
@@ -175,7 +183,7 @@ def test_a_link_that_leads_nowhere_is_never_passed_over(path, tmp_path):
     disk = shutil.move(path / "step-2", tmp_path / "disk")
     (path / "step-2").symlink_to(tmp_path / "mounted")
     assert states(path) == {1: "committed", 2: "linked"}
-    with pytest.raises(CheckpointError, match=r"step 2 is a link.*mount"):
+    with pytest.raises(DamagedError, match="link"):
         train(path, [3])
     os.rename(disk, tmp_path / "mounted")
     assert train(path, [3]) == 2
@@ -209,7 +217,7 @@ def test_a_step_with_an_invalid_manifest_is_neither_passed_over_nor_deleted(path
     harm(*path.glob("step-2/manifest.*"))
     before = files_in(path / "step-2")
     for read in (Manager(path).restore, lambda: shardkeep.load(path)):
-        with pytest.raises(CheckpointError, match=r"step-2.*damaged"):
+        with pytest.raises(DamagedError, match="step-2"):
             read()
     with Manager(path, keep=1) as manager:
         manager.save(3, 3)
@@ -264,7 +272,7 @@ def test_every_reader_ranks_the_metric_as_the_run_does(path):
     train(path, [4, 5], keep=1, keep_best=2)
     assert (Manager(path).best_step(), Manager(path).steps()) == (5, [4, 5])
     assert report("inspect", path)["best"] == 5
-    with pytest.raises(CheckpointError, match='ranks its metric by best="max"'):
+    with pytest.raises(MismatchError, match='"max"'):
         Manager(path, best="min")
 
 
@@ -298,13 +306,13 @@ def test_a_pinned_step_is_neither_pruned_nor_deleted_nor_replaced(ranks, hosts):
             manager.pin(1)
             manager.save(3, 3)
             manager.pin(3)
-            with pytest.raises(CheckpointError, match="step 1 is pinned"):
+            with pytest.raises(ConflictError, match="unpin"):
                 manager.delete(1)
-            with pytest.raises(CheckpointError, match="step 3 is pinned"):
+            with pytest.raises(ConflictError, match="unpin"):
                 manager.save(3, "again").result()
-            with pytest.raises(CheckpointError, match="no step 2"):
+            with pytest.raises(NotFoundError):
                 manager.pin(2)
-            with pytest.raises(CheckpointError, match="different steps"):
+            with pytest.raises(MismatchError):
                 manager.unpin(1 + 2 * rank)
             assert [(one.step, one.pinned) for one in manager.history()] == [(1, True), (3, True)]
             manager.unpin(3)
@@ -381,13 +389,13 @@ def test_a_runs_root_is_a_path(path, tmp_path, step, found):
 def test_a_step_that_cannot_be_chosen(path):
     with Manager(path) as manager:
         manager.save(1, 1)
-    for where, step, complaint in [
-        (path, 2, r"no step 2 .*\[1\]"),
-        (path, "best", "no step .* has a metric"),
-        (path, "last", "must be a whole number"),
-        (path / "step-1", 1, "holds no steps"),
+    for where, step, kind, fact in [
+        (path, 2, NotFoundError, r"\[1\]"),
+        (path, "best", UsageError, "metric="),
+        (path, "last", UsageError, "'last'"),
+        (path / "step-1", 1, UsageError, "step="),
     ]:
-        with pytest.raises(CheckpointError, match=complaint):
+        with pytest.raises(kind, match=fact):
             shardkeep.load(where, step=step)
 
 
@@ -422,14 +430,14 @@ def test_missing_ok_starts_afresh_only_where_nothing_looks_like_a_checkpoint(pat
     assert Manager(path).restore(missing_ok=True) is None
     (path / file).parent.mkdir(parents=True, exist_ok=True)
     (path / file).touch()
-    with pytest.raises(CheckpointError, match=rf"{file.split('/')[0]}\S* looks like a checkpoint"):
+    with pytest.raises(ConflictError, match=file.split("/")[0]):
         Manager(path).restore(missing_ok=True)
 
 
 def test_missing_ok_on_a_root_that_is_one_level_off(path):
     train(path / "run", [70])
     for root in (path, path / "run/step-70"):
-        with pytest.raises(CheckpointError, match="step-70 looks like a checkpoint"):
+        with pytest.raises(ConflictError, match="step-70"):
             Manager(root).restore(missing_ok=True)
 
 

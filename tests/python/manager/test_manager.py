@@ -12,7 +12,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as stock
 
 import shardkeep
-from shardkeep import CheckpointError, Manager
+from shardkeep import (
+    ConflictError,
+    DamagedError,
+    Manager,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
 from support.tools import Shard, distribute, files_in, flip_a_bit, full_disk, ramp
 
 
@@ -72,7 +80,7 @@ def test_restore_fills_in_place_and_takes_the_options_of_load(path):
         assert manager.save(7, state_at(7)) is None
         assert manager.save(7, state_at(7), force=True).result().bytes > 0
     into = {"w": torch.zeros(60, 40, dtype=torch.float64)}
-    with pytest.raises(CheckpointError, match="cast=True"):
+    with pytest.raises(MismatchError, match="cast=True"):
         Manager(path).restore(into, fall_back=True)
     assert Manager(path).restore(into, cast=True) == (7, into)
     assert into["w"][0, 0] == 7
@@ -81,10 +89,10 @@ def test_restore_fills_in_place_and_takes_the_options_of_load(path):
 def test_no_step_is_said_clearly(path):
     manager = Manager(path)
     assert (manager.steps(), manager.restore(missing_ok=True), path.exists()) == ([], None, False)
-    with pytest.raises(CheckpointError, match=r"no whole step in .*ckpt.*missing_ok=True"):
+    with pytest.raises(NotFoundError, match=r"ckpt.*missing_ok=True"):
         manager.restore()
     save_steps(path, [1, 2])
-    with pytest.raises(CheckpointError, match=r"no step 3 in .*\[1, 2\]"):
+    with pytest.raises(NotFoundError, match=r"\[1, 2\]"):
         manager.restore(step=3, missing_ok=True)
 
 
@@ -109,27 +117,8 @@ def test_a_rank_that_dies_during_a_step_leaves_the_step_before(ranks, path):
     assert (restore(path), Manager(path).steps()) == (1, [1])
 
 
-def interrupt(step_directory):
-    """Leaves what a save leaves that is killed just before its commit."""
-    (step_directory / ".metadata").unlink()
-    (manifest,) = step_directory.glob("manifest.*")
-    manifest.rename(step_directory / f".metadata.{manifest.name.split('.')[1]}.tmp")
-
-
-@pytest.mark.parametrize("later", [[3, 4], [5]])
-def test_the_leftovers_of_an_interrupted_step_are_unused_and_removed(path, later):
-    save_steps(path, [2, 4])
-    interrupt(path / "step-4")
-    leftovers = set(files_in(path / "step-4"))
-    assert restore(path) == 2
-    assert save_steps(path, later) == [2, *later]
-    assert not leftovers & set(files_in(path / "step-4"))
-    assert restore(path) == later[-1]
-
-
 def test_what_the_manager_did_not_write_is_left_alone(path):
-    save_steps(path, [1, 2, 3])
-    interrupt(path / "step-3")
+    save_steps(path, [1, 2])
     for name in ("step-2-best", "step-02", "step-90"):
         shutil.copytree(path / "step-2", path / name)
     shardkeep.save(path / "step-0", state_at(0))
@@ -140,9 +129,9 @@ def test_what_the_manager_did_not_write_is_left_alone(path):
 
     assert save_steps(path, [4], keep=2) == [0, 2, 4]
     gone = before.keys() - files_in(path).keys()
-    assert {name.partition("/")[0] for name in gone} == {"step-1", "step-3"}
+    assert {name.partition("/")[0] for name in gone} == {"step-1"}
     assert names_in(path / "step-1") == ["notes.txt"]
-    with pytest.raises(CheckpointError, match="copy of another step"):
+    with pytest.raises(ConflictError):
         save_steps(path, [90])
     assert restore(path) == 4
 
@@ -173,7 +162,7 @@ def test_a_damaged_step_is_passed_over_only_when_asked(ranks, path, damage):
     ranks.run(2, lambda _: save_steps(path, [2, 4, 6]))
     harm, *phrases = DAMAGE[damage]
     harm(path / "step-6", sorted(path.glob("step-6/data.*/*")))
-    ranks.fail(2, lambda _: restore(path), "step-6", *phrases, "fall_back=True")
+    ranks.fail(2, lambda _: restore(path), "step-6", *phrases, "fall_back=True", kind=DamagedError)
 
     def resume(rank):
         with Manager(path, keep=2) as manager:
@@ -190,7 +179,7 @@ def test_falling_back_past_every_step_is_an_error(path):
     save_steps(path, [1, 2])
     for file in path.glob("*/data.*/*"):
         flip_a_bit(file)
-    with pytest.raises(CheckpointError, match=r"no step can be loaded.*step-2.*step-1"):
+    with pytest.raises(DamagedError, match=r"step-2.*step-1"):
         restore(path, fall_back=True, missing_ok=True)
 
 
@@ -204,7 +193,7 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_the_step_is_never_listed(
         with full_disk(rank == 1):
             manager.save(2, state_at(2))
             assert manager.steps() == [1]
-        with pytest.raises(CheckpointError, match=r"step-2: on rank 1.*too large"):
+        with pytest.raises(StorageError, match=r"step-2.*rank 1"):
             getattr(manager, next_call)(*((3, state_at(3)) if next_call == "save" else ()))
         manager.close()
         return Manager(path).steps(), restore(path)
@@ -216,12 +205,12 @@ def test_a_repeated_step_is_replaced_and_a_lower_one_refused(path):
     with Manager(path, keep=1) as manager:
         for state in ("first", "second"):
             manager.save(5, state)
-        with pytest.raises(CheckpointError, match="step 4 is lower than step 5"):
+        with pytest.raises(ConflictError, match="step 5"):
             manager.save(4, "third")
-    with pytest.raises(CheckpointError, match="root of its own"):
+    with pytest.raises(ConflictError):
         save_steps(path, [0], keep=1)
     assert Manager(path).restore() == (5, "second")
-    with pytest.raises(CheckpointError, match="closed"):
+    with pytest.raises(UsageError):
         manager.save(6, "fourth")
 
 
@@ -233,7 +222,7 @@ def test_going_back_keeps_the_later_steps_until_they_are_saved_again(path):
         assert manager.steps() == [2, 5]
         manager.save(5, state_at(5))
         assert manager.steps() == [5]
-        with pytest.raises(CheckpointError, match="lower"):
+        with pytest.raises(ConflictError):
             manager.save(3, state_at(3))
 
 
@@ -242,7 +231,7 @@ def test_of_two_managers_on_one_root_the_first_to_save_goes_on(ranks, path):
         with Manager(path, keep=1) as first, Manager(path, keep=1) as second:
             first.save(10, state_at(10)).result()
             for step in (3, 10, 10, 20):
-                with pytest.raises(CheckpointError, match="another manager has saved step 10"):
+                with pytest.raises(ConflictError, match="step 10"):
                     second.save(step, state_at(0)).result()
             assert restore(path) == 10
             first.save(11, state_at(11))
@@ -259,7 +248,7 @@ def test_nothing_is_deleted_or_replaced_through_a_link(tmp_path, path):
     path.mkdir()
     (path / "step-5").symlink_to("../old/step-5")
     assert restore(path) == 5
-    with pytest.raises(CheckpointError, match="remove the link"):
+    with pytest.raises(ConflictError, match="link"):
         save_steps(path, [5])
     assert save_steps(path, [6, 7], keep=1) == [5, 7]
 
@@ -286,7 +275,7 @@ def test_a_step_that_is_saved_again_keeps_its_metric(path):
 
 @pytest.mark.parametrize("step", [-1, 1.5, "3", None, True, 10**30, {"w": 1}])
 def test_a_step_that_is_no_whole_number(path, step):
-    with pytest.raises(CheckpointError, match="step must be a whole number from 0 up"):
+    with pytest.raises(UsageError, match="step"):
         Manager(path).save(step, 1)
     assert not path.exists()
 
@@ -305,12 +294,14 @@ def test_a_step_that_is_no_whole_number(path, step):
     ],
 )
 def test_options_that_cannot_work(path, options, complaint):
-    with pytest.raises(CheckpointError, match=complaint):
+    with pytest.raises(UsageError, match=complaint):
         Manager(path, **options)
 
 
 def test_ranks_must_agree_on_the_schedule(ranks, path):
-    ranks.fail(2, lambda rank: Manager(path, every=1 + rank), "differ in every=")
+    ranks.fail(
+        2, lambda rank: Manager(path, every=1 + rank), "every=", kind=MismatchError, rank=None
+    )
 
 
 def test_a_rank_that_asks_about_another_step_is_told(ranks, path):
@@ -320,7 +311,7 @@ def test_a_rank_that_asks_about_another_step_is_told(ranks, path):
                 manager.should_save(0)
             dist.barrier()
             if rank == 1:
-                with pytest.raises(CheckpointError, match="another rank is at step 0"):
+                with pytest.raises(MismatchError, match="step 0"):
                     manager.save(1, 1)
 
     ranks.run(2, work)

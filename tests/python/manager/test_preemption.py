@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from shardkeep import CheckpointError, Manager
+from shardkeep import Manager, StorageError
 from support.tools import full_disk, python
 
 HERE = Path(__file__).parents[1]
@@ -93,7 +93,7 @@ def test_a_signal_stands_until_a_step_is_durable(path):
     with Manager(path, every=100, signals=signal.SIGUSR2) as manager:
         os.kill(os.getpid(), signal.SIGUSR2)
         assert manager.should_save(2)
-        with full_disk(), pytest.raises(CheckpointError, match="too large"):
+        with full_disk(), pytest.raises(StorageError):
             manager.save(1, bytes(999))
         assert not manager.should_stop
         manager.save(3, 3)

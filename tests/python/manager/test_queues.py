@@ -1,10 +1,8 @@
 """Each manager has a queue of its own, and every wait for a pending save has a deadline."""
 
 import concurrent.futures
-import contextlib
 import gc
 import logging
-import os
 import threading
 import weakref
 
@@ -14,35 +12,17 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
-from shardkeep import CheckpointError, Manager, _core
+from shardkeep import CheckpointError, Manager, StorageError, TimedOutError
+from support.delays import held_back
 from support.tools import full_disk
-
-
-@contextlib.contextmanager
-def first_save_held_back():
-    go, original, held = threading.Event(), _core.Save.finish_snapshot, []
-
-    def wait_first(save):
-        if not held:
-            held.append(save)
-            assert go.wait(60)
-        original(save)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_core.Save, "finish_snapshot", wait_first)
-        try:
-            yield held
-        finally:
-            go.set()
 
 
 def test_a_manager_does_not_wait_for_anothers_save(ranks, tmp_path):
     def work(rank):
         with Manager(tmp_path / "slow") as slow, Manager(tmp_path / "fast") as fast:
-            with first_save_held_back() as held:
+            with held_back():
                 pending = slow.save(1, "slow")
-                while not held:
-                    os.sched_yield()
+                threading.setprofile(None)  # the threads of later saves are not held back
                 for step in (1, 2):
                     fast.save(step, step)
                 assert (fast.restore(), pending.done()) == ((2, 2), False)
@@ -58,7 +38,7 @@ def test_a_failure_is_logged_when_it_happens_and_raised_by_its_own_manager(tmp_p
         assert ["a/step-1" in message for message in caplog.messages] == [True]
         other.save(1, 1).result()
         shardkeep.save(tmp_path / "plain", 1)
-        with pytest.raises(CheckpointError, match=r"earlier save failed.*a/step-1"):
+        with pytest.raises(StorageError, match="a/step-1"):
             failing.save(2, 2)
 
 
@@ -73,11 +53,9 @@ def test_the_timeout_covers_the_wait_for_a_pending_save(ranks, tmp_path):
                 ),
                 (lambda: manager.save(1, 1), manager.restore),
             ]:
-                with first_save_held_back():
+                with held_back():
                     begin()
-                    with pytest.raises(
-                        CheckpointError, match=r"0\.1 s, waiting for the save before"
-                    ):
+                    with pytest.raises(TimedOutError, match=r"0\.1 s"):
                         call(timeout=0.1)
                 assert call() in (1, (1, 1))  # the ranks are still in step
 

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from shardkeep import CheckpointError, Manager
+from shardkeep import Manager, TimedOutError
 from support.loader_job import Job
 from support.tools import python
 
@@ -139,7 +139,7 @@ def test_a_rank_whose_peer_has_died_ends(ranks, path, survivor):
                 os.kill(os.getpid(), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGTERM)
             if survivor == "saves":
-                with pytest.raises(CheckpointError, match="rank 1 has died"):
+                with pytest.raises(TimedOutError, match="rank 1"):
                     manager.save(2, 2)
                 path.with_name("raised").touch()
             time.sleep(600)  # as in a collective that never returns

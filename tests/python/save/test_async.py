@@ -1,7 +1,6 @@
 """`async_save`: its snapshot, its Future, its failures, and what it leaves behind."""
 
 import concurrent.futures
-import contextlib
 import ctypes
 import gc
 import logging
@@ -14,60 +13,17 @@ import threading
 import weakref
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
 from shardkeep import StorageError, UnsupportedError, UsageError
+from support.delays import held_back, stalled_storage
 from support.tools import Shard, assert_same, distribute, full_disk, python, ramp
 
 LARGE = 300_000  # above 1 MiB
-
-
-@contextlib.contextmanager
-def held_back():
-    """Threads that start within the block do not run before it ends, as on a busy machine.
-
-    Daemon threads do run. A save's own thread cannot be one, since the exit has to wait for it.
-    """
-    go, process = threading.Event(), os.getpid()
-
-    def wait_first(*_):
-        sys.setprofile(None)
-        if not threading.current_thread().daemon and os.getpid() == process:
-            assert go.wait(60)
-
-    threading.setprofile(wait_first)
-    try:
-        yield
-    finally:
-        go.set()
-        threading.setprofile(None)
-
-
-@contextlib.contextmanager
-def stalled_storage(path):
-    """Gives a URL for `path`, at which a save cannot open its directory before the block ends."""
-    go = threading.Event()
-
-    class Stalled(LocalFileSystem):
-        @classmethod
-        def _strip_protocol(cls, url):
-            return url.removeprefix("stalled://")
-
-        def makedirs(self, *arguments, **options):
-            assert go.wait(60)
-            super().makedirs(*arguments, **options)
-
-    fsspec.register_implementation("stalled", Stalled, clobber=True)
-    try:
-        yield f"stalled://{path}"
-    finally:
-        go.set()
 
 
 def snapshot_memory():
