@@ -41,7 +41,7 @@ nb::str to_text(const std::string& bytes) {
       PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
 
-nb::list to_texts(const std::vector<std::string>& messages) {
+nb::typed<nb::list, nb::str> to_texts(const std::vector<std::string>& messages) {
   nb::list texts;
   for (const std::string& message : messages) texts.append(to_text(message));
   return texts;

@@ -33,7 +33,7 @@ using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// Decodes a message, with escapes for bytes that are not UTF-8, as a path in it may have.
 nb::str to_text(const std::string& bytes);
-nb::list to_texts(const std::vector<std::string>& messages);
+nb::typed<nb::list, nb::str> to_texts(const std::vector<std::string>& messages);
 
 /// Converts arrays, whose memory the caller must keep alive. Each has one of three forms:
 ///

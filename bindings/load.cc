@@ -207,9 +207,7 @@ void bind_load_options(const nb::module_& module) {
       .def_rw("policy", &MatchOptions::policy)
       .def_rw("lists_all", &MatchOptions::lists_all);
   const auto names = [](std::vector<std::string> MatchReport::* list) {
-    return [list](const LoadOutcome& self) {
-      return nb::typed<nb::list, nb::str>(to_texts(self.match.*list));
-    };
+    return [list](const LoadOutcome& self) { return to_texts(self.match.*list); };
   };
   nb::class_<LoadOutcome>(module, "LoadOutcome")
       .def_prop_ro("missing", names(&MatchReport::missing))
@@ -225,9 +223,7 @@ void bind_checkpoint_queries(nb::class_<Checkpoint>& checkpoint) {
       .def_prop_ro("may_have_opaque_pieces", &Checkpoint::may_have_opaque_pieces)
       .def(
           "entry_names",
-          [](const Checkpoint& self) {
-            return nb::typed<nb::list, nb::str>(to_texts(entry_names(self.manifest().nodes)));
-          },
+          [](const Checkpoint& self) { return to_texts(entry_names(self.manifest().nodes)); },
           "The dotted names of what a Selection can choose or rename.")
       .def(
           "describe",

@@ -135,7 +135,7 @@ void bind_options(const nb::module_& module) {
                                .open_store = nullptr,
                                .session = {.timeout = from_seconds(timeout),
                                            .waits_for_progress = waits_for_progress},
-                               .style = is_xla ? StepStyle::Xla : StepStyle::Own,
+                               .style = is_xla ? StepStyle::Xla : StepStyle::Native,
                                .retention = {.last = keep, .every = keep_every, .best = keep_best},
                                .ranking = ranking,
                                .schedule = {.every_steps = every,
@@ -243,7 +243,7 @@ void bind_manager(nb::module_& module) {
   module.def(
       "step_name",
       [](std::int64_t step, bool is_xla) {
-        return step_name(is_xla ? StepStyle::Xla : StepStyle::Own, step);
+        return step_name(is_xla ? StepStyle::Xla : StepStyle::Native, step);
       },
       "step"_a, "is_xla"_a);
   module.def("outlive_signals", outlive_signals, "trainer"_a, "signals"_a);

@@ -107,6 +107,8 @@ void bind_entry_functions(nb::module_& module) {
         return to_bytes(text_of(std::as_bytes(std::span(weights))));
       },
       "The int16 matrix with which a device computes the first level of a fingerprint.");
+  module.def("has_distinct_elements", has_distinct_elements, "sizes"_a, "strides"_a,
+             "element_bytes"_a);
   module.def(
       "dtype_size",
       [](const std::string& name) {
@@ -133,7 +135,6 @@ void bind_entry_functions(nb::module_& module) {
 void bind_constants(const nb::module_& module) {
   module.attr("PIECE_BYTES") = limits::kPieceBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
-  module.attr("OVERTAKEN_LOADS") = limits::kOvertakenLoads;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("FINGERPRINT_BLOCK_BYTES") = kFingerprintBlockBytes;
   module.attr("LOWEST_RANK") = kLowestRank;

@@ -77,16 +77,14 @@ void bind_session(const nb::module_& module) {
             return to_failure(self.skip(circumstance));
           },
           "circumstance"_a)
-      .def("route", gather_scatter_bytes, "message"_a, "decide"_a,
+      .def("gather_scatter", gather_scatter_bytes, "message"_a, "decide"_a,
            "Gather and scatter: on rank 0, `decide` turns all messages into a reply for each rank.")
       .def("unite", &Session::unite<std::pair<std::string, std::string>>, "pairs"_a, NoGil(),
            "Returns the distinct pairs of all ranks, sorted.")
       .def("enter", &Session::enter, "phase"_a)
       .def("ignore_interrupts", &Session::ignore_interrupts)
       .def("warn", &Session::warn, "warnings"_a)
-      .def("take_warnings", [](Session& self) {
-        return nb::typed<nb::list, nb::str>(to_texts(self.take_warnings()));
-      });
+      .def("take_warnings", [](Session& self) { return to_texts(self.take_warnings()); });
 }
 
 }  // namespace shardkeep::bindings

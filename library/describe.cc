@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/error.h"
 
@@ -21,20 +22,14 @@ bool is_utf8(const std::string& name) {
 /// Throws if a shard's elements overlap. For a save only a stride that is less than an element
 /// counts, since a save may read one element several times, as in a broadcast.
 void check_strides(const Shard& shard, const DType& dtype, bool for_load) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (std::size_t axis = 0; axis < shard.sizes.size(); ++axis) {
+  const auto is_too_short = [&](std::size_t axis) {
     const std::int64_t stride = std::abs(shard.strides[axis]);
-    if (shard.sizes[axis] > 1 && (stride > 0 || for_load)) {
-      axes.emplace_back(stride, shard.sizes[axis]);
-    }
-  }
-  std::ranges::sort(axes);
-  std::int64_t span = dtype.size;
-  for (const auto& [stride, size] : axes) {
-    if (stride < span) {
-      fail(ErrorCode::Usage, "a shard's elements overlap; its strides count bytes");
-    }
-    if (for_load) span += stride * (size - 1);
+    return shard.sizes[axis] > 1 && stride > 0 && stride < dtype.size;
+  };
+  if (for_load ? !has_distinct_elements(shard.sizes, shard.strides, dtype.size)
+               : std::ranges::any_of(std::views::iota(std::size_t{0}, shard.sizes.size()),
+                                     is_too_short)) {
+    fail(ErrorCode::Usage, "a shard's elements overlap; its strides count bytes");
   }
 }
 

@@ -28,6 +28,7 @@ void use_library_advice() {
         {Advice::PreferStock, "move one of them to a folder of its own"},
         {Advice::PreferEither, "choose one with the command `shardkeep convert --prefer`"},
         {Advice::PreferOnLoad, "move that file away before a load"},
+        {Advice::JoinGroup, "if others hold the rest, pass each its Rank"},
         {Advice::MarkPerRankOrSharded,
          "give it the whole tensor's shape and one dtype on all ranks"},
         {Advice::Cast, "set Options::cast to convert it"},

@@ -28,6 +28,8 @@ enum class Advice : std::uint8_t {
   PreferEither,
   /// A save has gone to a folder that holds a model's weights.
   PreferOnLoad,
+  /// A process that saves alone holds only a part of some tensor.
+  JoinGroup,
   /// Replicas differ, although the caller has not said that they would.
   MarkPerRank,
   /// The ranks give one tensor different shapes or dtypes.

@@ -21,6 +21,7 @@ ErrorKind kind_of(ErrorCode code) {
     case ErrorCode::StorageFailed:
     case ErrorCode::FileNotFound:
     case ErrorCode::NotADirectory:
+    case ErrorCode::ShortWrite:
     case ErrorCode::UnsupportedByStore:
     case ErrorCode::Transient:
     case ErrorCode::Unreachable: return ErrorKind::Storage;

@@ -37,6 +37,7 @@ enum class ErrorCode : std::uint8_t {
   StorageFailed,  // the file system or bucket has failed or refused, in no way named below
   FileNotFound,
   NotADirectory,
+  ShortWrite,  // a file that was just written has another size than it should
   UnsupportedByStore,
   Transient,  // the same request may succeed if it is repeated
   Unreachable,
@@ -106,11 +107,6 @@ template <typename... Parts>
 template <typename... Parts>
 [[noreturn]] void fail(ErrorCode code, const Parts&... parts) {
   throw Error(concat(parts...), code);
-}
-
-template <typename... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
-  throw Error(concat(parts...));
 }
 
 template <typename... Parts>

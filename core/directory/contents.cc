@@ -7,7 +7,7 @@
 #include "formats/dcp/index_writer.h"
 #include "formats/model_folder.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 
 namespace shardkeep {
 
@@ -35,11 +35,11 @@ bool is_replaced(Store& store, const std::string& id) {
   return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);
 }
 
-std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
-                               const std::string& published) {
+std::string find_copied_back_save(Store& store, const Listing& listing,
+                                  const StoredManifest& newest, const std::string& published) {
   const auto is_unexplained = [&](const Listing& seen, const std::string& id) {
     return id < newest.id && contains(seen.manifest_ids, id) && contains(seen.data_ids, id) &&
-           contains(seen.manifest_ids, newest.id) && !seen.is_under_way(newest.id);
+           contains(seen.manifest_ids, newest.id) && !seen.has_cleanup_marker(newest.id);
   };
   for (const std::string& id : listing.manifest_ids) {
     if (!is_unexplained(listing, id)) continue;
@@ -79,7 +79,7 @@ Predecessors Predecessors::in(Store& store) {
                          return !contains(listing.manifest_ids, id) && id != indexes.owner;
                        });
   if (!listing.manifest_ids.empty()) leftovers.last_commit = listing.manifest_ids.front();
-  leftovers.is_cleanup_due = listing.is_under_way(leftovers.last_commit);
+  leftovers.is_cleanup_due = listing.has_cleanup_marker(leftovers.last_commit);
   return found;
 }
 

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "directory/leaders.h"
 #include "manifest/file_names.h"
 #include "store/store.h"
 
@@ -43,8 +42,8 @@ bool is_replaced(Store& store, const std::string& id);
 /// Returns the id of an earlier checkpoint that somebody has copied back beside `newest`, as from a
 /// backup, or "" if there is none. A checkpoint that `newest` has yet to delete does not count: the
 /// clean-up marker tells the two cases apart. `published` is the save that .metadata names.
-std::string find_returned_save(Store& store, const Listing& listing, const StoredManifest& newest,
-                               const std::string& published);
+std::string find_copied_back_save(Store& store, const Listing& listing,
+                                  const StoredManifest& newest, const std::string& published);
 
 /// The DCP indexes in a directory: .metadata, and the __N.metadata of ranks that saved alone.
 struct DcpIndexes {

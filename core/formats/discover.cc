@@ -53,10 +53,10 @@ std::string describe_contents(Store& store, const Listing& listing) {
 
 Discovery discover_at_file(Store& store) {
   if (store.path_of("").ends_with(".distcp")) {
-    return {.instead = "this file is a part of a checkpoint; pass the directory that was saved to",
-            .cause = ErrorCode::Usage};
+    return {.why_none = "this file is a part of a checkpoint; pass the directory that was saved to",
+            .code = ErrorCode::Usage};
   }
-  const auto head = read_file(store, "", kFileKindBytes);
+  const auto head = read_file(store, "", kFileHeadBytes);
   if (!head) return {};
   if (format_of_file(*head)) return {.files = {""}};
   Names files = files_in_index(store, "");
@@ -78,15 +78,16 @@ Discovery discover_in_directory(Store& store, const Listing& listing) {
     return is_checkpoint_file(name) && !is_training_file(name);
   });
   if (step != names.end() && file != names.end()) {
-    return {.instead = concat("the folder holds several checkpoints (", *file, ", ", *step,
-                              "/); pass the path of the file", advice(Advice::ChooseStep, ", or ")),
-            .cause = ErrorCode::Conflict};
+    return {
+        .why_none = concat("the folder holds several checkpoints (", *file, ", ", *step,
+                           "/); pass the path of the file", advice(Advice::ChooseStep, ", or ")),
+        .code = ErrorCode::Conflict};
   }
   if (found) return *found;
   const bool has_xla_step = std::ranges::any_of(names, [&](const std::string& name) {
     return is_number(name) && seems_checkpoint(store, name);
   });
-  return {.instead = describe_contents(store, listing),
+  return {.why_none = describe_contents(store, listing),
           .is_run = step != names.end() || has_xla_step};
 }
 
@@ -98,7 +99,7 @@ TypedHeader read_header(Store& store, const std::string& name) {
     std::string head;
     std::optional<Format> format = format_of_name(name);
     if (!format) {
-      head = read_range(*file, 0, std::min(file->size(), kFileKindBytes));
+      head = read_range(*file, 0, std::min(file->size(), kFileHeadBytes));
       format = format_of_file(head);
     }
     if (!format)

@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 /// How much of a file's start it takes to tell its format.
-inline constexpr std::int64_t kFileKindBytes = 128;
+inline constexpr std::int64_t kFileHeadBytes = 128;
 
 /// The format that a file's name proves, if any.
 std::optional<Format> format_of_name(std::string_view name);

@@ -67,9 +67,9 @@ struct Discovery {
   /// Names in the store. "" is the path itself, if that is a file.
   std::vector<std::string> files = {};
   /// If there are no files, the message that says why. Empty if the path does not exist.
-  std::string instead = {};
+  std::string why_none = {};
   /// The code that goes with that message.
-  ErrorCode cause = ErrorCode::NoCheckpoint;
+  ErrorCode code = ErrorCode::NoCheckpoint;
   /// Whether the directory has nothing but a run's steps to offer.
   bool is_run = false;
 };

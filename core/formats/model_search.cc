@@ -8,8 +8,8 @@
 #include "base/contains.h"
 #include "formats/file_kind.h"
 #include "formats/model_folder.h"
-#include "formats/native/whole_files.h"
 #include "formats/safetensors/safetensors.h"
+#include "formats/whole_files.h"
 
 namespace shardkeep {
 namespace {
@@ -65,7 +65,7 @@ std::map<std::string, Names> safetensors_sets(Store& store, const Names& names) 
 
 /// The answer for a folder where only the user can tell which files are meant.
 Discovery ambiguity(std::string message) {
-  return {.instead = std::move(message), .cause = ErrorCode::Conflict};
+  return {.why_none = std::move(message), .code = ErrorCode::Conflict};
 }
 
 /// The files of the one checkpoint among `sets`, which must not be empty.
@@ -79,8 +79,8 @@ Discovery choose_set(const std::map<std::string, Names>& sets) {
   const auto& [label, files] = *sets.begin();
   const auto numbered = Numbered::of(files.front());
   if (numbered && numbered->set == label && numbered->count > files.size()) {
-    return {.instead = concat("the folder has only ", files.size(), " of the files ", label),
-            .cause = ErrorCode::FileLost};
+    return {.why_none = concat("the folder has only ", files.size(), " of the files ", label),
+            .code = ErrorCode::FileLost};
   }
   return {.files = files};
 }
@@ -168,7 +168,7 @@ Discovery unfinished_save(Store& store, const Listing& listing, std::string mess
   if (find_standard_model(store, names, read_model_config(store, names))) {
     message += concat("; for its ", standard_model_file(names), ", pass that file");
   }
-  return {.instead = std::move(message), .cause = ErrorCode::Unfinished};
+  return {.why_none = std::move(message), .code = ErrorCode::Unfinished};
 }
 
 Names files_in_index(Store& store, const std::string& name) {
@@ -181,7 +181,7 @@ Names files_in_index(Store& store, const std::string& name) {
 
 Discovery discover_all_safetensors(const Listing& listing) {
   return {.files = ending_in(listing.others, {".safetensors"}),
-          .instead = listing.exists ? "the directory holds no safetensors file" : ""};
+          .why_none = listing.exists ? "the directory holds no safetensors file" : ""};
 }
 
 std::size_t size_of_set(const std::string& name) {

@@ -207,4 +207,20 @@ std::byte* find_in_place(const PackedRange& range, const View& view) {
   return contained ? start : nullptr;
 }
 
+bool has_distinct_elements(const Dims& sizes, const Dims& strides, std::int64_t element_bytes) {
+  if (std::ranges::count(sizes, 0) > 0) return true;
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] > 1) axes.emplace_back(std::abs(strides.at(axis)), sizes[axis]);
+  }
+  std::ranges::sort(axes);
+  // From the innermost axis outwards, each step must pass all that the axes within it span.
+  std::int64_t span = element_bytes;
+  for (const auto& [stride, size] : axes) {
+    if (stride < span) return false;
+    span += stride * (size - 1);
+  }
+  return true;
+}
+
 }  // namespace shardkeep

@@ -62,4 +62,8 @@ void unpack_strided(const std::byte* in, const PackedRange& range, const Dims& s
 /// Where `view` holds the range byte for byte, so that I/O needs no copy. Null if it does not.
 std::byte* find_in_place(const PackedRange& range, const View& view);
 
+/// Whether the strides, in bytes, keep all elements apart, as those of a load's target must. True
+/// for whatever slicing and transposing can make, and false for a broadcast or a sliding window.
+bool has_distinct_elements(const Dims& sizes, const Dims& strides, std::int64_t element_bytes);
+
 }  // namespace shardkeep

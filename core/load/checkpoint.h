@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "load/locator.h"
 #include "load/match/match.h"
 #include "load/match/match_report.h"
 #include "load/match/selection.h"

@@ -7,7 +7,7 @@
 #include "formats/discover.h"
 #include "formats/model_folder.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 
 namespace shardkeep {
 namespace {
@@ -15,8 +15,8 @@ namespace {
 DirectoryScan scan_of(Discovery discovery) {
   return {.is_leader = true,
           .foreign_files = std::move(discovery.files),
-          .error_message = std::move(discovery.instead),
-          .error_code = discovery.cause,
+          .error_message = std::move(discovery.why_none),
+          .error_code = discovery.code,
           .is_run = discovery.is_run};
 }
 
@@ -26,7 +26,8 @@ bool has_returned_stock(const Listing& listing, const DirectoryScan& scan,
                         const std::string& manifest_text) {
   const auto is_main_index = [](const auto& index) { return index.first == kDcpIndexName; };
   return !listing.stock_data.empty() && std::ranges::any_of(scan.stock_indexes, is_main_index) &&
-         !listing.is_under_way(scan.newest_id) && summarize_manifest(manifest_text).marks_cleanup;
+         !listing.has_cleanup_marker(scan.newest_id) &&
+         summarize_manifest(manifest_text).marks_cleanup;
 }
 
 /// Finds the newest commit and the DCP indexes. If an overwrite gets in the way, it lists the
@@ -84,7 +85,7 @@ DirectoryScan scan_path(Store& store, const ScanOptions& options, ScanCache& cac
     scan.has_returned_stock = has_returned_stock(listing, scan, cache.manifest_text);
   }
   if (!scan.newest_id.empty() && listing.manifest_ids.size() > 1) {
-    scan.returned_id = find_returned_save(
+    scan.returned_id = find_copied_back_save(
         store, listing, {.id = scan.newest_id, .text = cache.manifest_text}, scan.published_id);
   }
   if (!scan.newest_id.empty() || !scan.published_id.empty() || !scan.stock_indexes.empty()) {

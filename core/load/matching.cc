@@ -112,7 +112,7 @@ std::vector<ResultNode> agree_on_match(Session& session, const Manifest& manifes
                                        const State& target, const MatchOptions& options,
                                        const Exclusions& exclusions, MatchReport& report) {
   Match match = match_on_this_layout(session, manifest, target, options);
-  excuse_excluded(exclusions.patterns, match.findings);
+  excuse_excluded(exclusions.patterns, match.mismatches);
   Mismatches joined;
   const auto decide = [&](const DedupGather& gathered) {
     joined = join_gathered(gathered);
@@ -124,7 +124,8 @@ std::vector<ResultNode> agree_on_match(Session& session, const Manifest& manifes
   // A saved node that one rank passes over is unexpected only if no other rank asks for it. If
   // there are such nodes, the decision waits for one more round.
   std::vector<int> doubtful;
-  std::tie(doubtful, report) = session.gather_deduplicated({wire::encode(match.findings)}, decide);
+  std::tie(doubtful, report) =
+      session.gather_deduplicated({wire::encode(match.mismatches)}, decide);
   if (doubtful.empty()) return std::move(match.result);
   std::vector<int> asked;
   std::ranges::copy_if(doubtful, std::back_inserter(asked),

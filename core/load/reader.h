@@ -52,9 +52,6 @@ class PieceReader {
 
   /// Reads in batches that fit the memory budget. `take` runs on the caller's thread, in order.
   void read_raw(const std::vector<RawRead>& reads, const TakeRaw& take);
-  void read_bundles(const std::vector<RawRead>& reads, const TakeRaw& take) {
-    read_raw(reads, take);
-  }
 
   /// Notes that the caller has used so many bytes of a read_raw() that nothing has verified.
   void count_unchecked(std::int64_t bytes) { checksums_->count_unchecked(bytes); }

@@ -7,12 +7,13 @@
 
 #include "base/advice.h"
 #include "directory/contents.h"
+#include "directory/leaders.h"
 #include "directory/store_scope.h"
 #include "formats/dcp/index_writer.h"
 #include "formats/discover.h"
 #include "formats/format_table.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 #include "load/directory_scan.h"
 #include "transfer/file_identity.h"
 

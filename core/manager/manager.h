@@ -34,7 +34,7 @@ struct ManagerOptions {
   /// Whether another part of this process is still saving under the root.
   std::function<bool()> is_root_busy = [] { return false; };
 
-  StepStyle style = StepStyle::Own;
+  StepStyle style = StepStyle::Native;
   Retention retention = {};
   /// Ranking::Default takes the one that the run records.
   Ranking ranking = Ranking::Default;

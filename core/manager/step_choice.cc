@@ -73,7 +73,7 @@ std::vector<std::int64_t> candidate_steps(const History& history, const StepChoi
 }
 
 std::optional<StepStyle> step_style_in(const std::vector<std::string>& names) {
-  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
+  for (const StepStyle style : {StepStyle::Native, StepStyle::Xla}) {
     const auto is_step = [&](const std::string& name) {
       return step_number(style, name).has_value();
     };

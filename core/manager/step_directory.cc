@@ -6,7 +6,7 @@
 #include "base/contains.h"
 #include "base/error.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 #include "manager/note.h"
 #include "manager/xla_marker.h"
 #include "save/commit.h"
@@ -49,7 +49,7 @@ Step step_of_manifest(Store& directory, const Listing& listing, const StoredMani
   step.time = time_of_save(step.record.id).count();
   if (listing.manifest_ids.size() > 1) {
     const std::string published = DcpIndexes::read(directory, listing).owner;
-    if (!find_returned_save(directory, listing, stored, published).empty()) {
+    if (!find_copied_back_save(directory, listing, stored, published).empty()) {
       step.kind = Step::Kind::Damaged;
     }
   }

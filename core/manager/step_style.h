@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-enum class StepStyle : std::uint8_t { Own, Xla };
+enum class StepStyle : std::uint8_t { Native, Xla };
 
 /// All that depends on a run's style. A run in torch_xla's style must stay usable by torch_xla's
 /// own manager, which is where each difference comes from.

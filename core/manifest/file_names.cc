@@ -119,7 +119,7 @@ Listing Listing::of(const std::optional<std::vector<std::string>>& names) {
   return listing;
 }
 
-bool Listing::is_under_way(const std::string& id) const {
+bool Listing::has_cleanup_marker(const std::string& id) const {
   return std::ranges::find(cleanup_marker_ids, id) != cleanup_marker_ids.end();
 }
 

@@ -66,7 +66,7 @@ struct Listing {
   [[nodiscard]] bool has_commit() const { return !manifest_ids.empty() || !dcp_indexes.empty(); }
 
   /// Whether save `id` has yet to end, as its cleanup marker shows.
-  [[nodiscard]] bool is_under_way(const std::string& id) const;
+  [[nodiscard]] bool has_cleanup_marker(const std::string& id) const;
 
   /// The highest id in any name. Empty if shardkeep has written nothing here.
   [[nodiscard]] std::string highest_id() const;

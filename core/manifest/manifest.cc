@@ -78,4 +78,17 @@ void Manifest::require_known_dtype(int array) const {
        "does not know; the other keys can be read, so leave it out, or upgrade shardkeep");
 }
 
+std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions) {
+  std::string text;
+  std::set<int> listed;
+  for (std::size_t i = 0; i < std::min(versions.size(), limits::kItemsInMessage); ++i) {
+    const Ranks& ranks = manifest.holder_sets[manifest.nodes[versions[i]].holders];
+    const bool is_again = std::ranges::includes(listed, ranks);
+    listed.insert(ranks.begin(), ranks.end());
+    text += concat(i == 0 ? "" : " | ", is_again ? "other devices of " : "", name_ranks(ranks));
+  }
+  return concat(versions.size(), " versions (", text,
+                versions.size() > limits::kItemsInMessage ? " | ...)" : ")");
+}
+
 }  // namespace shardkeep

@@ -269,4 +269,7 @@ struct Manifest {
   }
 };
 
+/// Says who saved these versions of a node, for messages: "2 versions (ranks 0, 1 | rank 2)".
+std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions);
+
 }  // namespace shardkeep

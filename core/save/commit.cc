@@ -119,7 +119,7 @@ void write_dcp_index(Store& store, const std::string& scratch_id, const std::str
     } catch (const Error& error) {
       // If another job's index has just followed this one, a bucket seems to have kept the wrong
       // number of bytes. The write is then repeated.
-      if (error.code() != ErrorCode::Damaged || attempt == limits::kAttemptsInRace) throw;
+      if (error.code() != ErrorCode::ShortWrite || attempt == limits::kAttemptsInRace) throw;
       store.remove(scratch_name(scratch_id));
     }
   }

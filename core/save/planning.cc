@@ -11,7 +11,6 @@
 #include "directory/leaders.h"
 #include "formats/dcp/flat_names.h"
 #include "formats/native/manifest_json.h"
-#include "load/match/version_choice.h"
 #include "manifest/file_names.h"
 #include "save/plan/assign_writers.h"
 

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "formats/dcp/index_writer.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 #include "save/commit.h"
 
 namespace shardkeep {

@@ -57,7 +57,7 @@ void write_file(Store& store, const std::string& name, Bytes contents) {
 void require_kept(Store& store, const std::string& name, std::int64_t bytes) {
   const std::int64_t kept = store.open(name)->size();
   if (kept != bytes) {
-    fail({.code = ErrorCode::Damaged, .path = store.path_of(name)}, "the storage kept ", kept,
+    fail({.code = ErrorCode::ShortWrite, .path = store.path_of(name)}, "the storage kept ", kept,
          " of the ", bytes, " bytes written to ", store.path_of(name));
   }
 }

@@ -95,7 +95,7 @@ class Side {
     return next != arrays.end() && next->first.starts_with(name + ".");
   }
 
-  Opened opened;
+  OpenedCheckpoint opened;
   /// The keys in their saved order, and the array of each.
   std::vector<std::string> names;
   std::map<std::string, int> arrays;
@@ -265,7 +265,7 @@ class Differ {
   /// Reads the same slabs from both sides, a batch at a time. Batches are planned for the wider of
   /// the two dtypes, so that B's fit their buffer too.
   void compare_elements() {
-    std::vector<Opened::Request> requests;
+    std::vector<OpenedCheckpoint::Request> requests;
     std::int64_t widest = 1;
     for (const KeyPair& pair : tensors_) {
       requests.push_back({.array = pair.a});
@@ -276,8 +276,8 @@ class Differ {
     std::vector<Discrepancy> found(tensors_.size());
     const Buffer first(a_.opened.batch_bytes());
     const Buffer second(a_.opened.batch_bytes());
-    for (Opened::Batch& batch : a_.opened.plan_batches(requests, widest)) {
-      Opened::Batch same;
+    for (OpenedCheckpoint::Batch& batch : a_.opened.plan_batches(requests, widest)) {
+      OpenedCheckpoint::Batch same;
       for (const Slab& slab : batch) {
         const int array = tensors_[slab.request].b;
         same.push_back({.request = slab.request,

@@ -316,9 +316,9 @@ class Doctor {
     for (const char* suffix : {"", ".new", ".old"})
       succeeds([&] { trial_dir_.remove(marker() + suffix); });
     succeeds([&] {
-      const Step trial = inspect_step(trial_dir_, StepStyle::Own, /*number=*/0).value_or(Step{});
-      retract_step(trial_dir_, StepStyle::Own, trial, trial.kind);
-      remove_step_data(trial_dir_, StepStyle::Own, trial);
+      const Step trial = inspect_step(trial_dir_, StepStyle::Native, /*number=*/0).value_or(Step{});
+      retract_step(trial_dir_, StepStyle::Native, trial, trial.kind);
+      remove_step_data(trial_dir_, StepStyle::Native, trial);
     });
     if (!existed_) succeeds([&] { store_->remove_directory(""); });
   }

@@ -33,7 +33,7 @@ class GarbageCollector {
         published_(DcpIndexes::read(joined_, listing_).owner),
         newest_(find_newest_manifest(joined_, listing_).value_or(StoredManifest{})) {
     if (newest_.id.empty()) return;
-    returned_ = find_returned_save(joined_, listing_, newest_, published_);
+    returned_ = find_copied_back_save(joined_, listing_, newest_, published_);
     manifest_ = decode_manifest(newest_.text);
     present_ = files_present(joined_, manifest_);
   }

@@ -164,7 +164,7 @@ class Inspector {
     const std::int64_t count = std::min(
         whole.elements(), leaves_.size() == 1 ? limits::kShownElements : limits::kListedElements);
     if (count == 0) return;
-    Opened::Batch batch;
+    OpenedCheckpoint::Batch batch;
     for_each_box_in_range(whole, 0, count, [&](const Box& box, std::int64_t /*first*/) {
       batch.push_back({.request = i,
                        .array = leaves_[i].array,
@@ -179,7 +179,7 @@ class Inspector {
   }
 
   void read_statistics(const std::vector<std::size_t>& tensors) {
-    std::vector<Opened::Request> requests;
+    std::vector<OpenedCheckpoint::Request> requests;
     for (const std::size_t i : tensors) {
       requests.push_back({.array = leaves_[i].array});
       context_->progress->total += entries_[i].bytes.value_or(0);
@@ -190,7 +190,7 @@ class Inspector {
   }
 
   const ToolContext* context_;
-  Opened opened_;
+  OpenedCheckpoint opened_;
   std::vector<Leaf> leaves_;
   std::vector<Entry> entries_;
   bool is_damaged_ = false;

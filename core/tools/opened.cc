@@ -10,7 +10,8 @@
 
 namespace shardkeep {
 
-Opened::Opened(const ToolContext& context, Stores host_dirs, bool may_be_partial)
+OpenedCheckpoint::OpenedCheckpoint(const ToolContext& context, Stores host_dirs,
+                                   bool may_be_partial)
     : context_(context),
       store_(std::move(host_dirs)),
       checkpoint_(store_, resolve_checkpoint(*context.session, store_, context.prefer)) {
@@ -21,13 +22,13 @@ Opened::Opened(const ToolContext& context, Stores host_dirs, bool may_be_partial
     require_all_directories_used();
 }
 
-int Opened::files_beside() const {
+int OpenedCheckpoint::files_beside() const {
   if (manifest().files.size() != 1 || !manifest().file_name(0).empty()) return 0;
   const std::string path = store_.path_of("");
   return static_cast<int>(size_of_set(path.substr(path.rfind('/') + 1))) - 1;
 }
 
-void Opened::require_all_directories_used() {
+void OpenedCheckpoint::require_all_directories_used() {
   for (Store* host_dir : store_.host_dirs()) {
     const Listing listing = list_checkpoint(*host_dir);
     if (listing.others.empty() || !listing.stock_data.empty() || manifest().files.empty() ||
@@ -38,12 +39,12 @@ void Opened::require_all_directories_used() {
   }
 }
 
-std::int64_t Opened::bytes_of(int array) const {
+std::int64_t OpenedCheckpoint::bytes_of(int array) const {
   return Box::whole(manifest().layout_of(array).shape).elements() *
          manifest().arrays[array].dtype->size;
 }
 
-std::vector<bool> Opened::find_opaque(const std::vector<int>& arrays) {
+std::vector<bool> OpenedCheckpoint::find_opaque(const std::vector<int>& arrays) {
   std::vector<bool> is_opaque(arrays.size());
   if (!checkpoint_.may_have_opaque_pieces()) return is_opaque;
   Destinations wholes{.arrays = {}, .sources = arrays};
@@ -59,17 +60,17 @@ std::vector<bool> Opened::find_opaque(const std::vector<int>& arrays) {
   return is_opaque;
 }
 
-void Opened::read_items(const std::vector<PieceId>& pieces,
-                        const std::function<void(std::size_t, std::string)>& take) {
+void OpenedCheckpoint::read_items(const std::vector<PieceId>& pieces,
+                                  const std::function<void(std::size_t, std::string)>& take) {
   checkpoint_.read_items(*context_.session, pieces, context_.memory / 2, take);
 }
 
-std::int64_t Opened::batch_bytes() const {
+std::int64_t OpenedCheckpoint::batch_bytes() const {
   return std::clamp(context_.memory / 8, limits::kReadBytes, limits::kPieceBytes);
 }
 
-std::vector<Opened::Batch> Opened::plan_batches(const std::vector<Request>& requests,
-                                                std::int64_t least_element_bytes) const {
+std::vector<OpenedCheckpoint::Batch> OpenedCheckpoint::plan_batches(
+    const std::vector<Request>& requests, std::int64_t least_element_bytes) const {
   std::vector<Batch> batches;
   std::int64_t room = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
@@ -93,7 +94,7 @@ std::vector<Opened::Batch> Opened::plan_batches(const std::vector<Request>& requ
   return batches;
 }
 
-void Opened::read(Batch& batch, const Buffer& buffer) {
+void OpenedCheckpoint::read(Batch& batch, const Buffer& buffer) {
   Destinations destinations;
   std::int64_t used = 0;
   for (Slab& slab : batch) {
@@ -117,8 +118,8 @@ void Opened::read(Batch& batch, const Buffer& buffer) {
   }
 }
 
-void Opened::stream(const std::vector<Request>& requests,
-                    const std::function<void(const Slab&)>& take) {
+void OpenedCheckpoint::stream(const std::vector<Request>& requests,
+                              const std::function<void(const Slab&)>& take) {
   std::vector<Batch> batches = plan_batches(requests);
   const std::array buffers{Buffer(batch_bytes()), Buffer(batch_bytes())};
   std::optional<Workers> consumer;

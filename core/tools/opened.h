@@ -23,7 +23,7 @@ struct Slab {
 };
 
 /// A checkpoint of any format, opened for a tool to read on one rank.
-class Opened {
+class OpenedCheckpoint {
  public:
   /// A whole tensor to read.
   struct Request {
@@ -36,7 +36,7 @@ class Opened {
 
   /// Finds the checkpoint and reads its manifest. Unless `may_be_partial` is set, it refuses a path
   /// that is one file of a numbered set, such as model-00001-of-00002.safetensors.
-  Opened(const ToolContext& context, Stores host_dirs, bool may_be_partial = false);
+  OpenedCheckpoint(const ToolContext& context, Stores host_dirs, bool may_be_partial = false);
 
   [[nodiscard]] const Manifest& manifest() const { return checkpoint_.manifest(); }
   Checkpoint& checkpoint() { return checkpoint_; }

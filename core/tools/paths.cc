@@ -13,7 +13,7 @@ bool is_listable(Store& store) {
 }
 
 bool is_native_step_name(const std::string& name) {
-  return step_number(StepStyle::Own, name).has_value();
+  return step_number(StepStyle::Native, name).has_value();
 }
 
 bool is_step_name(const std::string& name) {

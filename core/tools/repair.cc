@@ -7,7 +7,7 @@
 #include "directory/store_scope.h"
 #include "formats/dcp/index_writer.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 #include "save/commit.h"
 #include "tools/check_files.h"
 #include "tools/convert/output.h"
@@ -51,7 +51,7 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& host_dirs
     id = DcpIndexes::read(joined, listing).owner;
     // Only the user knows which of two whole checkpoints is wanted, and the error says so.
     const auto newest = find_newest_manifest(joined, listing);
-    if (newest && !find_returned_save(joined, listing, *newest, id).empty()) throw;
+    if (newest && !find_copied_back_save(joined, listing, *newest, id).empty()) throw;
     if (id.empty() || has_garbled_id(joined, listing)) {
       id = listing.manifest_ids.empty() ? listing.highest_id() : listing.manifest_ids.front();
     }

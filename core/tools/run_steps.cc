@@ -7,7 +7,7 @@
 #include "directory/store_scope.h"
 #include "formats/discover.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 #include "manager/run_writer.h"
 #include "manager/step_directory.h"
 #include "store/subdirectory.h"

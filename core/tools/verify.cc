@@ -7,8 +7,8 @@
 #include "formats/dcp/index_writer.h"
 #include "formats/format_table.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
 #include "formats/safetensors/safetensors.h"
+#include "formats/whole_files.h"
 #include "geometry/tiling.h"
 #include "tools/check_files.h"
 #include "tools/keys.h"
@@ -25,7 +25,7 @@ using ProblemKind = Problem::Kind;
 /// Checks one checkpoint whose manifest could be read. run() lists the checks.
 class Verifier {
  public:
-  Verifier(const ToolContext& context, Opened& opened)
+  Verifier(const ToolContext& context, OpenedCheckpoint& opened)
       : context_(&context),
         opened_(&opened),
         manifest_(&opened.manifest()),
@@ -216,7 +216,7 @@ class Verifier {
         arrays.push_back(array);
     }
     const std::vector<bool> is_opaque = opened_->find_opaque(arrays);
-    std::vector<Opened::Request> requests;
+    std::vector<OpenedCheckpoint::Request> requests;
     std::vector<std::string> skipped;
     for (std::size_t i = 0; i < arrays.size(); ++i) {
       if (is_opaque[i] || !is_numeric(*manifest_->arrays[arrays[i]].dtype)) {
@@ -272,7 +272,7 @@ class Verifier {
   }
 
   const ToolContext* context_;
-  Opened* opened_;
+  OpenedCheckpoint* opened_;
   const Manifest* manifest_;
   std::vector<std::vector<PieceId>> pieces_;
   /// The names of each array. A tied one has several.
@@ -293,7 +293,7 @@ bool is_broken_checkpoint(const Error& error) {
 Verification verify_one(const ToolContext& context, const Stores& host_dirs,
                         const VerifyOptions& options, std::vector<std::string>& files) {
   const StoreScope scope(*context.session, *host_dirs.front());
-  std::optional<Opened> opened;
+  std::optional<OpenedCheckpoint> opened;
   try {
     opened.emplace(context, host_dirs, options.may_be_partial);
   } catch (const Error& error) {

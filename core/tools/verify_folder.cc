@@ -43,7 +43,7 @@ bool is_worth_checking(Store& folder, const std::string& name) {
   if (is_checkpoint_file(name)) return true;
   if (name.starts_with("random_states_") && name.ends_with(".pkl")) return true;  // accelerate's
   if ((!name.ends_with(".bin") && !name.ends_with(".pkl")) || name.starts_with("._")) return false;
-  return succeeds([&] { format_of_file(read_file(folder, name, kFileKindBytes).value_or("")); });
+  return succeeds([&] { format_of_file(read_file(folder, name, kFileHeadBytes).value_or("")); });
 }
 
 /// Walks a folder, and adds what it finds in each further checkpoint to one Verification.

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <unordered_set>
 
+#include "directory/leaders.h"
 #include "formats/format_table.h"
 #include "manifest/file_names.h"
 

@@ -7,6 +7,7 @@
 
 #include "communication/session.h"
 #include "directory/contents.h"
+#include "directory/leaders.h"
 #include "manifest/manifest.h"
 #include "store/store.h"
 

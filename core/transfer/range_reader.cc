@@ -30,7 +30,7 @@ void require_size(FileReader& file, const Manifest& manifest, int number) {
   const std::int64_t expected = manifest.files.at(number).size;
   const bool may_be_longer = traits_of(manifest.format).may_have_longer_files;
   if (file.size() == expected || (file.size() > expected && may_be_longer)) return;
-  require_no_lfs_pointer(read_range(file, 0, std::min(file.size(), kFileKindBytes)));
+  require_no_lfs_pointer(read_range(file, 0, std::min(file.size(), kFileHeadBytes)));
   fail(ErrorCode::Damaged, "it has ", file.size(), " bytes but was saved with ", expected,
        file.size() < expected ? ", so it is truncated" : "");
 }

@@ -26,8 +26,6 @@ struct CopyRequest {
   const View* view;
 };
 
-using Want = CopyRequest;
-
 /// A run of bytes in one of the manifest's data files.
 struct FileRange {
   int file = 0;

@@ -22,9 +22,9 @@ from shardkeep._load.api import load
 from shardkeep._load.reader import open
 from shardkeep._manager.api import Manager, Restored, StepInfo
 from shardkeep._runtime.advice import PYTHON_ADVICE as _PYTHON_ADVICE
+from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.reports import LoadReport, SaveReport
 from shardkeep._save.api import async_save, save
-from shardkeep._save.pending import PendingSave
 from shardkeep._tools.convert import ConvertReport, convert
 from shardkeep._tree.markers import PerRank, Sharded
 

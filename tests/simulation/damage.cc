@@ -21,7 +21,7 @@ void damage_latest_step(World& world, Damage damage) {
   const std::vector<int>& disks = world.scenario->disks;
   for (int host = 0; host < std::ssize(disks); ++host) {
     if (host > 0 && disks[host] == disks[host - 1]) continue;
-    const auto store = world.open_store(host, step_name(StepStyle::Own, step));
+    const auto store = world.open_store(host, step_name(StepStyle::Native, step));
     if (damage == Damage::Manifest) {
       store->remove(kDcpIndexName);
       cut_short(*store, manifest_name(id));

@@ -60,7 +60,7 @@ std::shared_ptr<Manager> Rank::open_manager(const Schedule::Rules& schedule,
         return world_->open_store(host(), name);
       },
       .session = session_options(),
-      .style = scenario.style.value_or(StepStyle::Own),
+      .style = scenario.style.value_or(StepStyle::Native),
       .retention = {.last = scenario.keep,
                     .unindexed_steps = scenario.is_indexed ? 1 : limits::kUnindexedSteps},
       .schedule = schedule};

@@ -78,7 +78,7 @@ void check_run(Rank& rank, Manager& manager, bool is_one_line) {
   World& world = rank.world();
   const int keep = world.scenario->keep;
   const History history = manager.history(/*is_fresh=*/false);
-  const bool has_lineage = is_one_line && world.scenario->style == StepStyle::Own;
+  const bool has_lineage = is_one_line && world.scenario->style == StepStyle::Native;
   if (rank.number() == 0) {
     world.report(has_lineage ? world.ledger.judge_retention(history, keep)
                              : world.ledger.judge_steps(history.listed(), keep));
@@ -141,7 +141,7 @@ void read_beside(Rank& rank, const Ledger& earlier) {
   }
 }
 
-void check_match(Rank& rank, bool has_had_other_manager) {
+void check_final_state(Rank& rank, bool has_had_other_manager) {
   if (!rank.world().scenario->style) {
     check_step(rank, /*step=*/0, /*is_newest=*/true);
     return;

@@ -20,6 +20,6 @@ void read_beside(Rank& rank, const Ledger& earlier);
 /// The program of the last job, which runs when all is quiet and loads every listed step.
 /// `has_had_other_manager` excuses all but the newest, since a manager may prune an unfinished step
 /// that another is just committing.
-void check_match(Rank& rank, bool has_had_other_manager);
+void check_final_state(Rank& rank, bool has_had_other_manager);
 
 }  // namespace shardkeep::simulation

@@ -19,7 +19,7 @@ Regression unsynced_parent() {
 /// A power cut undoes some of the removals that pruned a step.
 Regression half_pruned_step() {
   return {"half-pruned-step",
-          {.style = StepStyle::Own,
+          {.style = StepStyle::Native,
            .keep = 1,
            .acts = {{.job = saver(2), .ends_in_power_cut = true, .judge = loader()}}},
           {}};
@@ -71,7 +71,7 @@ Regression cached_miss() {
            .disks = {0, 0},
            .miss_life = 500ms,
            .listing_life = 1s,
-           .style = StepStyle::Own,
+           .style = StepStyle::Native,
            .keep = 1,
            .acts = {{.job = saver(2), .reader = JobPlan{.hosts = {1}}, .judge = loader()}}},
           {{"job0", "rename", "manifest", 1, Fault::Pause},
@@ -106,7 +106,7 @@ Regression late_manifest() {
 /// The run goes back to a step whose deletion has got no further than its .metadata.
 Regression half_deleted_target() {
   return {"half-deleted-target",
-          {.style = StepStyle::Own,
+          {.style = StepStyle::Native,
            .keep = 1,
            .acts = {{.job = saver(2), .judge = loader()},
                     {.job = {.hosts = {0}, .goes_back = 1, .every = 100}, .judge = loader()}}},
@@ -118,7 +118,7 @@ Regression half_deleted_target() {
 Regression unsynced_indexed_step() {
   constexpr int kSyncsBeforeRename = 5;
   return {"unsynced-indexed-step",
-          {.style = StepStyle::Own,
+          {.style = StepStyle::Native,
            .is_indexed = true,
            .acts = {{.job = saver(1), .judge = loader()},
                     {.job = {.hosts = {0}, .saves = 1, .leap = 4}, .judge = loader()},
@@ -154,7 +154,7 @@ std::vector<Regression> regressions() {
           half_deleted_target(),
           unsynced_indexed_step(),
           full_disk("full-path", std::nullopt),
-          full_disk("full-root", StepStyle::Own)};
+          full_disk("full-root", StepStyle::Native)};
 }
 
 }  // namespace shardkeep::simulation

@@ -91,7 +91,7 @@ class Director {
     if (act.lost_host) world_.lose_disk(*act.lost_host);
     world_.expire_blinding_listings();
     launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s,
-               [&](Rank& rank) { check_match(rank, has_had_other_job_); });
+               [&](Rank& rank) { check_final_state(rank, has_had_other_job_); });
     run_to_end();
   }
 

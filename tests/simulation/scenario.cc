@@ -56,7 +56,7 @@ Act draw_act(Dice& dice, const Scenario& scenario, bool is_first, bool is_last) 
 
 /// The lives of one run, one job at a time: with rollbacks, damage, evaluators and preemptions.
 void draw_history(Dice& dice, Scenario& scenario) {
-  scenario.style = StepStyle::Own;
+  scenario.style = StepStyle::Native;
   scenario.keep = dice.pick({1, 2, 2, 3});
   scenario.is_indexed = dice.one_in(2);
   const int acts = dice.pick({2, 2, 3});
@@ -126,7 +126,7 @@ Scenario Scenario::draw(std::uint64_t seed) {
     draw_history(dice, scenario);
   } else {
     if (dice.one_in(4)) {
-      scenario.style = dice.one_in(4) ? StepStyle::Xla : StepStyle::Own;
+      scenario.style = dice.one_in(4) ? StepStyle::Xla : StepStyle::Native;
       scenario.keep = dice.pick({1, 1, 1, 2});
     }
     const int acts = dice.pick({1, 1, 2});

@@ -2,7 +2,7 @@
 // manifest by its name, and decodes it.
 #include "formats/format_table.h"
 #include "formats/model_search.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 
 namespace shardkeep {
 namespace {
@@ -10,10 +10,10 @@ namespace {
 std::optional<Discovery> explain_broken_native_save(Store& store, const Listing& listing) {
   for (const std::string& id : listing.manifest_ids) {
     if (is_half_written(store, listing, id) || !open_if_present(store, manifest_name(id))) continue;
-    return Discovery{.instead = manifest_name(id) +
-                                ", the record of the last save, is damaged or cut short; "
-                                "restore it from a copy",
-                     .cause = ErrorCode::Damaged};
+    return Discovery{.why_none = manifest_name(id) +
+                                 ", the record of the last save, is damaged or cut short; "
+                                 "restore it from a copy",
+                     .code = ErrorCode::Damaged};
   }
   if (listing.highest_id().empty()) return std::nullopt;
   return unfinished_save(store, listing, "it holds only parts of a save that never finished");

@@ -70,7 +70,7 @@ class Matcher {
     if (has_target) out_.counterparts[target] = saved;
     const NodeKind saved_kind = trees_.saved(saved).kind;
     const bool is_ignored = has_target && trees_.fit(target) == Fit::Ignored;
-    out_.findings.has_match |= is_ignored;
+    out_.mismatches.has_match |= is_ignored;
     if (trees_.saved(saved).is_left_out || is_ignored) {
       if (has_target) note_counterparts_below(target, saved);
       keep(place, target);
@@ -91,7 +91,7 @@ class Matcher {
     } else if (is_container(trees_.target(target).kind) && is_container(saved_kind)) {
       visit_container(place, target, saved);
     } else {
-      check_tensor(trees_, target, saved, options_, out_.findings);
+      check_tensor(trees_, target, saved, options_, out_.mismatches);
       if (saved_kind == trees_.target(target).kind) {
         emit(place, trees_.target(target), {.target = target, .in_place = true, .saved = saved});
       }
@@ -117,9 +117,9 @@ class Matcher {
       } else if (takes_unasked(target, saved, child)) {
         visit({.parent = result, .key = trees_.key_in_target(target, child)}, kNone, child);
       } else if (!chooses || (is_flat && trees_.saved(child).kind == NodeKind::Tensor)) {
-        list_leaves(child, out_.findings.passed_over);
+        list_leaves(child, out_.mismatches.passed_over);
       } else if (options_.lists_all) {
-        list_leaves(child, out_.findings.not_chosen);
+        list_leaves(child, out_.mismatches.not_chosen);
       }
     }
     // A container that becomes what was saved drops its other children, and so misses none.
@@ -172,7 +172,7 @@ class Matcher {
     }
     const int chosen = own != kNone ? own : versions.substitute(from_rank);
     if (chosen == kNone) {
-      out_.findings.add_error(trees_.saved_name(saved), versions.explain_choice(from_rank));
+      out_.mismatches.add_error(trees_.saved_name(saved), versions.explain_choice(from_rank));
       return;
     }
     const bool is_as_asked =
@@ -180,7 +180,7 @@ class Matcher {
     if (own != kNone) {
       note_taken_by_number(saved);
     } else if (!is_as_asked) {
-      out_.findings.from_lowest_rank.push_back(in_quotes(trees_.saved_name(saved)));
+      out_.mismatches.from_lowest_rank.push_back(in_quotes(trees_.saved_name(saved)));
     }
     // Another rank's version is taken whole, and is no sign that keys have moved.
     const bool before = std::exchange(takes_all_keys_, takes_all_keys_ || own == kNone);
@@ -204,7 +204,7 @@ class Matcher {
         visit({.parent = list, .key = Key::of(holders_of(version).front())}, kNone, version);
       }
     } else if (options_.per_rank == PerRankPolicy::Skip) {
-      out_.findings.skipped.push_back(trees_.saved_name(saved));
+      out_.mismatches.skipped.push_back(trees_.saved_name(saved));
       keep(place, target);
     } else if (is_same_world_ && target == kNone) {
       keep(place, target);  // this rank neither saved it nor asks for it
@@ -212,7 +212,7 @@ class Matcher {
       // Skipping is not advised for what may be weights, which would stay as they were initialized.
       const bool may_skip = target == kNone || !holds_floats(target);
       const std::string name = trees_.saved_name(saved);
-      out_.findings.add_error(
+      out_.mismatches.add_error(
           name, concat(in_quotes(name), " is PerRank state of ", name_ranks(holders_of(saved)),
                        " in a world of ", manifest_->world_size, ", and ",
                        is_same_world_ ? "other ranks ask for it" : "the world size has changed",
@@ -292,7 +292,7 @@ class Matcher {
   /// Records that this rank takes `saved`, and whether that shows a key to have moved here.
   void note_asked(int target, int saved) {
     out_.asked[saved] = true;
-    out_.findings.has_match |= !is_container(trees_.saved(saved).kind);
+    out_.mismatches.has_match |= !is_container(trees_.saved(saved).kind);
     if (target == kNone) return;
     out_.claimed[saved] = true;
     if (takes_all_keys_ || has_saved(saved)) return;
@@ -303,7 +303,7 @@ class Matcher {
   /// Records that this rank gets the version of its number, which is doubtful if keys have moved.
   void note_taken_by_number(int saved) {
     if (!loader_->changes.has_moved_keys) return;
-    out_.findings.by_number.push_back(in_quotes(trees_.saved_name(saved)));
+    out_.mismatches.by_number.push_back(in_quotes(trees_.saved_name(saved)));
   }
 
   /// Pairs the nodes of a subtree that is not loaded. Weights that are left out still tell whose an
@@ -391,8 +391,8 @@ class Matcher {
     filled.erase("");
     for (const int target : unsaved_) {
       if (filled.contains(identity_of(target))) continue;
-      out_.findings.missing.push_back(dotted_name(trees_.state().nodes, target));
-      out_.findings.misses_more_than_moments |= trees_.fit(target) != Fit::Unsaved;
+      out_.mismatches.missing.push_back(dotted_name(trees_.state().nodes, target));
+      out_.mismatches.misses_more_than_moments |= trees_.fit(target) != Fit::Unsaved;
     }
   }
 

@@ -123,7 +123,7 @@ struct LayoutChanges {
 struct Match {
   /// The tree that the load returns, each node after its parent.
   std::vector<ResultNode> result;
-  Mismatches findings;
+  Mismatches mismatches;
   LayoutChanges changes;
   /// For each saved node, whether this rank takes it.
   std::vector<bool> asked;

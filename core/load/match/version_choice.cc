@@ -53,19 +53,6 @@ std::string Versions::explain_choice(const FromRank& choice) const {
          advice(Advice::ChooseVersion, ": ");
 }
 
-std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions) {
-  std::string text;
-  std::set<int> listed;
-  for (std::size_t i = 0; i < std::min(versions.size(), limits::kItemsInMessage); ++i) {
-    const Ranks& ranks = manifest.holder_sets[manifest.nodes[versions[i]].holders];
-    const bool is_again = std::ranges::includes(listed, ranks);
-    listed.insert(ranks.begin(), ranks.end());
-    text += concat(i == 0 ? "" : " | ", is_again ? "other devices of " : "", name_ranks(ranks));
-  }
-  return concat(versions.size(), " versions (", text,
-                versions.size() > limits::kItemsInMessage ? " | ...)" : ")");
-}
-
 std::string lowest_rank_warning(const Manifest& manifest, const std::vector<std::string>& keys) {
   return concat(short_list(keys), " differed between the ranks that saved them, in a world of ",
                 manifest.world_size,

@@ -43,9 +43,6 @@ class Versions {
   int node_;
 };
 
-/// For messages: "2 versions (ranks 0, 1 | rank 2)".
-std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions);
-
 /// The warning for a load that takes the lowest rank's version of these keys unasked.
 std::string lowest_rank_warning(const Manifest& manifest, const std::vector<std::string>& keys);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/advice.h"
 #include "base/error.h"
 #include "geometry/tiling.h"
 
@@ -18,9 +19,8 @@ void require_tiling(const CutRequest& request, const std::vector<Box>& boxes,
     fail(details, in_quotes(request.key), " of shape ", shape_text(request.shape),
          " has a gap: no rank holds ", box_text(fault->where),
          request.world_size == 1
-             ? "; this process saves alone, so if others hold the rest, call "
-               "torch.distributed.init_process_group or jax.distributed.initialize first"
-             : "; every rank that holds a part must be in the holder_set and pass it");
+             ? "; this process saves alone" + advice(Advice::JoinGroup, ", so ")
+             : "; every rank that holds a part must be in the group and pass it");
   }
   std::vector<std::string> overlapping;
   for (std::size_t i = 0; i < boxes.size(); ++i) {

@@ -89,7 +89,7 @@ Conversion convert(const ToolContext& context, const Stores& host_dirs,
                    const Destination& destination, const ConvertOptions& options) {
   require_fitting_options(options);
   const Target target = options.target;
-  Opened source(context, host_dirs);
+  OpenedCheckpoint source(context, host_dirs);
   // A native checkpoint that stays as it is gets copied file for file, with every rank's state.
   const bool is_copy = target == Target::Shardkeep && source.manifest().format == Format::Native &&
                        options.choice.changes_nothing();

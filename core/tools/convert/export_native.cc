@@ -5,7 +5,7 @@
 
 #include "formats/dcp/index_writer.h"
 #include "formats/native/manifest_json.h"
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 #include "save/save.h"
 #include "tools/check_files.h"
 #include "tools/convert/exporters.h"
@@ -22,7 +22,7 @@ class SourceStager final : public Stager {
       : job_(&job), arrays_(std::move(arrays)) {}
 
   void stage(const std::vector<StagedSlice*>& batch, std::int64_t /*peak_bytes*/) override {
-    Opened::Batch slabs;
+    OpenedCheckpoint::Batch slabs;
     std::int64_t bytes = 0;
     for (const StagedSlice* slice : batch) {
       const View& view = slice->views.front();

@@ -57,7 +57,7 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
   });
   Json header;
   std::set<std::string> names;
-  std::vector<Opened::Request> requests;
+  std::vector<OpenedCheckpoint::Request> requests;
   std::int64_t end = 0;
   for (const auto& [key, array] : tensors) {
     const DType& dtype = *job.plan->dtypes[array];

@@ -162,7 +162,7 @@ void export_torch_file(const Export& job, Output& output, const std::string& nam
   entries.reserve(small.size());
   for (const auto& [entry, contents] : small)
     entries.push_back({.name = "archive/" + entry, .bytes = std::ssize(contents)});
-  std::vector<Opened::Request> requests;
+  std::vector<OpenedCheckpoint::Request> requests;
   for (const int array : job.plan->arrays_of(NodeKind::Tensor)) {
     entries.push_back({.name = concat("archive/data/", array), .bytes = job.bytes_of(array)});
     requests.push_back({array, job.plan->dtypes[array]});

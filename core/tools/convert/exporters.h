@@ -10,7 +10,7 @@ namespace shardkeep {
 /// One conversion that is under way: all that its writers and checks need.
 struct Export {
   const ToolContext* context;
-  Opened* source;
+  OpenedCheckpoint* source;
   const ExportPlan* plan;
   const ConvertOptions* options;
   /// Each writer adds its files and warnings.

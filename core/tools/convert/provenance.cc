@@ -55,7 +55,7 @@ bool test_if_format(Store& store, const std::string& name, Format format,
                     const std::function<bool(FileReader&)>& test) {
   if (store.is_link(name)) return false;
   const auto file = store.open(name);
-  const std::string head = read_range(*file, 0, std::min(file->size(), kFileKindBytes));
+  const std::string head = read_range(*file, 0, std::min(file->size(), kFileHeadBytes));
   bool has_format = false;
   succeeds([&] { has_format = format_of_file(head) == format; });
   try {

@@ -1,8 +1,9 @@
 """The interface that every adapter implements: what the core needs to know of a tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from shardkeep import _core
 from shardkeep._adapters.block_sums import BlockSums
 from shardkeep._adapters.snapshot import SnapshotMemory
 from shardkeep._errors import MismatchError, UsageError
@@ -156,12 +157,18 @@ class Array:
         return self.dtype, self.shape, shards, self.staged_bytes, *on_device
 
     def require_distinct_elements(self) -> None:
-        """Refuses a broadcast view as the target of a load, since its elements share memory."""
+        """Refuses a target whose elements share memory, as they would overwrite each other."""
+        if not all(_core.has_distinct_elements(*layout) for layout in self.strided_layouts()):
+            raise UsageError(
+                "its elements share memory, as in a broadcast view or a sliding window; load into "
+                "a copy of it"
+            )
+
+    def strided_layouts(self) -> Iterator[tuple[Dims, Dims, int]]:
+        """The sizes, strides and element size of each shard that may not be contiguous."""
         for (_, sizes), (_, strides) in zip(self.boxes, self.host_memory(), strict=False):
-            if 0 not in strides or 0 in sizes:
-                continue
-            if any(size > 1 and not stride for size, stride in zip(sizes, strides, strict=True)):
-                raise UsageError("it is a broadcast view; load into a copy of it")
+            if strides:
+                yield sizes, strides, _core.dtype_size(self.dtype)
 
 
 def box_of(slices: Any, shape: Dims) -> Box:

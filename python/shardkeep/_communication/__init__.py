@@ -36,24 +36,6 @@ def resolve_group(group: Any) -> _core.Group:
     return _core.Group.alone()
 
 
-def require_all_processes(group: Any, ranks: int) -> None:
-    """Refuses a save by a lone rank that is really one of several processes of torch_xla.
-
-    Such processes can train without a process group, and would then all save to the same path.
-    """
-    if group is not None or ranks > 1 or "torch_xla" not in sys.modules:
-        return
-    from shardkeep._xla import arrays as xla
-
-    if (count := xla.process_count()) > 1:
-        raise UsageError(
-            f"torch_xla has {count} processes, but they have no process group, and each would save "
-            'over the others; call torch.distributed.init_process_group("gloo", '
-            'init_method="xla://") first, or pass group="self" (to DCP, no_dist=True) if this one '
-            "is to save alone"
-        )
-
-
 def preemption_notice() -> Callable[[int], bool]:
     """Returns a function that tells, at each step, whether the job has been told to stop.
 

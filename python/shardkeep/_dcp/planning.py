@@ -17,7 +17,7 @@ def gather_scatter(call: Call, message: Any, decide: _Decide) -> Any:
     def on_rank_0(messages: list[bytes]) -> list[bytes]:
         return [pickle.dumps(reply) for reply in decide(list(map(pickle.loads, messages)))]
 
-    return pickle.loads(call.session.route(pickle.dumps(message), on_rank_0))
+    return pickle.loads(call.session.gather_scatter(pickle.dumps(message), on_rank_0))
 
 
 def plan_globally(call: Call, local_plan: Any, create_global_plan: _Decide) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from shardkeep._adapters import Array
 from shardkeep._adapters import numpy as numpy_adapter
 from shardkeep._tree.result import Result, ResultNode
+from shardkeep._xla import has_address
 
 
 class _Owner(enum.IntEnum):
@@ -122,7 +123,7 @@ def _can_copy(content: Any) -> bool:
     return (
         torch is not None
         and type(local) in (torch.Tensor, torch.nn.Parameter)
-        and not local.is_xla
+        and has_address(local)
         and not hasattr(local, "global_shape")
     )
 
@@ -146,7 +147,7 @@ def _copy_into(target: Any, source: Any) -> None:
     if isinstance(target, np.ndarray):
         np.copyto(target, source)
     else:
-        from shardkeep._adapters.torch.arrays import copy_into
+        from shardkeep._adapters.torch.tensors import copy_into
 
         copy_into(target, source)
 
@@ -160,6 +161,6 @@ def _has_saved_values(member: _Member) -> bool:
 def _as_bytes(shard: Any) -> Any:
     if isinstance(shard, np.ndarray):
         return np.ascontiguousarray(shard).reshape(-1).view(np.uint8)
-    from shardkeep._adapters.torch.arrays import as_bytes
+    from shardkeep._adapters.torch.tensors import as_bytes
 
     return as_bytes(shard)

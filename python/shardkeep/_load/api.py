@@ -4,15 +4,11 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from shardkeep import _core
-from shardkeep._load.operation import classes_held_by, load_tree
 from shardkeep._load.options import (
     FromRank,
-    LoadOptions,
     Preference,
     Rename,
     StepChoice,
-    core_from_rank,
-    core_preference,
     core_step,
 )
 from shardkeep._load.request import LoadRequest
@@ -21,20 +17,6 @@ from shardkeep._runtime.paths import PathLike
 from shardkeep._runtime.reports import LoadReport
 from shardkeep._storage import StorageOptions
 from shardkeep._tree.decoder import Allow
-
-__all__ = [
-    "FromRank",
-    "LoadOptions",
-    "LoadRequest",
-    "Preference",
-    "StepChoice",
-    "classes_held_by",
-    "core_from_rank",
-    "core_preference",
-    "core_step",
-    "load",
-    "load_tree",
-]
 
 
 def load(

@@ -194,7 +194,7 @@ class LeafLoader:
         )
 
     def _copy_sparse(self, leaf: ResultNode) -> None:
-        from shardkeep._adapters.torch.arrays import copy_sparse_into
+        from shardkeep._adapters.torch.tensors import copy_sparse_into
 
         target = self._result.tree.nodes[leaf.target].content
         with self._naming(leaf):

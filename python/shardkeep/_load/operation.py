@@ -57,7 +57,7 @@ class LoadOperation:
         self._targets = adapt_tree(tree, for_load=True)
         require_same_positions(call.session, checkpoint, tree, self._find_counterparts)
         guard_schedulers(tree)
-        if tree.rules is not Dialect.NATIVE:
+        if tree.dialect is not Dialect.NATIVE:
             return state_of(tree, self._targets)
         first_new = len(tree.nodes)
         self._optimizers = OptimizerLoads(

@@ -67,17 +67,6 @@ class LoadRequest:
         )
         return operation.state
 
-    def open(self, call: Call, step: _core.StepChoice | None) -> _core.Checkpoint:
-        """Collective. The first half of `run`."""
-        return _core.Checkpoint(call.session, call.store, self._preference(step), step)
-
-    def fill(self, call: Call, checkpoint: _core.Checkpoint, into: Any) -> Any:
-        """Collective. The second half of `run`."""
-        operation = self._operation(call, into)
-        match = operation.options.for_core()
-        _core.load(call.session, checkpoint, operation, match=match, memory=call.memory)
-        return operation.state
-
     def _preference(self, step: _core.StepChoice | None) -> _core.Prefer:
         if step is None and self.prefer is None:
             return _core.Prefer.CHECKPOINT  # a model's weights beside it are not the step

@@ -28,9 +28,9 @@ from shardkeep._runtime.collective import (
     collective,
 )
 from shardkeep._runtime.paths import PathLike
+from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.reports import SaveReport
 from shardkeep._save.operation import SaveOptions
-from shardkeep._save.pending import PendingSave
 from shardkeep._storage import StorageOptions, open_store
 from shardkeep._tree.tree import Dialect, Tree
 
@@ -394,13 +394,9 @@ class Manager:
 
 def _retention(keep: Any, keep_every: Any, keep_best: Any) -> dict[str, Any]:
     if keep is None and (keep_every or keep_best):
-        raise UsageError(
-            "keep_every= and keep_best= add to keep=; set that too, at least to 1"
-        )
+        raise UsageError("keep_every= and keep_best= add to keep=; set that too, at least to 1")
     if isinstance(keep, int) and keep == 0:
-        raise UsageError(
-            "keep=0 would leave nothing to resume from; keep=None keeps all steps"
-        )
+        raise UsageError("keep=0 would leave nothing to resume from; keep=None keeps all steps")
     return {
         "keep": 0 if keep is None else check_count("keep=", keep, 1),
         "keep_every": 0 if keep_every is None else check_count("keep_every=", keep_every, 1),
@@ -430,6 +426,4 @@ def _metric(metric: Any) -> float | None:
     try:
         return None if metric is None else float(getattr(metric, "item", lambda: metric)())
     except (TypeError, ValueError, RuntimeError):
-        raise UsageError(
-            f"metric= must be one number, not a {type(metric).__name__}"
-        ) from None
+        raise UsageError(f"metric= must be one number, not a {type(metric).__name__}") from None

@@ -10,16 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._communication import require_all_processes, resolve_group
+from shardkeep._communication import resolve_group
 from shardkeep._errors import details_of, explain, from_core, origin_of
+from shardkeep._runtime import pending_saves
 from shardkeep._runtime.collective import Call, warn
 from shardkeep._runtime.paths import Location
+from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.reports import SaveReport
-from shardkeep._save import pending
 from shardkeep._save.operation import SaveOperation, SaveOptions
-from shardkeep._save.pending import PendingSave
 from shardkeep._storage import StorageOptions, open_store
 from shardkeep._tree.tree import Tree
+from shardkeep._xla.hooks import require_process_group
 
 # Seconds that the exit waits for a thread which follows a run.
 _LONGEST_LOOK = 10.0
@@ -38,7 +39,7 @@ class _Host:
         return open_store(self.root.child(name) if name else self.root, self.storage_options)
 
     def is_root_busy(self) -> bool:
-        others = pending.pending_saves(self.root.resolved, not_of=self)
+        others = pending_saves.pending_saves(self.root.resolved, not_of=self)
         return not all(save._ended.is_set for save in others)
 
     def describe(self, error: BaseException) -> tuple[str, _core.ErrorDetails]:
@@ -117,7 +118,7 @@ class Run:
             outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
         assert outcome is not None
         self.last_save = job.future
-        pending.wait_if_exiting()
+        pending_saves.wait_if_exiting()
         if not job.is_in_background:
             job.finish_in_foreground(outcome)
         for message in outcome.warnings:
@@ -150,7 +151,7 @@ class _StepSave:
     def plan(
         self, session: _core.Session, directory: _core.Store
     ) -> tuple[_core.Save, float | None]:
-        require_all_processes(self._group, session.size)
+        require_process_group(self._group, session.size)
         collect, find_metric = self._sources.pop()
         metric = find_metric()
         session.enter("collecting the state")
@@ -164,12 +165,12 @@ class _StepSave:
     def launch(self, work: Callable[[], None]) -> None:
         self.is_in_background = True
         self._stall = time.perf_counter() - self._start
-        pending.launch(self.future, self._location.resolved, work, owner=self._host)
+        pending_saves.launch(self.future, self._location.resolved, work, owner=self._host)
 
     def finish_snapshot(self) -> None:
         self._saving.finish_snapshot()
         self.future._snapshot.set()
-        pending.lower_priority()
+        pending_saves.lower_priority()
 
     def end(self, outcome: _core.SaveOutcome) -> None:
         try:

@@ -19,9 +19,12 @@ import torch
 
 from shardkeep import _core
 from shardkeep._adapters.base import Array, Dims
-from shardkeep._adapters.torch.arrays import adapt, is_subclass
+from shardkeep._adapters.torch.arrays import adapt
 from shardkeep._adapters.torch.layouts import is_dtensor, is_sharded_tensor
+from shardkeep._adapters.torch.tensors import is_subclass
 from shardkeep._errors import MismatchError
+from shardkeep._xla import has_address
+from shardkeep._xla import hooks as xla_hooks
 
 LIKE = "like its parameter"
 PLAIN = _core.PLAIN_NOTE
@@ -108,13 +111,10 @@ def allocate(dtype: str, shape: Dims, moment: Moment | None) -> tuple[Any, Array
             "the load"
         )
     if moment is not None and has_shape(moment.parameter) and moment.note != PLAIN:
-        if not moment.parameter.is_xla:
+        if has_address(moment.parameter):
             tensor = _placed_beside(moment.parameter, torch_dtype, shape, moment.note)
-        elif list(moment.parameter.shape) == list(shape):
-            from shardkeep._xla import arrays as xla
-
-            if allocated := xla.allocate_like(xla.unwrap(moment.parameter), torch_dtype):
-                return allocated
+        elif allocated := xla_hooks.allocate_like(moment.parameter, torch_dtype, shape):
+            return allocated
     if tensor is None:
         tensor = torch.empty(tuple(shape), dtype=torch_dtype, device="cpu")
     return tensor, adapt(tensor, for_load=True)

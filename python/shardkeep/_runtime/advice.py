@@ -56,6 +56,10 @@ PYTHON_ADVICE = {
         'pass prefer="shardkeep" for the earlier one, or prefer="stock" for the later'
     ),
     Advice.PREFER_ON_LOAD: ('a load has to choose this checkpoint with prefer="shardkeep"'),
+    Advice.JOIN_GROUP: (
+        "if others hold the rest, call torch.distributed.init_process_group or "
+        "jax.distributed.initialize first"
+    ),
     Advice.MARK_PER_RANK: "if this is meant, wrap such state in shardkeep.PerRank",
     Advice.MARK_PER_RANK_OR_SHARDED: (
         "wrap it in shardkeep.PerRank if each rank has its own, or in shardkeep.Sharded if these "

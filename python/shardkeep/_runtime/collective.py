@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._communication import require_all_processes, resolve_group
+from shardkeep._communication import resolve_group
 from shardkeep._errors import (
     UsageError,
     details_of,
@@ -29,10 +29,11 @@ from shardkeep._errors import (
 )
 from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.paths import Location, PathLike, locate
+from shardkeep._runtime.pending_saves import take_unseen_failure, wait_for_saves
 from shardkeep._runtime.reports import Figures, write_line
 from shardkeep._runtime.secrets import without_secrets
-from shardkeep._save.pending import take_unseen_failure, wait_for_saves
 from shardkeep._storage import StorageOptions, open_store
+from shardkeep._xla.hooks import require_process_group
 
 # In seconds. A longer timeout, such as math.inf, is cut to this, so that it fits the core's clock.
 LONGEST_TIMEOUT = 1e8
@@ -159,7 +160,7 @@ def collective(
         if deferred_error is not None:
             raise deferred_error
         if verb == "save":
-            require_all_processes(group, session.size)
+            require_process_group(group, session.size)
         call = Call(session=session, location=location, store=store, memory=memory, start=start)
         yield call
         if call.handed_over_with is None:

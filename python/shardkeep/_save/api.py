@@ -5,9 +5,9 @@ from typing import Any, Literal
 from shardkeep import _core
 from shardkeep._runtime.collective import Call, collective
 from shardkeep._runtime.paths import PathLike
+from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.reports import SaveReport
 from shardkeep._save.operation import SaveOperation, SaveOptions
-from shardkeep._save.pending import PendingSave
 from shardkeep._storage import StorageOptions
 from shardkeep._tree.tree import Dialect, Tree
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardkeep._adapters.base import Array
-from shardkeep._save.pending import wait_for_snapshots
+from shardkeep._runtime.pending_saves import wait_for_snapshots
 from shardkeep._tree.tree import Tree
 
 

@@ -14,11 +14,11 @@ from shardkeep._adapters.numpy import bytes_array
 from shardkeep._errors import CheckpointError, UnsupportedError, UsageError, about
 from shardkeep._optimizers.positions import note_positions
 from shardkeep._optimizers.saving import add_optimizers
+from shardkeep._runtime import pending_saves
 from shardkeep._runtime.collective import Call, check_choice, failing_together, warn
+from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.reports import SaveReport
-from shardkeep._save import pending
 from shardkeep._save.deferred_copies import DeferredCopies, has_capturable_optimizer
-from shardkeep._save.pending import PendingSave
 from shardkeep._tree import allow_list, values
 from shardkeep._tree.tree import Dialect, Tree
 from shardkeep._xla import hooks as xla_hooks
@@ -40,7 +40,7 @@ class SaveOptions:
     is_deduplicated: bool = False
     copies: int = 1
     # A tuple has the arguments of _core.StorageMeta.
-    storage_meta: _core.StorageMeta | tuple[str, bool, str, list[str]] | None = None
+    storage_meta: _core.StorageMeta | None = None
 
     @classmethod
     def native(cls, compare: str, copies: int) -> "SaveOptions":
@@ -50,14 +50,13 @@ class SaveOptions:
         return cls(copies=int(copies))
 
     def for_core(self, memory: int) -> _core.SaveOptions:
-        meta = self.storage_meta
         return _core.SaveOptions(
             memory=memory,
             policy=self.policy,
             is_deduplicated=self.is_deduplicated,
             plans=_plans,
             copies=self.copies,
-            storage_meta=_core.StorageMeta(*meta) if isinstance(meta, tuple) else meta,
+            storage_meta=self.storage_meta,
         )
 
 
@@ -84,7 +83,7 @@ class SaveOperation:
         self._options = options
         self._deferred: DeferredCopies | None = None
         note_positions(tree)
-        if tree.rules is Dialect.NATIVE:
+        if tree.dialect is Dialect.NATIVE:
             add_optimizers(call.session, tree)
         arrays = _arrays_of(call, tree, options)
         state = state_of(tree, arrays)
@@ -156,7 +155,7 @@ class SaveOperation:
                     future._snapshot.set()
                     if staged is not None:
                         staged.set_result(None)
-                pending.lower_priority()
+                pending_saves.lower_priority()
                 saved = self.run()
                 call.record(call.session.finish(), stall + future._waited)
             return self.report if result_of is None else result_of(saved)
@@ -181,9 +180,9 @@ class SaveOperation:
         call.session.ignore_interrupts()  # checking for them would take the GIL from training
         warnings = call.session.take_warnings()
         stall = time.perf_counter() - call.start
-        pending.launch(future, call.location.resolved, work)
+        pending_saves.launch(future, call.location.resolved, work)
         call.handed_over_with = warnings
-        pending.wait_if_exiting()
+        pending_saves.wait_if_exiting()
         return future
 
     def _require_unchanged(self, deferred: DeferredCopies) -> None:
@@ -201,7 +200,7 @@ def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]
     xla_hooks.prepare_for_save(arrays.values(), ranks=call.session.size)
     refused = tree.refused_in_keys | _add_values(tree, arrays)
     _check_for_pickled_shards(call, tree, refused, options.policy)
-    if refused and tree.rules is Dialect.NATIVE:  # only shardkeep's own load takes allow=
+    if refused and tree.dialect is Dialect.NATIVE:  # only shardkeep's own load takes allow=
         _warn_of_refused(call, tree, refused)
     return arrays
 
@@ -245,8 +244,8 @@ def _add_values(tree: Tree, arrays: dict[int, Array]) -> dict[str, int]:
     pickled_below: Counter[int] = Counter()
     # Containers are stored whole only where torch_xla may read them. DCP's own planner takes them
     # for a sign of torch 2.3, and then misreads some states.
-    is_for_xla = tree.rules is Dialect.XLA or (
-        tree.rules is Dialect.NATIVE and xla_hooks.is_in_use()
+    is_for_xla = tree.dialect is Dialect.XLA or (
+        tree.dialect is Dialect.NATIVE and xla_hooks.is_in_use()
     )
     others = [number for number in range(len(tree.nodes)) if number not in arrays]
     for number in reversed(others):  # children first, so that each container knows its size

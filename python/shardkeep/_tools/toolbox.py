@@ -13,7 +13,7 @@ from shardkeep._errors import UsageError
 from shardkeep._load.options import Preference, StepChoice, core_preference, core_step
 from shardkeep._runtime.collective import LONGEST_TIMEOUT, Access, collective
 from shardkeep._runtime.paths import Location, PathLike, locate
-from shardkeep._save.pending import wait_for_saves
+from shardkeep._runtime.pending_saves import wait_for_saves
 from shardkeep._storage import StorageOptions, open_store
 
 # A tool's result, with the fields that --json prints. core/tools/reports.cc defines them.

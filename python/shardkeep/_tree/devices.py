@@ -6,13 +6,14 @@ and a load takes the current one of that kind.
 """
 
 import functools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+from shardkeep._xla import hooks as xla_hooks
 
 _is_saving = ContextVar("is_saving", default=False)
 
@@ -78,6 +79,6 @@ def rebuild_on_device(
     """
     tensor = torch.as_tensor(data).to(dtype)
     kind = _kind_of(str(device))
-    if moves and (kind != "xla" or "torch_xla" in sys.modules):
+    if moves and (kind != "xla" or xla_hooks.is_in_use()):
         tensor = tensor.to(kind)
     return tensor.requires_grad_(requires_grad)

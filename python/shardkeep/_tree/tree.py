@@ -79,7 +79,7 @@ class Tree:
     calls are. Its errors name the key at fault.
 
     Attributes:
-        rules: The dialect that the state was flattened by.
+        dialect: The dialect that the state was flattened by.
         statefuls: The nodes of all Stateful objects.
         modules: The nodes of torch modules.
         optimizers: The torch optimizers, by node. Such a node has no children until `fill_in` is
@@ -93,9 +93,9 @@ class Tree:
     """
 
     @collector_paused()
-    def __init__(self, state: Any, rules: Dialect) -> None:
+    def __init__(self, state: Any, dialect: Dialect) -> None:
         self.nodes: list[Node] = []
-        self.rules = rules
+        self.dialect = dialect
         self.statefuls: list[int] = []
         self.modules: list[int] = []
         self.optimizers: dict[int, LiveOptimizer] = {}
@@ -103,7 +103,7 @@ class Tree:
         self.notes: dict[int, str] = {}
         self.refused_in_keys: dict[str, int] = {}
         self.is_abstract = False
-        self._classifier = Classifier(is_native=rules is Dialect.NATIVE)
+        self._classifier = Classifier(is_native=dialect is Dialect.NATIVE)
         self._abstract_types = loaded_types("jax.ShapeDtypeStruct")
         self._module_types = loaded_types("torch.nn.Module")
         self._usual_tensor_types = frozenset(loaded_types(*_USUAL_TENSORS))
@@ -266,7 +266,7 @@ class Tree:
 
         # The root's keys say what the caller wants, so a missing one is never just dropped.
         is_request = depth == 0 and children and node.stateful is None
-        is_native = self.rules is Dialect.NATIVE
+        is_native = self.dialect is Dialect.NATIVE
         if is_native and node.is_data and not is_request and not is_module:
             node.fit = Fit.FOLLOWS
         elif grows and not node.record:
@@ -284,7 +284,7 @@ class Tree:
         `plain_copy` is that value, with any Stateful objects replaced by their state. Native saves
         store these copies too while torch_xla is in use, so every dialect prepares them.
         """
-        if self.rules is Dialect.XLA and node.is_data and not is_root and not is_module:
+        if self.dialect is Dialect.XLA and node.is_data and not is_root and not is_module:
             node.fit = Fit.FOLLOWS
         if node.is_data:
             node.plain_copy = node.content

@@ -20,11 +20,6 @@ def is_in_use() -> bool:
     return "torch_xla" in sys.modules
 
 
-def has_address(tensor: Any) -> bool:
-    """False for an XLA tensor. Its data has no address, and each slice of it would be compiled."""
-    return not tensor.is_xla
-
-
 def adapters_for(tensors: dict[int, Any], *, for_load: bool) -> "dict[int, Callable[[], Array]]":
     """For each XLA tensor among these, a function that makes its Array, under the same key.
 

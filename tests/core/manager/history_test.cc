@@ -50,7 +50,7 @@ class Story {
     return *this;
   }
 
-  [[nodiscard]] History history(StepStyle style = StepStyle::Own) const {
+  [[nodiscard]] History history(StepStyle style = StepStyle::Native) const {
     std::vector<Step> steps;
     steps.reserve(steps_.size());
     for (const auto& [number, step] : steps_) steps.push_back(step);
@@ -106,8 +106,9 @@ TEST(Retention, CountsOnlySoundStepsOfTheLiveLineAndSparesPins) {
   story.note(Note::Kind::Pinned, 2).note(Note::Kind::Damaged, 4);
   const History history = story.history();
   EXPECT_EQ(history.best_first(), (StepList{5, 1}));
-  EXPECT_EQ(choose_expired(history, StepStyle::Own, 7, {.last = 3}), StepList{1});
-  EXPECT_EQ(choose_expired(history, StepStyle::Own, 7, {.last = 1, .best = 1}), (StepList{3, 1}));
+  EXPECT_EQ(choose_expired(history, StepStyle::Native, 7, {.last = 3}), StepList{1});
+  EXPECT_EQ(choose_expired(history, StepStyle::Native, 7, {.last = 1, .best = 1}),
+            (StepList{3, 1}));
 }
 
 TEST(Retention, ByTimeSparesTheStepJustSavedWhateverTheClockSays) {

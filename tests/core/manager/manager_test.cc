@@ -121,7 +121,7 @@ Numbers crash_at(int fatal, StepStyle style) {
 }
 
 TEST(Manager, AManifestThatLandsAfterItsStepWasPrunedIsPrunedAgain) {
-  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
+  for (const StepStyle style : {StepStyle::Native, StepStyle::Xla}) {
     MemoryStore root;
     EXPECT_TRUE(succeeded(with_manager({&root}, style, [&](Manager& manager, const Group& group) {
       save_with(manager, group, 1);
@@ -138,7 +138,7 @@ TEST(Manager, AManifestThatLandsAfterItsStepWasPrunedIsPrunedAgain) {
 
 TEST(Manager, OnlyRank0LooksIntoTheStepsOfASharedRoot) {
   MemoryStore shared;
-  EXPECT_TRUE(succeeded(save_step({&shared}, 1, StepStyle::Own)));
+  EXPECT_TRUE(succeeded(save_step({&shared}, 1, StepStyle::Native)));
   std::array<int, 3> requests{};  // by host
   std::deque<FaultyStore> views;
   Stores roots;
@@ -149,7 +149,7 @@ TEST(Manager, OnlyRank0LooksIntoTheStepsOfASharedRoot) {
     roots.push_back(&views.emplace_back(
         shared, FaultyStore::Faults{.before = count_in_steps, .traits = {.is_on_network = true}}));
   }
-  EXPECT_TRUE(succeeded(with_manager(roots, StepStyle::Own, [](Manager& manager, const Group&) {
+  EXPECT_TRUE(succeeded(with_manager(roots, StepStyle::Native, [](Manager& manager, const Group&) {
     manager.refresh();
     EXPECT_EQ(manager.history(/*is_fresh=*/false).latest(), 1);
   })));
@@ -158,7 +158,7 @@ TEST(Manager, OnlyRank0LooksIntoTheStepsOfASharedRoot) {
 }
 
 TEST(Manager, ACrashAtAnyOperationLeavesAStepThatLoadsEvenWithoutOneHost) {
-  for (const StepStyle style : {StepStyle::Own, StepStyle::Xla}) {
+  for (const StepStyle style : {StepStyle::Native, StepStyle::Xla}) {
     std::set<Numbers> outcomes;
     for (int fatal = 0; !outcomes.contains({}); ++fatal) outcomes.insert(crash_at(fatal, style));
     EXPECT_EQ(outcomes, (std::set<Numbers>{{}, {1}, {1, 2}, {2}}));

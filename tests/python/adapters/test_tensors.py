@@ -101,6 +101,22 @@ def test_broadcast_and_read_only_arrays_can_be_saved_but_not_filled(path):
         assert caught.value.key == key
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        lambda: torch.zeros(4).unfold(0, 2, 1),
+        lambda: torch.zeros(4)._neg_view().unfold(0, 2, 1),  # it is staged, as on a device
+        lambda: np.lib.stride_tricks.sliding_window_view(np.zeros(4, "f4"), 2, writeable=True),
+    ],
+)
+def test_a_target_whose_elements_overlap_is_refused_and_unchanged(path, window):
+    shardkeep.save(path, {"w": ramp(3, 2, start=1)})
+    target = window()
+    with pytest.raises(UsageError) as caught:
+        shardkeep.load(path, {"w": target})
+    assert (caught.value.key, target.tolist()) == ("w", [[0, 0]] * 3)
+
+
 def test_the_callers_tensors_are_left_usable(path):
     weight = torch.nn.Parameter(ramp(4))
     with torch.inference_mode():

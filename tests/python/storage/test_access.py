@@ -50,7 +50,7 @@ def test_the_manuals_example(s3_url, no_aws, tmp_path):
         f"[profile research]\nendpoint_url={no_aws}\n"
         f"aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
     )
-    (code,) = snippets("docs/storage.md")
+    (code,) = snippets("storage.md")
     exec(code.replace("s3://bucket/run", s3_url), {"shardkeep": shardkeep, "state": 7})
     assert shardkeep.load(s3_url, storage_options={"profile": "research"}) == 7
 

@@ -1,7 +1,7 @@
 """The Arrays for torch tensors, in host memory or on a device, and the choice among them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,17 +21,13 @@ from shardkeep._adapters.torch import block_sums, device
 from shardkeep._adapters.torch.layouts import BoxCache, layout_of
 from shardkeep._adapters.torch.subclass import PickledArray
 from shardkeep._adapters.torch.tensors import (
-    as_bytes,
     copy_into,
-    copy_sparse_into,
     dtype_name,
     is_subclass,
     narrow,
 )
 from shardkeep._errors import UnsupportedError, UsageError
-from shardkeep._xla.hooks import has_address
-
-__all__ = ["as_bytes", "copy_into", "copy_sparse_into", "is_subclass"]
+from shardkeep._xla import has_address
 
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
@@ -101,6 +97,12 @@ class TorchArray(Array):
                     for t in self.tensors
                 ]
             )
+
+    def strided_layouts(self) -> Iterator[tuple[Dims, Dims, int]]:
+        # The strides count elements here, which also serves for shards on a device.
+        for tensor in self.tensors:
+            if not self.is_subclass and not tensor.is_contiguous():
+                yield tuple(tensor.shape), tensor.stride(), 1
 
     @staticmethod
     def memory_of(host_tensor: torch.Tensor) -> HostMemory:

@@ -1,5 +1,5 @@
 // Reads a file of unknown size within a limit.
-#include "formats/native/whole_files.h"
+#include "formats/whole_files.h"
 
 #include <algorithm>
 
@@ -33,7 +33,7 @@ std::optional<std::string> read_json_index_file(Store& store, const std::string&
 }
 
 bool is_half_written(const Store& store, const Listing& listing, const std::string& id) {
-  return store.traits().writes_in_place() && listing.is_under_way(id);
+  return store.traits().writes_in_place() && listing.has_cleanup_marker(id);
 }
 
 }  // namespace shardkeep
