@@ -28,7 +28,7 @@ std::string_view view_of_bytes(const nb::bytes& bytes) { return {bytes.c_str(), 
 std::pair<nb::bytes, StorageRanges> open_value(const nb::bytes& item) {
   const Zip zip(view_of_bytes(item));
   constexpr std::string_view kFolder = "data/";
-  StorageRanges storages;
+  const StorageRanges storages;
   for (const auto& [name, entry] : zip.entries()) {
     if (!name.starts_with(kFolder)) continue;
     storages[to_text(name.substr(kFolder.size()))] =

@@ -23,7 +23,7 @@ struct StagedSave {
   Save save;
 };
 
-void bind_save_options(nb::module_& module) {
+void bind_save_options(const nb::module_& module) {
   nb::class_<PlanCache>(module, "PlanCache").def(nb::init<>());
   nb::class_<StorageMeta>(module, "StorageMeta")
       .def(nb::init<std::string, bool, std::string, std::vector<std::string>>(), "checkpoint_id"_a,

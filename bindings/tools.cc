@@ -28,7 +28,7 @@ using PythonTrial = std::function<TrialResult(nb::str, PythonShapes)>;
 ModelTrial to_model_trial(const PythonTrial& trial) {
   return [&trial](const std::string& config, const Shapes& shapes) {
     const nb::gil_scoped_acquire gil;
-    PythonShapes tensors;
+    const PythonShapes tensors;
     for (const auto& [name, shape] : shapes) tensors[to_text(name)] = shape;
     return trial(to_text(config), tensors);
   };

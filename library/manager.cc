@@ -12,6 +12,7 @@
 
 namespace shardkeep {
 // These types are members of CheckpointManager::Parts, so they cannot be private to this file.
+// NOLINTBEGIN(misc-use-internal-linkage)
 namespace library_manager {
 
 /// Gives a snapshot its memory. The tensors lie in host memory, so nothing needs staging.
@@ -46,6 +47,7 @@ struct Background {
 };
 
 }  // namespace library_manager
+// NOLINTEND(misc-use-internal-linkage)
 
 using library_manager::Background;
 

@@ -41,9 +41,9 @@ class AbortKey {
   /// failure of its own work.
   void check(const Poll& poll);
 
-  /// Posts this rank's failure, if the store can be reached. If another rank was first, that rank's
-  /// failure leads, as it may well have caused this one. `place` and `cause` are then added to its
-  /// message, unless that has `cause` already.
+  /// Posts this rank's failure, if the rendezvous store can be reached. If another rank was first,
+  /// that rank's failure leads, as it may well have caused this one. `place` and `cause` are then
+  /// added to its message, unless that has `cause` already.
   void publish(Abort own, const std::string& place, const std::string& cause, const Poll& poll);
 
  private:

@@ -72,9 +72,9 @@ void Rounds::join() {
     welcomed_nonces_.assign(size_, "");
     return;
   }
-  mailbox_->post({{SessionKeys::hello(rank_), nonce}}, hooks_.store_poll);
+  mailbox_->post({{SessionKeys::hello(rank_), nonce}}, hooks_.rendezvous_poll);
   keys_->set_id(await(SessionKeys::welcome(nonce)));
-  mailbox_->erase({SessionKeys::hello(rank_)}, hooks_.store_poll);
+  mailbox_->erase({SessionKeys::hello(rank_)}, hooks_.rendezvous_poll);
 }
 
 std::string Rounds::run(RoundKind kind, std::string message, const Decide& decide) {
@@ -89,7 +89,7 @@ std::string Rounds::offer(std::string text, bool is_wanted) {
   bool is_posted = false;
   run(RoundKind::Offer, wire::encode(is_wanted && rank_ != 0), [&](const Messages& wishes) {
     is_posted = std::ranges::any_of(wishes, wire::decode<bool>);
-    if (is_posted) mailbox_->post({{key, text}}, hooks_.store_poll);
+    if (is_posted) mailbox_->post({{key, text}}, hooks_.rendezvous_poll);
     return Messages(1);
   });
   if (rank_ != 0) return is_wanted ? await(key) : "";
@@ -100,7 +100,7 @@ std::string Rounds::offer(std::string text, bool is_wanted) {
 std::string Rounds::follow(RoundKind kind, std::string message) {
   message.push_back(static_cast<char>(kind));
   mailbox_->post({{keys_->messages(round_, {rank_}).front(), std::move(message)}},
-                 hooks_.store_poll);
+                 hooks_.rendezvous_poll);
   return await(kind == RoundKind::GatherScatter ? keys_->replies(round_, {rank_}).front()
                                                 : keys_->common_reply(round_));
 }
@@ -108,7 +108,7 @@ std::string Rounds::follow(RoundKind kind, std::string message) {
 std::string Rounds::await(const std::string& key) {
   std::string message;
   const auto has_come = [&] {
-    auto found = std::move(mailbox_->peek({key}, hooks_.store_poll).front());
+    auto found = std::move(mailbox_->peek({key}, hooks_.rendezvous_poll).front());
     if (found) message = std::move(*found);
     return found.has_value();
   };
@@ -152,7 +152,7 @@ void Rounds::collect(Messages& messages) {
     if (round_ == 0) missing_ = awaited;  // a rank that has not joined will say no goodbye
     Group::Values arrived =
         round_ == 0 ? peek_and_welcome(awaited)
-                    : mailbox_->peek(keys_->messages(round_, awaited), hooks_.store_poll);
+                    : mailbox_->peek(keys_->messages(round_, awaited), hooks_.rendezvous_poll);
     for (std::size_t i = 0; i < awaited.size(); ++i) {
       if (auto& message = arrived[i]) messages[awaited[i]] = std::move(*message);
     }
@@ -173,8 +173,8 @@ Group::Values Rounds::peek_and_welcome(const std::vector<int>& ranks) {
   std::ranges::transform(ranks, std::back_inserter(hellos), SessionKeys::hello);
   // The hellos are read first. A rank may post its message, fail, and say hello for its next call.
   // Whoever sees that hello then also sees the message, and does not welcome the rank again.
-  const Group::Values nonces = mailbox_->peek(hellos, hooks_.store_poll);
-  Group::Values arrived = mailbox_->peek(keys_->messages(round_, ranks), hooks_.store_poll);
+  const Group::Values nonces = mailbox_->peek(hellos, hooks_.rendezvous_poll);
+  Group::Values arrived = mailbox_->peek(keys_->messages(round_, ranks), hooks_.rendezvous_poll);
   Group::Entries welcomes;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     const auto& nonce = nonces[i];
@@ -183,7 +183,7 @@ Group::Values Rounds::peek_and_welcome(const std::vector<int>& ranks) {
     welcomes.emplace_back(SessionKeys::welcome(*nonce), keys_->id());
     spent_keys_.push_back(SessionKeys::welcome(*nonce));
   }
-  mailbox_->post(welcomes, hooks_.store_poll);
+  mailbox_->post(welcomes, hooks_.rendezvous_poll);
   return arrived;
 }
 
@@ -196,10 +196,10 @@ void Rounds::reply(RoundKind kind, Messages& replies) {
   } else {
     entries.emplace_back(keys_->common_reply(round_), replies.front());
   }
-  mailbox_->post(entries, hooks_.store_poll);
+  mailbox_->post(entries, hooks_.rendezvous_poll);
   // Every follower has posted in this round, and so has read its reply of the round before.
   std::ranges::move(keys_->messages(round_, followers()), std::back_inserter(spent_keys_));
-  mailbox_->erase(std::exchange(spent_keys_, {}), hooks_.store_poll);
+  mailbox_->erase(std::exchange(spent_keys_, {}), hooks_.rendezvous_poll);
   for (auto& entry : entries) spent_keys_.push_back(std::move(entry.first));
 }
 

@@ -40,7 +40,7 @@ class Rounds {
     /// Called between two requests of a wait for other ranks.
     Poll poll;
     /// Called while one request to the key-value store takes long. It must not use that store.
-    Poll store_poll;
+    Poll rendezvous_poll;
     /// Makes the error for the ranks that a wait still lacks at the deadline. There is at least
     /// one.
     std::function<Error(const std::vector<int>&)> missing_error;

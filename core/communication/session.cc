@@ -15,14 +15,14 @@ Session::Session(Group& group, Call call, SessionOptions options)
       options_(std::move(options)),
       mailbox_(group),
       deadline_(clock(), options_.timeout, options_.waits_for_progress),
-      store_poll_([this] {
+      rendezvous_poll_([this] {
         check_locally();
         deadline_.check(", waiting for the rendezvous store, which rank 0 normally hosts");
       }),
       poll_([this] { check_all(); }),
       rounds_(group, mailbox_, keys_, clock(),
               {.poll = poll_,
-               .store_poll = store_poll_,
+               .rendezvous_poll = rendezvous_poll_,
                .missing_error = [this](const auto& ranks) { return missing_error(ranks); }}),
       abort_(mailbox_, keys_),
       next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval) {}
@@ -140,7 +140,7 @@ void Session::check_locally() {
 
 void Session::check_all() {
   check_locally();
-  deadline_.exchange_heartbeat(mailbox_, keys_, store_poll_);
+  deadline_.exchange_heartbeat(mailbox_, keys_, rendezvous_poll_);
   check_stall();
   // At the deadline, another rank's failure is a better explanation than a timeout.
   if (clock().now() >= next_abort_check_ || deadline_.has_passed()) check_abort();
@@ -163,7 +163,7 @@ void Session::check_abort() {
       std::clamp<Clock::Duration>(deadline_.elapsed() / 4, limits::kShortestAbortCheckInterval,
                                   limits::kLongestAbortCheckInterval);
   next_abort_check_ = clock().now() + std::max(interval, 2 * rounds_.request_spacing());
-  abort_.check(store_poll_);
+  abort_.check(rendezvous_poll_);
 }
 
 // ---- Failing ----

@@ -311,7 +311,7 @@ class Session {
   Mailbox mailbox_;
   SessionKeys keys_;
   Deadline deadline_;
-  Poll store_poll_;  // see Rounds::Hooks
+  Poll rendezvous_poll_;  // see Rounds::Hooks
   Poll poll_;
   Rounds rounds_;
   AbortKey abort_;

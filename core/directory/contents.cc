@@ -32,7 +32,7 @@ Listing list_if_directory(Store& store) {
 
 bool is_replaced(Store& store, const std::string& id) {
   const Listing listing = list_checkpoint(store);
-  return DcpIndexes::read(store, listing).owner > id || find_newest_manifest(store, listing, id);
+  return DcpIndexes::read(store, listing).save_id > id || find_newest_manifest(store, listing, id);
 }
 
 std::string find_copied_back_save(Store& store, const Listing& listing,
@@ -56,7 +56,7 @@ DcpIndexes DcpIndexes::read(Store& store, const Listing& listing) {
   DcpIndexes indexes;
   for (const std::string& name : listing.dcp_indexes) {
     const std::string head = read_file(store, name, kDcpIndexHeadBytes).value_or("");
-    if (name == kDcpIndexName) indexes.owner = dcp_index_owner(head).value_or("");
+    if (name == kDcpIndexName) indexes.save_id = dcp_index_owner(head).value_or("");
     if (!is_stock_dcp_index(head)) continue;
     if (const auto index = read_stock_index_file(store, name)) {
       indexes.stock.emplace_back(name, dcp_index_fingerprint(*index));
@@ -76,7 +76,7 @@ Predecessors Predecessors::in(Store& store) {
   Leftovers& leftovers = found.leftovers;
   std::ranges::copy_if(listing.data_ids, std::back_inserter(leftovers.uncommitted),
                        [&](const std::string& id) {
-                         return !contains(listing.manifest_ids, id) && id != indexes.owner;
+                         return !contains(listing.manifest_ids, id) && id != indexes.save_id;
                        });
   if (!listing.manifest_ids.empty()) leftovers.last_commit = listing.manifest_ids.front();
   leftovers.is_cleanup_due = listing.has_cleanup_marker(leftovers.last_commit);

@@ -48,7 +48,7 @@ std::string find_copied_back_save(Store& store, const Listing& listing,
 /// The DCP indexes in a directory: .metadata, and the __N.metadata of ranks that saved alone.
 struct DcpIndexes {
   /// The id of the save that .metadata describes. Empty unless shardkeep wrote that file.
-  std::string owner;
+  std::string save_id;
   /// The name and the fingerprint of each index that stock DCP wrote.
   std::vector<std::pair<std::string, std::string>> stock;
 

@@ -13,8 +13,10 @@ namespace {
 using Names = std::vector<std::string>;
 
 /// The first answer that any format gives to one of the two questions about a directory.
-std::optional<Discovery> ask_formats(decltype(&FormatRow::discover) question, Store& store,
-                                     const Listing& listing) {
+std::optional<Discovery> ask_formats(
+    decltype(&FormatRow::discover) question,
+    Store& store,  // NOLINT(misc-const-correctness): it is passed on
+    const Listing& listing) {
   for (const FormatRow* row : format_table()) {
     if (row->*question == nullptr) continue;
     if (auto answer = (row->*question)(store, listing)) return answer;

@@ -10,8 +10,8 @@
 // 3. Declare the row at the end of this file, and list it in format_table.cc.
 //
 // A row is enough if each piece is a range of bytes in a file, with any strides, and if the files'
-// headers can be read independently of each other. Other kinds of pieces also need a new
-// Placement::Form, and code in load/ that reads it.
+// headers can be read independently of each other. If finding a piece takes further reads,
+// the format also needs a PieceSource (load/piece_source.h).
 #pragma once
 
 #include <cstdint>
@@ -28,8 +28,8 @@
 
 namespace shardkeep {
 
-/// What the code that reads a checkpoint has to know of its format. That code asks for a trait, and
-/// does not name formats.
+/// What the code that reads a checkpoint has to know of its format. That code asks for a trait. It
+/// names a format only for what no other could share, such as a known fault of stock DCP's.
 struct FormatTraits {
   /// The format's name, as the command shows it.
   std::string_view name;
@@ -112,7 +112,7 @@ struct FormatRow {
   std::string (*read_header)(FileReader& file, std::string_view head) = nullptr;
   /// Builds the manifest from the headers of all the files, without I/O. `rank` is the one that
   /// loads. Required if there is a read_header.
-  Manifest (*build_manifest)(std::vector<Header> headers, int rank) = nullptr;
+  Manifest (*build_manifest)(std::vector<Header>&& headers, int rank) = nullptr;
 };
 
 /// All rows, in the order of their enumerators.

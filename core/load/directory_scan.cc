@@ -46,17 +46,17 @@ DirectoryScan scan_for_commit(Store& store, Listing& listing, bool lists_data_ea
           [&] { cache.data_names[highest] = store.list(data_directory(highest)); });
     }
     for_each_request(store, requests.size(), [&](std::size_t i) { requests[i](); });
-    if (indexes.owner > newest.id) {  // a mount's cached listing may lack that save's manifest
-      listing.manifest_ids = {indexes.owner};
+    if (indexes.save_id > newest.id) {  // a mount's cached listing may lack that save's manifest
+      listing.manifest_ids = {indexes.save_id};
       newest = find_newest_manifest(store, listing).value_or(std::move(newest));
     }
     DirectoryScan scan{.is_leader = true,
                        .newest_id = newest.id,
-                       .published_id = indexes.owner,
+                       .published_id = indexes.save_id,
                        .stock_indexes = std::move(indexes.stock)};
     cache.manifest_text = std::move(newest.text);
     // An invalid manifest is passed over only if .metadata shows that the one before still stands.
-    if (indexes.owner.empty() && !newest.id.empty() && highest > newest.id &&
+    if (indexes.save_id.empty() && !newest.id.empty() && highest > newest.id &&
         !is_half_written(store, listing, highest) &&
         open_if_present(store, manifest_name(highest))) {
       scan.published_id = highest;

@@ -1,6 +1,7 @@
 // The entry point of a load. Python, the C++ library and the simulation all call load(), so the
 // order of its collective steps is written down once. A front end takes part as a LoadTarget: it
-// describes its state, provides memory and decodes values, and never talks to the other ranks.
+// describes its state, provides memory and decodes values. Only in describe() may it make
+// collective calls of its own.
 #pragma once
 
 #include <cstdint>

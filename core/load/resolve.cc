@@ -55,7 +55,7 @@ struct JoinedScans {
 };
 
 /// This rank's scan, which is empty unless it is a leader.
-DirectoryScan scan_as_leader(Session& session, Store& store, const Leadership& leadership,
+DirectoryScan scan_as_leader(const Session& session, Store& store, const Leadership& leadership,
                              Prefer prefer, ScanCache& cache) {
   if (!leadership.is_leader) return {};
   // FileLocations::agree() has every leader list the data files only while they fit in one page.

@@ -9,6 +9,7 @@ namespace shardkeep {
 
 /// Fills each tensor of a State in place. A tensor that the checkpoint lacks, or that was saved as
 /// a tensor subclass, fails the load before any memory has changed.
+// NOLINTNEXTLINE(misc-multiple-inheritance): both are interfaces, with some defaults
 class TensorTarget final : public LoadTarget, private LeafReceiver {
  public:
   /// `stager` may be null if all tensors lie in host memory. Both must outlive the target.

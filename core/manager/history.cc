@@ -19,6 +19,10 @@ bool is_ordered(const Step& step) {
 ///
 /// A rollback says that whatever was committed between the step that it went back to and itself is
 /// off the line. That includes earlier rollbacks, so a run can also return to a line that it left.
+///
+/// Say that a run saves 100, 200 and 300, goes back to 100, and saves 250. The walk meets 250
+/// first, which is live. The rollback then bounds the line by step 100's id, which abandons 300 and
+/// 200.
 void mark_abandoned(std::vector<Step>& steps, const std::vector<Note>& notes_by_id) {
   std::vector<Step*> commits;
   for (Step& step : steps) {
@@ -29,22 +33,22 @@ void mark_abandoned(std::vector<Step>& steps, const std::vector<Note>& notes_by_
                     [](const Step* step) { return std::string_view(step->record.id); });
 
   // What is earlier on the line has no higher id and no higher number than these.
-  std::optional<std::string> last_id;
-  std::int64_t last_number = std::numeric_limits<std::int64_t>::max();
+  std::optional<std::string> id_bound;
+  std::int64_t number_bound = std::numeric_limits<std::int64_t>::max();
   auto commit = commits.begin();
   const auto walk_back_to = [&](const std::string& id) {
     for (; commit != commits.end() && (*commit)->record.id > id; ++commit) {
       Step& step = **commit;
-      step.is_abandoned = step.number > last_number || (last_id && step.record.id > *last_id);
-      if (!step.is_abandoned && step.record.abandons_higher_steps) last_number = step.number;
+      step.is_abandoned = step.number > number_bound || (id_bound && step.record.id > *id_bound);
+      if (!step.is_abandoned && step.record.abandons_higher_steps) number_bound = step.number;
     }
   };
   for (const Note& note : std::views::reverse(notes_by_id)) {
     if (note.kind != Note::Kind::Rollback) continue;
     walk_back_to(note.id);
-    if (last_id && note.id > *last_id) continue;
-    last_number = std::min(last_number, note.step);
-    if (!note.save_id.empty()) last_id = note.save_id;
+    if (id_bound && note.id > *id_bound) continue;
+    number_bound = std::min(number_bound, note.step);
+    if (!note.save_id.empty()) id_bound = note.save_id;
     for (Step& step : steps) {  // those that no manager saved can only go by their numbers
       const bool was_there = step.is_listed() && !is_ordered(step) && step.record.id < note.id;
       step.is_abandoned |= was_there && note.step < step.number && step.number <= note.highest_step;

@@ -112,7 +112,7 @@ Schedule::Decision Manager::decide(std::int64_t step) {
   watch_signals();
   if (watchdog_) watchdog_->note_training();
   // A rollback lasts from the first step after it, whether that is saved or not.
-  if (has_restored_ && writer_.note_training(step)) {
+  if (has_restored_ && writer_.remember_training(step)) {
     call_on_root("record the restore in",
                  [&](Session& session, Store& root) { writer_.record_restore(session, root); });
   }

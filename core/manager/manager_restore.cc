@@ -44,7 +44,7 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
   };
   try {
     restored = {step.number, call("load", step.number, load_step, timeout)};
-    writer_.note_loaded(step.number);
+    writer_.remember_loaded(step.number);
     return LoadResult::Loaded;
   } catch (const Error& error) {
     if (!is_checkpoints_fault(error.code())) throw;
@@ -63,7 +63,7 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
                                     " is a link, and what it leads to cannot be loaded; ",
                                     "mount that place, or remove the link: "));
   }
-  writer_.note_damaged(step.number);
+  writer_.remember_damaged(step.number);
   // A file that is missing proves nothing yet: it may be on a host that this job does not have.
   if (code == ErrorCode::Damaged && same->kind == Step::Kind::Managed) {
     succeeds([&] {  // a reader may have no right to write
@@ -94,7 +94,8 @@ void Manager::require_new_run(const RestoreRequest& request) {
       request.timeout);
   const std::string lack = concat("there is no whole step in ", options_.resolved_root);
   if (!found.empty()) {
-    fail({.code = ErrorCode::Conflict, .path = options_.resolved_root}, lack, ", but ", found,
+    const std::string what = found == options_.resolved_root ? "that directory itself" : found;
+    fail({.code = ErrorCode::Conflict, .path = options_.resolved_root}, lack, ", but ", what,
          " looks like a checkpoint", advice(Advice::LoadDirectly));
   }
   if (request.may_be_new) return;
@@ -138,7 +139,7 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     const LoadResult result = try_to_load(step, load, request.timeout, restored, failure);
     if (result == LoadResult::Loaded) {
       writer_.accept_history();
-      writer_.note_restored(step.number);
+      writer_.remember_restored(step.number);
       has_restored_ = true;
       publish_history();
       if (!damage.empty())
@@ -183,6 +184,10 @@ std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& lo
       follower.pause = std::min(share, options_.session.timeout / 4);
       follower.waiting_since = start;
       if (is_out_of_patience) follower.pause = follower.waiting_since = std::nullopt;
+      if (is_out_of_patience && now.steps.empty()) {
+        collect_warnings(
+            {concat("no step has appeared in ", options_.resolved_root, "; check the path")});
+      }
       Watchdog::note_waiting(!is_out_of_patience);
       return std::nullopt;
     }

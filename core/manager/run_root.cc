@@ -67,6 +67,21 @@ std::string deletion_note(const Step& step) {
       .name();
 }
 
+/// Collective. Those of the steps that are pinned by the notes which any host has.
+StepNumbers find_pinned(Session& session, const std::vector<Step>& steps, const Names& notes) {
+  StepNumbers pinned;
+  for (const Note& note : parse_notes(notes)) {
+    const auto is_its = [&](const Step& step) { return step.is_listed() && note.is_about(step); };
+    if (note.kind == Note::Kind::Pinned && std::ranges::any_of(steps, is_its)) {
+      pinned.push_back(note.step);
+    }
+  }
+  return session.reduce(pinned, [](StepNumbers some, const StepNumbers& more) {
+    some.insert(some.end(), more.begin(), more.end());
+    return some;
+  });
+}
+
 bool is_unfinished(Store& root, StepStyle style, std::int64_t number) {
   Subdirectory directory(root, step_name(style, number));
   const std::optional<Step> step = inspect_step(directory, style, number);
@@ -205,17 +220,7 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
     if (step.is_listed()) write_note(root, announced[step.number] = deletion_note(step));
   });
   const Names notes = has_root ? RootListing::of(root, style_).notes : Names{};
-  StepNumbers pinned;
-  for (const Note& note : parse_notes(notes)) {
-    const auto is_its = [&](const Step& step) { return step.is_listed() && note.is_about(step); };
-    if (note.kind == Note::Kind::Pinned && std::ranges::any_of(plan.steps, is_its)) {
-      pinned.push_back(note.step);
-    }
-  }
-  pinned = session.reduce(pinned, [](StepNumbers some, const StepNumbers& more) {
-    some.insert(some.end(), more.begin(), more.end());
-    return some;
-  });
+  const StepNumbers pinned = find_pinned(session, plan.steps, notes);
   std::erase_if(plan.steps, [&](const Step& step) { return contains(pinned, step.number); });
 
   run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {

@@ -142,12 +142,12 @@ void RunWriter::require_no_other_manager(std::int64_t above) const {
   }
 }
 
-void RunWriter::note_loaded(std::int64_t step) {
+void RunWriter::remember_loaded(std::int64_t step) {
   damaged_.erase(step);
   loaded_[step] = run_.history().find(step)->time;
 }
 
-void RunWriter::note_damaged(std::int64_t step) {
+void RunWriter::remember_damaged(std::int64_t step) {
   damaged_[step] = *run_.history().find(step);
   is_record_due_ = true;
 }
@@ -166,7 +166,7 @@ void RunWriter::record_damage(Session& session, Store& root, const Step& step) {
   scan_to_change(session, root, step.number);
 }
 
-void RunWriter::note_restored(std::int64_t step) {
+void RunWriter::remember_restored(std::int64_t step) {
   const Step& target = *run_.history().find(step);
   const std::vector<std::int64_t> live = run_.history().newest_first();
   const std::int64_t latest = live.empty() ? -1 : live.front();
@@ -180,14 +180,17 @@ void RunWriter::note_restored(std::int64_t step) {
   is_record_due_ = rollback_ || recovered_ || !damaged_.empty();
 }
 
-bool RunWriter::note_training(std::int64_t step) {
+/// Decides whether the last restore was a rollback. Say that the latest step is 500, and step 200
+/// has been restored. If the caller goes on with step 201, it has gone back. If it was itself at
+/// step 500 and goes on with 501, it has only read step 200, as for a teacher model.
+bool RunWriter::remember_training(std::int64_t step) {
   if (rollback_ && !rollback_->is_confirmed) {
     const bool is_below_target = step < rollback_->target.number;
     if (is_below_target && step < rollback_->latest) return false;  // a save of it is refused
-    const bool counts_on = step > rollback_->latest ||
-                           (step == rollback_->latest && step > rollback_->target.number + 1);
-    // A trainer that loads another step and then counts on from the latest has only had a look.
-    if (is_below_target || (rollback_->was_at_latest && counts_on)) {
+    const bool resumes_after_latest =
+        step > rollback_->latest ||
+        (step == rollback_->latest && step > rollback_->target.number + 1);
+    if (is_below_target || (rollback_->was_at_latest && resumes_after_latest)) {
       position_ = rollback_->latest;
       rollback_.reset();
     } else {
@@ -273,7 +276,7 @@ SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Sav
   position_ = step;
   loaded_.erase(step);
   known_saves_[step] = saved.plan->id;
-  if (saved.owns_directory && traits_of(style_).has_marker) {
+  if (saved.owns_directory && traits_of(style_).has_xla_marker) {
     const StoreScope scope(session, root);
     Subdirectory directory(root, step_name(style_, step));
     XlaMarker::write(directory, step, saved.plan->id, session.clock());

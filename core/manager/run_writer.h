@@ -34,18 +34,20 @@ class RunWriter {
   /// The manager goes on from what the last scan saw. Any step that appears later, and that it did
   /// not save itself, shows that another manager is writing to the root.
   void accept_history();
-  /// Notes that a step has been loaded to train on from. If it is not the latest, that may be a
+  // The remember_ methods change only this object. The record_ methods write notes to the root.
+
+  /// Remembers that a step has been loaded to train on from. If it is not the latest, that may be a
   /// rollback.
-  void note_restored(std::int64_t step);
-  /// Notes that a step has been loaded, for any purpose.
-  void note_loaded(std::int64_t step);
-  void note_damaged(std::int64_t step);
+  void remember_restored(std::int64_t step);
+  /// Remembers that a step has been loaded, for any purpose.
+  void remember_loaded(std::int64_t step);
+  void remember_damaged(std::int64_t step);
   /// Tells every reader of the run that a step is damaged, so that it no longer counts for any.
   void record_damage(Session& session, Store& root, const Step& step);
 
-  /// Notes that the training loop has reached `step`. Returns whether record_restore() is due,
+  /// Remembers that the training loop has reached `step`. Returns whether record_restore() is due,
   /// which it is at most once after each restore.
-  bool note_training(std::int64_t step);
+  bool remember_training(std::int64_t step);
   /// Whether no step has shown yet if the last restore was a rollback.
   [[nodiscard]] bool is_restore_undecided() const { return rollback_ && !rollback_->is_confirmed; }
   /// Writes down the rollback and the damage of the last restore, so that a restart respects them.

@@ -17,7 +17,7 @@ struct Step {
   enum class Kind : std::uint8_t {
     Unfinished,  // nothing was committed there
     Damaged,     // something was, but it cannot be loaded
-    Foreign,     // a checkpoint that no manager wrote
+    Unmanaged,   // a checkpoint that no manager wrote
     Managed,
     Linked,     // a link to a checkpoint elsewhere
     Misplaced,  // a copy of another step
@@ -82,7 +82,7 @@ struct Step {
     }
     if (is_abandoned) return "abandoned";
     if (kind == Kind::Linked) return "linked";
-    return kind == Kind::Foreign ? "unmanaged" : "committed";
+    return kind == Kind::Unmanaged ? "unmanaged" : "committed";
   }
 
   static auto fields(auto& self) {

@@ -36,7 +36,7 @@ Step step_saved_as(std::int64_t number, Step::Kind kind, const std::string& id,
 /// The step in a directory whose newest whole manifest is `stored`. Its label tells who saved it.
 Step step_of_manifest(Store& directory, const Listing& listing, const StoredManifest& stored,
                       std::int64_t number) {
-  Step step = step_saved_as(number, Step::Kind::Foreign, stored.id, listing);
+  Step step = step_saved_as(number, Step::Kind::Unmanaged, stored.id, listing);
   std::optional<StepLabel> label;
   // A load will say what is wrong with one that cannot be read, such as a later format.
   succeeds([&] { label = summarize_manifest(stored.text).label; });
@@ -48,7 +48,7 @@ Step step_of_manifest(Store& directory, const Listing& listing, const StoredMani
   if (!label->original_id.empty()) step.record.id = label->original_id;
   step.time = time_of_save(step.record.id).count();
   if (listing.manifest_ids.size() > 1) {
-    const std::string published = DcpIndexes::read(directory, listing).owner;
+    const std::string published = DcpIndexes::read(directory, listing).save_id;
     if (!find_copied_back_save(directory, listing, stored, published).empty()) {
       step.kind = Step::Kind::Damaged;
     }
@@ -70,7 +70,7 @@ std::optional<Step> step_of_xla_marker(Store& directory, const Listing& listing,
 /// Tells what a directory holds, from the strongest sign of a commit down to the weakest.
 std::optional<Step> inspect_contents(Store& directory, const Listing& listing, StepStyle style,
                                      std::int64_t number) {
-  if (traits_of(style).has_marker && contains(listing.others, XlaMarker::kName)) {
+  if (traits_of(style).has_xla_marker && contains(listing.others, XlaMarker::kName)) {
     if (auto step = step_of_xla_marker(directory, listing, number)) return step;
   }
   std::string invalid;  // the highest manifest that is there, and does not match its checksum
@@ -84,15 +84,15 @@ std::optional<Step> inspect_contents(Store& directory, const Listing& listing, S
   if (!invalid.empty()) return step_saved_as(number, Step::Kind::Damaged, invalid, listing);
 
   const DcpIndexes indexes = DcpIndexes::read(directory, listing);
-  if (!indexes.owner.empty()) {  // its manifest is lost
-    return step_saved_as(number, Step::Kind::Damaged, indexes.owner, listing);
+  if (!indexes.save_id.empty()) {  // its manifest is lost
+    return step_saved_as(number, Step::Kind::Damaged, indexes.save_id, listing);
   }
   // An index that was listed and is gone now went with a step that is being deleted.
   if (!listing.dcp_indexes.empty() && open_if_present(directory, listing.dcp_indexes.front())) {
     const bool is_stock_dcp = !indexes.stock.empty() || listing.highest_id().empty();
     // torch_xla's manager takes one of its own without the marker for unfinished.
-    if (is_stock_dcp && traits_of(style).has_marker) return std::nullopt;
-    return step_saved_as(number, is_stock_dcp ? Step::Kind::Foreign : Step::Kind::Damaged, "",
+    if (is_stock_dcp && traits_of(style).has_xla_marker) return std::nullopt;
+    return step_saved_as(number, is_stock_dcp ? Step::Kind::Unmanaged : Step::Kind::Damaged, "",
                          listing);
   }
   // A killed save may leave an empty directory. One with other files alone is somebody else's.
@@ -133,7 +133,7 @@ std::optional<Step> inspect_step(Store& directory, StepStyle style, std::int64_t
   if (!listing.exists && is_link) return Step{.number = number, .kind = Step::Kind::Linked};
   if (!listing.exists) return std::nullopt;
   // torch_xla's own manager saves a step again without changing any of these names.
-  if (earlier != nullptr && !traits_of(style).has_marker && !is_link &&
+  if (earlier != nullptr && !traits_of(style).has_xla_marker && !is_link &&
       is_unchanged(*earlier, listing)) {
     return *earlier;
   }
@@ -168,7 +168,7 @@ void retract_step(Store& directory, StepStyle style, const Step& step, Step::Kin
   }
   const Listing listing = list_checkpoint(directory);
   // Frameworks take these for the commit, and a load misses a manifest that .metadata names.
-  if (traits_of(style).has_marker) directory.remove(XlaMarker::kName);
+  if (traits_of(style).has_xla_marker) directory.remove(XlaMarker::kName);
   for (const std::string& index : listing.dcp_indexes) directory.remove(index);
   directory.sync("");
   // The newest goes last, so that an earlier save of the step never comes to stand for it.
@@ -191,7 +191,7 @@ void remove_step_data(Store& directory, StepStyle style, const Step& step) {
     directory.remove(cleanup_marker_name(id));
   }
   const bool is_stock_dcp = step.is_listed() && step.record.id.empty();
-  if (traits_of(style).has_marker || is_stock_dcp) {
+  if (traits_of(style).has_xla_marker || is_stock_dcp) {
     for_each_request(directory, listing.stock_data.size(),
                      [&](std::size_t i) { directory.remove(listing.stock_data[i]); });
   }

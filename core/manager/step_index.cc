@@ -23,7 +23,7 @@ std::optional<Step> decode_index_line(std::string_view line) {
     return is_save_id(id) ? std::string(id) : "";
   };
   const auto number = parse_step(next());
-  const Step::Kind kind = next() == "managed" ? Step::Kind::Managed : Step::Kind::Foreign;
+  const Step::Kind kind = next() == "managed" ? Step::Kind::Managed : Step::Kind::Unmanaged;
   const auto time = parse_step(next());
   Step::Record record{.id = next_id(), .manifest_id = next_id()};
   record.highest_id = record.manifest_id;
@@ -51,7 +51,7 @@ std::optional<std::string> step_index_id(std::string_view name) {
 }
 
 bool is_final(const Step& step) {
-  return (step.kind == Step::Kind::Managed || step.kind == Step::Kind::Foreign) &&
+  return (step.kind == Step::Kind::Managed || step.kind == Step::Kind::Unmanaged) &&
          step.record.has_dcp_index && !step.record.has_leftovers &&
          step.record.highest_id == step.record.manifest_id;
 }

@@ -20,11 +20,11 @@ struct StyleTraits {
   bool may_have_index = false;
   /// Whether a finished step has an XlaMarker. Stock DCP's files in such a run are then torch_xla's
   /// steps, which that manager may save again under the same file names.
-  bool has_marker = false;
+  bool has_xla_marker = false;
 };
 
 constexpr StyleTraits traits_of(StepStyle style) {
-  if (style == StepStyle::Xla) return {.prefix = "", .has_marker = true};
+  if (style == StepStyle::Xla) return {.prefix = "", .has_xla_marker = true};
   return {.prefix = "step-", .steps_ascend = true, .may_have_index = true};
 }
 

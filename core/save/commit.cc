@@ -206,7 +206,7 @@ void adopt_commit(const Session& session, Store& store, const Commit& commit) {
     mark_cleanup(store, listing, manifest.id);
     write_manifest(session, store, manifest);
   }
-  if (DcpIndexes::read(store, listing).owner != manifest.id) {
+  if (DcpIndexes::read(store, listing).save_id != manifest.id) {
     publish_dcp_index(session, store, commit);
   }
 }

@@ -35,7 +35,7 @@ Ids rule_out_commits(Session& session, Store& store, const Ids& ids, bool is_lea
     store.sync("");
     const Listing listing = list_checkpoint(store);
     committed = listing.manifest_ids;
-    committed.push_back(DcpIndexes::read(store, listing).owner);
+    committed.push_back(DcpIndexes::read(store, listing).save_id);
   }
   return session.gather(committed, [&](const auto& by_rank) {
     Ids dead = ids;

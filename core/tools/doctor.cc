@@ -163,8 +163,8 @@ class Doctor {
       if (error.code() == ErrorCode::NotADirectory)
         return {Level::Problem, "access", error.what(), "pass a directory"};
       return {Level::Problem, "access", concat("cannot ", step, " here: ", error.what()),
-              "give the job's user the right to list, read, write and delete here, or choose "
-              "another path"};
+              "check the credentials, and that the job's user has the right to list, read, write "
+              "and delete here; or choose another path"};
     }
   }
 

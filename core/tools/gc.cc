@@ -30,7 +30,7 @@ class GarbageCollector {
         joined_(std::move(host_dirs)),
         out_(&out),
         listing_(list_checkpoint(joined_)),
-        published_(DcpIndexes::read(joined_, listing_).owner),
+        published_(DcpIndexes::read(joined_, listing_).save_id),
         newest_(find_newest_manifest(joined_, listing_).value_or(StoredManifest{})) {
     if (newest_.id.empty()) return;
     returned_ = find_copied_back_save(joined_, listing_, newest_, published_);

@@ -48,7 +48,7 @@ StoredManifest find_manifest(const ToolContext& context, const Stores& host_dirs
   } catch (const Error& error) {
     if (!is_broken_checkpoint(error)) throw;
     const Listing listing = list_checkpoint(joined);
-    id = DcpIndexes::read(joined, listing).owner;
+    id = DcpIndexes::read(joined, listing).save_id;
     // Only the user knows which of two whole checkpoints is wanted, and the error says so.
     const auto newest = find_newest_manifest(joined, listing);
     if (newest && !find_copied_back_save(joined, listing, *newest, id).empty()) throw;

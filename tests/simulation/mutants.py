@@ -204,7 +204,7 @@ MUTANTS = [
         [
             Edit(
                 "directory/contents.cc",
-                old="return DcpIndexes::read(store, listing).owner > id || "
+                old="return DcpIndexes::read(store, listing).save_id > id || "
                 "find_newest_manifest(store, listing, id);",
                 new="return find_newest_manifest(store, listing, id).has_value();",
             ),
@@ -420,8 +420,8 @@ MUTANTS = [
         [
             Edit(
                 "manager/manager.cc",
-                old="if (has_restored_ && writer_.note_training(step)) {",
-                new="if (has_restored_ && writer_.note_training(step) && false) {",
+                old="if (has_restored_ && writer_.remember_training(step)) {",
+                new="if (has_restored_ && writer_.remember_training(step) && false) {",
             ),
         ],
     ),

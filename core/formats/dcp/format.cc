@@ -40,7 +40,8 @@ constexpr FormatRow kStockDcpFormat{
     .recognises_name = is_dcp_index_name,
     .recognises_head = is_any_dcp_index,
     .read_header = read_whole_index,
-    .build_manifest = read_stock_indexes,
+    .build_manifest = [](std::vector<Header>&& headers,
+                         int rank) { return read_stock_indexes(std::move(headers), rank); },
 };
 
 }  // namespace shardkeep

@@ -12,7 +12,7 @@ constexpr FormatRow kSafetensorsFormat{
     .recognises_head = is_safetensors_file,
     .read_header = [](FileReader& file,
                       std::string_view /*head*/) { return read_safetensors_header(file); },
-    .build_manifest = [](auto headers, int /*rank*/) { return read_safetensors(headers); },
+    .build_manifest = [](auto&& headers, int /*rank*/) { return read_safetensors(headers); },
 };
 
 }  // namespace shardkeep

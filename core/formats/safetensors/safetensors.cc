@@ -158,8 +158,8 @@ class FileMerger {
   }
 
   /// The tensor of this name, which is `fresh` if there was none yet.
-  Tensor& find_or_add(const std::string& name, Tensor fresh) {
-    const auto [entry, is_new] = tensors_.try_emplace(name, std::move(fresh));
+  Tensor& find_or_add(const std::string& name, const Tensor& fresh) {
+    const auto [entry, is_new] = tensors_.try_emplace(name, fresh);
     if (is_new) names_.push_back(name);
     return entry->second;
   }

@@ -14,7 +14,7 @@ constexpr FormatRow kTorchSaveFormat{
                .may_be_one_file = true},
     .recognises_head = is_torch_file,
     .read_header = read_torch_header,
-    .build_manifest = [](auto headers, int /*rank*/) { return read_torch_files(headers); },
+    .build_manifest = [](auto&& headers, int /*rank*/) { return read_torch_files(headers); },
 };
 
 }  // namespace shardkeep

@@ -214,7 +214,8 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
   const auto is_other = [&](const std::string& id) { return id != earlier.id; };
   const bool is_converted = !earlier.id.empty() && summarize_manifest(earlier.text).is_converted;
   if (!listing.stock_data.empty() || (!is_converted && !listing.manifest_ids.empty()) ||
-      (!listing.dcp_indexes.empty() && DcpIndexes::read(directory, listing).owner != earlier.id) ||
+      (!listing.dcp_indexes.empty() &&
+       DcpIndexes::read(directory, listing).save_id != earlier.id) ||
       (earlier.id.empty() && !listing.dcp_indexes.empty())) {
     fail_to_replace(directory.path_of(""), "a checkpoint in ");
   }

@@ -74,7 +74,8 @@ PYTHON_ADVICE = {
     Advice.SAME_KEY_TYPE: "make it with the same impl=",
     Advice.RECEIVE_ANYTHING: "put None here to receive whatever was saved",
     Advice.SKIP_OR_LIST_PER_RANK: (
-        'pass per_rank="skip" to leave it, or per_rank="all" for a list by rank'
+        'pass per_rank="skip" to leave it, or put PerRank(None) in its place and pass '
+        'per_rank="all" for a list by rank'
     ),
     Advice.LIST_PER_RANK: ('put None in its place and pass per_rank="all", for a list by rank'),
     Advice.CHOOSE_VERSION: ('from_rank="lowest" takes the first, and from_rank=N that of rank N'),

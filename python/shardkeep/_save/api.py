@@ -34,7 +34,8 @@ def save(
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
         memory: Bytes of host memory for buffers, and for tensors on their way from a device.
-        compare: Replicas are always compared in every byte, whichever of the two is given.
+        compare: Has no effect, as replicas are always compared in every byte. The first release
+            offered this choice.
         copies: With 2, each data file in a private directory also goes to another host.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
 

@@ -39,7 +39,6 @@ class SaveOptions:
     policy: _core.Policy = field(default_factory=_core.Policy.native)
     is_deduplicated: bool = False
     copies: int = 1
-    # A tuple has the arguments of _core.StorageMeta.
     storage_meta: _core.StorageMeta | None = None
 
     @classmethod

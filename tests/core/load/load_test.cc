@@ -11,6 +11,7 @@ namespace {
 using Calls = std::vector<std::string>;
 
 /// Fills a rank's tensors, and notes each call together with whether they have been filled by then.
+// NOLINTNEXTLINE(misc-multiple-inheritance): both are interfaces, with some defaults
 class RecordingTarget final : public LoadTarget, private LeafReceiver {
  public:
   explicit RecordingTarget(const Model& model) : mine_(model, 0), tensors_(mine_.state()) {}

@@ -33,7 +33,7 @@ class Story {
     return *this;
   }
   Story& put_foreign(std::int64_t number) {
-    steps_[number] = {.number = number, .kind = Step::Kind::Foreign};
+    steps_[number] = {.number = number, .kind = Step::Kind::Unmanaged};
     return *this;
   }
   Story& note(Note::Kind kind, std::int64_t number) {

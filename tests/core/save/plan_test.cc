@@ -26,7 +26,7 @@ Outcome refusal_of(const std::function<Tensor(int rank)>& tensor_on) {
   return outcome;
 }
 
-const ErrorDetails kMismatch{.code = ErrorCode::Mismatch, .key = "w"};
+ErrorDetails mismatch_of_w() { return {.code = ErrorCode::Mismatch, .key = "w"}; }
 
 auto with_boxes(const std::vector<Box>& first, const std::vector<Box>& second) {
   return [=](int /*rank*/) {
@@ -35,13 +35,13 @@ auto with_boxes(const std::vector<Box>& first, const std::vector<Box>& second) {
 }
 
 TEST(Save, RefusesAGap) {
-  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {3}}}, {{{4}, {4}}})), kMismatch,
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {3}}}, {{{4}, {4}}})), mismatch_of_w(),
                             {"gap", "[3:4]"}));
-  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({}, {})), kMismatch, {"gap", "[0:8]"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({}, {})), mismatch_of_w(), {"gap", "[0:8]"}));
 }
 
 TEST(Save, RefusesAnOverlap) {
-  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {5}}}, {{{4}, {4}}})), kMismatch,
+  EXPECT_TRUE(all_fail_with(refusal_of(with_boxes({{{0}, {5}}}, {{{4}, {4}}})), mismatch_of_w(),
                             {"overlap at [4:5]", "[0:5] on rank 0", "[4:8] on rank 1"}));
 }
 
@@ -52,13 +52,13 @@ TEST(Save, RefusesAShardOutsideItsTensor) {
 
 TEST(Save, RefusesRanksThatDisagreeOnAShapeOrADtype) {
   const auto longer = [](int rank) { return Tensor::replicated("w", {3 + rank}, 2); };
-  EXPECT_TRUE(all_fail_with(refusal_of(longer), kMismatch, {"(3,)", "(4,)"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(longer), mismatch_of_w(), {"(3,)", "(4,)"}));
   const auto narrower = [](int rank) {
     Tensor tensor = Tensor::replicated("w", {3}, 2);
     if (rank == 1) tensor.dtype = "int16";
     return tensor;
   };
-  EXPECT_TRUE(all_fail_with(refusal_of(narrower), kMismatch, {"int32", "int16"}));
+  EXPECT_TRUE(all_fail_with(refusal_of(narrower), mismatch_of_w(), {"int32", "int16"}));
 }
 
 /// The plan for `tensors` tensors, each cut into a row for every `replicas` ranks.

@@ -261,7 +261,7 @@ testing::AssertionResult all_say(const std::vector<std::string>& messages,
 
 testing::AssertionResult all_fail_with(const Outcome& outcome, const ErrorDetails& expected,
                                        const std::vector<std::string>& phrases) {
-  if (testing::AssertionResult said = all_say(outcome, phrases); !said) return said;
+  if (!all_say(outcome, phrases)) return all_say(outcome, phrases);
   for (std::size_t i = 0; i < outcome.size(); ++i) {
     const auto& [code, key, rank, path] = outcome.details.at(i);
     if (code == expected.code && (expected.key.empty() || key == expected.key) &&

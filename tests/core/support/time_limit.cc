@@ -17,6 +17,7 @@ std::string& complaint() {
 }
 
 class TimeLimit final : public ::testing::EmptyTestEventListener {
+ public:
   void OnTestStart(const ::testing::TestInfo& test) override {
     complaint() = std::string(test.test_suite_name()) + "." + test.name() + " has timed out\n";
     static_cast<void>(std::signal(SIGALRM, [](int /*signal*/) {
@@ -27,10 +28,12 @@ class TimeLimit final : public ::testing::EmptyTestEventListener {
   void OnTestEnd(const ::testing::TestInfo& /*test*/) override { ::alarm(0); }
 };
 
-[[maybe_unused]] const bool kIsInstalled = []() noexcept {
+bool install_time_limit() noexcept {
   ::testing::UnitTest::GetInstance()->listeners().Append(new (std::nothrow) TimeLimit);
   return true;
-}();
+}
+
+[[maybe_unused]] const bool kIsInstalled = install_time_limit();
 
 }  // namespace
 }  // namespace shardkeep

@@ -339,7 +339,7 @@ def test_each_front_end_names_its_own_options(saved, path):
     with pytest.raises(ConflictError, match="pass force=True to") as raised:
         shardkeep.convert(source, path, to="torch")
     assert raised.value.path == str(path)
-    with pytest.raises(shardkeep.NotFoundError, match="leave step= out"):
+    with pytest.raises(shardkeep.UsageError, match="leave step= out"):
         shardkeep.convert(source, path, to="torch", step=3)
 
 

@@ -122,3 +122,8 @@ def test_a_thread_may_follow_the_trainers_own_manager_until_the_process_ends(pat
         print(manager.set_metric(2, 1))
     """
     assert python(code, path).split() == ["1", "True", "2", "True", "True"]
+
+
+def test_an_evaluator_that_never_sees_a_step_says_where_it_looked(path):
+    with Manager(path) as evaluator, pytest.warns(UserWarning, match=str(path)):
+        assert list(evaluator.follow(patience=0.05)) == []
