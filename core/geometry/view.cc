@@ -1,6 +1,7 @@
 // Strided copies. Axes that are contiguous on both sides are joined, so most end in one memcpy.
 #include "geometry/view.h"
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 

@@ -1,6 +1,7 @@
 #include "manager/xla_marker.h"
 
 #include <ctime>
+#include <mutex>
 
 #include "formats/torch/pickle.h"
 #include "formats/torch/pickle_writer.h"
@@ -12,12 +13,17 @@ namespace {
 /// The length of a pickled datetime's state.
 constexpr std::size_t kTimeBytes = 10;
 
+/// Guards the C library's record of the time zone, which each conversion may write anew. glibc has
+/// a lock of its own, but ThreadSanitizer cannot see that one.
+std::mutex time_zone_mutex;
+
 }  // namespace
 
 XlaMarker XlaMarker::at(std::int64_t step, std::chrono::microseconds unix_time) {
   const std::time_t seconds = unix_time / std::chrono::seconds(1);
   const auto rest = static_cast<int>((unix_time % std::chrono::seconds(1)).count());
   std::tm local{};
+  const std::scoped_lock lock(time_zone_mutex);
   ::localtime_r(&seconds, &local);
   const int year = local.tm_year + 1900;
   XlaMarker marker{step, ""};
@@ -38,6 +44,7 @@ std::chrono::microseconds XlaMarker::unix_time(std::chrono::microseconds time_of
   local.tm_min = byte(5);
   local.tm_sec = byte(6);
   local.tm_isdst = -1;
+  const std::scoped_lock lock(time_zone_mutex);
   const auto written = std::chrono::seconds(std::mktime(&local)) +
                        std::chrono::microseconds((byte(7) * 65536) + (byte(8) * 256) + byte(9));
   // Every time zone is a whole number of quarter hours from another.

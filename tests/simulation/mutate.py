@@ -42,7 +42,8 @@ def check(mutants):
 
 
 def build(directory, target):
-    made = subprocess.run(["ninja", "-C", directory, target], capture_output=True, text=True)
+    command = ["ninja", "--quiet", "-C", directory, target]
+    made = subprocess.run(command, capture_output=True, text=True)
     if made.returncode != 0:
         sys.exit(made.stdout + made.stderr)
     return directory / "tests/simulation" / target

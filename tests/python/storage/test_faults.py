@@ -152,7 +152,7 @@ def test_an_object_that_is_kept_in_part_blocks_the_commit(ranks, gcs, gs_url, en
 
     save_version(gs_url, 1)
     gcs.before = shorten
-    ranks.fail(2, lambda _: save_version(gs_url, 2), "the storage kept", ending, kind=DamagedError)
+    ranks.fail(2, lambda _: save_version(gs_url, 2), "the storage kept", ending, kind=StorageError)
     assert load_version(gs_url) == 1
 
 
