@@ -7,6 +7,7 @@
 #include <tuple>
 #include <vector>
 
+#include "base/error.h"
 #include "directory/contents.h"
 
 namespace shardkeep {

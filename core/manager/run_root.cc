@@ -9,6 +9,7 @@
 #include "directory/leaders.h"
 #include "directory/store_scope.h"
 #include "manager/step_directory.h"
+#include "manifest/file_names.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
