@@ -89,6 +89,13 @@ bool is_unfinished(Store& root, StepStyle style, std::int64_t number) {
   return step && step->kind == Step::Kind::Unfinished;
 }
 
+/// Makes durable what has been deleted of these steps. It must precede the removal of the notes
+/// that account for their files, or a power cut could bring back files that no save may clear away.
+void sync_deletions(Store& root, StepStyle style, const StepNumbers& steps) {
+  for (const std::int64_t number : steps) root.sync(step_name(style, number));
+  if (!steps.empty()) root.sync("");
+}
+
 /// Runs one stage of a deletion on each owner. A step for which it fails anywhere leaves `steps`.
 void run_stage(Session& session, bool is_owner, std::vector<Step>& steps, std::string& failure,
                const std::function<void(const Step&)>& stage) {
@@ -242,6 +249,7 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
   succeeds([&] {
     // Until the index has forgotten the steps, these notes keep readers from trusting it.
     if (has_root && !removal.removed.empty()) reader_.write_index(root, session.clock());
+    if (has_root) sync_deletions(root, style_, removal.removed);
     for (const auto& [number, name] : announced) {
       // The note of a deletion that failed halfway lets a later save finish it.
       const bool is_half_deleted = !removal.failure.empty() && is_unfinished(root, style_, number);
@@ -253,12 +261,9 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
 
 std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t step) const {
   const StoreScope scope(session, root);
-  // A save goes ahead without its note, which serves only to clear up after a crash.
   const auto write = [&](const std::string& id) {
-    succeeds([&] {
-      root.make_directory("");
-      write_note(root, Note{.kind = Note::Kind::Saving, .step = step, .id = id}.name());
-    });
+    root.make_directory("");
+    write_note(root, Note{.kind = Note::Kind::Saving, .step = step, .id = id}.name());
   };
   // Rank 0's note is there before any rank touches the step's directory.
   const std::string id = session.broadcast([&] {
@@ -280,8 +285,7 @@ void RunRoot::prepare_to_change(Store& root, std::int64_t step, Clock& clock) {
   if (is_owner_ && reader_.needs_index_before_saving(step)) reader_.write_index(root, clock);
 }
 
-/// The notes that no longer apply, by the last scan.
-Names RunRoot::obsolete_notes() const {
+RunRoot::ObsoleteNotes RunRoot::obsolete_notes() const {
   std::string last_commit;
   for (const Step& step : history_.steps) {
     if (step.kind == Step::Kind::Managed) last_commit = std::max(last_commit, step.record.id);
@@ -298,20 +302,26 @@ Names RunRoot::obsolete_notes() const {
       default: return is_there && step->is_listed() && step->record.id <= note.save_id;
     }
   };
-  Names names;
+  ObsoleteNotes obsolete;
   for (const Note& note : notes_) {
-    if (!still_applies(note)) names.push_back(note.name());
+    if (still_applies(note)) continue;
+    obsolete.names.push_back(note.name());
+    // The last commit has synced its own clean-up.
+    const bool had_leftovers = note.kind == Note::Kind::Deleting ||
+                               (note.kind == Note::Kind::Saving && note.id != last_commit);
+    if (had_leftovers) obsolete.cleared_steps.push_back(note.step);
   }
-  return names;
+  return obsolete;
 }
 
 void RunRoot::tidy(Session& session, Store& root) {
   const StoreScope scope(session, root);
-  const Names obsolete = session.broadcast([&] { return obsolete_notes(); });
+  const ObsoleteNotes obsolete = session.broadcast([&] { return obsolete_notes(); });
   if (!is_owner_) return;
   succeeds([&] {
     reader_.write_index(root, session.clock());
-    for (const std::string& name : obsolete) root.remove(name);
+    sync_deletions(root, style_, obsolete.cleared_steps);
+    for (const std::string& name : obsolete.names) root.remove(name);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "communication/session.h"
@@ -62,7 +63,7 @@ class RunRoot {
                  const std::function<std::vector<std::int64_t>()>& choose);
 
   /// Chooses the id for a save of `step`, and notes in the root that the save has begun. If it is
-  /// killed, that note proves which files are its leftovers.
+  /// killed, that note proves which files are its leftovers. Throws if the note cannot be written.
   std::string announce_save(Session& session, Store& root, std::int64_t step) const;
   /// Comes before the step's directory is changed, so that no index outlives what it says of it.
   void prepare_to_change(Store& root, std::int64_t step, Clock& clock);
@@ -71,8 +72,17 @@ class RunRoot {
   void tidy(Session& session, Store& root);
 
  private:
+  /// The notes that no longer apply, by the last scan.
+  struct ObsoleteNotes {
+    std::vector<std::string> names;
+    /// The steps whose leftovers those notes accounted for, until they were deleted.
+    std::vector<std::int64_t> cleared_steps;
+
+    static auto fields(auto& self) { return std::tie(self.names, self.cleared_steps); }
+  };
+
   std::optional<RootListing> claim_directory(Session& session, Store& root, bool precedes_change);
-  [[nodiscard]] std::vector<std::string> obsolete_notes() const;
+  [[nodiscard]] ObsoleteNotes obsolete_notes() const;
 
   StepStyle style_;
   RootReader reader_;

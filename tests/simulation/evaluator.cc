@@ -33,7 +33,12 @@ void record_evaluation(const Rank& rank, Manager& manager, const Ledger::Loaded&
   }
   // The pin is on whichever save the step has now.
   const History history = manager.history(/*is_fresh=*/false);
-  if (rank.number() != 0 || history.find(loaded.step)->record.id != loaded.id) return;
+  const Step* pinned = history.find(loaded.step);
+  if (pinned == nullptr) {
+    world.report(concat("step ", loaded.step, " was pinned, although it had been deleted"));
+    return;
+  }
+  if (rank.number() != 0 || pinned->record.id != loaded.id) return;
   world.ledger.at(version).is_pinned = true;
   world.chaos->count(Event::Pinned);
 }

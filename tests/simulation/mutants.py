@@ -306,6 +306,29 @@ MUTANTS = [
         ],
     ),
     Mutant(
+        "note-is-optional",
+        "A save goes ahead although it could not write its note.",
+        [
+            Edit(
+                "manager/run_root.cc",
+                old="write_note(root, Note{.kind = Note::Kind::Saving, .step = step, .id = "
+                "id}.name());",
+                new="succeeds([&] { @ });",
+            ),
+        ],
+    ),
+    Mutant(
+        "note-removed-too-soon",
+        "The note of a deletion is removed before the deletion is durable.",
+        [
+            Edit(
+                "manager/run_root.cc",
+                old="if (has_root) sync_deletions(root, style_, removal.removed);",
+                new="",
+            ),
+        ],
+    ),
+    Mutant(
         "overtaken-evaluator",
         "An evaluator takes a step that retention has deleted for a damaged one.",
         [

@@ -139,6 +139,43 @@ Regression full_disk(const char* name, std::optional<StepStyle> style) {
           {{"job0", "rename", "manifest", 1, Fault::KillJob}}};
 }
 
+/// A save cannot write the note that accounts for its files. The job is killed at its next commit.
+Regression unwritten_note() {
+  Regression regression = full_disk("unwritten-note", StepStyle::Native);
+  regression.scenario.acts.front().job.saves = 3;
+  regression.cues.push_back({.process = "job0",
+                             .verb = "create",
+                             .part_of_name = ".saving",
+                             .skipped = 1,
+                             .fault = Fault::Failure});
+  return regression;
+}
+
+/// A power cut brings back the data of a pruned step, on a disk that has room for two saves.
+Regression revived_data() {
+  return {"revived-data",
+          {.style = StepStyle::Native,
+           .keep = 1,
+           .room = 2,
+           .acts = {{.job = saver(2), .ends_in_power_cut = true, .judge = loader()},
+                    {.job = saver(2), .ends_in_power_cut = true, .judge = loader()},
+                    {.job = saver(2), .judge = loader()}}},
+          {}};
+}
+
+/// One host is slow to begin a second copy, and is then killed. The disk with the first is lost.
+Regression slow_second_copy() {
+  return {"slow-second-copy",
+          {.storage = Storage::PrivateDisks,
+           .disks = {0, 1, 2},
+           .copies = 2,
+           .acts = {{.job = {.hosts = {0, 1, 2}, .saves = 1},
+                     .lost_host = 1,
+                     .judge = {.hosts = {0, 1, 2}}}}},
+          {{"job2", "create", "1.distcp", 0, Fault::Pause},
+           {"job2", "write", "1.distcp", 0, Fault::KillRank}}};
+}
+
 }  // namespace
 
 std::vector<Regression> regressions() {
@@ -154,7 +191,10 @@ std::vector<Regression> regressions() {
           half_deleted_target(),
           unsynced_indexed_step(),
           full_disk("full-path", std::nullopt),
-          full_disk("full-root", StepStyle::Native)};
+          full_disk("full-root", StepStyle::Native),
+          unwritten_note(),
+          revived_data(),
+          slow_second_copy()};
 }
 
 }  // namespace shardkeep::simulation
