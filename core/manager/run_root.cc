@@ -246,10 +246,11 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
   std::erase_if(history_.steps, [&](const Step& step) {
     return std::ranges::count(plan.steps, step.number, &Step::number) > 0;
   });
+  if (!has_root) return removal;
   succeeds([&] {
     // Until the index has forgotten the steps, these notes keep readers from trusting it.
-    if (has_root && !removal.removed.empty()) reader_.write_index(root, session.clock());
-    if (has_root) sync_deletions(root, style_, removal.removed);
+    if (!removal.removed.empty()) reader_.write_index(root, session.clock());
+    sync_deletions(root, style_, removal.removed);
     for (const auto& [number, name] : announced) {
       // The note of a deletion that failed halfway lets a later save finish it.
       const bool is_half_deleted = !removal.failure.empty() && is_unfinished(root, style_, number);

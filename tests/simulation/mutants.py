@@ -323,7 +323,7 @@ MUTANTS = [
         [
             Edit(
                 "manager/run_root.cc",
-                old="if (has_root) sync_deletions(root, style_, removal.removed);",
+                old="sync_deletions(root, style_, removal.removed);",
                 new="",
             ),
         ],
