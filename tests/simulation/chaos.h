@@ -35,7 +35,7 @@ struct Cue {
   std::string_view process;
   std::string_view verb;
   std::string_view part_of_name;
-  /// Matching operations to let pass first.
+  /// Matching operations to let pass first. One that an earlier cue takes does not count.
   std::int64_t skipped = 0;
   Fault fault = Fault::Failure;
 };

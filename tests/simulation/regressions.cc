@@ -114,7 +114,7 @@ Regression half_deleted_target() {
 }
 
 /// A save fails between renaming its manifest and syncing that. The next job goes back to an
-/// earlier step and indexes the run, and then a power cut undoes the rename.
+/// earlier step, indexes the run and fails to sync that step too. A power cut undoes the rename.
 Regression unsynced_indexed_step() {
   constexpr int kSyncsBeforeRename = 5;
   return {"unsynced-indexed-step",
@@ -125,7 +125,19 @@ Regression unsynced_indexed_step() {
                     {.job = {.hosts = {0}, .saves = 1, .goes_back = 1},
                      .ends_in_power_cut = true,
                      .judge = loader()}}},
-          {{"job0", "fsync", "step-5", kSyncsBeforeRename, Fault::Failure}}};
+          {{"job0", "fsync", "step-5", kSyncsBeforeRename, Fault::Failure},
+           {"job0", "fsync", "step-5", kSyncsBeforeRename, Fault::Failure}}};
+}
+
+/// A job goes back one step and saves the abandoned step again, but cannot write the next index.
+Regression stale_index() {
+  constexpr int kIndexesOfFirstJob = 2;
+  return {"stale-index",
+          {.style = StepStyle::Native,
+           .is_indexed = true,
+           .acts = {{.job = saver(3), .judge = loader()},
+                    {.job = {.hosts = {0}, .saves = 1, .goes_back = 1}, .judge = loader()}}},
+          {{"job0", "create", ".steps", kIndexesOfFirstJob, Fault::Failure}}};
 }
 
 /// A disk has room for two saves, and a job is killed with the second half written.
@@ -190,6 +202,7 @@ std::vector<Regression> regressions() {
           late_manifest(),
           half_deleted_target(),
           unsynced_indexed_step(),
+          stale_index(),
           full_disk("full-path", std::nullopt),
           full_disk("full-root", StepStyle::Native),
           unwritten_note(),
