@@ -16,13 +16,13 @@ Regression unsynced_parent() {
           {{"job0", "fsync", "/", 0, Fault::KillJob}}};
 }
 
-/// A power cut undoes some of the removals that pruned a step.
+/// A job is killed as it prunes a step, and a power cut undoes some of its removals.
 Regression half_pruned_step() {
   return {"half-pruned-step",
           {.style = StepStyle::Native,
            .keep = 1,
            .acts = {{.job = saver(2), .ends_in_power_cut = true, .judge = loader()}}},
-          {}};
+          {{"job0", "remove", "step-1/data.", 1, Fault::KillJob}}};
 }
 
 /// Another job deletes the files of a save that is about to copy them. The other job pauses so that
