@@ -162,11 +162,10 @@ class IndexMerger {
       }
       const std::string name = storage->field("relative_path").string();
       require_name_within(name);
-      Placement placement{.form = Placement::Form::Unopened,
-                          .extent = {.file = builder_.use_file(name, offset + length),
-                                     .offset = offset,
-                                     .bytes = length},
-                          .is_compressed = is_compressed(*storage)};
+      Placement placement{.form = Placement::Form::Unopened};
+      placement.extent = {
+          .file = builder_.use_file(name, offset + length), .offset = offset, .bytes = length};
+      placement.is_compressed = is_compressed(*storage);
       const PickleObject* offsets = index->find("offset");
       placements[index->field("fqn").text].emplace(
           is_present(offsets) ? offsets->integers() : Dims{}, std::move(placement));

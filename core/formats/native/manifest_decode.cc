@@ -275,12 +275,13 @@ class ManifestReader {
     std::vector<bool> has_child(count);
     out_.nodes.reserve(count);
     for (int i = 0; i < std::ssize(keys); ++i) {
-      Node& node = out_.nodes.emplace_back(Node{.parent = static_cast<int>(parents[i]),
-                                                .kind = kind_named(kinds[i]),
-                                                .type = std::string(types[i]),
-                                                .array = static_cast<int>(arrays[i]),
-                                                .holders = static_cast<int>(holders[i]),
-                                                .note = std::string(notes[i])});
+      Node& node = out_.nodes.emplace_back();
+      node.parent = static_cast<int>(parents[i]);
+      node.kind = kind_named(kinds[i]);
+      node.type = types[i];
+      node.array = static_cast<int>(arrays[i]);
+      node.holders = static_cast<int>(holders[i]);
+      node.note = notes[i];
       // A leaf has an array. On any node but a tensor, an array is a value.
       require(node.array == kNone
                   ? !is_leaf(node.kind)
