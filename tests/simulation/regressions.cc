@@ -113,8 +113,9 @@ Regression half_deleted_target() {
           {{"job0", "remove", "manifest", 0, Fault::KillJob}}};
 }
 
-/// A save fails between renaming its manifest and syncing that. The next job goes back to an
-/// earlier step, indexes the run and fails to sync that step too. A power cut undoes the rename.
+/// The save of step 5 fails between renaming its manifest and syncing that. The next job goes back
+/// to an earlier step, indexes the run, and also fails to sync step 5. A power cut undoes the
+/// rename. The cue stands twice, once for each of the two syncs that fail.
 Regression unsynced_indexed_step() {
   constexpr int kSyncsBeforeRename = 5;
   return {"unsynced-indexed-step",
