@@ -115,7 +115,10 @@ class Run:
         """Saves the step, due or not. `collect` and `metric` run once the ranks have met."""
         job = _StepSave(self, step, collect, metric, options, overlap)
         with self.calling() as core:
-            outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
+            try:
+                outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
+            finally:
+                job.future._starter = None  # the core holds the thread back until `launch` returns
         assert outcome is not None
         self.last_save = job.future
         pending_saves.wait_if_exiting()

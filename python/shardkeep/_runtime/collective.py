@@ -13,7 +13,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep import _core
@@ -29,7 +29,7 @@ from shardkeep._errors import (
 )
 from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.paths import Location, PathLike, locate
-from shardkeep._runtime.pending_saves import take_unseen_failure, wait_for_saves
+from shardkeep._runtime.pending_saves import PendingSave, take_unseen_failure, wait_for_saves
 from shardkeep._runtime.reports import Figures, write_line
 from shardkeep._runtime.secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
@@ -57,8 +57,8 @@ class Call:
         memory: The bytes that this rank may use for buffers.
         start: The value of time.perf_counter() when the call was made.
         figures: A report for the call to fill in and log when it ends, if the body sets one.
-        handed_over_with: The warnings so far, if the body has left it to a background thread to end
-            the session. None otherwise.
+        background: The save that is to take the session over and end it, if the body sets one.
+        early_warnings: The warnings from before that hand-over, which are shown to the caller.
     """
 
     session: _core.Session
@@ -67,7 +67,13 @@ class Call:
     memory: int
     start: float
     figures: Figures | None = None
-    handed_over_with: list[str] | None = None
+    background: PendingSave[Any] | None = None
+    early_warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_handed_over(self) -> bool:
+        """Whether the session now belongs to a background thread, and to no other."""
+        return self.background is not None and self.background._is_launched
 
     def warn(self, message: str) -> None:
         """Adds a warning, to be shown when the call has ended."""
@@ -92,15 +98,22 @@ class Call:
 
 
 @contextmanager
-def failing_together(session: _core.Session, instead: Exception | None = None) -> Iterator[None]:
+def failing_together(
+    session: _core.Session,
+    instead: Exception | None = None,
+    is_handed_over: Callable[[], bool] = lambda: False,
+) -> Iterator[None]:
     """Makes a failure of the body end the session, and be raised on all ranks.
 
     Each rank raises a CheckpointError, except that one which was interrupted raises its own
     KeyboardInterrupt. If `instead` is given, it is reported in place of whatever the body raises.
+    A session that has been handed over to another thread goes on.
     """
     try:
         yield
     except BaseException as error:
+        if is_handed_over():
+            raise
         cause = instead or error
         try:
             failure = from_core(*session.abandon(explain(cause), details_of(cause)))
@@ -155,7 +168,8 @@ def collective(
         raise from_core(*session.skip("waiting for the save before it"))
     if deferred_error is None and access is Access.USES and (failure := take_unseen_failure()):
         deferred_error = reworded(failure, "an earlier save failed in the background: ")
-    with failing_together(session, deferred_error):
+    call: Call | None = None
+    with failing_together(session, deferred_error, lambda: bool(call and call.is_handed_over)):
         session.start()
         if deferred_error is not None:
             raise deferred_error
@@ -163,12 +177,11 @@ def collective(
             require_process_group(group, session.size)
         call = Call(session=session, location=location, store=store, memory=memory, start=start)
         yield call
-        if call.handed_over_with is None:
+        if not call.is_handed_over:
             call.record(session.finish())
             call.log()
     # Warnings come last, so that a filter which makes them errors cannot strand the other ranks.
-    so_far = call.handed_over_with
-    for message in session.take_warnings() if so_far is None else so_far:
+    for message in call.early_warnings if call.is_handed_over else session.take_warnings():
         warn(message)
 
 

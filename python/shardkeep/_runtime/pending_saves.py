@@ -23,7 +23,8 @@ from shardkeep._runtime.reports import log
 T = TypeVar("T")
 
 _NICENESS = 10
-# How long a waiter gives a save that has ended to report, so that its Future is done as well.
+# How long waiters give a save that has ended to report, so that its Future is done as well. They
+# give it this once in all, as it cannot report while a signal handler has interrupted the log.
 _REPORT_SECONDS = 1.0
 
 
@@ -66,6 +67,12 @@ class PendingSave(concurrent.futures.Future[T]):
         self._waited = 0.0
         # True once a caller has asked for the outcome, or has had the failure raised.
         self._is_seen = False
+        # True from the moment at which the save's own thread is sure to run it.
+        self._is_launched = False
+        # The thread that is starting the save, which cannot wait for it. None before and after.
+        self._starter: int | None = None
+        # The time.monotonic() after which nobody waits for the report. The first waiter sets it.
+        self._report_deadline: float | None = None
         self.set_running_or_notify_cancel()
         self.add_done_callback(lambda future: future._reported.set())  # type: ignore[attr-defined]
 
@@ -92,7 +99,9 @@ class PendingSave(concurrent.futures.Future[T]):
         """Waits for the end, and briefly for the report. Returns False if the end is late."""
         if not self._ended.wait(timeout):
             return False
-        self._reported.wait(_REPORT_SECONDS)
+        if self._report_deadline is None:
+            self._report_deadline = time.monotonic() + _REPORT_SECONDS
+        self._reported.wait(self._report_deadline - time.monotonic())
         return True
 
     def _end(self, value: Any, failure: BaseException | None) -> None:
@@ -132,8 +141,6 @@ class _Entry:
     path: bytes
     # The Manager whose queue the save is in, which raises its failure. None for `async_save`.
     owner: object
-    # The thread that is within `launch` for this save. None once the save is sure to run.
-    starter: int | None
 
 
 # The saves, oldest first. A failed one stays until somebody has seen its failure. Only atomic
@@ -148,35 +155,40 @@ def launch(
 ) -> None:
     """Lists a save to `path`, and runs `work` on a new thread. `work` ends and reports `future`.
 
-    If this raises, as it may at any line on Ctrl-C, `work` never runs.
+    Ctrl-C can make this raise at any line. `work` runs if, and only if, `future._is_launched`.
+
+    The caller must set `future._starter` to None in a `finally` clause, once `work` needs nothing
+    more of it. Until then, a signal handler that would wait for the save is refused.
     """
     global _waits_at_exit
-    entry = _Entry(future, path, owner, starter=threading.get_ident())
-    may_begin = _Latch()
+    entry = _Entry(future, path, owner)
+    future._starter = threading.get_ident()
+    # A bare lock in a `with` statement, as Ctrl-C cannot prevent its release.
+    launching = threading.Lock()
 
     def run() -> None:
-        may_begin.wait()
-        if entry.starter is None:
+        with launching:
+            is_launched = future._is_launched
+        if is_launched:
             work()
 
     try:
-        _forget_finished()
-        _entries.append(entry)
-        if not _waits_at_exit:
-            _waits_at_exit = True
-            # Unlike the handlers of atexit, these run while threads can still be started, and also
-            # in the children of multiprocessing.
-            with suppress(RuntimeError):  # the exit has begun
-                threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
-        threading.Thread(target=run, name="shardkeep save", daemon=False).start()
-        entry.starter = None
-    except BaseException:
-        with suppress(ValueError):
-            _entries.remove(entry)
-        future._end(value=None, failure=None)
-        raise
+        with launching:
+            _forget_finished()
+            _entries.append(entry)
+            if not _waits_at_exit:
+                # Unlike the handlers of atexit, these run while threads can still be started, and
+                # also in the children of multiprocessing.
+                with suppress(RuntimeError):  # the exit has begun
+                    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+                _waits_at_exit = True
+            threading.Thread(target=run, name="shardkeep save", daemon=False).start()
+            future._is_launched = True
     finally:
-        may_begin.set()
+        if not future._is_launched:
+            with suppress(ValueError):
+                _entries.remove(entry)
+            future._end(value=None, failure=None)
 
 
 def wait_if_exiting() -> None:
@@ -195,12 +207,12 @@ def pending_saves(under: bytes | None = None, *, not_of: object = None) -> list[
     """Returns the unfinished saves to the path `under` or below it, except those of `not_of`.
 
     Raises:
-        UsageError: If the caller is a signal handler that has interrupted `launch`.
+        UsageError: If the caller is a signal handler that has interrupted the start of a save.
     """
     found = []
     for entry in list(_entries):
         is_below = under is None or (entry.path + b"/").startswith(under.rstrip(b"/") + b"/")
-        if entry.starter == threading.get_ident():
+        if entry.future._starter == threading.get_ident():
             raise UsageError(
                 "this call has interrupted the start of a background save, as a signal handler "
                 "may, and cannot wait for it; set a flag in the handler, and save in the loop"

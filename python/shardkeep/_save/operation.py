@@ -177,10 +177,12 @@ class SaveOperation:
             future._report(announce)
 
         call.session.ignore_interrupts()  # checking for them would take the GIL from training
-        warnings = call.session.take_warnings()
+        call.background, call.early_warnings = future, call.session.take_warnings()
         stall = time.perf_counter() - call.start
-        pending_saves.launch(future, call.location.resolved, work)
-        call.handed_over_with = warnings
+        try:
+            pending_saves.launch(future, call.location.resolved, work)
+        finally:
+            future._starter = None
         pending_saves.wait_if_exiting()
         return future
 
