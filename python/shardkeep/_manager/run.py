@@ -118,7 +118,9 @@ class Run:
             try:
                 outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
             finally:
-                job.future._starter = None  # the core holds the thread back until `launch` returns
+                # Only now may a signal handler wait for this save. The core holds the save's thread
+                # back until `job.launch` has returned to it.
+                job.future._starter = None
         assert outcome is not None
         self.last_save = job.future
         pending_saves.wait_if_exiting()

@@ -107,7 +107,7 @@ def failing_together(
 
     Each rank raises a CheckpointError, except that one which was interrupted raises its own
     KeyboardInterrupt. If `instead` is given, it is reported in place of whatever the body raises.
-    A session that has been handed over to another thread goes on.
+    If `is_handed_over()`, a background thread owns the session: the failure is only raised here.
     """
     try:
         yield

@@ -23,8 +23,8 @@ from shardkeep._runtime.reports import log
 T = TypeVar("T")
 
 _NICENESS = 10
-# How long waiters give a save that has ended to report, so that its Future is done as well. They
-# give it this once in all, as it cannot report while a signal handler has interrupted the log.
+# How long to wait for the report of a save that has ended, so that its Future is done as well. All
+# waits for one save share this time, as a signal handler that holds the log's lock blocks a report.
 _REPORT_SECONDS = 1.0
 
 
@@ -157,13 +157,14 @@ def launch(
 
     Ctrl-C can make this raise at any line. `work` runs if, and only if, `future._is_launched`.
 
-    The caller must set `future._starter` to None in a `finally` clause, once `work` needs nothing
-    more of it. Until then, a signal handler that would wait for the save is refused.
+    The caller must set `future._starter` to None in a `finally` clause, once `work` can end
+    without waiting for the caller. Until then, a signal handler that waits for the save is refused.
     """
     global _waits_at_exit
     entry = _Entry(future, path, owner)
     future._starter = threading.get_ident()
-    # A bare lock in a `with` statement, as Ctrl-C cannot prevent its release.
+    # Holds the new thread back until `_is_launched` is final. It is a plain lock in a `with`
+    # statement, because Ctrl-C cannot prevent the release of that.
     launching = threading.Lock()
 
     def run() -> None:

@@ -3,16 +3,15 @@
 Each test has a process of its own, which could not end if a thread were left waiting.
 """
 
-import pathlib
+import os
+import sys
 
 import pytest
 
 from support.tools import python
 
-SET_UP = f"""
-import sys
-sys.path.append({str(pathlib.Path(__file__).parents[1])!r})
-import collections, shardkeep
+SET_UP = """
+import collections, sys, shardkeep
 from support.interrupts import at_each_moment
 
 root, step = sys.argv[1], 0
@@ -30,6 +29,11 @@ outcomes = collections.Counter()
 each_front_end = pytest.mark.parametrize("front_end", ["async_save", "Manager"])
 
 
+def run(code, path, front_end):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return python(SET_UP + code, path, front_end, env=environment)
+
+
 @each_front_end
 def test_a_save_in_a_handler_works_or_is_refused(path, front_end):
     code = """
@@ -45,7 +49,7 @@ for _ in at_each_moment(lambda: start().result(), handler):
     assert shardkeep.load(root) == step
 print(sorted(outcomes))
 """
-    assert python(SET_UP + code, path, front_end) == "['refused', 'saved']\n"
+    assert run(code, path, front_end) == "['refused', 'saved']\n"
 
 
 @each_front_end
@@ -61,4 +65,4 @@ for raised in at_each_moment(lambda: start().result(), ctrl_c):
     outcomes[{before: "old", step: "new"}[last]] += 1
 print(sorted(outcomes), shardkeep.load(root) == step)
 """
-    assert python(SET_UP + code, path, front_end) == "['new', 'old'] True\n"
+    assert run(code, path, front_end) == "['new', 'old'] True\n"
