@@ -98,6 +98,7 @@ void bind_advice(nb::module_& module) {
       .value("COPIES_ARE_PRIVATE", Advice::CopiesArePrivate)
       .value("CAST", Advice::Cast)
       .value("CAST_NARROWED", Advice::CastNarrowed)
+      .value("DEQUANTIZE", Advice::Dequantize)
       .value("SAME_KEY_TYPE", Advice::SameKeyType)
       .value("RECEIVE_ANYTHING", Advice::ReceiveAnything)
       .value("SKIP_OR_LIST_PER_RANK", Advice::SkipOrListPerRank)

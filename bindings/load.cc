@@ -5,6 +5,7 @@
 #include "load/load.h"
 #include "load/match/aliases.h"
 #include "load/matching.h"
+#include "maps.h"
 #include "optimizers.h"
 #include "save/plan/stock_plan.h"
 #include "tools/keys.h"
@@ -229,7 +230,7 @@ void bind_checkpoint_queries(nb::class_<Checkpoint>& checkpoint) {
           "describe",
           [](const Checkpoint& self, int number) {
             const Array& array = self.manifest().arrays.at(number);
-            self.manifest().require_known_dtype(number);
+            self.manifest().require_readable(number);
             return std::pair(std::string(array.dtype->name),
                              self.manifest().layout_of(number).shape);
           },
@@ -324,15 +325,16 @@ void bind_load_entry_points(nb::module_& module) {
   module.def(
       "load",
       [](Session& session, Store& store, nb::handle operation, Prefer prefer,
-         const std::optional<StepChoice>& step, const MatchOptions& match, std::int64_t memory) {
+         const std::optional<StepChoice>& step, const MatchOptions& match, std::int64_t memory,
+         bool dequantizes, const LayoutMap& layout_map) {
         PythonLoadTarget target(operation);
-        without_gil([&] {
-          load(session, store, {.prefer = prefer, .step = step}, {.match = match, .memory = memory},
-               target);
-        });
+        const LoadOptions options{
+            .match = match, .memory = memory, .dequantizes = dequantizes, .layout_map = layout_map};
+        without_gil(
+            [&] { load(session, store, {.prefer = prefer, .step = step}, options, target); });
       },
       "session"_a, "store"_a, "operation"_a, nb::kw_only(), "prefer"_a, "step"_a.none(), "match"_a,
-      "memory"_a);
+      "memory"_a, "dequantizes"_a, "layout_map"_a.none());
   module.def(
       "load",
       [](Session& session, Checkpoint& checkpoint, nb::handle operation, const MatchOptions& match,
@@ -357,6 +359,7 @@ void bind_load(nb::module_& module) {
   bind_load_options(module);
   nb::class_<Checkpoint> checkpoint(module, "Checkpoint");
   bind_optimizers(checkpoint);
+  bind_checkpoint_maps(checkpoint);
   bind_checkpoint_queries(checkpoint);
   bind_checkpoint_steps(checkpoint);
   bind_load_entry_points(module);

@@ -7,11 +7,13 @@
 #include "base/fingerprint.h"
 #include "conversions.h"
 #include "errors.h"
+#include "export.h"
 #include "formats/torch/item_writer.h"
 #include "formats/torch/torch_file.h"
 #include "load.h"
 #include "load/match/wrappers.h"
 #include "manager.h"
+#include "maps.h"
 #include "save.h"
 #include "session.h"
 #include "state/policy.h"
@@ -93,6 +95,8 @@ void bind_state(const nb::module_& module) {
 /// Functions without state, which Python needs to encode and decode the entries of a state.
 void bind_entry_functions(nb::module_& module) {
   using namespace nb::literals;
+  module.def("unwrap_model", unwrap_model, "names"_a,
+             "The names of one model's tensors, without the words that wrappers add.");
   module.def(
       "pair_names",
       [](const std::vector<std::string>& wanted, const std::vector<std::string>& saved) {
@@ -169,9 +173,11 @@ NB_MODULE(_core, module) {
   bindings::bind_session(module);
   bindings::bind_store(module);
   bindings::bind_save(module);
+  bindings::bind_maps(module);
   bindings::bind_load(module);
   bindings::bind_manager(module);
   bindings::bind_tools(module);
+  bindings::bind_export(module);
   bindings::bind_constants(module);
   module.def("fail_at_exit", bindings::fail_at_exit, "Makes the process end with status 1.");
 }

@@ -46,6 +46,11 @@ nb::bytes gather_scatter_bytes(Session& session, const nb::bytes& message,
   return to_bytes(without_gil([&] { return session.gather_scatter(own, decide_in_python); }));
 }
 
+std::vector<std::string> distinct_messages(Session& session, const std::string& message) {
+  return session.gather_deduplicated({message},
+                                     [](const DedupGather& gathered) { return gathered.parts; });
+}
+
 Failure abandon_session(Session& session, const std::string& message, const ErrorDetails& details) {
   const Error own(message, details);
   return to_failure(without_gil([&] { return session.abandon(own); }));
@@ -81,6 +86,8 @@ void bind_session(const nb::module_& module) {
            "Gather and scatter: on rank 0, `decide` turns all messages into a reply for each rank.")
       .def("unite", &Session::unite<std::pair<std::string, std::string>>, "pairs"_a, NoGil(),
            "Returns the distinct pairs of all ranks, sorted.")
+      .def("distinct", distinct_messages, "message"_a, NoGil(),
+           "Returns the distinct messages of all ranks. One that many have travels only once.")
       .def("enter", &Session::enter, "phase"_a)
       .def("ignore_interrupts", &Session::ignore_interrupts)
       .def("warn", &Session::warn, "warnings"_a)

@@ -4,6 +4,8 @@
 #include <nanobind/stl/map.h>
 
 #include "conversions.h"
+#include "maps.h"
+#include "tools/convert/average.h"
 #include "tools/paths.h"
 #include "tools/reports.h"
 
@@ -24,9 +26,9 @@ struct Tools {
 using PythonShapes = nb::typed<nb::dict, nb::str, Dims>;
 using PythonTrial = std::function<TrialResult(nb::str, PythonShapes)>;
 
-/// Adapts a Python function, which must outlive the result. Names need not be valid UTF-8.
+/// Adapts a Python function. Names need not be valid UTF-8.
 ModelTrial to_model_trial(const PythonTrial& trial) {
-  return [&trial](const std::string& config, const Shapes& shapes) {
+  return [trial](const std::string& config, const Shapes& shapes) {
     const nb::gil_scoped_acquire gil;
     const PythonShapes tensors;
     for (const auto& [name, shape] : shapes) tensors[to_text(name)] = shape;
@@ -74,6 +76,26 @@ void bind_convert_arguments(const nb::module_& module) {
   nb::class_<TrialResult>(module, "TrialResult")
       .def(nb::init<Text, bool, std::vector<ModelFit>>(), "skip_reason"_a, "is_first_named"_a,
            "fits"_a);
+  nb::class_<ConvertOptions>(module, "ConvertOptions")
+      .def(
+          "__init__",
+          [](ConvertOptions* self, Target target, bool dequantizes, const LayoutMap& layout_map,
+             const ExportChoice& choice, std::optional<std::int64_t> max_shard_bytes,
+             Store* companions, bool overwrites, const PythonTrial& trial,
+             const ConvertOptionNames& names) {
+            new (self) ConvertOptions{.target = target,
+                                      .dequantizes = dequantizes,
+                                      .layout_map = layout_map,
+                                      .choice = choice,
+                                      .max_shard_bytes = max_shard_bytes,
+                                      .companions = companions,
+                                      .overwrites = overwrites,
+                                      .trial = to_model_trial(trial),
+                                      .names = names};
+          },
+          nb::kw_only(), "target"_a, "dequantizes"_a, "layout_map"_a.none(), "choice"_a,
+          "max_shard_bytes"_a.none(), "companions"_a.none(), "overwrites"_a, "trial"_a, "names"_a,
+          "The caller keeps `companions` alive.");
 }
 
 void bind_run_tools(nb::class_<Tools>& tools) {
@@ -89,6 +111,12 @@ void bind_run_tools(nb::class_<Tools>& tools) {
             return choose_step(self.context, roots, choice);
           },
           "roots"_a, "choice"_a, NoGil())
+      .def(
+          "last_steps",
+          [](Tools& self, const Stores& roots, std::int64_t count) {
+            return last_steps(self.context, roots, count);
+          },
+          "roots"_a, "count"_a, NoGil())
       .def(
           "pin_steps",
           [](Tools& self, const Stores& roots, const Steps& steps, bool is_pinned,
@@ -136,21 +164,18 @@ void bind_checkpoint_tools(nb::class_<Tools>& tools) {
           "excluded"_a, NoGil())
       .def(
           "convert",
-          [](Tools& self, const Stores& host_dirs, const Destination& destination, Target target,
-             const ExportChoice& choice, std::optional<std::int64_t> max_shard_bytes,
-             Store* companions, bool overwrites, const PythonTrial& trial,
-             const ConvertOptionNames& names) {
-            const ConvertOptions options{.target = target,
-                                         .choice = choice,
-                                         .max_shard_bytes = max_shard_bytes,
-                                         .companions = companions,
-                                         .overwrites = overwrites,
-                                         .trial = to_model_trial(trial),
-                                         .names = names};
+          [](Tools& self, const Stores& host_dirs, const Destination& destination,
+             const ConvertOptions& options) {
             return json_report(convert(self.context, host_dirs, destination, options));
           },
-          "host_dirs"_a, "destination"_a, "target"_a, "choice"_a, "max_shard_bytes"_a.none(),
-          "companions"_a.none(), "overwrites"_a, "trial"_a, "names"_a, NoGil())
+          "host_dirs"_a, "destination"_a, "options"_a, NoGil())
+      .def(
+          "average",
+          [](Tools& self, const std::vector<Stores>& sources, const std::vector<double>& weights,
+             const Destination& destination, const ConvertOptions& options) {
+            return json_report(average(self.context, sources, weights, destination, options));
+          },
+          "sources"_a, "weights"_a, "destination"_a, "options"_a, NoGil())
       .def(
           "gc",
           [](Tools& self, const Stores& host_dirs, bool deletes, double least_seconds,

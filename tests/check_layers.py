@@ -16,7 +16,7 @@ LAYERS = (
     *("base", "geometry", "store", "communication", "manifest", "formats", "state"),
     *("directory", "transfer", "save", "manager", "load", "tools"),
 )
-PLANNERS = ("save/plan/", "load/match/")
+PLANNERS = ("save/plan/", "load/match/", "load/map/")
 NOT_FOR_PLANNERS = ("store/", "communication/session.h", "directory/", "transfer/")
 
 

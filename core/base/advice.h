@@ -40,6 +40,8 @@ enum class Advice : std::uint8_t {
   Cast,
   /// The same, where the tensor is JAX's and has half the width of the saved 64 bits.
   CastNarrowed,
+  /// A quantized tensor would lose its scales.
+  Dequantize,
   /// A random key is of another generator than the saved one.
   SameKeyType,
   /// An entry is of another kind than the saved one.

@@ -46,6 +46,8 @@ inline constexpr std::int64_t kValueBytes = 2 * kGiB / kShrink;
 inline constexpr std::int64_t kTilingSteps = (1 << 26) / kShrink;
 /// Gaps and overlaps that such proofs find, in all tensors together.
 inline constexpr std::int64_t kTilingFaults = (1 << 20) / kShrink;
+/// The parts of one tensor that a layout map makes.
+inline constexpr std::int64_t kMappedParts = (1 << 20) / kShrink;
 
 // ---- The files of shardkeep's native format ----
 

@@ -37,6 +37,11 @@ inline constexpr int kSectionNodes = 32;
 /// Plans of earlier saves that are kept for reuse.
 inline constexpr std::size_t kCachedPlans = 4;
 
+/// An export gets one more writing rank, and so one more file, for each such amount.
+inline constexpr std::int64_t kBytesPerExportWriter = 128 * kMiB;
+/// The most that such a rank assembles and writes at a time.
+inline constexpr std::int64_t kExportChunkBytes = 4 * kMiB;
+
 // ---- Memory and threads ----
 
 /// The default for the memory that one rank's call may use for buffers.
@@ -54,6 +59,12 @@ inline constexpr std::int64_t kUntrimmedBytes = 8 * kMiB;
 
 // ---- Reading ----
 
+/// A layout map's parts that are no plain boxes pass through a buffer of at most this size, in
+/// slabs that fit a CPU cache.
+inline constexpr std::int64_t kMappedBufferBytes = 16 * kMiB;
+inline constexpr std::int64_t kMappedSlabElements = 256 * kKiB;
+/// What a rank reads at a time of each of two stored tensors that it compares.
+inline constexpr std::int64_t kComparedBytes = 4 * kMiB;
 /// The size of one read, and the same for a file system that lies in memory.
 inline constexpr std::int64_t kReadBytes = kMiB;
 inline constexpr std::int64_t kMemoryReadBytes = 512 * kKiB;

@@ -11,6 +11,8 @@
 #include "formats/dcp/index_writer.h"
 #include "formats/format_table.h"
 #include "geometry/cast.h"
+#include "load/compare.h"
+#include "load/map/quantized.h"
 #include "load/matching.h"
 #include "transfer/fetch.h"
 #include "transfer/read_errors.h"
@@ -21,7 +23,7 @@ namespace {
 /// Throws unless the stored array `source` can be read into `array`. The match has normally made
 /// sure of that, but not every caller matches first.
 void require_fit(const Manifest& manifest, const LocalArray& array, int source) {
-  manifest.require_known_dtype(source);
+  manifest.require_readable(source);
   const DType& stored = *manifest.arrays.at(source).dtype;
   const auto fits = [&](const View& shard) { return lies_within(shard.box, array.shape); };
   if (array.shape != manifest.layout_of(source).shape || !std::ranges::all_of(array.shards, fits) ||
@@ -64,25 +66,53 @@ std::vector<int> order_reads(const Manifest& manifest, const Destinations& desti
   return order;
 }
 
-/// The arrays at `order` as slices. An array on a device that exceeds `batch_bytes` is cut into
-/// boxes, if its Stager can take those.
-std::vector<StagedSlice> cut_into_slices(const std::vector<LocalArray>& arrays,
+/// The boxes of a shard on a device that a read has to stage. Those leave out what a layout map
+/// keeps, as all that is staged is copied to the device.
+std::vector<Box> boxes_to_stage(const Manifest& manifest, int source, const LocalArray& array,
+                                const Box& shard) {
+  const auto& mapped = manifest.arrays[source].mapped;
+  if (!mapped) return {shard};
+  const auto boxes = array.is_sliceable ? boxes_not_kept(*mapped, shard) : std::nullopt;
+  if (boxes) return *boxes;
+  const std::string name = manifest.array_names()[source];
+  fail({.code = ErrorCode::Unsupported, .key = unquoted_key(name)},
+       "the layout map keeps a part of ", name,
+       ", but a load can only overwrite this tensor whole; fill that part with zeros instead");
+}
+
+/// The destinations at `order` as slices. An array on a device that exceeds `batch_bytes` is cut
+/// into boxes, if its Stager can take those.
+std::vector<StagedSlice> cut_into_slices(const Manifest& manifest, const Destinations& destinations,
                                          const std::vector<int>& order, std::int64_t batch_bytes) {
   std::vector<StagedSlice> slices;
   for (const int number : order) {
-    const LocalArray& array = arrays[number];
-    if (!array.is_sliceable || array.staged_bytes <= batch_bytes) {
+    const LocalArray& array = destinations.arrays[number];
+    const int source = destinations.sources[number];
+    const bool skips_some = array.staged_bytes > 0 && manifest.arrays[source].has_kept_part();
+    if (!skips_some && (!array.is_sliceable || array.staged_bytes <= batch_bytes)) {
       slices.push_back(StagedSlice::whole(number, array));
       continue;
     }
     const std::int64_t elements = std::max(batch_bytes, limits::kReadBytes) / array.dtype->size;
     for (int shard = 0; shard < std::ssize(array.shards); ++shard) {
-      for (const Box& box : split(array.shards[shard].box, elements)) {
-        if (!box.empty()) slices.push_back(StagedSlice::of_box(number, array, shard, box));
+      for (const Box& part : boxes_to_stage(manifest, source, array, array.shards[shard].box)) {
+        for (const Box& box : split(part, elements)) {
+          if (!box.empty()) slices.push_back(StagedSlice::of_box(number, array, shard, box));
+        }
       }
     }
   }
   return slices;
+}
+
+/// Collective. Throws unless the layout maps of all ranks have made tensors of the same names,
+/// shapes and sources.
+void require_same_tensors(Session& session, const NamedTensors& tensors) {
+  std::string summary;
+  for (const auto& [name, tensor] : tensors)
+    summary += wire::encode(std::pair(name, std::pair(tensor.shape, tensor.arrays())));
+  if (session.unite(std::vector{Fingerprint::of(bytes_of(summary))}).size() > 1)
+    fail(ErrorCode::Usage, "the ranks' layout maps differ; pass the same map on all");
 }
 
 }  // namespace
@@ -93,7 +123,9 @@ Checkpoint::Checkpoint(Store& store, ResolvedCheckpoint found)
       manifest_(std::move(found.manifest)),
       locations_(std::move(found.locations)),
       has_second_checkpoint_(found.has_second_checkpoint),
-      source_(make_piece_source(*store_, manifest_, locations_)) {}
+      source_(make_piece_source(*store_, manifest_, locations_)) {
+  mark_quantized(manifest_);
+}
 
 std::string Checkpoint::present_to_planner(const Session& session, bool with_containers) {
   if (!manifest_.stock_index.empty()) return manifest_.stock_index;
@@ -102,6 +134,43 @@ std::string Checkpoint::present_to_planner(const Session& session, bool with_con
     if (is_container(node.kind) && !with_containers) node.dcp_name.reset();
   }
   return describe_for_dcp(manifest_);
+}
+
+std::string Checkpoint::read_model_config(Session& session, const std::string& name) {
+  if (!traits_of(manifest_.format).is_model_weights || manifest_.files.empty()) return "";
+  const StoreScope scope(session, *store_);
+  // The path is the folder, or else the model's one file or its index.
+  const std::string first = manifest_.file_name(0);
+  const bool is_folder = !first.empty() && !first.starts_with("../");
+  const std::string path = store_->path_of("");
+  if (!is_folder && !is_model_file(path.substr(path.rfind('/') + 1))) return "";
+  // Only the hosts that have the weights need have their config.
+  int reader = 0;
+  while (reader < session.size() && !locations_.has(reader, /*file=*/0)) ++reader;
+  std::string config;
+  if (session.rank() == reader) {
+    config =
+        read_file(*store_, is_folder ? name : "../" + name, limits::kCompanionBytes).value_or("");
+  }
+  return session.maximum(config);
+}
+
+void Checkpoint::map(Session& session, const LayoutMap& layout_map, bool dequantizes,
+                     std::int64_t memory) {
+  session.enter("applying the layout map");
+  NamedTensors tensors = mappable_tensors(manifest_);
+  if (dequantizes) tensors = dequantize(manifest_, std::move(tensors), read_model_config(session));
+  if (layout_map) tensors = layout_map(std::move(tensors));
+  require_same_tensors(session, tensors);
+  apply_layout_map(manifest_to_map(), tensors, [&](const std::vector<std::pair<int, int>>& pairs) {
+    return compare_arrays(session, *this, pairs, memory);
+  });
+  tree_.reset();
+}
+
+void Checkpoint::replace_tensors(const NamedTensors& tensors) {
+  apply_layout_map(manifest_to_map(), tensors);
+  tree_.reset();
 }
 
 void Checkpoint::select(const Selection& selection) {
@@ -154,9 +223,12 @@ void Checkpoint::read(Session& session, const Destinations& destinations, Stager
                       std::int64_t memory) {
   with_reader(session, memory, [&](PieceReader& reader) {
     const std::set<PieceId> pieces = locate(reader, destinations);
-    const std::int64_t batch_bytes = staging_bytes(memory - fetch_buffer_bytes(*store_, memory));
+    const std::int64_t buffer_bytes =
+        is_mapped_ ? std::min(memory / 8, limits::kMappedBufferBytes) : 0;
+    const std::int64_t batch_bytes =
+        staging_bytes(memory - fetch_buffer_bytes(*store_, memory) - buffer_bytes);
     std::vector<StagedSlice> slices = cut_into_slices(
-        destinations.arrays, order_reads(manifest_, destinations, session), batch_bytes);
+        manifest_, destinations, order_reads(manifest_, destinations, session), batch_bytes);
     Batches batches(slices, stager, batch_bytes);
     reader.detect_shared_reads(pieces);
     // A rank that needs fewer batches than its peers ends with empty ones.
@@ -165,7 +237,7 @@ void Checkpoint::read(Session& session, const Destinations& destinations, Stager
       const Batches::Batch batch = i < batches.all().size() ? batches.all()[i] : Batches::Batch{};
       batches.stage(batch);
       const auto staged = std::span(slices).subspan(batch.begin, batch.end - batch.begin);
-      source_->read_elements(reader, copies_for(staged, destinations.sources));
+      fill(reader, staged, destinations.sources, session.poll(), buffer_bytes);
       batches.release(batch);
     }
   });
@@ -215,36 +287,75 @@ void Checkpoint::diagnose_read_failure(const Error& error) const {
 /// Checks the destinations, and locates and returns the pieces that they overlap.
 std::set<PieceId> Checkpoint::locate(PieceReader& reader, const Destinations& destinations) {
   std::set<PieceId> pieces;
+  std::set<PieceId> mapped_pieces;
+  std::set<int> arrays;
   for (std::size_t i = 0; i < destinations.arrays.size(); ++i) {
     const int source = destinations.sources.at(i);
     require_fit(manifest_, destinations.arrays[i], source);
+    const auto& mapped = manifest_.arrays[source].mapped;
+    if (!mapped) arrays.insert(source);
     for (const View& shard : destinations.arrays[i].shards) {
       for (const PieceId id : pieces_within(manifest_, source, shard.box)) pieces.insert(id);
-    }
-  }
-  require_whole_arrays(manifest_, {destinations.sources.begin(), destinations.sources.end()});
-  source_->locate(reader, pieces);
-  return pieces;
-}
-
-/// The copies that fill staged slices. `sources` is as in Destinations.
-std::vector<CopyRequest> Checkpoint::copies_for(std::span<const StagedSlice> slices,
-                                                const std::vector<int>& sources) const {
-  std::vector<CopyRequest> copies;
-  for (const StagedSlice& slice : slices) {
-    for (const View& view : slice.views) {
-      for (const PieceId id : pieces_within(manifest_, sources[slice.array], view.box)) {
-        const LocatedPiece piece = source_->piece(id);
-        if (piece.placement->form != Placement::Form::Elements) {
-          const std::string name = manifest_.array_names()[id.array];
-          fail({.code = ErrorCode::Unsupported, .key = unquoted_key(name)}, name,
-               " is a tensor subclass, and not plain elements");
-        }
-        copies.push_back({.source = piece, .view = &view});
+      if (!mapped) continue;
+      for (const auto& [array, view] : sources_of(manifest_, *mapped, shard.box)) {
+        arrays.insert(array);
+        for (const PieceId id : pieces_within(manifest_, array, view.box)) mapped_pieces.insert(id);
       }
     }
   }
-  return copies;
+  pieces.insert(mapped_pieces.begin(), mapped_pieces.end());
+  require_whole_arrays(manifest_, arrays);
+  source_->locate(reader, pieces);
+  for (const PieceId id : mapped_pieces) require_elements(id);
+  return pieces;
+}
+
+/// Fills staged slices. `sources` is as in Destinations.
+void Checkpoint::fill(PieceReader& reader, std::span<const StagedSlice> slices,
+                      const std::vector<int>& sources, const Poll& poll,
+                      std::int64_t buffer_bytes) {
+  std::vector<CopyRequest> copies;
+  MappedReads mapped(manifest_);
+  for (const StagedSlice& slice : slices) {
+    const int source = sources[slice.array];
+    for (const View& view : slice.views) {
+      if (manifest_.arrays[source].mapped) mapped.add(*manifest_.arrays[source].mapped, view);
+      add_copies(source, view, copies);
+    }
+  }
+  for (const ArrayRead& read : mapped.direct()) add_copies(read.array, read.view, copies);
+  source_->read_elements(reader, copies);
+  if (!is_mapped_) return;
+
+  mapped.write_zeros();
+  const Buffer buffer(mapped.buffer_bytes(buffer_bytes));
+  std::vector<std::span<const MappedReads::Slab>> rounds = mapped.rounds(buffer);
+  rounds.resize(reader.agree_on_batches(rounds.size()));
+  for (const std::span<const MappedReads::Slab> slabs : rounds) {
+    copies.clear();
+    for (const MappedReads::Slab& slab : slabs) {
+      for (const ArrayRead& read : slab.reads) add_copies(read.array, read.view, copies);
+    }
+    source_->read_elements(reader, copies);
+    Workers(usable_threads(), slabs.size(), [&](const Workers::Context& context) {
+      slabs[context.task].deliver();
+    }).wait(poll);
+  }
+}
+
+/// Appends the copies that fill a view from the located pieces of an array.
+void Checkpoint::add_copies(int array, const View& view, std::vector<CopyRequest>& copies) const {
+  for (const PieceId id : pieces_within(manifest_, array, view.box)) {
+    require_elements(id);
+    copies.push_back({.source = source_->piece(id), .view = &view});
+  }
+}
+
+void Checkpoint::require_elements(PieceId id) const {
+  if (source_->at(id).form == Placement::Form::Elements) return;
+  const std::string name = manifest_.array_names()[id.array];
+  fail({.code = ErrorCode::Unsupported, .key = unquoted_key(name)}, name,
+       " is a tensor subclass, and not plain elements");
 }
 
 }  // namespace shardkeep

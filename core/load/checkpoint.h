@@ -7,6 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "formats/model_folder.h"
+#include "load/map/layout_map.h"
+#include "load/map/mapped_reads.h"
 #include "load/match/match.h"
 #include "load/match/match_report.h"
 #include "load/match/selection.h"
@@ -63,6 +66,23 @@ class Checkpoint {
   /// collective.
   std::string present_to_planner(const Session& session, bool with_containers);
 
+  /// The text of a file in the folder of a model's weights. It is the same on all ranks, and empty
+  /// if the folder lacks it, or the checkpoint is no model's.
+  std::string read_model_config(Session& session, const std::string& name = kConfigName);
+
+  /// Dequantizes if asked, and applies a layout map, which may be empty. manifest() and tree() then
+  /// show the result, in which moments have followed their weights. Call it once at most, and
+  /// before select().
+  void map(Session& session, const LayoutMap& layout_map, bool dequantizes, std::int64_t memory);
+  /// Puts these tensors in the place of mappable_tensors(), and leaves optimizers as they are. All
+  /// ranks must pass the same. Not collective.
+  void replace_tensors(const NamedTensors& tensors);
+  /// The manifest, for a tool to add mapped arrays to.
+  Manifest& manifest_to_map() {
+    is_mapped_ = true;
+    return manifest_;
+  }
+
   /// Applies a selection to the saved tree, which manifest() and tree() then show. Call it once at
   /// most.
   void select(const Selection& selection);
@@ -106,8 +126,10 @@ class Checkpoint {
                    const std::function<void(PieceReader&)>& work);
   [[noreturn]] void diagnose_read_failure(const Error& error) const;
   std::set<PieceId> locate(PieceReader& reader, const Destinations& destinations);
-  [[nodiscard]] std::vector<CopyRequest> copies_for(std::span<const StagedSlice> slices,
-                                                    const std::vector<int>& sources) const;
+  void fill(PieceReader& reader, std::span<const StagedSlice> slices,
+            const std::vector<int>& sources, const Poll& poll, std::int64_t buffer_bytes);
+  void add_copies(int array, const View& view, std::vector<CopyRequest>& copies) const;
+  void require_elements(PieceId id) const;
 
   std::shared_ptr<Store> step_directory_;  // null unless the path was a run's root
   Store* store_;
@@ -119,6 +141,7 @@ class Checkpoint {
   std::vector<Node> original_nodes_;
   std::optional<TreeIndex> tree_;
   std::vector<std::string> excluded_;
+  bool is_mapped_ = false;
 };
 
 }  // namespace shardkeep

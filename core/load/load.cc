@@ -1,6 +1,7 @@
 // The steps of a load, in their order.
 #include "load/load.h"
 
+#include "load/map/result_checks.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -13,6 +14,8 @@ LoadOutcome load(Session& session, Store& store, const CheckpointChoice& choice,
 
 LoadOutcome load(Session& session, Checkpoint& checkpoint, const LoadOptions& options,
                  LoadTarget& target) {
+  if (options.dequantizes || options.layout_map)
+    checkpoint.map(session, options.layout_map, options.dequantizes, options.memory);
   if (const auto selection = target.select(checkpoint)) checkpoint.select(*selection);
 
   session.enter("collecting the state");
@@ -21,6 +24,8 @@ LoadOutcome load(Session& session, Checkpoint& checkpoint, const LoadOptions& op
   LoadOutcome outcome;
   std::vector<ResultNode> result = checkpoint.match(session, state, options.match, outcome.match);
   session.warn(outcome.match.warnings);
+  require_kept_in_place(checkpoint.manifest(), state, result);
+  require_scales_loaded(checkpoint.manifest(), result);
 
   read_leaves(session, checkpoint, target.accept(std::move(result), outcome.match), options.memory);
 

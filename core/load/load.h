@@ -26,6 +26,9 @@ struct LoadOptions {
   MatchOptions match = {};
   /// Bytes of host memory for buffers, and for tensors on their way to a device.
   std::int64_t memory = limits::kDefaultMemory;
+  /// These two apply first, in this order, and so before any selection.
+  bool dequantizes = false;
+  LayoutMap layout_map = {};
 };
 
 /// What a load has found. It is the same on all ranks.

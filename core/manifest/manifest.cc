@@ -49,7 +49,37 @@ std::vector<std::string> Manifest::array_names() const {
     const int array = nodes[node].array;
     if (array != kNone && names[array].empty()) names[array] = in_quotes(dotted_name(nodes, node));
   }
+  for (std::size_t array = 0; array < names.size(); ++array) {
+    if (names[array].empty() && !arrays[array].former_key.empty())
+      names[array] = in_quotes(arrays[array].former_key);
+  }
   return names;
+}
+
+MappedTensor Manifest::as_mapped(int array, const std::string& key) const {
+  if (arrays[array].mapped) return *arrays[array].mapped;
+  return MappedTensor::stored(array, layout_of(array).shape, *arrays[array].dtype, key);
+}
+
+int Manifest::add_unstored(const Dims& shape, Array array) {
+  array.layout = static_cast<int>(layouts.size());
+  layouts.push_back({.shape = shape, .pieces = {}, .holders = {}});
+  arrays.push_back(std::move(array));
+  return static_cast<int>(arrays.size()) - 1;
+}
+
+int Manifest::add_mapped(MappedTensor tensor) {
+  const auto mapped = std::make_shared<const MappedTensor>(std::move(tensor));
+  return add_unstored(mapped->shape, {.dtype = mapped->dtype, .mapped = mapped});
+}
+
+int Manifest::quantized_source(int array) const {
+  if (!arrays[array].mapped) return arrays[array].scales == kNone ? kNone : array;
+  for (const MappedPart& part : arrays[array].mapped->parts) {
+    if (part.array != kNone && !part.scaling && arrays[part.array].scales != kNone)
+      return part.array;
+  }
+  return kNone;
 }
 
 std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) const {
@@ -69,9 +99,11 @@ std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) 
   return names;
 }
 
-void Manifest::require_known_dtype(int array) const {
-  if (arrays[array].unknown_dtype.empty()) return;
+void Manifest::require_readable(int array) const {
+  if (arrays[array].unknown_dtype.empty() && arrays[array].refusal.empty()) return;
   const std::string key = key_of_array(nodes, array);
+  if (!arrays[array].refusal.empty())
+    fail({.code = ErrorCode::Unsupported, .key = key}, in_quotes(key), " ", arrays[array].refusal);
   fail({.code = ErrorCode::Unsupported, .key = key}, in_quotes(key), " has the dtype ",
        arrays[array].unknown_dtype,
        ", which this shardkeep "

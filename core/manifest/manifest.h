@@ -12,6 +12,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -22,6 +23,7 @@
 #include "geometry/box.h"
 #include "geometry/dtype.h"
 #include "geometry/pieces.h"
+#include "manifest/mapped_tensor.h"
 #include "manifest/placement.h"
 #include "manifest/tree.h"
 
@@ -78,6 +80,18 @@ struct Array {
   /// stands for nothing, and only a read of this very array fails.
   std::string unknown_dtype = {};
 
+  // Only in the copy that a load or a tool has opened (load/map/):
+
+  /// For a quantized tensor, the array with its scales.
+  int scales = kNone;
+  /// Set if a layout map has made the array of others. It then has no pieces.
+  std::shared_ptr<const MappedTensor> mapped = {};
+  /// If a layout map could not make the array: why, as the end of a sentence about its key.
+  std::string refusal = {};
+  /// For messages: the key that it was saved under, in case a layout map takes that away.
+  std::string former_key = {};
+
+  [[nodiscard]] bool has_kept_part() const { return mapped && mapped->has_kept_part(); }
   [[nodiscard]] std::string_view dtype_name() const {
     return unknown_dtype.empty() ? dtype->name : unknown_dtype;
   }
@@ -157,7 +171,7 @@ struct StorageMeta {
 /// - A load builds it from a foreign checkpoint's headers (formats/manifest_builder.h). The fields
 ///   "only in a native checkpoint" keep their defaults, and the one holder set is {0}.
 ///
-/// A load that selects or renames keys then changes `nodes` in its own copy, which is never stored.
+/// A load that selects, renames or maps keys then changes its own copy, which is never stored.
 struct Manifest {
   Format format = Format::Native;
   /// How many ranks saved. 0 in a foreign checkpoint, which does not tell.
@@ -252,8 +266,17 @@ struct Manifest {
   [[nodiscard]] bool is_held_by(int node, int rank) const;
   /// Among the children of a node that has versions, the one that `rank` saved, or kNone.
   [[nodiscard]] int version_of(const std::vector<int>& versions, int rank) const;
-  /// Throws ErrorCode::Unsupported if the array has an unknown dtype.
-  void require_known_dtype(int array) const;
+  /// The array, which must be a tensor, as a part for a layout map. `key` is for messages.
+  [[nodiscard]] MappedTensor as_mapped(int array, const std::string& key) const;
+  /// Appends an array of this shape that has no pieces, and returns its number.
+  int add_unstored(const Dims& shape, Array array);
+  /// The same for a mapped tensor.
+  int add_mapped(MappedTensor tensor);
+  /// If the array has quantized elements that are not dequantized: a stored array that has them.
+  /// Otherwise kNone.
+  [[nodiscard]] int quantized_source(int array) const;
+  /// Throws ErrorCode::Unsupported if the array has an unknown dtype, or a refusal.
+  void require_readable(int array) const;
   /// For messages: each array's first key, in quotes.
   [[nodiscard]] std::vector<std::string> array_names() const;
   /// For messages: the keys, in quotes, of the arrays that have a piece in one of these files.

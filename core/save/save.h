@@ -82,6 +82,14 @@ class Save {
   /// throws, the directory holds the previous checkpoint or the new one.
   SaveResult write_and_commit(const StepStamp& stamp = {});
 
+  // For an export, which plans as a save does, but writes other files:
+
+  [[nodiscard]] const Manifest& plan() const { return *manifest_; }
+  [[nodiscard]] const WriteTasks& write_tasks() const { return write_tasks_; }
+  /// Both are null once a snapshot has been taken, and the tasks then need no staging.
+  [[nodiscard]] const State* state() const { return state_; }
+  [[nodiscard]] Stager* stager() const { return stager_; }
+
  private:
   // The steps. Each of them is collective.
 

@@ -75,7 +75,7 @@ std::vector<OpenedCheckpoint::Batch> OpenedCheckpoint::plan_batches(
   std::int64_t room = 0;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const auto [array, wanted] = requests[i];
-    manifest().require_known_dtype(array);
+    manifest().require_readable(array);
     const DType& dtype = wanted == nullptr ? *manifest().arrays[array].dtype : *wanted;
     const std::int64_t size = std::max(dtype.size, least_element_bytes);
     // Slabs of half a batch leave less of each batch unused than whole ones would.
@@ -94,12 +94,9 @@ std::vector<OpenedCheckpoint::Batch> OpenedCheckpoint::plan_batches(
   return batches;
 }
 
-void OpenedCheckpoint::read(Batch& batch, const Buffer& buffer) {
+void OpenedCheckpoint::fill_from_storage(const Batch& slabs) {
   Destinations destinations;
-  std::int64_t used = 0;
-  for (Slab& slab : batch) {
-    slab.view.data = buffer.data() + used;
-    used += round_up(slab.view.bytes(), limits::kStagingAlignment);
+  for (const Slab& slab : slabs) {
     destinations.sources.push_back(slab.array);
     destinations.arrays.push_back({.dtype = slab.view.dtype,
                                    .shape = manifest().layout_of(slab.array).shape,
@@ -107,6 +104,31 @@ void OpenedCheckpoint::read(Batch& batch, const Buffer& buffer) {
                                    .device_identity = ""});
   }
   checkpoint_.read(*context_.session, destinations, /*stager=*/nullptr, context_.memory / 2);
+}
+
+void OpenedCheckpoint::finish_checks_of_storage() {
+  checkpoint_.finish_checks(*context_.session, context_.memory / 2, ChunkChecksums::Effort::All);
+}
+
+void OpenedCheckpoint::finish_checks() {
+  if (source_ == nullptr) {
+    finish_checks_of_storage();
+  } else {
+    source_->finish_checks();
+  }
+}
+
+void OpenedCheckpoint::read(Batch& batch, const Buffer& buffer) {
+  std::int64_t used = 0;
+  for (Slab& slab : batch) {
+    slab.view.data = buffer.data() + used;
+    used += round_up(slab.view.bytes(), limits::kStagingAlignment);
+  }
+  if (source_ == nullptr) {
+    fill_from_storage(batch);
+  } else {
+    source_->fill(batch);
+  }
   // A cast to a narrower range may have overflowed.
   for (const Slab& slab : batch) {
     if (slab.view.dtype->format.exponent_bits >=

@@ -22,6 +22,16 @@ struct Slab {
   [[nodiscard]] Bytes bytes() const { return {view.data, static_cast<std::size_t>(view.bytes())}; }
 };
 
+/// Supplies the elements of slabs in the place of a checkpoint's storage, as an average does.
+class SlabSource {
+ public:
+  virtual ~SlabSource() = default;
+
+  /// Fills slabs that have memory.
+  virtual void fill(const std::vector<Slab>& slabs) = 0;
+  virtual void finish_checks() = 0;
+};
+
 /// A checkpoint of any format, opened for a tool to read on one rank.
 class OpenedCheckpoint {
  public:
@@ -64,9 +74,13 @@ class OpenedCheckpoint {
   void stream(const std::vector<Request>& requests, const std::function<void(const Slab&)>& take);
   /// Must follow the last read(), because some checksums cover more than any one read. Throws on
   /// damage. stream() calls it by itself.
-  void finish_checks() {
-    checkpoint_.finish_checks(*context_.session, context_.memory / 2, ChunkChecksums::Effort::All);
-  }
+  void finish_checks();
+
+  /// Makes read() and finish_checks() go through `source`, which must outlive their use.
+  void read_through(SlabSource& source) { source_ = &source; }
+  /// What those two do otherwise. The slabs must have memory.
+  void fill_from_storage(const Batch& slabs);
+  void finish_checks_of_storage();
 
   /// If the path is one file of a numbered set, the number of the others. Otherwise 0.
   [[nodiscard]] int files_beside() const;
@@ -82,6 +96,7 @@ class OpenedCheckpoint {
   JoinedStore store_;
   Checkpoint checkpoint_;
   std::set<int> overflowed_;
+  SlabSource* source_ = nullptr;
 };
 
 }  // namespace shardkeep

@@ -104,6 +104,25 @@ std::string choose_step(ToolContext& context, const Stores& roots, const StepCho
   return name;
 }
 
+std::vector<std::string> last_steps(ToolContext& context, const Stores& roots, std::int64_t count) {
+  std::vector<std::int64_t> steps;
+  {
+    JoinedStore joined(roots);
+    const StoreScope scope(*context.session, joined);
+    RunRoot all(require_run(joined), {});
+    all.scan(*context.session, joined, {});
+    steps = all.history().newest_first();
+  }
+  if (std::ssize(steps) < count) {
+    fail(ErrorCode::NoCheckpoint, "the run has only ", steps.size(), " of the ", count,
+         " steps that were asked for; ask for fewer");
+  }
+  std::vector<std::string> names;
+  while (count-- > 0)
+    names.push_back(choose_step(context, roots, {StepChoice::Kind::Numbered, steps[count]}));
+  return names;
+}
+
 void pin_steps(const ToolContext& context, const Stores& roots,
                const std::vector<std::int64_t>& steps, bool is_pinned, bool has_all_hosts) {
   JoinedStore joined(roots);

@@ -33,6 +33,10 @@ RunListing list_run(const ToolContext& context, Store& root);
 /// is chosen, `context` prefers checkpoints, unless the user has a preference.
 std::string choose_step(ToolContext& context, const Stores& roots, const StepChoice& choice);
 
+/// The directories of the last `count` steps of a run's live line, the oldest first. Throws if it
+/// has fewer. `context` then prefers checkpoints, as after choose_step().
+std::vector<std::string> last_steps(ToolContext& context, const Stores& roots, std::int64_t count);
+
 /// Pins or unpins steps in every root. Nothing changes unless the run has them all. A pin holds
 /// while any host has it, so unpinning needs all hosts, as delete_steps() does.
 void pin_steps(const ToolContext& context, const Stores& roots,

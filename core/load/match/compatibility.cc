@@ -62,13 +62,19 @@ void check_tensor(const TreePair& trees, int target, int saved, const MatchOptio
              advice(Advice::ReceiveAnything));
     return;
   }
-  trees.manifest().require_known_dtype(stored.array);
+  trees.manifest().require_readable(stored.array);
   const DType& dtype = *trees.manifest().arrays[stored.array].dtype;
   const Dims& shape = trees.manifest().layout_of(stored.array).shape;
   const LocalArray& local = trees.array_of(target);
   const bool has_other_dtype = local.has_dtype && local.dtype != &dtype;
-  const bool needs_unasked_cast = has_other_dtype && !options.cast;
-  if (is_random_key(here.type) && is_random_key(stored.type) && here.type != stored.type) {
+  // Dequantized elements have no dtype of their own, and are rounded just once: to the target's.
+  const auto& mapped = trees.manifest().arrays[stored.array].mapped;
+  const bool is_adaptable =
+      mapped && mapped->is_dequantized() && local.dtype->kind == DType::Kind::Float;
+  const bool needs_unasked_cast = has_other_dtype && !options.cast && !is_adaptable;
+  if (has_other_dtype && trees.manifest().quantized_source(stored.array) != kNone) {
+    complain(concat("quantized to ", dtype.name), local.dtype->name, advice(Advice::Dequantize));
+  } else if (is_random_key(here.type) && is_random_key(stored.type) && here.type != stored.type) {
     complain("a key of " + stored.type, "of " + here.type, advice(Advice::SameKeyType));
   } else if (local.shape != shape) {
     complain("of shape " + shape_text(shape), "of shape " + shape_text(local.shape),

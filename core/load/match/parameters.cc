@@ -12,11 +12,13 @@
 #include <charconv>
 #include <functional>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "base/error.h"
+#include "formats/json_bounds.h"
 #include "load/match/pattern.h"
 #include "load/match/position_checks.h"
 #include "load/match/wrappers.h"
@@ -27,6 +29,7 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr std::string_view kFormerNameNote = "formerly ";
+constexpr std::string_view kListedKeysNote = "moments of ";
 
 /// A parameter of the saved optimizer: listed in a group, with an entry in "state", or both.
 struct SavedParameter {
@@ -69,9 +72,11 @@ class ParameterMatcher {
   /// Fills saved_: first the listed parameters in their order, and then the other keys of "state".
   void collect_saved() {
     std::unordered_map<std::string, std::size_t> by_key;
+    std::unordered_map<std::string, int> positions;
     for (int i = 0; i < std::ssize(optimizer_->listed); ++i) {
       const ListedParameter& one = optimizer_->listed[i];
       if (!by_key.emplace(one.key, saved_.size()).second) continue;
+      positions.emplace(one.key, i);
       saved_.push_back({.key = one.key,
                         .renamed = one.key,
                         .is_position = one.is_position,
@@ -87,7 +92,25 @@ class ParameterMatcher {
       if (is_new) saved_.push_back({.key = key.text, .is_position = is_position});
       saved_[found->second].renamed = optimizer_->manifest->nodes[entry].key.text;
       saved_[found->second].where.entry = entry;
+      if (const auto keys = listed_keys_in_note(optimizer_->as_saved(entry).note))
+        saved_[found->second].where.listed = listed_with(key.text, *keys, positions);
     }
+  }
+
+  /// For an entry that a layout map has made: a listed parameter whose group is the entry's too.
+  [[nodiscard]] int listed_with(const std::string& entry, const Names& keys,
+                                const std::unordered_map<std::string, int>& positions) const {
+    int chosen = kNone;
+    for (const std::string& key : keys) {
+      const auto found = positions.find(key);
+      if (found == positions.end()) return kNone;
+      if (chosen == kNone) chosen = found->second;
+      if (optimizer_->listed[found->second].group == optimizer_->listed[chosen].group) continue;
+      fail(ErrorCode::Mismatch, "the layout map makes ", in_quotes(entry), " of ",
+           in_quotes(keys.front()), " and ", in_quotes(key),
+           ", which were saved in different groups; leave the optimizer out, and start it afresh");
+    }
+    return chosen;
   }
 
   /// Pass 1. If the save recorded the optimizer's module, keys can be made full names. Otherwise
@@ -279,6 +302,20 @@ std::optional<FormerName> FormerName::in_note(std::string_view note) {
   std::from_chars(note.data(), note.data() + note.size(), key_start);
   const std::string dotted(note.substr(note.find(' ') + 1));
   return FormerName{.dotted = dotted, .key = dotted.substr(std::min(key_start, dotted.size()))};
+}
+
+std::string note_of_listed_keys(const Names& keys) {
+  return concat(kListedKeysNote, nlohmann::json(keys).dump(
+                                     -1, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
+std::optional<Names> listed_keys_in_note(std::string_view note) {
+  if (!note.starts_with(kListedKeysNote)) return std::nullopt;
+  try {
+    return nlohmann::json::parse(bounded_json(note.substr(kListedKeysNote.size()))).get<Names>();
+  } catch (const nlohmann::json::exception&) {
+    fail_damaged("the manifest has a malformed note on an optimizer's state");
+  }
 }
 
 std::vector<ParameterPair> pair_parameters(const SavedOptimizer& saved,

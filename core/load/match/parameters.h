@@ -24,6 +24,12 @@ struct FormerName {
   static std::optional<FormerName> in_note(std::string_view note);
 };
 
+/// A layout map makes new entries in an optimizer's "state", which no saved group lists. The note
+/// on such an entry has the listed keys that it was made from: "moments of " and a list in JSON.
+std::string note_of_listed_keys(const std::vector<std::string>& keys);
+/// Nothing for a note of another kind.
+std::optional<std::vector<std::string>> listed_keys_in_note(std::string_view note);
+
 /// A place at which the state that is being loaded has a parameter. Tied weights have several.
 struct ParameterPlace {
   /// The dotted name of its module in the state.

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "load/map/layout_map.h"
 #include "tools/context.h"
 #include "tools/convert/export_plan.h"
 #include "tools/convert/model_trial.h"
@@ -30,6 +31,9 @@ struct ConvertOptionNames {
 
 struct ConvertOptions {
   Target target = Target::HuggingFace;
+  /// These two apply before the choice, as in a load.
+  bool dequantizes = false;
+  LayoutMap layout_map = {};
   ExportChoice choice = {};
   /// The most bytes of tensors in one safetensors file. With it, Safetensors makes a folder too.
   std::optional<std::int64_t> max_shard_bytes = {};
@@ -54,12 +58,12 @@ struct Destination {
 /// What a conversion has written.
 struct Conversion {
   /// Names within the destination, or for a single file its own.
-  std::vector<std::string> files;
+  std::vector<std::string> files = {};
   int tensors = 0;
   std::int64_t bytes = 0;
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = {};
   /// For HuggingFace: why transformers has not checked the export against its config, or "".
-  std::string unchecked_because;
+  std::string unchecked_because = {};
 };
 
 /// Streams the source to the destination within the context's memory. After a failure, nothing at

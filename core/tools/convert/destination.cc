@@ -54,9 +54,10 @@ bool is_same_directory(const Export& job, Store& directory, Store& source,
   return is_same;
 }
 
-/// Throws if one of these files in `directory` is a file of the source.
-void require_no_source(const Export& job, Store& directory, const Names& names) {
-  const Manifest& manifest = job.source->manifest();
+/// Throws if one of these files in `directory` is a file of `source`.
+void require_no_file_of(const Export& job, OpenedCheckpoint& source, Store& directory,
+                        const Names& names) {
+  const Manifest& manifest = source.manifest();
   if (!traits_of(manifest.format).is_model_weights) return;
   for (const std::string& name : names) {
     const std::int64_t size = directory.open(name)->size();
@@ -64,7 +65,7 @@ void require_no_source(const Export& job, Store& directory, const Names& names) 
     Subdirectory folder(directory, slash == std::string::npos ? "" : name.substr(0, slash));
     for (int file = 0; file < std::ssize(manifest.files); ++file) {
       const std::string source_file = manifest.file_name(file);
-      for (Store* host_dir : job.source->store().host_dirs()) {
+      for (Store* host_dir : source.store().host_dirs()) {
         const auto opened = open_if_present(*host_dir, source_file);
         if (!opened || opened->size() != size ||
             sample_file(*host_dir, source_file) != sample_file(directory, name))
@@ -78,6 +79,10 @@ void require_no_source(const Export& job, Store& directory, const Names& names) 
       }
     }
   }
+}
+
+void require_no_source(const Export& job, Store& directory, const Names& names) {
+  for (OpenedCheckpoint* source : job.sources) require_no_file_of(job, *source, directory, names);
 }
 
 /// Whether the directory has any file of a native checkpoint or of stock DCP's.
@@ -165,13 +170,14 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory) {
          " holds a checkpoint of another format, and a load could not tell ",
          "which is meant; choose another path");
   }
-  const FolderRecord record = read_folder_record(directory).value_or(FolderRecord{});
+  const FolderRecord record =
+      read_folder_record(directory, job.index_name()).value_or(FolderRecord{});
   EarlierFolder earlier;
   for (const std::string& name : listing.others) {
-    if (!is_model_file(name)) continue;
+    if (!is_model_file(name) && !name.starts_with(job.weights_name())) continue;
     if (!record.files.contains(name) || record.kind != folder_kind(job))
       fail_to_replace(directory.path_of(name));
-    if (name != kSafetensorsIndexName) earlier.weights.push_back(name);
+    if (name != job.index_name()) earlier.weights.push_back(name);
   }
   if (record.files.empty()) return earlier;
   Names present;
@@ -204,8 +210,9 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
   }
   if (!holds_checkpoint(listing)) return "";
   // No two saves have one id, so this is the source, or a plain copy that cannot be told from it.
-  const std::string& source = job.source->manifest().id;
-  if (contains(listing.manifest_ids, source) || contains(listing.data_ids, source)) {
+  for (const OpenedCheckpoint* source : job.sources) {
+    const std::string& id = source->manifest().id;
+    if (!contains(listing.manifest_ids, id) && !contains(listing.data_ids, id)) continue;
     fail(conflict_at(directory.path_of("")),
          "the destination is one of the sources; choose another path");
   }
@@ -235,9 +242,10 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
 FileMode mode_for_tensors(const Export& job, Store& directory, const std::string& replaced) {
   FileMode mode;
   if (!replaced.empty()) mode.exact = directory.mode(replaced);
-  const Manifest& manifest = job.source->manifest();
-  for (Store* host_dir : manifest.files.empty() ? Stores{} : job.source->store().host_dirs()) {
-    mode.source &= reachable_mode(*host_dir, manifest.file_name(0), directory.path_of(""));
+  for (OpenedCheckpoint* source : job.sources) {
+    const Manifest& manifest = source->manifest();
+    for (Store* host_dir : manifest.files.empty() ? Stores{} : source->store().host_dirs())
+      mode.source &= reachable_mode(*host_dir, manifest.file_name(0), directory.path_of(""));
   }
   return mode;
 }

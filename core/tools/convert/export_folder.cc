@@ -1,15 +1,14 @@
-// Writes a folder of safetensors files with their index, and for Hugging Face the model's other
-// files. As in Hugging Face's terms, a "shard" here is one of those files.
+#include "tools/convert/export_folder.h"
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/budget.h"
 #include "base/contains.h"
 #include "formats/format_table.h"
 #include "formats/model_folder.h"
-#include "tools/convert/companions.h"
 #include "tools/convert/destination.h"
-#include "tools/convert/export_safetensors.h"
 #include "tools/convert/model_fit.h"
 
 namespace shardkeep {
@@ -35,55 +34,24 @@ Aliases drop_tied(std::vector<NamedArray>& tensors, const TieTest& is_tied) {
   return aliases;
 }
 
-/// Groups the tensors into files, in their order. A tensor above the limit gets a file of its own.
-std::vector<std::vector<NamedArray>> cut_into_shards(const Export& job,
-                                                     const std::vector<NamedArray>& tensors) {
-  const std::int64_t limit = job.options->max_shard_bytes.value_or(limits::kHuggingFaceShardBytes);
-  std::vector<std::vector<NamedArray>> shards;
-  std::int64_t used = 0;
-  for (const NamedArray& tensor : tensors) {
-    if (shards.empty() || job.bytes_of(tensor.array) > limit - used) {
-      shards.emplace_back();
-      used = 0;
-    }
-    used += job.bytes_of(tensor.array);
-    shards.back().push_back(tensor);
-  }
-  return shards;
-}
-
-std::string shard_name(std::size_t number, std::size_t count) {
-  const auto padded = [](std::size_t n) {
-    return std::string(5 - std::min<std::size_t>(concat(n).size(), 5), '0') + concat(n);
-  };
-  return count == 1 ? "model.safetensors"
-                    : concat("model-", padded(number + 1), "-of-", padded(count), ".safetensors");
-}
-
-/// The text of model.safetensors.index.json, with its stamp and the record of the other files.
-std::string index_text(const Export& job, const std::vector<std::vector<NamedArray>>& shards,
-                       std::int64_t bytes, const FileRecord& record) {
-  nlohmann::json index{{"metadata",
-                        {{"total_size", bytes},
-                         {kStampKey, blank_stamp()},
-                         {kFolderKindKey, folder_kind(job)},
-                         {kRecordKey, record}}}};
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    for (const NamedArray& tensor : shards[i])
-      index["weight_map"][tensor.name] = shard_name(i, shards.size());
-  }
-  std::string text = index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
-  require_within(std::ssize(text), limits::kJsonIndexBytes, "bytes in a JSON index");
-  fill_stamp(text, record_entry(text));
-  return text;
-}
-
 /// The model's files other than its weights, and the shapes of the weights that they were published
 /// with.
 struct Model {
   Companions companions;
   Shapes reference;
 };
+
+/// The files of the first source, from the last backwards, that is a model's folder.
+std::optional<Model> model_of_sources(const Export& job) {
+  for (OpenedCheckpoint* opened : std::views::reverse(job.sources)) {
+    if (!traits_of(opened->manifest().format).is_model_weights) continue;
+    Store& source = *opened->store().host_dirs().front();
+    Companions companions = read_companions(source);
+    if (companions.contains(kConfigName))
+      return Model{.companions = std::move(companions), .reference = read_reference_shapes(source)};
+  }
+  return std::nullopt;
+}
 
 /// Takes the model's files from the folder that the caller has named; or else from a source that is
 /// a model's folder; or else from an earlier conversion at the destination.
@@ -96,20 +64,34 @@ Model find_model(const Export& job, Store& directory, const EarlierFolder& earli
          " is no folder with a config or a tokenizer; pass a local folder or a URL that has ",
          kConfigName, ", as `hf download` makes one");
   }
-  if (traits_of(job.source->manifest().format).is_model_weights) {
-    Store& source = *job.source->store().host_dirs().front();
-    Companions companions = read_companions(source);
-    if (companions.contains(kConfigName))
-      return {.companions = std::move(companions), .reference = read_reference_shapes(source)};
-  }
+  if (auto model = model_of_sources(job)) return *std::move(model);
   Model model;
   for (const auto& [name, entry] : earlier.files) {
-    if (name == kSafetensorsIndexName) continue;
+    if (name == job.index_name() || (job.plan->record && job.plan->record->files.contains(name)))
+      continue;
     model.companions[name] = {
         .contents = read_file(directory, name, limits::kCompanionBytes).value_or(""),
         .mode = directory.mode(name)};
   }
   return model;
+}
+
+/// Adds the recorded files that the model lacks. Returns whether the config is the recorded one.
+///
+/// A conversion leaves out those that somebody has put at the destination, as that is how a user
+/// chooses them. An export of a live model writes its own.
+bool add_recorded_files(const Export& job, Store& directory, const EarlierFolder& earlier,
+                        Model& model) {
+  if (!job.plan->record) return false;
+  if (job.is_adapter()) model.companions.erase(kConfigName);
+  bool has_config = job.is_adapter();
+  for (const auto& [name, contents] : job.plan->record->files) {
+    if (!job.sources.empty() && !earlier.files.contains(name) && open_if_present(directory, name))
+      continue;
+    const bool is_added = model.companions.emplace(name, Companion{.contents = contents}).second;
+    has_config = has_config || (is_added && name == kConfigName);
+  }
+  return has_config;
 }
 
 /// Checks the tensors against the config, and edits it to agree with them: by a trial with
@@ -184,48 +166,118 @@ FileRecord skip_present(const Export& job, Store& directory, const EarlierFolder
 
 /// The files of the earlier output to delete, in order. The index goes first, so that the old set
 /// never looks whole while it is being deleted.
-std::vector<std::string> list_obsolete(const EarlierFolder& earlier, const FileRecord& record) {
+std::vector<std::string> list_obsolete(const EarlierFolder& earlier, const FileRecord& record,
+                                       const std::string& index) {
   std::vector<std::string> names;
-  if (earlier.files.contains(kSafetensorsIndexName)) names.emplace_back(kSafetensorsIndexName);
+  if (earlier.files.contains(index)) names.emplace_back(index);
   for (const auto& [name, entry] : earlier.files) {
     const bool stays = record.contains(name) && record.at(name) == entry;
-    if (!stays && name != kSafetensorsIndexName) names.push_back(name);
+    if (!stays && name != index) names.push_back(name);
   }
   names.insert(names.end(), earlier.weights.begin(), earlier.weights.end());
   return names;
 }
 
+/// Finds the model's other files, and makes its config agree with the tensors.
+void add_model(const Export& job, Store& directory, const EarlierFolder& earlier,
+               FolderContents& contents) {
+  Model model = find_model(job, directory, earlier);
+  const bool has_recorded_config = add_recorded_files(job, directory, earlier, model);
+  // The weights that a config came with say nothing of tensors that a map has changed.
+  if (job.options->dequantizes || job.options->layout_map) model.reference.clear();
+  const auto config = model.companions.find(kConfigName);
+  if (config != model.companions.end() && job.options->dequantizes)
+    remove_quantization(config->second.contents);
+  if (!job.is_adapter() && (!has_recorded_config || !job.plan->is_as_recorded)) {
+    contents.aliases.merge(prepare_config(job, directory, contents.tensors, model));
+  } else if (config != model.companions.end() && job.options->choice.dtype != nullptr) {
+    set_dtype(job, contents.tensors, config->second.contents);
+  }
+  contents.companions = std::move(model.companions);
+}
+
 }  // namespace
 
-void export_safetensors_folder(const Export& job, Store& directory) {
-  std::vector<NamedArray> tensors = list_tensors(job);
-  EarlierFolder earlier = check_folder_destination(job, directory);
-  Model model;
-  Aliases aliases;
-  if (job.options->target == Target::HuggingFace) {
-    model = find_model(job, directory, earlier);
-    aliases = prepare_config(job, directory, tensors, model);
-  }
-  FileRecord record = skip_present(job, directory, earlier, model.companions);
-  const auto shards = cut_into_shards(job, tensors);
-  const std::int64_t bytes = announce_tensors(job, tensors);
+FolderContents prepare_folder(const Export& job, Store& directory) {
+  FolderContents contents;
+  contents.tensors = list_tensors(job);
+  contents.aliases = job.plan->aliases;
+  const EarlierFolder earlier = check_folder_destination(job, directory);
+  if (job.options->target == Target::HuggingFace) add_model(job, directory, earlier, contents);
+  contents.record = skip_present(job, directory, earlier, contents.companions);
+  contents.obsolete = list_obsolete(earlier, contents.record, job.index_name());
+  contents.mode =
+      mode_for_tensors(job, directory, earlier.weights.empty() ? "" : earlier.weights.front());
+  return contents;
+}
 
-  Output output = job.output(
-      directory, list_obsolete(earlier, record),
-      mode_for_tensors(job, directory, earlier.weights.empty() ? "" : earlier.weights.front()));
-  for (const auto& [name, companion] : model.companions) {
+std::vector<std::vector<NamedArray>> cut_into_shards(const Export& job,
+                                                     const std::vector<NamedArray>& tensors) {
+  if (job.is_adapter()) return {tensors};  // peft reads just one file
+  const std::int64_t limit = job.options->max_shard_bytes.value_or(limits::kHuggingFaceShardBytes);
+  std::vector<std::vector<NamedArray>> shards;
+  std::int64_t used = 0;
+  for (const NamedArray& tensor : tensors) {
+    if (shards.empty() || job.bytes_of(tensor.array) > limit - used) {
+      shards.emplace_back();
+      used = 0;
+    }
+    used += job.bytes_of(tensor.array);
+    shards.back().push_back(tensor);
+  }
+  return shards;
+}
+
+std::string shard_name(const Export& job, std::size_t number, std::size_t count) {
+  const auto padded = [](std::size_t n) {
+    return std::string(5 - std::min<std::size_t>(concat(n).size(), 5), '0') + concat(n);
+  };
+  return count == 1 ? job.weights_name()
+                    : concat("model-", padded(number + 1), "-of-", padded(count), ".safetensors");
+}
+
+void write_companions(Output& output, const FolderContents& contents) {
+  for (const auto& [name, companion] : contents.companions) {
     const FileMode mode{.exact = companion.mode,
                         .source = companion.mode.value_or(FileMode{}.source),
                         .folder = companion.folder_mode};
     output.write(name, companion.contents, mode);
   }
+}
+
+void write_index(const Export& job, Output& output,
+                 const std::vector<std::vector<NamedArray>>& shards, const FileRecord& record) {
+  nlohmann::json index{
+      {"metadata",
+       {{kStampKey, blank_stamp()}, {kFolderKindKey, folder_kind(job)}, {kRecordKey, record}}}};
+  std::int64_t bytes = 0;
   for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::string& name = job.result->files.emplace_back(shard_name(i, shards.size()));
-    record[name] =
-        write_safetensors(job, output, {.name = name, .tensors = shards[i], .aliases = aliases});
+    const std::string name = shard_name(job, i, shards.size());
+    for (const NamedArray& tensor : shards[i]) {
+      index["weight_map"][tensor.name] = name;
+      bytes += job.bytes_of(tensor.array);
+    }
   }
-  output.write(job.result->files.emplace_back(kSafetensorsIndexName),
-               index_text(job, shards, bytes, record));
+  index["metadata"]["total_size"] = bytes;
+  std::string text = index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  require_within(std::ssize(text), limits::kJsonIndexBytes, "bytes in a JSON index");
+  fill_stamp(text, record_entry(text));
+  output.write(job.result->files.emplace_back(job.index_name()), text);
+}
+
+void export_safetensors_folder(const Export& job, Store& directory) {
+  FolderContents contents = prepare_folder(job, directory);
+  const auto shards = cut_into_shards(job, contents.tensors);
+  announce_tensors(job, contents.tensors);
+
+  Output output = job.output(directory, contents.obsolete, contents.mode);
+  write_companions(output, contents);
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const std::string& name = job.result->files.emplace_back(shard_name(job, i, shards.size()));
+    contents.record[name] = write_safetensors(
+        job, output, {.name = name, .tensors = shards[i], .aliases = contents.aliases});
+  }
+  write_index(job, output, shards, contents.record);
   output.publish();
 }
 

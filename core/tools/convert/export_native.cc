@@ -30,7 +30,7 @@ class SourceStager final : public Stager {
           {.array = arrays_[slice->array], .view = View::packed(view.box, *view.dtype, nullptr)});
       bytes += round_up(view.bytes(), limits::kStagingAlignment);
     }
-    job_->source->read(slabs, buffers_.emplace_back(bytes));
+    job_->source().read(slabs, buffers_.emplace_back(bytes));
     for (std::size_t i = 0; i < batch.size(); ++i) batch[i]->views.front() = slabs[i].view;
   }
 
@@ -39,7 +39,7 @@ class SourceStager final : public Stager {
     Progress& progress = *job_->context->progress;
     for (const StagedSlice* slice : batch) progress.done += slice->views.front().bytes();
     // Damage in the source has to be found before the save commits.
-    if (progress.done >= progress.total) job_->source->finish_checks();
+    if (progress.done >= progress.total) job_->source().finish_checks();
   }
 
   // One rank in the foreground has no replica to compare, and takes no snapshot.
@@ -68,14 +68,14 @@ void list_files(const Export& job, const Manifest& manifest) {
 
 /// Copies each data file from the first host whose copy of it is sound. `copy` is the new manifest.
 void copy_data(const Export& job, Store& directory, const Manifest& copy) {
-  const Manifest& original = job.source->manifest();
+  const Manifest& original = job.source().manifest();
   const auto pieces = pieces_by_file(original);
   directory.make_directory(data_directory(copy.id));
   for (int file = 0; file < std::ssize(copy.files); ++file) {
     const std::string name = original.file_name(file);
     std::string flaw;
     bool is_copied = false;
-    for (Store* host_dir : job.source->store().host_dirs()) {
+    for (Store* host_dir : job.source().store().host_dirs()) {
       const auto stored = is_copied ? nullptr : open_if_present(*host_dir, name);
       if (!stored) continue;
       if (!flaw.empty()) directory.remove(copy.file_name(file));
@@ -101,7 +101,7 @@ void export_native(const Export& job, Store& directory) {
   std::vector<PieceId> pieces;
   for (const int array : job.plan->arrays_of(NodeKind::Value))
     pieces.push_back({.array = array, .piece = 0});
-  job.source->read_items(
+  job.source().read_items(
       pieces, [&](std::size_t i, std::string item) { items[pieces[i].array] = std::move(item); });
 
   State state{.nodes = job.plan->nodes, .arrays = {}, .fits = {}};
@@ -132,7 +132,7 @@ void export_native(const Export& job, Store& directory) {
   SourceStager stager(job, std::move(sources));
   const SaveOptions options{.memory = job.context->memory / 2,
                             .is_converted = true,
-                            .piece_bytes = job.source->batch_bytes()};
+                            .piece_bytes = job.source().batch_bytes()};
   const std::string id =
       Save(*job.context->session, directory, state, &stager, options).write_and_commit().plan->id;
   list_files(job, decode_manifest(read_manifest_file(directory, id).value_or("")));
@@ -140,12 +140,13 @@ void export_native(const Export& job, Store& directory) {
 
 void copy_native(const Export& job, Store& directory) {
   Session& session = *job.context->session;
-  Manifest copy = job.source->manifest();
+  Manifest copy = job.source().manifest();
   for (int file = 0; file < std::ssize(copy.files); ++file) {
-    if (!job.source->checkpoint().has_file(file)) {
-      fail({.code = ErrorCode::FileLost, .path = job.source->store().path_of(copy.file_name(file))},
-           copy.file_name(file), ", which rank ", copy.files[file].stream.rank,
-           " wrote, is missing; if each host saved to a directory of its own, pass them all");
+    if (!job.source().checkpoint().has_file(file)) {
+      fail(
+          {.code = ErrorCode::FileLost, .path = job.source().store().path_of(copy.file_name(file))},
+          copy.file_name(file), ", which rank ", copy.files[file].stream.rank,
+          " wrote, is missing; if each host saved to a directory of its own, pass them all");
     }
     job.context->progress->total += 2 * copy.files[file].size;
   }

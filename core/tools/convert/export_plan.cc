@@ -6,7 +6,10 @@
 #include <set>
 #include <utility>
 
+#include "base/advice.h"
 #include "base/error.h"
+#include "load/map/layout_map.h"
+#include "load/map/result_checks.h"
 #include "load/match/parameters.h"
 #include "load/match/pattern.h"
 #include "load/match/selection.h"
@@ -69,18 +72,6 @@ void take_subtree(std::vector<Node>& nodes, const std::string& prefix) {
          " is a single entry, which would be left without a name; pass the subtree that holds it");
   }
   nodes = pruned(apply_selection(nodes, {.names = std::vector{prefix}, .renames = {{prefix, ""}}}));
-}
-
-/// For each node, the optimizer that it lies in, or kNone.
-std::vector<int> find_optimizers(const std::vector<Node>& nodes) {
-  std::vector<int> optimizers(nodes.size(), kNone);
-  for (const Node& node : nodes) {
-    if (node.key.text == "param_groups") optimizers[node.parent] = node.parent;
-  }
-  for (std::size_t i = 1; i < nodes.size(); ++i) {
-    if (optimizers[i] == kNone) optimizers[i] = optimizers[nodes[i].parent];
-  }
-  return optimizers;
 }
 
 /// Lets an optimizer's moments still find their weights after a rename. Moments keep the names that
@@ -185,6 +176,89 @@ std::vector<std::string> choose_versions(const Manifest& source, std::vector<Nod
   return names;
 }
 
+void drop_optimizers(ExportPlan& plan) {
+  const std::vector<int> optimizers = find_optimizers(plan.nodes);
+  std::vector<std::string> names;
+  for (int i = 1; i < std::ssize(plan.nodes); ++i) {
+    if (optimizers[i] != i) continue;
+    plan.nodes[i].is_left_out = true;
+    names.push_back(in_quotes(dotted_name(plan.nodes, i)));
+  }
+  if (names.empty()) return;
+  plan.nodes = pruned(plan.nodes);
+  plan.warnings.push_back("an optimizer's state has no mean, so the result lacks " +
+                          short_list(names));
+}
+
+/// The node of the recorded model that a choice stands for, or kNone. That is the one at the prefix
+/// or around it. Without a prefix it is the only one.
+int find_recorded_model(const std::vector<Node>& nodes, const std::string& prefix) {
+  std::vector<int> found;
+  for (int i = 0; i < std::ssize(nodes); ++i) {
+    if (!ModelRecord::is_note(nodes[i].note)) continue;
+    const std::string name = i == 0 ? "" : dotted_name(nodes, i);
+    if (name == prefix) return i;
+    const std::string within = prefix.empty() ? "" : ModelRecord::from_note(nodes[i].note).within;
+    if (prefix.empty() || without_wrappers(prefix) == join_names(name, within)) found.push_back(i);
+  }
+  return found.size() == 1 ? found.front() : kNone;
+}
+
+/// For a plan of a module that holds the recorded model: takes that model if the module has nothing
+/// else. Otherwise the module is what was asked for, and the record is not about that.
+void enter_model(ExportPlan& plan) {
+  const std::string within = plan.record->within;
+  if (within.empty()) return;
+  const auto is_within = [&](const std::string& name) { return name.starts_with(within + "."); };
+  if (std::ranges::all_of(entry_names(plan.nodes), is_within)) {
+    take_subtree(plan.nodes, within);
+  } else {
+    plan.record.reset();
+  }
+}
+
+/// Applies the choice's prefix and renames, and finds the record of the model.
+void choose_keys(ExportPlan& plan, const ExportChoice& choice) {
+  std::string prefix = without_final_dot(choice.prefix);
+  const int model = find_recorded_model(plan.nodes, prefix);
+  const std::string note = model == kNone ? "" : plan.nodes[model].note;
+  const std::string name = model == kNone || model == 0 ? "" : dotted_name(plan.nodes, model);
+  if (model != kNone && choice.is_for_folder)
+    plan.record = std::make_shared<ModelRecord>(ModelRecord::from_note(note));
+  if (plan.record && prefix.empty() && choice.renames.empty()) prefix = name;
+
+  if (!prefix.empty()) take_subtree(plan.nodes, prefix);
+  if (model != kNone && prefix == name) plan.nodes.front().note = note;
+  if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
+  if (choice.is_for_folder) drop_wrappers(plan.nodes);
+  if (plan.record && prefix == name && choice.renames.empty()) enter_model(plan);
+  for (Node& node : plan.nodes) {
+    // An optimizer's note names its module, whose name may have changed.
+    const bool is_renamed = !prefix.empty() || !choice.renames.empty();
+    if (is_renamed && node.note.starts_with(kOptimizerNote)) node.note.clear();
+  }
+}
+
+/// Throws if a tensor of the plan would be wrong as it is written.
+void require_complete_tensors(const ExportPlan& plan, const Manifest& manifest) {
+  const std::vector<int> arrays = plan.arrays_of(NodeKind::Tensor);
+  std::set<int> written;
+  for (const int array : arrays) {
+    if (manifest.arrays[array].has_kept_part()) fail_for_kept_part(plan.key_of(array));
+    if (!manifest.arrays[array].refusal.empty()) manifest.require_readable(array);
+    for (const int source : manifest.as_mapped(array, "").arrays()) written.insert(source);
+  }
+  for (const int array : arrays) {
+    const int quantized = manifest.quantized_source(array);
+    if (quantized == kNone) continue;
+    if (!written.contains(manifest.arrays[quantized].scales))
+      fail_for_lost_scales(manifest, quantized);
+    if (plan.dtypes[array] == manifest.arrays[array].dtype) continue;
+    fail({.code = ErrorCode::Mismatch, .key = plan.key_of(array)}, plan.name_of(array),
+         " is quantized, and a cast would ignore its scales", advice(Advice::Dequantize));
+  }
+}
+
 }  // namespace
 
 ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) {
@@ -198,15 +272,8 @@ ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) 
     plan.nodes.push_back(std::move(twin));
   }
   if (!choice.excluded.empty()) exclude(plan.nodes, choice.excluded);
-  if (const std::string prefix = without_final_dot(choice.prefix); !prefix.empty())
-    take_subtree(plan.nodes, prefix);
-  if (!choice.renames.empty()) rename(plan.nodes, choice.renames);
-  if (choice.drops_wrappers) drop_wrappers(plan.nodes);
-  for (Node& node : plan.nodes) {
-    // An optimizer's note names its module, whose name may have changed.
-    const bool is_renamed = !choice.prefix.empty() || !choice.renames.empty();
-    if (is_renamed && node.note.starts_with(kOptimizerNote)) node.note.clear();
-  }
+  choose_keys(plan, choice);
+  if (choice.drops_optimizers) drop_optimizers(plan);
   if (const auto names = choose_versions(manifest, plan.nodes, choice.from_rank); !names.empty()) {
     plan.warnings.push_back(concat("each rank saved its own ", short_list(names),
                                    ", and only the lowest rank's is taken"));
@@ -215,6 +282,7 @@ ExportPlan ExportPlan::of(const Manifest& manifest, const ExportChoice& choice) 
     const bool is_cast = choice.dtype != nullptr && array.dtype->kind == DType::Kind::Float;
     plan.dtypes.push_back(is_cast ? choice.dtype : array.dtype);
   }
+  require_complete_tensors(plan, manifest);
   return plan;
 }
 

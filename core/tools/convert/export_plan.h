@@ -1,11 +1,14 @@
 // What a conversion writes: a part of the saved tree, under new names.
 #pragma once
 
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "load/match/version_choice.h"
 #include "manifest/manifest.h"
+#include "tools/convert/model_record.h"
 
 namespace shardkeep {
 
@@ -20,8 +23,11 @@ struct ExportChoice {
   const DType* dtype = nullptr;
   /// Whose version to take of replicas that differed.
   FromRank from_rank = {};
-  /// Whether names lose the words that wrappers such as torch.compile have added.
-  bool drops_wrappers = false;
+  /// Whether the tensors are to be those of a model's folder. Names then lose the words that
+  /// wrappers such as torch.compile have added. If nothing else is chosen and the tree has just one
+  /// recorded model, that is taken.
+  bool is_for_folder = false;
+  bool drops_optimizers = false;
 
   [[nodiscard]] bool changes_nothing() const {
     return excluded.empty() && prefix.empty() && renames.empty() && dtype == nullptr && !from_rank;
@@ -35,6 +41,15 @@ struct ExportPlan {
   /// For each array of the manifest, the dtype to write it in.
   std::vector<const DType*> dtypes;
   std::vector<std::string> warnings;
+
+  // Only for a model's folder:
+
+  /// The record of the model that was chosen, if it has one.
+  std::shared_ptr<const ModelRecord> record = {};
+  /// After apply_recorded_layout(): each tied name that is not stored, with the one that is.
+  std::map<std::string, std::string> aliases = {};
+  /// After that too: whether the tensors are just those that the record's config describes.
+  bool is_as_recorded = false;
 
   /// Touches no storage. Throws if a name of the choice matches nothing, or if it leaves a version
   /// to be chosen.

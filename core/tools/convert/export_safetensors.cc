@@ -40,15 +40,14 @@ std::vector<NamedArray> list_tensors(const Export& job) {
   return tensors;
 }
 
-std::int64_t announce_tensors(const Export& job, const std::vector<NamedArray>& tensors) {
+void announce_tensors(const Export& job, const std::vector<NamedArray>& tensors) {
   std::int64_t bytes = 0;
   for (const NamedArray& tensor : tensors) bytes += job.bytes_of(tensor.array);
   job.context->progress->total += bytes;
   job.result->tensors = static_cast<int>(tensors.size());
-  return bytes;
 }
 
-std::string write_safetensors(const Export& job, Output& output, SafetensorsFile file) {
+SafetensorsLayout lay_out_safetensors(const Export& job, SafetensorsFile file) {
   using Json = nlohmann::json;
   auto& [name, tensors, aliases, is_stamped] = file;
   // The widest dtypes come first, so that every tensor is aligned.
@@ -57,7 +56,6 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
   });
   Json header;
   std::set<std::string> names;
-  std::vector<OpenedCheckpoint::Request> requests;
   std::int64_t end = 0;
   for (const auto& [key, array] : tensors) {
     const DType& dtype = *job.plan->dtypes[array];
@@ -67,7 +65,6 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
     const std::int64_t start = std::exchange(end, end + job.bytes_of(array));
     header[key] = {
         {"dtype", safetensors_code(dtype)}, {"shape", shape}, {"data_offsets", {start, end}}};
-    requests.push_back({.array = array, .dtype = &dtype});
     names.insert(key);
   }
   for (const auto& [alias, stored] : aliases) {
@@ -80,7 +77,17 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
   require_short_safetensors_header(std::ssize(text));
   std::string head;
   append_as<std::uint64_t>(head, text.size());
-  const auto out = output.create(name, std::ssize(head += text) + end);
+  head += text;
+  return {.head = head, .tensors = std::move(tensors), .file_bytes = std::ssize(head) + end};
+}
+
+std::string write_safetensors(const Export& job, Output& output, const SafetensorsFile& file) {
+  SafetensorsLayout layout = lay_out_safetensors(job, file);
+  std::string& head = layout.head;
+  std::vector<OpenedCheckpoint::Request> requests;
+  for (const NamedArray& tensor : layout.tensors)
+    requests.push_back({.array = tensor.array, .dtype = job.plan->dtypes[tensor.array]});
+  const auto out = output.create(file.name, layout.file_bytes);
   // Passes all bytes of the file to `take`, and returns their fingerprint.
   const auto pass_over_file = [&](const std::function<void(Bytes)>& take) {
     RunningFingerprint fingerprint;
@@ -89,16 +96,16 @@ std::string write_safetensors(const Export& job, Output& output, SafetensorsFile
       take(data);
     };
     add(bytes_of(head));
-    job.source->stream(requests, [&](const Slab& slab) { add(slab.bytes()); });
+    job.source().stream(requests, [&](const Slab& slab) { add(slab.bytes()); });
     return fingerprint.hex();
   };
-  if (is_stamped) {
-    job.context->progress->total += end;
+  if (file.is_stamped) {
+    job.context->progress->total += layout.file_bytes - std::ssize(head);
     fill_stamp(head, pass_over_file([](Bytes /*data*/) {}));
   }
   std::string entry = pass_over_file([&](Bytes data) { out->append(data); });
   out->close();
-  job.result->bytes += std::ssize(head) + end;
+  job.result->bytes += layout.file_bytes;
   return entry;
 }
 

@@ -24,10 +24,18 @@ struct SafetensorsFile {
 /// The plan's tensors. Throws if safetensors cannot hold them, and warns that values are left out.
 std::vector<NamedArray> list_tensors(const Export& job);
 
-/// Counts these tensors into the progress bar and the result, and returns their bytes.
-std::int64_t announce_tensors(const Export& job, const std::vector<NamedArray>& tensors);
+/// Counts these tensors into the progress bar and the result.
+void announce_tensors(const Export& job, const std::vector<NamedArray>& tensors);
+
+/// A safetensors file as it lies: its header, and then the elements of each tensor in turn.
+struct SafetensorsLayout {
+  std::string head;
+  std::vector<NamedArray> tensors;
+  std::int64_t file_bytes = 0;
+};
+SafetensorsLayout lay_out_safetensors(const Export& job, SafetensorsFile file);
 
 /// Writes the file to `output`, and returns its entry for a FileRecord.
-std::string write_safetensors(const Export& job, Output& output, SafetensorsFile file);
+std::string write_safetensors(const Export& job, Output& output, const SafetensorsFile& file);
 
 }  // namespace shardkeep

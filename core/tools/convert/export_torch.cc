@@ -32,7 +32,7 @@ class TreePickler {
   explicit TreePickler(const Export& job) : job_(&job), children_(list_children(job.plan->nodes)) {
     std::vector<PieceId> pieces;
     for (const int array : job.plan->arrays_of(NodeKind::Value)) pieces.push_back({.array = array});
-    job.source->read_items(
+    job.source().read_items(
         pieces, [&](std::size_t i, const std::string& item) { add_value(pieces[i].array, item); });
   }
 
@@ -178,7 +178,7 @@ void export_torch_file(const Export& job, Output& output, const std::string& nam
     file->append(data);
   };
   for (const auto& [entry, contents] : small) zip.append(bytes_of(contents), write);
-  job.source->stream(requests, [&](const Slab& slab) { zip.append(slab.bytes(), write); });
+  job.source().stream(requests, [&](const Slab& slab) { zip.append(slab.bytes(), write); });
   std::string ending = zip.ending();
   fingerprint.add(bytes_of(ending));
   fill_stamp(ending, fingerprint.hex());

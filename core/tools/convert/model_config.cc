@@ -32,6 +32,23 @@ bool replace_values(std::string& config, const char* field, const std::string& t
   return has_changed;
 }
 
+/// Where the JSON object that begins at `start` ends, or npos if none does.
+std::size_t end_of_object(const std::string& config, std::size_t start) {
+  int depth = 0;
+  bool is_in_string = false;
+  for (std::size_t at = start; at < config.size() && config[start] == '{'; ++at) {
+    if (config[at] == '"') is_in_string = !is_in_string;
+    if (is_in_string) {
+      if (config[at] == '\\') ++at;
+    } else if (config[at] == '{') {
+      ++depth;
+    } else if (config[at] == '}' && --depth == 0) {
+      return at + 1;
+    }
+  }
+  return std::string::npos;
+}
+
 /// The dtype with the most elements, among those that a model can compute in. Null if there is
 /// none.
 const DType* main_dtype(const Export& job, const Tensors& tensors) {
@@ -64,6 +81,25 @@ bool set_dtype(const Export& job, const Tensors& tensors, std::string& config) {
   const std::string name = concat('"', dtype->name, '"');
   const bool has_changed = replace_values(config, "dtype", name, is_name);
   return replace_values(config, "torch_dtype", name, is_name) || has_changed;
+}
+
+void remove_quantization(std::string& config) {
+  constexpr const char* kField = "quantization_config";
+  constexpr const char* kSpace = " \t\r\n";
+  const std::vector<std::size_t> starts = config_values(config, kField);
+  for (const std::size_t start : std::views::reverse(starts)) {
+    std::size_t end = end_of_object(config, start);
+    if (end == std::string::npos) continue;
+    // The member goes with the comma before it, or if it is the first, with that after it.
+    std::size_t begin = config.find_last_not_of(kSpace, config.rfind(kField, start) - 2);
+    if (begin == std::string::npos) continue;
+    if (config[begin] != ',') {
+      ++begin;
+      const std::size_t next = config.find_first_not_of(kSpace, end);
+      if (next != std::string::npos && config[next] == ',') end = next + 1;
+    }
+    config.erase(begin, end - begin);
+  }
 }
 
 bool set_vocabulary(const Export& job, const Tensors& tensors, const Shapes& expected,
@@ -111,7 +147,7 @@ bool have_same_elements(const Export& job, int one, int other) {
     return false;
   std::array<std::vector<Fingerprint>, 2> slabs;
   job.context->progress->total += 2 * job.bytes_of(one);
-  job.source->stream(
+  job.source().stream(
       {{.array = one, .dtype = job.plan->dtypes[one]},
        {.array = other, .dtype = job.plan->dtypes[other]}},
       [&](const Slab& slab) { slabs.at(slab.request).push_back(Fingerprint::of(slab.bytes())); });

@@ -13,6 +13,8 @@ namespace shardkeep {
 struct NamedArray {
   std::string name;
   int array = 0;
+
+  static auto fields(auto& self) { return std::tie(self.name, self.array); }
 };
 
 Shapes shapes_of(const Export& job, const std::vector<NamedArray>& tensors);
@@ -28,6 +30,9 @@ bool set_dtype(const Export& job, const std::vector<NamedArray>& tensors, std::s
 /// is meant.
 bool set_vocabulary(const Export& job, const std::vector<NamedArray>& tensors,
                     const Shapes& expected, std::string& config);
+
+/// Removes quantization_config, at every depth.
+void remove_quantization(std::string& config);
 
 /// Points transformers_weights, if the config has it, at the export's own index.
 bool set_weights_file(std::string& config);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "base/clock.h"
@@ -34,6 +35,18 @@ struct FileMode {
 /// obsolete file has that name and must stay for now: then it is copied from its scratch name.
 class Output {
  public:
+  struct File {
+    std::string name;
+    std::string written_as;
+    std::int64_t bytes = 0;
+    /// Whether the file replaces the obsolete one of its name as it is closed.
+    bool is_in_place = false;
+
+    static auto fields(auto& self) {
+      return std::tie(self.name, self.written_as, self.bytes, self.is_in_place);
+    }
+  };
+
   /// `obsolete` are the files to delete, in this order. They include any that new ones replace.
   Output(Store& store, std::vector<std::string> obsolete, FileMode mode, std::int64_t memory,
          Clock& clock);
@@ -52,15 +65,20 @@ class Output {
   /// Requires at least one file.
   void publish();
 
- private:
-  struct File {
-    std::string name;
-    std::string written_as;
-    std::int64_t bytes;
-    /// Whether the file replaces the obsolete one of its name as it is closed.
-    bool is_in_place;
-  };
+  // For files that several ranks write, and one publishes:
 
+  [[nodiscard]] const std::vector<File>& files() const { return files_; }
+  /// Takes on the closed files of another rank's Output, as if they had been created here.
+  void adopt(const std::vector<File>& files) {
+    files_.insert(files_.end(), files.begin(), files.end());
+  }
+  /// Gives up the files, which the destructor then leaves.
+  void release() {
+    files_.clear();
+    made_directories_.clear();
+  }
+
+ private:
   void make_directories_for(const std::string& name, std::optional<int> mode);
   void give_name(const File& file);
 

@@ -7,7 +7,6 @@
 #include "base/poll.h"
 #include "formats/file_kind.h"
 #include "formats/json_bounds.h"
-#include "formats/model_folder.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/torch/zip_writer.h"
 
@@ -129,10 +128,9 @@ bool has_torch_stamp(Store& store, const std::string& name) {
   });
 }
 
-std::optional<FolderRecord> read_folder_record(Store& directory) {
-  if (directory.is_link(kSafetensorsIndexName)) return std::nullopt;
-  std::string index =
-      read_file(directory, kSafetensorsIndexName, limits::kJsonIndexBytes + 1).value_or("");
+std::optional<FolderRecord> read_folder_record(Store& directory, const std::string& index_name) {
+  if (directory.is_link(index_name)) return std::nullopt;
+  std::string index = read_file(directory, index_name, limits::kJsonIndexBytes + 1).value_or("");
   const std::size_t at = find_stamp(index, ": ");
   if (at == std::string::npos) return std::nullopt;
   const std::string entry = record_entry(index);
@@ -143,7 +141,7 @@ std::optional<FolderRecord> read_folder_record(Store& directory) {
   FolderRecord record{.kind = metadata.at(kFolderKindKey).get<std::string>(),
                       .files = metadata.at(kRecordKey).get<FileRecord>()};
   for (const auto& [name, fingerprint] : record.files) require_name_within(name);
-  record.files[kSafetensorsIndexName] = entry;
+  record.files[index_name] = entry;
   return record;
 }
 

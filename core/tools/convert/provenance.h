@@ -61,6 +61,6 @@ struct FolderRecord {
 };
 /// Reads that from the folder's index. Nothing unless `convert` wrote the index, and no byte of it
 /// has changed.
-std::optional<FolderRecord> read_folder_record(Store& directory);
+std::optional<FolderRecord> read_folder_record(Store& directory, const std::string& index_name);
 
 }  // namespace shardkeep
