@@ -4,7 +4,7 @@ A save that returns can be loaded, bit for bit, on any layout. A save that does 
 a whole checkpoint behind: the previous one or the new one.
 """
 
-from shardkeep import _core
+from shardkeep import _core, maps
 from shardkeep._dcp.install import install, uninstall
 from shardkeep._errors import (
     CheckpointError,
@@ -18,6 +18,7 @@ from shardkeep._errors import (
     UntrustedError,
     UsageError,
 )
+from shardkeep._huggingface.export import async_export, export
 from shardkeep._load.api import load
 from shardkeep._load.reader import open
 from shardkeep._manager.api import Manager, Restored, StepInfo
@@ -25,6 +26,7 @@ from shardkeep._runtime.advice import PYTHON_ADVICE as _PYTHON_ADVICE
 from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.reports import LoadReport, SaveReport
 from shardkeep._save.api import async_save, save
+from shardkeep._tools.average import average
 from shardkeep._tools.convert import ConvertReport, convert
 from shardkeep._tree.markers import PerRank, Sharded
 
@@ -51,10 +53,14 @@ __all__ = [
     "UnsupportedError",
     "UntrustedError",
     "UsageError",
+    "async_export",
     "async_save",
+    "average",
     "convert",
+    "export",
     "install",
     "load",
+    "maps",
     "open",
     "save",
     "uninstall",

@@ -19,6 +19,7 @@ _COMMAND_ADVICE = {
         "pass --prefer shardkeep for the earlier one, or --prefer stock for the later"
     ),
     Advice.PREFER_ON_LOAD: "a later command has to choose this checkpoint with --prefer shardkeep",
+    Advice.DEQUANTIZE: "pass --dequantize to apply the scales",
     Advice.CHOOSE_VERSION: "--from-rank lowest takes the first, and --from-rank N that of rank N",
     Advice.CHOOSE_SAVED_RANK: "choose one of those ranks, or --from-rank lowest",
     Advice.RENAME_OR_EXCLUDE: "rename that too, or leave it out with --exclude",

@@ -60,6 +60,20 @@ def _pair(text: str) -> tuple[str, str]:
     return first, second
 
 
+def _function(text: str) -> tuple[str, str]:
+    file, _, function = text.rpartition(":")
+    if not file or not function.isidentifier():
+        raise argparse.ArgumentTypeError(f"it must be such as surgery.py:fuse, not {text!r}")
+    return file, function
+
+
+def _weights(text: str) -> list[float]:
+    try:
+        return [float(weight) for weight in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"it must be such as 0.7,0.3, not {text!r}") from None
+
+
 def _key(text: str) -> str:
     """A key as the core takes it: bytes of the command line that are not UTF-8 become escapes."""
     return text.encode(errors="backslashreplace").decode()
@@ -192,6 +206,34 @@ def _add_convert(verbs: Any) -> None:
         """,
     )
     add("sources", metavar="SRC", nargs="+", help=_HOST_DIRS)
+    _add_output_options(add)
+
+
+def _add_average(verbs: Any) -> None:
+    add = _verb(
+        verbs,
+        "average",
+        "write the mean of several checkpoints",
+        """
+        shardkeep average run mean --last 3 --to hf
+        shardkeep average tuned base merged --weights 0.7,0.3 --to hf
+        """,
+    )
+    add(
+        "sources",
+        metavar="SRC",
+        nargs="+",
+        help="the checkpoints; with --last, a run's root on each host",
+    )
+    add(
+        "--weights", type=_weights, metavar="W,W,...", help="one for each; by default all are equal"
+    )
+    add("--last", type=int, metavar="N", help="take the last N steps of the run")
+    _add_output_options(add)
+
+
+def _add_output_options(add: Any) -> None:
+    """Adds the destination and the options that `convert` and `average` share."""
     add("destination", metavar="DST", help="a file for torch and safetensors, or else a directory")
     add("--to", choices=TARGETS, required=True)
     add(
@@ -217,6 +259,13 @@ def _add_convert(verbs: Any) -> None:
         metavar="KEY-GLOB",
         help="leave saved keys out",
     )
+    add(
+        "--layout-map",
+        type=_function,
+        metavar="FILE:FUNCTION",
+        help="first apply this Python function to the tensors",
+    )
+    add("--dequantize", action="store_true", help="first apply the scales of FP8 and MXFP4 weights")
     add("--dtype", type=_key, help="for all floating-point tensors: bf16, fp16, fp32, ...")
     add(
         "--max-shard-size",
@@ -343,6 +392,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         _add_verify,
         _add_diff,
         _add_convert,
+        _add_average,
         _add_step_verbs,
         _add_gc,
         _add_repair,

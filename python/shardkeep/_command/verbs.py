@@ -4,18 +4,22 @@ import datetime
 import functools
 import os
 import posixpath
+import runpy
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from shardkeep._command.advice import CONVERT_FLAGS
 from shardkeep._command.progress import progress_bar
-from shardkeep._errors import CheckpointError, explain
+from shardkeep._errors import CheckpointError, UsageError, explain
 from shardkeep._runtime.collective import LONGEST_TIMEOUT
 from shardkeep._runtime.paths import locate
+from shardkeep._tools.average import run_average
 from shardkeep._tools.convert import ConvertRequest
 from shardkeep._tools.toolbox import Report, Toolbox, locate_checkpoint, read_report
+from shardkeep.maps import Tensor
 
 _BOOLEANS = {"true": True, "false": False}
 _DOCTOR_TIMEOUT = 300.0  # seconds; storage that hangs is what it has to find
@@ -81,12 +85,29 @@ def diff(options: Namespace) -> Report:
 
 
 def convert(options: Namespace) -> Report:
-    request = ConvertRequest(
+    return _convert_request(options).run(_toolbox(options), options.sources, options.destination)
+
+
+def average(options: Namespace) -> Report:
+    return run_average(
+        _toolbox(options),
+        _convert_request(options),
+        options.sources,
+        options.destination,
+        weights=options.weights,
+        last=options.last,
+    )
+
+
+def _convert_request(options: Namespace) -> ConvertRequest:
+    return ConvertRequest(
         to=options.to,
         step=options.step,
         prefix=options.prefix,
         rename=dict(options.rename),
         exclude=options.exclude,
+        layout_map=options.layout_map and functools.partial(_run_layout_map, *options.layout_map),
+        dequantize=options.dequantize,
         dtype=options.dtype,
         max_shard_size=options.max_shard_size,
         config_from=options.config_from,
@@ -94,7 +115,14 @@ def convert(options: Namespace) -> Report:
         from_rank=options.from_rank,
         option_names=CONVERT_FLAGS,
     )
-    return request.run(_toolbox(options), options.sources, options.destination)
+
+
+def _run_layout_map(file: str, function: str, saved: dict[str, Tensor]) -> Any:
+    """Calls a function of the user's own Python file."""
+    names = runpy.run_path(file)
+    if not callable(names.get(function)):
+        raise UsageError(f"{file} has no function {function}")
+    return names[function](saved)
 
 
 def delete(options: Namespace) -> Report:
@@ -179,5 +207,5 @@ def _launched_ranks(timeout: float) -> Iterator[int]:
 
 VERBS: dict[str, Callable[[Namespace], Report]] = {
     verb.__name__: verb
-    for verb in (inspect, verify, diff, convert, delete, pin, gc, repair, doctor)
+    for verb in (inspect, verify, diff, convert, average, delete, pin, gc, repair, doctor)
 } | {"unpin": pin}

@@ -296,6 +296,9 @@ def show_convert(report: Report, screen: Screen) -> None:
         screen.say("Copied: ", ", ".join(copied))
 
 
+show_average = show_convert
+
+
 def show_gc(report: Report, screen: Screen) -> None:
     leftovers = report["leftovers"]
     if not leftovers:

@@ -1,9 +1,11 @@
 """The public `load`."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from shardkeep import _core
+from shardkeep._huggingface.hub import locate_or_download
 from shardkeep._load.options import (
     FromRank,
     Preference,
@@ -17,6 +19,7 @@ from shardkeep._runtime.paths import PathLike
 from shardkeep._runtime.reports import LoadReport
 from shardkeep._storage import StorageOptions
 from shardkeep._tree.decoder import Allow
+from shardkeep.maps import LayoutMap
 
 
 def load(
@@ -30,6 +33,8 @@ def load(
     select: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] = (),
     rename: Rename = None,
+    layout_map: LayoutMap | None = None,
+    dequantize: bool = False,
     ignore_unexpected: bool = False,
     ignore_missing: bool = False,
     partial: bool = False,
@@ -48,9 +53,10 @@ def load(
     Args:
         path: The directory that shardkeep or stock DCP saved to, a torch.save or safetensors file,
             a Hugging Face folder, or the root of a Manager's run. Any of them may be a URL.
+            "hf://org/name" is a model on the Hugging Face Hub.
         into: A state to fill. Tensors, dicts and Stateful objects are filled in place, and
             values are replaced. It may leave out top-level subtrees. Without it, the whole tree is
-            built, with every tensor whole and in host memory.
+            built, with every tensor whole and in host memory. A module may be on the meta device.
         step: For a run's root: a step's number, "best", or by default "latest".
         group: A torch process group, or "self" for this rank alone. By default, all ranks.
         timeout: Seconds for the whole call.
@@ -59,6 +65,9 @@ def load(
         exclude: The same, of what is not to be loaded. It stays as it is in `into`.
         rename: Saved dotted names or globs, or their beginnings up to a dot, with what they are to
             become. Or a function from each saved name to its new one.
+        layout_map: A function that makes other tensors of the saved ones, as `shardkeep.maps`
+            describes. It applies before the three options above.
+        dequantize: Apply the scales of FP8 and MXFP4 weights, before anything else.
         ignore_unexpected: Let the checkpoint have keys that `into` lacks.
         ignore_missing: Let `into` have keys that the checkpoint lacks. They stay as they are.
         partial: Both of those.
@@ -82,6 +91,8 @@ def load(
         select=select,
         exclude=exclude,
         rename=rename,
+        layout_map=layout_map,
+        dequantize=dequantize,
         ignore_unexpected=ignore_unexpected,
         ignore_missing=ignore_missing,
         partial=partial,
@@ -93,10 +104,11 @@ def load(
         prefer=prefer,
     )
     state = None
+    find = functools.partial(locate_or_download, into=into)
 
     def call_once() -> None:
         nonlocal state
-        with collective("load", path, group, timeout, memory, storage_options) as call:
+        with collective("load", path, group, timeout, memory, storage_options, find) as call:
             state = request.run(call, into, step=core_step(step))
 
     _core.retry_if_step_deleted(call_once)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardkeep import _core
 from shardkeep._adapters import adapt_tree, state_of
@@ -15,6 +15,9 @@ from shardkeep._tree import values
 from shardkeep._tree.decoder import Decoder
 from shardkeep._tree.result import CoreResultNode, Result
 from shardkeep._tree.tree import Dialect, Tree
+
+if TYPE_CHECKING:
+    from shardkeep._load.modules import ModuleLoads
 
 
 class LoadOperation:
@@ -43,6 +46,7 @@ class LoadOperation:
         self._decoder = decoder
         self._collect = collect
         self._optimizers: OptimizerLoads | None = None
+        self._modules: ModuleLoads | None = None
         self.options = options
         self.select = select
         self.state: Any = None
@@ -51,7 +55,7 @@ class LoadOperation:
         """Collective. Collects the tree, and gives its optimizers the entries that were saved."""
         call, decoder = self._call, self._decoder
         self._checkpoint = checkpoint
-        self._tree = tree = self._collect()
+        self._tree = tree = self._collect_with_modules()
         decoder.admit_held(lambda: classes_held_by(tree))
         decoder.restores_devices = bool(tree.nodes)
         self._targets = adapt_tree(tree, for_load=True)
@@ -77,6 +81,8 @@ class LoadOperation:
     def accept(self, nodes: list[CoreResultNode], aliases: Sequence[list[int]]) -> LeafLoader:
         """Takes the matched tree, and the groups of its leaves whose targets share memory."""
         self._result = Result(nodes, self._tree, self._decoder)
+        if self._modules is not None:
+            self._modules.accept(self._result)
         return LeafLoader(
             self._call,
             self._checkpoint,
@@ -93,7 +99,27 @@ class LoadOperation:
         if (report := self.options.report) is not None:
             report.missing, report.unexpected = outcome.missing, outcome.unexpected
             report.skipped, report.unverified_bytes = outcome.skipped, outcome.unverified_bytes
+        if self._modules is not None:
+            self._modules.finish()
         self.state = self._result.build()
+
+    def undo(self) -> None:
+        """After a failure: puts modules back on the meta device, and their ties as they were."""
+        if self._modules is not None:
+            self._modules.undo()
+
+    def _collect_with_modules(self) -> Tree:
+        """Collective. The caller's tree, once its torch modules are ready to be filled."""
+        tree = self._collect()
+        if not tree.modules or tree.dialect is not Dialect.NATIVE:
+            return tree
+        from shardkeep._load.modules import ModuleLoads
+
+        self._modules = ModuleLoads(self._call, self._checkpoint, self.options)
+        if self._modules.prepare(tree):
+            tree = self._collect()
+        self._modules.mark_optional(tree)
+        return tree
 
     def _find_counterparts(self) -> list[int]:
         """For each node of the tree so far, the saved node that it stands for."""

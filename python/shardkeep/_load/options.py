@@ -37,6 +37,8 @@ class LoadOptions:
     from_rank: int | None = None
     report: LoadReport | None = None
     policy: _core.Policy = field(default_factory=_core.Policy.native)
+    # Whether the caller has asked for no other names and no partial load.
+    is_exact: bool = True
     # The top-level keys of Stateful objects that the caller has expanded, and will restore.
     handed_keys: frozenset[Any] = frozenset()
 

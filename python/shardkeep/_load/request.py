@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardkeep import _core
+from shardkeep._load.layout_map import core_layout_map
 from shardkeep._load.operation import LoadOperation
 from shardkeep._load.options import (
     FromRank,
@@ -21,6 +22,7 @@ from shardkeep._runtime.reports import LoadReport
 from shardkeep._tree.decoder import Allow, Decoder
 from shardkeep._tree.resizing import mark_resizable
 from shardkeep._tree.tree import Dialect, Tree
+from shardkeep.maps import LayoutMap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class LoadRequest:
     select: str | Iterable[str] | None = None
     exclude: str | Iterable[str] = ()
     rename: Rename = None
+    layout_map: LayoutMap | None = None
+    dequantize: bool = False
     ignore_unexpected: bool = False
     ignore_missing: bool = False
     partial: bool = False
@@ -56,15 +60,21 @@ class LoadRequest:
         Without `step`, the path is a step that a Manager has chosen.
         """
         operation = self._operation(call, into)
-        _core.load(
-            call.session,
-            call.store,
-            operation,
-            prefer=self._preference(step),
-            step=step,
-            match=operation.options.for_core(),
-            memory=call.memory,
-        )
+        try:
+            _core.load(
+                call.session,
+                call.store,
+                operation,
+                prefer=self._preference(step),
+                step=step,
+                match=operation.options.for_core(),
+                memory=call.memory,
+                dequantizes=bool(self.dequantize),
+                layout_map=core_layout_map(self.layout_map),
+            )
+        except BaseException:
+            operation.undo()
+            raise
         return operation.state
 
     def _preference(self, step: _core.StepChoice | None) -> _core.Prefer:
@@ -80,6 +90,7 @@ class LoadRequest:
             per_rank=self.per_rank,
             from_rank=core_from_rank(self.from_rank),
             report=self.report,
+            is_exact=not (self.rename or self.layout_map or self.partial),
         )
         call.figures = figures = self.report or LoadReport()
 

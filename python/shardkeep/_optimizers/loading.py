@@ -32,6 +32,8 @@ _Pairs: TypeAlias = list[_core.Checkpoint.ParameterPair]
 _Parts: TypeAlias = dict[Any, int]
 
 _STANDARD_PARTS = ("state", "param_groups")
+# How the note begins on a parameter's entry that a layout map has made.
+_MAPPED_ENTRY = "moments of "
 # In place of a saved key, for a parameter that had no moments when it was saved.
 _NO_STATE = object()
 
@@ -250,7 +252,8 @@ class OptimizerLoads:
         listed, paired = {one.key for one in groups.listed}, {pair.entry for pair in pairs}
         keys = []
         for entry in self._checkpoint.children(parts["state"]) if "state" in parts else ():
-            if entry in paired or self._node(entry).original_key in listed:
+            is_mapped = self._node(entry).note.startswith(_MAPPED_ENTRY)
+            if entry in paired or is_mapped or self._node(entry).original_key in listed:
                 continue
             key = self._key_of(entry)
             # Stock DCP keeps just one pipeline stage's groups, and so may not list a parameter.

@@ -71,6 +71,7 @@ PYTHON_ADVICE = {
         "JAX narrows it while its 64-bit mode is off, so set jax_enable_x64, or pass cast=True to"
         " convert it"
     ),
+    Advice.DEQUANTIZE: "pass dequantize=True to apply the scales",
     Advice.SAME_KEY_TYPE: "make it with the same impl=",
     Advice.RECEIVE_ANYTHING: "put None here to receive whatever was saved",
     Advice.SKIP_OR_LIST_PER_RANK: (

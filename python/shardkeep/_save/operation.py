@@ -12,6 +12,7 @@ from shardkeep import _core
 from shardkeep._adapters import Array, Stager, adapt_tree, state_of
 from shardkeep._adapters.numpy import bytes_array
 from shardkeep._errors import CheckpointError, UnsupportedError, UsageError, about
+from shardkeep._huggingface.find import models_in
 from shardkeep._optimizers.positions import note_positions
 from shardkeep._optimizers.saving import add_optimizers
 from shardkeep._runtime import pending_saves
@@ -73,10 +74,17 @@ class SaveOperation:
 
     The constructor is collective: all ranks compare their replicas, and agree on who writes what.
     Either `run` or `in_background` then does the rest. A Manager instead hands `planned` to the
-    core, and calls the three methods for the snapshot itself.
+    core, and calls the three methods for the snapshot itself. An export passes `plan`, which makes
+    what takes the place of the core's Save.
     """
 
-    def __init__(self, call: Call, tree: Tree, options: SaveOptions) -> None:
+    def __init__(
+        self,
+        call: Call,
+        tree: Tree,
+        options: SaveOptions,
+        plan: Callable[[_core.State, Stager], Any] | None = None,
+    ) -> None:
         self.report = call.figures = SaveReport()
         self._call = call
         self._options = options
@@ -84,12 +92,15 @@ class SaveOperation:
         note_positions(tree)
         if tree.dialect is Dialect.NATIVE:
             add_optimizers(call.session, tree)
+            _note_models(tree)
         arrays = _arrays_of(call, tree, options)
         state = state_of(tree, arrays)
         self._live: _LiveState | None = _LiveState(tree, arrays, state)
         self._stager = Stager(list(arrays.values()), for_load=False)
-        self.planned = _core.Save(
-            call.session, call.store, state, self._stager, options.for_core(call.memory)
+        self.planned: _core.Save = (
+            _core.Save(call.session, call.store, state, self._stager, options.for_core(call.memory))
+            if plan is None
+            else plan(state, self._stager)
         )
 
     def run(self) -> _core.SaveResult:
@@ -193,6 +204,15 @@ class SaveOperation:
         if not self._options.policy.allows_change_before_snapshot:
             raise UsageError(message, key=key)
         self._call.warn(message)
+
+
+def _note_models(tree: Tree) -> None:
+    """Records each module that is or holds one transformers model, for `convert` to publish it."""
+    for number in tree.modules:
+        if len(found := models_in(tree.nodes[number].stateful)) == 1:
+            from shardkeep._huggingface.record import note_for_save
+
+            tree.notes[number] = note_for_save(*found[0], tree.nodes[number].content)
 
 
 def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:

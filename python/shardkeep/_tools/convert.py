@@ -8,12 +8,14 @@ from typing import Any, Literal
 
 from shardkeep import _core
 from shardkeep._errors import UsageError
+from shardkeep._load.layout_map import core_layout_map
 from shardkeep._load.options import FromRank, Preference, StepChoice, core_from_rank
 from shardkeep._runtime.collective import LONGEST_TIMEOUT, check_choice, warn
 from shardkeep._runtime.paths import PathLike, locate
 from shardkeep._storage import StorageOptions
 from shardkeep._tools import model_trial
 from shardkeep._tools.toolbox import Report, Toolbox, parse_size, read_report
+from shardkeep.maps import LayoutMap
 
 TARGETS = {
     "hf": _core.Target.HUGGING_FACE,
@@ -23,7 +25,7 @@ TARGETS = {
 }
 
 
-_KEYWORDS = _core.ConvertOptionNames(
+KEYWORDS = _core.ConvertOptionNames(
     prefix="prefix=",
     exclude="exclude=",
     rename="rename=",
@@ -63,6 +65,8 @@ def convert(
     prefix: str = "",
     rename: Mapping[str, str] | None = None,
     exclude: str | Iterable[str] = (),
+    layout_map: LayoutMap | None = None,
+    dequantize: bool = False,
     dtype: Any = None,
     max_shard_size: int | str | None = None,
     config_from: PathLike | None = None,
@@ -82,6 +86,9 @@ def convert(
         rename: Dotted names, globs or their beginnings, as they are after that, with what they
             become.
         exclude: Saved names or globs to leave out.
+        layout_map: A function that makes other tensors of the saved ones, as `shardkeep.maps`
+            describes. It applies before the three options above.
+        dequantize: Apply the scales of FP8 and MXFP4 weights, before anything else.
         dtype: For all floating-point tensors, as a name or as torch's or NumPy's dtype.
         max_shard_size: In bytes, or as "2GB". With it, "safetensors" makes a directory too.
         config_from: For "hf": a folder whose config and tokenizer files are copied.
@@ -99,16 +106,22 @@ def convert(
         prefix=prefix,
         rename=rename,
         exclude=exclude,
+        layout_map=layout_map,
+        dequantize=dequantize,
         dtype=dtype,
         max_shard_size=max_shard_size,
         config_from=config_from,
         force=force,
         from_rank=from_rank,
-        option_names=_KEYWORDS,
+        option_names=KEYWORDS,
     )
     box = Toolbox(memory=memory, timeout=timeout, prefer=prefer, storage_options=storage_options)
     sources = list(source) if isinstance(source, (list, tuple)) else [source]
-    done = request.run(box, sources, destination)
+    return report_of(request.run(box, sources, destination))
+
+
+def report_of(done: Report) -> ConvertReport:
+    """Shows the warnings of a conversion, and returns the rest."""
     for message in done.pop("warnings"):
         warn(message)
     return ConvertReport(**done)
@@ -122,6 +135,8 @@ class ConvertRequest:
     prefix: str
     rename: Mapping[str, str] | None
     exclude: str | Iterable[str]
+    layout_map: LayoutMap | None
+    dequantize: bool
     dtype: Any
     max_shard_size: int | str | None
     config_from: PathLike | None
@@ -136,34 +151,40 @@ class ConvertRequest:
         if not sources:
             raise UsageError("cannot convert: the list of sources is empty")
         with box.working("convert", sources[0]) as tools:
-            check_choice("to", self.to, *TARGETS)
-            size = self.max_shard_size
-            place = locate(destination)
-            is_file = self.to in ("safetensors", "torch") and size is None
-            if is_file and os.fsencode(destination).endswith(b"/"):
-                raise UsageError(f"{self.to} is one file; add its name to the destination")
-            if os.path.exists(place) and not os.path.isfile(place) and not os.path.isdir(place):
-                raise UsageError("the destination is a device or a pipe; pass a file's path")
+            place = self.destination(box, destination)
             done = tools.convert(
-                box.checkpoint(tools, sources, self.step),
-                _core.Destination(
-                    directory=box.store(place),
-                    parent=box.store(place.parent() if is_file else place),
-                    name=os.path.basename(place.resolved),
-                ),
-                target=TARGETS[self.to],
-                choice=self._choice(),
-                max_shard_bytes=None
-                if size is None
-                else parse_size("the largest shard size", size),
-                companions=None
-                if self.config_from is None
-                else box.store(locate(self.config_from)),
-                overwrites=bool(self.force),
-                trial=functools.partial(model_trial.run_trial, timeout=box.timeout),
-                names=self.option_names,
+                box.checkpoint(tools, sources, self.step), place, self.options(box)
             )
-        return {"path": os.fspath(place)} | read_report(done)
+        return {"path": os.fspath(locate(destination))} | read_report(done)
+
+    def destination(self, box: Toolbox, path: PathLike) -> _core.Destination:
+        """Checks that the format can be written to the path, and opens it."""
+        check_choice("to", self.to, *TARGETS)
+        place = locate(path)
+        is_file = self.to in ("safetensors", "torch") and self.max_shard_size is None
+        if is_file and os.fsencode(path).endswith(b"/"):
+            raise UsageError(f"{self.to} is one file; add its name to the destination")
+        if os.path.exists(place) and not os.path.isfile(place) and not os.path.isdir(place):
+            raise UsageError("the destination is a device or a pipe; pass a file's path")
+        return _core.Destination(
+            directory=box.store(place),
+            parent=box.store(place.parent() if is_file else place),
+            name=os.path.basename(place.resolved),
+        )
+
+    def options(self, box: Toolbox) -> _core.ConvertOptions:
+        """Checks the other options, and returns them as the core takes them."""
+        return _core.ConvertOptions(
+            target=TARGETS[self.to],
+            dequantizes=bool(self.dequantize),
+            layout_map=core_layout_map(self.layout_map),
+            choice=self._choice(),
+            max_shard_bytes=shard_bytes(self.max_shard_size),
+            companions=None if self.config_from is None else box.store(locate(self.config_from)),
+            overwrites=bool(self.force),
+            trial=functools.partial(model_trial.run_trial, timeout=box.timeout),
+            names=self.option_names,
+        )
 
     def _choice(self) -> _core.ExportChoice:
         is_several = isinstance(self.exclude, Iterable) and not isinstance(self.exclude, str)
@@ -174,11 +195,19 @@ class ConvertRequest:
         for name in (self.prefix or "", *excluded, *(name for pair in renames for name in pair)):
             if not isinstance(name, str):
                 raise UsageError(f"prefix=, exclude= and rename= take names, not {name!r}")
-        dtype = None if self.dtype is None else str(getattr(self.dtype, "__name__", self.dtype))
         return _core.ExportChoice(
             excluded=excluded,
             prefix=self.prefix or "",
             renames=renames,
-            dtype=dtype,
+            dtype=name_of_dtype(self.dtype),
             from_rank=core_from_rank(self.from_rank),
         )
+
+
+def shard_bytes(max_shard_size: int | str | None) -> int | None:
+    return None if max_shard_size is None else parse_size("the largest shard size", max_shard_size)
+
+
+def name_of_dtype(dtype: Any) -> str | None:
+    """The name of a dtype that was given as one, or as torch's or NumPy's."""
+    return None if dtype is None else str(getattr(dtype, "__name__", dtype))

@@ -108,7 +108,11 @@ class Toolbox:
         self.chosen_step = tools.choose_step(roots, core_step(step))
         if not self.chosen_step:
             return roots
-        return [self.store(place.child(self.chosen_step)) for place in _distinct_places(paths)]
+        return self.step_dirs(paths, self.chosen_step)
+
+    def step_dirs(self, roots: Sequence[PathLike], directory: str) -> list[_core.Store]:
+        """Opens one step's directory in each host's root of a run."""
+        return [self.store(place.child(directory)) for place in _distinct_places(roots)]
 
     def host_dirs(self, paths: Sequence[PathLike]) -> list[_core.Store]:
         """Opens the hosts' directories of one checkpoint."""

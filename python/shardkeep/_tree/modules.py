@@ -13,12 +13,18 @@ def parameters_by_bare_name(module: Any, prefix: str = "") -> Iterator[tuple[str
     if "_modules" not in vars(module):  # it is still being made, or was never initialised
         return
     yield from ((prefix + name, p) for name, p in module._parameters.items() if p is not None)
+    for name, child in bare_children(module):
+        yield from parameters_by_bare_name(child, f"{prefix}{name}." if name else prefix)
+
+
+def bare_children(module: Any) -> Iterator[tuple[str, Any]]:
+    """A module's children by name. The one that a wrapper holds has the name ""."""
     nn = sys.modules["torch"].nn
     is_parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
     for name, child in module._modules.items():
         is_wrapped = name in _WRAPPED or (is_parallel and name == "module")
         if child is not None:
-            yield from parameters_by_bare_name(child, prefix if is_wrapped else f"{prefix}{name}.")
+            yield "" if is_wrapped else name, child
 
 
 def resizable_buffers(

@@ -210,7 +210,7 @@ class PackedShard(PackedArray):
 def _require_data(shard: torch.Tensor, dtype: torch.dtype) -> None:
     """Raises unless the shard has dense data of this dtype, as the core trusts its address."""
     if shard.is_meta or hasattr(shard, "fake_mode"):
-        raise UsageError("it is on the meta device and has no data; call to_empty() first")
+        raise UsageError("it is on the meta device and has no data; to load it, pass its module")
     if shard.layout is not torch.strided or shard.is_nested:
         raise UnsupportedError(
             "a nested tensor, or a sparse shard, is not supported; make it dense"

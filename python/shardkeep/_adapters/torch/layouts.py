@@ -83,10 +83,53 @@ def _local_box(shape: Dims, mesh: Any, placements: tuple[Any, ...]) -> Box | Non
     return offsets, sizes
 
 
+def _is_packed(placements: tuple[Any, ...], index: int, ndim: int) -> bool:
+    """Whether a placement is strided, and the only one on its axis.
+
+    Tensor parallelism cuts fused weights so: each rank has a part of "gate", and one of "up".
+    """
+    if getattr(placements[index], "split_factor", 1) == 1:
+        return False
+    axes = [one.dim % ndim for one in placements if hasattr(one, "dim")]
+    return axes.count(placements[index].dim % ndim) == 1
+
+
+def _packed_shards(tensor: Any) -> Shards:
+    """The shards of a DTensor with packed placements: one for each stretch that this rank has."""
+    from torch.distributed.tensor import Replicate
+
+    shape, mesh, placements = tensor.shape, tensor.device_mesh, tuple(tensor.placements)
+    packed = [i for i in range(len(placements)) if _is_packed(placements, i, len(shape))]
+    others = tuple(Replicate() if i in packed else one for i, one in enumerate(placements))
+    if (box := _local_box(shape, mesh, others)) is None:
+        return []
+    shards: Shards = [(box[0], tensor._local_tensor)]
+    for index in packed:
+        axis, groups = placements[index].dim % len(shape), placements[index].split_factor
+        length, rest = divmod(shape[axis], groups * mesh.size(index))
+        if rest or tensor._local_tensor.shape[axis] != length * groups:
+            raise UnsupportedError(
+                f"its placement {placements[index]!r} does not cut it evenly; redistribute it"
+            )
+        first, step = mesh.get_coordinate()[index] * length, shape[axis] // groups
+        with torch.no_grad():
+            shards = [
+                (
+                    (*offsets[:axis], first + group * step, *offsets[axis + 1 :]),
+                    shard.narrow(axis, group * length, length),
+                )
+                for offsets, shard in shards
+                for group in range(groups)
+            ]
+    return shards if tensor._local_tensor.numel() else []
+
+
 def _dtensor_shards(tensor: Any, box_cache: BoxCache) -> Shards:
     shape, mesh, placements = tensor.shape, tensor.device_mesh, tuple(tensor.placements)
     key = shape, id(mesh), tuple(map(type, placements)), placements
     if key not in box_cache:
+        if any(_is_packed(placements, index, len(shape)) for index in range(len(placements))):
+            return _packed_shards(tensor)
         box_cache[key] = _local_box(shape, mesh, placements)
     if (box := box_cache[key]) is None:
         return []
