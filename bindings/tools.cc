@@ -6,6 +6,7 @@
 #include "conversions.h"
 #include "maps.h"
 #include "tools/convert/average.h"
+#include "tools/convert/destination.h"
 #include "tools/paths.h"
 #include "tools/reports.h"
 
@@ -176,6 +177,9 @@ void bind_checkpoint_tools(nb::class_<Tools>& tools) {
             return json_report(average(self.context, sources, weights, destination, options));
           },
           "sources"_a, "weights"_a, "destination"_a, "options"_a, NoGil())
+      .def(
+          "remove_export", [](Tools& self, Store& folder) { remove_export(self.context, folder); },
+          "folder"_a, NoGil())
       .def(
           "gc",
           [](Tools& self, const Stores& host_dirs, bool deletes, double least_seconds,

@@ -28,6 +28,7 @@ from shardkeep._runtime.reports import LoadReport, SaveReport
 from shardkeep._save.api import async_save, save
 from shardkeep._tools.average import average
 from shardkeep._tools.convert import ConvertReport, convert
+from shardkeep._trainers import attach
 from shardkeep._tree.markers import PerRank, Sharded
 
 __version__: str = _core.VERSION
@@ -55,6 +56,7 @@ __all__ = [
     "UsageError",
     "async_export",
     "async_save",
+    "attach",
     "average",
     "convert",
     "export",

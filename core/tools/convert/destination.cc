@@ -4,6 +4,7 @@
 
 #include "base/contains.h"
 #include "directory/contents.h"
+#include "directory/store_scope.h"
 #include "formats/file_kind.h"
 #include "formats/format_table.h"
 #include "formats/model_folder.h"
@@ -157,6 +158,24 @@ Names check_file_destination(const Export& job, Store& parent, const std::string
                                 : has_safetensors_stamp(parent, name);
   if (!is_converted && !is_empty) fail_to_replace(parent.path_of(name));
   return {name};
+}
+
+void remove_export(const ToolContext& context, Store& directory) {
+  const StoreScope scope(*context.session, directory);
+  for (const std::string& index :
+       ending_in(directory.list("").value_or(Names{}), {".index.json"})) {
+    const std::optional<FolderRecord> record = read_folder_record(directory, index);
+    if (!record) continue;
+    // The index goes last, as nothing else tells which files are the export's.
+    for (const auto& [name, entry] : record->files) {
+      if (name == index || leads_through_link(directory, name)) continue;
+      directory.remove(name);
+      if (const std::size_t slash = name.rfind('/'); slash != std::string::npos)
+        directory.remove_directory(name.substr(0, slash));
+    }
+    directory.remove(index);
+  }
+  directory.remove_directory("");
 }
 
 const char* folder_kind(const Export& job) {

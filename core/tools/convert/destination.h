@@ -29,6 +29,9 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory);
 /// Checks the place for a native checkpoint. Returns the name of the manifest to replace, or "".
 std::string check_checkpoint_destination(const Export& job, Store& directory);
 
+/// Deletes the files that an export has recorded in a folder, and then the folder if it is empty.
+void remove_export(const ToolContext& context, Store& directory);
+
 /// "hf" or "safetensors", which a folder's index records so that neither replaces the other.
 const char* folder_kind(const Export& job);
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
+from shardkeep._adapters.torch import fsdp1
 from shardkeep._errors import UnsupportedError, UsageError
 from shardkeep._huggingface.find import bare_state, models_in
 from shardkeep._runtime.collective import Call, collective
@@ -50,7 +51,7 @@ def export(
         CheckpointError: On every rank. Nothing in the folder then looks like the whole new model.
     """
     with collective("export", folder, group, timeout, memory, storage_options) as call:
-        operation = _Request(model, dtype, tokenizer, max_shard_size, force).plan(call)
+        operation = ExportRequest(model, dtype, tokenizer, max_shard_size, force).plan(call)
         operation.run()
     return operation.report
 
@@ -73,18 +74,20 @@ def async_export(
     It takes its turn among background saves, and fails as `async_save` does.
     """
     with collective("export", folder, group, timeout, memory, storage_options) as call:
-        return _Request(model, dtype, tokenizer, max_shard_size, force).plan(call).in_background()
+        return (
+            ExportRequest(model, dtype, tokenizer, max_shard_size, force).plan(call).in_background()
+        )
 
 
 @dataclass
-class _Request:
+class ExportRequest:
     """The arguments of one export, unchecked."""
 
     module: Any
-    dtype: Any
-    tokenizer: Any
-    max_shard_size: int | str | None
-    force: bool
+    dtype: Any = None
+    tokenizer: Any = None
+    max_shard_size: int | str | None = None
+    force: bool = False
 
     def plan(self, call: Call) -> SaveOperation:
         """Collective."""
@@ -128,4 +131,6 @@ class _Request:
         return model
 
     def _state(self) -> Mapping[str, Any]:
-        return bare_state(Tree(self.module, Dialect.NATIVE).nodes[0].content, within="")[0]
+        is_flat = fsdp1.is_fsdp1(self.module)
+        state = fsdp1.get_state(self.module, [])[0] if is_flat else self.module.state_dict()
+        return bare_state(state, within="")[0]

@@ -92,7 +92,8 @@ class SaveOperation:
         note_positions(tree)
         if tree.dialect is Dialect.NATIVE:
             add_optimizers(call.session, tree)
-            _note_models(tree)
+            for number in tree.modules:
+                note_model(tree, number, tree.nodes[number].stateful)
         arrays = _arrays_of(call, tree, options)
         state = state_of(tree, arrays)
         self._live: _LiveState | None = _LiveState(tree, arrays, state)
@@ -143,6 +144,7 @@ class SaveOperation:
         result_of: Callable[[_core.SaveResult], Any] | None = None,
         errors: Callable[[], AbstractContextManager[None]] = nullcontext,
         staged: Future[None] | None = None,
+        after: Future[Any] | None = None,
     ) -> PendingSave[Any]:
         """Takes the snapshot, and leaves the rest of the save to a new thread.
 
@@ -153,6 +155,7 @@ class SaveOperation:
             result_of: Makes the Future's result, which is otherwise the SaveReport.
             errors: Gives a context for the background work, which may translate its failure.
             staged: Is completed once the state may be changed again.
+            after: Must succeed before anything is written.
         """
         call, future = self._call, PendingSave[Any]()
         self.take_snapshot(overlap=overlap)
@@ -166,6 +169,8 @@ class SaveOperation:
                     if staged is not None:
                         staged.set_result(None)
                 pending_saves.lower_priority()
+                if after is not None:
+                    after.result()
                 saved = self.run()
                 call.record(call.session.finish(), stall + future._waited)
             return self.report if result_of is None else result_of(saved)
@@ -206,13 +211,15 @@ class SaveOperation:
         self._call.warn(message)
 
 
-def _note_models(tree: Tree) -> None:
-    """Records each module that is or holds one transformers model, for `convert` to publish it."""
-    for number in tree.modules:
-        if len(found := models_in(tree.nodes[number].stateful)) == 1:
-            from shardkeep._huggingface.record import note_for_save
+def note_model(tree: Tree, number: int, module: Any) -> None:
+    """If a module is or holds one transformers model, records that at the node of its state dict.
 
-            tree.notes[number] = note_for_save(*found[0], tree.nodes[number].content)
+    `convert` needs the record to publish the model.
+    """
+    if len(found := models_in(module)) == 1:
+        from shardkeep._huggingface.record import note_for_save
+
+        tree.notes[number] = note_for_save(*found[0], tree.nodes[number].content)
 
 
 def _arrays_of(call: Call, tree: Tree, options: SaveOptions) -> dict[int, Array]:

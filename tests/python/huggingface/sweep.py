@@ -24,8 +24,39 @@ import shardkeep
 from support import tiny_models as tiny
 
 LARGEST = 60_000_000  # parameters
-ENCODER_DECODERS = ["t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "longt5", "switch_transformers", "nllb-moe", "m2m_100", "t5gemma", "blenderbot", "led"]
-VISION_LANGUAGE = ["llava", "llava_next", "gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "paligemma", "mistral3", "idefics3", "internvl", "llama4", "glm4v_moe", "ernie4_5_vl_moe", "aya_vision"]
+ENCODER_DECODERS = [
+    "t5",
+    "mt5",
+    "umt5",
+    "bart",
+    "mbart",
+    "marian",
+    "pegasus",
+    "longt5",
+    "switch_transformers",
+    "nllb-moe",
+    "m2m_100",
+    "t5gemma",
+    "blenderbot",
+    "led",
+]
+VISION_LANGUAGE = [
+    "llava",
+    "llava_next",
+    "gemma3",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "paligemma",
+    "mistral3",
+    "idefics3",
+    "internvl",
+    "llama4",
+    "glm4v_moe",
+    "ernie4_5_vl_moe",
+    "aya_vision",
+]
 FAMILIES = {
     "causal": (
         transformers.AutoModelForCausalLM,
@@ -38,14 +69,14 @@ FAMILIES = {
 
 def build(model_type, auto, folder, keeps_depth):
     """Saves a tiny model, and returns it as from_pretrained loads it."""
-    config = tiny.tiny_config(model_type, keeps_depth, **tiny.FIXES.get(model_type, {}))
+    config = tiny.tiny_config(model_type, keeps_depth)
     with torch.device("meta"):
         size = auto.from_config(config).num_parameters()
     assert size <= LARGEST, f"it still has {size} parameters"
     tiny.tiny_model(config, auto).save_pretrained(folder)
-    model, info = auto.from_pretrained(folder, output_loading_info=True, use_kernels=False)
+    _, info = auto.from_pretrained(folder, output_loading_info=True, use_kernels=False)
     assert not info["missing_keys"], "transformers cannot load its own folder"
-    return model
+    return tiny.pretrained(folder, auto)
 
 
 def build_best(model_type, auto, folder):

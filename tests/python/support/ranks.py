@@ -78,7 +78,15 @@ def _serve(pipe, rank, prepare):
 
 
 class Ranks:
-    def __init__(self, prepare=None, serve=_serve):
+    def __init__(self, prepare=None, serve=_serve, preload=()):
+        """With `preload`, ranks are forked from a process that has imported those modules.
+
+        That is for tests that kill many ranks. Others do without, so that each rank has a hash
+        seed of its own, as in a real job.
+        """
+        self._context = multiprocessing.get_context("forkserver" if preload else "spawn")
+        if preload:
+            self._context.set_forkserver_preload(list(preload))
         self._serve = serve
         self._prepare = prepare
         self._workers = {}
@@ -134,7 +142,7 @@ class Ranks:
             self._discard(rank)
 
     def _start(self, size):
-        context = multiprocessing.get_context("spawn")
+        context = self._context
         new = [rank for rank in range(size) if rank not in self._workers]
         for rank in new:
             ours, theirs = context.Pipe()

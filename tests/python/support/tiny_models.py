@@ -36,7 +36,28 @@ SIZES = {
 }
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 # For the architectures whose sizes depend on each other in further ways.
-FIXES = {}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_chunk_size": 8}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+FIXES = {
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "blt": {"encoder_hash_byte_group_vocab": 16},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": MAMBA | HYBRID,
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"is_decoder": True, "axial_pos_embds_dim": [16, 16]},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def shrunk(fields, keeps_depth=False):
@@ -46,9 +67,10 @@ def shrunk(fields, keeps_depth=False):
     for name, value in fields.items():
         if isinstance(value, dict) and ("model_type" in value or name.endswith("config")):
             value = shrunk(value, keeps_depth)
-        elif name in TINY and type(value) is int and value > 0:
-            is_depth = "layer" in name and TINY[name] == 2
-            value = value if is_depth and keeps_depth else TINY[name]
+        elif name.removeprefix("swa_") in TINY and type(value) is int and value > 0:
+            size = TINY[name.removeprefix("swa_")]
+            is_depth = "layer" in name and size == 2
+            value = value if is_depth and keeps_depth else size
         elif name.endswith(("token_id", "token_index")) and type(value) is int and value >= 128:
             value = 100 + value % 28
         elif isinstance(value, list) and len(value) == depth and not keeps_depth:
@@ -56,12 +78,13 @@ def shrunk(fields, keeps_depth=False):
         small[name] = value
     if "qk_rope_head_dim" in small:
         small.pop("qk_head_dim", None)
+        small.pop("swa_head_dim", None)
     return small
 
 
 def tiny_config(model_type, keeps_depth=False, **changes):
     kind = transformers.CONFIG_MAPPING[model_type]
-    fields = shrunk(kind().to_dict(), keeps_depth) | changes
+    fields = shrunk(kind().to_dict(), keeps_depth) | FIXES.get(model_type, {}) | changes
     return kind.from_dict({k: v for k, v in fields.items() if k not in ("dtype", "architectures")})
 
 
@@ -87,6 +110,17 @@ def on_meta(folder, auto=transformers.AutoModelForCausalLM, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         return auto.from_config(config, **options).eval()
+
+
+def pretrained(folder, auto=transformers.AutoModelForCausalLM, **options):
+    """from_pretrained, with each weight in memory of its own.
+
+    Weights that lie in a mapped file are aligned otherwise, for which BLAS rounds otherwise.
+    """
+    model = auto.from_pretrained(folder, use_kernels=False, **options)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
 
 
 def logits(model):

@@ -1,0 +1,218 @@
+"""Lightning's Trainer on shardkeep.
+
+`attach` replaces the three methods with which the trainer's strategy saves, loads and deletes a
+checkpoint. For each path NAME.ckpt that Lightning chooses, all ranks save the whole state to
+NAME.ckpt.shards. Rank 0 then makes NAME.ckpt of that: an ordinary file, without the optimizers.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from shardkeep import _core
+from shardkeep._adapters.torch import fsdp1
+from shardkeep._errors import CheckpointError, ConflictError, UnsupportedError, UsageError
+from shardkeep._load.api import load
+from shardkeep._load.reader import open as open_checkpoint
+from shardkeep._manager.loader_workers import protect_workers
+from shardkeep._runtime.collective import collective
+from shardkeep._runtime.paths import is_url
+from shardkeep._save.operation import SaveOperation, SaveOptions, note_model
+from shardkeep._tools.convert import convert
+from shardkeep._trainers.chores import Chores
+from shardkeep._trainers.replay import Replay
+from shardkeep._tree.markers import PerRank
+from shardkeep._tree.tree import Dialect, Tree
+
+_SHARDS = ".shards"
+# The key that marks a file as made of its shards, and the key of each rank's own state.
+_MARK = "shardkeep"
+_OWN = "per_rank"
+_SHARDED_KEYS = ("state_dict", "optimizer_states")
+
+
+def attach_to_lightning(trainer: Any, package: Any, options: Mapping[str, Any]) -> None:
+    """`package` is lightning.pytorch or pytorch_lightning, whichever the trainer is of."""
+    strategy, strategies = trainer.strategy, package.strategies
+    if isinstance(getattr(strategy.save_checkpoint, "__self__", None), _Checkpoints):
+        raise UsageError("this trainer is attached already")
+    is_sharded = isinstance(strategy, (strategies.ModelParallelStrategy, strategies.FSDPStrategy))
+    if not is_sharded and not isinstance(
+        strategy, (strategies.DDPStrategy, strategies.SingleDeviceStrategy)
+    ):
+        raise UnsupportedError(f"attach does not know Lightning's {type(strategy).__name__}")
+    if isinstance(strategy, strategies.DeepSpeedStrategy):
+        raise UnsupportedError("attach does not know Lightning's DeepSpeedStrategy")
+    if unknown := options.keys() - {"timeout", "memory", "storage_options"}:
+        raise UsageError(f"with Lightning, attach takes no {min(unknown)}=")
+    if is_sharded:  # so that the strategy gathers nothing
+        strategy._save_distributed_checkpoint, strategy._state_dict_type = True, "sharded"
+    checkpoints = _Checkpoints(trainer, dict(options), is_sharded=is_sharded)
+    protect_workers([signal.SIGTERM])
+    strategy.save_checkpoint = checkpoints.save
+    strategy.load_checkpoint = checkpoints.load
+    strategy.remove_checkpoint = checkpoints.remove
+    trainer.callbacks.append(
+        package.callbacks.LambdaCallback(
+            on_train_start=checkpoints.catch_signal,
+            on_train_batch_end=checkpoints.stop_if_preempted,
+            teardown=checkpoints.finish,
+            on_exception=checkpoints.finish,
+        )
+    )
+
+
+class _Checkpoints:
+    """The checkpoints of one trainer."""
+
+    def __init__(self, trainer: Any, options: dict[str, Any], *, is_sharded: bool) -> None:
+        self._trainer, self._is_sharded = trainer, is_sharded
+        self._options = {"timeout": _core.DEFAULT_TIMEOUT, "memory": _core.DEFAULT_MEMORY} | options
+        self._storage_options = options.get("storage_options")
+        self._own_load = trainer.strategy.load_checkpoint
+        self._replay = Replay(trainer)
+        self._chores = Chores()
+        self._is_preempted = False
+
+    def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Collective. Returns once the snapshot is taken, if the trainer is running."""
+        trainer = self._trainer
+        path = trainer.strategy.broadcast(os.fsdecode(filepath))
+        self._chores.wait()
+        # As in Lightning's own files, all but the model and the optimizers is rank 0's.
+        state = {
+            k: v for k, v in checkpoint.items() if k in _SHARDED_KEYS or trainer.is_global_zero
+        }
+        loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader")
+        state |= {_MARK: True, _OWN: PerRank({"replay": self._replay.state(), "loaders": loaders})}
+        with collective("save", path + _SHARDS, None, **self._options) as call:
+            tree = Tree(state, Dialect.NATIVE)
+            (weights,) = (n for n in tree.children_of([0])[0] if tree.nodes[n].key == "state_dict")
+            note_model(tree, weights, trainer.lightning_module)
+            saving = SaveOperation(call, tree, SaveOptions()).in_background()
+        self._chores.add(saving.result)
+        if trainer.is_global_zero:
+            unwanted = [key for key in (_OWN, "optimizer_states") if key in state]
+            self._chores.add(functools.partial(self._publish, path, unwanted))
+        # A link is made as soon as this returns, and must not lead nowhere after a kill.
+        is_linked = any(getattr(one, "save_last", 0) == "link" for one in trainer.callbacks)
+        if is_linked or trainer.state.status != "running":
+            self._chores.wait()
+
+    def load(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        """Collective. Returns Lightning's checkpoint. A sharded model is filled in place."""
+        self._chores.wait()
+        strategy = self._trainer.strategy
+        path = strategy.broadcast(
+            self._shards_of(checkpoint_path) if strategy.is_global_zero else None
+        )
+        if path is None:
+            return self._own_load(checkpoint_path, weights_only=weights_only)
+        options = self._options | {"allow": "all" if weights_only is False else ()}
+        unwanted = [*_SHARDED_KEYS] if self._is_sharded else []
+        with open_checkpoint(path, storage_options=self._storage_options) as saved:
+            present = [key for key in unwanted if any(name.startswith(f"{key}.") for name in saved)]
+        checkpoint = load(path, exclude=present, per_rank="skip", **options)
+        if self._is_sharded:
+            self._load_shards(path, options, has_optimizers="optimizer_states" in present)
+        if (own := checkpoint.pop(_OWN, None)) is not None and self._trainer.state.fn == "fit":
+            self._replay.resume(own.value["replay"])
+            if own.value["loaders"]:
+                checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = own.value[
+                    "loaders"
+                ]
+        return checkpoint
+
+    def remove(self, filepath: Any) -> None:
+        """Deletes a checkpoint, once the one that replaces it is whole."""
+        if self._trainer.is_global_zero:
+            self._chores.add(functools.partial(_delete, os.fsdecode(filepath), ("", _SHARDS)))
+
+    def catch_signal(self, *_: Any) -> None:
+        """Takes SIGTERM over from Lightning, which puts back the former handler at the end."""
+        self._is_preempted = False
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._note_signal)
+
+    def stop_if_preempted(self, trainer: Any, *_: Any) -> None:
+        """After a signal on any rank: saves the last checkpoint, and ends the process."""
+        if trainer.fit_loop._should_accumulate():  # the gradients are in no checkpoint
+            return
+        if not trainer.strategy.reduce_boolean_decision(self._is_preempted, all=False):
+            return
+        if (keeper := trainer.checkpoint_callback) is not None:
+            name = keeper.CHECKPOINT_NAME_LAST + keeper.FILE_EXTENSION
+            keeper.last_model_path = keeper.last_model_path or os.path.join(keeper.dirpath, name)
+            trainer.save_checkpoint(keeper.last_model_path)
+        self._chores.wait()
+        trainer.strategy.barrier()  # a launcher kills the other ranks as soon as one has ended
+        # To return would let the script go on as if training were complete.
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def finish(self, *_: Any, **__: Any) -> None:
+        self._chores.wait()
+
+    def _note_signal(self, *_: Any) -> None:
+        self._is_preempted = True
+
+    def _shards_of(self, filepath: Any) -> str | None:
+        """The shards that a path stands for. None if it is a checkpoint of Lightning's own."""
+        path = os.fsdecode(filepath)
+        if path.rstrip("/").endswith(_SHARDS):
+            return path
+        path = path if is_url(path) else os.path.realpath(path)
+        with contextlib.suppress(CheckpointError):  # Lightning then reports what is wrong with it
+            if _MARK in open_checkpoint(path, storage_options=self._storage_options):
+                return path + _SHARDS if _exists(path + _SHARDS) else None
+        return None
+
+    def _load_shards(self, path: str, options: dict[str, Any], *, has_optimizers: bool) -> None:
+        strategy = self._trainer.strategy
+        model, optimizers = strategy.model, list(strategy.optimizers) if has_optimizers else []
+        is_flat = fsdp1.is_fsdp1(model)
+        weights, moments = fsdp1.get_state(model, optimizers) if is_flat else (model, optimizers)
+        into = {"state_dict": weights} | ({"optimizer_states": moments} if optimizers else {})
+        load(path, into, partial=not strategy.lightning_module.strict_loading, **options)
+        if is_flat:
+            fsdp1.set_state(model, optimizers, into["state_dict"], moments)
+
+    def _publish(self, path: str, unwanted: list[str]) -> None:
+        """Makes the file of a checkpoint from its shards, in the place of any that is there."""
+        write = functools.partial(
+            convert,
+            path + _SHARDS,
+            to="torch",
+            exclude=unwanted,
+            from_rank="lowest",
+            force=True,
+            storage_options=self._storage_options,
+        )
+        if not is_url(path):
+            write(f"{path}.new")
+            os.replace(f"{path}.new", path)
+            return
+        try:
+            write(path)
+        except ConflictError:  # Lightning wrote that file, and has now asked to replace it
+            _delete(path, ("",))
+            write(path)
+
+
+def _exists(path: str) -> bool:
+    from fsspec.core import url_to_fs  # with which Lightning itself looks for checkpoints
+
+    file_system, name = url_to_fs(path, use_listings_cache=False)
+    return bool(file_system.exists(name))
+
+
+def _delete(path: str, suffixes: tuple[str, ...]) -> None:
+    from fsspec.core import url_to_fs
+
+    file_system, name = url_to_fs(path, use_listings_cache=False)
+    for suffix in suffixes:
+        if file_system.exists(name + suffix):
+            file_system.rm(name + suffix, recursive=True)
