@@ -178,6 +178,10 @@ void bind_checkpoint_tools(nb::class_<Tools>& tools) {
           },
           "sources"_a, "weights"_a, "destination"_a, "options"_a, NoGil())
       .def(
+          "clear_unfinished_export",
+          [](Tools& self, Store& folder) { return clear_unfinished_export(self.context, folder); },
+          "folder"_a, NoGil())
+      .def(
           "remove_export", [](Tools& self, Store& folder) { remove_export(self.context, folder); },
           "folder"_a, NoGil())
       .def(

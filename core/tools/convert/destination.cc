@@ -160,7 +160,19 @@ Names check_file_destination(const Export& job, Store& parent, const std::string
   return {name};
 }
 
+bool clear_unfinished_export(const ToolContext& context, Store& directory) {
+  const StoreScope scope(*context.session, directory);
+  const Names names = directory.list("").value_or(Names{});
+  if (!ending_in(names, {".index.json"}).empty()) return false;
+  for (const std::string& name : names) {
+    const bool is_weights = name == "adapter_model.safetensors" || (is_model_file(name) && name.ends_with(".safetensors"));
+    if (is_weights || unpublished_id(name)) directory.remove(name);
+  }
+  return true;
+}
+
 void remove_export(const ToolContext& context, Store& directory) {
+  clear_unfinished_export(context, directory);
   const StoreScope scope(*context.session, directory);
   for (const std::string& index :
        ending_in(directory.list("").value_or(Names{}), {".index.json"})) {

@@ -29,7 +29,11 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory);
 /// Checks the place for a native checkpoint. Returns the name of the manifest to replace, or "".
 std::string check_checkpoint_destination(const Export& job, Store& directory);
 
-/// Deletes the files that an export has recorded in a folder, and then the folder if it is empty.
+/// Deletes the weights and scratch files in a folder without an index, as a killed export leaves
+/// it. Returns whether it had no index. The caller must know that the folder is for an export.
+bool clear_unfinished_export(const ToolContext& context, Store& directory);
+
+/// Deletes an export, finished or not, and then its folder if that is empty.
 void remove_export(const ToolContext& context, Store& directory);
 
 /// "hf" or "safetensors", which a folder's index records so that neither replaces the other.

@@ -76,7 +76,7 @@ class _Checkpoints:
         self._own_load = trainer.strategy.load_checkpoint
         self._replay = Replay(trainer)
         self._chores = Chores()
-        self._is_preempted = False
+        self._is_preempted = self._has_waited = False
 
     def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Collective. Returns once the snapshot is taken, if the trainer is running."""
@@ -134,7 +134,7 @@ class _Checkpoints:
 
     def catch_signal(self, *_: Any) -> None:
         """Takes SIGTERM over from Lightning, which puts back the former handler at the end."""
-        self._is_preempted = False
+        self._is_preempted = self._has_waited = False
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._note_signal)
 
@@ -143,6 +143,12 @@ class _Checkpoints:
         if trainer.fit_loop._should_accumulate():  # the gradients are in no checkpoint
             return
         if not trainer.strategy.reduce_boolean_decision(self._is_preempted, all=False):
+            return
+        # Lightning does not catch up on a validation or an epoch's end that was due at the saved
+        # batch, so the job goes on for one batch more.
+        loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+        if (trainer.is_last_batch or loop._should_check_val_fx(fetcher)) and not self._has_waited:
+            self._has_waited = True
             return
         if (keeper := trainer.checkpoint_callback) is not None:
             name = keeper.CHECKPOINT_NAME_LAST + keeper.FILE_EXTENSION

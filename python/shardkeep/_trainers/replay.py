@@ -1,13 +1,14 @@
 """Puts a resumed Lightning job where the saved one was: in its data, and in its random numbers.
 
 Lightning by itself starts the interrupted epoch's data from its beginning. An epoch's order follows
-from the random generators at two moments: when its iterator is made, and at its first batch. So both
-are recorded. A resumed job makes that iterator again, and skips the batches that it has had.
+from the random generators at two moments: when its iterator is made, and at its first batch. So
+both are recorded. A resumed job makes that iterator again, and skips the batches that it has had.
 """
 
 import ast
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 
 
 class Replay:
-    """Wraps three methods of a trainer's loops, to record and to restore those moments."""
+    """Wraps methods of a trainer's loops, to record and to restore those moments."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -29,10 +30,12 @@ class Replay:
         # Lightning calls this one just before it makes the iterator of a new loader.
         self._load_loader_states = fit_loop._load_combined_loader_states
         self._start_epoch = epoch_loop.on_run_start
-        self._validate = epoch_loop.val_loop.run
         fit_loop._load_combined_loader_states = self._before_new_loader
         epoch_loop.on_run_start = self._on_epoch_start
-        epoch_loop.val_loop.run = self._validate_apart
+        # A resumed job calls the second in the place of a validation that it leaves out.
+        for name in ("run", "increment_progress_to_evaluation_end"):
+            validate = getattr(epoch_loop.val_loop, name)
+            setattr(epoch_loop.val_loop, name, functools.partial(self._validate_apart, validate))
 
     def state(self) -> dict[str, Any]:
         """What this rank has to save."""
@@ -81,11 +84,11 @@ class Replay:
             next(fetcher)
         self._restore(saved["now"])
 
-    def _validate_apart(self) -> Any:
+    def _validate_apart(self, validate: Callable[[], Any]) -> Any:
         """Runs validation, and puts the generators back: a resumed job may leave it out."""
         self._before_validation = self._capture()
         try:
-            return self._validate()
+            return validate()
         finally:
             self._restore(self._before_validation)
             self._before_validation = None

@@ -26,7 +26,7 @@ from shardkeep._huggingface.find import models_in
 from shardkeep._load.api import load
 from shardkeep._manager.api import Manager
 from shardkeep._runtime.collective import collective, warn
-from shardkeep._runtime.paths import PathLike, locate
+from shardkeep._runtime.paths import PathLike, is_url, locate
 from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._tools.toolbox import Toolbox, read_report
 from shardkeep._trainers.chores import Chores
@@ -60,10 +60,13 @@ class _Run:
 
     def __init__(self, trainer: Any, root: str, options: dict[str, Any]) -> None:
         self._trainer, self.root = trainer, root.rstrip("/") or "/"
-        self._writes_folders = options.pop("folders", True)
+        is_exportable = [within for within, _ in models_in(trainer.model)] == [""]
+        self._writes_folders = options.pop("folders", True) and is_exportable
+        self._toolbox = Toolbox(storage_options=options.get("storage_options"))
         self._options = options
         self._call_options = {name: options[name] for name in _CALL_OPTIONS if name in options}
         self._chores = Chores()
+        # The steps that may have a folder.
         self._published: set[int] = set()
         self.manager: Manager | None = None
         # While it resumes: the run, and the step.
@@ -92,28 +95,33 @@ class _Run:
                 )
             return None
         if resume is True:
-            own = _last_own_checkpoint(self._trainer.args.output_dir)
-            if own is not None and (latest is None or own[0] > latest):
-                return own[1]
+            folders = _numbered_folders(self._trainer.args.output_dir)
+            own = max((step for step in folders if _is_trainers_own(folders[step])), default=None)
+            if own is not None and (latest is None or own > latest):
+                return folders[own]
             if latest is None:
                 warn(f"{self.root} has no checkpoint to resume from, so training starts afresh")
             self.origin = None if latest is None else (self.root, latest)
             return None
         path = os.fsdecode(resume)
         found = _STEP_PATH.fullmatch(path)
-        if not found or os.path.isfile(os.path.join(path, _STATE_FILE)):
+        if not found or _is_trainers_own(path):
             return path
         self.origin = found["root"] or ".", int(found["step"])
-        # A kill may have come between a step's commit and its folder, and left an older folder.
+        # Scripts pass the highest folder, which a kill may have left without its step.
         is_gone = self._is_own(self.origin[0]) and self.origin[1] not in self.manager.steps()
-        if is_gone and latest is not None and latest > self.origin[1] and os.path.isdir(path):
-            warn(f"step {self.origin[1]} has been replaced by step {latest}, which is resumed")
-            self.origin = self.root, latest
+        if is_gone and self.origin[1] == max(_numbered_folders(self.root), default=None):
+            warn(f"step {self.origin[1]} is not whole, so training resumes from step {latest or 0}")
+            self.origin = None if latest is None else (self.root, latest)
         return None
 
     def write_resume_files(self, folder: str) -> None:
         """Writes the small files that the Trainer reads by itself as it resumes."""
-        files = self._load({"trainer": None, "random": PerRank(None)}, per_rank="skip")
+        files = self._load(
+            {"trainer": None, "folders": None, "random": PerRank(None)}, per_rank="skip"
+        )
+        if self.origin is not None and self._is_own(self.origin[0]):
+            self._published.update(json.loads(files["folders"]))
         Path(folder, _STATE_FILE).write_text(files["trainer"], encoding="utf-8")
         for name, contents in (files["random"].value or {}).items():
             Path(folder, os.path.basename(name)).write_bytes(contents)
@@ -125,6 +133,8 @@ class _Run:
             moments = [state["optimizer"]] if "optimizer" in state else []
             optimizers = [self._optimizer()] if moments else []
             fsdp1.set_state(self._trainer.model, optimizers, state["model"], moments)
+        if self.origin is not None and self._is_own(self.origin[0]):
+            self._publish(self.origin[1], after=None)
 
     def load_best(self) -> None:
         model, step = self._trainer.model, self._trainer.state.best_global_step
@@ -150,17 +160,19 @@ class _Run:
         state = self._objects() | {"random": PerRank(self._random_files())}
         if trainer.is_world_process_zero():  # each rank logs its own times
             state["trainer"] = self._trainer_state()
+            # So that a resumed job deletes the folders that a kill has left.
+            state["folders"] = json.dumps(sorted(self._published))
         is_best = trainer.state.best_global_step == step
         saving = self.manager.save(
             step, state, metric=trainer.state.best_metric if is_best else None, force=True
         )
         assert saving is not None
-        if self._writes_folders and [within for within, _ in models_in(trainer.model)] == [""]:
-            self._chores.add(self._export(step, after=saving).result)
-            if trainer.is_world_process_zero():
-                self._chores.add(self._remove_old_folders)
+        if trainer.is_world_process_zero() and not is_url(self.root):  # callbacks write into it
+            os.makedirs(self._folder(step), exist_ok=True)
+        self._publish(step, after=saving)
+        self._chores.add(self._remove_old_folders)
         if self.manager.should_stop:
-            self._chores.wait()
+            self.wait()
             # To return would let the script go on as if training were complete.
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -168,6 +180,7 @@ class _Run:
         assert self.manager is not None
         self.manager.wait()
         self._chores.wait()
+        self._remove_old_folders()  # the manager deletes a step some time after the next is whole
 
     def _is_own(self, root: str) -> bool:
         return locate(root).resolved == locate(self.root).resolved
@@ -189,12 +202,14 @@ class _Run:
         if fsdp1.is_fsdp1(trainer.model):
             optimizers = [objects["optimizer"]] if "optimizer" in objects else []
             objects["model"], moments = fsdp1.get_state(trainer.model, optimizers)
-            objects |= {"optimizer": one for one in moments}
+            if moments:
+                objects["optimizer"] = moments[0]
         return objects
 
     def _load(self, into: Any, *, is_final: bool = False, **options: Any) -> Any:
-        """Loads from the origin. The final load of the run's own step lets the run go on from it."""
-        assert self.origin is not None and self.manager is not None
+        """Loads from the origin. After the final load of its own step, a run goes on from it."""
+        assert self.origin is not None
+        assert self.manager is not None
         root, step = self.origin
         if is_final and self._is_own(root):
             if (restored := self.manager.restore(into, step=step, **options)) is None:
@@ -220,22 +235,37 @@ class _Run:
         }
         return json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
 
-    def _export(self, step: int, after: PendingSave[Any]) -> PendingSave[Any]:
-        """Starts the step's folder, which appears only once the step is committed."""
-        trainer = self._trainer
+    def _publish(self, step: int, after: PendingSave[Any] | None) -> None:
+        """Starts the step's folder, which appears only once the save `after` is committed.
+
+        Without a save, it only makes up for a folder that a kill has left unfinished.
+        """
+        trainer, folder = self._trainer, self._folder(step)
+        if not self._writes_folders:
+            return
         tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         request = ExportRequest(trainer.model, tokenizer=tokenizer, force=True)
         options = {"group": None, "timeout": DEFAULT_TIMEOUT, "memory": DEFAULT_MEMORY}
-        with collective("export", self._folder(step), **options | self._call_options) as call:
-            return request.plan(call).in_background(after=after)
+        with collective("export", folder, **options | self._call_options) as call:
+            is_missing = False
+            if call.session.rank == 0 and not _is_trainers_own(folder):
+                with self._toolbox.working("tidy", folder) as tools:
+                    is_missing = tools.clear_unfinished_export(self._toolbox.store(locate(folder)))
+            if after is None and "True" not in call.session.distinct(str(is_missing)):
+                return
+            exporting = request.plan(call).in_background(after=after)
+        self._chores.add(exporting.result)
 
     def _remove_old_folders(self) -> None:
         """Deletes the folders of the steps that the manager has deleted."""
-        box = Toolbox(storage_options=self._options.get("storage_options"))
+        if not (self._published and self._trainer.is_world_process_zero()):
+            return
+        box = self._toolbox
         with box.working("tidy", f"{self.root}/{_STEPS}") as tools:
             run = read_report(tools.list_run(*box.host_dirs([f"{self.root}/{_STEPS}"])))
             for step in self._published - {entry["step"] for entry in run["steps"]}:
-                tools.remove_export(box.store(locate(self._folder(step))))
+                if not _is_trainers_own(folder := self._folder(step)):
+                    tools.remove_export(box.store(locate(folder)))
                 self._published.discard(step)
 
 
@@ -294,14 +324,18 @@ class _Overrides:
         return self._own._finalize_training(*arguments, **options)
 
     def _load_best_model(self) -> None:
-        if os.path.isfile(os.path.join(self.state.best_model_checkpoint, _STATE_FILE)):
+        if _is_trainers_own(self.state.best_model_checkpoint):
             self._own._load_best_model()
         else:
             self._shardkeep.load_best()
 
 
-def _last_own_checkpoint(output_dir: str) -> tuple[int, str] | None:
-    """The step and the path of the last checkpoint that the Trainer has saved by itself."""
-    folders = (file.parent for file in Path(output_dir).glob(f"checkpoint-*/{_STATE_FILE}"))
-    found = ((_STEP_PATH.fullmatch(str(folder)), str(folder)) for folder in folders)
-    return max(((int(match["step"]), path) for match, path in found if match), default=None)
+def _is_trainers_own(folder: str) -> bool:
+    """Whether the Trainer has saved this checkpoint by itself."""
+    return os.path.isfile(os.path.join(folder, _STATE_FILE))
+
+
+def _numbered_folders(directory: str) -> dict[int, str]:
+    """The local folders checkpoint-N, by their number."""
+    found = (_STEP_PATH.fullmatch(str(folder)) for folder in Path(directory).glob("checkpoint-*"))
+    return {int(match["step"]): match[0] for match in found if match}

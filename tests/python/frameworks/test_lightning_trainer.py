@@ -1,0 +1,68 @@
+"""Lightning's Trainer, attached."""
+
+import signal
+
+import pytest
+import torch
+
+from support.tiny_models import assert_same_tensors
+from support.trainer_jobs import LanguageModel, LightningJob, finish, launch
+
+
+def unbroken(root, parallel, size=2, **options):
+    return finish(LightningJob(root, parallel, options=options), size)[0]
+
+
+@pytest.mark.parametrize(("parallel", "size"), [("one", 1), ("ddp", 2), ("fsdp", 2)])
+def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, size, path, tmp_path):
+    killed = launch(LightningJob(path, parallel, signalled_at=(7, signal.SIGKILL)), size)
+    assert [outcome.error for outcome in killed] == ["died"] * size
+    # The epoch ends with this step, so it stops after the next.
+    job = LightningJob(path, parallel, resume="last", signalled_at=(8, signal.SIGTERM))
+    assert [(one.error_type, one.error) for one in launch(job, size)] == [("SystemExit", "143")] * size
+    weights, taken = finish(LightningJob(path, parallel, resume="last"), size)
+    assert taken == [10]
+    assert_same_tensors(weights, unbroken(tmp_path / "unbroken", parallel, size))
+    names = {entry.name for entry in (tmp_path / "unbroken").iterdir()}
+    assert names == {f"{name}.ckpt{end}" for name in ("last", "epoch=2-step=9") for end in ("", ".shards")}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"keeper": {"every_n_train_steps": 2}},
+        {"keeper": {"every_n_train_steps": None}},
+        {"keeper": {"every_n_train_steps": None, "monitor": "loss"}, "val_check_interval": 2},
+        {"keeper": {"every_n_train_steps": 1}, "accumulate_grad_batches": 3, "limit_val_batches": 0},
+    ],
+    ids=["after batches", "after epochs", "after validation", "accumulating"],
+)
+def test_it_resumes_exactly_from_every_checkpoint(options, path):
+    options["keeper"] |= {"save_top_k": -1, "save_last": False}
+    expected, _ = finish(LightningJob(path, "one", options=options), 1)
+    files = sorted(path.glob("*.ckpt"))
+    assert len(files) >= 3
+    for file in files[:4]:
+        weights, _ = finish(LightningJob(path / file.stem, "one", resume=file, options=options), 1)
+        assert_same_tensors(weights, expected)
+
+
+def test_its_own_functions_open_a_checkpoint_of_a_sharded_model(path):
+    keeper = {"every_n_train_steps": 10, "filename": "end"}
+    weights, _ = finish(LightningJob(path, "fsdp", options={"keeper": keeper}))
+    module = LanguageModel.load_from_checkpoint(path / "end.ckpt")
+    assert_same_tensors(module.state_dict(), weights)
+    assert torch.load(path / "end.ckpt")["hyper_parameters"] == {"rate": 1e-2}
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_it_takes_over_a_run_of_lightnings_own(parallel, path):
+    keeper = {"every_n_train_steps": 4, "save_top_k": -1, "filename": "{step}"}
+    finish(LightningJob(path, parallel, False, options={"keeper": keeper}))
+    options = {"limit_val_batches": 0}
+    own, attached = (
+        finish(LightningJob(path / str(flag), parallel, flag, path / "step=8.ckpt", options=options))
+        for flag in (False, True)
+    )
+    assert attached[1] == own[1] == [9, 10]
+    assert_same_tensors(attached[0], own[0])
