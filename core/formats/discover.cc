@@ -6,6 +6,8 @@
 #include "base/advice.h"
 #include "formats/file_kind.h"
 #include "formats/model_folder.h"
+#include "formats/safetensors/safetensors.h"
+#include "formats/whole_files.h"
 
 namespace shardkeep {
 namespace {
@@ -49,6 +51,21 @@ std::string describe_contents(Store& store, const Listing& listing) {
   if (listing.others.empty()) return "the directory holds no checkpoint";
   return "the directory holds no checkpoint, only " + short_list(listing.others) +
          "; pass the very path that was saved to";
+}
+
+/// Throws, and names a tensor of the file if an index beside it tells of one.
+[[noreturn]] void fail_for_missing_file(Store& store, const std::string& name) {
+  std::string key;
+  succeeds([&] {
+    for (const std::string& index : ending_in(store.list("").value_or(Names{}), {".index.json"})) {
+      for (const auto& [tensor, file] :
+           weight_map_in(read_json_index_file(store, index).value_or(""))) {
+        if (file == name && key.empty()) key = tensor;
+      }
+    }
+  });
+  fail({.code = ErrorCode::FileLost, .key = key}, "the file is missing",
+       key.empty() ? "" : concat(", and with it ", in_quotes(key)), "; restore or download it");
 }
 
 }  // namespace
@@ -97,7 +114,7 @@ TypedHeader read_header(Store& store, const std::string& name) {
   const std::string path = store.path_of(name);
   return about_file(name, path, [&] {
     const auto file = open_if_present(store, name);
-    if (!file) fail(ErrorCode::FileLost, "the file is missing; restore or download it");
+    if (!file) fail_for_missing_file(store, name);
     std::string head;
     std::optional<Format> format = format_of_name(name);
     if (!format) {

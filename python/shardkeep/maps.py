@@ -65,7 +65,7 @@ class Tensor:
         return Tensor(self._mapped.reshape(_numbers(shape)))
 
     def split(self, sizes: int | Sequence[int], axis: int = 0) -> list["Tensor"]:
-        """Cuts an axis into so many equal parts, or into parts of these sizes, which must fill it."""
+        """Cuts an axis into so many equal parts, or into parts of these sizes, which fill it."""
         if not -self.ndim <= axis < self.ndim:
             raise self._misuse(f"has no axis {axis}")
         length = self.shape[axis]
@@ -141,7 +141,7 @@ def interleave(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
 
 
 def assemble(shape: Sequence[int], pieces: Iterable[tuple[Sequence[int], Tensor]]) -> Tensor:
-    """A tensor of this shape, with each piece at its offsets. A gap or an overlap fails the call."""
+    """A tensor of this shape, with each piece at its offsets. A gap or an overlap is an error."""
     placed = [(_numbers([offsets]), *_all_mapped([piece])) for offsets, piece in pieces]
     return Tensor(_core.MappedTensor.assemble(_numbers([shape]), placed))
 

@@ -165,7 +165,8 @@ bool clear_unfinished_export(const ToolContext& context, Store& directory) {
   const Names names = directory.list("").value_or(Names{});
   if (!ending_in(names, {".index.json"}).empty()) return false;
   for (const std::string& name : names) {
-    const bool is_weights = name == "adapter_model.safetensors" || (is_model_file(name) && name.ends_with(".safetensors"));
+    const bool is_weights = name == "adapter_model.safetensors" ||
+                            (is_model_file(name) && name.ends_with(".safetensors"));
     if (is_weights || unpublished_id(name)) directory.remove(name);
   }
   return true;

@@ -14,7 +14,7 @@ from shardkeep._errors import MismatchError
 from shardkeep._huggingface import adapters, computed
 from shardkeep._huggingface.find import bare_state, has_adapter
 from shardkeep._huggingface.outline import Outline
-from shardkeep._huggingface.rules import FolderRules, kept_in_float32
+from shardkeep._huggingface.rules import FolderRules, forget_quantization, kept_in_float32
 from shardkeep._huggingface.ties import Ties
 from shardkeep._load.meta import fsdp_parameters
 from shardkeep._runtime.collective import Call
@@ -113,7 +113,7 @@ class ModelLoad:
             )
 
     def compute_tensors(self, lacking: Collection[int]) -> list[Any]:
-        """Computes the tensors that no checkpoint has, and returns the live ones that are to get them.
+        """Computes the tensors that no checkpoint has, and returns the live ones they are for.
 
         `lacking` has the ids of the tensors from the meta device that the load does not fill.
         """
@@ -139,6 +139,7 @@ class ModelLoad:
         self._ties.finish()
         model = self._outline.live_model
         model._weight_conversions = self._rules.used
+        forget_quantization(model, model.config)
         if self._generation_config and model.can_generate():
             self._take_generation_config(model)
 
@@ -203,7 +204,7 @@ class ModelLoad:
         filled: set[tuple[int, int]] = set()
         for key, tensor in tensors.items():
             for slot in self._outline.slots.get(key, ()):
-                # Each rank has to show the same tensors, and only a pipeline's ranks differ in ties.
+                # All ranks must show the same tensors. Only a pipeline's differ in their ties.
                 if (id(slot.tensor), id(tensor)) not in filled or self._is_pipeline:
                     renamed[slot.name] = tensor
                 filled.add((id(slot.tensor), id(tensor)))

@@ -79,7 +79,7 @@ def note_for_save(within: str, model: Any, module_state: Mapping[str, Any]) -> s
 
 
 def describe_folder(model: Any, state: Mapping[str, Any], others: Iterable[Any] = ()) -> Folder:
-    """The folder of a model with this state dict. Each of `others` adds its save_pretrained's files."""
+    """The folder of a model with this state dict. `others` add their save_pretrained's files."""
     outline = Outline(model, state)
     state = {name: one for name, one in state.items() if isinstance(one, torch.Tensor)}
     traced = {
@@ -161,6 +161,7 @@ def _files(model: Any, outline: Outline, others: Iterable[Any]) -> dict[str, byt
 def _write_configs(model: Any, folder: str) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = dtype_name(model.dtype)
+    rules.forget_quantization(model, config)
     config.architectures = [type(model).__name__]
     if getattr(model, "_auto_class", None) is not None:
         dynamic_module_utils.custom_object_save(model, folder, config=config)

@@ -91,7 +91,8 @@ class FolderRules:
         except Exception as error:
             raise MismatchError(
                 f"'{key}' cannot be made of the folder's {len(sources)} tensors for it, from "
-                f"'{sources[0]}' on ({explain(error)}); the folder is incomplete, or another model's",
+                f"'{sources[0]}' on ({explain(error)}); the folder is incomplete, or of "
+                "another model",
                 key=key,
             ) from error
         return {
@@ -134,3 +135,9 @@ def _add_once(made: dict[str, MappedTensor], key: str, tensor: MappedTensor) -> 
             "with layout_map=",
             key=key,
         )
+
+
+def forget_quantization(model: Any, config: Any) -> None:
+    """Takes the quantization out of a config that came from a folder, if the model is plain."""
+    if getattr(model, "hf_quantizer", None) is None:
+        vars(config).pop("quantization_config", None)

@@ -1,4 +1,4 @@
-"""Ties a model's weights as from_pretrained does: by its config, unless the folder has them apart."""
+"""Ties weights as from_pretrained does: by the config, unless the folder has them apart."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class Ties:
         return bool(self._replaced)
 
     def resolve(self, tensors: dict[str, MappedTensor], are_equal: Comparer) -> None:
-        """Collective. Ties or unties the model's weights, and gives each key of a tie its tensor."""
+        """Collective. Ties or unties the weights, and gives each key of a tie its tensor."""
         saved = [[key for key in group if key in tensors] for group in self.groups]
         pairs = [(keys[0], key) for keys in saved for key in keys[1:]]
         equal = are_equal([(tensors[first], tensors[key]) for first, key in pairs])

@@ -1,8 +1,8 @@
 """Torch tensors that hold no data, and turn what is done to them into a layout map.
 
 transformers' conversion rules are ordinary torch code. Run on these tensors, each of their
-operations becomes that of a MappedTensor. One that computes, and does not just move elements, raises
-UnsupportedError.
+operations becomes that of a MappedTensor. One that computes, and does not just move elements,
+raises UnsupportedError.
 """
 
 import itertools
@@ -22,7 +22,6 @@ class Traced(torch.Tensor):
 
     mapped: MappedTensor
 
-    @staticmethod
     def __new__(cls, mapped: MappedTensor, dtype: torch.dtype) -> "Traced":
         tensor = torch.Tensor._make_wrapper_subclass(cls, mapped.shape, dtype=dtype, device="cpu")
         tensor.mapped = mapped

@@ -39,7 +39,7 @@ def average(
     prefer: Preference = None,
     storage_options: StorageOptions = None,
 ) -> ConvertReport:
-    """Writes the mean of checkpoints of any layout and format, on this rank alone and without torch.
+    """Writes the mean of checkpoints of any layout and format, on this rank alone, without torch.
 
     Floating-point tensors are summed in float64 and rounded once. Optimizers are left out, and
     anything else is the last source's.

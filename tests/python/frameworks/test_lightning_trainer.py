@@ -19,12 +19,16 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, si
     assert [outcome.error for outcome in killed] == ["died"] * size
     # The epoch ends with this step, so it stops after the next.
     job = LightningJob(path, parallel, resume="last", signalled_at=(8, signal.SIGTERM))
-    assert [(one.error_type, one.error) for one in launch(job, size)] == [("SystemExit", "143")] * size
+    assert [(one.error_type, one.error) for one in launch(job, size)] == [
+        ("SystemExit", "143")
+    ] * size
     weights, taken = finish(LightningJob(path, parallel, resume="last"), size)
     assert taken == [10]
     assert_same_tensors(weights, unbroken(tmp_path / "unbroken", parallel, size))
     names = {entry.name for entry in (tmp_path / "unbroken").iterdir()}
-    assert names == {f"{name}.ckpt{end}" for name in ("last", "epoch=2-step=9") for end in ("", ".shards")}
+    assert names == {
+        f"{name}.ckpt{end}" for name in ("last", "epoch=2-step=9") for end in ("", ".shards")
+    }
 
 
 @pytest.mark.parametrize(
@@ -33,7 +37,11 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, si
         {"keeper": {"every_n_train_steps": 2}},
         {"keeper": {"every_n_train_steps": None}},
         {"keeper": {"every_n_train_steps": None, "monitor": "loss"}, "val_check_interval": 2},
-        {"keeper": {"every_n_train_steps": 1}, "accumulate_grad_batches": 3, "limit_val_batches": 0},
+        {
+            "keeper": {"every_n_train_steps": 1},
+            "accumulate_grad_batches": 3,
+            "limit_val_batches": 0,
+        },
     ],
     ids=["after batches", "after epochs", "after validation", "accumulating"],
 )
@@ -61,7 +69,9 @@ def test_it_takes_over_a_run_of_lightnings_own(parallel, path):
     finish(LightningJob(path, parallel, False, options={"keeper": keeper}))
     options = {"limit_val_batches": 0}
     own, attached = (
-        finish(LightningJob(path / str(flag), parallel, flag, path / "step=8.ckpt", options=options))
+        finish(
+            LightningJob(path / str(flag), parallel, flag, path / "step=8.ckpt", options=options)
+        )
         for flag in (False, True)
     )
     assert attached[1] == own[1] == [9, 10]

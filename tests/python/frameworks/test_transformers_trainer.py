@@ -84,7 +84,9 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(path, tmp_path):
     launch(TransformersJob(path, options=options, signalled_at=(7, signal.SIGTERM)))
     weights, _ = finish(TransformersJob(path, resume=True, options=options))
     tiny_models.assert_same_tensors(weights, expected)
-    tiny_models.assert_same_tensors(tiny_models.pretrained(path / "checkpoint-3").state_dict(), weights)
+    tiny_models.assert_same_tensors(
+        tiny_models.pretrained(path / "checkpoint-3").state_dict(), weights
+    )
 
 
 def test_a_lora_run_resumes_and_publishes_adapters(unbroken, path):

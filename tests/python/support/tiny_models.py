@@ -17,8 +17,8 @@ SIZES = {
     32: """hidden_size d_model n_embd embed_dim emb_dim dim embedding_size word_embed_proj_dim
         out_hidden_size projection_dim attention_hidden_size lru_width embedding_dim
         input_embedding_size output_embedding_size text_hidden_size vision_output_dim""",
-    48: """intermediate_size ffn_dim d_ff dff n_inner ffn_hidden_size encoder_ffn_dim decoder_ffn_dim
-        intermediate_size_mlp dense_intermediate_size d_inner dim_ff mlp_dim""",
+    48: """intermediate_size ffn_dim d_ff dff n_inner ffn_hidden_size encoder_ffn_dim
+        decoder_ffn_dim intermediate_size_mlp dense_intermediate_size d_inner dim_ff mlp_dim""",
     24: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size expert_intermediate_size moe_shared_expert_intermediate_size""",
     16: "q_lora_rank kv_lora_rank o_lora_rank",

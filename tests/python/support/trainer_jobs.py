@@ -1,4 +1,4 @@
-"""Real jobs of transformers' and Lightning's Trainers, as their manuals have them, with one line more.
+"""Jobs of transformers' and Lightning's Trainers, as their manuals have them, plus one line.
 
 Each has dropout, shuffled data, a schedule and several epochs, so that an inexact resume shows.
 """
@@ -64,7 +64,9 @@ class Job:
     def after_step(self, step, taken):
         taken.append(step)
         at, number = self.signalled_at
-        if step == at and (number == signal.SIGKILL or dist.get_rank() == dist.get_world_size() - 1):
+        if step == at and (
+            number == signal.SIGKILL or dist.get_rank() == dist.get_world_size() - 1
+        ):
             os.kill(os.getpid(), number)
 
     @staticmethod
