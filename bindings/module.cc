@@ -18,6 +18,7 @@
 #include "session.h"
 #include "state/policy.h"
 #include "store.h"
+#include "store/descriptor.h"
 #include "tools.h"
 
 namespace shardkeep::bindings {
@@ -111,6 +112,7 @@ void bind_entry_functions(nb::module_& module) {
         return to_bytes(text_of(std::as_bytes(std::span(weights))));
       },
       "The int16 matrix with which a device computes the first level of a fingerprint.");
+  module.def("advise_huge_pages", advise_huge_pages, "address"_a, "size"_a);
   module.def("has_distinct_elements", has_distinct_elements, "sizes"_a, "strides"_a,
              "element_bytes"_a);
   module.def(

@@ -95,6 +95,14 @@ void Descriptor::close() {
   if (::close(std::exchange(fd_, -1)) != 0) fail_to("close", path_);
 }
 
+void advise_huge_pages(std::intptr_t address, std::int64_t size) {
+  const std::int64_t start = round_up(address, limits::kHugePageBytes);
+  const std::int64_t length =
+      (address + size - start) / limits::kHugePageBytes * limits::kHugePageBytes;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is a framework's
+  if (length > 0) ::madvise(reinterpret_cast<void*>(start), length, MADV_HUGEPAGE);
+}
+
 DirectBuffer::DirectBuffer(std::int64_t size) {
   const std::size_t length = size + limits::kHugePageBytes;
   void* start = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

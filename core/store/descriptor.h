@@ -50,6 +50,10 @@ class Descriptor {
   bool has_refused_direct_ = false;
 };
 
+/// Asks for huge pages under new memory that is about to be filled. One page fault then does the
+/// work of hundreds.
+void advise_huge_pages(std::intptr_t address, std::int64_t size);
+
 /// Aligned memory for direct transfers. It asks for huge pages, which the device can take in one
 /// piece. A forked child does not inherit it, because copy-on-write could part it from a transfer
 /// that is under way.

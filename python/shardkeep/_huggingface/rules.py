@@ -79,19 +79,19 @@ class FolderRules:
         return key, pattern
 
     def _convert(self, key: str, converter: Any) -> dict[str, MappedTensor]:
-        sources = sorted(converter.layer_targets[key], key=core_model_loading.dot_natural_key)
+        sources = converter.layer_targets[key]
         try:
             made = converter.convert(key, model=self._model, config=self._model.config)
         except UnsupportedError as error:
             raise UnsupportedError(
-                f"transformers computes '{key}' from '{sources[0]}': {error}; load this model "
+                f"transformers computes '{key}' from '{min(sources)}': {error}; load this model "
                 "with from_pretrained",
                 key=key,
             ) from error
         except Exception as error:
             raise MismatchError(
                 f"'{key}' cannot be made of the folder's {len(sources)} tensors for it, from "
-                f"'{sources[0]}' on ({explain(error)}); the folder is incomplete, or of "
+                f"'{min(sources)}' on ({explain(error)}); the folder is incomplete, or of "
                 "another model",
                 key=key,
             ) from error

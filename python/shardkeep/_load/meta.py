@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardkeep import _core
 from shardkeep._adapters.torch.layouts import is_dtensor
 from shardkeep._errors import UnsupportedError
 
@@ -114,6 +115,8 @@ def _empty_like(tensor: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """A tensor of the same class, layout and attributes, with memory on `device`."""
     with torch.no_grad():
         real = torch.empty_like(tensor, device=device, dtype=dtype)
+    if type(local := local_of(real)) is torch.Tensor and local.is_cpu:
+        _core.advise_huge_pages(local.data_ptr(), local.nbytes)
     if isinstance(tensor, torch.nn.Parameter):
         real = torch.nn.Parameter(real, requires_grad=tensor.requires_grad)
     vars(real).update({**vars(tensor), **vars(real)})
