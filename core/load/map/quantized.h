@@ -3,9 +3,8 @@
 // Two kinds can be dequantized, both under the names that Hugging Face folders use:
 //
 //   FP8 blocks  NAME has 8-bit floats, and NAME_scale_inv a factor for each block of them.
-//   MXFP4       NAME_blocks has 32 floats of 4 bits in each row of 16 bytes, and NAME_scales a
-//   power
-//               of two for each such row.
+//   MXFP4       NAME_blocks has 32 floats of 4 bits in each row of 16 bytes. NAME_scales has a
+//               power of two for each such row.
 #pragma once
 
 #include <string_view>

@@ -1,6 +1,6 @@
 """Loads and exports a tiny model of every architecture, and compares with transformers.
 
-    sweep.py [MODEL_TYPE...]
+    scripts/sweep [MODEL_TYPE...]
 
 Each model is saved with save_pretrained, and loaded on the meta device. Its weights, buffers, ties
 and logits must equal from_pretrained's. Its export, and the conversion of its checkpoint, must

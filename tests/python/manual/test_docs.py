@@ -25,6 +25,14 @@ def test_the_example_of_a_reordered_optimizer(tmp_path, monkeypatch):
     assert len(run_examples("optimizers.md")["reordered"].state) == 4
 
 
+def test_the_example_of_a_layout_map(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("layout-maps.md")
+    grown = names["new"]["embedding"].weight
+    assert grown[:10].tolist() == names["old"]["embedding"].weight.tolist()
+    assert grown[10:].all()
+
+
 def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = (run_examples("manager.md") for _ in range(2))
