@@ -7,6 +7,9 @@ from support.ranks import Ranks
 pytest_plugins = ["support.cloud"]
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# TCPStore asks DNS for the name of each local peer, and one lost query would stall it for 5 s.
+os.environ["RES_OPTIONS"] = "attempts:0"
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # or else it warns of each such name
 os.environ["PJRT_DEVICE"] = "CPU"
 
 

@@ -178,6 +178,16 @@ std::vector<std::string> list_obsolete(const EarlierFolder& earlier, const FileR
   return names;
 }
 
+/// Puts back each output layer that the record has left out, as another config may not tie it.
+void restore_tied_heads(FolderContents& contents) {
+  std::erase_if(contents.aliases, [&](const auto& alias) {
+    const auto stored = std::ranges::find(contents.tensors, alias.second, &NamedArray::name);
+    if (!is_output_layer(alias.first) || stored == contents.tensors.end()) return false;
+    contents.tensors.push_back({.name = alias.first, .array = stored->array});
+    return true;
+  });
+}
+
 /// Finds the model's other files, and makes its config agree with the tensors.
 void add_model(const Export& job, Store& directory, const EarlierFolder& earlier,
                FolderContents& contents) {
@@ -189,6 +199,7 @@ void add_model(const Export& job, Store& directory, const EarlierFolder& earlier
   if (config != model.companions.end() && job.options->dequantizes)
     remove_quantization(config->second.contents);
   if (!job.is_adapter() && (!has_recorded_config || !job.plan->is_as_recorded)) {
+    restore_tied_heads(contents);
     contents.aliases.merge(prepare_config(job, directory, contents.tensors, model));
   } else if (config != model.companions.end() && job.options->choice.dtype != nullptr) {
     set_dtype(job, contents.tensors, config->second.contents);

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as stock
 from torch.distributed.checkpoint.planner_helpers import _init_state_dict
 
 from shardkeep import _core
-from shardkeep._adapters.torch.layouts import is_sharded_tensor
+from shardkeep._adapters.torch.layouts import is_meta
 from shardkeep._dcp import locations, routing, settings
 from shardkeep._dcp.arguments import DcpArguments
 from shardkeep._dcp.errors import as_dcp_errors
@@ -130,15 +130,10 @@ def _tree_as_for_stock(state: dict[str, Any], dialect: Dialect, statefuls: froze
         for key, renewed in their_states.items():
             state[key] = renewed
     tree = Tree(state, dialect)
-    if not any(_is_meta(node.content) for node in tree.nodes if node.kind is _core.Kind.TENSOR):
+    if not any(is_meta(node.content) for node in tree.nodes if node.kind is _core.Kind.TENSOR):
         return tree
     _init_state_dict(state)
     return Tree(state, dialect)
-
-
-def _is_meta(tensor: Any) -> bool:
-    # A ShardedTensor answers only if this rank has exactly one of its shards.
-    return isinstance(tensor, torch.Tensor) and not is_sharded_tensor(tensor) and tensor.is_meta
 
 
 def _hand_over(arguments: DcpArguments, loaded: dict[str, Any]) -> None:

@@ -71,9 +71,8 @@ def _needs_embeddings(model: Any, config: Any) -> bool:
         return True
     if not config.base_model_name_or_path:
         return False
-    with contextlib.suppress(
-        OSError
-    ):  # without the base's config, peft too takes them as unchanged
+    # Without the base's config, peft too takes them as unchanged.
+    with contextlib.suppress(OSError):
         fields, _ = type(model.config).get_config_dict(
             config.base_model_name_or_path, local_files_only=True
         )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardkeep import _core
+from shardkeep._adapters.torch.layouts import is_meta
 from shardkeep._adapters.torch.tensors import dtype_name
 from shardkeep._errors import MismatchError
 from shardkeep._huggingface import adapters, computed
@@ -52,7 +53,7 @@ class ModelLoad:
         self._state, keys = bare_state(state, within)
         self._keys = {name: prefix + key for name, key in keys.items()}
         self._saved_prefix = f"{prefix}{within}." if within else prefix
-        self._is_on_meta = any(getattr(one, "is_meta", False) for one in self._state.values())
+        self._is_on_meta = any(map(is_meta, self._state.values()))
         self._rules: FolderRules | None = None
         self._ties: Ties | None = None
         self._other_types: list[str] = []

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shardkeep import _core
-from shardkeep._adapters.torch.layouts import is_dtensor
+from shardkeep._adapters.torch.layouts import is_dtensor, is_meta
 from shardkeep._errors import UnsupportedError
 
 
@@ -70,12 +70,12 @@ def materialize(
     `prefix` leads to the module in the state. `dtypes` has new dtypes for some tensors, by id.
     """
     tensors = list(tensors_of(module))
-    if not any(tensor.is_meta for _, tensor in tensors):
+    if not any(is_meta(tensor) for _, tensor in tensors):
         return
     managed = fsdp_parameters(module)
     usual_device = _device_for([tensor for _, tensor in tensors])
     for name, tensor in tensors:
-        if not tensor.is_meta:  # a tied tensor gets its memory under its first name
+        if not is_meta(tensor):  # a tied tensor gets its memory under its first name
             continue
         device = (
             torch.device(tensor.device_mesh.device_type) if is_dtensor(tensor) else usual_device

@@ -7,6 +7,7 @@ would do for it, which is in _huggingface/loading.py.
 from typing import Any
 
 from shardkeep import _core
+from shardkeep._adapters.torch.layouts import is_meta
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import MismatchError, UsageError
 from shardkeep._huggingface.find import models_in
@@ -23,9 +24,8 @@ class ModuleLoads:
     def __init__(self, call: Call, checkpoint: _core.Checkpoint, options: LoadOptions) -> None:
         self._call, self._checkpoint, self._options = call, checkpoint, options
         self._materialized: list[meta.MetaTensor] = []
-        self._models: list[
-            Any
-        ] = []  # each a ModelLoad, which cannot be imported without transformers
+        # Each is a ModelLoad, which cannot be imported without transformers.
+        self._models: list[Any] = []
 
     def prepare(self, tree: Tree) -> bool:
         """Collective. Returns whether modules have changed, so that the tree is out of date."""
@@ -42,7 +42,7 @@ class ModuleLoads:
                 self._models.append(load)
                 load.map_checkpoint(is_exact=self._options.is_exact)
                 dtypes |= load.float32_tensors()
-            if self._models or any(getattr(one, "is_meta", False) for one in state.values()):
+            if self._models or any(map(is_meta, state.values())):
                 meta.materialize(module, prefix, dtypes, self._materialized)
         return bool(self._materialized) or any(load.has_changed_ties for load in self._models)
 

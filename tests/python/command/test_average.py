@@ -111,7 +111,7 @@ def test_bad_weights_a_damaged_source_and_a_source_as_the_destination(tmp_path):
     before = files_in(a)
     refused("average", a, b, a, "--to", "shardkeep", "--force", saying=["one of the sources"])
     assert files_in(a) == before
-    flip_element(next(a.rglob("*.safetensors")), weights(0, torch.float32)["w"], 1000)
+    flip_element(next(a.glob("data.*/*")), weights(0, torch.float32)["w"], 1000)
     refused("average", a, b, out, "--to", "shardkeep", saying=["'w'", "checksum"])
     with pytest.raises(shardkeep.NotFoundError):
         shardkeep.load(out)

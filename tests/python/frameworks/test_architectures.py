@@ -1,4 +1,4 @@
-"""A dozen of the architectures that scripts/sweep tries, each with a layout or a rule of its own."""
+"""A dozen of the architectures that scripts/sweep tries, each with a layout or rule of its own."""
 
 import pytest
 from sweep_models import FAMILIES, check

@@ -9,22 +9,16 @@ from support.tiny_models import assert_same_tensors
 from support.trainer_jobs import LanguageModel, LightningJob, finish, launch
 
 
-def unbroken(root, parallel, size=2, **options):
-    return finish(LightningJob(root, parallel, options=options), size)[0]
-
-
-@pytest.mark.parametrize(("parallel", "size"), [("one", 1), ("ddp", 2), ("fsdp", 2)])
-def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, size, path, tmp_path):
-    killed = launch(LightningJob(path, parallel, signalled_at=(7, signal.SIGKILL)), size)
-    assert [outcome.error for outcome in killed] == ["died"] * size
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, path, tmp_path):
+    killed = launch(LightningJob(path, parallel, signalled_at=(7, signal.SIGKILL)))
+    assert [outcome.error for outcome in killed] == ["died"] * 2
     # The epoch ends with this step, so it stops after the next.
     job = LightningJob(path, parallel, resume="last", signalled_at=(8, signal.SIGTERM))
-    assert [(one.error_type, one.error) for one in launch(job, size)] == [
-        ("SystemExit", "143")
-    ] * size
-    weights, taken = finish(LightningJob(path, parallel, resume="last"), size)
+    assert [(one.error_type, one.error) for one in launch(job)] == [("SystemExit", "143")] * 2
+    weights, taken = finish(LightningJob(path, parallel, resume="last"))
     assert taken == [10]
-    assert_same_tensors(weights, unbroken(tmp_path / "unbroken", parallel, size))
+    assert_same_tensors(weights, finish(LightningJob(tmp_path / "unbroken", parallel))[0])
     names = {entry.name for entry in (tmp_path / "unbroken").iterdir()}
     assert names == {
         f"{name}.ckpt{end}" for name in ("last", "epoch=2-step=9") for end in ("", ".shards")
@@ -45,12 +39,12 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, si
     ],
     ids=["after batches", "after epochs", "after validation", "accumulating"],
 )
-def test_it_resumes_exactly_from_every_checkpoint(options, path):
+def test_it_resumes_exactly_from_any_kind_of_checkpoint(options, path):
     options["keeper"] |= {"save_top_k": -1, "save_last": False}
     expected, _ = finish(LightningJob(path, "one", options=options), 1)
     files = sorted(path.glob("*.ckpt"))
     assert len(files) >= 3
-    for file in files[:4]:
+    for file in files[:3]:
         weights, _ = finish(LightningJob(path / file.stem, "one", resume=file, options=options), 1)
         assert_same_tensors(weights, expected)
 

@@ -66,7 +66,7 @@ def test_a_training_checkpoint_becomes_the_folder_without_torch(path, tmp_path):
 def test_of_two_models_one_is_chosen(path, tmp_path):
     models = {name: make_folder(tmp_path / name, name) for name in ("mixtral", "gpt2")}
     shardkeep.save(path, models)
-    shardkeep.convert(path, tmp_path / "out", to="hf", select="mixtral")
+    shardkeep.convert(path, tmp_path / "out", to="hf", prefix="mixtral")
     assert_same_folder(tmp_path / "out", tmp_path / "mixtral")
 
 

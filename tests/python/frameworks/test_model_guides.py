@@ -21,7 +21,8 @@ def _base(tmp_path):
 def test_a_model_is_tuned_and_published(tmp_path):
     follow_guide("fine-tune-from-a-folder.md", tmp_path)
     base, early, mean, tuned = (
-        pretrained(tmp_path / name).lm_head.weight for name in ("base", "early", "averaged", "tuned")
+        pretrained(tmp_path / name).lm_head.weight
+        for name in ("base", "early", "averaged", "tuned")
     )
     assert tuned.dtype == torch.bfloat16
     assert 0 < base.dist(early) < base.dist(mean) < base.dist(tuned) < 0.1

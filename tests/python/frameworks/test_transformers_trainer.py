@@ -66,8 +66,9 @@ def test_a_folder_that_a_kill_has_left_unfinished_is_made_on_resume(path):
     (folder / "model.safetensors").write_bytes(b"half")
     (folder / "notes.txt").write_text("of a callback")
     (path / "checkpoint-12").mkdir()  # get_last_checkpoint() finds this one
-    _, taken = finish(TransformersJob(path, resume=str(path / "checkpoint-12")))
-    assert (taken[:1], (folder / "notes.txt").exists()) == ([], True)
+    job = TransformersJob(path, resume=str(path / "checkpoint-12"), options={"max_steps": 11})
+    assert finish(job)[1] == [11]
+    assert (folder / "notes.txt").exists()
     tiny_models.assert_same_tensors(tiny_models.pretrained(folder).state_dict(), weights)
 
 

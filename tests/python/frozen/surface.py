@@ -28,6 +28,9 @@ def members(name, kind, instance=None):
 def names_in(module, names, instances=()):
     for name in names:
         thing, name = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.ismodule(thing):
+            yield from names_in(thing, [one for one in thing.__all__ if one != "LayoutMap"])
+            continue
         if not inspect.isclass(thing):
             yield name + signature(thing)
             continue

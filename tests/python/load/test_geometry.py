@@ -97,15 +97,18 @@ def test_a_pending_sum_is_refused(ranks, path):
 
 
 @needs_torch("2.9")
-def test_a_strided_shard_that_is_no_box_is_refused(ranks, path):
+def test_a_strided_shard_of_several_stretches_is_saved_in_order(ranks, path):
     def work(rank):
         from torch.distributed.tensor.placement_types import _StridedShard
 
         mesh = init_device_mesh("cpu", (2,))
-        tensor = DTensor.from_local(ramp(4), mesh, [_StridedShard(0, split_factor=2)])
+        tensor = DTensor.from_local(
+            ramp(4, start=4 * rank), mesh, [_StridedShard(0, split_factor=2)]
+        )
         shardkeep.save(path, {"w": tensor})
 
-    ranks.fail(2, work, kind=UnsupportedError, key="w")
+    ranks.run(2, work)
+    assert shardkeep.load(path)["w"].tolist() == [0, 1, 4, 5, 2, 3, 6, 7]
 
 
 def test_padding_stays_out(ranks, hosts):

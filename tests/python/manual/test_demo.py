@@ -20,7 +20,7 @@ def run_demo(**environment):
 
 
 def test_three_hosts_get_the_logits_that_two_saved():
-    listing = run_demo()
+    listing = run_demo(RES_OPTIONS="")  # it looks the Hub up
     assert "host0/checkpoint/data." in listing
     assert "host1/checkpoint/data." in listing
 

@@ -2,7 +2,6 @@
 
 import signal
 
-import pytest
 from fsspec.core import url_to_fs
 
 import shardkeep

@@ -49,10 +49,22 @@ def outcome_of(work, rank):
     return outcome
 
 
+def _await_listener(port):
+    """A TCPStore that comes before its server would sleep for half a second."""
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.005)
+
+
 def _run_job(work, rank, size, port, directory):
     import torch.distributed as dist
 
     os.chdir(directory)
+    if rank > 0:
+        _await_listener(port)
     limit = timedelta(seconds=PATIENCE)
     store = dist.TCPStore("127.0.0.1", port, size, rank == 0, limit)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)

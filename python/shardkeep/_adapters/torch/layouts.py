@@ -152,6 +152,11 @@ def is_sharded_tensor(tensor: Any) -> bool:
     return isinstance(tensor, getattr(module, "ShardedTensor", ()))
 
 
+def is_meta(tensor: Any) -> bool:
+    # A ShardedTensor answers only if this rank has exactly one of its shards.
+    return isinstance(tensor, torch.Tensor) and not is_sharded_tensor(tensor) and tensor.is_meta
+
+
 def _sharded_tensor_shards(tensor: Any) -> Shards:
     """The innermost shards. FSDP1 over tensor parallelism nests one ShardedTensor in another."""
     shards: Shards = []
