@@ -26,7 +26,7 @@ from harness import MIB, Target
 from ranks import Times, on_ranks, slowest
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 import shardkeep
 
@@ -111,15 +111,15 @@ def tensors_in(folder: Path) -> harness.State:
 
 
 def time_loads(folder: Path, rounds: int) -> Times:
-    expected, times = shards_of(load_distributed(folder)), defaultdict(list)
-    expected = {key: shard.clone() for key, shard in expected.items()}
+    expected = {key: shard.clone() for key, shard in shards_of(load_distributed(folder)).items()}
+    times: Times = defaultdict(list)
     models: list[Any] = []
     for name, is_counted in harness.in_turns(list(LOADS), rounds):
         dist.barrier()
         if dist.get_rank() == 0:
             harness.make_cold(folder)
             harness.warm_up_memory(2 << 30)
-        took = slowest(lambda *_, name=name: models.append(LOADS[name](folder)), folder, {})  # type: ignore[misc]
+        took = slowest(lambda *_, name=name: models.append(LOADS[name](folder)), folder, {})
         times[name] += [took] * is_counted
         harness.require_equal(shards_of(models.pop()), expected, name)
         release_memory()
@@ -127,7 +127,8 @@ def time_loads(folder: Path, rounds: int) -> Times:
 
 
 def time_exports(folder: Path, rounds: int) -> Times:
-    model, times, out = load_distributed(folder), defaultdict(list), folder.with_name("out")
+    model, out = load_distributed(folder), folder.with_name("out")
+    times: Times = defaultdict(list)
     for name, is_counted in harness.in_turns(list(EXPORTS), rounds):
         if dist.get_rank() == 0:
             harness.warm_up_memory(2 << 30)

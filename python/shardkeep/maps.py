@@ -142,7 +142,7 @@ def interleave(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
 
 def assemble(shape: Sequence[int], pieces: Iterable[tuple[Sequence[int], Tensor]]) -> Tensor:
     """A tensor of this shape, with each piece at its offsets. A gap or an overlap is an error."""
-    placed = [(_numbers([offsets]), *_all_mapped([piece])) for offsets, piece in pieces]
+    placed = [(_numbers([offsets]), _all_mapped([piece])[0]) for offsets, piece in pieces]
     return Tensor(_core.MappedTensor.assemble(_numbers([shape]), placed))
 
 

@@ -113,7 +113,9 @@ class ExportRequest:
             call,
             Tree({name: state[name] for name in folder.needed}, Dialect.NATIVE),
             SaveOptions(),
-            plan=lambda *live: _core.ModelExport(call.session, call.store, *live, options),
+            plan=lambda state, stager: _core.ModelExport(
+                call.session, call.store, state, stager, options
+            ),
         )
 
     def _model(self) -> Any:

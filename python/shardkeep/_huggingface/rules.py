@@ -24,7 +24,7 @@ class FolderRules:
 
     def __init__(self, model: Any, wanted: dict[str, torch.Tensor]) -> None:
         self._model, self._wanted = model, wanted
-        self._rules = conversion_mapping.get_model_conversion_mapping(model)
+        self._rules: list[Any] = conversion_mapping.get_model_conversion_mapping(model)
         is_converter = [isinstance(one, core_model_loading.WeightConverter) for one in self._rules]
         self._converters = [one for one, yes in zip(self._rules, is_converter, strict=True) if yes]
         self._renamings = [
@@ -109,7 +109,7 @@ class FolderRules:
 
 def to_folder(model: Any, tensors: dict[str, Traced]) -> dict[str, Any]:
     """What save_pretrained makes of a model's tensors. `model` is its outline."""
-    made: dict[str, Any] = core_model_loading.revert_weight_conversion(model, tensors)
+    made: dict[str, Any] = core_model_loading.revert_weight_conversion(model, dict(tensors))
     return made
 
 

@@ -23,11 +23,13 @@ class Traced(torch.Tensor):
     mapped: MappedTensor
 
     def __new__(cls, mapped: MappedTensor, dtype: torch.dtype) -> "Traced":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, mapped.shape, dtype=dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, mapped.shape, dtype=dtype, device=torch.device("cpu")
+        )
         tensor.mapped = mapped
         return tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<traced tensor {self.mapped.label} {tuple(self.shape)}>"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -53,7 +53,7 @@ def tensors_of(module: Any) -> Iterator[tuple[str, Any]]:
 def fsdp_parameters(module: Any) -> dict[int, Any]:
     """FSDP2's own record of each parameter that it manages in a module, by the parameter's id."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    found = {}
+    found: dict[int, Any] = {}
     for state in (one._get_fsdp_state() for one in module.modules() if isinstance(one, kind)):
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         found |= {

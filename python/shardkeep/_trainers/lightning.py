@@ -10,7 +10,7 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardkeep import _core
@@ -56,6 +56,9 @@ def attach_to_lightning(trainer: Any, package: Any, options: Mapping[str, Any]) 
     strategy.save_checkpoint = checkpoints.save
     strategy.load_checkpoint = checkpoints.load
     strategy.remove_checkpoint = checkpoints.remove
+    for keeper in trainer.checkpoint_callbacks:
+        if find := getattr(keeper, "_find_last_checkpoints", None):
+            keeper._find_last_checkpoints = functools.partial(_find_last, keeper, find)
     trainer.callbacks.append(
         package.callbacks.LambdaCallback(
             on_train_start=checkpoints.catch_signal,
@@ -71,7 +74,8 @@ class _Checkpoints:
 
     def __init__(self, trainer: Any, options: dict[str, Any], *, is_sharded: bool) -> None:
         self._trainer, self._is_sharded = trainer, is_sharded
-        self._options = {"timeout": _core.DEFAULT_TIMEOUT, "memory": _core.DEFAULT_MEMORY} | options
+        defaults = {"timeout": _core.DEFAULT_TIMEOUT, "memory": _core.DEFAULT_MEMORY}
+        self._options: dict[str, Any] = defaults | options
         self._storage_options = options.get("storage_options")
         self._own_load = trainer.strategy.load_checkpoint
         self._replay = Replay(trainer)
@@ -206,6 +210,13 @@ class _Checkpoints:
         except ConflictError:  # Lightning wrote that file, and has now asked to replace it
             _delete(path, ("",))
             write(path)
+
+
+def _find_last(keeper: Any, find: Callable[[Any], set[str]], trainer: Any) -> set[str]:
+    """The candidates for ckpt_path="last". In a bucket Lightning drops their scheme, then finds
+    none of them, and starts afresh."""
+    is_remote = is_url(os.fsdecode(keeper.dirpath or trainer.default_root_dir))
+    return {keeper._fs.unstrip_protocol(path) if is_remote else path for path in find(trainer)}
 
 
 def _exists(path: str) -> bool:

@@ -245,7 +245,11 @@ class _Run:
             return
         tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         request = ExportRequest(trainer.model, tokenizer=tokenizer, force=True)
-        options = {"group": None, "timeout": DEFAULT_TIMEOUT, "memory": DEFAULT_MEMORY}
+        options: dict[str, Any] = {
+            "group": None,
+            "timeout": DEFAULT_TIMEOUT,
+            "memory": DEFAULT_MEMORY,
+        }
         with collective("export", folder, **options | self._call_options) as call:
             is_missing = False
             if call.session.rank == 0 and not _is_trainers_own(folder):
