@@ -178,6 +178,12 @@ void bind_checkpoint_tools(nb::class_<Tools>& tools) {
           },
           "sources"_a, "weights"_a, "destination"_a, "options"_a, NoGil())
       .def(
+          "is_unchanged_torch_file",
+          [](Tools& self, Store& parent, const std::string& name) {
+            return is_unchanged_torch_file(self.context, parent, name);
+          },
+          "parent"_a, "name"_a, NoGil())
+      .def(
           "clear_unfinished_export",
           [](Tools& self, Store& folder) { return clear_unfinished_export(self.context, folder); },
           "folder"_a, NoGil())

@@ -91,10 +91,12 @@ class MomentCarrier {
     for (const WeightChange::Before& one : change_->before)
       weights[moment_name(one)].push_back(&one);
     std::vector<std::string_view> weight_names;
+    weight_names.reserve(weights.size());
     for (const auto& [name, namesakes] : weights) weight_names.emplace_back(name);
 
     const std::vector<int>& entries = editor_->tree().children(state_);
     std::vector<std::string> names;
+    names.reserve(entries.size());
     for (const int entry : entries)
       names.push_back(join_names(module_.value_or(""), editor_->node(entry).key.text));
     const std::vector<int> partners = pair_names({names.begin(), names.end()}, weight_names);

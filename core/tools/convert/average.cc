@@ -1,13 +1,17 @@
 #include "tools/convert/average.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
 
 #include "base/advice.h"
+#include "base/contains.h"
+#include "formats/json_bounds.h"
 #include "load/match/wrappers.h"
 #include "tools/convert/exporters.h"
 
@@ -146,6 +150,7 @@ std::vector<std::pair<std::string, int>> bare_tensors(const ExportPlan& plan) {
 void plan_summands(const ToolContext& context, std::deque<Summand>& summands,
                    ConvertOptions options) {
   std::vector<bool> is_folder;
+  is_folder.reserve(summands.size());
   for (Summand& summand : summands)
     is_folder.push_back(!summand.opened.checkpoint().read_model_config(*context.session).empty());
   const bool has_folder = std::ranges::count(is_folder, true) > 0;
@@ -195,6 +200,43 @@ void require_alike(Summand& one, Summand& other) {
   }
 }
 
+/// A source's config, or its adapter's, from its folder or its record. Empty if it has none.
+nlohmann::json config_of(const ToolContext& context, Summand& summand) {
+  for (const char* name : {"adapter_config.json", "config.json"}) {
+    const auto& record = summand.plan.record;
+    const std::string text =
+        record && record->files.contains(name)
+            ? record->files.at(name)
+            : summand.opened.checkpoint().read_model_config(*context.session, name);
+    if (text.empty()) continue;
+    auto config = nlohmann::json::parse(bounded_json(text), nullptr, /*allow_exceptions=*/false);
+    if (config.is_object()) return config;
+  }
+  return nlohmann::json::object();
+}
+
+/// Throws if the configs show that equal weights would mean something else in the two sources.
+/// Adds to `differing` any other fields in which they differ.
+void compare_configs(const ToolContext& context, Summand& one, Summand& last,
+                     std::set<std::string>& differing) {
+  constexpr std::array<std::string_view, 5> kDecisive{"model_type", "peft_type", "lora_alpha",
+                                                      "alpha_pattern", "use_rslora"};
+  constexpr std::array<std::string_view, 6> kIncidental{
+      "dtype",         "torch_dtype", "transformers_version",
+      "_name_or_path", "use_cache",   "target_modules"};
+  const nlohmann::json config = config_of(context, one);
+  const nlohmann::json last_config = config_of(context, last);
+  for (const auto& [field, value] : config.items()) {
+    if (last_config.value(field, value) == value || contains(kIncidental, field)) continue;
+    if (contains(kDecisive, field)) {
+      fail({.code = ErrorCode::Mismatch, .key = field}, in_quotes(field), " is ", value.dump(),
+           " in ", one.opened.store().path_of(""), " but ", last_config.at(field).dump(), " in ",
+           last.opened.store().path_of(""), "; average checkpoints of one model");
+    }
+    differing.insert(in_quotes(field));
+  }
+}
+
 /// Defines the mean of each floating-point tensor. Returns the names of all other leaves.
 std::vector<std::string> define_means(std::deque<Summand>& summands, Mean& mean) {
   Summand& last = summands.back();
@@ -215,6 +257,7 @@ std::vector<std::string> define_means(std::deque<Summand>& summands, Mean& mean)
       continue;
     }
     std::vector<int> terms;
+    terms.reserve(summands.size());
     for (const Summand& summand : summands)
       terms.push_back(summand.arrays.at(without_wrappers(name)));
     const auto [entry, is_new] = means.emplace(terms, node.array);
@@ -250,11 +293,17 @@ Conversion average(const ToolContext& context, const std::vector<Stores>& source
              .plan = &last.plan,
              .options = &options,
              .result = &result};
+  std::set<std::string> differing;
   for (Summand& summand : summands) {
     require_alike(summand, last);
     require_alike(last, summand);
+    compare_configs(context, summand, last, differing);
     require_plain_tensors(summand.opened, summand.plan, options.names);
     job.sources.push_back(&summand.opened);
+  }
+  if (!differing.empty()) {
+    result.warnings.push_back("the sources' configs differ in " +
+                              short_list({differing.begin(), differing.end()}));
   }
   Mean mean(summands);
   if (const auto others = define_means(summands, mean); !others.empty()) {

@@ -91,6 +91,7 @@ void require_plain_tensors(OpenedCheckpoint& source, const ExportPlan& plan,
 
 void warn_of_overflow(const Export& job, const std::set<int>& arrays) {
   std::vector<std::string> names;
+  names.reserve(arrays.size());
   for (const int array : arrays) names.push_back(job.plan->name_of(array));
   if (names.empty()) return;
   job.result->warnings.push_back(

@@ -28,7 +28,7 @@ void require_force(const Export& job, const std::string& path, const std::string
   if (job.options->overwrites) return;
   fail({.code = ErrorCode::AlreadyExists, .path = path}, what, path,
        " is there already; choose another path, or pass ", job.option_names().force,
-       " to replace an earlier output of convert");
+       " to replace an earlier output");
 }
 
 /// Lists a destination that has to be a directory, or missing.
@@ -131,7 +131,7 @@ int reachable_mode(Store& source, const std::string& file, const std::string& de
 
 void fail_to_replace(const std::string& path, const std::string& what) {
   fail({.code = ErrorCode::AlreadyExists, .path = path}, what, path,
-       " is there already, and convert replaces only what it has written itself, in the same ",
+       " is there already, and shardkeep replaces only what it has written itself, in the same ",
        "format, with no byte changed since; choose another path, or move that away");
 }
 
@@ -158,6 +158,11 @@ Names check_file_destination(const Export& job, Store& parent, const std::string
                                 : has_safetensors_stamp(parent, name);
   if (!is_converted && !is_empty) fail_to_replace(parent.path_of(name));
   return {name};
+}
+
+bool is_unchanged_torch_file(const ToolContext& context, Store& parent, const std::string& name) {
+  const StoreScope scope(*context.session, parent);
+  return open_if_present(parent, name) && has_torch_stamp(parent, name);
 }
 
 bool clear_unfinished_export(const ToolContext& context, Store& directory) {
@@ -201,6 +206,12 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory) {
     fail(conflict_at(directory.path_of("")), directory.path_of(""),
          " holds a checkpoint of another format, and a load could not tell ",
          "which is meant; choose another path");
+  }
+  if (job.options->target == Target::HuggingFace && !job.is_adapter() &&
+      contains(listing.others, std::string("adapter_config.json"))) {
+    fail(conflict_at(directory.path_of("")), directory.path_of(""),
+         " holds an adapter, which from_pretrained would put on top of this model; choose another "
+         "path");
   }
   const FolderRecord record =
       read_folder_record(directory, job.index_name()).value_or(FolderRecord{});

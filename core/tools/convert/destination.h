@@ -29,6 +29,9 @@ EarlierFolder check_folder_destination(const Export& job, Store& directory);
 /// Checks the place for a native checkpoint. Returns the name of the manifest to replace, or "".
 std::string check_checkpoint_destination(const Export& job, Store& directory);
 
+/// Whether the file is a conversion's output for torch.load, with no byte changed. Reads all of it.
+bool is_unchanged_torch_file(const ToolContext& context, Store& parent, const std::string& name);
+
 /// Deletes the weights and scratch files in a folder without an index, as a killed export leaves
 /// it. Returns whether it had no index. The caller must know that the folder is for an export.
 bool clear_unfinished_export(const ToolContext& context, Store& directory);

@@ -85,6 +85,7 @@ std::string write_safetensors(const Export& job, Output& output, const Safetenso
   SafetensorsLayout layout = lay_out_safetensors(job, file);
   std::string& head = layout.head;
   std::vector<OpenedCheckpoint::Request> requests;
+  requests.reserve(layout.tensors.size());
   for (const NamedArray& tensor : layout.tensors)
     requests.push_back({.array = tensor.array, .dtype = job.plan->dtypes[tensor.array]});
   const auto out = output.create(file.name, layout.file_bytes);

@@ -28,7 +28,7 @@ struct Export {
   }
   /// The name of a folder's one safetensors file, with which its index's name also begins.
   [[nodiscard]] std::string weights_name() const {
-    return is_adapter() ? "adapter_model.safetensors" : "model.safetensors";
+    return concat(is_adapter() ? "adapter_" : "", "model.safetensors");
   }
   [[nodiscard]] std::string index_name() const { return weights_name() + ".index.json"; }
   [[nodiscard]] const ConvertOptionNames& option_names() const { return options->names; }

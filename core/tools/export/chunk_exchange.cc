@@ -5,6 +5,17 @@
 namespace shardkeep {
 namespace {
 
+/// Sets the elements of a chunk that come from no rank, as they are zeros.
+void fill_zero_parts(const Chunk& chunk, std::byte* out) {
+  for (const Chunk::Slab& slab : chunk.slabs) {
+    for (const MappedPart& part : slab.tensor->parts) {
+      if (part.kind != MappedPart::Kind::Zeros) continue;
+      for (const BoxMap& map : clip(part.map, Side::Result, slab.box))
+        fill_with_zeros(map, slab.in(out));
+    }
+  }
+}
+
 constexpr std::int64_t kMessageCrcBytes = sizeof(std::uint32_t);
 
 /// The elements of a map as they lie in a message, from `at` on, which then moves past them.
@@ -40,13 +51,7 @@ void ChunkExchange::assemble(const std::map<int, const Chunk*>& chunks, std::byt
   if (const auto own = chunks.find(rank); own != chunks.end()) {
     for (Copy& copy : copies_for(*own->second, /*are_own=*/false))
       by_sender[manifest_->stream_of(copy.piece).rank].push_back(std::move(copy));
-    for (const Chunk::Slab& slab : own->second->slabs) {
-      for (const MappedPart& part : slab.tensor->parts) {
-        if (part.kind != MappedPart::Kind::Zeros) continue;
-        for (const BoxMap& map : clip(part.map, Side::Result, slab.box))
-          fill_with_zeros(map, slab.in(out));
-      }
-    }
+    fill_zero_parts(*own->second, out);
   }
   // In turn d, each rank sends to the one d above it and receives from the one d below. So every
   // send meets its receive, and no cycle of waiting can form.

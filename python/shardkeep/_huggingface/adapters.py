@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep._errors import UnsupportedError
+from shardkeep._errors import MismatchError, UnsupportedError
 from shardkeep._huggingface.find import is_peft
 
 
@@ -43,6 +44,20 @@ def write_adapter_config(model: Any, base: Any, folder: str) -> None:
     config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
     origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     config.save_pretrained(folder, auto_mapping_dict=origin if config.task_type is None else None)
+
+
+def require_same_scaling(model: Any, saved_config: bytes) -> None:
+    """Raises if the weights of an adapter's folder would count for more or less in this model."""
+    saved = json.loads(saved_config or b"{}")
+    config = model.peft_config[active_adapter(model)]
+    for field in ("lora_alpha", "alpha_pattern", "use_rslora"):
+        own = getattr(config, field, None)
+        if (saved.get(field, own) or None) != (own or None):
+            raise MismatchError(
+                f"'{field}' is {saved[field]} in the folder but {own} here; add the adapter with "
+                "the folder's config, from PeftConfig.from_pretrained",
+                key=field,
+            )
 
 
 def require_plain_lora(model: Any) -> None:

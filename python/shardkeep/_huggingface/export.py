@@ -96,7 +96,8 @@ class ExportRequest:
         from shardkeep._huggingface.record import describe_folder
 
         if self.tokenizer is not None and not hasattr(self.tokenizer, "save_pretrained"):
-            raise UsageError(f"tokenizer= must be one, not a {type(self.tokenizer).__name__}")
+            kind = type(self.tokenizer).__name__
+            raise UsageError(f"tokenizer= must be a tokenizer or a processor, not a {kind}")
         has_tokenizer = self.tokenizer is not None and call.session.rank == 0
         state = self._state()
         folder = describe_folder(model, state, others=[self.tokenizer] if has_tokenizer else [])

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from shardkeep._runtime.collective import Call
 _Tensors = dict[str, _core.MappedTensor]
 
 _MODEL_TYPE = re.compile(rb'"model_type"\s*:\s*"([^"]+)"')
+# The settings for generation that each model has got from a folder, and so are not its own.
+_taken_settings: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 class ModelLoad:
@@ -84,7 +87,11 @@ class ModelLoad:
         start = self._saved_prefix
         saved = {n.removeprefix(start): t for n, t in tensors.items() if n.startswith(start)}
         mapped = self._map_adapter(saved) if has_adapter(self._model) else None
-        if mapped is None and config and saved:
+        if mapped is not None:
+            adapters.require_same_scaling(
+                self._model, checkpoint.read_model_config(session, "adapter_config.json")
+            )
+        elif config and saved:
             mapped = self._map_model(saved)
             self._generation_config = checkpoint.read_model_config(
                 session, "generation_config.json"
@@ -250,8 +257,7 @@ class ModelLoad:
     def _take_generation_config(self, model: Any) -> None:
         """Gives the model the folder's settings for generation, unless it has some of its own."""
         kind = type(model.generation_config)
-        if (
-            model.generation_config.to_diff_dict()
-            == kind.from_model_config(model.config).to_diff_dict()
-        ):
+        default = kind.from_model_config(model.config).to_diff_dict()
+        if model.generation_config.to_diff_dict() in (default, _taken_settings.get(model)):
             model.generation_config = kind.from_dict(json.loads(self._generation_config))
+            _taken_settings[model] = model.generation_config.to_diff_dict()

@@ -25,11 +25,9 @@ class FolderRules:
     def __init__(self, model: Any, wanted: dict[str, torch.Tensor]) -> None:
         self._model, self._wanted = model, wanted
         self._rules: list[Any] = conversion_mapping.get_model_conversion_mapping(model)
-        is_converter = [isinstance(one, core_model_loading.WeightConverter) for one in self._rules]
-        self._converters = [one for one, yes in zip(self._rules, is_converter, strict=True) if yes]
-        self._renamings = [
-            one for one, yes in zip(self._rules, is_converter, strict=True) if not yes
-        ]
+        kind = core_model_loading.WeightConverter
+        self._converters: list[Any] = [one for one in self._rules if isinstance(one, kind)]
+        self._renamings: list[Any] = [one for one in self._rules if not isinstance(one, kind)]
 
     @property
     def used(self) -> list[Any]:

@@ -29,7 +29,7 @@ class Traced(torch.Tensor):
         tensor.mapped = mapped
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<traced tensor {self.mapped.label} {tuple(self.shape)}>"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

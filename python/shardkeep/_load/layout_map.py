@@ -43,7 +43,7 @@ def _checked(mapped: Any) -> NamedTensors:
         if not isinstance(name, str) or not name or not isinstance(tensor, Tensor):
             raise UsageError(
                 f"a layout map must give each dotted name a shardkeep.maps.Tensor, but {name!r} "
-                f"has a {type(tensor).__name__}",
+                f"has a {type(tensor).__module__}.{type(tensor).__name__}",
                 key=str(name),
             )
     return [(name, tensor._mapped) for name, tensor in mapped.items()]

@@ -10,27 +10,36 @@ import functools
 import os
 import signal
 import threading
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._adapters.torch import fsdp1
-from shardkeep._errors import CheckpointError, ConflictError, UnsupportedError, UsageError
+from shardkeep._errors import (
+    CheckpointError,
+    ConflictError,
+    NotFoundError,
+    UnsupportedError,
+    UsageError,
+)
 from shardkeep._load.api import load
 from shardkeep._load.reader import open as open_checkpoint
 from shardkeep._manager.loader_workers import protect_workers
 from shardkeep._runtime.collective import collective
-from shardkeep._runtime.paths import is_url
+from shardkeep._runtime.paths import is_url, locate
 from shardkeep._save.operation import SaveOperation, SaveOptions, note_model
 from shardkeep._tools.convert import convert
+from shardkeep._tools.toolbox import Toolbox
 from shardkeep._trainers.chores import Chores
 from shardkeep._trainers.replay import Replay
 from shardkeep._tree.markers import PerRank
 from shardkeep._tree.tree import Dialect, Tree
 
 _SHARDS = ".shards"
-# The key that marks a file as made of its shards, and the key of each rank's own state.
+# The key of a text that a file shares with its shards: a random id, and their first name.
 _MARK = "shardkeep"
+# The key of each rank's own state.
 _OWN = "per_rank"
 _SHARDED_KEYS = ("state_dict", "optimizer_states")
 
@@ -57,8 +66,10 @@ def attach_to_lightning(trainer: Any, package: Any, options: Mapping[str, Any]) 
     strategy.load_checkpoint = checkpoints.load
     strategy.remove_checkpoint = checkpoints.remove
     for keeper in trainer.checkpoint_callbacks:
-        if find := getattr(keeper, "_find_last_checkpoints", None):
+        if isinstance(keeper, package.callbacks.ModelCheckpoint):
+            find, save = keeper._find_last_checkpoints, keeper._save_checkpoint
             keeper._find_last_checkpoints = functools.partial(_find_last, keeper, find)
+            keeper._save_checkpoint = functools.partial(checkpoints.save_in_background, save)
     trainer.callbacks.append(
         package.callbacks.LambdaCallback(
             on_train_start=checkpoints.catch_signal,
@@ -80,19 +91,23 @@ class _Checkpoints:
         self._own_load = trainer.strategy.load_checkpoint
         self._replay = Replay(trainer)
         self._chores = Chores()
+        self._may_return_early = False
         self._is_preempted = self._has_waited = False
 
     def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """Collective. Returns once the snapshot is taken, if the trainer is running."""
+        """Collective."""
         trainer = self._trainer
-        path = trainer.strategy.broadcast(os.fsdecode(filepath))
+        path, token = trainer.strategy.broadcast((os.fsdecode(filepath), uuid.uuid4().hex))
         self._chores.wait()
         # As in Lightning's own files, all but the model and the optimizers is rank 0's.
         state = {
             k: v for k, v in checkpoint.items() if k in _SHARDED_KEYS or trainer.is_global_zero
         }
         loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader")
-        state |= {_MARK: True, _OWN: PerRank({"replay": self._replay.state(), "loaders": loaders})}
+        state |= {
+            _MARK: f"{token} {os.path.basename(path)}",
+            _OWN: PerRank({"replay": self._replay.state(), "loaders": loaders}),
+        }
         with collective("save", path + _SHARDS, None, **self._options) as call:
             tree = Tree(state, Dialect.NATIVE)
             (weights,) = (n for n in tree.children_of([0])[0] if tree.nodes[n].key == "state_dict")
@@ -102,10 +117,18 @@ class _Checkpoints:
         if trainer.is_global_zero:
             unwanted = [key for key in (_OWN, "optimizer_states") if key in state]
             self._chores.add(functools.partial(self._publish, path, unwanted))
-        # A link is made as soon as this returns, and must not lead nowhere after a kill.
-        is_linked = any(getattr(one, "save_last", 0) == "link" for one in trainer.callbacks)
-        if is_linked or trainer.state.status != "running":
+        if not self._may_return_early:
             self._chores.wait()
+
+    def save_in_background(self, save: Callable[..., None], trainer: Any, filepath: Any) -> None:
+        """Wraps a ModelCheckpoint's save. Any other caller expects its file at once."""
+        # A link is made right after the save, and must not lead nowhere after a kill.
+        is_linked = any(getattr(one, "save_last", 0) == "link" for one in trainer.callbacks)
+        self._may_return_early = trainer.state.status == "running" and not is_linked
+        try:
+            save(trainer, filepath)
+        finally:
+            self._may_return_early = False
 
     def load(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         """Collective. Returns Lightning's checkpoint. A sharded model is filled in place."""
@@ -115,8 +138,8 @@ class _Checkpoints:
             self._shards_of(checkpoint_path) if strategy.is_global_zero else None
         )
         if path is None:
-            return self._own_load(checkpoint_path, weights_only=weights_only)
-        options = self._options | {"allow": "all" if weights_only is False else ()}
+            return self._load_file(checkpoint_path, weights_only)
+        options: dict[str, Any] = self._options | {"allow": "all" if weights_only is False else ()}
         unwanted = [*_SHARDED_KEYS] if self._is_sharded else []
         with open_checkpoint(path, storage_options=self._storage_options) as saved:
             present = [key for key in unwanted if any(name.startswith(f"{key}.") for name in saved)]
@@ -170,15 +193,41 @@ class _Checkpoints:
         self._is_preempted = True
 
     def _shards_of(self, filepath: Any) -> str | None:
-        """The shards that a path stands for. None if it is a checkpoint of Lightning's own."""
+        """The shards that a path stands for. None if the file has to be loaded by itself."""
         path = os.fsdecode(filepath)
         if path.rstrip("/").endswith(_SHARDS):
             return path
         path = path if is_url(path) else os.path.realpath(path)
-        with contextlib.suppress(CheckpointError):  # Lightning then reports what is wrong with it
-            if _MARK in open_checkpoint(path, storage_options=self._storage_options):
-                return path + _SHARDS if _exists(path + _SHARDS) else None
+        if (mark := self._mark_of(path)) is None or not _exists(path + _SHARDS):
+            return None
+        # After a kill, the shards may be of a later save to the same name than the file.
+        with open_checkpoint(path + _SHARDS, storage_options=self._storage_options) as shards:
+            if shards[_MARK] != mark and mark.partition(" ")[2] != os.path.basename(path):
+                return None
+        box = Toolbox(storage_options=self._storage_options)
+        with box.working("check", path) as tools:
+            folder, name = box.store(locate(path).parent()), os.path.basename(path)
+            return path + _SHARDS if tools.is_unchanged_torch_file(folder, name) else None
+
+    def _mark_of(self, path: str) -> str | None:
+        # Of a file that cannot be read, Lightning reports what is wrong with it.
+        with (
+            contextlib.suppress(CheckpointError),
+            open_checkpoint(path, storage_options=self._storage_options) as file,
+        ):
+            return str(file[_MARK]) if _MARK in file else None
         return None
+
+    def _load_file(self, path: Any, weights_only: bool | None) -> Any:
+        """Loads a file as Lightning does."""
+        checkpoint = self._own_load(path, weights_only=weights_only)
+        is_fitting = self._trainer.state.fn == "fit"
+        if is_fitting and _MARK in checkpoint and "optimizer_states" not in checkpoint:
+            raise NotFoundError(
+                f"{path} has no optimizers, and no {_SHARDS} directory beside it goes with it; "
+                "copy the two together, or to start from its weights call load_from_checkpoint"
+            )
+        return checkpoint
 
     def _load_shards(self, path: str, options: dict[str, Any], *, has_optimizers: bool) -> None:
         strategy = self._trainer.strategy

@@ -6,6 +6,7 @@ checkpoint-N has the model of each step as save_pretrained would write it.
 """
 
 import dataclasses
+import inspect
 import json
 import os
 import re
@@ -20,7 +21,7 @@ from transformers.trainer_callback import ExportableState
 
 from shardkeep._adapters.torch import fsdp1
 from shardkeep._core import DEFAULT_MEMORY, DEFAULT_TIMEOUT
-from shardkeep._errors import NotFoundError, UnsupportedError, UsageError
+from shardkeep._errors import ConflictError, NotFoundError, UnsupportedError, UsageError
 from shardkeep._huggingface.export import ExportRequest
 from shardkeep._huggingface.find import models_in
 from shardkeep._load.api import load
@@ -49,6 +50,8 @@ def attach_to_transformers(trainer: Any, root: PathLike | None, options: Mapping
         raise UnsupportedError(
             'a checkpoint that is saved in the background cannot be pushed; set hub_strategy="end"'
         )
+    if unknown := options.keys() - {"folders", *inspect.signature(Manager).parameters}:
+        raise UsageError(f"with transformers, attach takes no {min(unknown)}=")
     kind = type(trainer)
     trainer.__class__ = type(kind.__name__, (_Overrides, kind), {"__module__": kind.__module__})
     trainer._shardkeep = _Run(trainer, os.fsdecode(root or trainer.args.output_dir), dict(options))
@@ -106,7 +109,14 @@ class _Run:
         path = os.fsdecode(resume)
         found = _STEP_PATH.fullmatch(path)
         if not found or _is_trainers_own(path):
+            if not _is_trainers_own(path):
+                raise NotFoundError(f"{path} has no training state; pass a checkpoint-N of a run")
             return path
+        if not is_url(path) and not os.path.isdir(os.path.join(found["root"], _STEPS)):
+            raise NotFoundError(
+                f"{path} has at most a model; the rest of its step is in the directory "
+                f"'{_STEPS}' beside it, so copy the two together"
+            )
         self.origin = found["root"] or ".", int(found["step"])
         # Scripts pass the highest folder, which a kill may have left without its step.
         is_gone = self._is_own(self.origin[0]) and self.origin[1] not in self.manager.steps()
@@ -114,6 +124,21 @@ class _Run:
             warn(f"step {self.origin[1]} is not whole, so training resumes from step {latest or 0}")
             self.origin = None if latest is None else (self.root, latest)
         return None
+
+    def require_no_later_checkpoint(self, resume: Any) -> None:
+        """Raises if the Trainer's own checkpoints go beyond the step that training starts from.
+
+        They would be in the way of this run's folders, and a later resume would take them.
+        """
+        start = 0 if self.origin is None else self.origin[1]
+        if resume is not None:
+            start = json.loads(Path(resume, _STATE_FILE).read_bytes())["global_step"]
+        for step, folder in sorted(_numbered_folders(self._trainer.args.output_dir).items()):
+            if step > start and _is_trainers_own(folder):
+                raise ConflictError(
+                    f"training would start after step {start}, but {folder} is a later checkpoint; "
+                    "pass resume_from_checkpoint=True, move that away, or choose another directory"
+                )
 
     def write_resume_files(self, folder: str) -> None:
         """Writes the small files that the Trainer reads by itself as it resumes."""
@@ -302,6 +327,7 @@ class _Overrides:
         try:
             with run.open(), tempfile.TemporaryDirectory() as folder:
                 resume = run.find_origin(resume_from_checkpoint)
+                run.require_no_later_checkpoint(resume)
                 if run.origin is not None:
                     run.write_resume_files(resume := folder)
                 return self._own.train(resume_from_checkpoint=resume, **options)

@@ -67,3 +67,23 @@ def test_an_adapter_that_depends_on_the_base_must_come_after_the_load(path):
     model = adapted(make_folder(path, "llama"), "dora")
     with pytest.raises(shardkeep.UnsupportedError, match="add the adapter then"):
         shardkeep.load(path, model)
+
+
+def test_a_merged_model_does_not_go_into_its_adapters_folder(path, tmp_path):
+    model = adapted(make_folder(path, "llama"), seed=1)
+    shardkeep.export(tmp_path / "out", model)
+    with pytest.raises(shardkeep.ConflictError, match="holds an adapter"):
+        shardkeep.export(tmp_path / "out", model.merge_and_unload(), force=True)
+
+
+def test_another_scaling_is_neither_loaded_nor_averaged(path, tmp_path):
+    make_folder(path, "llama")
+    for alpha in (8, 64):
+        config = peft.LoraConfig(target_modules=["q_proj"], lora_alpha=alpha)
+        model = peft.get_peft_model(pretrained(path), config)
+        shardkeep.save(tmp_path / f"checkpoint{alpha}", model)
+        shardkeep.export(tmp_path / f"folder{alpha}", model)
+    with pytest.raises(shardkeep.MismatchError, match="'lora_alpha' is 8 in the folder but 64"):
+        shardkeep.load(tmp_path / "folder8", model)
+    with pytest.raises(shardkeep.MismatchError, match="'lora_alpha' is 8 in"):
+        shardkeep.average(sorted(tmp_path.glob("checkpoint*"))[::-1], tmp_path / "out", to="hf")

@@ -1,12 +1,15 @@
 """Lightning's Trainer, attached."""
 
+import shutil
 import signal
 
+import lightning
 import pytest
 import torch
 
+import shardkeep
 from support.tiny_models import assert_same_tensors
-from support.trainer_jobs import LanguageModel, LightningJob, finish, launch
+from support.trainer_jobs import ROWS, LanguageModel, LightningJob, finish, launch
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -70,3 +73,30 @@ def test_it_takes_over_a_run_of_lightnings_own(parallel, path):
     )
     assert attached[1] == own[1] == [9, 10]
     assert_same_tensors(attached[0], own[0])
+
+
+def test_a_file_that_was_replaced_or_edited_wins_over_the_shards_beside_it(tmp_path):
+    def job():
+        def weight_from(name):
+            trainer.validate(module, data, ckpt_path=tmp_path / name, verbose=False)
+            return module.model.model.norm.weight[0].item()
+
+        def save_each_step(trainer, *_):
+            module.model.model.norm.weight.data.fill_(trainer.global_step)
+            trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
+            assert (tmp_path / f"{trainer.global_step}.ckpt").exists()
+
+        module, data = LanguageModel(), torch.utils.data.DataLoader(ROWS[:3])
+        saver = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=save_each_step)
+        options = {"logger": False, "enable_checkpointing": False, "callbacks": [saver]}
+        trainer = shardkeep.attach(lightning.Trainer(max_epochs=1, **options))
+        trainer.fit(module, data)
+        shutil.copy(tmp_path / "3.ckpt", tmp_path / "1.ckpt")
+        edited = torch.load(tmp_path / "2.ckpt")
+        edited["state_dict"]["model.model.norm.weight"].fill_(7)
+        torch.save(edited, tmp_path / "2.ckpt")
+        with pytest.raises(shardkeep.NotFoundError, match="copy the two together"):
+            trainer.fit(module, data, ckpt_path=tmp_path / "1.ckpt")
+        return [weight_from(f"{step}.ckpt") for step in (1, 2, 3)]
+
+    assert finish(job, 1) == [3, 7, 3]

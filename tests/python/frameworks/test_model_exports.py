@@ -78,3 +78,13 @@ def test_a_folder_and_a_checkpoint_of_an_moe_are_averaged(path, tmp_path):
         for a, b in zip(one.parameters(), other.parameters(), strict=True):
             a.copy_((a.double() + b.double()) / 2)
     assert_same_model(pretrained(tmp_path / "out"), one)
+
+
+def test_an_average_compares_the_configs(path, tmp_path):
+    make_folder(path, "llama")
+    shardkeep.save(tmp_path / "mistral", make_folder(tmp_path / "unused", "mistral"))
+    make_folder(tmp_path / "other", "llama", rms_norm_eps=0.5)
+    with pytest.raises(shardkeep.MismatchError, match="'model_type'"):
+        shardkeep.average([path, tmp_path / "mistral"], tmp_path / "out", to="torch")
+    with pytest.warns(UserWarning, match="configs differ in 'rms_norm_eps'$"):
+        shardkeep.average([path, tmp_path / "other"], tmp_path / "out", to="torch")

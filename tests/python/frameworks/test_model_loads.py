@@ -73,7 +73,11 @@ def test_the_folders_settings_for_generation_come_along(path, tmp_path):
     model = make_folder(path, "llama")
     model.generation_config.update(do_sample=True, temperature=0.25)
     model.save_pretrained(path)
-    shardkeep.export(tmp_path / "out", shardkeep.load(path, on_meta(path)))
+    other = make_folder(tmp_path / "other", "llama")
+    other.generation_config.update(max_new_tokens=5)
+    other.save_pretrained(tmp_path / "other")
+    model = shardkeep.load(tmp_path / "other", on_meta(path))
+    shardkeep.export(tmp_path / "out", shardkeep.load(path, model))
     assert pretrained(tmp_path / "out").generation_config.temperature == 0.25
 
 

@@ -46,6 +46,8 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, un
 
 def test_it_takes_over_a_run_of_the_trainers_own_and_goes_back_to_a_named_step(unbroken, path):
     launch(TransformersJob(path, is_attached=False, signalled_at=(4, signal.SIGKILL)))
+    for outcome in launch(TransformersJob(path)):
+        assert isinstance(outcome.raised, shardkeep.ConflictError), outcome.trace
     for resume, first in ((True, 4), (str(path / "checkpoint-9"), 10)):
         weights, taken = finish(TransformersJob(path, resume=resume))
         assert taken[0] == first
