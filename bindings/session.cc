@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/unique_ptr.h>
 
+#include "communication/channel.h"
 #include "communication/session.h"
 #include "communication/thread_group.h"
 #include "conversions.h"
@@ -65,7 +66,14 @@ void bind_session(const nb::module_& module) {
           "alone", [] { return std::move(make_thread_groups(1).front()); },
           "A new group of this rank alone.")
       .def_static("over", make_python_group, "rank"_a, "size"_a, "peers"_a,
-                  "A group on a framework's store. `peers` is a _communication.peers.Peers.");
+                  "A group on a framework's store. `peers` is a _communication.peers.Peers.")
+      .def(
+          "channel",
+          [](Group& self, const std::string& name) -> std::unique_ptr<Group> {
+            return std::make_unique<Channel>(self, name);
+          },
+          "name"_a, nb::keep_alive<0, 1>(),
+          "The same ranks, for a call that runs beside one on this group.");
   nb::class_<Session>(module, "Session", "One rank's side of a collective call.")
       .def("__init__", make_session, "group"_a, "verb"_a, "typed_path"_a, "resolved_path"_a,
            "timeout"_a, "waits_for_progress"_a, nb::keep_alive<1, 2>())

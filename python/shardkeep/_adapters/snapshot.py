@@ -40,11 +40,13 @@ _unused: list[SnapshotMemory] = []
 
 
 def take_memory(size: int) -> SnapshotMemory:
-    """The memory that was last given back if it is large enough, and otherwise new memory."""
-    with suppress(IndexError):
-        if len((memory := _unused.pop()).bytes) >= size:
-            return memory
-        del memory  # the old memory goes before the new is mapped
+    """The smallest unused memory that is large enough, and otherwise new memory."""
+    with suppress(ValueError):  # none fits, or a signal handler's save has just taken it
+        fitting = [one for one in _unused if len(one.bytes) >= size]
+        memory = min(fitting, key=lambda one: len(one.bytes))
+        _unused.remove(memory)
+        return memory
+    del _unused[-1:]  # old memory goes before the new is mapped
     return SnapshotMemory(size)
 
 

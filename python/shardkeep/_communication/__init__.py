@@ -17,6 +17,8 @@ def resolve_group(group: Any) -> _core.Group:
 
     `group` is "self", a torch process group, or None for all processes of the job.
     """
+    if isinstance(group, _core.Group):
+        return group
     if isinstance(group, str) and group == "self":
         return _core.Group.alone()
     dist = sys.modules.get("torch.distributed")

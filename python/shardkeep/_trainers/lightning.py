@@ -16,6 +16,7 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._adapters.torch import fsdp1
+from shardkeep._communication import resolve_group
 from shardkeep._errors import (
     CheckpointError,
     ConflictError,
@@ -26,8 +27,9 @@ from shardkeep._errors import (
 from shardkeep._load.api import load
 from shardkeep._load.reader import open as open_checkpoint
 from shardkeep._manager.loader_workers import protect_workers
-from shardkeep._runtime.collective import collective
+from shardkeep._runtime.collective import Access, collective
 from shardkeep._runtime.paths import is_url, locate
+from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._save.operation import SaveOperation, SaveOptions, note_model
 from shardkeep._tools.convert import convert
 from shardkeep._tools.toolbox import Toolbox
@@ -50,12 +52,13 @@ def attach_to_lightning(trainer: Any, package: Any, options: Mapping[str, Any]) 
     if isinstance(getattr(strategy.save_checkpoint, "__self__", None), _Checkpoints):
         raise UsageError("this trainer is attached already")
     is_sharded = isinstance(strategy, (strategies.ModelParallelStrategy, strategies.FSDPStrategy))
-    if not is_sharded and not isinstance(
-        strategy, (strategies.DDPStrategy, strategies.SingleDeviceStrategy)
-    ):
+    is_plain = isinstance(strategy, (strategies.DDPStrategy, strategies.SingleDeviceStrategy))
+    if not (is_sharded or is_plain) or isinstance(strategy, strategies.DeepSpeedStrategy):
         raise UnsupportedError(f"attach does not know Lightning's {type(strategy).__name__}")
-    if isinstance(strategy, strategies.DeepSpeedStrategy):
-        raise UnsupportedError("attach does not know Lightning's DeepSpeedStrategy")
+    if getattr(strategy, "_start_method", "popen") != "popen":
+        raise UnsupportedError(
+            'attach cannot follow a trainer into its workers; use strategy="ddp"'
+        )
     if unknown := options.keys() - {"timeout", "memory", "storage_options"}:
         raise UsageError(f"with Lightning, attach takes no {min(unknown)}=")
     if is_sharded:  # so that the strategy gathers nothing
@@ -70,6 +73,7 @@ def attach_to_lightning(trainer: Any, package: Any, options: Mapping[str, Any]) 
             find, save = keeper._find_last_checkpoints, keeper._save_checkpoint
             keeper._find_last_checkpoints = functools.partial(_find_last, keeper, find)
             keeper._save_checkpoint = functools.partial(checkpoints.save_in_background, save)
+            keeper.file_exists = functools.partial(checkpoints.file_exists, keeper.file_exists)
     trainer.callbacks.append(
         package.callbacks.LambdaCallback(
             on_train_start=checkpoints.catch_signal,
@@ -91,6 +95,10 @@ class _Checkpoints:
         self._own_load = trainer.strategy.load_checkpoint
         self._replay = Replay(trainer)
         self._chores = Chores()
+        # The step that was last saved, the paths that it has saved or deleted, and its last save.
+        self._step = -1
+        self._paths: set[str] = set()
+        self._saving: PendingSave[Any] | None = None
         self._may_return_early = False
         self._is_preempted = self._has_waited = False
 
@@ -98,7 +106,8 @@ class _Checkpoints:
         """Collective."""
         trainer = self._trainer
         path, token = trainer.strategy.broadcast((os.fsdecode(filepath), uuid.uuid4().hex))
-        self._chores.wait()
+        self._await_earlier_steps(path)
+        self._paths.add(path)
         # As in Lightning's own files, all but the model and the optimizers is rank 0's.
         state = {
             k: v for k, v in checkpoint.items() if k in _SHARDED_KEYS or trainer.is_global_zero
@@ -108,16 +117,22 @@ class _Checkpoints:
             _MARK: f"{token} {os.path.basename(path)}",
             _OWN: PerRank({"replay": self._replay.state(), "loaders": loaders}),
         }
-        with collective("save", path + _SHARDS, None, **self._options) as call:
+        # A step may be saved twice, as with save_last. The second only queues behind the first.
+        group, access = None, Access.USES
+        if self._saving is not None:
+            group, access = resolve_group(None).channel(token), Access.LOOKS
+        with collective("save", path + _SHARDS, group, access=access, **self._options) as call:
             tree = Tree(state, Dialect.NATIVE)
             (weights,) = (n for n in tree.children_of([0])[0] if tree.nodes[n].key == "state_dict")
             note_model(tree, weights, trainer.lightning_module)
-            saving = SaveOperation(call, tree, SaveOptions()).in_background()
-        self._chores.add(saving.result)
+            operation = SaveOperation(call, tree, SaveOptions())
+            self._saving = operation.in_background(after=self._saving)
+        self._chores.add(self._saving.result)
         if trainer.is_global_zero:
             unwanted = [key for key in (_OWN, "optimizer_states") if key in state]
             self._chores.add(functools.partial(self._publish, path, unwanted))
         if not self._may_return_early:
+            self._saving = None
             self._chores.wait()
 
     def save_in_background(self, save: Callable[..., None], trainer: Any, filepath: Any) -> None:
@@ -129,6 +144,11 @@ class _Checkpoints:
             save(trainer, filepath)
         finally:
             self._may_return_early = False
+
+    def file_exists(self, exists: Callable[..., bool], filepath: Any, trainer: Any) -> bool:
+        """Wraps the test by which a ModelCheckpoint finds a name that is not taken."""
+        self._await_earlier_steps(os.fsdecode(filepath))
+        return exists(filepath, trainer)
 
     def load(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         """Collective. Returns Lightning's checkpoint. A sharded model is filled in place."""
@@ -156,6 +176,7 @@ class _Checkpoints:
 
     def remove(self, filepath: Any) -> None:
         """Deletes a checkpoint, once the one that replaces it is whole."""
+        self._paths.add(os.fsdecode(filepath))
         if self._trainer.is_global_zero:
             self._chores.add(functools.partial(_delete, os.fsdecode(filepath), ("", _SHARDS)))
 
@@ -188,6 +209,12 @@ class _Checkpoints:
 
     def finish(self, *_: Any, **__: Any) -> None:
         self._chores.wait()
+
+    def _await_earlier_steps(self, path: str) -> None:
+        """Waits for the work in the background, unless all of it is this step's, on other paths."""
+        if self._step != self._trainer.global_step or path in self._paths:
+            self._step, self._paths, self._saving = self._trainer.global_step, set(), None
+            self._chores.wait()
 
     def _note_signal(self, *_: Any) -> None:
         self._is_preempted = True

@@ -26,7 +26,7 @@ from shardkeep._huggingface.export import ExportRequest
 from shardkeep._huggingface.find import models_in
 from shardkeep._load.api import load
 from shardkeep._manager.api import Manager
-from shardkeep._runtime.collective import collective, warn
+from shardkeep._runtime.collective import Access, collective, warn
 from shardkeep._runtime.paths import PathLike, is_url, locate
 from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._tools.toolbox import Toolbox, read_report
@@ -275,7 +275,9 @@ class _Run:
             "timeout": DEFAULT_TIMEOUT,
             "memory": DEFAULT_MEMORY,
         }
-        with collective("export", folder, **options | self._call_options) as call:
+        # Training would stall if this call waited for the step's save, as calls usually do.
+        options |= self._call_options | {"access": Access.LOOKS}
+        with collective("export", folder, **options) as call:
             is_missing = False
             if call.session.rank == 0 and not _is_trainers_own(folder):
                 with self._toolbox.working("tidy", folder) as tools:

@@ -21,7 +21,8 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, pa
     assert [(one.error_type, one.error) for one in launch(job)] == [("SystemExit", "143")] * 2
     weights, taken = finish(LightningJob(path, parallel, resume="last"))
     assert taken == [10]
-    assert_same_tensors(weights, finish(LightningJob(tmp_path / "unbroken", parallel))[0])
+    unbroken = LightningJob(tmp_path / "unbroken", parallel, holds_saves_until=5)
+    assert_same_tensors(weights, finish(unbroken)[0])
     names = {entry.name for entry in (tmp_path / "unbroken").iterdir()}
     assert names == {
         f"{name}.ckpt{end}" for name in ("last", "epoch=2-step=9") for end in ("", ".shards")

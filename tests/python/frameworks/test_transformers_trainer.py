@@ -61,8 +61,8 @@ def test_it_takes_over_a_run_of_the_trainers_own_and_goes_back_to_a_named_step(u
         assert "resume_from_checkpoint=True" in outcome.error
 
 
-def test_a_folder_that_a_kill_has_left_unfinished_is_made_on_resume(path):
-    weights, _ = finish(TransformersJob(path))
+def test_it_trains_on_while_it_saves_and_mends_a_folder_that_a_kill_has_left(path):
+    weights, _ = finish(TransformersJob(path, holds_saves_until=5))
     folder = path / f"checkpoint-{STEPS}"
     (folder / "model.safetensors.index.json").unlink()
     (folder / "model.safetensors").write_bytes(b"half")

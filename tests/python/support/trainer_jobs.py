@@ -5,6 +5,7 @@ Each has dropout, shuffled data, a schedule and several epochs, so that an inexa
 
 import os
 import signal
+import threading
 from dataclasses import dataclass, field
 
 import lightning
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import transformers
 
 import shardkeep
+from shardkeep._runtime import pending_saves
 from support import tiny_models
 from support.ranks import Ranks
 
@@ -30,6 +32,8 @@ def launch(job, size=2):
         if size > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
             os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        if isinstance(job, Job):
+            job.hold_saves()
         return job()
 
     ranks = Ranks(preload=PRELOAD)
@@ -57,12 +61,25 @@ class Job:
     signalled_at: tuple[int, int] = (0, 0)
     options: dict = field(default_factory=dict)
 
+    # If set, nothing may be written in the background until training has taken this step.
+    holds_saves_until: int = 0
+
+    def hold_saves(self):
+        self.may_write = threading.Event()
+        if self.holds_saves_until:
+            pending_saves.lower_priority = self._await_step  # each save calls it before it writes
+
+    def _await_step(self):
+        assert self.may_write.wait(30), "training waits for a background save"
+
     def model(self):
         config = tiny_models.tiny_config("llama", attention_dropout=0.2, tie_word_embeddings=True)
         return tiny_models.tiny_model(config, seed=1 if self.resume else 0).train()
 
     def after_step(self, step, taken):
         taken.append(step)
+        if step == self.holds_saves_until:
+            self.may_write.set()
         at, number = self.signalled_at
         if step == at and (
             number == signal.SIGKILL or dist.get_rank() == dist.get_world_size() - 1
