@@ -20,7 +20,19 @@ from support.ranks import Ranks
 
 STEPS = 10
 ROWS = torch.randint(128, (16, 8), generator=torch.Generator().manual_seed(0))
-PRELOAD = [__name__, "transformers.trainer", "transformers.models.llama.modeling_llama", "peft"]
+# What each job would otherwise import anew.
+PRELOAD = [
+    __name__,
+    "peft",
+    "shardkeep._huggingface.record",
+    "shardkeep._trainers.lightning",
+    "shardkeep._trainers.transformers",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "transformers.models.llama.modeling_llama",
+    "transformers.trainer",
+]
 
 
 def launch(job, size=2):
