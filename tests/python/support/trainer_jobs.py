@@ -3,6 +3,7 @@
 Each has dropout, shuffled data, a schedule and several epochs, so that an inexact resume shows.
 """
 
+import gc
 import os
 import signal
 import threading
@@ -23,7 +24,9 @@ ROWS = torch.randint(128, (16, 8), generator=torch.Generator().manual_seed(0))
 # What each job would otherwise import anew.
 PRELOAD = [
     __name__,
+    "gcsfs",  # Lightning imports it, and s3fs, to tell that a path is no bucket
     "peft",
+    "s3fs",
     "shardkeep._huggingface.record",
     "shardkeep._trainers.lightning",
     "shardkeep._trainers.transformers",
@@ -40,6 +43,7 @@ def launch(job, size=2):
     environment = dict(os.environ)
 
     def work(rank):
+        gc.freeze()  # or each collection would copy all that the process has inherited
         os.environ.update(environment, MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
         if size > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
