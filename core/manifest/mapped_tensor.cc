@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/budget.h"
+#include "base/limits.h"
 #include "geometry/tiling.h"
 
 namespace shardkeep {

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "base/budget.h"
+#include "formats/file_kind.h"
 #include "formats/json_bounds.h"
 #include "formats/safetensors/safetensors.h"
 #include "manifest/file_names.h"
