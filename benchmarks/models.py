@@ -69,7 +69,7 @@ def durably(write: Callable[[Path, Any], object], folder: Path, model: Any) -> N
 
 
 def write_with_dcp(folder: Path, model: Any) -> None:
-    """It keeps the names and the layout that the model has in memory, and writes no config."""
+    """Exports with DCP's writer, which keeps the model's layout in memory and writes no config."""
     state = model.state_dict()
     files = {key: 1 + position * RANKS // len(state) for position, key in enumerate(state)}
     writer = dcp.HuggingFaceStorageWriter(

@@ -26,7 +26,7 @@ struct LoadOptions {
   MatchOptions match = {};
   /// Bytes of host memory for buffers, and for tensors on their way to a device.
   std::int64_t memory = limits::kDefaultMemory;
-  /// These two apply first, in this order, and so before any selection.
+  /// Dequantizing comes first, then the layout map, and then any selection.
   bool dequantizes = false;
   LayoutMap layout_map = {};
 };

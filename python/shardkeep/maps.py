@@ -40,7 +40,7 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
-        """Its name, such as "bfloat16". Empty for `zeros` and `keep`, which fit any."""
+        """The dtype's name, such as "bfloat16". Empty for `zeros` and `keep`, which fit any."""
         return self._mapped.dtype
 
     @property

@@ -31,7 +31,7 @@ struct ConvertOptionNames {
 
 struct ConvertOptions {
   Target target = Target::HuggingFace;
-  /// These two apply before the choice, as in a load.
+  /// Dequantizing comes first, then the layout map, and then `choice`, as in a load.
   bool dequantizes = false;
   LayoutMap layout_map = {};
   ExportChoice choice = {};

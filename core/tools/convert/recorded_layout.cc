@@ -137,7 +137,7 @@ class RecordedLayout {
   std::vector<int> arrays_;
   /// The names of the inputs.
   std::set<std::string> recorded_;
-  /// Those among them that the record cannot be applied to.
+  /// The names of the inputs that the record cannot be applied to.
   std::set<std::string> misfits_;
   bool is_as_recorded_ = true;
   std::vector<Node> nodes_;

@@ -24,7 +24,7 @@ def active_adapter(model: Any) -> str:
 def adapter_tensors(
     model: Any, tensors: Mapping[str, Any], *, with_embeddings: bool | None = None
 ) -> dict[str, Any]:
-    """Those of a model's tensors that its adapter's folder has, under their names there."""
+    """The tensors that go into a model's adapter folder, under their names there."""
     import peft
 
     name = active_adapter(model)

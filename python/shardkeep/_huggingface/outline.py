@@ -21,7 +21,7 @@ class Slot(NamedTuple):
 
     module: Any
     attribute: str
-    # Its dotted name within the live model, without the words of torch's wrappers.
+    # The tensor's dotted name within the live model, without the words of torch's wrappers.
     name: str
 
     @property

@@ -63,7 +63,7 @@ class FolderRules:
         return {name: saved[name] for name, key in strangers.items() if key in unexpected} | made
 
     def may_be_missing(self, keys: Iterable[str]) -> set[str]:
-        """Those of the model's keys that transformers does not expect in a folder."""
+        """The keys of the model that transformers does not expect in a folder."""
         keys = set(keys)
         unsaved = keys & set(self._model._keys_to_ignore_on_save or ())
         return unsaved | (keys - self._not_ignored(missing=keys, unexpected=())[0])

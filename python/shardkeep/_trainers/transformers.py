@@ -72,7 +72,7 @@ class _Run:
         # The steps that may have a folder.
         self._published: set[int] = set()
         self.manager: Manager | None = None
-        # While it resumes: the run, and the step.
+        # The root and the step that training resumes from, while it does.
         self.origin: tuple[str, int] | None = None
 
     def open(self) -> Manager:
@@ -107,11 +107,10 @@ class _Run:
             self.origin = None if latest is None else (self.root, latest)
             return None
         path = os.fsdecode(resume)
-        found = _STEP_PATH.fullmatch(path)
-        if not found or _is_trainers_own(path):
-            if not _is_trainers_own(path):
-                raise NotFoundError(f"{path} has no training state; pass a checkpoint-N of a run")
+        if _is_trainers_own(path):
             return path
+        if not (found := _STEP_PATH.fullmatch(path)):
+            raise NotFoundError(f"{path} has no training state; pass a checkpoint-N of a run")
         if not is_url(path) and not os.path.isdir(os.path.join(found["root"], _STEPS)):
             raise NotFoundError(
                 f"{path} has at most a model; the rest of its step is in the directory "
@@ -119,7 +118,7 @@ class _Run:
             )
         self.origin = found["root"] or ".", int(found["step"])
         # Scripts pass the highest folder, which a kill may have left without its step.
-        is_gone = self._is_own(self.origin[0]) and self.origin[1] not in self.manager.steps()
+        is_gone = self._is_this_run(self.origin[0]) and self.origin[1] not in self.manager.steps()
         if is_gone and self.origin[1] == max(_numbered_folders(self.root), default=None):
             warn(f"step {self.origin[1]} is not whole, so training resumes from step {latest or 0}")
             self.origin = None if latest is None else (self.root, latest)
@@ -145,7 +144,7 @@ class _Run:
         files = self._load(
             {"trainer": None, "folders": None, "random": PerRank(None)}, per_rank="skip"
         )
-        if self.origin is not None and self._is_own(self.origin[0]):
+        if self.origin is not None and self._is_this_run(self.origin[0]):
             self._published.update(json.loads(files["folders"]))
         Path(folder, _STATE_FILE).write_text(files["trainer"], encoding="utf-8")
         for name, contents in (files["random"].value or {}).items():
@@ -158,7 +157,7 @@ class _Run:
             moments = [state["optimizer"]] if "optimizer" in state else []
             optimizers = [self._optimizer()] if moments else []
             fsdp1.set_state(self._trainer.model, optimizers, state["model"], moments)
-        if self.origin is not None and self._is_own(self.origin[0]):
+        if self.origin is not None and self._is_this_run(self.origin[0]):
             self._publish(self.origin[1], after=None)
 
     def load_best(self) -> None:
@@ -207,7 +206,7 @@ class _Run:
         self._chores.wait()
         self._remove_old_folders()  # the manager deletes a step some time after the next is whole
 
-    def _is_own(self, root: str) -> bool:
+    def _is_this_run(self, root: str) -> bool:
         return locate(root).resolved == locate(self.root).resolved
 
     def _folder(self, step: int) -> str:
@@ -236,7 +235,7 @@ class _Run:
         assert self.origin is not None
         assert self.manager is not None
         root, step = self.origin
-        if is_final and self._is_own(root):
+        if is_final and self._is_this_run(root):
             if (restored := self.manager.restore(into, step=step, **options)) is None:
                 raise NotFoundError(f"{root} has no step {step}")
             return restored.state

@@ -56,7 +56,7 @@ def test_each_rank_dequantizes_its_shard_and_rounds_once(kind, request, ranks, p
 def test_fp8_blocks_are_what_torchs_own_reader_makes_of_them(fp8, path):
     import torch.distributed.checkpoint as dcp
 
-    # That reader finds the scales only of a weight within a module, and only by the index.
+    # torch's reader finds the scales only of a weight within a module, and only by the index.
     file = path / "model.safetensors"
     tensors = {f"a.{key}": one.clone() for key, one in safetensors.torch.load_file(file).items()}
     safetensors.torch.save_file(tensors, file)
