@@ -166,16 +166,22 @@ KILLED_SAVES = """
     path, step = sys.argv[1], 0
     random.seed(0)
     shardkeep.save(path, {"a": np.zeros(1), "b": np.zeros(1), "step": 0})
-    for _ in range(60):
+    one_save = 0.0  # in seconds, as last measured
+    for kill in range(40):
         acknowledged, acknowledge = os.pipe()
         if (child := os.fork()) == 0:
             keep_saving(path, step + 1, acknowledge)
         os.close(acknowledge)
-        time.sleep(random.uniform(0, 0.04))
+        returned = step
+        if kill % 2 == 0:  # these kills wait for a save to return, however slow the disk is
+            start = time.monotonic()
+            returned += len(os.read(acknowledged, 1))
+            one_save = time.monotonic() - start
+        time.sleep(random.uniform(0, one_save))
         os.kill(child, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
         with open(acknowledged, "rb") as dots:
-            returned = step + len(dots.read())
+            returned += len(dots.read())
         state = shardkeep.load(path)
         step = state["step"]
         assert step in (returned, returned + 1), (step, returned)
@@ -185,7 +191,7 @@ KILLED_SAVES = """
 
 
 def test_sigkill_during_overwrites_leaves_the_last_save_or_the_next(path):
-    assert int(python(KILLED_SAVES, path)) > 0
+    assert int(python(KILLED_SAVES, path)) >= 20
     shardkeep.save(path, 0)
     assert len(files_in(path)) == 3
 
