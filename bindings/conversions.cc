@@ -111,7 +111,7 @@ nb::list from_result(const std::vector<ResultNode>& result) {
   return nodes;
 }
 
-void PythonStager::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) {
+void PythonStager::stage(const std::vector<StagedSlice*>& batch, const RingPlace& room) {
   // Python returns, for each slice, the address and the strides of each of its views.
   using Places = std::vector<std::pair<std::uintptr_t, Dims>>;
   const nb::gil_scoped_acquire gil;
@@ -120,7 +120,8 @@ void PythonStager::stage(const std::vector<StagedSlice*>& batch, std::int64_t pe
     const Box box = slice->shard == kNone ? Box{} : slice->views.front().box;
     slices.append(nb::make_tuple(slice->array, slice->shard, box.offsets, box.sizes));
   }
-  auto staged = nb::cast<std::vector<Places>>(stager_.attr("stage")(slices, peak_bytes));
+  auto staged =
+      nb::cast<std::vector<Places>>(stager_.attr("stage")(slices, room.offset, room.ring_bytes));
   for (std::size_t i = 0; i < batch.size(); ++i) {
     for (std::size_t view = 0; view < batch[i]->views.size(); ++view) {
       auto& [address, strides] = staged.at(i).at(view);
@@ -148,7 +149,7 @@ std::byte* PythonStager::reserve(std::int64_t bytes) {
   return reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(stager_.attr("reserve")(bytes)));
 }
 
-void PythonStager::extract(const std::vector<Extract>& extracts) {
+void PythonStager::extract(const std::vector<Extract>& extracts, std::int64_t spare_bytes) {
   if (extracts.empty()) return;
   const nb::gil_scoped_acquire gil;
   nb::list all;
@@ -156,7 +157,7 @@ void PythonStager::extract(const std::vector<Extract>& extracts) {
     all.append(
         nb::make_tuple(array, shard, std::pair(box.offsets, box.sizes), offset, may_be_deferred));
   }
-  stager_.attr("extract")(all);
+  stager_.attr("extract")(all, spare_bytes);
 }
 
 void check_signals() {

@@ -60,11 +60,11 @@ class PythonStager final : public Stager {
  public:
   explicit PythonStager(nb::handle stager) : stager_(stager) {}
 
-  void stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) override;
+  void stage(const std::vector<StagedSlice*>& batch, const RingPlace& room) override;
   void release(const std::vector<StagedSlice*>& batch) override;
   std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
   std::byte* reserve(std::int64_t bytes) override;
-  void extract(const std::vector<Extract>& extracts) override;
+  void extract(const std::vector<Extract>& extracts, std::int64_t spare_bytes) override;
 
  private:
   nb::handle stager_;

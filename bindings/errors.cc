@@ -86,6 +86,7 @@ void bind_advice(nb::module_& module) {
   nb::enum_<Advice>(module, "Advice")
       .value("RAISE_TIMEOUT", Advice::RaiseTimeout)
       .value("RAISE_PROGRESS_TIMEOUT", Advice::RaiseProgressTimeout)
+      .value("NAME_NETWORK", Advice::NameNetwork)
       .value("ACT_ALONE", Advice::ActAlone)
       .value("PASS_SAME_PATH", Advice::PassSamePath)
       .value("PREFER_NATIVE", Advice::PreferNative)

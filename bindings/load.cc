@@ -184,6 +184,10 @@ void bind_load_options(const nb::module_& module) {
       .value("STOCK", Prefer::Stock)
       .value("SAFETENSORS", Prefer::Safetensors)
       .value("CHECKPOINT", Prefer::Checkpoint);
+  nb::enum_<ReadSharing>(module, "ReadSharing")
+      .value("DEFAULT", ReadSharing::Default)
+      .value("ALWAYS", ReadSharing::Always)
+      .value("NEVER", ReadSharing::Never);
   nb::class_<StepChoice>(module, "StepChoice")
       .def_static("unstated", [] { return StepChoice{}; })
       .def_static("latest", [] { return StepChoice{.kind = StepChoice::Kind::Latest}; })
@@ -303,7 +307,9 @@ void bind_checkpoint_steps(nb::class_<Checkpoint>& checkpoint) {
             const Destinations destinations{.arrays = to_arrays(arrays),
                                             .sources = std::move(sources)};
             PythonStager python_stager(stager);
-            without_gil([&] { self.read(session, destinations, &python_stager, memory); });
+            without_gil([&] {
+              self.read(session, destinations, {.stager = &python_stager, .memory = memory});
+            });
           },
           "session"_a, "sources"_a, "arrays"_a, "stager"_a, "memory"_a)
       .def(
@@ -326,15 +332,18 @@ void bind_load_entry_points(nb::module_& module) {
       "load",
       [](Session& session, Store& store, nb::handle operation, Prefer prefer,
          const std::optional<StepChoice>& step, const MatchOptions& match, std::int64_t memory,
-         bool dequantizes, const LayoutMap& layout_map) {
+         ReadSharing sharing, bool dequantizes, const LayoutMap& layout_map) {
         PythonLoadTarget target(operation);
-        const LoadOptions options{
-            .match = match, .memory = memory, .dequantizes = dequantizes, .layout_map = layout_map};
+        const LoadOptions options{.match = match,
+                                  .memory = memory,
+                                  .sharing = sharing,
+                                  .dequantizes = dequantizes,
+                                  .layout_map = layout_map};
         without_gil(
             [&] { load(session, store, {.prefer = prefer, .step = step}, options, target); });
       },
       "session"_a, "store"_a, "operation"_a, nb::kw_only(), "prefer"_a, "step"_a.none(), "match"_a,
-      "memory"_a, "dequantizes"_a, "layout_map"_a.none());
+      "memory"_a, "sharing"_a, "dequantizes"_a, "layout_map"_a.none());
   module.def(
       "load",
       [](Session& session, Checkpoint& checkpoint, nb::handle operation, const MatchOptions& match,

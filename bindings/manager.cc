@@ -165,6 +165,8 @@ void bind_options(const nb::module_& module) {
 void bind_results(const nb::module_& module) {
   nb::class_<Totals>(module, "Totals")
       .def_ro("bytes", &Totals::bytes)
+      .def_ro("shared_bytes", &Totals::shared_bytes)
+      .def_ro("phases", &Totals::phases)
       .def_ro("slowest_rank", &Totals::slowest_rank);
   nb::class_<SaveOutcome>(module, "SaveOutcome")
       .def_prop_ro("failure",

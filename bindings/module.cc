@@ -5,6 +5,7 @@
 
 #include "base/crc32.h"
 #include "base/fingerprint.h"
+#include "base/stream_copy.h"
 #include "conversions.h"
 #include "errors.h"
 #include "export.h"
@@ -138,6 +139,25 @@ void bind_entry_functions(nb::module_& module) {
       "Raises if a pickle is past the limits within which Python can unpickle it.");
 }
 
+/// Work on host memory that the adapters leave to the core's threads. They pass bare addresses.
+void bind_memory_functions(nb::module_& module) {
+  using namespace nb::literals;
+  static constexpr auto kAt = [](std::uintptr_t address) {
+    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  };
+  module.def(
+      "copy_bytes",
+      [](std::uintptr_t target, std::uintptr_t source, std::size_t size) {
+        parallel_stream_copy(kAt(target), kAt(source), size);
+      },
+      "target"_a, "source"_a, "size"_a, NoGil());
+  module.def(
+      "touch_pages",
+      [](std::uintptr_t address, std::size_t size) { touch_pages(kAt(address), size); },
+      "address"_a, "size"_a, NoGil(),
+      "Faults in the pages of this memory, whose contents are lost.");
+}
+
 void bind_constants(const nb::module_& module) {
   module.attr("PIECE_BYTES") = limits::kPieceBytes;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
@@ -172,6 +192,7 @@ NB_MODULE(_core, module) {
   bindings::bind_errors(module);
   bindings::bind_state(module);
   bindings::bind_entry_functions(module);
+  bindings::bind_memory_functions(module);
   bindings::bind_session(module);
   bindings::bind_store(module);
   bindings::bind_save(module);

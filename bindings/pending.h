@@ -30,6 +30,7 @@ class Held {
     object_.reset();
   }
 
+  const nanobind::object& operator*() const { return object_; }
   const nanobind::object* operator->() const { return &object_; }
 
  private:

@@ -7,20 +7,24 @@
 namespace shardkeep::bindings {
 namespace {
 
-/// A transfer as a pair of the peer and a NumPy array, or None.
-nb::object to_python(const std::optional<Link::Transfer>& transfer) {
-  if (!transfer) return nb::none();
-  return nb::make_tuple(transfer->peer, lend(transfer->buffer, transfer->bytes));
+/// Each transfer as its peer, its number and a NumPy array.
+nb::list to_python(std::span<const Link::Transfer> transfers) {
+  nb::list all;
+  for (const auto& [ticket, buffer, offset, bytes] : transfers) {
+    const nb::object array = lend(buffer, offset + bytes)[nb::slice(offset, offset + bytes)];
+    all.append(nb::make_tuple(ticket.peer, ticket.number, array));
+  }
+  return all;
 }
 
 class PythonLink final : public Link {
  public:
   explicit PythonLink(nb::object link) : link_(std::move(link)) {}
 
-  void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 const Poll& poll) override {
     const nb::gil_scoped_acquire gil;
-    await(link_->attr("exchange")(to_python(send), to_python(receive)), poll);
+    await(link_->attr("exchange")(to_python(sends), to_python(receives)), poll);
   }
 
   void close(const Poll& poll) override {

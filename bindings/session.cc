@@ -8,6 +8,7 @@
 #include "communication/thread_group.h"
 #include "conversions.h"
 #include "errors.h"
+#include "pending.h"
 #include "python_group.h"
 
 namespace shardkeep::bindings {
@@ -50,6 +51,21 @@ nb::bytes gather_scatter_bytes(Session& session, const nb::bytes& message,
 std::vector<std::string> distinct_messages(Session& session, const std::string& message) {
   return session.gather_deduplicated({message},
                                      [](const DedupGather& gathered) { return gathered.parts; });
+}
+
+using PythonObserver =
+    nb::typed<nb::callable, void(std::string, std::int64_t, std::int64_t, double)>;
+
+void observe_session(Session& session, const std::optional<PythonObserver>& observer) {
+  if (!observer) {
+    session.progress().observe(nullptr);
+    return;
+  }
+  const auto held = std::make_shared<Held>(*observer);
+  session.progress().observe([held](const CallProgress::Status& status) {
+    const nb::gil_scoped_acquire gil;
+    (**held)(status.phase, status.done_bytes, status.total_bytes, status.seconds);
+  });
 }
 
 Failure abandon_session(Session& session, const std::string& message, const ErrorDetails& details) {
@@ -97,6 +113,8 @@ void bind_session(const nb::module_& module) {
       .def("distinct", distinct_messages, "message"_a, NoGil(),
            "Returns the distinct messages of all ranks. One that many have travels only once.")
       .def("enter", &Session::enter, "phase"_a)
+      .def("observe", observe_session, "observer"_a.none(),
+           "Has the phase, the bytes done and to do, and the seconds reported now and then.")
       .def("ignore_interrupts", &Session::ignore_interrupts)
       .def("warn", &Session::warn, "warnings"_a)
       .def("take_warnings", [](Session& self) { return to_texts(self.take_warnings()); });

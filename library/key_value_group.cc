@@ -2,7 +2,6 @@
 #include "key_value_group.h"
 
 #include <cstring>
-#include <map>
 #include <mutex>
 
 #include "base/error.h"
@@ -16,50 +15,49 @@ namespace {
 /// sender goes on only once the receiver has taken the value, so the store never holds whole files.
 class MailLink final : public Link {
  public:
-  MailLink(Group& group, std::string name)
-      : mailbox_(group), name_(std::move(name)), rank_(group.rank()) {}
+  MailLink(Group& group, std::string name) : group_(&group), name_(std::move(name)) {}
 
-  void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 const Poll& poll) override {
-    const std::string outgoing = send ? next_key(rank_, send->peer) : "";
-    if (send) {
-      mailbox_.post({{outgoing, std::string(text_of(send->buffer->slice(0, send->bytes)))}}, poll);
+    Mailbox mailbox(*group_);
+    const int rank = group_->rank();
+    for (const Transfer& send : sends) {
+      const std::string outgoing = key(rank, send.ticket.peer, send.ticket.number);
+      mailbox.post({{outgoing, std::string(text_of(send.data()))}}, poll);
     }
-    if (receive) {
-      const std::string incoming = next_key(receive->peer, rank_);
-      const std::string bytes = await(incoming, poll);
-      if (std::ssize(bytes) != receive->bytes) {
+    for (const Transfer& receive : receives) {
+      const std::string incoming = key(receive.ticket.peer, rank, receive.ticket.number);
+      const std::string bytes = await(mailbox, incoming, poll);
+      if (std::ssize(bytes) != receive.bytes) {
         fail(ErrorCode::Other, "the store has changed the key ", incoming);
       }
-      std::memcpy(receive->buffer->data(), bytes.data(), bytes.size());
-      mailbox_.erase({incoming}, poll);
-      mailbox_.post({{incoming + "/taken", ""}}, poll);
+      std::memcpy(receive.data().data(), bytes.data(), bytes.size());
+      mailbox.erase({incoming}, poll);
+      mailbox.post({{incoming + "/taken", ""}}, poll);
     }
-    if (send) {
-      await(outgoing + "/taken", poll);
-      mailbox_.erase({outgoing + "/taken"}, poll);
+    for (const Transfer& send : sends) {
+      const std::string taken = key(rank, send.ticket.peer, send.ticket.number) + "/taken";
+      await(mailbox, taken, poll);
+      mailbox.erase({taken}, poll);
     }
   }
 
  private:
-  /// The key of the next transfer between two ranks. Both count their transfers alike.
-  std::string next_key(int from, int to) {
-    return concat(name_, "/", from, "/", to, "/", counts_[{from, to}]++);
+  [[nodiscard]] std::string key(int from, int to, int number) const {
+    return concat(name_, "/", from, "/", to, "/", number);
   }
 
   /// Polls for a key, with exponential backoff, and returns its value.
-  std::string await(const std::string& key, const Poll& poll) {
+  static std::string await(Mailbox& mailbox, const std::string& key, const Poll& poll) {
     for (Clock::Duration pause = limits::kShortestSleep;; poll()) {
-      if (auto message = std::move(mailbox_.peek({key}, poll).front())) return std::move(*message);
+      if (auto message = std::move(mailbox.peek({key}, poll).front())) return std::move(*message);
       Clock::system().sleep(pause);
       pause = std::min<Clock::Duration>(2 * pause, limits::kShortestAbortCheckInterval);
     }
   }
 
-  Mailbox mailbox_;
+  Group* group_;
   std::string name_;
-  int rank_;
-  std::map<std::pair<int, int>, std::int64_t> counts_;
 };
 
 /// Forwards each call to the caller's store, under a prefix of shardkeep's own.
@@ -102,6 +100,7 @@ class KeyValueGroup final : public Group {
                                 const Poll& /*poll*/) override {
     return std::make_unique<MailLink>(*this, name);
   }
+  [[nodiscard]] bool has_direct_links() const override { return false; }
 
  private:
   static constexpr const char* kPrefix = "shardkeep/";

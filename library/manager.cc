@@ -22,8 +22,8 @@ class HostStager final : public Stager {
     if (!memory_ || memory_->size() < bytes) memory_.emplace(bytes);
     return memory_->data();
   }
-  void extract(const std::vector<Extract>& /*extracts*/) override {}
-  void stage(const std::vector<StagedSlice*>& /*batch*/, std::int64_t /*peak_bytes*/) override {}
+  void extract(const std::vector<Extract>& /*extracts*/, std::int64_t /*spare_bytes*/) override {}
+  void stage(const std::vector<StagedSlice*>& /*batch*/, const RingPlace& /*place*/) override {}
   void release(const std::vector<StagedSlice*>& /*batch*/) override {}
   std::vector<BlockSums> sum_blocks(const std::vector<int>& /*arrays*/) override { return {}; }
 

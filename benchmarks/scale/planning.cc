@@ -30,7 +30,7 @@ class SlowClock final : public Clock {
 };
 
 Fingerprints fingerprints_of(const State& state) {
-  return Fingerprinter(state, /*stager=*/nullptr, /*batch_bytes=*/0, [] {})
+  return Fingerprinter(state, /*stager=*/nullptr, StagingBudget{}, [] {})
       .take(arrays_compared_first(state, /*is_alone=*/false));
 }
 

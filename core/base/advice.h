@@ -18,6 +18,8 @@ enum class Advice : std::uint8_t {
   RaiseProgressTimeout,
   /// Some ranks did not make the call, so the caller may have meant it for one.
   ActAlone,
+  /// Ranks cannot connect to each other.
+  NameNetwork,
   /// The ranks have passed different paths.
   PassSamePath,
   /// A folder holds both a model's weights and a checkpoint of shardkeep's.

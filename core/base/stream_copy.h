@@ -10,4 +10,10 @@ namespace shardkeep {
 /// blocks.
 void stream_copy(std::byte* target, const std::byte* source, std::size_t bytes);
 
+/// The same on all threads, for a large block.
+void parallel_stream_copy(std::byte* target, const std::byte* source, std::size_t bytes);
+
+/// Has all threads make the system provide the pages of this memory, whose contents are lost.
+void touch_pages(std::byte* memory, std::size_t bytes);
+
 }  // namespace shardkeep

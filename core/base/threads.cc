@@ -42,6 +42,21 @@ class SystemThreadSet final : public ThreadSet {
   std::vector<std::thread> threads_;
 };
 
+class SystemCondition final : public Condition {
+ public:
+  void wait(std::unique_lock<std::mutex>& lock, std::optional<Clock::Duration> limit) override {
+    if (limit) {
+      variable_.wait_for(lock, *limit);
+    } else {
+      variable_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions): the caller loops
+    }
+  }
+  void notify_all() override { variable_.notify_all(); }
+
+ private:
+  std::condition_variable variable_;
+};
+
 Threads* replacement = nullptr;
 
 }  // namespace
@@ -57,6 +72,8 @@ int Threads::usable() {
 std::unique_ptr<ThreadSet> Threads::make_thread_set() {
   return std::make_unique<SystemThreadSet>();
 }
+
+std::unique_ptr<Condition> Threads::make_condition() { return std::make_unique<SystemCondition>(); }
 
 Threads& Threads::current() {
   // Never destroyed, as a background save may outlast main().

@@ -3,6 +3,8 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 
 #include "base/clock.h"
 
@@ -19,7 +21,17 @@ class ThreadSet {
   virtual bool ends_within(Clock::Duration duration) = 0;
 };
 
-/// The source of the threads that Workers run on. This class uses the system's. The simulation
+/// A condition variable.
+class Condition {
+ public:
+  virtual ~Condition() = default;
+
+  /// Releases the lock until notify_all() or the time limit, if there is one. It may return early.
+  virtual void wait(std::unique_lock<std::mutex>& lock, std::optional<Clock::Duration> limit) = 0;
+  virtual void notify_all() = 0;
+};
+
+/// The source of the threads that a TaskQueue runs on. This class uses the system's. The simulation
 /// replaces it, to decide which thread runs when.
 class Threads {
  public:
@@ -28,9 +40,10 @@ class Threads {
   /// How many threads this process can keep busy: its cores, up to limits::kThreads.
   virtual int usable();
   virtual std::unique_ptr<ThreadSet> make_thread_set();
+  virtual std::unique_ptr<Condition> make_condition();
 
   static Threads& current();
-  /// Replaces current() for the whole process. No Workers may exist. Null restores the system's.
+  /// Replaces current() for the whole process. No TaskQueue may exist. Null restores the system's.
   static void replace(Threads* threads);
 };
 

@@ -54,6 +54,11 @@ inline constexpr std::int64_t kWriteBytes = 256 * kKiB;
 inline constexpr std::int64_t kCopyBytes = 2 * kMiB;
 /// The alignment of each array within staging memory or a snapshot.
 inline constexpr std::int64_t kStagingAlignment = 64;
+/// The most that is staged in one batch, and how many batches are staged at once. With small ones
+/// the storage and the device both start early, and neither waits long for the other.
+inline constexpr std::int64_t kBatchBytes = 32 * kMiB;
+inline constexpr int kFewestStagedBatches = 4;
+inline constexpr std::size_t kMostStagedBatches = 16;
 /// Once so much staging memory has been freed, the allocator is told to return it to the system.
 inline constexpr std::int64_t kUntrimmedBytes = 8 * kMiB;
 
@@ -81,8 +86,29 @@ inline constexpr std::int64_t kChecksumOnlyBytes = 8 * kMiB;
 inline constexpr std::int64_t kTransferBytes = 8 * kMiB;
 /// Hosts that are asked in turn for a block that is damaged.
 inline constexpr int kSourcesTried = 3;
-/// The size of the MinHash sketch that tells whether two ranks read mostly the same pieces.
-inline constexpr std::size_t kSampledPieces = 4;
+/// Threads that read a host's own files for other hosts.
+inline constexpr int kServingThreads = 2;
+
+// ---- Shared reads (see transfer/read_team.h) ----
+
+/// Ranks that want any of so many blocks of a piece count as wanting the same data.
+inline constexpr std::int64_t kBlocksPerCell = 4;
+/// The size of the MinHash sketch that tells whether two ranks want the same cells.
+inline constexpr std::size_t kSketchedCells = 32;
+/// Two ranks overlap if at least one in so many hashes of a sketch is in the other's too.
+inline constexpr std::size_t kLeastOverlap = 8;
+/// The most ranks in a team, in which each connects to all the others.
+inline constexpr std::size_t kTeamRanks = 32;
+/// A rank that wants less than this reads alone, which is faster than connecting.
+inline constexpr std::int64_t kLeastSharedBytes = 4 * kMiB;
+/// Threads that receive from the team.
+inline constexpr int kReceivingThreads = 4;
+/// A network file system is timed over so many bytes of each rank. Its reads are shared if it is
+/// slower than a link is taken to be.
+inline constexpr std::int64_t kTimedReadBytes = 16 * kMiB;
+inline constexpr std::int64_t kLinkBytesPerSecond = 500 * kMiB;
+/// If a team cannot connect within this time, its ranks read alone.
+inline constexpr std::chrono::seconds kConnectPatience{20};
 
 // ---- Finding a checkpoint and its files ----
 
@@ -175,6 +201,8 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 /// The bounds of the time between two checks for another rank's failure.
 inline constexpr std::chrono::milliseconds kShortestAbortCheckInterval{5};
 inline constexpr std::chrono::milliseconds kLongestAbortCheckInterval{200};
+/// The time between two reports of a call's progress.
+inline constexpr std::chrono::milliseconds kProgressInterval{200};
 /// The time that each step of ending a call gets, even past the deadline.
 inline constexpr std::chrono::seconds kGrace{2};
 /// What one request costs the key-value store. A rank that waits for a message pauses so long for

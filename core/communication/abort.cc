@@ -18,8 +18,7 @@ void AbortKey::check(const Poll& poll) {
 
 void AbortKey::publish(Abort own, const std::string& place, const std::string& cause,
                        const Poll& poll) {
-  succeeds([&] {
-    if (keys_->id().empty()) return;
+  const auto post = [&] {
     // A claim takes a single value. A rank's number is four bytes long at most.
     own.message.resize(std::min(own.message.size(), limits::kFailureBytes));
     own.missing.resize(std::min(own.missing.size(), limits::kFailureBytes / 4));
@@ -28,7 +27,18 @@ void AbortKey::publish(Abort own, const std::string& place, const std::string& c
     if (first == posted) return;
     own = wire::decode<Abort>(first);
     if (own.message.find(cause) == std::string::npos) own.message += "\nThen, " + place + cause;
-  });
+  };
+  try {
+    if (!keys_->id().empty()) post();
+  } catch (const Error& error) {
+    // The rank that hosts the store is gone. Any other that this rank misses may have left for
+    // that.
+    const std::optional<int> host = error.details().rank;
+    if (own.details.code == ErrorCode::RankMissing && host && own.details.rank != host) {
+      own.message += concat("\nAlso, ", error.what());
+      own.details.rank = host;
+    }
+  }
   failure_ = std::move(own);
 }
 

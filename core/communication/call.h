@@ -40,6 +40,8 @@ struct CallHistory {
   std::int64_t next_number = 0;
   /// The calls that this rank has given up since the ranks were last in step.
   std::vector<Call> abandoned;
+  /// True once the ranks have tried to connect to each other, and could not.
+  bool has_failed_to_link = false;
 
   /// Adds a call to `abandoned`, unless one that resembles it is there.
   void note_abandoned(const Call& call);

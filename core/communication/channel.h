@@ -37,6 +37,7 @@ class Channel final : public Group {
                                 const Poll& poll) override {
     return group_->connect(prefix_ + name, timeout, poll);
   }
+  [[nodiscard]] bool has_direct_links() const override { return group_->has_direct_links(); }
 
  private:
   [[nodiscard]] Keys with_prefix(Keys keys) const {

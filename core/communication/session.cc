@@ -25,7 +25,8 @@ Session::Session(Group& group, Call call, SessionOptions options)
                .rendezvous_poll = rendezvous_poll_,
                .missing_error = [this](const auto& ranks) { return missing_error(ranks); }}),
       abort_(mailbox_, keys_),
-      next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval) {}
+      next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval),
+      progress_(clock()) {}
 
 // ---- Starting and finishing ----
 
@@ -65,18 +66,22 @@ Error Session::skip(const std::string& circumstance) {
 }
 
 Totals Session::finish() {
-  const std::pair time_and_bytes(busy_time_.count(), bytes_);
-  const Totals totals = round(RoundKind::Finish, time_and_bytes, [](const auto& all) {
+  const std::pair time_and_bytes(busy_time_.count(), std::pair(bytes_, shared_bytes_));
+  Totals totals = round(RoundKind::Finish, time_and_bytes, [](const auto& all) {
     Totals sum{.slowest_rank = static_cast<int>(std::ranges::max_element(all) - all.begin())};
-    for (const auto& [time, bytes] : all) sum.bytes += bytes;
+    for (const auto& [time, bytes] : all) {
+      sum.bytes += bytes.first;
+      sum.shared_bytes += bytes.second;
+    }
     return sum;
   });
-  if (link_) succeeds([&] { link_->close(rounds_.grace()); });
   end(/*missing_ranks=*/{});
+  totals.phases = progress_.phases();
   return totals;
 }
 
 void Session::end(const std::vector<int>& missing_ranks) {
+  if (link_) succeeds([&] { link_->close(rounds_.grace()); });
   rounds_.say_goodbye(missing_ranks,
                       options_.waits_for_progress ? Group::Keys{keys_.heartbeat()} : Group::Keys{});
   leave();
@@ -115,8 +120,15 @@ std::string Session::offer(std::string text, bool is_wanted) {
 }
 
 Link& Session::link() {
-  if (!link_) link_ = group_->connect(keys_.link(), deadline_.remaining(), poll_);
+  if (!link_) link_ = group_->connect(keys_.link(dropped_links_), deadline_.remaining(), poll_);
   return *link_;
+}
+
+void Session::give_up_link() {
+  if (link_) succeeds([&] { link_->close(rounds_.grace()); });
+  link_.reset();
+  ++dropped_links_;
+  group_->history().has_failed_to_link = true;
 }
 
 void Session::warn(const std::vector<std::string>& warnings) {
@@ -140,6 +152,7 @@ void Session::check_locally() {
 
 void Session::check_all() {
   check_locally();
+  progress_.report_if_due();
   deadline_.exchange_heartbeat(mailbox_, keys_, rendezvous_poll_);
   check_stall();
   // At the deadline, another rank's failure is a better explanation than a timeout.
@@ -214,7 +227,7 @@ void Session::publish_failure(const Error& error) {
   if (is_own && !details.rank && details.code != ErrorCode::RankMissing) details.rank = rank();
   if (details.path.empty()) details.path = call_.resolved_path;
   const std::string place =
-      is_own && size() > 1 ? concat("on rank ", rank(), ", while ", phase_, ": ") : "";
+      is_own && size() > 1 ? concat("on rank ", rank(), ", while ", progress_.phase(), ": ") : "";
   abort_.publish({.message = failure_prefix() + place + error.what(),
                   .rules_out_commit = !commit_allowed_,
                   .missing = rounds_.missing(),
@@ -225,7 +238,7 @@ void Session::publish_failure(const Error& error) {
 Error Session::missing_error(const std::vector<int>& ranks) const {
   const std::string complaint =
       has_started_
-          ? concat(" did not finish ", phase_, " within ", deadline_.timeout_text(),
+          ? concat(" did not finish ", progress_.phase(), " within ", deadline_.timeout_text(),
                    "; look there for a crash or a hang", deadline_.how_to_wait_longer(", or "))
           : concat(" did not call ", call_.verb, " within ", deadline_.timeout_text(),
                    ", or had already given up", advice(Advice::ActAlone));

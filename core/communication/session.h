@@ -44,6 +44,7 @@
 #include "base/wire.h"
 #include "communication/abort.h"
 #include "communication/call.h"
+#include "communication/call_progress.h"
 #include "communication/deadline.h"
 #include "communication/dedup_gather.h"
 #include "communication/group.h"
@@ -73,8 +74,14 @@ struct Totals {
   std::int64_t bytes = 0;
   /// The rank that took longest over its own bytes.
   int slowest_rank = 0;
+  /// What the ranks of a load have passed to each other, instead of reading it again.
+  std::int64_t shared_bytes = 0;
+  /// This rank's own.
+  CallProgress::Phases phases = {};
 
-  static auto fields(auto& self) { return std::tie(self.bytes, self.slowest_rank); }
+  static auto fields(auto& self) {
+    return std::tie(self.bytes, self.slowest_rank, self.shared_bytes);
+  }
 };
 
 /// One rank's side of a collective call. Its life is start(), the work, and finish(), or abandon()
@@ -205,8 +212,14 @@ class Session {
   /// the other ranks that do not want it get "".
   std::string offer(std::string text, bool is_wanted);
 
-  /// The connection for bulk bytes. The first call opens it, and is collective.
+  /// The connections for bulk bytes. The first call opens this rank's end.
   Link& link();
+  /// Whether link() is worth using where it is not needed.
+  [[nodiscard]] bool has_good_link() const {
+    return group_->has_direct_links() && !group_->history().has_failed_to_link;
+  }
+  /// Drops the link, which has failed to connect. All ranks must call it together.
+  void give_up_link();
 
   // ---- Waiting, and the deadline ----
 
@@ -216,6 +229,9 @@ class Session {
 
   /// Calls `done`, ever less often, until it returns true. Throws what poll() throws.
   void wait_until(const std::function<bool()>& done) const { rounds_.wait_until(done, poll_); }
+
+  /// The time until the deadline.
+  [[nodiscard]] Clock::Duration remaining() const { return deadline_.remaining(); }
 
   /// Whether a fixed deadline has passed. A call that waits for progress is never overdue.
   [[nodiscard]] bool is_overdue() const {
@@ -238,8 +254,12 @@ class Session {
 
   // ---- What the caller is told ----
 
-  /// Names what this rank does from now on, for the message of a failure: "writing data".
-  void enter(std::string phase) { phase_ = std::move(phase); }
+  /// Names what this rank does from now on, such as "writing data". The name appears in the message
+  /// of a failure, and in the call's progress.
+  void enter(std::string phase) { progress_.enter(std::move(phase)); }
+
+  /// The progress, whose observer is called from poll().
+  CallProgress& progress() { return progress_; }
 
   /// Appends `name` to the path that failures name, as when a run's root turns out to mean a step.
   void narrow_path(const std::string& name) { call_.resolved_path += "/" + name; }
@@ -251,6 +271,9 @@ class Session {
 
   /// Adds to the Totals that this rank has written or read so many bytes, from `start` until now.
   void count(std::int64_t bytes, Clock::Duration start);
+  /// Adds to the Totals that this rank has got so many bytes from ranks that read them for it.
+  void count_shared(std::int64_t bytes) { shared_bytes_ += bytes; }
+  [[nodiscard]] std::int64_t shared_bytes() const { return shared_bytes_; }
 
   // ---- Undoing a save that fails ----
 
@@ -317,13 +340,15 @@ class Session {
   AbortKey abort_;
   Clock::Duration next_abort_check_;
   std::unique_ptr<Link> link_;
+  int dropped_links_ = 0;
   bool holds_group_ = false;
   bool has_started_ = false;
 
-  std::string phase_ = "starting";
+  CallProgress progress_;
   std::function<std::string()> stall_reason_;
   std::vector<std::string> warnings_;
   std::int64_t bytes_ = 0;
+  std::int64_t shared_bytes_ = 0;
   Clock::Duration busy_time_{0};
 
   std::function<void()> undo_;

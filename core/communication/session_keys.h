@@ -29,7 +29,9 @@ class SessionKeys {
   [[nodiscard]] std::string offer(int round) const { return in_round(round) + "/offer"; }
   [[nodiscard]] std::string abort() const { return id_ + "/abort"; }
   [[nodiscard]] std::string heartbeat() const { return id_ + "/heartbeat"; }
-  [[nodiscard]] std::string link() const { return id_ + "/link"; }
+  [[nodiscard]] std::string link(int number) const {
+    return id_ + "/link" + std::to_string(number);
+  }
   [[nodiscard]] Group::Keys goodbyes(const std::vector<int>& ranks) const {
     return by_rank(id_ + "/bye", ranks);
   }

@@ -1,8 +1,8 @@
 // The key-value store and the links of such a group are maps under one mutex.
 #include "communication/thread_group.h"
 
+#include <algorithm>
 #include <condition_variable>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -16,10 +16,11 @@ namespace {
 /// What all ranks of one group share.
 struct Shared {
   std::mutex mutex;
-  std::condition_variable sent;
+  std::condition_variable changed;
   std::unordered_map<std::string, std::string> entries;
-  /// The transfers that were sent but not yet received, by the link's name, sender and receiver.
-  std::map<std::tuple<std::string, int, int>, std::deque<std::string>> in_transit;
+  /// The transfers that were sent but not yet received, by the link's name, the sender, the
+  /// receiver and the ticket's number.
+  std::map<std::tuple<std::string, int, int, int>, std::string> in_transit;
 };
 
 class ThreadLink final : public Link {
@@ -27,29 +28,36 @@ class ThreadLink final : public Link {
   ThreadLink(std::shared_ptr<Shared> shared, std::string name, int rank)
       : shared_(std::move(shared)), name_(std::move(name)), rank_(rank) {}
 
-  void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 const Poll& poll) override {
     std::unique_lock lock(shared_->mutex);
-    if (send) {
-      shared_->in_transit[{name_, rank_, send->peer}].emplace_back(
-          text_of(send->buffer->slice(0, send->bytes)));
-      shared_->sent.notify_all();
+    const auto wait_until = [&](const auto& done) {
+      while (!shared_->changed.wait_for(lock, limits::kPollInterval, done)) {
+        lock.unlock();
+        poll();
+        lock.lock();
+      }
+    };
+    for (const Transfer& send : sends) {
+      shared_->in_transit[{name_, rank_, send.ticket.peer, send.ticket.number}] =
+          text_of(send.data());
     }
-    if (!receive) return;
-    const std::tuple route{name_, receive->peer, rank_};
-    while (!shared_->sent.wait_for(lock, limits::kPollInterval,
-                                   [&] { return shared_->in_transit.contains(route); })) {
-      lock.unlock();
-      poll();
-      lock.lock();
+    shared_->changed.notify_all();
+    for (const Transfer& receive : receives) {
+      const std::tuple route{name_, receive.ticket.peer, rank_, receive.ticket.number};
+      wait_until([&] { return shared_->in_transit.contains(route); });
+      const std::string bytes = std::move(shared_->in_transit.extract(route).mapped());
+      if (std::ssize(bytes) != receive.bytes) {
+        fail(ErrorCode::Other, "a transfer has the wrong length");
+      }
+      std::ranges::copy(bytes_of(bytes), receive.data().begin());
+      shared_->changed.notify_all();
     }
-    auto& queue = shared_->in_transit[route];
-    if (std::ssize(queue.front()) != receive->bytes) {
-      fail(ErrorCode::Other, "a transfer has the wrong length");
+    // As on a network, a send ends only once it has been received.
+    for (const Transfer& send : sends) {
+      const std::tuple route{name_, rank_, send.ticket.peer, send.ticket.number};
+      wait_until([&] { return !shared_->in_transit.contains(route); });
     }
-    std::memcpy(receive->buffer->data(), queue.front().data(), receive->bytes);
-    queue.pop_front();
-    if (queue.empty()) shared_->in_transit.erase(route);
   }
 
  private:

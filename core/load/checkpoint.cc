@@ -1,9 +1,8 @@
-// Turns destinations into batches of copies from located pieces, and explains failed reads.
+// Prepares each step of a load, locates the pieces that it needs, and explains failed reads.
 #include "load/checkpoint.h"
 
 #include <algorithm>
 #include <set>
-#include <unordered_map>
 
 #include "directory/contents.h"
 #include "directory/store_scope.h"
@@ -32,77 +31,6 @@ void require_fit(const Manifest& manifest, const LocalArray& array, int source) 
     fail({.code = ErrorCode::Mismatch, .key = unquoted_key(name)}, "a destination does not fit ",
          name);
   }
-}
-
-/// The positions of the destinations to read, in stored order. Of tied destinations only the last
-/// is read, with a warning if another was to get a different stored array.
-std::vector<int> order_reads(const Manifest& manifest, const Destinations& destinations,
-                             Session& session) {
-  std::vector<int> order;
-  std::vector<int> shadowed;
-  std::unordered_map<std::string, int> source_by_identity;
-  for (int i = static_cast<int>(destinations.arrays.size()); i-- > 0;) {
-    const LocalArray& array = destinations.arrays[i];
-    const int source = destinations.sources.at(i);
-    if (!array.holds_elements()) continue;
-    if (std::string identity = array.identity(); !identity.empty()) {
-      const auto [entry, is_new] = source_by_identity.emplace(std::move(identity), source);
-      if (entry->second != source) shadowed.push_back(source);
-      // Tied tensors on a device are each staged, as their framework may have to be told of each.
-      if (!is_new && (array.staged_bytes == 0 || entry->second != source)) continue;
-    }
-    order.push_back(i);
-  }
-  if (!shadowed.empty()) {
-    const std::vector<std::string> all_names = manifest.array_names();
-    std::vector<std::string> names;
-    names.reserve(shadowed.size());
-    for (const int source : shadowed) names.push_back(all_names[source]);
-    session.warn({concat("not loading ", short_list(names),
-                         ": the tensor is tied to another "
-                         "here but was not when saved, and takes the other's values")});
-  }
-  std::ranges::sort(order, {}, [&](int i) { return destinations.sources[i]; });
-  return order;
-}
-
-/// The boxes of a shard on a device that a read has to stage. Those leave out what a layout map
-/// keeps, as all that is staged is copied to the device.
-std::vector<Box> boxes_to_stage(const Manifest& manifest, int source, const LocalArray& array,
-                                const Box& shard) {
-  const auto& mapped = manifest.arrays[source].mapped;
-  if (!mapped) return {shard};
-  const auto boxes = array.is_sliceable ? boxes_not_kept(*mapped, shard) : std::nullopt;
-  if (boxes) return *boxes;
-  const std::string name = manifest.array_names()[source];
-  fail({.code = ErrorCode::Unsupported, .key = unquoted_key(name)},
-       "the layout map keeps a part of ", name,
-       ", but a load can only overwrite this tensor whole; fill that part with zeros instead");
-}
-
-/// The destinations at `order` as slices. An array on a device that exceeds `batch_bytes` is cut
-/// into boxes, if its Stager can take those.
-std::vector<StagedSlice> cut_into_slices(const Manifest& manifest, const Destinations& destinations,
-                                         const std::vector<int>& order, std::int64_t batch_bytes) {
-  std::vector<StagedSlice> slices;
-  for (const int number : order) {
-    const LocalArray& array = destinations.arrays[number];
-    const int source = destinations.sources[number];
-    const bool skips_some = array.staged_bytes > 0 && manifest.arrays[source].has_kept_part();
-    if (!skips_some && (!array.is_sliceable || array.staged_bytes <= batch_bytes)) {
-      slices.push_back(StagedSlice::whole(number, array));
-      continue;
-    }
-    const std::int64_t elements = std::max(batch_bytes, limits::kReadBytes) / array.dtype->size;
-    for (int shard = 0; shard < std::ssize(array.shards); ++shard) {
-      for (const Box& part : boxes_to_stage(manifest, source, array, array.shards[shard].box)) {
-        for (const Box& box : split(part, elements)) {
-          if (!box.empty()) slices.push_back(StagedSlice::of_box(number, array, shard, box));
-        }
-      }
-    }
-  }
-  return slices;
 }
 
 /// Collective. Throws unless the layout maps of all ranks have made tensors of the same names,
@@ -219,27 +147,18 @@ std::vector<std::vector<Overlap>> Checkpoint::find_opaque(Session& session,
   return found;
 }
 
-void Checkpoint::read(Session& session, const Destinations& destinations, Stager* stager,
-                      std::int64_t memory) {
-  with_reader(session, memory, [&](PieceReader& reader) {
-    const std::set<PieceId> pieces = locate(reader, destinations);
-    const std::int64_t buffer_bytes =
-        is_mapped_ ? std::min(memory / 8, limits::kMappedBufferBytes) : 0;
-    const std::int64_t batch_bytes =
-        staging_bytes(memory - fetch_buffer_bytes(*store_, memory) - buffer_bytes);
-    std::vector<StagedSlice> slices = cut_into_slices(
-        manifest_, destinations, order_reads(manifest_, destinations, session), batch_bytes);
-    Batches batches(slices, stager, batch_bytes);
-    reader.detect_shared_reads(pieces);
-    // A rank that needs fewer batches than its peers ends with empty ones.
-    const std::size_t count = reader.agree_on_batches(batches.all().size());
-    for (std::size_t i = 0; i < count; ++i) {
-      const Batches::Batch batch = i < batches.all().size() ? batches.all()[i] : Batches::Batch{};
-      batches.stage(batch);
-      const auto staged = std::span(slices).subspan(batch.begin, batch.end - batch.begin);
-      fill(reader, staged, destinations.sources, session.poll(), buffer_bytes);
-      batches.release(batch);
-    }
+void Checkpoint::read(Session& session, const Destinations& destinations,
+                      const TensorReadOptions& options) {
+  with_reader(session, options.memory, [&](PieceReader& reader) {
+    locate(reader, destinations);
+    read_tensors(session,
+                 {.store = store_,
+                  .manifest = &manifest_,
+                  .locations = &locations_,
+                  .pieces = source_.get(),
+                  .reader = &reader,
+                  .is_mapped = is_mapped_},
+                 destinations, options);
   });
 }
 
@@ -284,8 +203,8 @@ void Checkpoint::diagnose_read_failure(const Error& error) const {
   fail(details, error.what());
 }
 
-/// Checks the destinations, and locates and returns the pieces that they overlap.
-std::set<PieceId> Checkpoint::locate(PieceReader& reader, const Destinations& destinations) {
+/// Checks the destinations, and locates the pieces that they overlap.
+void Checkpoint::locate(PieceReader& reader, const Destinations& destinations) {
   std::set<PieceId> pieces;
   std::set<PieceId> mapped_pieces;
   std::set<int> arrays;
@@ -306,56 +225,7 @@ std::set<PieceId> Checkpoint::locate(PieceReader& reader, const Destinations& de
   pieces.insert(mapped_pieces.begin(), mapped_pieces.end());
   require_whole_arrays(manifest_, arrays);
   source_->locate(reader, pieces);
-  for (const PieceId id : mapped_pieces) require_elements(id);
-  return pieces;
-}
-
-/// Fills staged slices. `sources` is as in Destinations.
-void Checkpoint::fill(PieceReader& reader, std::span<const StagedSlice> slices,
-                      const std::vector<int>& sources, const Poll& poll,
-                      std::int64_t buffer_bytes) {
-  std::vector<CopyRequest> copies;
-  MappedReads mapped(manifest_);
-  for (const StagedSlice& slice : slices) {
-    const int source = sources[slice.array];
-    for (const View& view : slice.views) {
-      if (manifest_.arrays[source].mapped) mapped.add(*manifest_.arrays[source].mapped, view);
-      add_copies(source, view, copies);
-    }
-  }
-  for (const ArrayRead& read : mapped.direct()) add_copies(read.array, read.view, copies);
-  source_->read_elements(reader, copies);
-  if (!is_mapped_) return;
-
-  mapped.write_zeros();
-  const Buffer buffer(mapped.buffer_bytes(buffer_bytes));
-  std::vector<std::span<const MappedReads::Slab>> rounds = mapped.rounds(buffer);
-  rounds.resize(reader.agree_on_batches(rounds.size()));
-  for (const std::span<const MappedReads::Slab> slabs : rounds) {
-    copies.clear();
-    for (const MappedReads::Slab& slab : slabs) {
-      for (const ArrayRead& read : slab.reads) add_copies(read.array, read.view, copies);
-    }
-    source_->read_elements(reader, copies);
-    Workers(usable_threads(), slabs.size(), [&](const Workers::Context& context) {
-      slabs[context.task].deliver();
-    }).wait(poll);
-  }
-}
-
-/// Appends the copies that fill a view from the located pieces of an array.
-void Checkpoint::add_copies(int array, const View& view, std::vector<CopyRequest>& copies) const {
-  for (const PieceId id : pieces_within(manifest_, array, view.box)) {
-    require_elements(id);
-    copies.push_back({.source = source_->piece(id), .view = &view});
-  }
-}
-
-void Checkpoint::require_elements(PieceId id) const {
-  if (source_->at(id).form == Placement::Form::Elements) return;
-  const std::string name = manifest_.array_names()[id.array];
-  fail({.code = ErrorCode::Unsupported, .key = unquoted_key(name)}, name,
-       " is a tensor subclass, and not plain elements");
+  for (const PieceId id : mapped_pieces) require_elements(manifest_, source_->piece(id));
 }
 
 }  // namespace shardkeep

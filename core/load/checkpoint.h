@@ -9,23 +9,14 @@
 
 #include "formats/model_folder.h"
 #include "load/map/layout_map.h"
-#include "load/map/mapped_reads.h"
 #include "load/match/match.h"
 #include "load/match/match_report.h"
 #include "load/match/selection.h"
 #include "load/piece_source.h"
 #include "load/resolve.h"
-#include "state/staging.h"
+#include "load/tensor_reader.h"
 
 namespace shardkeep {
-
-/// Memory to fill from stored arrays.
-struct Destinations {
-  /// Each has the shape of its stored array, and its dtype or one that it can be cast to.
-  std::vector<LocalArray> arrays = {};
-  /// For each of `arrays`, the number of the stored array.
-  std::vector<int> sources = {};
-};
 
 /// What one shard of a destination has in common with one stored piece.
 struct Overlap {
@@ -109,8 +100,7 @@ class Checkpoint {
   /// Fills the destinations, which must need no opaque piece. No rank changes any of them before
   /// all have located their pieces, and so found their files. A block that fails its checksum is
   /// found only on the way, and leaves the destinations undefined.
-  void read(Session& session, const Destinations& destinations, Stager* stager,
-            std::int64_t memory);
+  void read(Session& session, const Destinations& destinations, const TensorReadOptions& options);
 
   /// Reads values and opaque pieces, and gives each to `take`.
   void read_items(Session& session, const std::vector<PieceId>& pieces, std::int64_t memory,
@@ -125,11 +115,7 @@ class Checkpoint {
   void with_reader(Session& session, std::int64_t memory,
                    const std::function<void(PieceReader&)>& work);
   [[noreturn]] void diagnose_read_failure(const Error& error) const;
-  std::set<PieceId> locate(PieceReader& reader, const Destinations& destinations);
-  void fill(PieceReader& reader, std::span<const StagedSlice> slices,
-            const std::vector<int>& sources, const Poll& poll, std::int64_t buffer_bytes);
-  void add_copies(int array, const View& view, std::vector<CopyRequest>& copies) const;
-  void require_elements(PieceId id) const;
+  void locate(PieceReader& reader, const Destinations& destinations);
 
   std::shared_ptr<Store> step_directory_;  // null unless the path was a run's root
   Store* store_;

@@ -31,7 +31,7 @@ void compare_boxes(Session& session, Checkpoint& checkpoint, const ArrayPairs& p
          .shape = manifest.layout_of(array).shape,
          .shards = {View::packed(box, dtype, mutable_bytes_of(contents[i]).data())}});
   }
-  checkpoint.read(session, destinations, /*stager=*/nullptr, memory);
+  checkpoint.read(session, destinations, {.memory = memory});
   for (std::size_t i = 0; i < boxes.size(); ++i) {
     if (contents[2 * i] != contents[(2 * i) + 1]) differing.push_back(boxes[i].pair);
   }

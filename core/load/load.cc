@@ -27,7 +27,8 @@ LoadOutcome load(Session& session, Checkpoint& checkpoint, const LoadOptions& op
   require_kept_in_place(checkpoint.manifest(), state, result);
   require_scales_loaded(checkpoint.manifest(), result);
 
-  read_leaves(session, checkpoint, target.accept(std::move(result), outcome.match), options.memory);
+  read_leaves(session, checkpoint, target.accept(std::move(result), outcome.match), options.memory,
+              options.sharing);
 
   outcome.unverified_bytes = checkpoint.finish_checks(session, options.memory);
 
@@ -37,7 +38,7 @@ LoadOutcome load(Session& session, Checkpoint& checkpoint, const LoadOptions& op
 }
 
 void read_leaves(Session& session, Checkpoint& checkpoint, LeafReceiver& receiver,
-                 std::int64_t memory) {
+                 std::int64_t memory, ReadSharing sharing) {
   const auto read_pickles = [&](const PickleReads& reads) {
     if (reads.decode) checkpoint.read_items(session, reads.pieces, memory, reads.decode);
   };
@@ -51,7 +52,8 @@ void read_leaves(Session& session, Checkpoint& checkpoint, LeafReceiver& receive
   const TensorReads tensors = receiver.plan_tensors(overlaps);
 
   read_pickles(tensors.subclass_checks);
-  checkpoint.read(session, tensors.elements, tensors.stager, memory);
+  checkpoint.read(session, tensors.elements,
+                  {.stager = tensors.stager, .memory = memory, .sharing = sharing});
   read_pickles(tensors.subclass_fills);
   receiver.finish();
 }

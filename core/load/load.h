@@ -26,6 +26,7 @@ struct LoadOptions {
   MatchOptions match = {};
   /// Bytes of host memory for buffers, and for tensors on their way to a device.
   std::int64_t memory = limits::kDefaultMemory;
+  ReadSharing sharing = ReadSharing::Default;
   /// Dequantizing comes first, then the layout map, and then any selection.
   bool dequantizes = false;
   LayoutMap layout_map = {};
@@ -116,6 +117,6 @@ ResolvedCheckpoint resolve_path(Session& session, Store& store, const Checkpoint
 
 /// Collective. The step of a load that reads the values and tensors of a matched tree.
 void read_leaves(Session& session, Checkpoint& checkpoint, LeafReceiver& receiver,
-                 std::int64_t memory);
+                 std::int64_t memory, ReadSharing sharing = ReadSharing::Default);
 
 }  // namespace shardkeep

@@ -42,11 +42,6 @@ class PieceSource {
   /// Whether a piece of a tensor may turn out to be a pickled tensor subclass. No I/O.
   [[nodiscard]] virtual bool may_have_opaque_pieces() const = 0;
 
-  /// Copies elements of located pieces to memory, and verifies what has a checksum.
-  virtual void read_elements(PieceReader& reader, const std::vector<CopyRequest>& copies) {
-    reader.fill(copies);
-  }
-
   /// Reads located pieces that are pickled, and verifies what has a checksum.
   virtual void read_items(PieceReader& reader, const std::vector<PieceId>& pieces,
                           const TakeItem& take) = 0;

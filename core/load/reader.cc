@@ -5,13 +5,11 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <unordered_map>
 
 #include "base/crc32.h"
 #include "formats/dcp/item_reader.h"
 #include "formats/dcp/zstd.h"
 #include "formats/format_table.h"
-#include "store/mount.h"
 #include "transfer/read_errors.h"
 
 namespace shardkeep {
@@ -35,7 +33,7 @@ std::string with_signs_resolved(Bytes data, const Arrangement& elements) {
 }
 
 /// Copies the elements of a span, whose bytes are `data`, to each target that wants some of them.
-void scatter(const Read::Span& span, Bytes data) {
+void scatter_elements(const Read::Span& span, Bytes data) {
   const Arrangement& elements = span.source.placement->elements;
   const PackedRange range{span.source.box, elements.dtype, span.begin - elements.start,
                           span.end - elements.start};
@@ -59,11 +57,11 @@ void decompress_and_scatter(const Read::Span& span, Bytes data, const DType& dty
   if (inner.form != Placement::Form::Elements) {
     fail(ErrorCode::Conflict, "it changed while it was being read");
   }
-  scatter({.source = {.id = span.source.id, .box = span.source.box, .placement = &inner},
-           .begin = 0,
-           .end = inner.extent.bytes,
-           .targets = span.targets},
-          bytes_of(item).subspan(inner.extent.offset, inner.extent.bytes));
+  scatter_elements({.source = {.id = span.source.id, .box = span.source.box, .placement = &inner},
+                    .begin = 0,
+                    .end = inner.extent.bytes,
+                    .targets = span.targets},
+                   bytes_of(item).subspan(inner.extent.offset, inner.extent.bytes));
 }
 
 }  // namespace
@@ -88,36 +86,6 @@ std::string PieceReader::path_of(int file) const {
   return store_->path_of(manifest_->file_name(file));
 }
 
-void PieceReader::detect_shared_reads(const std::set<PieceId>& pieces) {
-  if (session_->size() == 1) return;
-  // Weighted MinHash: each rank sends the few lowest hashes of its pieces, each divided by the
-  // piece's size. Two ranks that have many bytes in common are likely to send an equal one. The
-  // hash covers the machine, so ranks on different machines do not.
-  const std::uint32_t machine = crc32(bytes_of(machine_identity()));
-  std::set<std::uint64_t> lowest;
-  for (const PieceId id : pieces) {
-    // Tiny pieces say nothing about the bulk: every rank reads an optimizer's step counts.
-    if (manifest_->piece_bytes(id) < limits::kAlignment) continue;
-    const std::uint64_t hash = std::hash<std::string>{}(wire::encode(std::pair(machine, id)));
-    lowest.insert(hash / static_cast<std::uint64_t>(manifest_->piece_bytes(id)));
-    if (lowest.size() > limits::kSampledPieces) lowest.erase(std::prev(lowest.end()));
-  }
-  is_shared_read_ =
-      session_->gather_scatter(std::vector(lowest.begin(), lowest.end()), [](const auto& all) {
-        std::unordered_map<std::uint64_t, int> readers;
-        for (const auto& hashes : all) {
-          for (const std::uint64_t hash : hashes) ++readers[hash];
-        }
-        std::vector<int> is_shared_read(all.size());
-        std::ranges::transform(all, is_shared_read.begin(), [&](const auto& hashes) {
-          return std::ranges::any_of(hashes, [&](std::uint64_t hash) { return readers[hash] > 1; })
-                     ? 1
-                     : 0;
-        });
-        return is_shared_read;
-      }) == 1;
-}
-
 std::size_t PieceReader::agree_on_batches(std::size_t needed) {
   return locations_->needs_peers() ? session_->maximum(needed) : needed;
 }
@@ -132,27 +100,16 @@ std::vector<Read> PieceReader::plan(const std::vector<CopyRequest>& copies) cons
   return plan_reads(copies, manifest_->block_bytes, read_sizes(*store_, memory_));
 }
 
-void PieceReader::fill(const std::vector<CopyRequest>& copies) {
-  std::vector<Read> reads = plan(copies);
-  for (const Read& read : reads) {
-    for (const Read::Span& span : read.spans) {
-      const Placement& stored = *span.source.placement;
-      // A compressed item is checked whole, once it is decompressed.
-      if (stored.block_crcs == nullptr && !stored.extent.crc && !stored.is_compressed) {
-        checksums_->count_unchecked(span.end - span.begin);
-      }
-    }
-  }
-  perform(std::move(reads));
+void PieceReader::fill(const std::vector<CopyRequest>& copies, bool is_shared_read) {
+  perform({.reads = plan(copies),
+           .deliver = [this](const Read& read, Bytes bytes) { deliver_elements(read, bytes); },
+           .is_shared_read = is_shared_read});
 }
 
 /// Fetches and delivers the reads, and counts their bytes for the call's totals.
-void PieceReader::perform(std::vector<Read> reads) {
+void PieceReader::perform(Fetch request) {
   session_->poll()();
   const Clock::Duration start = session_->clock().now();
-  Fetch request{.reads = std::move(reads),
-                .deliver = [this](const Read& read, Bytes bytes) { deliver(read, bytes); },
-                .is_shared_read = is_shared_read_};
   std::int64_t bytes = 0;
   for (const Read& read : request.reads) bytes += read.range.bytes;
   if (locations_->has_spares()) {
@@ -247,27 +204,40 @@ std::vector<std::vector<std::string>> PieceReader::read_raw_batch(std::span<cons
           {.source = {.id = read.id, .box = &view.box, .placement = &placement}, .view = &view});
     }
   }
-  perform(plan(copies));
+  perform({.reads = plan(copies),
+           .deliver = [this](const Read& read, Bytes bytes) { deliver(read, bytes); }});
   return parts;
 }
 
-/// Verifies the bytes of one read, and scatters them unless they were read in place. Any thread may
-/// call it.
+void PieceReader::deliver_elements(const Read& read, Bytes bytes) {
+  deliver(read, bytes);
+  for (const Read::Span& span : read.spans) {
+    const Placement& stored = *span.source.placement;
+    // A compressed item is checked whole, once it is decompressed.
+    if (stored.block_crcs == nullptr && !stored.extent.crc && !stored.is_compressed) {
+      checksums_->count_unchecked(span.end - span.begin);
+    }
+  }
+}
+
+/// Verifies the bytes of one read, and scatters them unless they were read in place.
 void PieceReader::deliver(const Read& read, Bytes bytes) {
   for (const Read::Span& span : read.spans) {
-    const LocatedPiece& source = span.source;
-    const Bytes data = bytes.subspan(
-        source.placement->extent.offset + span.begin - read.range.offset, span.end - span.begin);
+    const Bytes data = bytes.subspan(read.offset_of(span), span.end - span.begin);
     verify(span, data);
-    if (read.in_place != nullptr) continue;
-    naming_errors(source.id, [&] {
-      if (source.placement->is_compressed) {
-        decompress_and_scatter(span, data, *manifest_->arrays[source.id.array].dtype);
-      } else {
-        scatter(span, data);
-      }
-    });
+    if (read.in_place == nullptr) scatter(span, data);
   }
+}
+
+void PieceReader::scatter(const Read::Span& span, Bytes data) const {
+  const LocatedPiece& source = span.source;
+  naming_errors(source.id, [&] {
+    if (source.placement->is_compressed) {
+      decompress_and_scatter(span, data, *manifest_->arrays[source.id.array].dtype);
+    } else {
+      scatter_elements(span, data);
+    }
+  });
 }
 
 /// Checks each block of a span against its own CRC, or else adds it to the CRC of its chunk.

@@ -39,16 +39,19 @@ class PieceReader {
   PieceReader(Session& session, Store& store, const Manifest& manifest,
               const FileLocations& locations, std::int64_t memory, ChunkChecksums& checksums);
 
-  /// Collective, and so also a barrier. Finds out whether another rank of this machine reads much
-  /// of the same pieces. If one does, both read through the page cache, and the disk is read once.
-  void detect_shared_reads(const std::set<PieceId>& pieces);
-
   /// How many batches every rank has to read, given how many this one needs. That is the most that
   /// any rank needs if reads are collective, and this method then is too.
   std::size_t agree_on_batches(std::size_t needed);
 
-  /// Performs the copies. Elements that have no checksum are counted as unchecked.
-  void fill(const std::vector<CopyRequest>& copies);
+  /// Performs the copies. `is_shared_read` is as in Fetch.
+  void fill(const std::vector<CopyRequest>& copies, bool is_shared_read);
+
+  /// Verifies the bytes of one read of elements, and scatters them unless they were read in place.
+  /// Those that have no checksum are counted as unchecked. Any thread may call it.
+  void deliver_elements(const Read& read, Bytes bytes);
+  /// Copies the elements of a span, whose bytes are verified, to its targets. Any thread may call
+  /// it.
+  void scatter(const Read::Span& span, Bytes data) const;
 
   /// Reads in batches that fit the memory budget. `take` runs on the caller's thread, in order.
   void read_raw(const std::vector<RawRead>& reads, const TakeRaw& take);
@@ -74,7 +77,7 @@ class PieceReader {
   [[nodiscard]] std::string path_of(int file) const;
   std::vector<std::vector<std::string>> read_raw_batch(std::span<const RawRead> reads);
   [[nodiscard]] std::vector<Read> plan(const std::vector<CopyRequest>& copies) const;
-  void perform(std::vector<Read> reads);
+  void perform(Fetch request);
   void fetch_from_any_copy(Fetch request);
   void deliver(const Read& read, Bytes bytes);
   void verify(const Read::Span& span, Bytes data);
@@ -85,7 +88,6 @@ class PieceReader {
   const FileLocations* locations_;
   std::int64_t memory_;
   ChunkChecksums* checksums_;
-  bool is_shared_read_ = false;
 };
 
 }  // namespace shardkeep

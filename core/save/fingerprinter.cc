@@ -100,18 +100,16 @@ void Fingerprinter::take_on_host(const std::vector<int>& arrays, Fingerprints& o
     }
     first_tasks.push_back(tasks.size());
   }
-  Batches batches(slices, stager_, batch_bytes_);
-  while (const Batches::Batch* batch = batches.next(poll_)) {
-    const std::size_t first = first_tasks[batch->begin];
-    const std::size_t count = first_tasks[batch->end] - first;
-    Workers workers(usable_threads(), count, [&](const Workers::Context& context) {
+  TaskQueue queue({usable_threads()});
+  Batches(slices, stager_, staging_).run(queue, poll_, [&](const Batches::Batch& batch) {
+    const std::size_t first = first_tasks[batch.begin];
+    const auto sum = [&, first](const TaskQueue::Context& context) {
       const auto [number, begin] = tasks[first + context.task];
       Shard& shard = shards[number];
       sum_part(slices[shard.slice].views[shard.view].stored(), begin, shard.sums);
-    });
-    batches.stage_ahead();
-    workers.wait(poll_);
-  }
+    };
+    queue.add(/*pool=*/0, first_tasks[batch.end] - first, sum);
+  });
   for (const Shard& shard : shards) {
     out[slices[shard.slice].array].emplace_back(Fingerprint::of_sums(shard.sums, shard.bytes));
   }

@@ -14,9 +14,9 @@ namespace shardkeep {
 /// Borrows a state and its stager, which must outlive it. Nothing here is collective.
 class Fingerprinter {
  public:
-  /// Arrays that their device cannot hash are staged, in batches of `batch_bytes`.
-  Fingerprinter(const State& state, Stager* stager, std::int64_t batch_bytes, Poll poll)
-      : state_(&state), stager_(stager), batch_bytes_(batch_bytes), poll_(std::move(poll)) {}
+  /// Arrays that their device cannot hash are staged, within `staging`.
+  Fingerprinter(const State& state, Stager* stager, const StagingBudget& staging, Poll poll)
+      : state_(&state), stager_(stager), staging_(staging), poll_(std::move(poll)) {}
 
   /// Returns fingerprints for all shards of these arrays, and for no others. Tied arrays are read
   /// only once.
@@ -30,7 +30,7 @@ class Fingerprinter {
 
   const State* state_;
   Stager* stager_;
-  std::int64_t batch_bytes_;
+  StagingBudget staging_;
   Poll poll_;
 };
 

@@ -87,8 +87,8 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
       options_(std::move(options)) {
   session.enter("planning");
   check_shards(state);
-  const std::int64_t batch = batch_bytes();
-  const Fingerprinter fingerprinter(state, stager, batch, session.poll());
+  const StagingBudget staging = staging_budget();
+  const Fingerprinter fingerprinter(state, stager, staging, session.poll());
   Fingerprints known =
       fingerprinter.take(arrays_compared_first(state, /*is_alone=*/session.size() == 1));
 
@@ -101,7 +101,7 @@ Save::Save(Session& session, Store& store, const State& state, Stager* stager, S
   manifest_ = std::move(plan.manifest);
   session.warn(plan.details.warnings);
   write_tasks_ = WriteTasks::list(*manifest_, state, known, plan.details.local_replicas,
-                                  {.rank = session.rank(), .batch_bytes = batch});
+                                  {.rank = session.rank(), .staging = staging});
 }
 
 std::vector<int> Save::take_snapshot(bool overlaps) {
@@ -251,10 +251,9 @@ std::int64_t Save::store_bytes() const {
   return traits.is_memory ? 0 : std::min(options_.memory / 4, kMost);
 }
 
-std::int64_t Save::batch_bytes() const {
+StagingBudget Save::staging_budget() const {
   constexpr std::int64_t kWriterBytes = limits::kFilesPerRank * limits::kWriteBytes;
-  // Double buffering: one batch is written while the next is staged.
-  return staging_bytes(options_.memory - store_bytes() - kWriterBytes) / 2;
+  return StagingBudget::within(options_.memory - store_bytes() - kWriterBytes);
 }
 
 }  // namespace shardkeep

@@ -112,8 +112,8 @@ class Save {
 
   /// The share of SaveOptions::memory for the store's buffers.
   [[nodiscard]] std::int64_t store_bytes() const;
-  /// The share for one batch of arrays on their way from a device.
-  [[nodiscard]] std::int64_t batch_bytes() const;
+  /// The share for arrays on their way from a device.
+  [[nodiscard]] StagingBudget staging_budget() const;
 
   Session* session_;
   Store* store_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/crc32.h"
 #include "base/error.h"
@@ -140,25 +141,30 @@ void transfer_second_copies(Session& session, Store& store, const Manifest& mani
   }
   if (!plan.incoming.empty()) store.make_directory(data_directory(manifest.id));
 
-  // Bytes from peers arrive on this thread, a file at a time and in order, so one writer will do.
-  std::unique_ptr<FileWriter> writer;
-  std::uint32_t crc = 0;
+  // Bytes from peers arrive on one thread, and those of one peer a file at a time and in order.
+  std::map<int, std::pair<std::unique_ptr<FileWriter>, std::uint32_t>> open_files;
+  std::set<int> senders;
+  for (const int file : plan.incoming) senders.insert(manifest.files[file].stream.rank);
   request.deliver = [&](const Read& read, Bytes bytes) {
     const auto [file, offset, length] = read.range;
     const std::string name = data_file_name(manifest.id, file);
     const std::int64_t size = manifest.files[file].size;
-    if (offset == 0) writer = store.create(name, {.bytes = size, .memory = 1 + (memory / 2)});
-    crc = crc32(bytes, offset == 0 ? 0 : crc);
+    auto& [writer, crc] = open_files[file];
+    if (offset == 0) {
+      writer =
+          store.create(name, {.bytes = size, .memory = 1 + (memory / 2 / std::ssize(senders))});
+    }
+    crc = crc32(bytes, crc);
     writer->append(bytes);
     if (offset + length < size) return;
     if (crc != plan.crcs.at(file)) {
       // The code is not Damaged, which would say that a checkpoint is: none has been committed.
       fail({.code = ErrorCode::StorageFailed, .path = store.path_of(name)}, "the second copy of ",
            name, " fails its checksum, so rank ", manifest.files[file].stream.rank,
-           "'s disk or the network has damaged it, and nothing was committed; check both, and ",
-           "save again");
+           "'s disk has damaged it, and nothing was committed; check that disk, and save again");
     }
     writer->close();
+    open_files.erase(file);
     require_kept(store, name, size);
   };
   fetch(session, store, manifest, plan.locations, request, memory);

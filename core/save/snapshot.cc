@@ -43,20 +43,19 @@ bool may_defer(const LocalArray& array, const Array& stored) {
 /// Stages the arrays that a device hands over only whole, and copies their pieces to `targets`.
 void stage_and_copy(WriteTasks& tasks, const Manifest& manifest, Stager& stager,
                     const std::map<PieceId, std::byte*>& targets, const Poll& poll) {
-  const int threads = usable_threads();
-  Batches batches(tasks.slices, &stager, tasks.batch_bytes);
-  while (const Batches::Batch* batch = batches.next(poll)) {
-    Workers workers(threads, threads, [&](const Workers::Context& context) {
-      for (std::size_t slice = batch->begin + context.task; slice < batch->end; slice += threads) {
-        for (const PieceWrite& write : tasks.writes_by_slice[slice]) {
-          copy_part(tasks.source_of(slice, write), manifest.box_of(write.id), targets.at(write.id),
-                    /*begin=*/0, /*end=*/manifest.piece_bytes(write.id));
-        }
-      }
+  TaskQueue queue({usable_threads()});
+  Batches(tasks.slices, &stager, tasks.staging).run(queue, poll, [&](const Batches::Batch& batch) {
+    std::vector<std::pair<std::size_t, PieceWrite>> writes;
+    for (std::size_t slice = batch.begin; slice < batch.end; ++slice) {
+      for (const PieceWrite& write : tasks.writes_by_slice[slice])
+        writes.emplace_back(slice, write);
+    }
+    queue.add(/*pool=*/0, writes.size(), [&, writes](const TaskQueue::Context& context) {
+      const auto& [slice, write] = writes[context.task];
+      copy_part(tasks.source_of(slice, write), manifest.box_of(write.id), targets.at(write.id),
+                /*begin=*/0, /*end=*/manifest.piece_bytes(write.id));
     });
-    batches.stage_ahead();
-    workers.wait(poll);
-  }
+  });
 }
 
 }  // namespace
@@ -71,7 +70,7 @@ Snapshot::Snapshot(WriteTasks& tasks, const Manifest& manifest, const State& sta
 
   std::vector<Copy> copies;
   std::vector<Extract> extracts;
-  WriteTasks to_stage{.batch_bytes = tasks.batch_bytes};
+  WriteTasks to_stage{.staging = tasks.staging};
   std::map<PieceId, std::byte*> staged_targets;
   WriteTasks from_snapshot;
   std::byte* target = memory;
@@ -105,7 +104,7 @@ Snapshot::Snapshot(WriteTasks& tasks, const Manifest& manifest, const State& sta
     }
   }
 
-  stager.extract(extracts);
+  stager.extract(extracts, tasks.staging.total);
   copy_all(copies, poll);
   if (!to_stage.slices.empty()) stage_and_copy(to_stage, manifest, stager, staged_targets, poll);
   tasks = std::move(from_snapshot);

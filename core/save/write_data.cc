@@ -21,7 +21,7 @@ std::vector<PieceId> pieces_in(const WriteTasks& tasks, int lane) {
   return pieces;
 }
 
-/// Appends to a lane's file those of its pieces that lie in a staged batch.
+/// Appends to a lane's file those of its pieces, or runs of them, that lie in a staged batch.
 void write_lane(const WriteTasks& tasks, const Batches::Batch& batch, int lane,
                 DataFileWriter& writer, const std::atomic<bool>& cancelled) {
   for (std::size_t slice = batch.begin; slice < batch.end; ++slice) {
@@ -39,28 +39,38 @@ std::vector<WrittenFile> write_data(Session& session, Store& store, const Manife
   const Clock::Duration start = session.clock().now();
   const std::vector<int> files = files_of(manifest, session.rank());
   if (!files.empty()) store.make_directory(data_directory(manifest.id));
-  const auto create = [&](int file, int lane) {
-    const FilePlan plan{.bytes = data_file_bytes(manifest, pieces_in(tasks, lane)),
-                        .memory = std::max<std::int64_t>(store_bytes / std::ssize(files), 1)};
-    return std::make_unique<DataFileWriter>(store, manifest, file, plan,
-                                            [&session] { session.note_progress(); });
+  const auto lane_of = [&](std::size_t i) { return manifest.files[files[i]].stream.lane; };
+  std::vector<FilePlan> plans;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    plans.push_back({.bytes = data_file_bytes(manifest, pieces_in(tasks, lane_of(i))),
+                     .memory = std::max<std::int64_t>(store_bytes / std::ssize(files), 1)});
+    session.progress().expect(plans.back().bytes);
+  }
+  const auto create = [&](std::size_t i) {
+    return std::make_unique<DataFileWriter>(store, manifest, files[i], plans[i],
+                                            [&session](std::int64_t bytes) {
+                                              session.note_progress();
+                                              session.progress().advance(bytes);
+                                            });
   };
+  tasks.spread_over_lanes(manifest, static_cast<int>(files.size()));
 
   std::vector<std::unique_ptr<DataFileWriter>> writers(files.size());
   std::vector<WrittenFile> written(files.size());
-  Batches batches(tasks.slices, stager, tasks.batch_bytes);
-  while (const Batches::Batch* batch = batches.next(session.poll())) {
-    // A file is also created and closed on its worker, since both wait for the storage.
-    Workers workers(static_cast<int>(files.size()), files.size(), [&](const Workers::Context& on) {
-      const std::size_t i = on.task;
-      const int lane = manifest.files[files[i]].stream.lane;
-      if (!writers[i]) writers[i] = create(files[i], lane);
-      write_lane(tasks, *batch, lane, *writers[i], *on.cancelled);
-      if (batch->end == tasks.slices.size() && !*on.cancelled) written[i] = writers[i]->finish();
-    });
-    batches.stage_ahead();
-    workers.wait(session.poll());
-  }
+  // Each file has a pool of one thread, which also creates and closes it, as both wait for the
+  // storage.
+  TaskQueue queue(std::vector(files.size(), 1));
+  const auto write_batch = [&](const Batches::Batch& batch) {
+    for (std::size_t i = 0; i < files.size(); ++i) {
+      queue.add(/*pool=*/i, /*count=*/1, [&, batch, i](const TaskQueue::Context& on) {
+        if (!writers[i]) writers[i] = create(i);
+        write_lane(tasks, batch, lane_of(i), *writers[i], *on.cancelled);
+        if (batch.end == tasks.slices.size() && !*on.cancelled) written[i] = writers[i]->finish();
+      });
+    }
+  };
+  Batches(tasks.slices, stager, tasks.staging).run(queue, session.poll(), write_batch);
+  session.progress().complete();
 
   std::int64_t bytes = 0;
   for (const WrittenFile& file : written) bytes += file.size;

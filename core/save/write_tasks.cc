@@ -1,6 +1,7 @@
 #include "save/write_tasks.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -59,7 +60,7 @@ WriteTasks WriteTasks::list(const Manifest& plan, const State& state,
   for (const auto& [array, rank, index] : local_replicas) {
     if (rank == options.rank) replica_of.at(array) = index;
   }
-  WriteTasks tasks{.batch_bytes = options.batch_bytes};
+  WriteTasks tasks{.staging = options.staging};
   for (int array = 0; array < std::ssize(sources); ++array) {
     const int source = sources[array];
     if (source == kNone) continue;
@@ -67,16 +68,53 @@ WriteTasks WriteTasks::list(const Manifest& plan, const State& state,
     std::vector<PieceWrite> writes =
         list_writes(plan, local, fingerprints[source],
                     {.array = array, .rank = options.rank, .index = replica_of[array]});
-    const bool is_sliceable = local.is_sliceable && local.staged_bytes > 0;
-    if (is_sliceable && (local.staged_bytes > options.batch_bytes || local.shards.size() > 1)) {
+    if (local.is_sliceable && local.staged_bytes > 0) {
       for (const PieceWrite& write : writes) {
-        tasks.add(StagedSlice::of_box(source, local, write.shard, plan.box_of(write.id)), {write});
+        const Box box = plan.box_of(write.id);
+        tasks.add(StagedSlice::of_box(source, *local.dtype, write.shard, box), {write});
       }
     } else {
       tasks.add(StagedSlice::whole(source, local), std::move(writes));
     }
   }
   return tasks;
+}
+
+void WriteTasks::spread_over_lanes(const Manifest& plan, int lanes) {
+  if (std::ranges::none_of(slices, &StagedSlice::is_sliceable)) return;
+  const std::int64_t run_bytes = std::max(staging.batch / lanes, limits::kWriteBytes);
+  // The runs are sorted by where they start in their files. An array that is staged whole may have
+  // pieces in several lanes, and so has to come after all that is before it in any of them.
+  struct Run {
+    std::int64_t position;
+    StagedSlice slice;
+    std::vector<PieceWrite> writes;
+  };
+  std::vector<Run> runs;
+  std::map<int, std::int64_t> lane_ends;
+  for (std::size_t i = 0; i < slices.size(); ++i) {
+    const StagedSlice& slice = slices[i];
+    const std::vector<PieceWrite>& writes = writes_by_slice[i];
+    std::int64_t position = 0;
+    for (const PieceWrite& write : writes) position = std::max(position, lane_ends[write.lane]);
+    if (slice.is_sliceable) {
+      const View& piece = slice.views.front();
+      std::int64_t start = position;
+      for (const Box& box : split(piece.box, run_bytes / piece.dtype->size)) {
+        runs.push_back(
+            {start, StagedSlice::of_box(slice.array, *piece.dtype, slice.shard, box), writes});
+        start += box.elements() * piece.dtype->size;
+      }
+    } else {
+      runs.push_back({position, slice, writes});
+    }
+    for (const PieceWrite& write : writes) lane_ends[write.lane] = position;
+    for (const PieceWrite& write : writes) lane_ends[write.lane] += plan.piece_bytes(write.id);
+  }
+  std::ranges::stable_sort(runs, {}, &Run::position);
+  slices.clear();
+  writes_by_slice.clear();
+  for (Run& run : runs) add(std::move(run.slice), std::move(run.writes));
 }
 
 void WriteTasks::add(StagedSlice slice, std::vector<PieceWrite> writes) {

@@ -22,22 +22,25 @@ struct PieceWrite {
 
 struct WriteTaskOptions {
   int rank = 0;
-  /// The most to stage in one batch. A larger array is staged piece by piece, if it is sliceable.
-  std::int64_t batch_bytes = 0;
+  StagingBudget staging = {};
 };
 
 /// A rank's writes in the order of its files, grouped by the slice that must be staged for them.
 struct WriteTasks {
   std::vector<StagedSlice> slices = {};
   std::vector<std::vector<PieceWrite>> writes_by_slice = {};
-  /// See WriteTaskOptions.
-  std::int64_t batch_bytes = 0;
+  StagingBudget staging = {};
 
   /// Lists what `plan` has a rank write. `fingerprints` must be those that the plan was made with,
   /// and `local_replicas` the plan's. Throws if the rank does not hold what it is to write.
   static WriteTasks list(const Manifest& plan, const State& state, const Fingerprints& fingerprints,
                          const std::vector<LocalReplica>& local_replicas,
                          const WriteTaskOptions& options);
+
+  /// Orders the slices on a device so that each batch has work for all `lanes`, and cuts pieces
+  /// into runs of rows for that. A write then stands for the run that its slice has. Each lane's
+  /// writes stay in their order.
+  void spread_over_lanes(const Manifest& plan, int lanes);
 
   /// Appends a slice, unless it has no writes.
   void add(StagedSlice slice, std::vector<PieceWrite> writes);

@@ -1,9 +1,11 @@
+// Cuts batches, gives them their places in the ring, and runs the pipeline.
 #include "state/staging.h"
 
 #include <malloc.h>
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 #include <utility>
 
 #include "base/bytes.h"
@@ -11,38 +13,95 @@
 #include "base/limits.h"
 
 namespace shardkeep {
+namespace {
 
-StagedSlice StagedSlice::whole(int number, const LocalArray& array) {
-  return {.array = number, .views = array.shards, .staged_bytes = array.staged_bytes};
+/// The ends of batches that are each as large as `batch_bytes` allows.
+std::vector<std::size_t> fill_batches(const std::vector<StagedSlice>& slices,
+                                      std::int64_t batch_bytes) {
+  std::vector<std::size_t> ends;
+  std::int64_t filled = 0;
+  for (std::size_t i = 0; i < slices.size(); ++i) {
+    const std::int64_t bytes = slices[i].staged_bytes;
+    if (bytes > 0 && filled > 0 && filled + bytes > batch_bytes) {
+      ends.push_back(i);
+      filled = 0;
+    }
+    filled += bytes;
+  }
+  ends.push_back(slices.size());
+  return ends;
 }
 
-StagedSlice StagedSlice::of_box(int number, const LocalArray& array, int shard, const Box& box) {
-  const View view{.box = box, .dtype = array.dtype, .strides = {}};
+bool overlap_in_ring(const Batches::Batch& one, const Batches::Batch& other) {
+  return std::max(one.offset, other.offset) <
+         std::min(one.offset + one.bytes, other.offset + other.bytes);
+}
+
+}  // namespace
+
+StagedSlice StagedSlice::whole(int number, const LocalArray& array) {
+  return {.array = number,
+          .views = array.shards,
+          .staged_bytes = array.staged_bytes,
+          .is_sliceable = array.is_sliceable && array.staged_bytes > 0};
+}
+
+StagedSlice StagedSlice::of_box(int number, const DType& dtype, int shard, const Box& box) {
+  const View view{.box = box, .dtype = &dtype, .strides = {}};
   return {.array = number,
           .shard = shard,
           .views = {view},
-          .staged_bytes = round_up(view.bytes(), limits::kStagingAlignment)};
+          .staged_bytes = round_up(view.bytes(), limits::kStagingAlignment),
+          .is_sliceable = true};
 }
 
-std::int64_t staging_bytes(std::int64_t budget) {
-  return static_cast<std::int64_t>(
-      std::bit_floor<std::uint64_t>(std::max<std::int64_t>(budget, 1)));
+StagingBudget StagingBudget::within(std::int64_t bytes) {
+  const auto total =
+      static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(std::max<std::int64_t>(bytes, 1)));
+  return {.batch = std::min(total / limits::kFewestStagedBatches, limits::kBatchBytes),
+          .total = total};
 }
 
-Batches::Batches(std::vector<StagedSlice>& slices, Stager* stager, std::int64_t batch_bytes)
-    : slices_(&slices), stager_(stager), batch_bytes_(batch_bytes), batches_(1) {
-  for (std::size_t i = 0; i < slices.size(); ++i) {
-    const std::int64_t bytes = slices[i].staged_bytes;
-    if (bytes > 0 && stager == nullptr) {
+Batches::Batches(std::vector<StagedSlice>& slices, Stager* stager, const StagingBudget& budget)
+    : Batches(slices, stager, budget, fill_batches(slices, budget.batch)) {}
+
+Batches::Batches(std::vector<StagedSlice>& slices, Stager* stager, const StagingBudget& budget,
+                 const std::vector<std::size_t>& ends)
+    : slices_(&slices), stager_(stager) {
+  Batch last;
+  for (const std::size_t end : ends) {
+    Batch batch{.begin = last.end,
+                .end = end,
+                .offset = round_up(last.offset + last.bytes, limits::kStagingAlignment)};
+    for (std::size_t i = batch.begin; i < end; ++i) batch.bytes += slices[i].staged_bytes;
+    if (batch.bytes > 0 && stager == nullptr) {
       fail(ErrorCode::Other, "an array needs staging, but there is no Stager");
     }
-    if (bytes > 0 && batches_.back().bytes > 0 && batches_.back().bytes + bytes > batch_bytes) {
-      batches_.push_back({.begin = i, .end = i});
-    }
-    ++batches_.back().end;
-    batches_.back().bytes += bytes;
-    peak_bytes_ = std::max(peak_bytes_, batches_.back().bytes);
+    if (batch.offset + batch.bytes > budget.total) batch.offset = 0;
+    ring_bytes_ = std::max(ring_bytes_, batch.offset + batch.bytes);
+    batches_.push_back(last = batch);
   }
+}
+
+void Batches::run(TaskQueue& queue, const Poll& poll,
+                  const std::function<void(const Batch&)>& start) {
+  std::deque<std::pair<const Batch*, TaskQueue::Mark>> staged;
+  const auto release_oldest = [&] {
+    queue.wait(staged.front().second, poll);
+    release(*staged.front().first);
+    staged.pop_front();
+  };
+  for (const Batch& batch : batches_) {
+    const auto is_in_way = [&](const auto& other) { return overlap_in_ring(*other.first, batch); };
+    while (staged.size() == limits::kMostStagedBatches || std::ranges::any_of(staged, is_in_way)) {
+      release_oldest();
+    }
+    poll();
+    stage(batch);
+    start(batch);
+    staged.emplace_back(&batch, queue.mark());
+  }
+  while (!staged.empty()) release_oldest();
 }
 
 std::vector<StagedSlice*> Batches::on_device(const Batch& batch) const {
@@ -53,14 +112,9 @@ std::vector<StagedSlice*> Batches::on_device(const Batch& batch) const {
   return slices;
 }
 
-std::int64_t Batches::with_next(std::size_t batch) const {
-  const std::int64_t both =
-      batch + 1 < batches_.size() ? batches_[batch].bytes + batches_[batch + 1].bytes : 0;
-  return both <= 2 * batch_bytes_ ? both : 0;
-}
-
 void Batches::stage(const Batch& batch) {
-  if (batch.bytes > 0) stager_->stage(on_device(batch), peak_bytes_);
+  if (batch.bytes == 0) return;
+  stager_->stage(on_device(batch), {.offset = batch.offset, .ring_bytes = ring_bytes_});
 }
 
 void Batches::release(const Batch& batch) {
@@ -74,26 +128,6 @@ void Batches::release(const Batch& batch) {
   // would take a process to several times the budget.
   ::malloc_trim(0);
 #endif
-}
-
-const Batches::Batch* Batches::next(const Poll& poll) {
-  if (next_ > 0) {
-    release(batches_[next_ - 1]);
-  } else {
-    // The stager hears the peak with the first batch, and double buffering raises it.
-    for (std::size_t i = 0; i < batches_.size(); ++i) {
-      peak_bytes_ = std::max(peak_bytes_, with_next(i));
-    }
-  }
-  if (next_ == batches_.size()) return nullptr;
-  poll();
-  if (!std::exchange(is_next_staged_, false)) stage(batches_[next_]);
-  return &batches_[next_++];
-}
-
-void Batches::stage_ahead() {
-  is_next_staged_ = with_next(next_ - 1) > 0;
-  if (is_next_staged_) stage(batches_[next_]);
 }
 
 }  // namespace shardkeep

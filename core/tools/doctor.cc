@@ -271,8 +271,7 @@ class Doctor {
     std::memset(buffer.data(), 0, bytes);
     const double loading = timed([&] {
       Checkpoint(trial_dir_, resolve_checkpoint(*session_, trial_dir_))
-          .read(*session_, {.arrays = {shard_of(next)}, .sources = {0}}, /*stager=*/nullptr,
-                memory_);
+          .read(*session_, {.arrays = {shard_of(next)}, .sources = {0}}, {.memory = memory_});
     });
     for (std::int64_t at = 0; at + 8 <= bytes; at += 8) {
       if (load_as<std::uint64_t>(buffer.data() + at) != word_at(next, at))

@@ -103,7 +103,7 @@ void OpenedCheckpoint::fill_from_storage(const Batch& slabs) {
                                    .shards = {slab.view},
                                    .device_identity = ""});
   }
-  checkpoint_.read(*context_.session, destinations, /*stager=*/nullptr, context_.memory / 2);
+  checkpoint_.read(*context_.session, destinations, {.memory = context_.memory / 2});
 }
 
 void OpenedCheckpoint::finish_checks_of_storage() {

@@ -9,28 +9,18 @@
 namespace shardkeep {
 namespace {
 
-/// The memory that one reader thread takes: its own buffer, and the one that a remote store's
-/// client, or direct I/O on a disk, has for each request.
-std::int64_t bytes_per_thread(const Store& store, std::int64_t memory) {
-  const std::int64_t request = read_sizes(store, memory).request;
-  return request + (store.traits().is_remote ? request : limits::kHugePageBytes);
+/// The memory that one reader thread takes: its own buffer, an outbox if it shares, and the buffer
+/// that a remote store's client, or direct I/O on a disk, has for each request.
+std::int64_t bytes_per_thread(const Store& store, std::int64_t memory, bool is_shared) {
+  const std::int64_t request = (is_shared ? shared_read_sizes : read_sizes)(store, memory).request;
+  return (is_shared ? 2 * request : request) +
+         (store.traits().is_remote ? request : limits::kHugePageBytes);
 }
 
-/// As many reader threads as the storage can use and half of the budget can pay for.
-int reader_threads(const Store& store, std::int64_t memory) {
-  const Store::Traits traits = store.traits();
-  // A disk gets more threads than there are cores, as most of them wait.
-  int most = std::clamp(2 * usable_threads(), limits::kDiskReads, limits::kThreads);
-  if (traits.is_remote) most = limits::kRemoteRequests;
-  if (traits.is_memory) most = usable_threads();
-  return static_cast<int>(
-      std::clamp<std::int64_t>(memory / 2 / bytes_per_thread(store, memory), 1, most));
-}
-
-/// The size of one transfer between ranks. A rank has one buffer to send from and one to receive
-/// in.
+/// The size of one transfer of a host's files to another host. A rank has a buffer for each thread
+/// that serves, and one to receive in.
 std::int64_t transfer_bytes(std::int64_t memory) {
-  return std::clamp(memory / 8, limits::kReadBytes, limits::kTransferBytes);
+  return std::clamp(memory / 16, limits::kReadBytes, limits::kTransferBytes);
 }
 
 /// Runs `work`, which concerns `read`. A failure goes to Fetch::tolerate, if that is set.
@@ -53,9 +43,32 @@ ReadSizes read_sizes(const Store& store, std::int64_t memory) {
   return {.request = request, .gap = limits::kRemoteGapBytes, .in_place = request / 2};
 }
 
+ReadSizes shared_read_sizes(const Store& store, std::int64_t memory) {
+  if (store.traits().is_remote) return read_sizes(store, memory / 2);
+  return {.request = std::clamp(memory / 64, limits::kReadBytes, limits::kCopyBytes)};
+}
+
+int reader_threads(const Store& store, std::int64_t memory, bool is_shared) {
+  const Store::Traits traits = store.traits();
+  // A disk gets more threads than there are cores, as most of them wait. So does a team's link.
+  int most = std::clamp(2 * usable_threads(), limits::kDiskReads, limits::kThreads);
+  if (traits.is_remote) most = limits::kRemoteRequests;
+  if (traits.is_memory && !is_shared) most = usable_threads();
+  const std::int64_t affordable = memory / 2 / bytes_per_thread(store, memory, is_shared);
+  return static_cast<int>(std::clamp<std::int64_t>(affordable, 1, most));
+}
+
+int receiver_threads(const Store& store, std::int64_t memory) {
+  return std::min(limits::kReceivingThreads, reader_threads(store, memory, /*is_shared=*/true));
+}
+
 std::int64_t fetch_buffer_bytes(const Store& store, std::int64_t memory) {
-  return (reader_threads(store, memory) * bytes_per_thread(store, memory)) +
-         (2 * transfer_bytes(memory));
+  const auto for_readers = [&](bool is_shared) {
+    return reader_threads(store, memory, is_shared) * bytes_per_thread(store, memory, is_shared);
+  };
+  return std::max(for_readers(false) + ((limits::kServingThreads + 1) * transfer_bytes(memory)),
+                  for_readers(true) +
+                      (receiver_threads(store, memory) * shared_read_sizes(store, memory).request));
 }
 
 void fetch(Session& session, Store& store, const Manifest& manifest, const FileLocations& locations,
@@ -73,12 +86,12 @@ void fetch(Session& session, Store& store, const Manifest& manifest, const FileL
     (server == session.rank() ? local : remote.by_server[server]).push_back(&read);
   }
 
-  // Each worker has a reader and a buffer. The last reader serves the peers.
-  const int threads = reader_threads(store, memory);
+  // Each worker has a reader and a buffer.
+  const int threads = reader_threads(store, memory, /*is_shared=*/false);
   std::vector<std::shared_ptr<Buffer>> buffers(threads);
   std::vector<RangeReader> readers;
-  readers.reserve(threads + 1);
-  while (std::ssize(readers) <= threads) {
+  readers.reserve(threads);
+  while (std::ssize(readers) < threads) {
     readers.emplace_back(store, manifest, request.is_shared_read);
   }
   Workers workers(threads, local.size(), [&](const Workers::Context& context) {
@@ -94,7 +107,7 @@ void fetch(Session& session, Store& store, const Manifest& manifest, const FileL
       request.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
     });
   });
-  if (locations.needs_peers()) exchange_with_peers(session, readers.back(), remote);
+  if (locations.needs_peers()) exchange_with_peers(session, readers.front(), remote);
   workers.wait(session.poll());
 }
 

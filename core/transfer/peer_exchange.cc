@@ -1,9 +1,11 @@
 // An exchange has two parts. Rank 0 routes each rank's orders to the ranks that are to serve them,
-// and the bytes then travel directly between those ranks, as a pairwise all-to-all.
+// and the bytes then travel directly between those ranks, while the next are being read.
 #include "transfer/peer_exchange.h"
 
 #include <algorithm>
 #include <cstring>
+
+#include "base/task_queue.h"
 
 namespace shardkeep {
 namespace {
@@ -69,11 +71,10 @@ void read_for_peer(RangeReader& files, const TransferRanges& ranges, bool sends_
 }
 
 /// Delivers the reads of one transfer, whose bytes lie back to back in `inbox`.
-void deliver_from_peer(const PeerReads& wanted, std::span<const Read* const> reads,
-                       const Buffer& inbox) {
+void deliver_from_peer(const PeerReads& wanted, std::span<const Read* const> reads, Bytes inbox) {
   std::int64_t offset = 0;
   for (const Read* read : reads) {
-    Bytes bytes = inbox.slice(offset, read->range.bytes);
+    Bytes bytes = inbox.subspan(offset, read->range.bytes);
     if (read->in_place != nullptr) {
       std::memcpy(read->in_place, bytes.data(), bytes.size());
       bytes = {read->in_place, bytes.size()};
@@ -83,46 +84,75 @@ void deliver_from_peer(const PeerReads& wanted, std::span<const Read* const> rea
   }
 }
 
-}  // namespace
+/// One transfer as its sender or its receiver sees it.
+struct Turn {
+  /// All ranks make their transfers in the order of this: how many came before it between the two
+  /// ranks, and how far the receiver is above the sender. So both ends of the first unfinished
+  /// transfer are at work on it, and no cycle of waits can form.
+  std::pair<std::size_t, int> order;
+  Link::Ticket ticket;
+  const TransferRanges* ranges;
+};
 
-void exchange_with_peers(Session& session, RangeReader& files, const PeerReads& reads) {
-  const Orders placed = pack_orders(reads);
-  const std::optional<Orders> received = route_orders(session, placed);
-  if (!received) return;
-  Link& link = session.link();
-  std::map<int, std::vector<TransferRanges>> to_receive(placed.begin(), placed.end());
-  std::map<int, std::vector<TransferRanges>> to_send(received->begin(), received->end());
-  std::shared_ptr<Buffer> outbox;
-  std::shared_ptr<Buffer> inbox;
-  // In turn d, every rank serves the rank d above it and receives from the rank d below. So a rank
-  // waits only for a peer in the same or an earlier turn, and no cycle of waits can form.
-  for (int turn = 1; turn < session.size(); ++turn) {
-    const int client = (session.rank() + turn) % session.size();
-    const int server = (session.rank() + session.size() - turn) % session.size();
-    const std::vector<TransferRanges>& outgoing = to_send[client];
-    const std::vector<TransferRanges>& incoming = to_receive[server];
-    std::size_t delivered = 0;
-    for (std::size_t i = 0; i < std::max(outgoing.size(), incoming.size()); ++i) {
-      session.poll()();
-      std::optional<Link::Transfer> send;
-      std::optional<Link::Transfer> receive;
-      if (i < outgoing.size()) {
-        ensure_capacity(outbox, bytes_in(outgoing[i]));
-        read_for_peer(files, outgoing[i], reads.sends_zeros_on_failure, outbox->data());
-        send = {.peer = client, .buffer = outbox, .bytes = bytes_in(outgoing[i])};
-      }
-      if (i < incoming.size()) {
-        ensure_capacity(inbox, bytes_in(incoming[i]));
-        receive = {.peer = server, .buffer = inbox, .bytes = bytes_in(incoming[i])};
-      }
-      link.exchange(send, receive, session.poll());
-      session.note_progress();
-      if (!receive) continue;
-      const std::span all_reads(reads.by_server.at(server));
-      deliver_from_peer(reads, all_reads.subspan(delivered, incoming[i].size()), *inbox);
-      delivered += incoming[i].size();
+/// The transfers of `orders`, in the order in which they are to be made.
+std::vector<Turn> list_turns(Session& session, const Orders& orders, bool are_sent) {
+  std::vector<Turn> turns;
+  for (const auto& [peer, transfers] : orders) {
+    const int above = are_sent ? peer - session.rank() : session.rank() - peer;
+    for (std::size_t i = 0; i < transfers.size(); ++i) {
+      turns.push_back(
+          {.order = {i, (above + session.size()) % session.size()},
+           .ticket = are_sent ? session.link().next_to(peer) : session.link().next_from(peer),
+           .ranges = &transfers[i]});
     }
   }
+  std::ranges::sort(turns, {}, [](const Turn& turn) { return turn.order; });
+  return turns;
+}
+
+}  // namespace
+
+void exchange_with_peers(Session& session, const RangeReader& files, const PeerReads& reads) {
+  const Orders placed = pack_orders(reads);
+  const std::optional<Orders> received = route_orders(session, placed);
+  if (!received || (received->empty() && placed.empty())) return;
+  Link& link = session.link();
+  const std::vector<Turn> sends = list_turns(session, *received, /*are_sent=*/true);
+  const std::vector<Turn> receives = list_turns(session, placed, /*are_sent=*/false);
+
+  std::vector<RangeReader> readers;
+  readers.reserve(limits::kServingThreads);
+  while (readers.size() < limits::kServingThreads) readers.push_back(files.another());
+  std::vector<std::shared_ptr<Buffer>> outboxes(limits::kServingThreads);
+  std::shared_ptr<Buffer> inbox;
+  std::map<int, std::size_t> delivered;  // by server
+
+  enum Pool : std::uint8_t { Senders, Receiver };
+  TaskQueue queue({limits::kServingThreads, 1});
+  queue.add(Senders, sends.size(), [&](const TaskQueue::Context& on) {
+    const auto& [order, ticket, ranges] = sends[on.task];
+    std::shared_ptr<Buffer>& outbox = outboxes[on.thread];
+    ensure_capacity(outbox, bytes_in(*ranges) + kSealBytes);
+    const Link::Transfer send{
+        .ticket = ticket, .buffer = outbox, .bytes = bytes_in(*ranges) + kSealBytes};
+    read_for_peer(readers[on.thread], *ranges, reads.sends_zeros_on_failure, outbox->data());
+    seal(send.data());
+    link.exchange({&send, 1}, {}, PollScope::poll);
+    session.note_progress();
+  });
+  queue.add(Receiver, receives.size(), [&](const TaskQueue::Context& on) {
+    const auto& [order, ticket, ranges] = receives[on.task];
+    ensure_capacity(inbox, bytes_in(*ranges) + kSealBytes);
+    const Link::Transfer receive{
+        .ticket = ticket, .buffer = inbox, .bytes = bytes_in(*ranges) + kSealBytes};
+    link.exchange({}, {&receive, 1}, PollScope::poll);
+    session.note_progress();
+    const std::span all_reads(reads.by_server.at(ticket.peer));
+    std::size_t& done = delivered[ticket.peer];
+    deliver_from_peer(reads, all_reads.subspan(done, ranges->size()), unseal(receive));
+    done += ranges->size();
+  });
+  queue.wait(queue.mark(), session.poll());
 }
 
 }  // namespace shardkeep

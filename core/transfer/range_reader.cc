@@ -38,7 +38,8 @@ void require_size(FileReader& file, const Manifest& manifest, int number) {
 void ensure_capacity(std::shared_ptr<Buffer>& buffer, std::int64_t bytes) {
   if (buffer && buffer->size() >= bytes) return;
   buffer.reset();  // so that the old and the new never take memory together
-  buffer = std::make_shared<Buffer>(std::max(bytes, limits::kReadBytes));
+  buffer =
+      std::make_shared<Buffer>(round_up(std::max(bytes, limits::kReadBytes), limits::kBlockBytes));
 }
 
 }  // namespace shardkeep

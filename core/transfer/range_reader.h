@@ -17,6 +17,9 @@ class RangeReader {
   RangeReader(Store& store, const Manifest& manifest, bool is_shared_read)
       : store_(&store), manifest_(&manifest), is_shared_read_(is_shared_read) {}
 
+  /// A reader of the same files, for another thread.
+  [[nodiscard]] RangeReader another() const { return {*store_, *manifest_, is_shared_read_}; }
+
   /// Throws, naming the file and its keys, if the file is absent, unreadable or of the wrong size.
   void read(const FileRange& range, std::byte* out);
 

@@ -101,7 +101,8 @@ void add_span(Read::Span span, const ReadSizes& sizes, std::vector<Read>& reads)
       return;
     }
   }
-  reads.push_back({.range = range, .spans = {std::move(span)}, .in_place = in_place});
+  reads.push_back({.range = range, .in_place = in_place});
+  reads.back().spans.push_back(std::move(span));
 }
 
 }  // namespace
@@ -152,50 +153,79 @@ void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays)
        "or leave these keys out");
 }
 
-std::vector<Read> plan_reads(const std::vector<CopyRequest>& copies, std::int64_t block_bytes,
-                             const ReadSizes& sizes) {
-  /// All that is wanted of one piece.
-  struct Demand {
-    LocatedPiece source{};
-    std::vector<BlockRange> blocks;
-    std::vector<const View*> targets;
-  };
-  std::map<const Placement*, Demand> demands;
+std::int64_t bytes_filled_by(const std::vector<CopyRequest>& copies) {
+  std::int64_t total = 0;
   for (const auto& [source, view] : copies) {
-    const auto part = intersect(*source.box, view->box);
-    if (!part) continue;
-    const Placement& placement = *source.placement;
-    Demand& demand = demands[&placement];
-    demand.source = source;
-    demand.targets.push_back(view);
-    if (!placement.is_compressed) BlockFinder(source, block_bytes).add(*part, demand.blocks);
+    std::int64_t bytes = view->dtype->size;
+    for (std::size_t axis = 0; axis < view->box.axes(); ++axis) {
+      const std::int64_t begin = std::max(source.box->offsets[axis], view->box.offsets[axis]);
+      const std::int64_t end = std::min(source.box->end(axis), view->box.end(axis));
+      bytes *= std::max<std::int64_t>(end - begin, 0);
+    }
+    total += bytes;
   }
+  return total;
+}
 
-  const std::int64_t step = std::max<std::int64_t>(sizes.request / block_bytes, 1) * block_bytes;
-  std::vector<Read::Span> spans;
-  for (auto& [placement, demand] : demands) {
-    const std::int64_t bytes = placement->extent.bytes;
-    if (placement->is_compressed) {  // which can only be read whole
-      spans.push_back(
-          {.source = demand.source, .begin = 0, .end = bytes, .targets = demand.targets});
-    }
-    for (const auto& [first, last] : coalesce(std::move(demand.blocks))) {
-      const std::int64_t end = std::min(last * block_bytes, bytes);
-      for (std::int64_t begin = first * block_bytes; begin < end; begin += step) {
-        spans.push_back({.source = demand.source,
-                         .begin = begin,
-                         .end = std::min(begin + step, end),
-                         .targets = demand.targets});
-      }
-    }
+std::vector<ByteRange> find_blocks(const LocatedPiece& source, const std::vector<Box>& parts,
+                                   std::int64_t block_bytes) {
+  if (parts.empty()) return {};
+  const std::int64_t bytes = source.placement->extent.bytes;
+  // A compressed piece can only be read whole.
+  if (source.placement->is_compressed || bytes <= block_bytes) return {{0, bytes}};
+  const BlockFinder finder(source, block_bytes);
+  std::vector<BlockRange> blocks;
+  for (const Box& part : parts) finder.add(part, blocks);
+  std::vector<ByteRange> ranges = coalesce(std::move(blocks));
+  for (auto& [begin, end] : ranges) {
+    begin *= block_bytes;
+    end = std::min(end * block_bytes, bytes);
   }
-  std::ranges::sort(spans, {}, [](const Read::Span& span) {
+  return ranges;
+}
+
+std::vector<Read> join_spans(std::vector<Read::Span> spans, const ReadSizes& sizes) {
+  const auto place_of = [](const Read::Span& span) {
     const Extent& extent = span.source.placement->extent;
-    return std::pair(extent.file, extent.offset + span.begin);
-  });
+    return std::tuple(extent.file, extent.offset + span.begin, span.source.id);
+  };
+  if (!std::ranges::is_sorted(spans, {}, place_of)) std::ranges::sort(spans, {}, place_of);
   std::vector<Read> reads;
   for (Read::Span& span : spans) add_span(std::move(span), sizes, reads);
   return reads;
+}
+
+std::vector<Read> plan_reads(const std::vector<CopyRequest>& copies, std::int64_t block_bytes,
+                             const ReadSizes& sizes) {
+  std::vector<CopyRequest> by_piece = copies;
+  std::ranges::stable_sort(by_piece, {},
+                           [](const CopyRequest& copy) { return copy.source.placement; });
+  const std::int64_t most = std::max<std::int64_t>(sizes.request / block_bytes, 1) * block_bytes;
+  std::vector<Read::Span> spans;
+  spans.reserve(copies.size());
+  std::vector<Box> parts;
+  std::vector<const View*> targets;
+  for (auto copy = by_piece.begin(); copy != by_piece.end();) {
+    const LocatedPiece source = copy->source;
+    parts.clear();
+    targets.clear();
+    for (; copy != by_piece.end() && copy->source.placement == source.placement; ++copy) {
+      auto part = intersect(*source.box, copy->view->box);
+      if (!part) continue;
+      parts.push_back(std::move(*part));
+      targets.push_back(copy->view);
+    }
+    for (const auto& [first, end] : find_blocks(source, parts, block_bytes)) {
+      const std::int64_t step = source.placement->is_compressed ? end : most;
+      for (std::int64_t begin = first; begin < end; begin += step) {
+        spans.push_back({.source = source,
+                         .begin = begin,
+                         .end = std::min(begin + step, end),
+                         .targets = targets});
+      }
+    }
+  }
+  return join_spans(std::move(spans), sizes);
 }
 
 }  // namespace shardkeep

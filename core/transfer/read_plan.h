@@ -50,6 +50,11 @@ struct Read {
   std::vector<Span> spans = {};
   /// If set, the range is a single span that is read straight to this address, with no copy.
   std::byte* in_place = nullptr;
+
+  /// Where one of the spans begins within the range.
+  [[nodiscard]] std::int64_t offset_of(const Span& span) const {
+    return span.source.placement->extent.offset + span.begin - range.offset;
+  }
 };
 
 /// The sizes by which plan_reads() cuts and joins requests, in bytes.
@@ -67,6 +72,20 @@ std::vector<PieceId> pieces_within(const Manifest& manifest, int array, const Bo
 
 /// Throws, naming the boxes at fault, unless the pieces of these arrays tile them.
 void require_whole_arrays(const Manifest& manifest, const std::set<int>& arrays);
+
+/// The bytes of the views' memory that these copies fill.
+std::int64_t bytes_filled_by(const std::vector<CopyRequest>& copies);
+
+/// The bytes [first, second) of an extent.
+using ByteRange = std::pair<std::int64_t, std::int64_t>;
+
+/// The runs of whole blocks of a piece's extent that hold these boxes within it, in ascending
+/// order.
+std::vector<ByteRange> find_blocks(const LocatedPiece& source, const std::vector<Box>& parts,
+                                   std::int64_t block_bytes);
+
+/// Sorts spans into file order, and joins those that lie close into one read.
+std::vector<Read> join_spans(std::vector<Read::Span> spans, const ReadSizes& sizes);
 
 /// The reads that serve `copies`, in file order. Only blocks that hold wanted elements are read,
 /// each once, and those that lie close share a request.

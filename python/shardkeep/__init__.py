@@ -24,6 +24,7 @@ from shardkeep._load.reader import open
 from shardkeep._manager.api import Manager, Restored, StepInfo
 from shardkeep._runtime.advice import PYTHON_ADVICE as _PYTHON_ADVICE
 from shardkeep._runtime.pending_saves import PendingSave
+from shardkeep._runtime.progress import Progress
 from shardkeep._runtime.reports import LoadReport, SaveReport
 from shardkeep._save.api import async_save, save
 from shardkeep._tools.average import average
@@ -45,6 +46,7 @@ __all__ = [
     "NotFoundError",
     "PendingSave",
     "PerRank",
+    "Progress",
     "Restored",
     "SaveReport",
     "Sharded",

@@ -110,7 +110,12 @@ Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std:
   const Model model = rank.make_model();
   TensorTarget target(model.state());
   Checkpoint checkpoint(store, resolve_path(session, store, CheckpointChoice{}));
-  load(session, checkpoint, {.memory = 16 * limits::kMiB}, target);
+  const bool shares_reads = rank.plan().shares_reads;
+  load(session, checkpoint,
+       {.memory = 16 * limits::kMiB,
+        .sharing = shares_reads ? ReadSharing::Always : ReadSharing::Never},
+       target);
+  if (session.shared_bytes() > 0) rank.world().chaos->count(Event::SharedLoad);
   return {.step = step, .id = checkpoint.manifest().id, .version = model.version()};
 }
 

@@ -59,11 +59,11 @@ std::optional<int> Model::version() const {
   return version;
 }
 
-void Model::extract(const std::vector<Extract>& extracts) {
+void Model::extract(const std::vector<Extract>& extracts, std::int64_t /*spare_bytes*/) {
   if (!extracts.empty()) fail_for_device();
 }
 
-void Model::stage(const std::vector<StagedSlice*>& /*batch*/, std::int64_t /*peak_bytes*/) {
+void Model::stage(const std::vector<StagedSlice*>& /*batch*/, const RingPlace& /*place*/) {
   fail_for_device();
 }
 

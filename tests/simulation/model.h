@@ -31,8 +31,8 @@ class Model final : public Stager {
   [[nodiscard]] std::optional<int> version() const;
 
   std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
-  void extract(const std::vector<Extract>& extracts) override;
-  void stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) override;
+  void extract(const std::vector<Extract>& extracts, std::int64_t spare_bytes) override;
+  void stage(const std::vector<StagedSlice*>& batch, const RingPlace& room) override;
   void release(const std::vector<StagedSlice*>& batch) override;
   std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
 

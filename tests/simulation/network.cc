@@ -13,22 +13,35 @@ class Network::Wire final : public Link {
   Wire(Network& network, std::string name, int rank)
       : network_(&network), name_(std::move(name)), rank_(rank) {}
 
-  void exchange(const std::optional<Transfer>& send, const std::optional<Transfer>& receive,
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 const Poll& poll) override {
+    auto& in_transit = network_->in_transit_;
     network_->perform("exchange", name_, poll, [&] {
-      if (!send) return;
-      network_->in_transit_[{name_, rank_, send->peer}].emplace_back(
-          text_of(send->buffer->slice(0, send->bytes)));
+      for (const Transfer& send : sends) {
+        in_transit[{name_, rank_, send.ticket.peer, send.ticket.number}] = text_of(send.data());
+      }
     });
-    if (!receive) return;
-    auto& queue = network_->in_transit_[{name_, receive->peer, rank_}];
-    network_->wait_until([&] { return !queue.empty(); }, poll);
-    if (std::ssize(queue.front()) != receive->bytes) {
-      throw std::logic_error("a transfer has the wrong length");
+    for (const Transfer& receive : receives) {
+      const std::tuple route{name_, receive.ticket.peer, rank_, receive.ticket.number};
+      network_->wait_until([&] { return in_transit.contains(route); }, poll);
+      std::string bytes = std::move(in_transit.extract(route).mapped());
+      if (std::ssize(bytes) != receive.bytes) {
+        throw std::logic_error("a transfer has the wrong length");
+      }
+      // A faulty network may change what it delivers. The bytes alone tell nobody of it.
+      if (network_->chaos_->meet(Chaos::Medium::Network, "deliver", name_, poll) !=
+          Chaos::Fate::Succeeds) {
+        bytes.front() ^= 1;
+        network_->chaos_->count(Event::DamagedTransfer);
+      }
+      std::ranges::copy(bytes_of(bytes), receive.data().begin());
+      network_->chaos_->count(Event::PeerTransfer);
     }
-    std::ranges::copy(bytes_of(queue.front()), receive->buffer->data());
-    queue.pop_front();
-    network_->chaos_->count(Event::PeerTransfer);
+    // A send ends only once it has been received, so a wrong order of transfers is a deadlock.
+    for (const Transfer& send : sends) {
+      const std::tuple route{name_, rank_, send.ticket.peer, send.ticket.number};
+      network_->wait_until([&] { return !in_transit.contains(route); }, poll);
+    }
   }
 
  private:
@@ -77,9 +90,7 @@ class Network::Member final : public Group {
 
   std::unique_ptr<Link> connect(const std::string& name, Time /*timeout*/,
                                 const Poll& poll) override {
-    int& connected = network_->connected_[name];
-    network_->ask_store("connect", name, poll, [&] { ++connected; });
-    network_->wait_until([&] { return connected == size(); }, poll);
+    network_->ask_store("connect", name, poll, [] {});
     return std::make_unique<Wire>(*network_, name, rank_);
   }
 

@@ -1,7 +1,6 @@
 // One job's rendezvous store, and the links between its ranks.
 #pragma once
 
-#include <deque>
 #include <map>
 #include <string>
 #include <tuple>
@@ -39,8 +38,8 @@ class Network {
   int ranks_;
   const Process* host_ = nullptr;
   bool is_store_lost_ = false;
-  std::map<std::string, int> connected_;
-  std::map<std::tuple<std::string, int, int>, std::deque<std::string>> in_transit_;
+  /// By the link's name, the sender, the receiver and the ticket's number.
+  std::map<std::tuple<std::string, int, int, int>, std::string> in_transit_;
 };
 
 }  // namespace shardkeep::simulation

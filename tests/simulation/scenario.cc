@@ -96,11 +96,22 @@ void draw_room(Dice& dice, Scenario& scenario) {
   scenario.room = std::max(scenario.keep, 1) + 1;
 }
 
+/// How a job's ranks talk. Both features need several ranks on a host to show, so they add some.
+void draw_routes(Dice& dice, const Scenario& scenario, JobPlan& job) {
+  job.shares_reads = scenario.storage != Storage::PrivateDisks && dice.one_in(3);
+  job.combines = dice.one_in(6);
+  if (job.shares_reads && job.hosts.size() < 3 && dice.one_in(2)) job.hosts.push_back(job.hosts[0]);
+  if (job.combines)
+    job.hosts.insert(job.hosts.end(), job.hosts.size() == 1 ? 2 : 1, job.hosts.back());
+}
+
 std::string describe_job(const JobPlan& job) {
   std::string hosts;
   for (const int host : job.hosts) hosts += concat(" ", host);
   return concat("on hosts", hosts, ", ", job.saves, " saves, clock off by ", job.clock_error / 1h,
-                " h", job.goes_back > 0 ? ", going back" : "", job.preemption ? ", preempted" : "");
+                " h", job.goes_back > 0 ? ", going back" : "", job.preemption ? ", preempted" : "",
+                job.shares_reads ? ", sharing reads" : "",
+                job.combines ? ", combining messages" : "");
 }
 
 }  // namespace
@@ -135,6 +146,13 @@ Scenario Scenario::draw(std::uint64_t seed) {
     }
   }
   draw_room(dice, scenario);
+  for (Act& act : scenario.acts) {
+    draw_routes(dice, scenario, act.job);
+    draw_routes(dice, scenario, act.judge);
+    for (std::optional<JobPlan>* job : {&act.other_job, &act.reader, &act.evaluator}) {
+      if (*job) draw_routes(dice, scenario, **job);
+    }
+  }
   return scenario;
 }
 

@@ -34,6 +34,10 @@ struct JobPlan {
   std::optional<std::pair<int, int>> preemption = {};
   /// Whether an evaluator pins the first step that it loads.
   bool pins = false;
+  /// Whether its loads share their reads.
+  bool shares_reads = false;
+  /// Whether its messages take the route of a large job, combined within each host.
+  bool combines = false;
   /// Whether the rendezvous store dies with rank 0.
   bool hosts_store = false;
   Time clock_error{0};

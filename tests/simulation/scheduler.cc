@@ -51,6 +51,29 @@ class Scheduler::FiberCrew final : public ThreadSet {
   Thread* waiter_ = nullptr;
 };
 
+class Scheduler::FiberCondition final : public Condition {
+ public:
+  explicit FiberCondition(Scheduler& scheduler) : scheduler_(&scheduler) {}
+
+  void wait(std::unique_lock<std::mutex>& lock, std::optional<Time> limit) override {
+    Thread* self = waiters_.emplace_back(scheduler_->running_);
+    if (limit) scheduler_->wake(*self, scheduler_->now_ + *limit);
+    lock.unlock();
+    self->fiber->suspend();
+    lock.lock();
+    std::erase(waiters_, self);
+    scheduler_->require_life();
+  }
+
+  void notify_all() override {
+    for (Thread* waiter : waiters_) scheduler_->wake(*waiter, scheduler_->now_);
+  }
+
+ private:
+  Scheduler* scheduler_;
+  std::vector<Thread*> waiters_;
+};
+
 Scheduler::Scheduler(Dice dice) : dice_(dice) { replace(this); }
 
 Scheduler::~Scheduler() { replace(nullptr); }
@@ -117,6 +140,10 @@ void Scheduler::sleep(Time duration) { pass(duration + dice_.below(6 * duration 
 
 std::unique_ptr<ThreadSet> Scheduler::make_thread_set() {
   return std::make_unique<FiberCrew>(*this);
+}
+
+std::unique_ptr<Condition> Scheduler::make_condition() {
+  return std::make_unique<FiberCondition>(*this);
 }
 
 }  // namespace shardkeep::simulation

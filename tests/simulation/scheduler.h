@@ -64,9 +64,11 @@ class Scheduler final : public Clock, public Threads {
 
   int usable() override { return process().cores; }
   std::unique_ptr<ThreadSet> make_thread_set() override;
+  std::unique_ptr<Condition> make_condition() override;
 
  private:
   class FiberCrew;
+  class FiberCondition;
   struct Thread {
     Process* process;
     std::unique_ptr<Fiber> fiber;

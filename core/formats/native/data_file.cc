@@ -55,7 +55,7 @@ std::int64_t data_file_bytes(const Manifest& manifest, const std::vector<PieceId
 }
 
 DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int number,
-                               const FilePlan& plan, std::function<void()> on_progress)
+                               const FilePlan& plan, std::function<void(std::int64_t)> on_progress)
     : store_(&store),
       manifest_(&manifest),
       file_(store.create(data_file_name(manifest.id, number), plan)),
@@ -64,54 +64,61 @@ DataFileWriter::DataFileWriter(Store& store, const Manifest& manifest, int numbe
 }
 
 void DataFileWriter::add(PieceId id, const View& source, const std::atomic<bool>& cancelled) {
-  const std::int64_t start = written_.size;
   const TensorFrame* frame = frame_of(*manifest_, id, frames_);
+  const std::int64_t total = manifest_->piece_bytes(id);
+  if (piece_.done_bytes == 0) {
+    piece_.item_offset = written_.size;
+    framing_.clear();
+    if (frame != nullptr) frame->append_head(framing_, piece_.item_offset);
+    add_bytes(framing_);
+    append_as<std::uint32_t>(records_, id.array);
+    append_as<std::uint32_t>(records_, id.piece);
+    append_as<std::uint64_t>(records_, written_.size);
+    append_as<std::uint64_t>(records_, total);
+  }
+  add_elements(id, source.stored(), cancelled);
+  if (piece_.done_bytes < total) return;
+  const OpenPiece whole = std::exchange(piece_, {});
   framing_.clear();
-  if (frame != nullptr) frame->append_head(framing_, start);
+  if (frame != nullptr) frame->append_tail(framing_, whole.item_offset, whole.crc);
   add_bytes(framing_);
-  append_as<std::uint32_t>(records_, id.array);
-  append_as<std::uint32_t>(records_, id.piece);
-  append_as<std::uint64_t>(records_, written_.size);
-  append_as<std::uint64_t>(records_, manifest_->piece_bytes(id));
-  const std::uint32_t crc = add_elements(id, source.stored(), cancelled);
-  framing_.clear();
-  if (frame != nullptr) frame->append_tail(framing_, start, crc);
-  add_bytes(framing_);
-  written_.items.push_back({.id = id, .offset = start, .bytes = written_.size - start});
+  written_.items.push_back(
+      {.id = id, .offset = whole.item_offset, .bytes = written_.size - whole.item_offset});
 }
 
-std::uint32_t DataFileWriter::add_elements(PieceId id, const View& source,
-                                           const std::atomic<bool>& cancelled) {
+void DataFileWriter::add_elements(PieceId id, const View& source,
+                                  const std::atomic<bool>& cancelled) {
   const std::int64_t total = manifest_->piece_bytes(id);
   const std::int64_t block_bytes = manifest_->block_bytes;
-  const Box box = manifest_->opaque_bytes(id) > 0 ? source.box : manifest_->box_of(id);
-  // A contiguous piece is copied and checksummed in one pass. Any other is packed first.
+  const bool is_run = manifest_->opaque_bytes(id) > 0 || source.bytes() < total;
+  const Box box = is_run ? source.box : manifest_->box_of(id);
+  const std::int64_t bytes = box.elements() * source.dtype->size;
+  // Contiguous elements are copied and checksummed in one pass. Any others are packed first.
   const std::byte* packed =
-      find_in_place({.box = &box, .dtype = source.dtype, .begin = 0, .end = total}, source);
-  std::uint32_t piece_crc = 0;
-  std::uint32_t block_crc = 0;
-  for (std::int64_t done = 0; done < total && !cancelled;) {
+      find_in_place({.box = &box, .dtype = source.dtype, .begin = 0, .end = bytes}, source);
+  for (std::int64_t done = 0; done < bytes && !cancelled;) {
     // Elements are aligned in the file, so none straddles the end of the buffer.
-    MutableBytes chunk = room(total - done);
+    MutableBytes chunk = room(bytes - done);
     if (packed == nullptr)
       pack(source,
            {.box = &box, .dtype = source.dtype, .begin = done, .end = done + std::ssize(chunk)},
            chunk.data());
     while (!chunk.empty()) {
-      const std::int64_t block_start = done - (done % block_bytes);
+      const std::int64_t block_start = piece_.done_bytes - (piece_.done_bytes % block_bytes);
       const std::int64_t block_end = std::min(block_start + block_bytes, total);
-      const MutableBytes part = chunk.first(std::min(std::ssize(chunk), block_end - done));
-      block_crc = packed == nullptr ? crc32(part, block_crc)
-                                    : copy_with_crc32(part, packed + done, block_crc);
+      const MutableBytes part =
+          chunk.first(std::min(std::ssize(chunk), block_end - piece_.done_bytes));
+      piece_.block_crc = packed == nullptr ? crc32(part, piece_.block_crc)
+                                           : copy_with_crc32(part, packed + done, piece_.block_crc);
       chunk = chunk.subspan(part.size());
       done += std::ssize(part);
-      if (done == block_end) {
-        append_as<std::uint32_t>(block_crcs_, block_crc);
-        piece_crc = crc32_combine(piece_crc, std::exchange(block_crc, 0), block_end - block_start);
-      }
+      piece_.done_bytes += std::ssize(part);
+      if (piece_.done_bytes < block_end) continue;
+      append_as<std::uint32_t>(block_crcs_, piece_.block_crc);
+      piece_.crc =
+          crc32_combine(piece_.crc, std::exchange(piece_.block_crc, 0), block_end - block_start);
     }
   }
-  return piece_crc;
 }
 
 void DataFileWriter::add_bytes(std::string_view bytes) {
@@ -134,7 +141,7 @@ void DataFileWriter::flush() {
   const Bytes bytes = buffer_.slice(0, std::exchange(buffered_, 0));
   if (manifest_->copies > 1) written_.crc = crc32(bytes, written_.crc);
   file_->append(bytes);
-  on_progress_();
+  on_progress_(std::ssize(bytes));
 }
 
 WrittenFile DataFileWriter::finish() {

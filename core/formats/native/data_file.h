@@ -51,11 +51,12 @@ struct WrittenFile {
 /// written from there, so the checksums hold even if another thread changes the tensor meanwhile.
 class DataFileWriter {
  public:
-  /// Creates file `number`. `on_progress` is called each time that the store has taken some bytes.
+  /// Creates file `number`. `on_progress` is told each time that the store has taken some bytes.
   DataFileWriter(Store& store, const Manifest& manifest, int number, const FilePlan& plan,
-                 std::function<void()> on_progress);
+                 std::function<void(std::int64_t)> on_progress);
 
-  /// Appends a piece, which `source` contains. Pieces must come in ascending order. Once
+  /// Appends a piece, which `source` contains. Or `source` is a box within the piece, whose
+  /// elements come next in row-major order. Pieces must come in ascending order. Once
   /// `cancelled` is set, this returns early, and the writer must not be used further.
   void add(PieceId id, const View& source, const std::atomic<bool>& cancelled);
 
@@ -63,8 +64,17 @@ class DataFileWriter {
   WrittenFile finish();
 
  private:
-  /// Appends a piece's bytes, records the CRC of each block, and returns that of the whole piece.
-  std::uint32_t add_elements(PieceId id, const View& source, const std::atomic<bool>& cancelled);
+  /// How far the piece that is being written has come.
+  struct OpenPiece {
+    std::int64_t item_offset = 0;
+    std::int64_t done_bytes = 0;
+    /// The CRCs of its whole blocks together, and of the block that has been begun.
+    std::uint32_t crc = 0;
+    std::uint32_t block_crc = 0;
+  };
+
+  /// Appends what `source` has of a piece, and records the CRC of each block.
+  void add_elements(PieceId id, const View& source, const std::atomic<bool>& cancelled);
   void add_bytes(std::string_view bytes);
   /// Claims up to `wanted` bytes of the buffer, which the caller fills.
   MutableBytes room(std::int64_t wanted);
@@ -73,10 +83,11 @@ class DataFileWriter {
   Store* store_;
   const Manifest* manifest_;
   std::unique_ptr<FileWriter> file_;
-  std::function<void()> on_progress_;
+  std::function<void(std::int64_t)> on_progress_;
   Buffer buffer_{limits::kWriteBytes};
   std::int64_t buffered_ = 0;
   WrittenFile written_;
+  OpenPiece piece_;
   TensorFrames frames_;
   std::string framing_;  // reused for each item, to spare an allocation
   // The two parts of the index so far.

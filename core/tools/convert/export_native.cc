@@ -21,7 +21,7 @@ class SourceStager final : public Stager {
   SourceStager(const Export& job, std::vector<int> arrays)
       : job_(&job), arrays_(std::move(arrays)) {}
 
-  void stage(const std::vector<StagedSlice*>& batch, std::int64_t /*peak_bytes*/) override {
+  void stage(const std::vector<StagedSlice*>& batch, const RingPlace& /*place*/) override {
     OpenedCheckpoint::Batch slabs;
     std::int64_t bytes = 0;
     for (const StagedSlice* slice : batch) {
@@ -45,7 +45,9 @@ class SourceStager final : public Stager {
   // One rank in the foreground has no replica to compare, and takes no snapshot.
   std::vector<BlockSums> sum_blocks(const std::vector<int>& /*arrays*/) override { refuse(); }
   std::byte* reserve(std::int64_t /*bytes*/) override { refuse(); }
-  void extract(const std::vector<Extract>& /*extracts*/) override { refuse(); }
+  void extract(const std::vector<Extract>& /*extracts*/, std::int64_t /*spare_bytes*/) override {
+    refuse();
+  }
 
  private:
   [[noreturn]] static void refuse() {

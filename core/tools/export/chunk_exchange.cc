@@ -1,7 +1,5 @@
 #include "tools/export/chunk_exchange.h"
 
-#include "base/crc32.h"
-
 namespace shardkeep {
 namespace {
 
@@ -15,8 +13,6 @@ void fill_zero_parts(const Chunk& chunk, std::byte* out) {
     }
   }
 }
-
-constexpr std::int64_t kMessageCrcBytes = sizeof(std::uint32_t);
 
 /// The elements of a map as they lie in a message, from `at` on, which then moves past them.
 View next_in_message(const View& by_loops, const DType& dtype, std::byte*& at) {
@@ -40,8 +36,8 @@ ChunkExchange::ChunkExchange(Session& session, Link* link, const Manifest& manif
       held_.emplace(write.id, Holding(slice, write));
   }
   if (link == nullptr) return;
-  outgoing_ = std::make_shared<Buffer>(chunk_bytes + kMessageCrcBytes);
-  incoming_ = std::make_shared<Buffer>(chunk_bytes + kMessageCrcBytes);
+  outgoing_ = std::make_shared<Buffer>(chunk_bytes + kSealBytes);
+  incoming_ = std::make_shared<Buffer>(chunk_bytes + kSealBytes);
 }
 
 void ChunkExchange::assemble(const std::map<int, const Chunk*>& chunks, std::byte* out) {
@@ -58,21 +54,21 @@ void ChunkExchange::assemble(const std::map<int, const Chunk*>& chunks, std::byt
   for (int turn = 1; turn < size && link_ != nullptr; ++turn) {
     const int to = (rank + turn) % size;
     const int from = (rank + size - turn) % size;
-    std::optional<Link::Transfer> send;
-    std::optional<Link::Transfer> receive;
+    std::vector<Link::Transfer> sends;
+    std::vector<Link::Transfer> receives;
     if (const auto chunk = chunks.find(to); chunk != chunks.end()) {
       const std::vector<Copy> copies = copies_for(*chunk->second, /*are_own=*/true);
-      if (!copies.empty()) send = pack(to, copies);
+      if (!copies.empty()) sends.push_back(pack(to, copies));
     }
     const auto expected = by_sender.find(from);
     if (expected != by_sender.end()) {
-      std::int64_t bytes = kMessageCrcBytes;
+      std::int64_t bytes = kSealBytes;
       for (const Copy& copy : expected->second)
         bytes += copy.map.elements() * copy.slab->dtype->size;
-      receive = {.peer = from, .buffer = incoming_, .bytes = bytes};
+      receives.push_back({.ticket = link_->next_from(from), .buffer = incoming_, .bytes = bytes});
     }
-    if (send || receive) link_->exchange(send, receive, session_->poll());
-    if (receive) unpack(from, expected->second, out);
+    if (!sends.empty() || !receives.empty()) link_->exchange(sends, receives, session_->poll());
+    if (!receives.empty()) unpack(receives.front(), expected->second, out);
   }
   with_sources(by_sender[rank], [&](const Copy& copy, const View& source) {
     copy_mapped(copy.map, source, copy.slab->in(out));
@@ -114,14 +110,14 @@ void ChunkExchange::with_sources(const std::vector<Copy>& copies, const TakeCopy
   for (const Copy& copy : copies) {
     const auto& [position, write] = held_.at(copy.piece);
     const StagedSlice& slice = tasks.slices[position];
-    if (slice.staged_bytes > 0 && save_->state()->arrays[slice.array].is_sliceable) {
-      slices.push_back(StagedSlice::of_box(slice.array, save_->state()->arrays[slice.array],
-                                           write.shard, copy.map.bounds(Side::Source)));
+    if (slice.is_sliceable) {
+      slices.push_back(StagedSlice::of_box(slice.array, *slice.views.front().dtype, write.shard,
+                                           copy.map.bounds(Side::Source)));
     } else {
       slices.push_back(slice);
     }
   }
-  Batches batches(slices, save_->stager(), chunk_bytes_);
+  Batches batches(slices, save_->stager(), {.batch = chunk_bytes_, .total = chunk_bytes_});
   for (const Batches::Batch& batch : batches.all()) {
     batches.stage(batch);
     for (std::size_t i = batch.begin; i < batch.end; ++i) {
@@ -138,20 +134,19 @@ Link::Transfer ChunkExchange::pack(int peer, const std::vector<Copy>& copies) {
     const View from = view_by_loops(copy.map, Side::Source, source);
     copy_box(from, next_in_message(from, *copy.slab->dtype, at), from.box);
   });
-  const std::int64_t bytes = at - outgoing_->data();
-  store_as(at, crc32(outgoing_->slice(0, bytes)));
-  return {.peer = peer, .buffer = outgoing_, .bytes = bytes + kMessageCrcBytes};
+  const std::int64_t bytes = at - outgoing_->data() + kSealBytes;
+  seal(outgoing_->slice(0, bytes));
+  return {.ticket = link_->next_to(peer), .buffer = outgoing_, .bytes = bytes};
 }
 
-void ChunkExchange::unpack(int peer, const std::vector<Copy>& copies, std::byte* out) const {
-  std::byte* at = incoming_->data();
+void ChunkExchange::unpack(const Link::Transfer& message, const std::vector<Copy>& copies,
+                           std::byte* out) {
+  unseal(message);
+  std::byte* at = message.data().data();
   for (const Copy& copy : copies) {
     const View to = view_by_loops(copy.map, Side::Result, copy.slab->in(out));
     copy_box(next_in_message(to, *to.dtype, at), to, to.box);
   }
-  if (load_as<std::uint32_t>(at) != crc32(incoming_->slice(0, at - incoming_->data())))
-    fail_damaged("data from rank ", peer,
-                 " was damaged on its way; check the network, and export again");
 }
 
 }  // namespace shardkeep

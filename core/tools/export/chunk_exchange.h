@@ -47,7 +47,7 @@ class ChunkExchange {
                 std::int64_t chunk_bytes);
 
   /// Collective. One step: `chunks` has the chunk of each rank that writes one, and `out` gets this
-  /// rank's. Throws ErrorCode::Damaged if a message has been changed on the way.
+  /// rank's. Throws if a message has been changed on the way.
   void assemble(const std::map<int, const Chunk*>& chunks, std::byte* out);
 
  private:
@@ -64,7 +64,8 @@ class ChunkExchange {
   [[nodiscard]] std::vector<Copy> copies_for(const Chunk& chunk, bool are_own) const;
   void with_sources(const std::vector<Copy>& copies, const TakeCopy& take) const;
   Link::Transfer pack(int peer, const std::vector<Copy>& copies);
-  void unpack(int peer, const std::vector<Copy>& copies, std::byte* out) const;
+  static void unpack(const Link::Transfer& message, const std::vector<Copy>& copies,
+                     std::byte* out);
 
   Session* session_;
   Link* link_;

@@ -127,6 +127,10 @@ std::vector<std::string> write_shards(const Export& job, const Save& save, const
   const std::array buffers{Buffer(chunk_bytes), Buffer(chunk_bytes)};
   ShardAppender appender(files, chunked, output);
   std::optional<Workers> writing;
+  for (std::size_t file = 0; file < files.files.size(); ++file) {
+    if (files.files[file].writer != session.rank()) continue;
+    session.progress().expect(chunked.layouts[file].file_bytes);
+  }
   for (std::size_t step = 0;; ++step) {
     const std::map<int, const Chunk*> chunks = chunked.in_step(step);
     std::byte* buffer = buffers.at(step % 2).data();
@@ -136,10 +140,12 @@ std::vector<std::string> write_shards(const Export& job, const Save& save, const
     session.note_progress();
     const auto own = chunks.find(session.rank());
     if (own == chunks.end()) continue;
+    session.progress().advance(own->second->bytes);
     writing.emplace(1, 1, [&appender, chunk = own->second, buffer](const Workers::Context& /*on*/) {
       appender.append(*chunk, buffer);
     });
   }
+  session.progress().complete();
   session.count(appender.bytes(), start);
   warn_of_overflow(job, appender.overflowed_arrays());
   return appender.entries();

@@ -43,17 +43,23 @@ class SliceCopier(Protocol):
     The slices are results of `Array.part`. One copier serves all arrays of a save or a load.
     """
 
-    def stage(self, parts: list[Any], peak_bytes: int) -> list[Any]:
+    def stage(self, parts: list[Any], offset: int, ring_bytes: int) -> list[Any]:
         """Returns a host tensor for each part of a batch. For a save it holds the part's values.
 
-        The batches that are staged at one time take at most `peak_bytes` together.
+        In a buffer of `ring_bytes`, the batch may lie at `offset` without overlapping any other
+        that is staged.
         """
 
     def release(self) -> None:
         """Frees the oldest batch. For a load, it first copies that batch to the device."""
 
-    def extract(self, copies: list[SnapshotCopy], snapshot: SnapshotMemory) -> Callable[[], None]:
-        """Copies parts into a snapshot. Returns a function that finishes the deferred copies."""
+    def extract(
+        self, copies: list[SnapshotCopy], snapshot: SnapshotMemory, spare_bytes: int
+    ) -> Callable[[], None]:
+        """Copies parts into a snapshot. Returns a function that finishes the deferred copies.
+
+        Copies that cannot go there directly may take `spare_bytes` of other memory on their way.
+        """
 
 
 class Array:
@@ -115,6 +121,12 @@ class Array:
     def copy_to_device(self) -> None:
         """Copies `host` into the shards."""
         raise NotImplementedError
+
+    @classmethod
+    def copy_all_to_device(cls, arrays: list[Any]) -> None:
+        """The same for several arrays, for a subclass that can have their copies run together."""
+        for array in arrays:
+            array.copy_to_device()
 
     def part(self, shard: int, box: Box) -> Any:
         """The elements that a shard has within `box`. For torch, that is a view of them.

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from shardkeep import _core
+
 _MADV_WIPEONFORK = 18
 # Spare room, so that the memory still fits when the pickled values have grown a little.
 _SLACK = 1 << 20
@@ -32,6 +34,8 @@ class SnapshotMemory:
         """
         if not self._is_pinned:
             self._is_pinned = True
+            # A driver would fault the pages in on one thread, while it holds up all other calls.
+            _core.touch_pages(self.bytes.ctypes.data, len(self.bytes))
             weakref.finalize(self, pin(self.bytes.ctypes.data, len(self.bytes))).atexit = False
 
 

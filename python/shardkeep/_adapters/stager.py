@@ -36,8 +36,11 @@ class Stager:
         self._snapshot: snapshot.SnapshotMemory | None = None
         self._deferred_copies: list[Callable[[], None]] = []
 
-    def stage(self, batch: list[_Slice], peak_bytes: int) -> list[list[HostMemory]]:
-        """Returns host memory for each box of each slice. For a save, it holds their values."""
+    def stage(self, batch: list[_Slice], offset: int, ring_bytes: int) -> list[list[HostMemory]]:
+        """Returns host memory for each box of each slice. For a save, it holds their values.
+
+        `offset` and `ring_bytes` are the core's RingPlace.
+        """
         arrays = [self._arrays[position] for position, *_ in batch]
         whole = [array for array in arrays if not array.is_sliceable]
         if self._for_load:
@@ -54,7 +57,7 @@ class Stager:
                 parts_by_copier[self._copier_of(array)] += parts
         self._batches.append(_Batch(whole_arrays=whole, copiers=list(parts_by_copier)))
         staged = {
-            copier: iter(copier.stage(parts, peak_bytes))
+            copier: iter(copier.stage(parts, offset, ring_bytes))
             for copier, parts in parts_by_copier.items()
         }
         return [
@@ -69,9 +72,10 @@ class Stager:
         batch = self._batches.popleft()
         for copier in batch.copiers:
             copier.release()
+        if self._for_load:
+            for array_class, alike in _by_class(batch.whole_arrays).items():
+                array_class.copy_all_to_device(alike)
         for array in batch.whole_arrays:
-            if self._for_load:
-                array.copy_to_device()
             array.host = []
 
     def sum_blocks(self, positions: list[int]) -> bytes:
@@ -88,7 +92,7 @@ class Stager:
         self._snapshot = snapshot.take_memory(size)
         return self._snapshot.bytes.ctypes.data
 
-    def extract(self, extracts: list[_Extract]) -> None:
+    def extract(self, extracts: list[_Extract], spare_bytes: int) -> None:
         """Copies boxes of sliceable arrays into the reserved memory. Some may be deferred."""
         assert self._snapshot is not None
         by_copier: dict[SliceCopier, list[SnapshotCopy]] = collections.defaultdict(list)
@@ -97,7 +101,7 @@ class Stager:
             copy = array.part(shard, box), offset, may_be_deferred
             by_copier[self._copier_of(array)].append(copy)
         for copier, copies in by_copier.items():
-            self._deferred_copies.append(copier.extract(copies, self._snapshot))
+            self._deferred_copies.append(copier.extract(copies, self._snapshot, spare_bytes))
 
     def finish_snapshot(self) -> None:
         """Finishes the deferred copies, and lets go of the state. Any thread may call it."""

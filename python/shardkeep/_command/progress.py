@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shardkeep._runtime.progress import new_bar
 from shardkeep._tools.toolbox import AskProgress
 
 _SECONDS_BETWEEN_FRAMES = 0.15
@@ -26,21 +27,7 @@ def _animate(title: str, ask: AskProgress, ended: threading.Event) -> None:
     while not ask()[1]:
         if ended.wait(_SECONDS_BETWEEN_FRAMES):
             return
-    # Rich is slow to import, and a quick verb never needs it.
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    with progress.Progress(
-        title,
-        *columns,
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
+    with new_bar(title) as bar:
         task = bar.add_task(title)
         while not ended.is_set():
             done, total = ask()

@@ -9,13 +9,13 @@ from jax.experimental import multihost_utils
 
 from shardkeep import _core
 from shardkeep._adapters.jax import private as jax_private
-from shardkeep._communication.peers import FORKED, Failure, Link, Peers, Worker
+from shardkeep._communication.peers import FORKED, Failure, Link, Peers
 from shardkeep._errors import UsageError
 from shardkeep._runtime.pending_result import Pending
 
 _STORE_IS_GONE = Failure("JAX's coordination service is out of reach")
 _CANNOT_CONNECT = Failure(
-    "cannot start jax.experimental.transfer, to fetch other hosts' data files",
+    "cannot start jax.experimental.transfer, through which processes pass data",
     code=_core.ErrorCode.UNSUPPORTED,
 )
 # How many of the steps that a run has skipped are checked for a preemption.
@@ -77,15 +77,13 @@ class _Peers(Peers):
     """All processes of the job."""
 
     def connect(self, name: str, timeout: float) -> Pending:
-        worker = Worker()
-
         def open_link() -> Link:
-            # Only private directories need a link, so only they depend on the experimental module.
+            # Most calls need no link, and so do not depend on the experimental module.
             from shardkeep._communication.jax_link import TransferLink
 
-            return TransferLink(self._store, name, worker)
+            return TransferLink(self._store, name)
 
-        return worker.submit(open_link, _CANNOT_CONNECT)
+        return self._worker.submit(open_link, _CANNOT_CONNECT)
 
 
 class _PreemptionNotice:

@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import socket
-import time
-from collections import Counter
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,32 +12,45 @@ import numpy as np
 from jax.experimental import transfer
 
 from shardkeep._adapters.jax import private as jax_private
-from shardkeep._communication.peers import Failure, KeyValueStore, Transfer, Worker
+from shardkeep._communication.peers import (
+    Failure,
+    KeyValueStore,
+    Transfer,
+    WorkerPool,
+    blaming,
+    poll_until,
+)
 from shardkeep._runtime.pending_result import Pending
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01
+_RECEIPT = np.ones(1, np.uint8)
 
 
 class TransferLink:
     """A Link on which the sender offers an array under a number, and the receiver pulls it.
 
-    The receiver then posts the key "pulled/NUMBER", which is how the sender learns that it is done.
+    An offer returns at once, and the sender has to know when its buffer is free again. So the
+    receiver then offers a receipt, which the sender pulls.
+
+    Every wait polls. JAX's own blocking waits will not do: a thread that is in one when the
+    interpreter ends aborts the process.
     """
 
-    def __init__(self, store: KeyValueStore, name: str, worker: Worker) -> None:
+    def __init__(self, store: KeyValueStore, name: str) -> None:
         self._store = store
         self._name = name
-        self._current: Pending | None = None
-        self._worker = worker
+        self._workers = WorkerPool()
         self._rank = jax.process_index()
-        self._counts: Counter[tuple[int, int]] = Counter()
+        self._addresses: dict[int, str] = {}
         store.set(f"address/{self._rank}", _server().address().encode())
 
-    def exchange(self, send: Transfer | None, receive: Transfer | None) -> Pending:
-        self._current = self._worker.submit(
-            lambda: self._exchange(send, receive), Failure.of_exchange(send, receive)
+    def exchange(self, sends: list[Transfer], receives: list[Transfer]) -> Pending:
+        given_up = threading.Event()
+        pending = self._workers.submit(
+            lambda: self._exchange(sends, receives, given_up.is_set),
+            Failure("a transfer has failed"),
         )
-        return self._current
+        pending.cancel = given_up.set
+        return pending
 
     def close(self) -> Pending:
         """Erases nothing: the link's one key, this rank's address, serves every link."""
@@ -46,46 +58,41 @@ class TransferLink:
         done.succeed(None)
         return done
 
-    def _wait_for(self, check: Callable[[], Any]) -> Any:
-        """Polls `check` until its result is true, or the transfer is given up.
-
-        JAX's own blocking waits will not do: a thread that is in one when the interpreter ends
-        aborts the process.
-        """
-        pause = _SHORTEST_PAUSE
-        while not (found := check()):
-            if self._current is not None and self._current.is_given_up:
-                raise TimeoutError
-            time.sleep(pause)
-            pause = min(1.5 * pause, _LONGEST_PAUSE)
-        return found
-
     @jax.transfer_guard("allow")
-    def _exchange(self, send: Transfer | None, receive: Transfer | None) -> None:
-        if send is not None:
-            offer = self._next_number(self._rank, send[0])
-            _server().await_pull(offer, [jax.device_put(send[1], _device())])
-        if receive is not None:
-            self._pull(*receive)
-        if send is not None:
-            # An offer returns at once, and the buffer is the core's again after this call.
-            self._wait_for(lambda: self._store.peek(f"pulled/{offer}"))
-            self._store.erase(f"pulled/{offer}")
+    def _exchange(
+        self, sends: list[Transfer], receives: list[Transfer], is_given_up: Callable[[], bool]
+    ) -> None:
+        def pull(peer: int, kind: str, number: int, size: int) -> Any:
+            with blaming(Failure.of_transfer(peer)):
+                connection = _connection(self._address_of(peer, is_given_up))
+                sharding = jax.sharding.SingleDeviceSharding(_device())
+                wanted = jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding)
+                offer = self._offer_number(peer, self._rank, kind, number)
+                (pulled,) = connection.pull(offer, [wanted])
+                poll_until(pulled.is_ready, is_given_up)
+                return np.asarray(pulled)
 
-    def _pull(self, peer: int, buffer: Any) -> None:
-        number = self._next_number(peer, self._rank)
-        address = self._wait_for(lambda: self._store.peek(f"address/{peer}")).decode()
-        sharding = jax.sharding.SingleDeviceSharding(_device())
-        wanted = jax.ShapeDtypeStruct(buffer.shape, np.uint8, sharding=sharding)
-        (pulled,) = _connection(address).pull(number, [wanted])
-        self._wait_for(pulled.is_ready)
-        np.copyto(buffer, np.asarray(pulled))
-        self._store.set(f"pulled/{number}", b"1")
+        def offer(peer: int, kind: str, number: int, data: Any) -> None:
+            array = jax.device_put(data, _device())
+            _server().await_pull(self._offer_number(self._rank, peer, kind, number), [array])
 
-    def _next_number(self, sender: int, receiver: int) -> int:
-        """The number of the next transfer between two ranks. Both work it out by themselves."""
-        self._counts[sender, receiver] += 1
-        name = repr((self._name, sender, receiver, self._counts[sender, receiver]))
+        for peer, number, data in sends:
+            offer(peer, "data", number, data)
+        for peer, number, buffer in receives:
+            np.copyto(buffer, pull(peer, "data", number, len(buffer)))
+            offer(peer, "receipt", number, _RECEIPT)
+        for peer, number, _ in sends:
+            pull(peer, "receipt", number, len(_RECEIPT))
+
+    def _address_of(self, peer: int, is_given_up: Callable[[], bool]) -> str:
+        if peer not in self._addresses:
+            address = poll_until(lambda: self._store.peek(f"address/{peer}"), is_given_up)
+            self._addresses[peer] = address.decode()
+        return self._addresses[peer]
+
+    def _offer_number(self, sender: int, receiver: int, kind: str, number: int) -> int:
+        """What the transfer server knows an offer by. Both ranks work it out by themselves."""
+        name = repr((self._name, sender, receiver, kind, number))
         return int(hashlib.sha256(name.encode()).hexdigest()[:15], 16)
 
 

@@ -7,11 +7,13 @@ and returns a Pending at once, because a framework's call blocks for ever if its
 import abc
 import queue
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +22,13 @@ from shardkeep._core import ErrorCode, ErrorDetails
 from shardkeep._errors import explain
 from shardkeep._runtime.pending_result import Pending
 
-# The other rank, and the bytes to send to it or the buffer to receive into.
-Transfer: TypeAlias = tuple[int, NDArray[np.uint8]]
+# The other rank, the number by which a send and its receive pair up, and the bytes to send or the
+# buffer to receive into.
+Transfer: TypeAlias = tuple[int, int, NDArray[np.uint8]]
+T = TypeVar("T")
+
+# The bounds of the seconds between two looks of `poll_until`.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.05
 
 FORKED = 'a forked process is not one of the ranks; pass group="self"'
 
@@ -36,10 +43,31 @@ class Failure:
     rank: int | None = None
 
     @classmethod
-    def of_exchange(cls, send: Transfer | None, receive: Transfer | None) -> "Failure":
-        peers = sorted({transfer[0] for transfer in (send, receive) if transfer is not None})
-        names = " and ".join(f"rank {peer}" for peer in peers)
-        return cls(f"a transfer with {names} broke off", rank=peers[0] if len(peers) == 1 else None)
+    def of_transfer(cls, peer: int) -> "Failure":
+        return cls(f"a transfer with rank {peer} broke off", rank=peer)
+
+
+class _BlamedError(Exception):
+    """Carries a Failure out of a Worker's job, in place of the one that it was submitted with."""
+
+
+@contextmanager
+def blaming(failure: Failure) -> Iterator[None]:
+    """Within a Worker's job: says what it means if the body raises."""
+    try:
+        yield
+    except Exception as error:
+        raise _BlamedError(failure, error) from None
+
+
+def poll_until(check: Callable[[], T | None], is_given_up: Callable[[], bool]) -> T:
+    """Calls `check`, ever less often, until its result is true. Raises TimeoutError if given up."""
+    start = time.monotonic()
+    while not (found := check()):
+        if is_given_up():
+            raise TimeoutError
+        time.sleep(min(_SHORTEST_PAUSE + (time.monotonic() - start) / 8, _LONGEST_PAUSE))
+    return found
 
 
 _Job: TypeAlias = tuple[Callable[[], Any], Failure, Pending]
@@ -68,6 +96,8 @@ def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
         result, reason = None, None
         try:
             result = work()
+        except _BlamedError as error:
+            failure, reason = error.args[0], explain(error.args[1]).splitlines()[0]
         except Exception as error:
             reason = explain(error).splitlines()[0]
         del job, work  # the work refers to its link and buffers, which the core may now free
@@ -77,6 +107,39 @@ def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
             details = ErrorDetails(failure.code, rank=failure.rank)
             pending.fail(f"{failure.message} ({reason})", details)
         del result, pending
+
+
+class WorkerPool:
+    """Runs each call at once, on a Worker that is idle or else on a new one."""
+
+    def __init__(self) -> None:
+        self._idle: list[Worker] = []
+        self._busy = 0
+        self._changed = threading.Condition()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy > 0
+
+    def submit(self, work: Callable[[], Any], failure: Failure) -> Pending:
+        with self._changed:
+            worker = self._idle.pop() if self._idle else Worker()
+            self._busy += 1
+
+        def run() -> Any:
+            try:
+                return work()
+            finally:
+                with self._changed:
+                    self._idle.append(worker)
+                    self._busy -= 1
+                    self._changed.notify_all()
+
+        return worker.submit(run, failure)
+
+    def wait_until_idle(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.is_busy, seconds)
 
 
 class KeyValueStore(Protocol):
@@ -96,7 +159,7 @@ class KeyValueStore(Protocol):
 class Link(Protocol):
     """Bulk transfer between ranks. The core's Link describes the methods."""
 
-    def exchange(self, send: Transfer | None, receive: Transfer | None) -> Pending: ...
+    def exchange(self, sends: list[Transfer], receives: list[Transfer]) -> Pending: ...
     def close(self) -> Pending: ...
 
 
@@ -122,7 +185,7 @@ class Peers(abc.ABC):
 
     @abc.abstractmethod
     def connect(self, name: str, timeout: float) -> Pending:
-        """The result is a Link. It needs a Worker of its own, so as not to hold up the store."""
+        """The result is a Link. It has Workers of its own, so as not to hold up the store."""
 
     def _submit(self, work: Callable[[], Any]) -> Pending:
         return self._worker.submit(work, self._store_failure)

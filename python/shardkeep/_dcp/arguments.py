@@ -62,12 +62,13 @@ class DcpArguments:
 
     @contextmanager
     def collective_after(
-        self, user_code: Callable[[], Any], *, verb: str
+        self, user_code: Callable[[], Any], *, verb: str, may_go_on: bool = False
     ) -> Iterator[tuple[Call, Any]]:
         """Runs `user_code`, and then the body as a collective call. Yields the call and the result.
 
         The user's code runs outside the call, so that it may save or load by itself. If it raises,
         this rank's caller gets that very exception, as with stock, and the other ranks fail too.
+        A long call shows a bar, unless it `may_go_on` in the background.
         """
         result, failure = None, None
         try:
@@ -83,6 +84,7 @@ class DcpArguments:
                 memory=settings.current.memory,
                 find=lambda path: locations.locate_as_stock(path, self.storage),
                 waits_for_progress=True,
+                progress=False if may_go_on else None,
             ) as call:
                 call.session.enter("running a Stateful object")
                 if failure is not None:

@@ -81,7 +81,7 @@ def _try_to_save(
     reason = routing.reason_for_stock(arguments, stock.StorageWriter, writers)
     if not reason:
         try:
-            if result := _save(arguments, run, use_collectives=use_collectives):
+            if result := _save(arguments, run, verb=verb, use_collectives=use_collectives):
                 return result
             reason = f"the data that its {type(arguments.planner).__name__} adds to the index"
         except CheckpointError as error:
@@ -92,11 +92,15 @@ def _try_to_save(
     return None
 
 
-def _save(arguments: DcpArguments, run: _Run[T], *, use_collectives: bool) -> T | None:
+def _save(arguments: DcpArguments, run: _Run[T], *, verb: str, use_collectives: bool) -> T | None:
     """Collective. Plans the save, and returns the result of `run`. None if it needs stock."""
     planner = arguments.planner
     dialect = routing.dialect_of(planner, for_load=False)
-    with arguments.collective_after(arguments.expand, verb="save") as (call, state):
+    may_go_on = verb == "async_save"
+    with arguments.collective_after(arguments.expand, verb="save", may_go_on=may_go_on) as (
+        call,
+        state,
+    ):
         call.session.enter("collecting the state")
         may_overwrite = getattr(arguments.storage, "overwrite", True)
         if not may_overwrite and call.store.has(call.session, ".metadata"):

@@ -50,7 +50,9 @@ def export(
     Raises:
         CheckpointError: On every rank. Nothing in the folder then looks like the whole new model.
     """
-    with collective("export", folder, group, timeout, memory, storage_options) as call:
+    with collective(
+        "export", folder, group, timeout, memory, storage_options, progress=None
+    ) as call:
         operation = ExportRequest(model, dtype, tokenizer, max_shard_size, force).plan(call)
         operation.run()
     return operation.report

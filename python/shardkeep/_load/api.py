@@ -16,6 +16,7 @@ from shardkeep._load.options import (
 from shardkeep._load.request import LoadRequest
 from shardkeep._runtime.collective import collective
 from shardkeep._runtime.paths import PathLike
+from shardkeep._runtime.progress import ProgressOption
 from shardkeep._runtime.reports import LoadReport
 from shardkeep._storage import StorageOptions
 from shardkeep._tree.decoder import Allow
@@ -45,6 +46,8 @@ def load(
     allow: Allow = (),
     prefer: Preference = None,
     storage_options: StorageOptions = None,
+    share_reads: bool | None = None,
+    progress: ProgressOption = None,
 ) -> Any:
     """Loads the checkpoint at `path`, on any number of ranks and any layout, and returns the state.
 
@@ -83,6 +86,9 @@ def load(
         prefer: Whose checkpoint to load where stock DCP saved to the directory after shardkeep,
             or where a model's weights lie beside it.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
+        share_reads: Whether ranks that want the same bytes read them once, and pass them on. By
+            default they do on a bucket, and between the hosts of a slow network file system.
+        progress: As for `save`.
 
     Raises:
         CheckpointError: On every rank. If `into` does not match, it is left unchanged.
@@ -102,13 +108,16 @@ def load(
         from_rank=from_rank,
         allow=allow,
         prefer=prefer,
+        share_reads=share_reads,
     )
     state = None
     find = functools.partial(locate_or_download, into=into)
 
     def call_once() -> None:
         nonlocal state
-        with collective("load", path, group, timeout, memory, storage_options, find) as call:
+        with collective(
+            "load", path, group, timeout, memory, storage_options, find, progress=progress
+        ) as call:
             state = request.run(call, into, step=core_step(step))
 
     _core.retry_if_step_deleted(call_once)

@@ -17,12 +17,18 @@ from shardkeep._load.options import (
     core_preference,
     core_selection,
 )
-from shardkeep._runtime.collective import Call
+from shardkeep._runtime.collective import Call, check_choice
 from shardkeep._runtime.reports import LoadReport
 from shardkeep._tree.decoder import Allow, Decoder
 from shardkeep._tree.resizing import mark_resizable
 from shardkeep._tree.tree import Dialect, Tree
 from shardkeep.maps import LayoutMap
+
+_SHARING = {
+    None: _core.ReadSharing.DEFAULT,
+    True: _core.ReadSharing.ALWAYS,
+    False: _core.ReadSharing.NEVER,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +53,7 @@ class LoadRequest:
     from_rank: FromRank = None
     allow: Allow = ()
     prefer: Preference = None
+    share_reads: bool | None = None
 
     def __post_init__(self) -> None:
         # An iterator would be used up by the first call.
@@ -69,6 +76,7 @@ class LoadRequest:
                 step=step,
                 match=operation.options.for_core(),
                 memory=call.memory,
+                sharing=_SHARING[self.share_reads],
                 dequantizes=bool(self.dequantize),
                 layout_map=core_layout_map(self.layout_map),
             )
@@ -83,6 +91,7 @@ class LoadRequest:
         return core_preference(self.prefer)
 
     def _operation(self, call: Call, into: Any) -> LoadOperation:
+        check_choice("share_reads", self.share_reads, *_SHARING)
         options = LoadOptions(
             ignores_missing=bool(self.ignore_missing or self.partial),
             ignores_unexpected=bool(self.ignore_unexpected or self.partial),

@@ -29,6 +29,7 @@ from shardkeep._runtime.collective import (
 )
 from shardkeep._runtime.paths import PathLike
 from shardkeep._runtime.pending_saves import PendingSave
+from shardkeep._runtime.progress import ProgressOption, check_progress, showing_progress
 from shardkeep._runtime.reports import SaveReport
 from shardkeep._save.operation import SaveOptions
 from shardkeep._storage import StorageOptions, open_store
@@ -85,6 +86,7 @@ class Manager:
         signals: After one of these on any rank, all ranks save one step and `should_stop` turns
             true. They are caught from the first `save`, or in a `with` block, until `close`.
         overlap: As for `shardkeep.async_save`.
+        progress: As for `shardkeep.async_save`, and for a restore as for `shardkeep.load`.
 
     The other options are those of `shardkeep.save`.
     """
@@ -109,14 +111,17 @@ class Manager:
         timeout: float = _core.DEFAULT_TIMEOUT,
         memory: int = _core.DEFAULT_MEMORY,
         storage_options: StorageOptions = None,
+        progress: ProgressOption = None,
     ) -> None:
         self._overlap = bool(overlap)
+        self._progress = progress
         self._is_closed = False
         with collective("open a manager on", root, group, timeout, memory, storage_options) as call:
             self._timeout = min(timeout, LONGEST_TIMEOUT)
             self._options = SaveOptions.native(compare, copies)
             if best is not None:
                 check_choice("best", best, *_RANKINGS)
+            check_progress(progress)
             numbers = _signal_numbers(signals)
             self._run = Run(
                 call,
@@ -173,6 +178,7 @@ class Manager:
             self._options,
             metric=lambda: _metric(metric),
             overlap=self._overlap,
+            progress=self._progress,
         )
 
     def wait_for_snapshot(self) -> None:
@@ -374,6 +380,7 @@ class Manager:
             raise UsageError("a Manager's load takes no group=; give it to the Manager")
         memory = check_positive("memory", options.pop("memory", self._run.memory), "bytes")
         storage_options = options.pop("storage_options", None)
+        progress = options.pop("progress", self._progress)
         request, start = LoadRequest(**options), time.perf_counter()
         last: dict[str, Any] = {}
 
@@ -382,7 +389,8 @@ class Manager:
             if storage_options is not None:
                 store = open_store(location, storage_options)
             last["call"] = call = Call(session, location, store, int(min(memory, 2**62)), start)
-            last["state"] = request.run(call, into, step=None)
+            with showing_progress(session, progress, "shardkeep restore"):
+                last["state"] = request.run(call, into, step=None)
 
         with self._run.calling() as core:
             if (restored := choose(core, load)) is None:

@@ -16,6 +16,7 @@ from shardkeep._runtime import pending_saves
 from shardkeep._runtime.collective import Call, warn
 from shardkeep._runtime.paths import Location
 from shardkeep._runtime.pending_saves import PendingSave
+from shardkeep._runtime.progress import ProgressOption, report_to
 from shardkeep._runtime.reports import SaveReport
 from shardkeep._save.operation import SaveOperation, SaveOptions
 from shardkeep._storage import StorageOptions, open_store
@@ -111,9 +112,10 @@ class Run:
         metric: Callable[[], float | None] = lambda: None,
         in_background: bool = True,
         overlap: bool = False,
+        progress: ProgressOption = None,
     ) -> PendingSave[SaveReport]:
         """Saves the step, due or not. `collect` and `metric` run once the ranks have met."""
-        job = _StepSave(self, step, collect, metric, options, overlap)
+        job = _StepSave(self, step, collect, metric, options, overlap, progress)
         with self.calling() as core:
             try:
                 outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
@@ -142,13 +144,14 @@ class _StepSave:
         metric: Callable[[], float | None],
         options: SaveOptions,
         overlap: bool,
+        progress: ProgressOption,
     ) -> None:
         self.future = PendingSave[SaveReport]()
         self.is_in_background = False
         self._host, self._group, self._memory = run.host, run.group, run.memory
         self._location = run.location_of(step)
         self._sources = [(collect, metric)]  # taken out, as they hold the caller's state
-        self._options, self._overlap = options, overlap
+        self._options, self._overlap, self._progress = options, overlap, progress
         self._start = time.perf_counter()
         self._stall = 0.0
         self._warnings: list[str] = []
@@ -157,6 +160,8 @@ class _StepSave:
         self, session: _core.Session, directory: _core.Store
     ) -> tuple[_core.Save, float | None]:
         require_process_group(self._group, session.size)
+        if callable(self._progress):
+            report_to(session, self._progress)
         collect, find_metric = self._sources.pop()
         metric = find_metric()
         session.enter("collecting the state")

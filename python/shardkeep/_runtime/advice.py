@@ -42,6 +42,10 @@ PYTHON_ADVICE = {
         "raise the process group's timeout or shardkeep.install(timeout=)"
     ),
     Advice.ACT_ALONE: ('every rank must make the call, or pass group="self" to act alone'),
+    Advice.NAME_NETWORK: (
+        "if torch's hosts reach each other on another network interface, name it in "
+        "GLOO_SOCKET_IFNAME"
+    ),
     Advice.PASS_SAME_PATH: (
         'pass the same path on all, or group="self" (to DCP, no_dist=True) for a checkpoint of '
         "one rank alone"

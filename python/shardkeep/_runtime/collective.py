@@ -30,7 +30,8 @@ from shardkeep._errors import (
 from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.paths import Location, PathLike, locate
 from shardkeep._runtime.pending_saves import PendingSave, take_unseen_failure, wait_for_saves
-from shardkeep._runtime.reports import Figures, write_line
+from shardkeep._runtime.progress import ProgressOption, showing_progress
+from shardkeep._runtime.reports import Figures, LoadReport, write_line
 from shardkeep._runtime.secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
 from shardkeep._xla.hooks import require_process_group
@@ -89,6 +90,9 @@ class Call:
             return
         figures.path = figures.path or os.fspath(self.location)
         figures.bytes, figures.slowest_rank = totals.bytes, totals.slowest_rank
+        figures.phases = dict(totals.phases)
+        if isinstance(figures, LoadReport):
+            figures.shared_bytes = totals.shared_bytes
         figures.duration = time.perf_counter() - self.start
         figures.stall = figures.duration if stall is None else stall
 
@@ -135,12 +139,14 @@ def collective(
     find: Callable[[PathLike], Location] = locate,
     access: Access = Access.USES,
     waits_for_progress: bool = False,
+    progress: ProgressOption = False,
 ) -> Iterator[Call]:
     """Runs the body as one session of all ranks of `group`, after the saves that are pending.
 
     `verb` names the call in messages, and must be the same on all ranks. `find` turns `path` into a
     Location. With `waits_for_progress`, `timeout` bounds only a time in which no rank makes
-    progress. Any failure is raised as `failing_together` does.
+    progress. `progress` is the option of `save`; a call that may go on in the background must not
+    pass None. Any failure is raised as `failing_together` does.
     """
     start = time.perf_counter()
     # A bad argument is raised only once the ranks have met, so that the others hear of it.
@@ -176,9 +182,11 @@ def collective(
         if verb == "save":
             require_process_group(group, session.size)
         call = Call(session=session, location=location, store=store, memory=memory, start=start)
-        yield call
+        with showing_progress(session, progress, f"shardkeep {verb}"):
+            yield call
+            if not call.is_handed_over:
+                call.record(session.finish())
         if not call.is_handed_over:
-            call.record(session.finish())
             call.log()
     # Warnings come last, so that a filter which makes them errors cannot strand the other ranks.
     for message in call.early_warnings if call.is_handed_over else session.take_warnings():

@@ -16,6 +16,7 @@ class Figures:
         stall: Seconds for which the call held up this rank's caller.
         duration: Seconds from the call to its end, on this rank.
         slowest_rank: The rank of the group that took longest over its own bytes.
+        phases: This rank's seconds in each phase of the call, such as "writing data", in order.
     """
 
     path: str = ""
@@ -23,11 +24,12 @@ class Figures:
     stall: float = 0.0
     duration: float = 0.0
     slowest_rank: int = 0
+    phases: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class SaveReport(Figures):
-    """What a save returns: its `path`, `bytes`, `stall`, `duration` and `slowest_rank`."""
+    """What a save returns: `path`, `bytes`, `stall`, `duration`, `slowest_rank` and `phases`."""
 
     __module__ = "shardkeep"
 
@@ -44,6 +46,7 @@ class LoadReport(Figures):
         skipped: The PerRank state that per_rank="skip" has left as it was.
         unverified_bytes: What was read of another program's checkpoint and could not be checked, as
             it has no checksum, or one that covers far more than was read.
+        shared_bytes: What ranks have got from others that read it for them. It is not in `bytes`.
     """
 
     __module__ = "shardkeep"
@@ -52,6 +55,7 @@ class LoadReport(Figures):
     unexpected: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list, kw_only=True)
     unverified_bytes: int = field(default=0, kw_only=True)
+    shared_bytes: int = field(default=0, kw_only=True)
 
 
 def write_line(figures: Figures, rank: int) -> None:

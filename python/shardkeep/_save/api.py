@@ -6,6 +6,7 @@ from shardkeep import _core
 from shardkeep._runtime.collective import Call, collective
 from shardkeep._runtime.paths import PathLike
 from shardkeep._runtime.pending_saves import PendingSave
+from shardkeep._runtime.progress import ProgressOption
 from shardkeep._runtime.reports import SaveReport
 from shardkeep._save.operation import SaveOperation, SaveOptions
 from shardkeep._storage import StorageOptions
@@ -22,6 +23,7 @@ def save(
     compare: Literal["full", "sample"] = "full",
     copies: int = 1,
     storage_options: StorageOptions = None,
+    progress: ProgressOption = None,
 ) -> SaveReport:
     """Saves `state` to the directory `path`, replacing any checkpoint there in one step.
 
@@ -38,11 +40,15 @@ def save(
             offered this choice.
         copies: With 2, each data file in a private directory also goes to another host.
         storage_options: For a URL: credentials, an endpoint and the like, if not the environment's.
+        progress: A function that gets this rank's `Progress` a few times a second. By default a
+            long call shows a bar, if rank 0 has a terminal. False shows nothing.
 
     Raises:
         CheckpointError: On every rank. `path` then holds the previous checkpoint or the new one.
     """
-    with collective("save", path, group, timeout, memory, storage_options) as call:
+    with collective(
+        "save", path, group, timeout, memory, storage_options, progress=progress
+    ) as call:
         operation = _plan(call, state, SaveOptions.native(compare, copies))
         operation.run()
     return operation.report
@@ -59,6 +65,7 @@ def async_save(
     compare: Literal["full", "sample"] = "full",
     copies: int = 1,
     storage_options: StorageOptions = None,
+    progress: ProgressOption = None,
 ) -> PendingSave[SaveReport]:
     """As `save`, but returns a Future as soon as it has copied what this rank will write.
 
@@ -68,12 +75,14 @@ def async_save(
         overlap: Return before tensors above 1 MiB are copied. Those must not change until the
             result's `wait_for_snapshot` has returned. The step of any torch optimizer waits for
             that by itself.
+        progress: Is also called on the background thread. There is no bar.
 
     Raises:
         CheckpointError: If the state cannot be saved, or the save before failed unseen. Any
             failure of the storage comes from the Future.
     """
-    with collective("save", path, group, timeout, memory, storage_options) as call:
+    shown = False if progress is None else progress
+    with collective("save", path, group, timeout, memory, storage_options, progress=shown) as call:
         operation = _plan(call, state, SaveOptions.native(compare, copies))
         return operation.in_background(overlap=bool(overlap))
 

@@ -117,7 +117,7 @@ const View& RankState::on_device(const StagedSlice& slice, std::size_t view) con
   return views_[slice.array][slice.shard == kNone ? view : slice.shard];
 }
 
-void RankState::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) {
+void RankState::stage(const std::vector<StagedSlice*>& batch, const RingPlace& room) {
   for (StagedSlice* slice : batch) {
     if (staged_.contains(slice)) fail(ErrorCode::Other, "a slice was staged twice");
     for (std::size_t view = 0; view < slice->views.size(); ++view) {
@@ -127,7 +127,7 @@ void RankState::stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_
     }
     staged_bytes_ += slice->staged_bytes;
   }
-  if (staged_bytes_ > peak_bytes) fail(ErrorCode::Other, "more is staged than was announced");
+  if (staged_bytes_ > room.ring_bytes) fail(ErrorCode::Other, "more is staged than was announced");
   peak_staged_ = std::max(peak_staged_, staged_bytes_);
 }
 
@@ -155,7 +155,7 @@ std::vector<BlockSums> RankState::sum_blocks(const std::vector<int>& arrays) {
   return sums;
 }
 
-void RankState::extract(const std::vector<Extract>& extracts) {
+void RankState::extract(const std::vector<Extract>& extracts, std::int64_t /*spare_bytes*/) {
   if (!snapshot_) fail(ErrorCode::Other, "no memory was reserved");
   for (const Extract& one : extracts) {
     const View& source = views_[one.array][one.shard];

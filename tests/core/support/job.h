@@ -44,11 +44,11 @@ class RankState final : public Stager {
   State& state() { return state_; }
   [[nodiscard]] std::int64_t peak_staged_bytes() const { return peak_staged_; }
 
-  void stage(const std::vector<StagedSlice*>& batch, std::int64_t peak_bytes) override;
+  void stage(const std::vector<StagedSlice*>& batch, const RingPlace& room) override;
   void release(const std::vector<StagedSlice*>& batch) override;
   std::vector<BlockSums> sum_blocks(const std::vector<int>& arrays) override;
   std::byte* reserve(std::int64_t bytes) override { return snapshot_.emplace(bytes).data(); }
-  void extract(const std::vector<Extract>& extracts) override;
+  void extract(const std::vector<Extract>& extracts, std::int64_t spare_bytes) override;
   [[nodiscard]] std::int64_t snapshot_bytes() const { return snapshot_ ? snapshot_->size() : 0; }
 
  private:

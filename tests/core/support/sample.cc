@@ -134,7 +134,7 @@ class ArrayReader {
         }
       }
     }
-    checkpoint_->read(session, tensors_, nullptr, kMemory);
+    checkpoint_->read(session, tensors_, {.memory = kMemory});
     checkpoint_->read_items(session, items_, kMemory, [&](std::size_t i, const std::string& item) {
       contents_[items_[i].array] += item;
     });

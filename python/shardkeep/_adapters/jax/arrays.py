@@ -1,9 +1,10 @@
 """The Arrays for JAX. Its arrays are immutable, so a load makes new ones."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -95,10 +96,11 @@ class _Source(_JaxArray):
             by_device = {shard.device: shard.data for shard in array.addressable_shards}
             self._shards = [by_device[device] for device in layout.by_device]
         if self.staged_bytes:
-            self.is_sliceable = True
+            # XLA cannot slice an array that is offloaded to host memory, so that is staged whole.
+            self.is_sliceable = _can_compute(array)
             self.device_identity = f"jax {id(leaf)}"
             self.is_hashed_on_device = (
-                _can_compute(array)
+                self.is_sliceable
                 and block_sums.can_sum(array.dtype)
                 and not layouts.is_packed(array.dtype)
             )
@@ -110,6 +112,15 @@ class _Source(_JaxArray):
     @_default_context()
     def sum_blocks(cls, arrays: list["_Source"]) -> list[BlockSums]:
         return block_sums.sum_blocks([shard for array in arrays for shard in array._shards])
+
+    @classmethod
+    def copy_to_host(cls, arrays: list["_Source"]) -> None:
+        parts = [
+            array.part(shard, box) for array in arrays for shard, box in enumerate(array.boxes)
+        ]
+        copies = iter(fetch(parts))
+        for array in arrays:
+            array.host = [next(copies) for _ in array.boxes]
 
     def part(self, shard: int, box: Box) -> _Part:
         offsets, sizes = box
@@ -126,46 +137,67 @@ class _Copier:
     def __init__(self) -> None:
         self._batches: deque[list[NDArray[Any]]] = deque()
 
-    def stage(self, parts: list[_Part], peak_bytes: int) -> list[NDArray[Any]]:
+    def stage(self, parts: list[_Part], offset: int, ring_bytes: int) -> list[NDArray[Any]]:
         self._batches.append(fetch(parts))
         return self._batches[-1]
 
     def release(self) -> None:
         self._batches.popleft()
 
-    def extract(self, copies: list[SnapshotCopy], snapshot: SnapshotMemory) -> Callable[[], None]:
-        """Copies a batch at a time. No copy is deferred, as the next step may donate its array."""
-        batch: list[tuple[_Part, int]] = []
-        size = 0
-        for number, (part, offset, _) in enumerate(copies, 1):
-            batch.append((part, offset))
-            size += math.prod(part.sizes) * part.shard.dtype.itemsize
-            if size < _core.PIECE_BYTES and number < len(copies):
-                continue
-            for (_, offset), host in zip(batch, fetch([part for part, _ in batch]), strict=True):
-                np.copyto(np.ndarray(host.shape, host.dtype, snapshot.bytes, offset), host)
-            batch, size = [], 0
+    def extract(
+        self, copies: list[SnapshotCopy], snapshot: SnapshotMemory, spare_bytes: int
+    ) -> Callable[[], None]:
+        """Keeps `spare_bytes` on their way, from all devices at once.
+
+        No copy is deferred, as the next step may donate its array.
+        """
+        in_flight: deque[tuple[Any, int]] = deque()
+        room = spare_bytes
+
+        def land_oldest() -> int:
+            array, offset = in_flight.popleft()
+            host = np.ascontiguousarray(finish_fetch(array))
+            _core.copy_bytes(snapshot.bytes.ctypes.data + offset, host.ctypes.data, host.nbytes)
+            return host.nbytes
+
+        for part, offset, _ in _by_turns_of_devices(copies):
+            room -= math.prod(part.sizes) * part.shard.dtype.itemsize
+            while room < 0 and in_flight:
+                room += land_oldest()
+            in_flight.append((start_fetch(part), offset))
+        while in_flight:
+            land_oldest()
         return lambda: None
 
 
-@_default_context()
+def _by_turns_of_devices(copies: list[SnapshotCopy]) -> Iterator[SnapshotCopy]:
+    by_device: dict[Any, list[SnapshotCopy]] = defaultdict(list)
+    for copy in copies:
+        by_device[copy[0].shard.device].append(copy)
+    return filter(None, chain.from_iterable(zip_longest(*by_device.values())))
+
+
 def fetch(parts: list[_Part]) -> list[NDArray[Any]]:
-    """Copies the parts to the host. Nothing else leaves a device, except for block sums."""
-    pending = [_cut(*part) for part in parts]
-    for array in pending:
-        if isinstance(array, jax.Array):
-            array.copy_to_host_async()
-    return [np.asarray(array) for array in pending]
+    """Copies the parts to the host, all at once."""
+    return [finish_fetch(array) for array in [start_fetch(part) for part in parts]]
 
 
-def _cut(shard: Any, offsets: Dims, sizes: Dims) -> Any:
-    """A box of a shard. It is cut on the device if that can compute, and otherwise on the host."""
-    if tuple(sizes) == shard.shape:
-        return _second_handle(shard)
-    if not _can_compute(shard):
-        host = np.asarray(_second_handle(shard))
-        return host[tuple(map(slice, offsets, np.add(offsets, sizes)))]
-    return jax.lax.dynamic_slice(shard, offsets, sizes)
+@_default_context()
+def start_fetch(part: _Part) -> Any:
+    """Cuts the part out on its device, and starts its copy to the host.
+
+    Nothing else leaves a device, except for block sums.
+    """
+    shard, offsets, sizes = part
+    is_whole = tuple(sizes) == shard.shape
+    array = _second_handle(shard) if is_whole else jax.lax.dynamic_slice(shard, offsets, sizes)
+    array.copy_to_host_async()
+    return array
+
+
+@_default_context()
+def finish_fetch(array: Any) -> NDArray[Any]:
+    return np.asarray(array)
 
 
 def _can_compute(shard: Any) -> bool:
@@ -204,9 +236,12 @@ class _Target(_JaxArray):
     def allocate_host(self) -> None:
         self.host = [_empty_aligned(sizes, self._dtype) for _, sizes in self.boxes]
 
+    @classmethod
     @_default_context()
-    def copy_to_device(self) -> None:
-        self._loaded = self._assemble().block_until_ready()
+    def copy_all_to_device(cls, arrays: list["_Target"]) -> None:
+        for array in arrays:
+            array._loaded = array._assemble()
+        jax.block_until_ready([array._loaded for array in arrays])
 
     @_default_context()
     def replacement(self) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from shardkeep import _core
 from shardkeep._adapters.base import SnapshotCopy
 from shardkeep._adapters.snapshot import SnapshotMemory
+from shardkeep._runtime.reports import log
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 # Each is the target of a copy, and its source.
@@ -29,8 +31,7 @@ class PinnedCopier:
     """torch's SliceCopier, which stages through one pinned buffer.
 
     There is only one, because pinning is slow and torch rounds each request up to a power of two.
-    The core stages at most two batches at a time, which fit in the buffer together. So batches take
-    its two ends in turn, as in double buffering.
+    It is a ring, in which the core gives each batch its place.
     """
 
     def __init__(self, *, for_load: bool) -> None:
@@ -38,15 +39,11 @@ class PinnedCopier:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         # For each staged batch, the copies that a load makes to release it.
         self._batches: collections.deque[_Pairs] = collections.deque()
-        self._takes_far_end = False
 
-    def stage(self, parts: list[torch.Tensor], peak_bytes: int) -> list[torch.Tensor]:
-        if len(self._memory) < peak_bytes:
+    def stage(self, parts: list[torch.Tensor], offset: int, ring_bytes: int) -> list[torch.Tensor]:
+        if len(self._memory) < ring_bytes:
             del self._memory  # the old buffer goes before the new is allocated
-            size = _aligned(peak_bytes)
-            self._memory = _allocate(size, is_pinned=not all(part.is_cpu for part in parts))
-        offset = len(self._memory) - sum(map(staged_size, parts)) if self._takes_far_end else 0
-        self._takes_far_end = not self._takes_far_end
+            self._memory = _allocate(_aligned(ring_bytes), parts)
         pairs = []
         for part in parts:
             pairs.append((part, _buffer_for(part, self._memory, offset)))
@@ -61,10 +58,11 @@ class PinnedCopier:
         if self._for_load:
             _copy_all(pairs)
 
-    def extract(self, copies: list[SnapshotCopy], snapshot: SnapshotMemory) -> Callable[[], None]:
+    def extract(
+        self, copies: list[SnapshotCopy], snapshot: SnapshotMemory, spare_bytes: int
+    ) -> Callable[[], None]:
         for gpu in {part.device for part, _, _ in copies if part.is_cuda}:
-            with torch.cuda.device(gpu):  # or each rank would get a context on the first GPU too
-                snapshot.pin(_pin_for_cuda)
+            snapshot.pin(functools.partial(_pin_for_cuda, gpu))
         memory = torch.from_numpy(snapshot.bytes)
         immediate: _Pairs = []
         deferred: dict[torch.device, _Pairs] = {}
@@ -87,29 +85,48 @@ class PinnedCopier:
         return finish
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """The one stream for all snapshots. torch hands out its few streams in turn, so a new one for
+    each save would now and then be one that NCCL uses."""
+    return getattr(torch, device.type).Stream(device)
+
+
 def _start_on_side_stream(device: torch.device, pairs: _Pairs) -> Any:
-    """Starts the copies on a new stream, and returns it. They follow all work queued so far."""
+    """Starts the copies on the side stream, and returns it. They follow all work queued so far."""
     backend = getattr(torch, device.type)
-    stream = backend.Stream(device)
+    stream = _side_stream(device)
     stream.wait_stream(_stream_of(device))
-    with backend.stream(stream), torch.no_grad():
+    # Leaving the stream selects the earlier one's device, which would else be the first GPU.
+    with backend.device(device), backend.stream(stream), torch.no_grad():
         for target, source in pairs:
             start_copy(target, source)
     return stream
 
 
-def _pin_for_cuda(address: int, size: int) -> Callable[[], object]:
+def _pin_for_cuda(gpu: torch.device, address: int, size: int) -> Callable[[], object]:
     """Pins memory in place, and returns a function that unpins it.
 
-    torch's own pinned allocator would round the size up to a power of two.
+    torch's own pinned allocator would round the size up to a power of two. Both calls select the
+    GPU, or each rank would get a context on the first one too.
     """
     runtime = torch.cuda.cudart()
-    if int(runtime.cudaHostRegister(address, size, _FOR_ALL_DEVICES)) == 0:
-        return lambda: runtime.cudaHostUnregister(address)
-    # Copies work without pinning. But CUDA reports the failure again at the next kernel launch, so
-    # that must be one of ours.
-    with contextlib.suppress(RuntimeError):
-        torch.zeros(1, device="cuda").add_(1)
+
+    def unpin() -> None:
+        with torch.cuda.device(gpu):
+            runtime.cudaHostUnregister(address)
+
+    with torch.cuda.device(gpu):
+        if int(runtime.cudaHostRegister(address, size, _FOR_ALL_DEVICES)) == 0:
+            return unpin
+        # CUDA reports the failure again at the next kernel launch, so that must be one of ours.
+        with contextlib.suppress(RuntimeError):
+            torch.zeros(1, device=gpu).add_(1)
+    log.warning(
+        "CUDA has refused to pin %d bytes for snapshots, so they are slower and cannot overlap "
+        "training; check the limit on locked memory (ulimit -l)",
+        size,
+    )
     return lambda: None
 
 
@@ -129,9 +146,13 @@ def _copy_all(pairs: _Pairs) -> None:
             finish_copies(device)
 
 
-def _allocate(size: int, *, is_pinned: bool) -> torch.Tensor:
+def _allocate(size: int, parts: list[torch.Tensor]) -> torch.Tensor:
+    """Host memory for these parts to pass through, which is pinned if they are on a device."""
+    gpu = next((part.device for part in parts if part.is_cuda), None)
+    is_pinned = not all(part.is_cpu for part in parts)
     try:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+        with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
     except RuntimeError:  # not every backend or container can pin, and copies work without
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
