@@ -160,6 +160,7 @@ void bind_memory_functions(nb::module_& module) {
 
 void bind_constants(const nb::module_& module) {
   module.attr("PIECE_BYTES") = limits::kPieceBytes;
+  module.attr("COMBINING_RANKS") = limits::kCombiningRanks;
   module.attr("DEFAULT_MEMORY") = limits::kDefaultMemory;
   module.attr("DEFAULT_TIMEOUT") = static_cast<double>(limits::kDefaultTimeout.count());
   module.attr("FINGERPRINT_BLOCK_BYTES") = kFingerprintBlockBytes;

@@ -11,6 +11,7 @@ namespace shardkeep::bindings {
 
 /// A Group on a framework's key-value store. `peers` is a Peers of
 /// shardkeep/_communication/peers.py.
-std::unique_ptr<Group> make_python_group(int rank, int size, nanobind::object peers);
+std::unique_ptr<Group> make_python_group(int rank, int size, nanobind::object peers,
+                                         nanobind::object combiner);
 
 }  // namespace shardkeep::bindings

@@ -82,7 +82,8 @@ void bind_session(const nb::module_& module) {
           "alone", [] { return std::move(make_thread_groups(1).front()); },
           "A new group of this rank alone.")
       .def_static("over", make_python_group, "rank"_a, "size"_a, "peers"_a,
-                  "A group on a framework's store. `peers` is a _communication.peers.Peers.")
+                  "combiner"_a = nb::none(),
+                  "A group on a framework's store. _communication/peers.py has the two types.")
       .def(
           "channel",
           [](Group& self, const std::string& name) -> std::unique_ptr<Group> {

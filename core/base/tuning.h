@@ -201,6 +201,16 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 /// The bounds of the time between two checks for another rank's failure.
 inline constexpr std::chrono::milliseconds kShortestAbortCheckInterval{5};
 inline constexpr std::chrono::milliseconds kLongestAbortCheckInterval{200};
+/// A rank checks for another's failure at most once in so many looks of a wait.
+inline constexpr int kLooksPerAbortCheck = 8;
+/// From this size on, a group combines its messages within each host, if its store can.
+inline constexpr int kCombiningRanks = 64;
+/// How long a rank waits for its host's speaker, before it uses the shared store itself.
+inline constexpr std::chrono::milliseconds kRelayPatience{1000};
+/// The longest message that passes through a host's store.
+inline constexpr std::size_t kRelayedBytes = 2 * kMiB;
+/// The longest bundle within an inbox, and the longest table of replies that all hosts read.
+inline constexpr std::size_t kBundleBytes = 32 * kKiB;
 /// The time between two reports of a call's progress.
 inline constexpr std::chrono::milliseconds kProgressInterval{200};
 /// The time that each step of ending a call gets, even past the deadline.
@@ -219,6 +229,8 @@ inline constexpr int kOvertakenLoads = 8;
 inline constexpr std::chrono::milliseconds kQueuePollInterval{2};
 /// The longest time between two listings of a run that is being followed.
 inline constexpr std::chrono::seconds kFollowInterval{5};
+/// The shortest time between two looks for another rank's wish to save.
+inline constexpr std::chrono::milliseconds kAlarmInterval{100};
 /// How often the watchdog's thread checks for a signal.
 inline constexpr std::chrono::milliseconds kWatchdogTick{20};
 /// After a signal, a process has so long to show that it trains. Otherwise it counts as a reader.

@@ -116,6 +116,7 @@ class Decoder {
     std::apply([&](auto&... field) { (get(field), ...); }, T::fields(record));
   }
 
+  [[nodiscard]] bool is_at_end() const { return in_.empty(); }
   void expect_end() const { require(in_.empty()); }
 
  private:

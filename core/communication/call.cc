@@ -2,6 +2,7 @@
 #include "communication/call.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/advice.h"
 #include "base/error.h"
@@ -38,9 +39,21 @@ void CallHistory::note_abandoned(const Call& call) {
   if (!has_similar(abandoned, call)) abandoned.push_back(call);
 }
 
+void CallHistory::note_stale(const std::vector<std::string>& keys) {
+  const std::scoped_lock lock(mutex_);
+  stale_keys_.insert(stale_keys_.end(), keys.begin(), keys.end());
+}
+
+std::vector<std::string> CallHistory::take_stale() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(stale_keys_, {});
+}
+
 JoinResult check_arrivals(const std::vector<Arrival>& arrivals) {
   const Arrival& ahead = *std::ranges::max_element(arrivals, {}, &Arrival::number);
-  JoinResult result{.late = {}, .number = ahead.number};
+  JoinResult result{.late = {},
+                    .number = ahead.number,
+                    .sets_up_hosts = std::ranges::any_of(arrivals, &Arrival::lacks_host)};
   for (int rank = 0; rank < std::ssize(arrivals); ++rank) {
     const Call& call = arrivals[rank].call;
     // A rank that is behind, but not with a call that was given up, has skipped those calls.

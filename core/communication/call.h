@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -42,9 +43,20 @@ struct CallHistory {
   std::vector<Call> abandoned;
   /// True once the ranks have tried to connect to each other, and could not.
   bool has_failed_to_link = false;
+  /// On the combined route, the id of the last session that this rank was in.
+  std::string last_session_id;
 
   /// Adds a call to `abandoned`, unless one that resembles it is there.
   void note_abandoned(const Call& call);
+
+  /// On rank 0: notes keys that a slow rank may still use, but none that has come to the group's
+  /// next call. That call takes and erases them. Any thread may call these.
+  void note_stale(const std::vector<std::string>& keys);
+  std::vector<std::string> take_stale();
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> stale_keys_;
 };
 
 /// A rank's message in the first round of a session.
@@ -53,8 +65,12 @@ struct Arrival {
   std::int64_t number = 0;
   /// See CallHistory::abandoned.
   std::vector<Call> abandoned;
+  /// Whether this rank has a Combiner whose hosts are still to be set up.
+  bool lacks_host = false;
 
-  static auto fields(auto& self) { return std::tie(self.call, self.number, self.abandoned); }
+  static auto fields(auto& self) {
+    return std::tie(self.call, self.number, self.abandoned, self.lacks_host);
+  }
 };
 
 /// Rank 0's reply to the arrivals.
@@ -64,8 +80,9 @@ struct JoinResult {
   std::vector<int> late;
   /// The number under which the call goes ahead if none is late.
   std::int64_t number = 0;
+  bool sets_up_hosts = false;
 
-  static auto fields(auto& self) { return std::tie(self.late, self.number); }
+  static auto fields(auto& self) { return std::tie(self.late, self.number, self.sets_up_hosts); }
 };
 
 /// Decides whether the call goes ahead. Throws ErrorCode::PathsDiffer if the ranks disagree on the

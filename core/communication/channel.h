@@ -16,6 +16,7 @@ class Channel final : public Group {
   /// All ranks pass the same `name`, which no other channel has.
   Channel(Group& group, const std::string& name) : group_(&group), prefix_(name + "/") {}
 
+  [[nodiscard]] std::string name() const { return prefix_.substr(0, prefix_.size() - 1); }
   [[nodiscard]] int rank() const override { return group_->rank(); }
   [[nodiscard]] int size() const override { return group_->size(); }
 
@@ -38,6 +39,8 @@ class Channel final : public Group {
     return group_->connect(prefix_ + name, timeout, poll);
   }
   [[nodiscard]] bool has_direct_links() const override { return group_->has_direct_links(); }
+  Combiner* combiner() override { return group_->combiner(); }
+  [[nodiscard]] std::string key_prefix() const override { return group_->key_prefix() + prefix_; }
 
  private:
   [[nodiscard]] Keys with_prefix(Keys keys) const {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,6 +15,8 @@
 #include "communication/link.h"
 
 namespace shardkeep {
+
+class Combiner;
 
 /// The ranks of a call, and a key-value store that they share. Keys may be left over from an
 /// earlier run of the job.
@@ -47,10 +50,57 @@ class Group {
   /// False if a Link's bytes pass through the key-value store, so that it is only a last resort.
   [[nodiscard]] virtual bool has_direct_links() const { return true; }
 
+  /// Null, unless the group is so large that its messages are to be combined, and its store can do
+  /// that. It must be null on all ranks or on none.
+  virtual Combiner* combiner() { return nullptr; }
+  /// What this group puts before its keys. The Combiner leaves that to its caller.
+  [[nodiscard]] virtual std::string key_prefix() const { return ""; }
+
   CallHistory& history() { return history_; }
 
  private:
   CallHistory history_;
+};
+
+/// A rank's host, within a large group.
+struct Host {
+  /// The rank that passes the host's messages on to the shared store.
+  int speaker = 0;
+  /// On the speaker, the host's other ranks.
+  std::vector<int> members = {};
+  /// The number of speakers in the group.
+  int speakers = 0;
+  /// The host's own key-value store, or null if this rank has none. Only set() and get() are used.
+  std::shared_ptr<Group> store = {};
+};
+
+/// What a Group needs for communication/combined_route.h. The methods fail as the Group's do.
+class Combiner {
+ public:
+  virtual ~Combiner() = default;
+
+  /// Appends each value to that of its key, in order, and each in one step.
+  virtual void append(const Group::Entries& entries, const Poll& poll) = 0;
+
+  /// A text that is equal on two ranks only if one can reach a store that the other serves.
+  virtual std::string host_name() = 0;
+  /// Starts to serve a store for this host, unless it does already, and returns its address.
+  virtual std::string serve(const Poll& poll) = 0;
+  virtual std::unique_ptr<Group> reach(const std::string& address, const Poll& poll) = 0;
+
+  /// Null until the hosts have been set up. Any thread may call these.
+  [[nodiscard]] std::shared_ptr<const Host> host() const {
+    const std::scoped_lock lock(mutex_);
+    return host_;
+  }
+  void set_host(std::shared_ptr<const Host> host) {
+    const std::scoped_lock lock(mutex_);
+    host_.swap(host);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Host> host_;
 };
 
 }  // namespace shardkeep

@@ -3,11 +3,12 @@
 
 #include <algorithm>
 #include <iterator>
-#include <numeric>
 #include <utility>
 
 #include "base/limits.h"
 #include "base/wire.h"
+#include "communication/combined_route.h"
+#include "communication/direct_route.h"
 
 namespace shardkeep {
 namespace {
@@ -42,121 +43,111 @@ void strip_kinds(Rounds::Messages& messages, RoundKind kind) {
   }
 }
 
-/// The members of `ranks` that have no value at their position in `values`.
-std::vector<int> ranks_without(const Group::Values& values, const std::vector<int>& ranks) {
-  std::vector<int> absent;
-  for (std::size_t i = 0; i < ranks.size(); ++i) {
-    if (!values[i]) absent.push_back(ranks[i]);
-  }
-  return absent;
-}
-
 }  // namespace
 
-Rounds::Rounds(const Group& group, Mailbox& mailbox, SessionKeys& keys, Clock& clock, Hooks hooks)
-    : rank_(group.rank()),
-      size_(group.size()),
+Rounds::Rounds(Group& group, Mailbox& mailbox, SessionKeys& keys, Clock& clock, Hooks hooks)
+    : group_(&group),
       mailbox_(&mailbox),
       keys_(&keys),
       clock_(&clock),
-      hooks_(std::move(hooks)) {}
+      hooks_(std::move(hooks)),
+      route_((group.combiner() == nullptr ? make_direct_route : make_combined_route)(
+          {.group = &group, .mailbox = &mailbox, .keys = &keys, .clock = &clock})) {}
 
 void Rounds::join() {
-  if (size_ == 1) return;
+  if (group_->size() == 1) return;
   round_ = 0;
   keys_->set_id("");
-  const std::string nonce = to_hex(clock_->random(), 16);
-  if (rank_ == 0) {
-    keys_->set_id(nonce);
-    spent_keys_.clear();
-    welcomed_nonces_.assign(size_, "");
+  if (group_->rank() == 0) {
+    group_->history().note_stale(std::exchange(spent_keys_, {}));
+    keys_->set_id(route_->begin(hooks_.rendezvous_poll));
     return;
   }
-  mailbox_->post({{SessionKeys::hello(rank_), nonce}}, hooks_.rendezvous_poll);
-  keys_->set_id(await(SessionKeys::welcome(nonce)));
-  mailbox_->erase({SessionKeys::hello(rank_)}, hooks_.rendezvous_poll);
+  const auto wait = [&] { return route_->await_id({hooks_.poll, hooks_.rendezvous_poll}); };
+  keys_->set_id(await(wait, /*awaited_key=*/""));
 }
 
 std::string Rounds::run(RoundKind kind, std::string message, const Decide& decide) {
-  std::string result =
-      rank_ == 0 ? coordinate(kind, std::move(message), decide) : follow(kind, std::move(message));
+  std::string result = group_->rank() == 0 ? coordinate(kind, std::move(message), decide)
+                                           : follow(kind, std::move(message));
   ++round_;
   return result;
 }
 
 std::string Rounds::offer(std::string text, bool is_wanted) {
   const std::string key = keys_->offer(round_);
+  const bool is_follower = group_->rank() != 0;
   bool is_posted = false;
-  run(RoundKind::Offer, wire::encode(is_wanted && rank_ != 0), [&](const Messages& wishes) {
+  run(RoundKind::Offer, wire::encode(is_wanted && is_follower), [&](const Messages& wishes) {
     is_posted = std::ranges::any_of(wishes, wire::decode<bool>);
     if (is_posted) mailbox_->post({{key, text}}, hooks_.rendezvous_poll);
     return Messages(1);
   });
-  if (rank_ != 0) return is_wanted ? await(key) : "";
   if (is_posted) spent_keys_.push_back(key);
-  return text;
+  if (!is_follower) return text;
+  if (!is_wanted) return "";
+  return await([&] { return route_->await(key, {hooks_.poll, hooks_.rendezvous_poll}); }, key);
 }
 
 std::string Rounds::follow(RoundKind kind, std::string message) {
   message.push_back(static_cast<char>(kind));
-  mailbox_->post({{keys_->messages(round_, {rank_}).front(), std::move(message)}},
-                 hooks_.rendezvous_poll);
-  return await(kind == RoundKind::GatherScatter ? keys_->replies(round_, {rank_}).front()
-                                                : keys_->common_reply(round_));
+  const bool is_own = kind == RoundKind::GatherScatter;
+  const Route::Polls polls{.waiting = hooks_.poll, .requesting = hooks_.rendezvous_poll};
+  const auto exchange = [&] {
+    route_->post(round_, std::move(message), polls);
+    return route_->await_reply(round_, is_own, polls);
+  };
+  return await(exchange, route_->reply_key(round_, is_own));
 }
 
-std::string Rounds::await(const std::string& key) {
-  std::string message;
-  const auto has_come = [&] {
-    auto found = std::move(mailbox_->peek({key}, hooks_.rendezvous_poll).front());
-    if (found) message = std::move(*found);
-    return found.has_value();
-  };
+std::string Rounds::await(const std::function<std::string()>& wait,
+                          const std::string& awaited_key) {
   try {
-    wait_until(has_come, hooks_.poll);
+    return wait();
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::TimedOut) fail_for_missing(find_missing(key));
+    if (error.code() == ErrorCode::TimedOut) fail_for_missing(find_missing(awaited_key));
     throw;
   }
-  return message;
 }
 
 std::vector<int> Rounds::find_missing(const std::string& awaited_key) {
   std::vector<int> missing;
   succeeds([&] {
-    if (keys_->id().empty()) return;
+    if (keys_->id().empty() || awaited_key.empty()) return;
     const Poll poll = grace();
-    missing =
-        ranks_without(mailbox_->peek(keys_->messages(round_, followers()), poll), followers());
-    // Once rank 0 has replied it erases the messages, and their absence means nothing.
+    missing = route_->find_absent(round_, poll);
+    // Once rank 0 has replied it may erase the messages, and their absence means nothing.
     if (mailbox_->peek({awaited_key}, poll).front()) missing.clear();
   });
   return missing.empty() ? std::vector{0} : missing;
 }
 
 std::string Rounds::coordinate(RoundKind kind, std::string message, const Decide& decide) {
-  Messages messages(size_);
+  Messages messages(group_->size());
   messages.front() = std::move(message);
-  collect(messages);
+  const auto earlier_keys = std::ssize(spent_keys_);
+  if (group_->size() > 1) collect(messages);
   is_failure_shared_ = true;  // and it stays so if one of the next two steps throws
   strip_kinds(messages, kind);
   Messages replies = decide(messages);
   is_failure_shared_ = false;
-  if (size_ > 1) reply(kind, replies);
+  if (group_->size() == 1) return std::move(replies.front());
+
+  route_->reply(round_, replies, kind == RoundKind::GatherScatter, spent_keys_,
+                hooks_.rendezvous_poll);
+  // Every follower has posted in this round, and so is done with the keys of the round before.
+  mailbox_->erase({spent_keys_.begin(), spent_keys_.begin() + earlier_keys},
+                  hooks_.rendezvous_poll);
+  spent_keys_.erase(spent_keys_.begin(), spent_keys_.begin() + earlier_keys);
   return std::move(replies.front());
 }
 
 void Rounds::collect(Messages& messages) {
-  std::vector<int> awaited = followers();
+  std::ranges::move(route_->message_keys(round_), std::back_inserter(spent_keys_));
+  std::vector<int> awaited = route_->followers();
   const auto have_all_come = [&] {
     if (round_ == 0) missing_ = awaited;  // a rank that has not joined will say no goodbye
-    Group::Values arrived =
-        round_ == 0 ? peek_and_welcome(awaited)
-                    : mailbox_->peek(keys_->messages(round_, awaited), hooks_.rendezvous_poll);
-    for (std::size_t i = 0; i < awaited.size(); ++i) {
-      if (auto& message = arrived[i]) messages[awaited[i]] = std::move(*message);
-    }
-    awaited = ranks_without(arrived, awaited);
+    route_->look(round_, awaited, messages, spent_keys_, hooks_.rendezvous_poll);
     return awaited.empty();
   };
   try {
@@ -168,90 +159,46 @@ void Rounds::collect(Messages& messages) {
   missing_.clear();
 }
 
-Group::Values Rounds::peek_and_welcome(const std::vector<int>& ranks) {
-  Group::Keys hellos;
-  std::ranges::transform(ranks, std::back_inserter(hellos), SessionKeys::hello);
-  // The hellos are read first. A rank may post its message, fail, and say hello for its next call.
-  // Whoever sees that hello then also sees the message, and does not welcome the rank again.
-  const Group::Values nonces = mailbox_->peek(hellos, hooks_.rendezvous_poll);
-  Group::Values arrived = mailbox_->peek(keys_->messages(round_, ranks), hooks_.rendezvous_poll);
-  Group::Entries welcomes;
-  for (std::size_t i = 0; i < ranks.size(); ++i) {
-    const auto& nonce = nonces[i];
-    if (arrived[i] || !nonce || *nonce == welcomed_nonces_[ranks[i]]) continue;
-    welcomed_nonces_[ranks[i]] = *nonce;
-    welcomes.emplace_back(SessionKeys::welcome(*nonce), keys_->id());
-    spent_keys_.push_back(SessionKeys::welcome(*nonce));
-  }
-  mailbox_->post(welcomes, hooks_.rendezvous_poll);
-  return arrived;
-}
-
-void Rounds::reply(RoundKind kind, Messages& replies) {
-  Group::Entries entries;
-  if (kind == RoundKind::GatherScatter) {
-    for (std::string& key : keys_->replies(round_, followers())) {
-      entries.emplace_back(std::move(key), std::move(replies.at(entries.size() + 1)));
-    }
-  } else {
-    entries.emplace_back(keys_->common_reply(round_), replies.front());
-  }
-  mailbox_->post(entries, hooks_.rendezvous_poll);
-  // Every follower has posted in this round, and so has read its reply of the round before.
-  std::ranges::move(keys_->messages(round_, followers()), std::back_inserter(spent_keys_));
-  mailbox_->erase(std::exchange(spent_keys_, {}), hooks_.rendezvous_poll);
-  for (auto& entry : entries) spent_keys_.push_back(std::move(entry.first));
-}
-
-void Rounds::say_goodbye(const std::vector<int>& also_missing, const Group::Keys& also_erased) {
+void Rounds::say_goodbye(bool has_failed, const std::vector<int>& also_missing,
+                         const Group::Keys& also_erased) {
   if (keys_->id().empty()) return;
-  succeeds([&] {
-    const Poll poll = grace();
-    if (rank_ != 0) {
-      mailbox_->post({{keys_->goodbyes({rank_}).front(), ""}}, poll);
-      return;
-    }
-    std::ranges::copy(also_missing, std::back_inserter(missing_));
-    std::ranges::sort(missing_);
-    std::vector<int> awaited;
-    std::ranges::set_difference(followers(), missing_, std::back_inserter(awaited));
-    const auto have_all_left = [&] {
-      awaited = ranks_without(mailbox_->peek(keys_->goodbyes(awaited), poll), awaited);
-      return awaited.empty();
-    };
-    wait_until(have_all_left, poll);
-    std::ranges::copy(also_erased, std::back_inserter(spent_keys_));
-    std::ranges::move(keys_->goodbyes(followers()), std::back_inserter(spent_keys_));
-    mailbox_->erase(std::exchange(spent_keys_, {}), poll);
-  });
-  keys_->set_id("");
-}
-
-void Rounds::wait_until(const std::function<bool()>& done, const Poll& poll) const {
-  const Clock::Duration start = clock_->now();
-  while (!done()) {
-    poll();
-    // A fixed share of the wait so far: short waits stay short, and long ones spare the store.
-    const auto share =
-        std::min<Clock::Duration>((clock_->now() - start) / 16, limits::kPollInterval);
-    clock_->sleep(std::max(share, request_spacing()));
+  constexpr int kRound = SessionKeys::kGoodbyeRound;
+  const Poll poll = grace();
+  if (has_failed) succeeds([&] { route_->note_failure(poll); });
+  if (group_->rank() != 0) {
+    succeeds([&] { route_->post(kRound, "", {.waiting = poll, .requesting = poll}); });
+    keys_->set_id("");
+    return;
   }
-}
-
-Clock::Duration Rounds::request_spacing() const {
-  return std::max(limits::kShortestSleep, limits::kStoreTimePerLook * (rank_ == 0 ? 1 : size_));
+  std::ranges::copy(also_missing, std::back_inserter(missing_));
+  std::ranges::sort(missing_);
+  std::vector<int> awaited;
+  std::ranges::set_difference(route_->followers(), missing_, std::back_inserter(awaited));
+  std::ranges::copy(also_erased, std::back_inserter(spent_keys_));
+  std::ranges::move(route_->message_keys(kRound), std::back_inserter(spent_keys_));
+  Messages goodbyes(group_->size());
+  const auto have_all_left = [&] {
+    route_->look(kRound, awaited, goodbyes, spent_keys_, poll);
+    return awaited.empty();
+  };
+  const bool is_erased = succeeds([&] {
+    wait_until(have_all_left, poll);
+    mailbox_->erase(spent_keys_, poll);
+  });
+  if (has_failed) {
+    // A missing rank may yet post, and a slow one has yet to learn of the failure.
+    std::ranges::move(route_->message_keys(round_), std::back_inserter(spent_keys_));
+    spent_keys_.push_back(keys_->abort());
+  }
+  if (has_failed || !is_erased) group_->history().note_stale(spent_keys_);
+  spent_keys_.clear();
+  keys_->set_id("");
 }
 
 Poll Rounds::grace() const {
   return [clock = clock_, end = clock_->now() + limits::kGrace] {
     if (clock->now() >= end) fail(ErrorCode::TimedOut, "the other ranks cannot be reached");
   };
-}
-
-std::vector<int> Rounds::followers() const {
-  std::vector<int> ranks(size_ - 1);
-  std::iota(ranks.begin(), ranks.end(), 1);
-  return ranks;
 }
 
 void Rounds::fail_for_missing(std::vector<int> ranks) {

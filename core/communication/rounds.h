@@ -1,15 +1,16 @@
-// The messages of a session, from hello to goodbye. communication/session.h explains the protocol.
+// The messages of a session, from its start to the goodbyes. communication/session.h explains the
+// protocol.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "communication/mailbox.h"
-#include "communication/session_keys.h"
+#include "communication/route.h"
 
 namespace shardkeep {
 
@@ -28,10 +29,10 @@ enum class RoundKind : std::uint8_t {
 };
 
 /// One rank's side of the rounds of a session, on messages that are plain bytes. Rank 0
-/// coordinates, and the other ranks are its followers.
+/// coordinates, and the other ranks are its followers. A Route carries the messages.
 class Rounds {
  public:
-  using Messages = std::vector<std::string>;
+  using Messages = Route::Messages;
   /// Turns all ranks' messages into the one common reply, or into a reply for each rank.
   using Decide = std::function<Messages(const Messages&)>;
 
@@ -46,8 +47,8 @@ class Rounds {
     std::function<Error(const std::vector<int>&)> missing_error;
   };
 
-  /// `mailbox`, `keys` and `clock` must outlive the object.
-  Rounds(const Group& group, Mailbox& mailbox, SessionKeys& keys, Clock& clock, Hooks hooks);
+  /// The arguments must outlive the object.
+  Rounds(Group& group, Mailbox& mailbox, SessionKeys& keys, Clock& clock, Hooks hooks);
 
   /// Gets a new session id, and starts the count of rounds anew. Rank 0 returns at once: it
   /// welcomes the followers while it waits for their messages of the next round.
@@ -62,15 +63,17 @@ class Rounds {
 
   /// Ends this rank's part, whatever the outcome, and throws no Error. A follower posts its
   /// goodbye. Rank 0 waits for the goodbyes of all that are not known to be missing, here or in
-  /// `also_missing`, and then erases `also_erased` and the keys that are left.
-  void say_goodbye(const std::vector<int>& also_missing, const Group::Keys& also_erased);
+  /// `also_missing`, and then erases `also_erased` and the keys that are left. After a failure it
+  /// leaves those that a slow rank may still use to the group's next call.
+  void say_goodbye(bool has_failed, const std::vector<int>& also_missing,
+                   const Group::Keys& also_erased);
 
   /// Calls `done`, ever less often, until it returns true. Calls `poll` in between.
-  void wait_until(const std::function<bool()>& done, const Poll& poll) const;
+  void wait_until(const std::function<bool()>& done, const Poll& poll) const {
+    route_->wait_until(done, poll);
+  }
 
-  /// The least time between two requests of a wait. One store serves all ranks, so the more
-  /// followers there are, the less often each may ask it.
-  [[nodiscard]] Clock::Duration request_spacing() const;
+  [[nodiscard]] Route& route() const { return *route_; }
 
   /// A Poll for the steps that end a call, which may run past its deadline. It throws once
   /// limits::kGrace has passed.
@@ -84,12 +87,10 @@ class Rounds {
   [[nodiscard]] bool is_failure_shared() const { return is_failure_shared_; }
 
  private:
-  [[nodiscard]] std::vector<int> followers() const;
-
   /// A follower's side of a round.
   std::string follow(RoundKind kind, std::string message);
-  /// Waits for a message from rank 0.
-  std::string await(const std::string& key);
+  /// Runs a follower's wait for rank 0, and names the ranks at fault if it times out.
+  std::string await(const std::function<std::string()>& wait, const std::string& awaited_key);
   /// The ranks that a follower blames when its wait for `awaited_key` has timed out.
   std::vector<int> find_missing(const std::string& awaited_key);
 
@@ -97,24 +98,19 @@ class Rounds {
   std::string coordinate(RoundKind kind, std::string message, const Decide& decide);
   /// Waits until `messages` holds the message of every follower.
   void collect(Messages& messages);
-  /// Reads the messages of these ranks in the first round, and welcomes those that lack the id.
-  Group::Values peek_and_welcome(const std::vector<int>& ranks);
-  /// Posts the followers' replies, and erases the keys that no rank needs any more.
-  void reply(RoundKind kind, Messages& replies);
 
   [[noreturn]] void fail_for_missing(std::vector<int> ranks);
 
-  int rank_;
-  int size_;
+  Group* group_;
   Mailbox* mailbox_;
   SessionKeys* keys_;
   Clock* clock_;
   Hooks hooks_;
+  std::unique_ptr<Route> route_;
 
   int round_ = 0;
   std::vector<int> missing_;
   bool is_failure_shared_ = false;
-  std::vector<std::string> welcomed_nonces_;  // on rank 0, the last nonce of each rank
   Group::Keys spent_keys_;  // on rank 0, the keys to erase once all ranks are in the next round
 };
 

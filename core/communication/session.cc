@@ -6,6 +6,7 @@
 
 #include "base/advice.h"
 #include "base/contains.h"
+#include "communication/host_relay.h"
 
 namespace shardkeep {
 
@@ -25,7 +26,9 @@ Session::Session(Group& group, Call call, SessionOptions options)
                .rendezvous_poll = rendezvous_poll_,
                .missing_error = [this](const auto& ranks) { return missing_error(ranks); }}),
       abort_(mailbox_, keys_),
-      next_abort_check_(clock().now() + limits::kShortestAbortCheckInterval),
+      next_abort_check_(
+          clock().now() +
+          std::max<Clock::Duration>(limits::kShortestAbortCheckInterval, abort_check_spacing())),
       progress_(clock()) {}
 
 // ---- Starting and finishing ----
@@ -38,10 +41,15 @@ void Session::start() {
   }
   const std::int64_t number = history.next_number++;
   holds_group_ = true;
+  Combiner* const combiner = group_->combiner();
+  bool sets_up_hosts = false;
   // If a rank is late, it fails, and the others join again to meet its next call.
   while (!has_started_) {
     rounds_.join();
-    const Arrival arrival{.call = call_, .number = number, .abandoned = history.abandoned};
+    const Arrival arrival{.call = call_,
+                          .number = number,
+                          .abandoned = history.abandoned,
+                          .lacks_host = combiner != nullptr && !combiner->host()};
     const JoinResult joined = round(RoundKind::Join, arrival, check_arrivals);
     if (contains(joined.late, rank())) {
       keys_.set_id("");  // so this failure stays on this rank
@@ -54,8 +62,13 @@ void Session::start() {
     }
     has_started_ = joined.late.empty();
     if (has_started_) history.next_number = joined.number + 1;
+    sets_up_hosts = joined.sets_up_hosts && combiner != nullptr;
   }
   history.abandoned.clear();
+  mailbox_.erase(history.take_stale(), rendezvous_poll_);
+  if (!sets_up_hosts) return;
+  set_up_hosts(*this, *combiner);
+  rounds_.route().note_hosts();
 }
 
 Error Session::skip(const std::string& circumstance) {
@@ -82,7 +95,7 @@ Totals Session::finish() {
 
 void Session::end(const std::vector<int>& missing_ranks) {
   if (link_) succeeds([&] { link_->close(rounds_.grace()); });
-  rounds_.say_goodbye(missing_ranks,
+  rounds_.say_goodbye(abort_.failure().has_value(), missing_ranks,
                       options_.waits_for_progress ? Group::Keys{keys_.heartbeat()} : Group::Keys{});
   leave();
 }
@@ -156,7 +169,7 @@ void Session::check_all() {
   deadline_.exchange_heartbeat(mailbox_, keys_, rendezvous_poll_);
   check_stall();
   // At the deadline, another rank's failure is a better explanation than a timeout.
-  if (clock().now() >= next_abort_check_ || deadline_.has_passed()) check_abort();
+  if (deadline_.has_passed() || is_abort_check_due()) check_abort();
   deadline_.check("");
 }
 
@@ -169,14 +182,22 @@ void Session::check_stall() {
   throw deadline_.error(", " + reason);
 }
 
-void Session::check_abort() {
-  if (keys_.id().empty()) return;
+bool Session::is_abort_check_due() {
+  if (keys_.id().empty() || clock().now() < next_abort_check_) return false;
   // The longer the call has taken, the less a delay matters, and the more the store's load does.
   const auto interval =
       std::clamp<Clock::Duration>(deadline_.elapsed() / 4, limits::kShortestAbortCheckInterval,
                                   limits::kLongestAbortCheckInterval);
-  next_abort_check_ = clock().now() + std::max(interval, 2 * rounds_.request_spacing());
-  abort_.check(rendezvous_poll_);
+  next_abort_check_ = clock().now() + std::max(interval, abort_check_spacing());
+  return rounds_.route().may_have_failed(rendezvous_poll_);
+}
+
+Clock::Duration Session::abort_check_spacing() const {
+  return limits::kLooksPerAbortCheck * rounds_.route().request_spacing();
+}
+
+void Session::check_abort() {
+  if (!keys_.id().empty()) abort_.check(rendezvous_poll_);
 }
 
 // ---- Failing ----

@@ -2,21 +2,18 @@
 //
 // The ranks talk only through the Group's key-value store. A key that is absent at the deadline
 // then names the rank at fault, which a collective library cannot do. Rank 0 coordinates, and the
-// other ranks follow. These are the keys, where ID is the session's id and N counts the rounds:
+// other ranks follow. Their messages take one of two routes, whose headers list their keys:
+// direct_route.h, and for large jobs combined_route.h. These keys are common to both, where ID is
+// the session's id and N counts the rounds:
 //
 //     key              posted by      value
-//     hello/RANK       a follower     a random nonce
-//     welcome/NONCE    rank 0         ID, which is random too
-//     ID/N/RANK        a follower     its message in round N, and the kind of the round
-//     ID/N/reply       rank 0         the common reply; or ID/N/reply/RANK, for one to each rank
 //     ID/N/offer       rank 0         a text that only some ranks fetch
 //     ID/heartbeat     any rank       a random number, which changes while any rank makes progress
 //     ID/abort         any rank       the failure of the first rank that claims the key
-//     ID/bye/RANK      a follower     nothing
 //
-// 1. Joining. Each follower says hello, and rank 0 answers under its nonce. The store may hold keys
-//    of an earlier call, or of an earlier run of the job, but none that has this nonce or this id.
-//    In round 0, rank 0 then checks that all ranks make the same call (call.h).
+// 1. Joining. Each follower learns the id from rank 0. The store may hold keys of an earlier call,
+//    or of an earlier run of the job, but none that has this id. In round 0, rank 0 then checks
+//    that all ranks make the same call (call.h).
 // 2. Rounds. Every follower posts a message. Rank 0 waits for them all, decides, posts the reply,
 //    and erases the keys that all have read (rounds.h). Barriers, broadcasts and the other typed
 //    rounds below are each one such round.
@@ -25,7 +22,7 @@
 //    read or write, and all raise the failure that they find there (abort.h).
 // 5. Leaving. After a success or a failure, each follower says goodbye. Rank 0 waits a short while
 //    for that, because its process may host the store, and erases the remaining keys. The abort key
-//    stays, for ranks that are slow to notice.
+//    stays until the group's next call, for ranks that are slow to notice.
 #pragma once
 
 #include <algorithm>
@@ -315,7 +312,9 @@ class Session {
   void check_all();
   /// Times out ahead of the deadline if this rank has a stall to report.
   void check_stall();
-  /// Reads the abort key, and sets the time for the next read.
+  /// Whether to read the abort key now. If the time for that has come, it sets the next.
+  bool is_abort_check_due();
+  [[nodiscard]] Clock::Duration abort_check_spacing() const;
   void check_abort();
 
   /// The ErrorCode::RankMissing for ranks that have not come by the deadline.

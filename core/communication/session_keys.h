@@ -1,4 +1,4 @@
-// The names of all keys that a session uses. communication/session.h explains the protocol.
+// The names of all keys that a session uses. session.h and the two routes explain them.
 #pragma once
 
 #include <string>
@@ -9,9 +9,13 @@
 
 namespace shardkeep {
 
-/// A session's id, and the keys below it. Only hello() and welcome() are of use without an id.
+/// A session's id, and the keys below it. Only the static ones are of use without an id.
 class SessionKeys {
  public:
+  static constexpr const char* kCurrent = "current";
+  /// The goodbyes are posted as the messages of this round, to which there is no reply.
+  static constexpr int kGoodbyeRound = -1;
+
   static std::string hello(int rank) { return "hello/" + std::to_string(rank); }
   static std::string welcome(const std::string& nonce) { return "welcome/" + nonce; }
 
@@ -32,13 +36,13 @@ class SessionKeys {
   [[nodiscard]] std::string link(int number) const {
     return id_ + "/link" + std::to_string(number);
   }
-  [[nodiscard]] Group::Keys goodbyes(const std::vector<int>& ranks) const {
-    return by_rank(id_ + "/bye", ranks);
+  [[nodiscard]] std::string inbox(int round) const { return in_round(round) + "/inbox"; }
+  [[nodiscard]] std::string roll(int round) const { return in_round(round) + "/roll"; }
+  [[nodiscard]] std::string in_round(int round) const {
+    return id_ + "/" + (round == kGoodbyeRound ? "bye" : std::to_string(round));
   }
 
  private:
-  [[nodiscard]] std::string in_round(int round) const { return id_ + "/" + std::to_string(round); }
-
   static Group::Keys by_rank(const std::string& prefix, const std::vector<int>& ranks) {
     Group::Keys keys;
     keys.reserve(ranks.size());

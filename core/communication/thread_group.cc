@@ -68,8 +68,9 @@ class ThreadLink final : public Link {
 
 class ThreadGroup final : public Group {
  public:
-  ThreadGroup(std::shared_ptr<Shared> shared, int rank, int size)
-      : shared_(std::move(shared)), rank_(rank), size_(size) {}
+  ThreadGroup(std::shared_ptr<Shared> shared, int rank, int size,
+              std::unique_ptr<Combiner> combiner = nullptr)
+      : shared_(std::move(shared)), rank_(rank), size_(size), combiner_(std::move(combiner)) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
@@ -105,20 +106,52 @@ class ThreadGroup final : public Group {
     return std::make_unique<ThreadLink>(shared_, name, rank_);
   }
 
+  Combiner* combiner() override { return combiner_.get(); }
+
  private:
   std::shared_ptr<Shared> shared_;
   int rank_;
   int size_;
+  std::unique_ptr<Combiner> combiner_;
+};
+
+class ThreadCombiner final : public Combiner {
+ public:
+  /// `of_host` is the store of the host with this number.
+  ThreadCombiner(std::shared_ptr<Shared> shared, std::shared_ptr<Shared> of_host, int host)
+      : shared_(std::move(shared)), of_host_(std::move(of_host)), host_number_(host) {}
+
+  void append(const Group::Entries& entries, const Poll& /*poll*/) override {
+    const std::scoped_lock lock(shared_->mutex);
+    for (const auto& [key, value] : entries) shared_->entries[key] += value;
+  }
+
+  std::string host_name() override { return std::to_string(host_number_); }
+  std::string serve(const Poll& /*poll*/) override { return host_name(); }
+  std::unique_ptr<Group> reach(const std::string& /*address*/, const Poll& /*poll*/) override {
+    return std::make_unique<ThreadGroup>(of_host_, /*rank=*/0, /*size=*/1);
+  }
+
+ private:
+  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<Shared> of_host_;
+  int host_number_;
 };
 
 }  // namespace
 
-std::vector<std::unique_ptr<Group>> make_thread_groups(int size) {
+std::vector<std::unique_ptr<Group>> make_thread_groups(int size, int ranks_per_host) {
   const auto shared = std::make_shared<Shared>();
   std::vector<std::unique_ptr<Group>> groups;
   groups.reserve(size);
+  std::shared_ptr<Shared> of_host;
   for (int rank = 0; rank < size; ++rank) {
-    groups.push_back(std::make_unique<ThreadGroup>(shared, rank, size));
+    std::unique_ptr<Combiner> combiner;
+    if (ranks_per_host > 0) {
+      if (rank % ranks_per_host == 0) of_host = std::make_shared<Shared>();
+      combiner = std::make_unique<ThreadCombiner>(shared, of_host, rank / ranks_per_host);
+    }
+    groups.push_back(std::make_unique<ThreadGroup>(shared, rank, size, std::move(combiner)));
   }
   return groups;
 }

@@ -29,7 +29,8 @@ Manager::Manager(Session& session, Group& group, ManagerOptions options)
       clock_(options_.session.clock),
       process_(::getpid()),
       channels_(open_channels(session, group, options_.pending_saves)),
-      schedule_(session, channels_.front(), options_.schedule),
+      schedule_(session, group, channels_.front().name() + "/schedule", options_.session,
+                options_.schedule),
       queue_(*clock_),
       writer_(options_.style, options_.retention, options_.ranking) {
   if (!options_.schedule.signals.empty()) neighbours_ = Watchdog::find_neighbours(session);
@@ -117,10 +118,12 @@ Schedule::Decision Manager::decide(std::int64_t step) {
                  [&](Session& session, Store& root) { writer_.record_restore(session, root); });
   }
   has_restored_ = has_restored_ && writer_.is_restore_undecided();
-  const Clock::Duration deadline = clock_->now() + options_.session.timeout;
+  // An agreement times out by itself, and names the rank at fault. This is for a silent store.
+  const Clock::Duration deadline = clock_->now() + options_.session.timeout + (2 * limits::kGrace);
   try {
     return schedule_.decide(step, [&] {
       options_.session.interrupt();
+      if (watchdog_) watchdog_->require_peers();
       if (clock_->now() < deadline) return;
       throw Error("the rendezvous store did not answer in time", ErrorCode::TimedOut);
     });

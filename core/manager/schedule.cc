@@ -1,3 +1,4 @@
+// Applies the rules, takes the signals, and leaves the rest to the agreement.
 #include "manager/schedule.h"
 
 #include <algorithm>
@@ -7,11 +8,13 @@
 
 namespace shardkeep {
 
-Schedule::Schedule(Session& session, Group& group, Rules rules)
+Schedule::Schedule(Session& session, Group& group, std::string name, SessionOptions options,
+                   Rules rules)
     : group_(&group),
-      clock_(&session.clock()),
+      name_(std::move(name)),
+      options_(std::move(options)),
       rules_(std::move(rules)),
-      last_save_(clock_->now()) {
+      last_save_(options_.clock->now()) {
   session.gather(wire::encode(rules_), [&](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other != all.end()) {
@@ -26,58 +29,34 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
   if (must_stop_) return Decision::SaveAndStop;
   if (last_ && last_->first == step) return last_->second;
   watch();
-  const bool is_timed = rules_.every_microseconds > 0;
-  Decision decision = Decision::Skip;
-  if ((rules_.every_steps > 0 ? step % rules_.every_steps == 0 : !is_timed) ||
-      (is_timed && (clock_->now() - last_save_).count() >= rules_.every_microseconds)) {
-    decision = Decision::Save;
-  }
+  const auto due = next_due();
+  const bool is_by_rule = rules_.every_steps > 0 ? step % rules_.every_steps == 0 : !due;
+  bool wants_stop = std::exchange(is_preempted_, false);
   if (const int number = watch_ ? watch_->take() : 0; number != 0) {
     signal_ = number;
-    decision = Decision::SaveAndStop;
+    wants_stop = true;
   }
-  if (std::exchange(is_preempted_, false)) decision = Decision::SaveAndStop;
-  if (group_->size() > 1 && (is_timed || !rules_.signals.empty() || rules_.expects_notice)) {
-    decision = agree(step, decision, poll);
+
+  Decision decision = is_by_rule ? Decision::Save : Decision::Skip;
+  if (group_->size() > 1 && (due || !rules_.signals.empty() || rules_.expects_notice)) {
+    if (!agreement_) {
+      agreement_ = std::make_unique<TurnAgreement>(*group_, name_, options_, step);
+      agreement_->note_save(due);
+    }
+    decision = std::max(decision, agreement_->take_turn(wants_stop, poll));
+  } else if (wants_stop) {
+    decision = Decision::SaveAndStop;
+  } else if (due && options_.clock->now() >= *due) {
+    decision = Decision::Save;
   }
   must_stop_ = decision == Decision::SaveAndStop;
   last_ = {step, must_stop_ ? Decision::Save : decision};
   return decision;
 }
 
-/// The first rank to reach a step decides it for all. If this rank wants to stop and the step is
-/// decided already, it claims the next one that no rank has reached.
-Schedule::Decision Schedule::agree(std::int64_t step, Decision wish, const Poll& poll) {
-  const Decision decision = claim(turn_++, step, wish, poll);
-  for (std::int64_t turn = turn_; wish == Decision::SaveAndStop && decision != wish; ++turn) {
-    if (claim(turn, std::nullopt, wish, poll) == wish) break;
-  }
-  Group::Keys spent;  // a few at a time, so that no step is held up
-  while (group_->rank() == 0 && erased_ < passed_by_all_ && spent.size() < 2) {
-    spent.push_back(key(erased_++));
-  }
-  if (!spent.empty()) group_->erase(spent, poll);
-  return decision;
-}
-
-/// Proposes `wish` for the `turn`-th step of this manager, and returns the proposal that came
-/// first.
-Schedule::Decision Schedule::claim(std::int64_t turn, std::optional<std::int64_t> step,
-                                   Decision wish, const Poll& poll) {
-  auto claimed = std::pair(step, wish);
-  std::string stored;
-  try {
-    stored = group_->claim(key(turn), wire::encode(claimed), poll);
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::TimedOut) throw;
-    return wish;  // rank 0 may have ended its loop and taken the store along. A save would tell.
-  }
-  claimed = wire::decode<decltype(claimed)>(stored);
-  if (step && claimed.first && claimed.first != step) {
-    fail(ErrorCode::Mismatch, "another rank is at step ", *claimed.first,
-         " in its place; every rank must call save and should_save with the same steps");
-  }
-  return claimed.second;
+std::optional<Clock::Duration> Schedule::next_due() const {
+  if (rules_.every_microseconds == 0) return std::nullopt;
+  return last_save_ + Clock::Duration(rules_.every_microseconds);
 }
 
 void Schedule::note_stop() {
@@ -86,6 +65,7 @@ void Schedule::note_stop() {
 }
 
 int Schedule::stop_watching() {
+  agreement_.reset();
   if (const int number = watch_ ? watch_->take() : 0; number != 0) signal_ = number;
   const bool is_answered = watch_ && watch_->is_answered();
   watch_.reset();
@@ -94,8 +74,8 @@ int Schedule::stop_watching() {
 }
 
 void Schedule::note_save() {
-  last_save_ = clock_->now();
-  passed_by_all_ = turn_;
+  last_save_ = options_.clock->now();
+  if (agreement_) agreement_->note_save(next_due());
 }
 
 void Schedule::watch() {

@@ -1,16 +1,18 @@
-// Whether to save at a step, decided alike on all ranks although none waits for another.
+// Whether to save at a step, decided alike on all ranks.
 //
-// The first rank to reach a step decides for all, by claiming a key for it. A rank that has a
-// signal, and finds its step decided, claims the next step that no rank has reached.
+// A number of steps is a rule that each rank applies by itself. A signal and a time come at
+// different steps on different ranks, and so need an agreement (turn_agreement.h).
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "communication/session.h"
 #include "manager/signal_watch.h"
+#include "manager/turn_agreement.h"
 
 namespace shardkeep {
 
@@ -28,11 +30,11 @@ class Schedule {
       return std::tie(self.every_steps, self.every_microseconds, self.signals, self.expects_notice);
     }
   };
-  enum class Decision : std::uint8_t { Skip, Save, SaveAndStop };
+  using Decision = StepDecision;
 
-  /// Collective. `group` has the session's ranks and no other schedule, and must outlive this
-  /// object.
-  Schedule(Session& session, Group& group, Rules rules);
+  /// Collective. `group` has the session's ranks, and must outlive this object. `name` is new to
+  /// it, and `options` are for the agreements.
+  Schedule(Session& session, Group& group, std::string name, SessionOptions options, Rules rules);
 
   /// Every rank calls it with the same steps. For the same step twice in a row, the answer stands.
   /// SaveAndStop stands for all steps, until note_stop().
@@ -47,17 +49,16 @@ class Schedule {
 
   /// The signals are watched from the first decision on, or between these calls.
   void watch();
-  /// Returns a signal that no save has answered and that would have ended the process, or 0.
+  /// Ends this rank's loop. Returns a signal that no save has answered and that would have ended
+  /// the process, or 0.
   int stop_watching();
 
  private:
-  [[nodiscard]] static std::string key(std::int64_t turn) { return concat("schedule/", turn); }
-  Decision agree(std::int64_t step, Decision wish, const Poll& poll);
-  Decision claim(std::int64_t turn, std::optional<std::int64_t> step, Decision wish,
-                 const Poll& poll);
+  [[nodiscard]] std::optional<Clock::Duration> next_due() const;
 
   Group* group_;
-  Clock* clock_;
+  std::string name_;
+  SessionOptions options_;
   Rules rules_;
   std::optional<SignalWatch> watch_;
   Clock::Duration last_save_;
@@ -65,9 +66,7 @@ class Schedule {
   int signal_ = 0;  // the last that came to this rank
   bool is_preempted_ = false;
   bool must_stop_ = false;
-  std::int64_t turn_ = 0;
-  std::int64_t passed_by_all_ = 0;
-  std::int64_t erased_ = 0;
+  std::unique_ptr<TurnAgreement> agreement_;  // from the first decision on, if it needs one
 };
 
 }  // namespace shardkeep

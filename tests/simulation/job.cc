@@ -115,7 +115,9 @@ void launch_job(World& world, const std::string& name, const JobPlan& plan, Netw
                           .clock_error = plan.clock_error};
     const Process& launched = scheduler.launch(process, [&, network, number, delay, program] {
       scheduler.pass(delay);
-      Rank rank(world, plan, network->make_group(number));
+      Rank rank(world, plan,
+                network->make_group(
+                    number, plan.combines ? std::optional(plan.hosts[number]) : std::nullopt));
       program(rank);
     });
     if (number == 0 && plan.hosts_store) network->host_store_in(launched);

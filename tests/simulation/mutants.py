@@ -382,9 +382,9 @@ MUTANTS = [
         "A rank whose step the others have passed does not ask them to stop at a later one.",
         [
             Edit(
-                "manager/schedule.cc",
-                old="if (claim(turn, std::nullopt, wish, poll) == wish) break;",
-                new="return wish;",
+                "manager/turn_agreement.cc",
+                old="std::max(one.first, other.first)",
+                new="std::min(one.first, other.first)",
             ),
         ],
     ),
@@ -394,8 +394,8 @@ MUTANTS = [
         [
             Edit(
                 "manager/schedule.cc",
-                old="decision = agree(step, decision, poll);",
-                new="",
+                old="agreement_->take_turn(wants_stop, poll)",
+                new="wants_stop ? Decision::SaveAndStop : Decision::Skip",
             ),
         ],
     ),

@@ -52,7 +52,11 @@ class Network::Wire final : public Link {
 
 class Network::Member final : public Group {
  public:
-  Member(Network& network, int rank) : network_(&network), keys_(network.keys_), rank_(rank) {}
+  Member(Network& network, int rank, std::unique_ptr<Combiner> combiner)
+      : network_(&network), keys_(network.keys_), rank_(rank), combiner_(std::move(combiner)) {}
+  /// A client of a host's store.
+  Member(Network& network, HostStore& store)
+      : network_(&network), keys_(&store.keys), host_store_(&store) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return network_->ranks_; }
@@ -60,13 +64,13 @@ class Network::Member final : public Group {
   /// One at a time, so that a fault can reach some ranks' replies and not the others'.
   void set(const Entries& entries, const Poll& poll) override {
     for (const auto& entry : entries) {
-      network_->ask_store("set", entry.first, poll, [&] { (*keys_)[entry.first] = entry.second; });
+      ask("set", entry.first, poll, [&] { (*keys_)[entry.first] = entry.second; });
     }
   }
 
   Values get(const Keys& keys, const Poll& poll) override {
     Values values(keys.size());
-    network_->ask_store("look", keys.front(), poll, [&] {
+    ask("look", keys.front(), poll, [&] {
       for (std::size_t i = 0; i < keys.size(); ++i) {
         if (const auto found = keys_->find(keys[i]); found != keys_->end())
           values[i] = found->second;
@@ -76,32 +80,76 @@ class Network::Member final : public Group {
   }
 
   void erase(const Keys& keys, const Poll& poll) override {
-    network_->ask_store("erase", keys.front(), poll, [&] {
+    ask("erase", keys.front(), poll, [&] {
       for (const std::string& key : keys) keys_->erase(key);
     });
   }
 
   std::string claim(const std::string& key, const std::string& value, const Poll& poll) override {
     std::string held;
-    network_->ask_store("claim", key, poll,
-                        [&] { held = keys_->try_emplace(key, value).first->second; });
+    ask("claim", key, poll, [&] { held = keys_->try_emplace(key, value).first->second; });
     return held;
   }
 
   std::unique_ptr<Link> connect(const std::string& name, Time /*timeout*/,
                                 const Poll& poll) override {
-    network_->ask_store("connect", name, poll, [] {});
+    ask("connect", name, poll, [] {});
     return std::make_unique<Wire>(*network_, name, rank_);
+  }
+
+  Combiner* combiner() override { return combiner_.get(); }
+
+ private:
+  void ask(std::string_view verb, std::string_view key, const Poll& poll,
+           const std::function<void()>& effect) {
+    if (host_store_ == nullptr) {
+      network_->ask_store(verb, key, poll, effect);
+      return;
+    }
+    network_->perform("relay", key, poll, effect);
+    if (host_store_->server->is_dead) fail(ErrorCode::Other, "the host's store is gone");
+    network_->chaos_->count(Event::Relayed);
+  }
+
+  Network* network_;
+  Network::Keys* keys_;
+  int rank_ = 0;
+  std::unique_ptr<Combiner> combiner_;
+  const HostStore* host_store_ = nullptr;
+};
+
+class Network::HostCombiner final : public Combiner {
+ public:
+  HostCombiner(Network& network, int host) : network_(&network), name_(std::to_string(host)) {}
+
+  void append(const Group::Entries& entries, const Poll& poll) override {
+    for (const auto& entry : entries) {
+      network_->ask_store("append", entry.first, poll,
+                          [&] { (*network_->keys_)[entry.first] += entry.second; });
+    }
+  }
+
+  std::string host_name() override { return name_; }
+
+  std::string serve(const Poll& poll) override {
+    const Process* server = &network_->chaos_->scheduler().process();
+    network_->perform("serve", name_, poll, [&] { network_->host_stores_[name_].server = server; });
+    return name_;
+  }
+
+  std::unique_ptr<Group> reach(const std::string& address, const Poll& poll) override {
+    network_->perform("reach", address, poll, [] {});
+    return std::make_unique<Member>(*network_, network_->host_stores_.at(address));
   }
 
  private:
   Network* network_;
-  Network::Keys* keys_;
-  int rank_;
+  std::string name_;
 };
 
-std::unique_ptr<Group> Network::make_group(int rank) {
-  return std::make_unique<Member>(*this, rank);
+std::unique_ptr<Group> Network::make_group(int rank, std::optional<int> host) {
+  return std::make_unique<Member>(*this, rank,
+                                  host ? std::make_unique<HostCombiner>(*this, *host) : nullptr);
 }
 
 void Network::perform(std::string_view verb, std::string_view object, const Poll& poll,

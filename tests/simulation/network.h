@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -21,11 +22,19 @@ class Network {
   /// The store goes down if this process dies.
   void host_store_in(const Process& process) { host_ = &process; }
 
-  std::unique_ptr<Group> make_group(int rank);
+  /// With a `host`, the group has a Combiner. Call it on the rank's own process.
+  std::unique_ptr<Group> make_group(int rank, std::optional<int> host);
 
  private:
   class Member;
   class Wire;
+  class HostCombiner;
+
+  /// The key-value store of one host, and the process that serves it.
+  struct HostStore {
+    Keys keys;
+    const Process* server = nullptr;
+  };
 
   void perform(std::string_view verb, std::string_view object, const Poll& poll,
                const std::function<void()>& effect);
@@ -38,6 +47,7 @@ class Network {
   int ranks_;
   const Process* host_ = nullptr;
   bool is_store_lost_ = false;
+  std::map<std::string, HostStore> host_stores_;
   /// By the link's name, the sender, the receiver and the ticket's number.
   std::map<std::tuple<std::string, int, int, int>, std::string> in_transit_;
 };

@@ -163,8 +163,19 @@ class Link(Protocol):
     def close(self) -> Pending: ...
 
 
-class Peers(abc.ABC):
-    """The other ranks, as reached through `store`. The core's Group describes the methods."""
+class Combiner(Protocol):
+    """Lets a large group combine its messages. The core's Combiner describes the methods."""
+
+    def append(self, entries: list[tuple[str, bytes]]) -> Pending: ...
+    def host_name(self) -> str: ...
+    def serve(self) -> Pending: ...
+
+    def reach(self, address: str) -> Pending:
+        """The result is a StoreClient."""
+
+
+class StoreClient:
+    """Makes the requests to a key-value store. The core's Group describes the methods."""
 
     def __init__(self, store: KeyValueStore, store_failure: Failure) -> None:
         self._store = store
@@ -172,20 +183,25 @@ class Peers(abc.ABC):
         self._worker = Worker()
 
     def set(self, entries: list[tuple[str, bytes]]) -> Pending:
-        return self._submit(lambda: list(starmap(self._store.set, entries)))
+        return self.submit(lambda: list(starmap(self._store.set, entries)))
 
     def get(self, keys: list[str]) -> Pending:
-        return self._submit(lambda: list(map(self._store.peek, keys)))
+        return self.submit(lambda: list(map(self._store.peek, keys)))
 
     def erase(self, keys: list[str]) -> Pending:
-        return self._submit(lambda: list(map(self._store.erase, keys)))
+        return self.submit(lambda: list(map(self._store.erase, keys)))
 
     def claim(self, key: str, value: bytes) -> Pending:
-        return self._submit(lambda: self._store.claim(key, value))
+        return self.submit(lambda: self._store.claim(key, value))
+
+    def submit(self, work: Callable[[], Any]) -> Pending:
+        """Runs `work`, which uses the store, after the requests so far."""
+        return self._worker.submit(work, self._store_failure)
+
+
+class Peers(StoreClient, abc.ABC):
+    """The other ranks, as reached through the store that they share."""
 
     @abc.abstractmethod
     def connect(self, name: str, timeout: float) -> Pending:
         """The result is a Link. It has Workers of its own, so as not to hold up the store."""
-
-    def _submit(self, work: Callable[[], Any]) -> Pending:
-        return self._worker.submit(work, self._store_failure)

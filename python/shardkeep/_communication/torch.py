@@ -13,6 +13,7 @@ import torch.distributed as dist
 from shardkeep import _core
 from shardkeep._communication.gloo_link import GlooLink
 from shardkeep._communication.peers import FORKED, Failure, Link, Peers
+from shardkeep._communication.torch_hosts import TorchCombiner
 from shardkeep._communication.torch_store import TorchStore
 from shardkeep._errors import UsageError
 from shardkeep._runtime.pending_result import Pending
@@ -46,10 +47,17 @@ def group_of(process_group: Any) -> _core.Group:
     identity = hashlib.sha256(repr((name, ranks)).encode()).hexdigest()[:12]
     if identity not in groups:
         rank = ranks.index(dist.get_rank())
-        store = TorchStore(dist.distributed_c10d._get_default_store(), f"shardkeep/{identity}")
+        shared = dist.distributed_c10d._get_default_store()
+        store = TorchStore(shared, f"shardkeep/{identity}")
         failure = Failure(_STORE_IS_GONE, rank=ranks.index(0) if 0 in ranks else None)
         peers = _Peers(store, failure, rank=rank)
-        groups[identity] = _core.Group.over(rank=rank, size=len(ranks), peers=peers)
+        combines = len(ranks) >= _core.COMBINING_RANKS and shared.has_extended_api()
+        groups[identity] = _core.Group.over(
+            rank=rank,
+            size=len(ranks),
+            peers=peers,
+            combiner=TorchCombiner(store, peers) if combines else None,
+        )
     return groups[identity]
 
 

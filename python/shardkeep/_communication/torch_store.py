@@ -1,6 +1,7 @@
 """shardkeep's keys in one of torch.distributed's key-value stores."""
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -20,10 +21,11 @@ def peek(store: Any, key: str) -> bytes | None:
 
 
 class TorchStore:
-    """The keys below a prefix, as a KeyValueStore."""
+    """The keys below a prefix, as a KeyValueStore. `is_shared` says that torch uses `store` too."""
 
-    def __init__(self, shared_store: Any, prefix: str) -> None:
-        self._shared_store = shared_store
+    def __init__(self, store: Any, prefix: str, *, is_shared: bool = True) -> None:
+        self._store = store
+        self._is_shared = is_shared
         self._prefix = prefix
 
     @functools.cached_property
@@ -32,10 +34,9 @@ class TorchStore:
 
         So this is a new one. It is made at first use, on a worker's thread, as that may block.
         """
-        try:
-            store = self._shared_store.clone()
-        except (AttributeError, NotImplementedError):  # an early torch, or a user's own store
-            store = self._shared_store
+        store = self._store
+        with suppress(AttributeError, NotImplementedError):  # an early torch, or a user's own store
+            store = store.clone() if self._is_shared else store
         return dist.PrefixStore(self._prefix, store)
 
     def below(self, name: str) -> Any:
@@ -44,6 +45,9 @@ class TorchStore:
 
     def set(self, key: str, value: bytes) -> None:
         self._connection.set(key, value)
+
+    def append(self, key: str, value: bytes) -> None:
+        self._connection.append(key, value)
 
     def peek(self, key: str) -> bytes | None:
         return peek(self._connection, key)
