@@ -78,7 +78,7 @@ def sharded_state(count: int, side: int, mesh_shape: tuple[int, ...], *placement
     }
 
 
-def slowest(step: Step, path: Path, state: State) -> float:
+def slowest(step: Step, path: Path | str, state: State) -> float:
     """Collective. The seconds that the slowest rank takes for the step."""
     dist.barrier()
     took = torch.tensor(harness.seconds(step, path, state))

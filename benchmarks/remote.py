@@ -4,23 +4,16 @@ Run it through scripts/benchmark, which gives it the server and a network of loo
 """
 
 import argparse
-import asyncio
-import multiprocessing
-import os
 import shutil
 import statistics
-import subprocess
 import tempfile
-import time
-import urllib.request
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fsspec
 import memory
+import servers
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import MIB, SIDE, TENSORS, State, Step, seconds
@@ -28,8 +21,8 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
 import shardkeep
 
-# The ports of the server, and of a proxy before it that delays each request by DELAY seconds.
-DIRECT, DELAYED = 9000, 9001
+# The port of a proxy before the server, which delays each request by DELAY seconds.
+DELAYED = 9001
 DELAY = 0.02
 
 
@@ -47,59 +40,9 @@ CONTENDERS: dict[str, tuple[Step, Step]] = {
 }
 
 
-def delay_requests() -> None:
-    """Passes connections on to the server, and holds back the start of each request."""
-
-    async def serve(from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
-        from_server, to_server = await asyncio.open_connection("127.0.0.1", DIRECT, limit=1 << 20)
-
-        async def pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-            with suppress(ConnectionError):
-                while data := await source.read(1 << 20):
-                    if sink is to_server and b" HTTP/1.1\r\n" in data[:2000]:
-                        await asyncio.sleep(DELAY)
-                    sink.write(data)
-                    await sink.drain()
-            sink.close()
-
-        await asyncio.gather(pump(from_client, to_server), pump(from_server, to_client))
-
-    async def main() -> None:
-        await (await asyncio.start_server(serve, "127.0.0.1", DELAYED)).serve_forever()
-
-    asyncio.run(main())
-
-
-@contextmanager
-def minio(directory: Path) -> Iterator[None]:
-    """Runs the server and the proxy, and replaces the credentials in the environment."""
-    (directory / "bkt").mkdir()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-        del os.environ[name]
-    os.environ.update(
-        dict.fromkeys(["MINIO_ROOT_USER", "AWS_ACCESS_KEY_ID"], "testkey")
-        | dict.fromkeys(["MINIO_ROOT_PASSWORD", "AWS_SECRET_ACCESS_KEY"], "testsecret")
-        | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "AWS_EC2_METADATA_DISABLED": "true"}
-    )
-    address = f"127.0.0.1:{DIRECT}"
-    server = subprocess.Popen(["minio", "server", "--quiet", "--address", address, directory])
-    proxy = multiprocessing.Process(target=delay_requests, daemon=True)
-    proxy.start()
-    try:
-        while server.poll() is None:
-            with suppress(OSError):
-                urllib.request.urlopen(f"http://{address}/minio/health/cluster")
-                break
-            time.sleep(0.1)
-        yield
-    finally:
-        server.kill()
-        proxy.kill()
-
-
 def compare(root: Path, source: State, port: int, rounds: int, targets: dict[str, float]) -> None:
     """Times all contenders. `targets` says by verb how many times as fast shardkeep should be."""
-    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+    servers.use_endpoint(port)
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     target = {name: torch.empty_like(tensor) for name, tensor in source.items()}
     times = defaultdict(list)
@@ -136,10 +79,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is")
-    with tempfile.TemporaryDirectory(dir=arguments.directory) as root, minio(Path(root)):
+    with (
+        tempfile.TemporaryDirectory(dir=arguments.directory) as root,
+        servers.minio(Path(root)),
+        servers.proxy(DELAYED, servers.Limits(delay=DELAY)),
+    ):
         print(f"{TENSORS * SIDE * SIDE * 4 / 1e9:.2f} GB; median seconds (least to most)")
         large = {f"layer{n}": torch.randn(SIDE, SIDE) for n in range(TENSORS)}
-        compare(Path(root), large, DIRECT, arguments.rounds, {"save": 1.5, "load": 2})
+        compare(Path(root), large, servers.SERVER_PORT, arguments.rounds, {"save": 1.5, "load": 2})
         print("Extra peak memory in MiB")
         for name in ("41 tensors, 1 GB", "41 staged tensors, 1 GB"):
             for budget in (512 * MIB, 64 * MIB):

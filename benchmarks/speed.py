@@ -37,7 +37,7 @@ WORKS = {
         "1.07 GB in 41 tensors, tmpfs",
         harness.large_state,
         is_on_disk=False,
-        targets={"peer": (1.5, 1.2)},
+        targets={"peer": (1, 1), "fio": (0.9, 0.9)},
     ),
     "disk": Work(
         "1.07 GB in 41 tensors, disk",
@@ -49,7 +49,7 @@ WORKS = {
         "5,000 tensors of 16 KiB, disk",
         harness.small_state,
         is_on_disk=True,
-        targets={"peer": (1.5, 2), "DCP": (10, 10)},
+        targets={"peer": (2, 2), "DCP": (10, 10)},
     ),
 }
 

@@ -21,16 +21,25 @@ Key to_key(nb::handle key) {
   return std::make_from_tuple<Key>(nb::cast<std::tuple<Key::Kind, std::string, std::string>>(key));
 }
 
+/// Converts a tuple of integers, such as a torch.Size, or any other sequence of them.
+Dims to_dims(nb::handle sequence) {
+  if (!nb::isinstance<nb::tuple>(sequence)) return nb::cast<Dims>(sequence);
+  const auto numbers = nb::borrow<nb::tuple>(sequence);
+  Dims dims;
+  dims.reserve(numbers.size());
+  for (const nb::handle number : numbers) dims.push_back(nb::cast<std::int64_t>(number));
+  return dims;
+}
+
 /// Converts an array in one of the two short forms that to_arrays() lists.
-LocalArray to_packed_array(nb::handle item) {
-  LocalArray array{.dtype = &dtype_named(nb::cast<std::string>(item[0])),
-                   .shape = nb::cast<Dims>(item[1])};
+LocalArray to_packed_array(const nb::tuple& item) {
+  LocalArray array{.dtype = &dtype_named(nb::borrow<nb::str>(item[0]).c_str()),
+                   .shape = to_dims(item[1])};
   const auto address = nb::cast<std::uintptr_t>(item[2]);
   auto* data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-  const Box box = nb::len(item) == 3
-                      ? Box::whole(array.shape)
-                      : Box{.offsets = nb::cast<Dims>(item[3]), .sizes = nb::cast<Dims>(item[4])};
-  array.shards.push_back(View::packed(box, *array.dtype, data));
+  Box box = item.size() == 3 ? Box::whole(array.shape)
+                             : Box{.offsets = to_dims(item[3]), .sizes = to_dims(item[4])};
+  array.shards.push_back(View::packed(std::move(box), *array.dtype, data));
   return array;
 }
 
@@ -55,7 +64,7 @@ std::vector<LocalArray> to_arrays(nb::handle arrays) {
   converted.reserve(nb::len(arrays));
   for (const nb::handle item : arrays) {
     if (nb::len(item) < std::tuple_size_v<Spec>) {
-      converted.push_back(to_packed_array(item));
+      converted.push_back(to_packed_array(nb::cast<nb::tuple>(item)));
       continue;
     }
     auto [dtype, shape, shards, staged_bytes, identity, is_sliceable, is_hashed_on_device] =

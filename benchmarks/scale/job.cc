@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/bytes.h"
+#include "base/clock.h"
 #include "base/error.h"
 
 namespace shardkeep::scale {
@@ -55,11 +56,25 @@ std::byte* zeros() {
   return static_cast<std::byte*>(memory);
 }
 
+/// Returns a mebibyte of random bytes.
+std::byte* noise() {
+  static std::vector<std::uint64_t> words = [] {
+    std::vector<std::uint64_t> made(limits::kMiB / sizeof(std::uint64_t));
+    std::ranges::generate(made, [] { return Clock::system().random(); });
+    return made;
+  }();
+  return reinterpret_cast<std::byte*>(words.data());
+}
+
 /// Builds a State whose arrays lie one after another in zeros().
 class StateBuilder {
  public:
   int add_mapping(int parent, const std::string& key) {
     return add_node(parent, key, NodeKind::Mapping, kNone);
+  }
+
+  int add_per_rank_mapping(int parent, const std::string& key) {
+    return add_mapping(add_node(parent, key, NodeKind::PerRank, kNone), "");
   }
 
   void add_leaf(int parent, const std::string& key, NodeKind kind, const Dims& shape,
@@ -103,6 +118,7 @@ State Job::state_of(int rank) const {
     const Weight& weight = kLayer.at(i % kLayer.size());
     Dims shape{weight.rows};
     if (weight.columns > 0) shape.push_back((weight.columns / narrowing) + (8 * (layer % widths)));
+    for (std::int64_t& size : shape) size += has_distinct_shapes ? i : 0;
     Box box = Box::whole(shape);
     if (weight.parallel_axis != kNone) {
       take_chunk(box, weight.parallel_axis, rank % tensor_parallel, tensor_parallel);
@@ -114,6 +130,12 @@ State Job::state_of(int rank) const {
   const int counters = out.add_mapping(root, "counters");
   for (int i = 0; i < kReplicatedTensors; ++i) {
     out.add_leaf(counters, std::to_string(i), NodeKind::Tensor, /*shape=*/{}, /*box=*/{});
+  }
+  const int own = per_rank_leaves == 0 ? kNone : out.add_per_rank_mapping(root, "loader");
+  for (int i = 0; i < per_rank_leaves; ++i) {
+    const Dims shape{700};
+    out.add_leaf(own, std::to_string(i), NodeKind::Value, shape, Box::whole(shape));
+    out.state.arrays.back().shards.front().data = noise() + rank + (i * std::int64_t{ranks});
   }
   if (has_own_key) {
     const Dims shape{700 + (rank % 3)};

@@ -19,6 +19,10 @@ struct Job {
   int tensor_parallel = 1;
   /// Layers come in this many widths, each with shapes of its own.
   int widths = 1;
+  /// Whether every weight has a shape of its own, on both axes.
+  bool has_distinct_shapes = false;
+  /// Values within a PerRank, which differ between all ranks.
+  int per_rank_leaves = 0;
   /// Whether each rank also has a value under a key of its own, as torchtitan's loader does.
   bool has_own_key = false;
   /// The length of each row is divided by this, for a job whose data is really written.

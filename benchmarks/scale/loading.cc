@@ -48,7 +48,7 @@ void write_checkpoint(test::MemoryStore& store, Manifest& manifest,
       store.put(manifest.file_name(number), "");
       continue;
     }
-    DataFileWriter writer(store, manifest, number, {}, [] {});
+    DataFileWriter writer(store, manifest, number, {}, [](std::int64_t /*bytes*/) {});
     for (const PieceId id : files.at(number)) {
       writer.add(id,
                  View::packed(manifest.box_of(id), *manifest.arrays[id.array].dtype, zeros.data()),
@@ -94,7 +94,10 @@ double time_to_first_read(Store& real, const State& state, const Manifest& manif
 void load_tensors(Session& session, Store& store, const State& state) {
   TensorTarget target(state);
   load(session, store, CheckpointChoice{},
-       {.match = {.ignores_missing = true, .ignores_unexpected = true}}, target);
+       {.match = {.ignores_missing = true,
+                  .ignores_unexpected = true,
+                  .per_rank = PerRankPolicy::Skip}},
+       target);
 }
 
 double time_load_plan(const Job& job, int rank, Manifest manifest) {

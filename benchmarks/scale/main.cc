@@ -1,5 +1,5 @@
 // The scale benchmark: runs the real planning, manifest and control code for thousands of simulated
-// ranks, and prints the tables of docs/performance.md.
+// ranks, and prints the tables of docs/performance.md. It also records traffic for control.py.
 #include <charconv>
 #include <iomanip>
 #include <iostream>
@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "planning.h"
 #include "requests.h"
+#include "traffic.h"
 
 namespace shardkeep::scale {
 namespace {
@@ -66,6 +67,10 @@ void run(int ranks, const std::string& only) {
                .tensor_parallel = 8},
            Job{.name = "FSDP, with 5 widths of layers", .ranks = ranks, .widths = 5},
            Job{.name = "FSDP, with a key for each rank", .ranks = ranks, .has_own_key = true},
+           Job{.name = "FSDP, with 1,000 shapes and 10 PerRank leaves",
+               .ranks = ranks,
+               .has_distinct_shapes = true,
+               .per_rank_leaves = 10},
        }) {
     if (job.name.starts_with(only)) print_planning(job);
   }
@@ -81,15 +86,24 @@ void run(int ranks, const std::string& only) {
 }  // namespace shardkeep::scale
 
 int main(int count, char** values) try {
-  const std::span arguments(values, count);
-  const std::string_view given = count > 1 ? arguments[1] : "16384";
+  std::span arguments = std::span(values, count).subspan(1);
+  const bool records_traffic = !arguments.empty() && arguments[0] == std::string_view("traffic");
+  if (records_traffic) arguments = arguments.subspan(1);
+  const std::string_view given = arguments.empty() ? "16384" : arguments[0];
+  const std::string choice = arguments.size() > 1 ? arguments[1] : "";
   int ranks = 0;
   std::from_chars(given.begin(), given.end(), ranks);
   if (ranks < 2048 || ranks % 128 != 0) {
     shardkeep::fail(shardkeep::ErrorCode::Usage,
-                    "usage: scale [RANKS [LAYOUT]], with a multiple of 128 from 2048 up");
+                    "usage: scale [RANKS [LAYOUT]] or scale traffic [RANKS [direct]], with a "
+                    "multiple of 128 from 2048 up");
   }
-  shardkeep::scale::run(ranks, count > 2 ? arguments[2] : "");
+  if (records_traffic) {
+    shardkeep::scale::record_traffic({.ranks = ranks, .per_rank_leaves = 1}, choice != "direct",
+                                     std::cout);
+  } else {
+    shardkeep::scale::run(ranks, choice);
+  }
 } catch (const std::exception& error) {
   std::cerr << error.what() << "\n";
   return 1;

@@ -73,6 +73,8 @@ inline constexpr std::int64_t kComparedBytes = 4 * kMiB;
 /// The size of one read, and the same for a file system that lies in memory.
 inline constexpr std::int64_t kReadBytes = kMiB;
 inline constexpr std::int64_t kMemoryReadBytes = 512 * kKiB;
+/// A load starts to read once it has planned so many copies.
+inline constexpr std::size_t kCopiesPlannedAtOnce = 512;
 /// Two ranges with no more than this between them are read in one request.
 inline constexpr std::int64_t kReadGapBytes = 16 * kKiB;
 /// A range of this size gets a request of its own, if it can then be read into its destination.

@@ -153,7 +153,7 @@ void Rounds::collect(Messages& messages) {
   try {
     wait_until(have_all_come, hooks_.poll);
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::TimedOut) fail_for_missing(awaited);
+    if (error.code() == ErrorCode::TimedOut && !awaited.empty()) fail_for_missing(awaited);
     throw;
   }
   missing_.clear();

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 
+#include "base/stream_copy.h"
 #include "geometry/cast.h"
 
 namespace shardkeep {
@@ -138,13 +139,11 @@ View View::of_bytes(std::byte* data, std::int64_t bytes) {
   return packed(Box::whole({bytes}), byte, data);
 }
 
-View View::packed(const Box& box, const DType& dtype, std::byte* data) {
-  View view{.box = box, .dtype = &dtype, .data = data, .strides = Dims(box.axes())};
+View View::packed(Box box, const DType& dtype, std::byte* data) {
+  Dims strides(box.axes());
   std::int64_t stride = dtype.size;
-  for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) {
-    view.strides[axis] = stride;
-  }
-  return view;
+  for (std::size_t axis = box.axes(); axis-- > 0; stride *= box.sizes[axis]) strides[axis] = stride;
+  return {.box = std::move(box), .dtype = &dtype, .data = data, .strides = std::move(strides)};
 }
 
 std::byte* View::address_of(const Dims& position) const {
@@ -176,7 +175,7 @@ void pack(const View& source, const PackedRange& range, std::byte* out) {
 
 void unpack(const std::byte* in, const PackedRange& range, const View& target) {
   if (std::byte* out = target.box == *range.box ? find_in_place(range, target) : nullptr) {
-    std::memcpy(out, in, range.end - range.begin);
+    stream_copy(out, in, range.end - range.begin);
     return;
   }
   // A View does not tell sources from targets; these are only read.

@@ -20,7 +20,7 @@ struct View {
   std::int64_t opaque_bytes = 0;
 
   /// A view of row-major memory without gaps.
-  static View packed(const Box& box, const DType& dtype, std::byte* data);
+  static View packed(Box box, const DType& dtype, std::byte* data);
 
   /// A view of plain bytes.
   static View of_bytes(std::byte* data, std::int64_t bytes);

@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "load/batch_plan.h"
 #include "store/mount.h"
@@ -129,6 +130,11 @@ class TensorReader {
   /// Collective. Starts to fill staged slices.
   void start(std::span<const StagedSlice> slices) {
     std::vector<CopyRequest> copies;
+    // Ranks that read together take the same turns, and a bucket does better with few requests.
+    // Only a native file has its tensors in the order of the slices.
+    const bool is_independent = team_.is_alone() && !source_.locations->needs_peers() &&
+                                !source_.store->traits().is_remote &&
+                                source_.manifest->format == Format::Native;
     MappedReads& mapped = mapped_.emplace_back(*source_.manifest);
     for (const StagedSlice& slice : slices) {
       const int array = destinations_->sources[slice.array];
@@ -136,6 +142,10 @@ class TensorReader {
       for (const View& view : slice.views) {
         if (tensor) mapped.add(*tensor, view);
         add_copies(array, view, copies);
+      }
+      // The disk gets its first requests while the rest are still being planned.
+      if (is_independent && copies.size() >= limits::kCopiesPlannedAtOnce) {
+        pipeline_.start(std::exchange(copies, {}));
       }
     }
     for (const ArrayRead& read : mapped.direct()) add_copies(read.array, read.view, copies);

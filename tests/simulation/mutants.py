@@ -389,6 +389,11 @@ MUTANTS = [
         ],
     ),
     Mutant(
+        "preemption-unheld",
+        "A rank's loop goes on while the ranks agree on a step.",
+        [Edit("manager/turn_agreement.cc", old="is_held_ = true;", new="")],
+    ),
+    Mutant(
         "preemption-unshared",
         "A rank stops for a preemption without telling the others.",
         [
@@ -479,6 +484,39 @@ MUTANTS = [
                 "manager/run_writer.cc",
                 old="run_.prepare_to_change(root, step, session.clock());",
                 new="",
+            ),
+        ],
+    ),
+    Mutant(
+        "unsealed-transfer",
+        "What another rank has read is taken without a look at its checksum.",
+        [
+            Edit(
+                "transfer/read_pipeline.cc",
+                old="const Bytes bytes = unseal(message);",
+                new="const Bytes bytes = message.data();",
+            ),
+        ],
+    ),
+    Mutant(
+        "unsent-cell",
+        "A cell is read only as far as its reader wants it.",
+        [
+            Edit(
+                "transfer/shared_plan.cc",
+                old="all_wants.insert(all_wants.end(), wants.begin(), wants.end());",
+                new="if ((list.members & self) != 0) @",
+            ),
+        ],
+    ),
+    Mutant(
+        "unspoken-message",
+        "A rank relies on its host's speaker without hearing that its message was posted.",
+        [
+            Edit(
+                "communication/combined_route.cc",
+                old="if (!fits) return false;",
+                new="if (fits) return true;",
             ),
         ],
     ),

@@ -189,6 +189,15 @@ Regression slow_second_copy() {
            {"job2", "write", "1.distcp", 0, Fault::KillRank}}};
 }
 
+/// The network changes a message of a shared read, after so many that it has left alone.
+Regression damaged_transfer(const char* name, std::int64_t earlier_transfers) {
+  const JobPlan team{.hosts = {0, 0}, .sharding = Sharding::Columns, .shares_reads = true};
+  return {name,
+          {.acts = {{.job = saver(1), .judge = loader()},
+                    {.job = saver(1), .reader = team, .judge = loader()}}},
+          {{"reader", "deliver", "", earlier_transfers, Fault::Failure}}};
+}
+
 }  // namespace
 
 std::vector<Regression> regressions() {
@@ -208,7 +217,10 @@ std::vector<Regression> regressions() {
           full_disk("full-root", StepStyle::Native),
           unwritten_note(),
           revived_data(),
-          slow_second_copy()};
+          slow_second_copy(),
+          damaged_transfer("damaged-greeting", 0),
+          damaged_transfer("damaged-wants", 6),
+          damaged_transfer("damaged-elements", 8)};
 }
 
 }  // namespace shardkeep::simulation

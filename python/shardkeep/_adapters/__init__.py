@@ -36,7 +36,7 @@ from shardkeep._errors import CheckpointError, UsageError, about, printable
 from shardkeep._runtime.garbage_collection import collector_paused
 from shardkeep._tree import containers
 from shardkeep._tree.markers import Sharded
-from shardkeep._tree.tree import Tree
+from shardkeep._tree.tree import NONE, Tree
 from shardkeep._xla import hooks as xla_hooks
 
 if TYPE_CHECKING:
@@ -54,16 +54,14 @@ def adapt_tree(tree: Tree, *, for_load: bool, first: int = 0) -> dict[int, Array
     kind, nodes = _core.Kind.TENSOR, enumerate(tree.nodes[first:], first)
     tensors = {number: node.content for number, node in nodes if node.kind is kind}
     xla_adapters = xla_hooks.adapters_for(tensors, for_load=for_load)
-    adapter_for: Callable[[type], Callable[[Any], Array]] = functools.cache(
-        functools.partial(_adapter_for, for_load=for_load)
-    )
+    classes = set(map(type, tensors.values()))
+    adapters = {one: _adapter_for(one, for_load=for_load) for one in classes}
     arrays = {}
     for number, tensor in tensors.items():
         try:
-            if number in xla_adapters:
-                array = xla_adapters[number]()
-            else:
-                array = adapter_for(type(tensor))(tensor)
+            array = (
+                xla_adapters[number]() if number in xla_adapters else adapters[type(tensor)](tensor)
+            )
             if for_load:
                 array.require_distinct_elements()
             arrays[number] = array
@@ -79,15 +77,23 @@ def state_of(tree: Tree, arrays: dict[int, Array]) -> _core.State:
 
     The result holds bare addresses, so the caller must keep `arrays` alive while it is in use.
     """
+    # Each node as bindings/conversions.h lists it: parent, key, kind, type name, array and fit.
     nodes: list[Any] = [None] * len(tree.nodes)
     tensor = _core.Kind.TENSOR
     for position, (number, array) in enumerate(arrays.items()):
         node = tree.nodes[number]
         type_name = array.framework if node.kind is tensor else containers.type_name(node)
-        nodes[number] = node.to_core(type_name, position)
+        nodes[number] = node.parent, node.encoded_key, node.kind, type_name, position, node.fit
     for number, node in enumerate(tree.nodes):
         if nodes[number] is None:
-            nodes[number] = node.to_core(containers.type_name(node))
+            nodes[number] = (
+                node.parent,
+                node.encoded_key,
+                node.kind,
+                containers.type_name(node),
+                NONE,
+                node.fit,
+            )
     state = _core.State(nodes, [array.to_core() for array in arrays.values()])
     state.add_notes([(node, printable(note)) for node, note in tree.notes.items()])
     return state

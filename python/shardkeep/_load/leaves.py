@@ -104,11 +104,12 @@ class LeafLoader:
     def plan_tensors(self, overlaps: Sequence[Sequence[Any]]) -> TensorReads:
         """Decides how each tensor is read. `overlaps` is empty, or has a list for each tensor."""
         wanted, self._wanted = self._wanted, []  # a tensor that the plan replaces is then freed
+        framework_casts = self._options.policy.framework_casts
         for (leaf, array), some in zip(wanted, overlaps or [()] * len(wanted), strict=True):
             if some or array.is_subclass:
                 with self._naming(leaf):
                     self._plan_subclass(leaf, array, [Overlap._make(one) for one in some])
-            elif self._options.policy.framework_casts:
+            elif framework_casts:
                 self._plan_framework_cast(leaf.array, array)
             else:
                 self._reads.append((leaf.array, array))

@@ -18,6 +18,7 @@ from shardkeep._load.options import (
     core_selection,
 )
 from shardkeep._runtime.collective import Call, check_choice
+from shardkeep._runtime.garbage_collection import collector_paused_at_first
 from shardkeep._runtime.reports import LoadReport
 from shardkeep._tree.decoder import Allow, Decoder
 from shardkeep._tree.resizing import mark_resizable
@@ -61,6 +62,7 @@ class LoadRequest:
             if isinstance(given := getattr(self, name), Iterator):
                 object.__setattr__(self, name, list(given))
 
+    @collector_paused_at_first(seconds=1)
     def run(self, call: Call, into: Any, *, step: _core.StepChoice | None) -> Any:
         """Collective. Loads the checkpoint at the call's path, and returns the state.
 

@@ -5,6 +5,7 @@ full collections, which take longer than the loops themselves in a process that 
 """
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,3 +21,24 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+@contextmanager
+def collector_paused_at_first(seconds: float) -> Iterator[None]:
+    """Turns the collector off until the body ends, or for so many seconds if that is sooner.
+
+    A quick body has then freed its objects before any collection sees them.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    timer = threading.Timer(seconds, gc.enable)
+    timer.daemon = True
+    gc.disable()
+    try:
+        timer.start()
+        yield
+    finally:
+        timer.cancel()
+        gc.enable()
+        timer.join()  # so that a later fork finds no thread

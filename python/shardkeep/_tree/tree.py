@@ -9,7 +9,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from shardkeep import _core
 from shardkeep._core import Fit, Kind
@@ -24,10 +24,6 @@ from shardkeep._tree.markers import Sharded
 # In place of the number of a node or of an array. The core's kNone.
 NONE = -1
 _USUAL_TENSORS = ("torch.Tensor", "torch.nn.Parameter", "torch.distributed.tensor.DTensor")
-
-# A node as _core.State takes it: parent, key, kind, type name, array and fit. A state has thousands
-# of nodes, so this is a plain tuple. Node.to_core() makes it.
-CoreNode: TypeAlias = tuple[int, EncodedKey, Kind, str, int, Fit]
 
 
 class Dialect(enum.Enum):
@@ -66,10 +62,6 @@ class Node:
     # For torch_xla's planner: see Tree._apply_xla_rules().
     plain_copy: Any = None
     is_also_whole: bool = False
-
-    def to_core(self, type_name: str = "", array: int = NONE) -> CoreNode:
-        """`array` is the position of this node's data among the arrays of the _core.State."""
-        return self.parent, self.encoded_key, self.kind, type_name, array, self.fit
 
 
 class Tree:

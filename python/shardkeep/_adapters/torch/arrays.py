@@ -30,6 +30,7 @@ from shardkeep._errors import UnsupportedError, UsageError
 from shardkeep._xla import has_address
 
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided
 
 
 def adapter_for(tensor_class: type, *, for_load: bool) -> Callable[[Any], Array]:
@@ -37,13 +38,12 @@ def adapter_for(tensor_class: type, *, for_load: bool) -> Callable[[Any], Array]
     general = functools.partial(adapt, for_load=for_load, box_cache={})
     if tensor_class not in _PLAIN_CLASSES:
         return general
-    accepts = PackedArray.accepts
-    return lambda tensor: PackedArray(tensor) if accepts(tensor) else general(tensor)
+    return lambda tensor: PackedArray(tensor) if _is_packed(tensor) else general(tensor)
 
 
 def adapt(tensor: Any, *, for_load: bool, box_cache: BoxCache | None = None) -> Array:
     """The Array for any tensor that `layout_of` knows."""
-    if type(tensor) in _PLAIN_CLASSES and PackedArray.accepts(tensor):
+    if type(tensor) in _PLAIN_CLASSES and _is_packed(tensor):
         return PackedArray(tensor)
     layout = layout_of(tensor, for_load=for_load, box_cache=box_cache)
     return adapt_shards(*layout, for_load=for_load)
@@ -59,7 +59,7 @@ def adapt_shards(
         return untyped
     if len(shards) == 1:
         offsets, shard = shards[0]
-        is_packed = type(shard) in _PLAIN_CLASSES and PackedArray.accepts(shard)
+        is_packed = type(shard) in _PLAIN_CLASSES and _is_packed(shard)
         if is_packed and shard.dtype == dtype and shard.ndim == len(offsets):
             return PackedShard(tuple(shape), offsets, shard)
     array = TorchArray(dtype, shape, shards)
@@ -137,18 +137,30 @@ class TorchArray(Array):
     @classmethod
     def mark_changed(cls, arrays: list["TorchArray"]) -> None:
         """Makes a backward pass through the old values fail, as it does after copy_()."""
-        changed = [
-            tensor
-            for array in arrays
-            if not array.staged_bytes  # staging uses copy_() itself
-            for tensor in array.tensors
-            if not tensor.is_inference()
-        ]
-        try:
-            torch.autograd.graph.increment_version(changed)
-        except (RuntimeError, TypeError):  # torch 2.4 takes one at a time
-            for tensor in changed:
+        # Staging uses copy_() itself.
+        _increment_versions(
+            [t for array in arrays if not array.staged_bytes for t in array.tensors]
+        )
+
+
+def _increment_versions(tensors: list[torch.Tensor]) -> None:
+    try:
+        torch.autograd.graph.increment_version(tensors)
+    except (RuntimeError, TypeError):  # an early torch takes one at a time, and no inference tensor
+        for tensor in tensors:
+            if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
+
+
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """True if PackedArray can take this tensor, whose class must be Tensor or Parameter."""
+    if not tensor.is_cpu or tensor.layout is not _STRIDED or tensor.is_nested:
+        return False
+    if tensor.is_neg() or tensor.is_conj() or not tensor.is_contiguous():
+        return False
+    room = tensor.untyped_storage().nbytes() - tensor.nbytes
+    offset = tensor.storage_offset()
+    return room >= (offset and offset * tensor.itemsize) and not hasattr(tensor, "global_shape")
 
 
 class PackedArray(TorchArray):
@@ -162,19 +174,6 @@ class PackedArray(TorchArray):
         self.dtype = dtype_name(tensor.dtype)
         self.shape = tensor.shape
         self._tensor = tensor
-
-    @staticmethod
-    def accepts(tensor: torch.Tensor) -> bool:
-        """True if the fast path can take this tensor, whose class must be Tensor or Parameter."""
-        return (
-            tensor.is_cpu
-            and tensor.layout is torch.strided
-            and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
-            and tensor.is_contiguous()
-            and not hasattr(tensor, "global_shape")
-            and tensor.untyped_storage().nbytes() - tensor.nbytes
-            >= tensor.storage_offset() * tensor.itemsize
-        )
 
     @property
     def tensors(self) -> list[Any]:  # type: ignore[override]
@@ -190,6 +189,10 @@ class PackedArray(TorchArray):
 
     def to_core(self) -> CoreArray:
         return self.dtype, self.shape, self._tensor.data_ptr()
+
+    @classmethod
+    def mark_changed(cls, arrays: list[Any]) -> None:
+        _increment_versions([array._tensor for array in arrays])
 
     def require_distinct_elements(self) -> None:
         """The elements of a contiguous tensor never share memory."""
