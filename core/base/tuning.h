@@ -211,6 +211,8 @@ inline constexpr int kCombiningRanks = 64;
 inline constexpr std::chrono::milliseconds kRelayPatience{1000};
 /// The longest message that passes through a host's store.
 inline constexpr std::size_t kRelayedBytes = 2 * kMiB;
+/// The longest bundle within a roll, which rank 0 reads again and again.
+inline constexpr std::size_t kRollBundleBytes = 192;
 /// The longest bundle within an inbox, and the longest table of replies that all hosts read.
 inline constexpr std::size_t kBundleBytes = 32 * kKiB;
 /// The time between two reports of a call's progress.

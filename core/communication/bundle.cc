@@ -1,8 +1,7 @@
-// Front and back coding of messages, and run-length coding of replies.
+// Delta coding of messages, and run-length coding of replies.
 #include "communication/bundle.h"
 
 #include <algorithm>
-#include <ranges>
 #include <unordered_map>
 
 #include "base/wire.h"
@@ -10,17 +9,39 @@
 namespace shardkeep {
 namespace {
 
+/// A match that is shorter than this would save no room.
+constexpr std::size_t kShortestMatch = 4;
+
 /// One message of a bundle, as it differs from the one before.
 struct BundleEntry {
   int rank = 0;
-  std::size_t same_start = 0;
+  /// In turn, a number of bytes that are as they were at that place, and some new bytes.
+  std::vector<std::pair<std::size_t, std::string>> edits = {};
+  /// How many bytes follow that the one before ended with.
   std::size_t same_end = 0;
-  std::string middle = {};
 
-  static auto fields(auto& self) {
-    return std::tie(self.rank, self.same_start, self.same_end, self.middle);
-  }
+  static auto fields(auto& self) { return std::tie(self.rank, self.edits, self.same_end); }
 };
+
+BundleEntry difference(int rank, std::string_view message, std::string_view before) {
+  BundleEntry entry{.rank = rank};
+  entry.same_end =
+      std::mismatch(message.rbegin(), message.rend(), before.rbegin(), before.rend()).first -
+      message.rbegin();
+  message.remove_suffix(entry.same_end);
+  const auto match_at = [&](std::size_t at) -> std::size_t {
+    if (at >= before.size()) return 0;
+    const std::string_view rest = message.substr(at);
+    return std::ranges::mismatch(rest, before.substr(at)).in1 - rest.begin();
+  };
+  for (std::size_t at = 0; at < message.size();) {
+    const std::size_t same = match_at(at);
+    const std::size_t start = at += same;
+    while (at < message.size() && match_at(at) < kShortestMatch) ++at;
+    entry.edits.emplace_back(same, message.substr(start, at - start));
+  }
+  return entry;
+}
 
 struct ReplyTable {
   std::vector<std::string> distinct = {};
@@ -42,16 +63,7 @@ std::string pack_bundle(const Bundle& bundle) {
   entries.reserve(bundle.size());
   std::string_view before;
   for (const auto& [rank, message] : bundle) {
-    std::string_view rest = message;
-    const std::size_t start = std::ranges::mismatch(rest, before).in1 - rest.begin();
-    rest.remove_prefix(start);
-    before.remove_prefix(start);
-    const std::size_t end =
-        std::mismatch(rest.rbegin(), rest.rend(), before.rbegin(), before.rend()).first -
-        rest.rbegin();
-    rest.remove_suffix(end);
-    entries.push_back(
-        {.rank = rank, .same_start = start, .same_end = end, .middle = std::string(rest)});
+    entries.push_back(difference(rank, message, before));
     before = message;
   }
   return wire::encode(entries);
@@ -59,11 +71,16 @@ std::string pack_bundle(const Bundle& bundle) {
 
 Bundle unpack_bundle(std::string_view packed) {
   Bundle bundle;
-  for (const auto& [rank, start, end, middle] : wire::decode<std::vector<BundleEntry>>(packed)) {
+  for (const auto& [rank, edits, same_end] : wire::decode<std::vector<BundleEntry>>(packed)) {
     const std::string_view before = bundle.empty() ? std::string_view() : bundle.back().second;
-    if (start > before.size() || end > before.size() - start) fail_for_malformed_bundle();
-    std::string message(before.substr(0, start));
-    (message += middle) += before.substr(before.size() - end);
+    std::string message;
+    for (const auto& [same, text] : edits) {
+      const std::string_view kept = before.substr(std::min(message.size(), before.size()), same);
+      if (kept.size() != same) fail_for_malformed_bundle();
+      (message += kept) += text;
+    }
+    if (same_end > before.size()) fail_for_malformed_bundle();
+    message += before.substr(before.size() - same_end);
     bundle.emplace_back(rank, std::move(message));
   }
   return bundle;

@@ -13,7 +13,7 @@ namespace shardkeep {
 /// Some ranks, each with its message.
 using Bundle = std::vector<std::pair<int, std::string>>;
 
-/// Each message is stored without the start and the end that it shares with the one before.
+/// Each message is stored as its differences from the one before.
 std::string pack_bundle(const Bundle& bundle);
 Bundle unpack_bundle(std::string_view packed);
 

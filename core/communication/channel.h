@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "communication/group.h"
+#include "communication/session_keys.h"
 
 namespace shardkeep {
 
@@ -15,6 +16,15 @@ class Channel final : public Group {
  public:
   /// All ranks pass the same `name`, which no other channel has.
   Channel(Group& group, const std::string& name) : group_(&group), prefix_(name + "/") {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  /// Leaves the channel's last keys for the Group's next call to erase.
+  ~Channel() override {
+    Keys stale = history().take_stale();
+    if (group_->rank() != 0) return;
+    if (group_->combiner() != nullptr) stale.emplace_back(SessionKeys::kCurrent);
+    group_->history().note_stale(with_prefix(std::move(stale)));
+  }
 
   [[nodiscard]] std::string name() const { return prefix_.substr(0, prefix_.size() - 1); }
   [[nodiscard]] int rank() const override { return group_->rank(); }

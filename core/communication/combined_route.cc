@@ -1,4 +1,4 @@
-// Followers append to one inbox, by way of their host's speaker, and rank 0 reads it once.
+// Followers append to one roll, by way of their host's speaker, and rank 0 reads that.
 #include "communication/combined_route.h"
 
 #include <algorithm>
@@ -14,13 +14,26 @@ namespace {
 
 using Slot = HostRelay::Slot;
 
-/// One record of an inbox: a packed bundle, or nothing if that lies under the poster's own key.
-struct InboxRecord {
-  int poster = 0;
-  std::optional<std::string> bundle = {};
+/// One record of a roll.
+struct RollRecord {
+  enum class Place : std::uint8_t { Here, InInbox, UnderPostersKey };
 
-  static auto fields(auto& self) { return std::tie(self.poster, self.bundle); }
+  /// The ranks whose messages the bundle has. The first is the one that has posted it.
+  std::vector<int> ranks = {};
+  Place place = Place::Here;
+  std::string bundle = {};
+
+  static auto fields(auto& self) { return std::tie(self.ranks, self.place, self.bundle); }
 };
+
+/// The items of a value to which each was appended by itself.
+template <typename Item>
+std::vector<Item> decode_appended(const std::optional<std::string>& value) {
+  std::vector<Item> items;
+  wire::Decoder decoder(value ? std::string_view(*value) : "");
+  while (!decoder.is_at_end()) decoder.get(items.emplace_back());
+  return items;
+}
 
 /// The last byte of the value under ID/N/reply.
 enum ReplyForm : char { Common = 'c', Table = 't', UnderOwnKeys = 'k' };
@@ -102,10 +115,10 @@ class CombinedRoute final : public Route {
 
   void look(int round, std::vector<int>& awaited, Messages& messages, Group::Keys& spent,
             const Poll& poll) override {
-    const std::vector<bool> has_posted = read_roll(round, poll);
-    std::erase_if(awaited, [&](int rank) { return has_posted[rank]; });
+    std::vector<RollRecord> roll = read_roll(round, poll);
+    remove_posters(roll, awaited);
     if (awaited.empty()) {
-      if (round != SessionKeys::kGoodbyeRound) read_inbox(round, messages, spent, poll);
+      unpack_all(round, std::move(roll), messages, spent, poll);
     } else if (round == 0 && clock().now() >= next_hellos_) {
       const Clock::Duration start = clock().now();
       welcome(awaited, peek_hellos(awaited, poll), spent, poll);
@@ -135,9 +148,8 @@ class CombinedRoute final : public Route {
   // ---- Any rank ----
 
   std::vector<int> find_absent(int round, const Poll& poll) override {
-    const std::vector<bool> has_posted = read_roll(round, poll);
     std::vector<int> absent = followers();
-    std::erase_if(absent, [&](int rank) { return has_posted[rank]; });
+    remove_posters(read_roll(round, poll), absent);
     return absent;
   }
 
@@ -256,45 +268,51 @@ class CombinedRoute final : public Route {
   }
 
   void post_bundle(int round, const Bundle& bundle, const Poll& poll) {
+    RollRecord record{.bundle = pack_bundle(bundle)};
+    for (const auto& [rank, message] : bundle) record.ranks.push_back(rank);
     Group::Entries appended;
-    if (round != SessionKeys::kGoodbyeRound) {
-      InboxRecord record{.poster = group().rank(), .bundle = pack_bundle(bundle)};
-      if (record.bundle->size() > limits::kBundleBytes) {
-        mailbox().post({{keys().messages(round, {record.poster}).front(), *record.bundle}}, poll);
-        record.bundle.reset();
-      }
-      appended.emplace_back(keys().inbox(round), wire::encode(record));
+    if (record.bundle.size() > limits::kBundleBytes) {
+      record.place = RollRecord::Place::UnderPostersKey;
+      const std::string key = keys().messages(round, {group().rank()}).front();
+      mailbox().post({{key, std::exchange(record.bundle, {})}}, poll);
+    } else if (record.bundle.size() > limits::kRollBundleBytes) {
+      record.place = RollRecord::Place::InInbox;
+      appended.emplace_back(keys().inbox(round), wire::encode(std::exchange(record.bundle, {})));
     }
-    std::string ranks;
-    for (const auto& [rank, message] : bundle) append_as<std::int32_t>(ranks, rank);
-    appended.emplace_back(keys().roll(round), std::move(ranks));
+    appended.emplace_back(keys().roll(round), wire::encode(record));
     for (auto& [key, value] : appended) key.insert(0, group().key_prefix());
     group().combiner()->append(appended, poll);
   }
 
-  /// For each rank, whether its message of this round is in the inbox.
-  std::vector<bool> read_roll(int round, const Poll& poll) {
-    const std::string roll = group().get({keys().roll(round)}, poll).front().value_or("");
-    std::vector<bool> has_posted(group().size());
-    for (std::size_t at = 0; at + sizeof(std::int32_t) <= roll.size(); at += sizeof(std::int32_t)) {
-      has_posted[checked_rank(load_as<std::int32_t>(roll.data() + at))] = true;
-    }
-    return has_posted;
+  std::vector<RollRecord> read_roll(int round, const Poll& poll) {
+    return decode_appended<RollRecord>(group().get({keys().roll(round)}, poll).front());
   }
 
-  void read_inbox(int round, Messages& messages, Group::Keys& spent, const Poll& poll) {
-    const std::string inbox = group().get({keys().inbox(round)}, poll).front().value_or("");
-    std::vector<std::string> bundles;
-    std::vector<int> posters;  // of the bundles that were too long
-    for (wire::Decoder decoder(inbox); !decoder.is_at_end();) {
-      InboxRecord record;
-      decoder.get(record);
-      if (record.bundle) bundles.push_back(std::move(*record.bundle));
-      if (!record.bundle) posters.push_back(record.poster);
+  /// Removes from `ranks` those whose messages have been posted.
+  void remove_posters(const std::vector<RollRecord>& roll, std::vector<int>& ranks) const {
+    std::vector<bool> has_posted(group().size());
+    for (const RollRecord& record : roll) {
+      for (const int rank : record.ranks) has_posted[checked_rank(rank)] = true;
     }
-    const Group::Keys long_keys = keys().messages(round, posters);
-    spent.insert(spent.end(), long_keys.begin(), long_keys.end());
-    for (auto& bundle : mailbox().peek(long_keys, poll)) {
+    std::erase_if(ranks, [&](int rank) { return has_posted[rank]; });
+  }
+
+  /// Fills `messages` from a roll that is complete, and from the places that it refers to.
+  void unpack_all(int round, std::vector<RollRecord> roll, Messages& messages, Group::Keys& spent,
+                  const Poll& poll) {
+    using enum RollRecord::Place;
+    std::vector<std::string> bundles;
+    if (std::ranges::count(roll, InInbox, &RollRecord::place) > 0) {
+      bundles = decode_appended<std::string>(group().get({keys().inbox(round)}, poll).front());
+    }
+    std::vector<int> posters;  // of the bundles that have keys of their own
+    for (RollRecord& record : roll) {
+      if (record.place == Here) bundles.push_back(std::move(record.bundle));
+      if (record.place == UnderPostersKey) posters.push_back(record.ranks.at(0));
+    }
+    const Group::Keys own_keys = keys().messages(round, posters);
+    spent.insert(spent.end(), own_keys.begin(), own_keys.end());
+    for (auto& bundle : mailbox().peek(own_keys, poll)) {
       bundles.push_back(std::move(bundle).value_or(""));
     }
     for (const std::string& bundle : bundles) {

@@ -1,13 +1,14 @@
-// The route of a large job. It costs the shared store three requests for each host in a round, and
-// rank 0 a few in all, where the direct route costs several for each rank.
+// The route of a large job. It costs the shared store two or three requests for each host in a
+// round, and rank 0 a few in all, where the direct route costs several for each rank.
 //
 //     key            posted by      value
 //     current        rank 0         ID, while it waits for round 0
-//     ID/N/inbox     any follower   appended: bundles of messages of round N
-//     ID/N/roll      any follower   appended after each bundle: the ranks that it holds
+//     ID/N/roll      any follower   appended: a record for each bundle of messages of round N
+//     ID/N/inbox     any follower   appended: the bundles that are too long to be in their records
 //     ID/N/reply     rank 0         the common reply, or a table of each rank's
 //
-// A bundle or a table that is too long for that goes under ID/N/RANK or ID/N/reply/RANK.
+// Rank 0 reads the roll until it names all ranks, and the inbox only then. A bundle or a table that
+// is longer still goes under ID/N/RANK or ID/N/reply/RANK.
 //
 // An ID is a random number of the group's, and a count. A follower learns the first by the
 // handshake of the direct route, once. After that it can tell by itself whether "current" is new.

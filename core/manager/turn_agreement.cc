@@ -23,9 +23,7 @@ std::int64_t untagged(const std::string& value) { return wire::decode<TaggedNumb
 
 TurnAgreement::TurnAgreement(Group& group, const std::string& name, SessionOptions options,
                              std::int64_t first_step)
-    : parent_(&group),
-      name_(name),
-      channel_(group, name),
+    : channel_(group, name),
       options_(std::move(options)),
       process_(::getpid()),
       request_poll_([this] {
@@ -53,10 +51,7 @@ TurnAgreement::~TurnAgreement() {
     changed_->notify_all();
   }
   thread_.reset();
-  if (channel_.rank() != 0) return;
-  for (const char* key : {kAlarmKey, kLeftKey, kFirstStepKey}) {
-    parent_->history().note_stale({concat(name_, "/", key)});
-  }
+  channel_.history().note_stale({kAlarmKey, kLeftKey, kFirstStepKey});
 }
 
 StepDecision TurnAgreement::wish() const {

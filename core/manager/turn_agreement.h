@@ -64,8 +64,6 @@ class TurnAgreement {
   bool has_a_rank_left();
   void leave();
 
-  Group* parent_;
-  std::string name_;
   Channel channel_;
   SessionOptions options_;
   int process_;

@@ -52,7 +52,7 @@ struct PlanReply {
   /// CachedPlan::token of the plan, which is either in every rank's cache or new.
   std::uint64_t token = 0;
   /// For a cached plan, the sizes that its values have in this save.
-  Dims value_sizes = {};
+  SizeRuns value_sizes = {};
   /// For a new plan, its encoded manifest.
   std::string manifest = {};
   PlanDetails details = {};

@@ -12,8 +12,16 @@ Parts Parts::of(const FilePlan& plan) {
   const std::int64_t wanted = std::min(
       std::clamp(plan.bytes / limits::kUsualParts, limits::kUsualPartBytes, limits::kPieceBytes),
       plan.memory / 3);
-  const std::int64_t count = std::clamp<std::int64_t>(
+  std::int64_t count = std::clamp<std::int64_t>(
       plan.bytes / std::max(wanted, limits::kSmallestPartBytes), 1, limits::kParts);
+  // A few more parts, each a little smaller, may let every batch have as many as there can be.
+  const std::int64_t for_full_batches =
+      round_up(std::max(count, ceil_div(plan.bytes * 2 * limits::kPartsAtOnce, plan.memory)),
+               limits::kPartsAtOnce);
+  if (count > limits::kPartsAtOnce && for_full_batches <= limits::kParts &&
+      plan.bytes / for_full_batches >= limits::kSmallestPartBytes) {
+    count = for_full_batches;
+  }
   const std::int64_t bytes = ceil_div(plan.bytes, count);
   if (count == 1) return {.bytes = bytes};
   return {.count = count,

@@ -35,20 +35,27 @@ std::string cache_key_of(const GatheredState& gathered) {
   return cache_key.take();
 }
 
-Dims value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered) {
-  Dims sizes;
+SizeRuns value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered) {
+  SizeRuns runs;
   for (const auto& [hashes, array] : sources) {
-    sizes.push_back(gathered.hashes.at(hashes).fingerprints.at(array).at(0).second.bytes);
+    const std::int64_t size = gathered.hashes.at(hashes).fingerprints.at(array).at(0).second.bytes;
+    if (runs.empty() || runs.back().first != size) runs.emplace_back(size, 0);
+    ++runs.back().second;
   }
-  return sizes;
+  return runs;
 }
 
-void resize_values(Manifest& manifest, const Dims& sizes) {
+void resize_values(Manifest& manifest, const SizeRuns& runs) {
   std::map<Layout, int> added;
-  std::size_t next = 0;
+  std::size_t run = 0;
+  int taken = 0;  // of that run
   for (Array& array : manifest.arrays) {
     if (!array.is_value) continue;
-    const Dims shape{sizes.at(next++)};
+    const Dims shape{runs.at(run).first};
+    if (++taken == runs[run].second) {
+      ++run;
+      taken = 0;
+    }
     if (manifest.layouts[array.layout].shape == shape) continue;
     const auto [entry, is_new] =
         added.try_emplace(Layout::whole(shape, manifest.layouts[array.layout].holders.front()),

@@ -39,12 +39,16 @@ struct CachedPlan {
 /// fingerprints, that is only which of them are equal.
 std::string cache_key_of(const GatheredState& gathered);
 
+/// Sizes, each with how many values in a row have it. Every rank gets such a list, and a PerRank
+/// has a value for every rank.
+using SizeRuns = std::vector<std::pair<std::int64_t, int>>;
+
 /// Returns the size that each value of a cached plan has in `gathered`, whose key must be the
 /// plan's.
-Dims value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered);
+SizeRuns value_sizes(const std::vector<ValueSource>& sources, const GatheredState& gathered);
 
 /// Gives the values in a copy of a cached manifest the sizes from value_sizes().
-void resize_values(Manifest& manifest, const Dims& sizes);
+void resize_values(Manifest& manifest, const SizeRuns& runs);
 
 /// The limits::kCachedPlans plans that were used last (an LRU cache). Any thread may call it.
 class PlanCache {

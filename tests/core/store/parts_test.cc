@@ -26,5 +26,12 @@ TEST(Parts, FitTheStoresLimitsAndTheBudgetAtAnySize) {
   }
 }
 
+TEST(Parts, FillEveryBatchWhereTheBudgetIsJustEnough) {
+  const Parts parts =
+      Parts::of({.bytes = (256 * limits::kMiB) + 9000, .memory = 64 * limits::kMiB});
+  EXPECT_EQ(parts.batch, limits::kPartsAtOnce);
+  EXPECT_EQ(parts.count % parts.batch, 0);
+}
+
 }  // namespace
 }  // namespace shardkeep::test

@@ -83,14 +83,14 @@ def as_on_accelerators():
 
     from shardkeep._adapters.jax import arrays, layouts
 
-    copies, fetch = [], arrays.fetch
+    copies, finish_fetch = [], arrays.finish_fetch
 
-    def counted(parts):
-        copies.extend(host.nbytes for host in fetch(parts))
-        return fetch(parts)
+    def counted(array):
+        copies.append(array.nbytes)
+        return finish_fetch(array)
 
     with (
         mock.patch.object(layouts, "is_in_host_memory", return_value=False),
-        mock.patch.object(arrays, "fetch", counted),
+        mock.patch.object(arrays, "finish_fetch", counted),
     ):
         yield copies

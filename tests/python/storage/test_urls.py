@@ -37,6 +37,18 @@ def files_of(url):
     return fsspec.url_to_fs(url, **options_for(url), skip_instance_cache=True)[0]
 
 
+def test_replicas_take_each_byte_from_a_bucket_once_without_being_asked_to(ranks, s3_url):
+    size = shardkeep.save(s3_url, {"w": ramp(3 << 20)}).bytes
+
+    def work(_):
+        report = shardkeep.LoadReport()
+        assert_same(shardkeep.load(s3_url, report=report), {"w": ramp(3 << 20)})
+        return report.bytes, report.shared_bytes
+
+    read, shared = ranks.run(3, work)[0]
+    assert (read <= 1.01 * size, shared) == (True, 2 * (12 << 20))
+
+
 def test_overwrites_load_on_other_layouts_and_with_stock(ranks, url):
     assert ranks.run(2, lambda _: overwrite_and_load(url, [1, 2], LARGE)) == [[1, 2]] * 2
     assert ranks.run(3, lambda _: load_version(url, LARGE)) == [2] * 3
