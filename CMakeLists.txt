@@ -58,7 +58,7 @@ target_link_libraries(shardkeep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SHARDKEEP_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
-  nanobind_add_module(_core NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN shardkeep ${binding_sources})
+  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN shardkeep ${binding_sources})
   target_compile_options(_core PRIVATE ${SHARDKEEP_WARNINGS})
   target_link_libraries(_core PRIVATE shardkeep_core)
   # Nothing of ours may collide with a framework's libraries in the same process.

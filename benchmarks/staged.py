@@ -65,7 +65,7 @@ def main() -> None:
                 harness.blank(target)
                 with slow_device(device_rate):
                     times = [
-                        harness.seconds(step, "s3://bkt/staged", state)  # type: ignore[arg-type]
+                        harness.seconds(step, "s3://bkt/staged", state)
                         for _ in range(arguments.rounds)
                     ]
                 share = size / statistics.median(times) / min(device_rate, BUCKET_RATE)

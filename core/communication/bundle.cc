@@ -25,10 +25,11 @@ struct BundleEntry {
 
 BundleEntry difference(int rank, std::string_view message, std::string_view before) {
   BundleEntry entry{.rank = rank};
-  entry.same_end =
-      std::mismatch(message.rbegin(), message.rend(), before.rbegin(), before.rend()).first -
-      message.rbegin();
-  message.remove_suffix(entry.same_end);
+  for (std::string_view end = before; !end.empty() && message.ends_with(end.back());) {
+    end.remove_suffix(1);
+    message.remove_suffix(1);
+    ++entry.same_end;
+  }
   const auto match_at = [&](std::size_t at) -> std::size_t {
     if (at >= before.size()) return 0;
     const std::string_view rest = message.substr(at);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <unordered_map>
 
 #include "transfer/read_errors.h"
@@ -61,6 +62,34 @@ std::int64_t first_row(const StagedSlice& slice) {
   return is_part ? slice.views.front().box.offsets.front() : 0;
 }
 
+using SliceStart = decltype(SliceList::Slice::start);
+
+/// The end of the largest batch that begins at this slice.
+std::size_t end_of_batch(const SliceList& list, std::size_t begin) {
+  std::size_t end = begin;
+  for (std::int64_t filled = 0; end < list.slices.size(); ++end) {
+    const std::int64_t bytes = list.slices[end].staged_bytes;
+    if (bytes > 0 && filled > 0 && filled + bytes > list.batch_bytes) break;
+    filled += bytes;
+  }
+  return end;
+}
+
+/// For each list, the end of those of its slices [taken, fitting) that start before `limit`. If no
+/// list has any, then of those that start at the limit too.
+std::vector<std::size_t> take_before(const SliceStart& limit, const std::vector<SliceList>& lists,
+                                     const std::vector<std::size_t>& taken,
+                                     const std::vector<std::size_t>& fitting) {
+  for (const SliceStart& bound : {limit, SliceStart(limit.first, limit.second + 1)}) {
+    std::vector<std::size_t> ends = taken;
+    for (std::size_t i = 0; i < lists.size(); ++i) {
+      while (ends[i] < fitting[i] && lists[i].slices[ends[i]].start < bound) ++ends[i];
+    }
+    if (ends != taken) return ends;
+  }
+  return fitting;  // a list is not in order, as where two destinations have one source
+}
+
 }  // namespace
 
 std::vector<StagedSlice> cut_into_slices(const Manifest& manifest, const Destinations& destinations,
@@ -77,7 +106,7 @@ std::vector<StagedSlice> cut_into_slices(const Manifest& manifest, const Destina
       continue;
     }
     const std::int64_t elements = std::max(batch_bytes, limits::kReadBytes) / array.dtype->size;
-    const auto first = std::ssize(slices);
+    const std::size_t first = slices.size();
     for (int shard = 0; shard < std::ssize(array.shards); ++shard) {
       for (const Box& part : boxes_to_stage(manifest, source, array, array.shards[shard].box)) {
         for (const Box& box : split(part, elements)) {
@@ -85,8 +114,8 @@ std::vector<StagedSlice> cut_into_slices(const Manifest& manifest, const Destina
         }
       }
     }
-    std::stable_sort(slices.begin() + first, slices.end(), [](const auto& one, const auto& other) {
-      return first_row(one) < first_row(other);
+    std::ranges::sort(std::span(slices).subspan(first), {}, [](const StagedSlice& slice) {
+      return std::tuple(first_row(slice), slice.shard, slice.views.front().box.offsets);
     });
   }
   return slices;
@@ -108,31 +137,15 @@ std::vector<std::vector<std::size_t>> align_batches(const std::vector<SliceList>
   std::vector<std::size_t> taken(lists.size());
   for (bool has_more = true; has_more;) {
     // A batch ends where the first of the lists has no more room.
-    std::vector<std::size_t> fitting = taken;
-    std::optional<std::pair<int, std::int64_t>> limit;
+    std::vector<std::size_t> fitting(lists.size());
+    std::optional<SliceStart> limit;
     for (std::size_t i = 0; i < lists.size(); ++i) {
-      const auto& [batch_bytes, slices] = lists[i];
-      for (std::int64_t filled = 0; fitting[i] < slices.size(); ++fitting[i]) {
-        const auto& [start, bytes] = slices[fitting[i]];
-        if (bytes > 0 && filled > 0 && filled + bytes > batch_bytes) {
-          limit = std::min(limit.value_or(start), start);
-          break;
-        }
-        filled += bytes;
-      }
+      fitting[i] = end_of_batch(lists[i], taken[i]);
+      if (fitting[i] == lists[i].slices.size()) continue;
+      const SliceStart& start = lists[i].slices[fitting[i]].start;
+      limit = std::min(limit.value_or(start), start);
     }
-    // Slices that begin just at the limit wait for the next batch, unless no others are left.
-    const std::vector<std::size_t> before = taken;
-    for (const bool takes_limit : {false, true}) {
-      if (taken != before) break;
-      for (std::size_t i = 0; i < lists.size(); ++i) {
-        for (; taken[i] < fitting[i]; ++taken[i]) {
-          const auto start = lists[i].slices[taken[i]].start;
-          if (limit && (takes_limit ? start > *limit : start >= *limit)) break;
-        }
-      }
-    }
-    if (taken == before) taken = fitting;  // only where a list is not in order
+    taken = limit ? take_before(*limit, lists, taken, fitting) : fitting;
     for (std::size_t i = 0; i < lists.size(); ++i) ends[i].push_back(taken[i]);
     has_more = limit.has_value();
   }

@@ -70,10 +70,9 @@ StepDecision TurnAgreement::take_turn(bool wants_stop, const Poll& poll) {
     poll();
     lock.lock();
   }
-  if (failure_) {
-    const Error failure = *std::exchange(failure_, std::nullopt);
+  if (const std::optional<Error> failure = std::exchange(failure_, std::nullopt)) {
     changed_->notify_all();
-    throw Error(failure);
+    throw Error(*failure);
   }
   const std::int64_t turn = next_turn_++;
   if (turns_to_stop_.erase(turn) > 0) return StepDecision::SaveAndStop;

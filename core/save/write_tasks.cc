@@ -87,6 +87,7 @@ void WriteTasks::spread_over_lanes(const Manifest& plan, int lanes) {
   // pieces in several lanes, and so has to come after all that is before it in any of them.
   struct Run {
     std::int64_t position;
+    std::size_t number;  // keeps runs that start alike in their order
     StagedSlice slice;
     std::vector<PieceWrite> writes;
   };
@@ -101,17 +102,17 @@ void WriteTasks::spread_over_lanes(const Manifest& plan, int lanes) {
       const View& piece = slice.views.front();
       std::int64_t start = position;
       for (const Box& box : split(piece.box, run_bytes / piece.dtype->size)) {
-        runs.push_back(
-            {start, StagedSlice::of_box(slice.array, *piece.dtype, slice.shard, box), writes});
+        runs.push_back({start, runs.size(),
+                        StagedSlice::of_box(slice.array, *piece.dtype, slice.shard, box), writes});
         start += box.elements() * piece.dtype->size;
       }
     } else {
-      runs.push_back({position, slice, writes});
+      runs.push_back({position, runs.size(), slice, writes});
     }
     for (const PieceWrite& write : writes) lane_ends[write.lane] = position;
     for (const PieceWrite& write : writes) lane_ends[write.lane] += plan.piece_bytes(write.id);
   }
-  std::ranges::stable_sort(runs, {}, &Run::position);
+  std::ranges::sort(runs, {}, [](const Run& run) { return std::pair(run.position, run.number); });
   slices.clear();
   writes_by_slice.clear();
   for (Run& run : runs) add(std::move(run.slice), std::move(run.writes));

@@ -17,13 +17,14 @@ const DType& dtype_of(const Read::Span& span) { return *span.source.placement->e
 
 /// Writes a message that is not a whole range to `out`. `bytes` are those of the read.
 void pack_message(const MessageLayout& layout, const Read& read, Bytes bytes, std::byte* out) {
-  for (const auto& [span, box, offset] : layout.parts) {
-    const std::byte* stored = bytes.data() + read.offset_of(*span);
-    if (box) {
-      unpack(stored, {span->source.box, &dtype_of(*span), span->begin, span->end},
-             View::packed(*box, dtype_of(*span), out + offset));
+  for (const auto& part : layout.parts) {
+    const Read::Span& span = *part.span;
+    const std::byte* stored = bytes.data() + read.offset_of(span);
+    if (part.box) {
+      unpack(stored, {span.source.box, &dtype_of(span), span.begin, span.end},
+             View::packed(*part.box, dtype_of(span), out + part.offset));
     } else {
-      std::memcpy(out + offset, stored, span->end - span->begin);
+      std::memcpy(out + part.offset, stored, span.end - span.begin);
     }
   }
 }
@@ -61,7 +62,7 @@ ReadPipeline::ReadPipeline(Session& session, Store& store, const Manifest& manif
       start_(session.clock().now()),
       queue_({static_cast<int>(readers_.size()), static_cast<int>(receivers_.size())}) {
   for (ThreadState& thread : readers_) {
-    thread.files.emplace(store, manifest, team.shares_page_cache());
+    thread.files = std::make_unique<RangeReader>(store, manifest, team.shares_page_cache());
   }
   session.explain_delays([this] { return stall_reason(); });
 }
@@ -143,7 +144,7 @@ void ReadPipeline::read(const Batch& batch, const Step& step, ThreadState& threa
     ensure_capacity(thread.buffer, read.range.bytes + kSealBytes);
     out = thread.buffer->data();
   }
-  thread.files->read(read.range, out);  // NOLINT(bugprone-unchecked-optional-access): a reader's
+  thread.files->read(read.range, out);
   read_bytes_ += read.range.bytes;
   // This verifies the bytes, so that none goes to another member unless it is right.
   handlers_.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
@@ -199,14 +200,15 @@ void ReadPipeline::receive(const Batch& batch, const Step& step, ThreadState& th
   thread.awaited_rank = kNone;
   const Bytes bytes = unseal(message);
   received_bytes_ += layout.bytes;
-  for (const auto& [span, box, offset] : layout.parts) {
-    if (!box) {
-      handlers_.scatter(*span, bytes.subspan(offset, span->end - span->begin));
+  for (const auto& part : layout.parts) {
+    const Read::Span& span = *part.span;
+    if (!part.box) {
+      handlers_.scatter(span, bytes.subspan(part.offset, span.end - span.begin));
       continue;
     }
-    const View sent = View::packed(*box, dtype_of(*span), thread.buffer->data() + offset);
-    for (const View* target : span->targets) {
-      if (const auto common = intersect(*box, target->box)) copy_box(sent, *target, *common);
+    const View sent = View::packed(*part.box, dtype_of(span), thread.buffer->data() + part.offset);
+    for (const View* target : span.targets) {
+      if (const auto common = intersect(sent.box, target->box)) copy_box(sent, *target, *common);
     }
   }
 }

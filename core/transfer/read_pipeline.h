@@ -48,7 +48,7 @@ class ReadPipeline {
   struct Batch;
   /// What one thread of either pool keeps from one task to the next.
   struct ThreadState {
-    std::optional<RangeReader> files = {};
+    std::unique_ptr<RangeReader> files = {};  // null for a receiver
     std::shared_ptr<Buffer> buffer = {};
     std::shared_ptr<Buffer> outbox = {};
     /// The rank from which it is receiving, or kNone, and since when.

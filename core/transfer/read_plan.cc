@@ -197,23 +197,26 @@ std::vector<Read> join_spans(std::vector<Read::Span> spans, const ReadSizes& siz
 
 std::vector<Read> plan_reads(const std::vector<CopyRequest>& copies, std::int64_t block_bytes,
                              const ReadSizes& sizes) {
-  std::vector<CopyRequest> by_piece = copies;
-  std::ranges::stable_sort(by_piece, {},
-                           [](const CopyRequest& copy) { return copy.source.placement; });
+  std::vector<const CopyRequest*> by_piece;
+  by_piece.reserve(copies.size());
+  for (const CopyRequest& copy : copies) by_piece.push_back(&copy);
+  std::ranges::sort(by_piece, {}, [](const CopyRequest* copy) {
+    return std::pair(copy->source.placement, copy);
+  });
   const std::int64_t most = std::max<std::int64_t>(sizes.request / block_bytes, 1) * block_bytes;
   std::vector<Read::Span> spans;
   spans.reserve(copies.size());
   std::vector<Box> parts;
   std::vector<const View*> targets;
   for (auto copy = by_piece.begin(); copy != by_piece.end();) {
-    const LocatedPiece source = copy->source;
+    const LocatedPiece source = (*copy)->source;
     parts.clear();
     targets.clear();
-    for (; copy != by_piece.end() && copy->source.placement == source.placement; ++copy) {
-      auto part = intersect(*source.box, copy->view->box);
+    for (; copy != by_piece.end() && (*copy)->source.placement == source.placement; ++copy) {
+      auto part = intersect(*source.box, (*copy)->view->box);
       if (!part) continue;
       parts.push_back(std::move(*part));
-      targets.push_back(copy->view);
+      targets.push_back((*copy)->view);
     }
     for (const auto& [first, end] : find_blocks(source, parts, block_bytes)) {
       const std::int64_t step = source.placement->is_compressed ? end : most;

@@ -33,15 +33,17 @@ std::vector<Ranks> group_alike(const std::vector<ReadInterest>& interests) {
   }
   std::vector<Ranks> groups;
   for (auto& [sketch, ranks] : by_sketch) {
-    std::ranges::stable_sort(ranks, {}, [&](int rank) { return interests[rank].machine; });
+    std::ranges::sort(ranks, {},
+                      [&](int rank) { return std::pair(interests[rank].machine, rank); });
     const std::int64_t count = ceil_div(std::ssize(ranks), limits::kTeamRanks);
     for (std::int64_t i = 0; i < count; ++i) {
       groups.emplace_back(ranks.begin() + (std::ssize(ranks) * i / count),
                           ranks.begin() + (std::ssize(ranks) * (i + 1) / count));
     }
   }
-  std::ranges::stable_sort(groups, std::greater{},
-                           [&](const Ranks& group) { return interests[group.front()].bytes; });
+  std::ranges::sort(groups, {}, [&](const Ranks& group) {
+    return std::pair(-interests[group.front()].bytes, group.front());
+  });
   return groups;
 }
 

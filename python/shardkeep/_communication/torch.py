@@ -47,7 +47,7 @@ def group_of(process_group: Any) -> _core.Group:
     identity = hashlib.sha256(repr((name, ranks)).encode()).hexdigest()[:12]
     if identity not in groups:
         rank = ranks.index(dist.get_rank())
-        shared = dist.distributed_c10d._get_default_store()
+        shared: Any = dist.distributed_c10d._get_default_store()
         store = TorchStore(shared, f"shardkeep/{identity}")
         failure = Failure(_STORE_IS_GONE, rank=ranks.index(0) if 0 in ranks else None)
         peers = _Peers(store, failure, rank=rank)

@@ -153,6 +153,7 @@ TEST(Teams, HoldOnlyRanksThatOverlap) {
 
 TEST(Teams, AreBoundedAndKeepAMachineTogether) {
   std::vector<ReadInterest> replicas;
+  replicas.reserve(2 * limits::kTeamRanks);
   for (std::uint32_t rank = 0; rank < 2 * limits::kTeamRanks; ++rank) {
     replicas.push_back(wanting(0, 32, /*machine=*/rank % 2));
   }

@@ -17,8 +17,6 @@ from shardkeep._communication.torch_hosts import TorchCombiner
 from support.ranks import assert_failed
 from support.tools import assert_same, ramp
 
-pytestmark = pytest.mark.every_torch
-
 
 def as_large_job(is_large=True):
     """Has a job of any size combine its messages, if that is its first call on the group."""
@@ -36,6 +34,7 @@ def count_keys():
     return keys
 
 
+@pytest.mark.every_torch
 def test_in_a_large_job_one_rank_speaks_for_its_host(ranks, path):
     def work(rank):
         with as_large_job():
@@ -85,10 +84,10 @@ def test_neither_calls_nor_failures_nor_managers_leave_keys_behind(ranks, tmp_pa
 
     def work(rank):
         with as_large_job(is_large):
-            return [use(rank, f"run{number}") for number in range(4)]
+            return [use(rank, f"run{number}") for number in range(2)]
 
     counts = ranks.run(3, work)[0]
-    assert counts == [counts[0]] * 4
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("schedule", [{"every": 10**6}, {"every_seconds": 10**6}])

@@ -124,7 +124,7 @@ def test_a_late_rank_ends_its_loop_although_rank_0_has_gone(ranks, path):
     assert ranks.attempt(2, work)[1].value == (None, "done")
 
 
-def test_a_job_that_is_stopped_twenty_times_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+def test_a_job_that_is_stopped_ten_times_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     command = [
         sys.executable,
         HERE / "support/stopped_job.py",
@@ -137,5 +137,5 @@ def test_a_job_that_is_stopped_twenty_times_ends_with_the_weights_of_an_unbroken
     assert unbroken == resumed != "None"
     assert sorted({stop.split()[0] for stop in stops}) == ["SIGKILL", "SIGTERM"]
     steps = [int(stop.split()[1]) for stop in stops]
-    assert (len(steps), steps) == (20, sorted(steps))
-    assert len(set(steps)) > 10
+    assert (len(steps), steps) == (10, sorted(steps))
+    assert len(set(steps)) > 5

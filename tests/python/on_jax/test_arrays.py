@@ -98,10 +98,12 @@ def test_a_shard_of_several_pieces_leaves_its_device_in_slices_and_once(path, ki
         save(path, array)
         loaded = shardkeep.load(path, like(whole, sharding))
     assert_holds(loaded, whole, sharding)
-    if kind == "pinned_host":  # no device can sum that, so the host first reads all replicas
-        assert sum(copies[:4]) == 2 * whole.nbytes
-        del copies[:4]
-    assert (sum(copies), len(copies)) == (whole.nbytes, 4)
+    if kind == "pinned_host":
+        # No device can sum or slice that. Each shard is copied whole, to compare and to write.
+        assert copies == [whole.nbytes // 2] * 8
+    else:
+        assert sum(copies) == whole.nbytes
+        assert max(copies) <= 64 << 20
 
 
 def test_the_result_is_as_free_to_move_and_as_weakly_typed_as_the_target(path):

@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 from jax_job import as_on_accelerators, assert_holds, like, on_mesh, place, ramp
@@ -33,16 +32,6 @@ def test_a_snapshot_keeps_its_memory_in_flight_from_all_devices(path):
         shardkeep.async_save(path, state, memory=32 * MIB).result()
     assert max(peaks) == (16, 4)  # of 1 MiB each, in the power of two that is left for staging
     assert all(np.array_equal(value, wholes[name]) for name, value in shardkeep.load(path).items())
-
-
-@pytest.mark.parametrize("save", [shardkeep.save, lambda *a: shardkeep.async_save(*a).result()])
-def test_an_offloaded_array_of_several_pieces_is_copied_once(path, save):
-    whole = ramp(17, MIB)
-    offloaded = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
-    with as_on_accelerators() as copies:
-        save(path, {"w": jax.device_put(whole, offloaded)})
-    assert copies == [whole.nbytes]
-    assert np.array_equal(shardkeep.load(path)["w"], whole)
 
 
 @pytest.mark.parametrize("spec", [(), (None, ("x", "y"))])

@@ -23,7 +23,7 @@ SOURCES = [
     "tests/python/storage/contract_entry.cc",
     "tests/core/store/store_contract.cc",
     "core/store/store.cc",
-    *(f"core/base/{name}.cc" for name in ("clock", "error", "poll", "threads", "workers")),
+    *(f"core/base/{name}.cc" for name in ("clock", "error", "poll", "threads", "task_queue")),
 ]
 
 

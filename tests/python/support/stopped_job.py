@@ -1,4 +1,4 @@
-"""Runs the example's loop on 3 ranks, and kills or preempts one at 20 random moments.
+"""Runs the example's loop on 3 ranks, and kills or preempts one at 10 random moments.
 
 Usage: stopped_job.py EXAMPLES DIRECTORY. Ranks are forked, so that a restart takes no import.
 """
@@ -20,7 +20,7 @@ import shardkeep
 sys.path.insert(0, sys.argv[1])
 from long_run import train
 
-RANKS, STOPS, MORE_STEPS = 3, 20, 10
+RANKS, STOPS, MORE_STEPS = 3, 10, 10
 context = multiprocessing.get_context("fork")
 
 

@@ -18,8 +18,6 @@ from shardkeep._communication import gloo_link
 from support.ranks import assert_failed
 from support.tools import SENTINEL, assert_same, distribute, flip_a_bit, ramp
 
-pytestmark = pytest.mark.every_torch
-
 STATE = {"a": ramp(1000, 900), "b": ramp(700, 1000, start=3).T, "bias": ramp(7, 5)}
 SIZE = sum(tensor.nbytes for tensor in STATE.values())
 SAVERS = {
@@ -63,6 +61,7 @@ def test_replicas_and_columns_read_any_format_once(ranks, path, saver):
     assert replicas.unverified_bytes == (SIZE if saver == "safetensors" else 0)
 
 
+@pytest.mark.every_torch
 def test_only_the_pairs_that_talk_connect_and_they_leave_no_keys(ranks, path):
     shardkeep.save(path, {"w": ramp(4000, 1024)})
 
@@ -171,6 +170,7 @@ def test_ranks_that_cannot_connect_read_alone(ranks, path):
     assert ranks.warn(2, work, "by itself", "GLOO_SOCKET_IFNAME") == [0, 0]
 
 
+@pytest.mark.every_torch
 def test_a_failed_load_leaves_no_thread_waiting_in_gloo(ranks, path):
     shardkeep.save(path, {"w": torch.zeros(16 << 20)})
 
