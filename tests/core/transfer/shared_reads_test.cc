@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "communication/thread_group.h"
 #include "load/batch_plan.h"
 #include "load/load.h"
 #include "support/faulty_store.h"
@@ -128,6 +129,49 @@ TEST(SharedReads, DamageIsFoundByItsReaderAndRaisedOnAll) {
   store.files().put(name, contents);
   EXPECT_TRUE(all_fail_with(store.attempt(model, {.sharing = ReadSharing::Always}),
                             {.code = ErrorCode::Damaged, .key = "w"}));
+}
+
+/// A clock that stands still unless it is told to move.
+class SteppedClock final : public Clock {
+ public:
+  Duration now() override { return Duration(microseconds); }
+
+  std::atomic<std::int64_t> microseconds = 0;
+};
+
+TEST(ManyBytes, AreSharedOnANetworkFileSystemOnlyIfItIsSlow) {
+  constexpr std::int64_t kBytes = 8 * limits::kTimedReadBytes;
+  const Model model{Tensor::replicated("w", {kBytes / 4096, 1024}, 2)};
+  MemoryStore files;
+  ASSERT_TRUE(succeeded(run_call(1, [&](Session& session) {
+    RankState mine(model, 0);
+    Save(session, files, mine.state(), &mine, {}).write_and_commit();
+  })));
+  const auto bytes_read_at = [&](std::int64_t bytes_per_microsecond) {
+    SteppedClock clock;
+    std::atomic<std::int64_t> bytes = 0;
+    const auto take_time = [&](const Operation& operation) {
+      if (operation.verb != "read" || !operation.name.starts_with("data.")) return;
+      bytes += operation.bytes;
+      clock.microseconds += operation.bytes / bytes_per_microsecond;
+    };
+    FaultyStore store(files, {.before = take_time, .traits = {.is_on_network = true}});
+    const auto groups = make_thread_groups(2);
+    EXPECT_TRUE(succeeded(run_ranks(2, [&](int rank) {
+      Session session(*groups[rank], {.verb = "use", .typed_path = "ckpt", .resolved_path = "ckpt"},
+                      {.clock = &clock});
+      session.run([&] {
+        RankState mine(model, rank);
+        Checkpoint(store, resolve_checkpoint(session, store))
+            .read(session, {.arrays = mine.state().arrays, .sources = {0}},
+                  {.machine = concat("machine ", rank)});
+      });
+    })));
+    return bytes.load();
+  };
+  // Once, and each rank's timed read.
+  EXPECT_LE(bytes_read_at(100), (kBytes * 105 / 100) + (2 * limits::kTimedReadBytes));
+  EXPECT_GE(bytes_read_at(10'000), 2 * kBytes);
 }
 
 /// A rank that wants cells [first, first + count).

@@ -1,6 +1,7 @@
 """What calls ask of the rendezvous store, and what they leave in it, in small jobs and in large."""
 
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -78,6 +79,8 @@ def test_neither_calls_nor_failures_nor_managers_leave_keys_behind(ranks, tmp_pa
                 manager.save(step, step)
                 time.sleep(0.02)
                 dist.barrier()
+        del manager
+        gc.collect()  # a manager keeps one key for as long as it exists
         dist.barrier()
         shardkeep.save(tmp_path / "last", 0)
         return count_keys()

@@ -13,7 +13,9 @@ import pytest
     [
         ("kills.py disk 12", "12 kills on disk: none"),
         ("soak.py 80", "80 saves: nothing"),
-        ("rollbacks.py 2", "2 disturbances: the weights are equal"),
+        pytest.param(
+            "rollbacks.py 3", "3 disturbances: the weights are equal", marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_slice(command, last_line):

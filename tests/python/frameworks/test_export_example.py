@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.tools import require_package
 
 EXAMPLE = Path(__file__).parents[3] / "examples/export_to_hugging_face.py"
 
 
+@pytest.mark.long
 def test_a_tied_model_goes_from_its_folder_to_four_ranks_and_back(path):
     require_package("transformers")
     import transformers

@@ -12,7 +12,7 @@ from support.tiny_models import assert_same_tensors
 from support.trainer_jobs import ROWS, LanguageModel, LightningJob, finish, launch
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.long), "fsdp"])
 def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, path, tmp_path):
     killed = launch(LightningJob(path, parallel, signalled_at=(7, signal.SIGKILL)))
     assert [outcome.error for outcome in killed] == ["died"] * 2
@@ -61,7 +61,7 @@ def test_its_own_functions_open_a_checkpoint_of_a_sharded_model(path):
     assert torch.load(path / "end.ckpt")["hyper_parameters"] == {"rate": 1e-2}
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.long), "fsdp"])
 def test_it_takes_over_a_run_of_lightnings_own(parallel, path):
     keeper = {"every_n_train_steps": 4, "save_top_k": -1, "filename": "{step}"}
     finish(LightningJob(path, parallel, False, options={"keeper": keeper}))

@@ -30,7 +30,7 @@ def names_in(folder):
     return sorted(entry.name for entry in folder.iterdir())
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.long), "fsdp"])
 def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, unbroken, path):
     killed = launch(TransformersJob(path, parallel, signalled_at=(7, signal.SIGKILL)))
     assert [outcome.error for outcome in killed] == ["died"] * 2

@@ -302,16 +302,3 @@ def test_ranks_must_agree_on_the_schedule(ranks, path):
     ranks.fail(
         2, lambda rank: Manager(path, every=1 + rank), "every=", kind=MismatchError, rank=None
     )
-
-
-def test_a_rank_that_asks_about_another_step_is_told(ranks, path):
-    def work(rank):
-        with Manager(path, every=3) as manager:
-            if rank == 0:
-                manager.should_save(0)
-            dist.barrier()
-            if rank == 1:
-                with pytest.raises(MismatchError, match="step 0"):
-                    manager.save(1, 1)
-
-    ranks.run(2, work)

@@ -26,7 +26,11 @@ def start(code, *arguments):
 
 @pytest.mark.parametrize(
     ("target", "method"),
-    [("torchrun", "fork"), ("groups", "spawn"), ("every_process", "forkserver")],
+    [
+        ("torchrun", "fork"),
+        pytest.param("groups", "spawn", marks=pytest.mark.long),
+        ("every_process", "forkserver"),
+    ],
 )
 def test_a_job_with_loader_workers_saves_its_step_and_leaves_no_process(path, target, method):
     with Job(path, method=method) as job:

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 DEMO = Path(__file__).parents[3] / "examples/two_hosts.py"
 
 
@@ -25,5 +27,6 @@ def test_three_hosts_get_the_logits_that_two_saved():
     assert "host1/checkpoint/data." in listing
 
 
+@pytest.mark.long
 def test_without_the_model_hub_it_says_so(tmp_path):
     assert "using random weights" in run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))

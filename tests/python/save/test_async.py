@@ -216,6 +216,7 @@ def test_repeated_saves_of_many_tensors_take_fixed_rounds_and_less_traffic(ranks
         for name in ("add", "check", "compare_set", "delete_key", "get", "wait"):
             setattr(CountingStore, name, lambda _, *given, name=name: getattr(real, name)(*given))
 
+        dist.barrier()  # a slow rank may still be connecting to this one
         dist.destroy_process_group()
         dist.init_process_group("gloo", store=(store := CountingStore()), rank=rank, world_size=4)
         counts = []
