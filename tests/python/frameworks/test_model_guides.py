@@ -33,6 +33,7 @@ def test_only_the_adapter_is_saved(tmp_path):
     assert all(tensor.any() for tensor in tensors_in(tmp_path / "adapter").values())
 
 
+@pytest.mark.long
 def test_both_trainers(tmp_path):
     follow_guide("use-a-trainer.md", tmp_path)
     saved = shardkeep.load(tmp_path / "out/steps", select="model")["model"]

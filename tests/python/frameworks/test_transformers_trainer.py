@@ -44,6 +44,7 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, un
     tiny_models.assert_same_tensors(published.state_dict(), weights)
 
 
+@pytest.mark.long
 def test_it_takes_over_a_run_of_the_trainers_own_and_goes_back_to_a_named_step(unbroken, path):
     launch(TransformersJob(path, is_attached=False, signalled_at=(4, signal.SIGKILL)))
     for outcome in launch(TransformersJob(path)):

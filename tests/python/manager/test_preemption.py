@@ -124,6 +124,7 @@ def test_a_late_rank_ends_its_loop_although_rank_0_has_gone(ranks, path):
     assert ranks.attempt(2, work)[1].value == (None, "done")
 
 
+@pytest.mark.long
 def test_a_job_that_is_stopped_ten_times_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     command = [
         sys.executable,

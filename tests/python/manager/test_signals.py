@@ -29,7 +29,7 @@ def start(code, *arguments):
     [
         ("torchrun", "fork"),
         pytest.param("groups", "spawn", marks=pytest.mark.long),
-        ("every_process", "forkserver"),
+        pytest.param("every_process", "forkserver", marks=pytest.mark.long),
     ],
 )
 def test_a_job_with_loader_workers_saves_its_step_and_leaves_no_process(path, target, method):
@@ -61,7 +61,7 @@ WORKERS_FIRST = """
 
 
 @pytest.mark.every_torch
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_workers_that_started_before_the_manager_work_on_too(path, method):
     with start(WORKERS_FIRST, path, [15], method) as job:
         os.killpg(job.pid, signal.SIGTERM)

@@ -98,6 +98,7 @@ def test_a_job_under_torchrun_resumes_from_the_step_at_which_it_was_preempted(tm
     assert start == 0 < preempted == resumed
 
 
+@pytest.mark.long
 def test_the_slurm_script_requeues_a_preempted_job(tmp_path):
     write_files("survive-preemption.md", tmp_path)
     for name, script in {"srun": FAKE_SRUN, "scontrol": FAKE_SCONTROL}.items():
