@@ -78,7 +78,8 @@ class _Connections:
         # A group of one is the way to get the network device that torch would choose. All pairs
         # share that device and its thread, and need no threads for collectives.
         limit = timedelta(seconds=timeout)
-        self._options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, limit).options
+        alone: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, limit)
+        self._options = alone.options
         self._options._threads = 0
 
     def to(self, peer: int) -> "_Pair":

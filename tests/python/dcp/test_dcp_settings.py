@@ -207,6 +207,7 @@ def test_a_rank_that_never_calls_is_named_after_the_timeout(ranks, path, set_by)
     assert_failed(ranks.attempt(2, work)[0], waited, kind=TimedOutError, rank=1)
 
 
+@pytest.mark.long
 def test_a_slow_save_that_makes_progress_outlasts_the_timeout(ranks, path):
     def state_of(rank):
         # Lazily negated tensors are staged as if from a device, here one or two at a time.

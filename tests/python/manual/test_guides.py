@@ -87,6 +87,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     assert weight("resumed/step-50") == weight("unbroken/step-50") != weight("unbroken/step-40")
 
 
+@pytest.mark.long
 def test_a_change_of_parallelism_carries_the_moments_over(tmp_path):
     follow_guide("change-the-parallelism.md", tmp_path)
     assert shardkeep.open(tmp_path / "after")["optimizer.state.2.weight.exp_avg"][...].any()

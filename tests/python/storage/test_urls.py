@@ -295,11 +295,11 @@ def test_the_weights_alone_take_few_parallel_reads_and_hardly_any_optimizer_byte
     assert sum(reads) < 1.35 * 400 * 64 * 64 * 4  # the rest is the framing for stock readers
 
 
-@pytest.mark.parametrize(("memory", "largest"), [(1 << 20, 8 << 20), (1 << 30, 10 << 20)])
-def test_parts_are_equal_and_follow_the_budget(gcs, gs_url, memory, largest):
+@pytest.mark.parametrize(("memory", "least"), [(1 << 20, 5 << 20), (1 << 30, 6 << 20)])
+def test_parts_are_equal_and_follow_the_budget(gcs, gs_url, memory, least):
     assert overwrite_and_load(gs_url, [1], 14_000, memory=memory) == [1]
     (size,) = {seen.sent for seen in gcs.seen if "partNumber" in seen.query}
-    assert largest - (3 << 20) <= size <= largest
+    assert least <= size < least + (1 << 20)
     assert max(seen.received for seen in gcs.seen) == min(memory, 8 << 20)
 
 
