@@ -23,7 +23,7 @@ class CallProgress {
     std::int64_t total_bytes = 0;
     double seconds = 0;
   };
-  /// It may throw, which fails the call.
+  /// A function that is told the status from time to time. If it throws, the call fails.
   using Observer = std::function<void(const Status&)>;
   /// Each phase with its seconds, in the order of first entry.
   using Phases = std::vector<std::pair<std::string, double>>;

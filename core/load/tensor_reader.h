@@ -37,7 +37,7 @@ struct TensorSource {
   Store* store;
   const Manifest* manifest;
   const FileLocations* locations;
-  /// It has located every piece that the destinations overlap.
+  /// The places of the pieces, which include every one that the destinations overlap.
   const PieceSource* pieces;
   PieceReader* reader;
   /// Whether the manifest may have arrays of a layout map. All ranks pass the same.

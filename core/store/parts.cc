@@ -14,7 +14,7 @@ Parts Parts::of(const FilePlan& plan) {
       plan.memory / 3);
   std::int64_t count = std::clamp<std::int64_t>(
       plan.bytes / std::max(wanted, limits::kSmallestPartBytes), 1, limits::kParts);
-  // A few more parts, each a little smaller, may let every batch have as many as there can be.
+  // Parts are uploaded in batches. A few more parts, each a little smaller, may fill every batch.
   const std::int64_t for_full_batches =
       round_up(std::max(count, ceil_div(plan.bytes * 2 * limits::kPartsAtOnce, plan.memory)),
                limits::kPartsAtOnce);

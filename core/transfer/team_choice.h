@@ -43,8 +43,9 @@ struct TeamAssignment {
   std::int64_t gap_bytes = 0;
   /// Whether another rank of its machine wants much of the same bytes.
   bool has_neighbour = false;
-  // These two are the same for all ranks.
+  /// Whether the job has any team. All ranks get the same.
   bool has_job_teams = false;
+  /// Whether the teams are to share only if a timed read is slow. All ranks get the same.
   bool depends_on_timing = false;
 
   static auto fields(auto& self) {
