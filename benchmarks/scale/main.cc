@@ -30,7 +30,8 @@ void print_planning(const Job& job) {
   const PlanningCost cost = simulate_planning(job);
   const auto megabytes = [](std::int64_t bytes) { return static_cast<double>(bytes) / kMB; };
   std::cout << "| " << job.name << " | " << cost.pieces << " |";
-  print_cell(cost.plan.seconds + cost.verification.seconds, {.digits = 2, .target = 1});
+  print_cell(cost.plan.seconds, {.digits = 2, .target = 1});
+  print_cell(cost.verification.seconds, {.digits = 2});
   print_cell(megabytes(cost.plan.peak_bytes + cost.verification.peak_bytes), {.target = 1000});
   print_cell(megabytes(cost.received_bytes), {.target = 64});
   print_cell(megabytes(cost.manifest_bytes), {.digits = 2, .target = 8});
@@ -55,9 +56,9 @@ void print_requests(int ranks) {
 /// Prints both tables or, if `only` is given, just the layouts whose names start with it.
 void run(int ranks, const std::string& only) {
   std::cout << ranks << " ranks and 1,000 tensors, with no cached plan\n\n"
-            << "| Layout | Pieces | Plan and proof, CPU s | Their memory, MB | Received, MB "
+            << "| Layout | Pieces | Plan, CPU s | Proof, CPU s | Their memory, MB | Received, MB "
                "| Manifest, MB | A rank's load plan, ms | .metadata, s | Its size, MB |\n"
-            << "|---|---|---|---|---|---|---|---|---|\n";
+            << "|---|---|---|---|---|---|---|---|---|---|\n";
   for (const Job& job : {
            Job{.name = "FSDP", .ranks = ranks},
            Job{.name = "HSDP, 32 replicas", .ranks = ranks, .replicas = 32},

@@ -13,7 +13,9 @@ struct Cost {
   std::int64_t peak_bytes = 0;
 };
 
-/// The processor time and the rise of the heap that `work` causes on this thread.
+/// The processor time and the rise of the heap that `work` causes on this thread. Time within a
+/// MeteredGroup is left out: it goes to one lock that thousands of threads want, which no real job
+/// has. control.py times a real store.
 Cost cost_of(const std::function<void()>& work);
 
 /// A Group that passes every call on to a real one, and counts the traffic.

@@ -67,7 +67,7 @@ void for_each_state(const Job& job, const std::function<void(int, const State&)>
 std::vector<DedupGather::Parts> describe_ranks(const Job& job) {
   std::vector<DedupGather::Parts> descriptions(job.ranks);
   for_each_state(job, [&](int rank, const State& state) {
-    descriptions[rank] = describe(state, fingerprints_of(state));
+    descriptions[rank] = describe(state, fingerprints_of(state), job.ranks);
   });
   return descriptions;
 }

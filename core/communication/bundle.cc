@@ -44,12 +44,37 @@ BundleEntry difference(int rank, std::string_view message, std::string_view befo
   return entry;
 }
 
+/// The ranks that get one reply: `count` stretches of `length` ranks, which start `period` apart.
+/// So "the first rank of every host" takes one entry, however many hosts there are.
+struct Recipients {
+  std::size_t reply = 0;
+  int first = 0;
+  int length = 0;
+  int period = 0;
+  int count = 1;
+
+  [[nodiscard]] bool has(int rank) const {
+    if (rank < first) return false;
+    const std::int64_t distance = std::int64_t{rank} - first;
+    return period <= 0 ? distance < length
+                       : distance / period < count && distance % period < length;
+  }
+  /// Adds a later stretch of ranks, if it continues the series.
+  bool extend(int start, int ranks) {
+    if (ranks != length || (count > 1 && start != first + (count * period))) return false;
+    if (count++ == 1) period = start - first;
+    return true;
+  }
+  static auto fields(auto& self) {
+    return std::tie(self.reply, self.first, self.length, self.period, self.count);
+  }
+};
+
 struct ReplyTable {
   std::vector<std::string> distinct = {};
-  /// A number of consecutive ranks, and the position of their reply.
-  std::vector<std::pair<int, std::size_t>> runs = {};
+  std::vector<Recipients> recipients = {};
 
-  static auto fields(auto& self) { return std::tie(self.distinct, self.runs); }
+  static auto fields(auto& self) { return std::tie(self.distinct, self.recipients); }
 };
 
 [[noreturn]] void fail_for_malformed_bundle() {
@@ -89,24 +114,29 @@ Bundle unpack_bundle(std::string_view packed) {
 
 std::string pack_replies(const std::vector<std::string>& replies) {
   ReplyTable table;
-  std::unordered_map<std::string_view, std::size_t> positions;
-  for (const std::string& reply : replies) {
-    const auto [entry, is_new] = positions.try_emplace(reply, table.distinct.size());
-    if (is_new) table.distinct.push_back(reply);
-    if (table.runs.empty() || table.runs.back().second != entry->second) {
-      table.runs.emplace_back(0, entry->second);
+  std::unordered_map<std::string_view, std::size_t> latest;  // each reply's last Recipients
+  for (int start = 0, end = 0; start < std::ssize(replies); start = end) {
+    while (end < std::ssize(replies) && replies[end] == replies[start]) ++end;
+    const auto [entry, is_new] = latest.try_emplace(replies[start]);
+    if (is_new) {
+      table.distinct.push_back(replies[start]);
+    } else if (table.recipients[entry->second].extend(start, end - start)) {
+      continue;
     }
-    ++table.runs.back().first;
+    const std::size_t reply =
+        is_new ? table.distinct.size() - 1 : table.recipients[entry->second].reply;
+    entry->second = table.recipients.size();
+    table.recipients.push_back({.reply = reply, .first = start, .length = end - start});
   }
   return wire::encode(table);
 }
 
 std::string unpack_reply(std::string_view packed, int rank) {
   auto table = wire::decode<ReplyTable>(packed);
-  std::int64_t end = 0;
-  for (const auto& [ranks, position] : table.runs) {
-    end += ranks;
-    if (rank < end && position < table.distinct.size()) return std::move(table.distinct[position]);
+  for (const Recipients& ranks : table.recipients) {
+    if (ranks.has(rank) && ranks.reply < table.distinct.size()) {
+      return std::move(table.distinct[ranks.reply]);
+    }
   }
   fail_for_malformed_bundle();
 }

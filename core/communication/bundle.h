@@ -17,7 +17,7 @@ using Bundle = std::vector<std::pair<int, std::string>>;
 std::string pack_bundle(const Bundle& bundle);
 Bundle unpack_bundle(std::string_view packed);
 
-/// Each distinct reply is stored once, and the ranks that get it in runs.
+/// Each distinct reply is stored once, and the ranks that get it as periodic runs.
 std::string pack_replies(const std::vector<std::string>& replies);
 std::string unpack_reply(std::string_view packed, int rank);
 

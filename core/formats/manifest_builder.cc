@@ -43,7 +43,8 @@ int ManifestBuilder::add_value(Placement placement) {
 }
 
 int ManifestBuilder::add_array(Array array, const Dims& shape, Placements pieces) {
-  Layout layout{.shape = shape, .pieces = {}, .holders = std::vector<int>(pieces.size())};
+  Layout layout{.shape = shape, .pieces = {}, .holders = {}};
+  layout.holders.append_run(0, 0, static_cast<int>(pieces.size()));
   std::vector<Box> boxes;
   for (auto& [box, placement] : pieces) {
     bytes_.spend(box.elements() * array.dtype->size);

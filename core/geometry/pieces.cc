@@ -3,20 +3,34 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
+#include <utility>
 
 namespace shardkeep {
+namespace {
+
+/// Visits the cells of one axis in order, as a width and how many cells in a row have it.
+void for_each_width(const RunList& edges, auto visit) {
+  const std::vector<RunList::Run>& runs = edges.runs();
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    if (i > 0) visit(runs[i].first - runs[i - 1].last(), 1);
+    if (runs[i].count > 1) visit(runs[i].step, runs[i].count - 1);
+  }
+}
+
+}  // namespace
 
 void Pieces::for_each_axis(int piece, auto visit) const {
   for (std::size_t axis = edges_.size(); axis-- > 0;) {
-    const Dims& edges = edges_[axis];
-    const auto cells = static_cast<int>(edges.size()) - 1;
+    const RunList& edges = edges_[axis];
+    const int cells = edges.size() - 1;
     visit(axis, edges[piece % cells], edges[(piece % cells) + 1]);
     piece /= cells;
   }
 }
 
 Pieces Pieces::of(const Dims& shape, std::vector<Box> boxes) {
-  std::vector<Dims> cuts(shape.size());
+  std::vector<RunList> cuts(shape.size());
   std::size_t cells = 1;
   bool is_grid = !boxes.empty();
   // Guess the cuts from the last axis up: in a grid, boxes 0, `cells`, 2 * `cells` and so on are
@@ -48,11 +62,11 @@ Pieces Pieces::of(const Dims& shape, std::vector<Box> boxes) {
   return pieces;
 }
 
-Pieces Pieces::grid(const Dims& shape, std::vector<Dims> cuts) {
+Pieces Pieces::grid(const Dims& shape, std::vector<RunList> cuts) {
   Pieces pieces;
   pieces.size_ = 1;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    pieces.size_ *= static_cast<int>(cuts[axis].size());
+    pieces.size_ *= cuts[axis].size();
     cuts[axis].push_back(shape[axis]);
   }
   pieces.edges_ = std::move(cuts);
@@ -76,6 +90,44 @@ std::int64_t Pieces::elements(int piece) const {
   return count;
 }
 
+std::int64_t Pieces::most_elements() const {
+  std::int64_t most = 0;
+  if (!is_grid()) {
+    for (const Box& box : boxes_) most = std::max(most, box.elements());
+    return most;
+  }
+  most = 1;
+  for (const RunList& edges : edges_) {
+    std::int64_t widest = 0;
+    for_each_width(edges, [&](std::int64_t width, int) { widest = std::max(widest, width); });
+    most *= widest;
+  }
+  return most;
+}
+
+RunList Pieces::element_counts() const {
+  RunList counts;
+  if (!is_grid()) {
+    for (const Box& box : boxes_) counts.push_back(box.elements());
+    return counts;
+  }
+  // Each axis, from the last up, repeats the counts of those after it for each of its cells.
+  counts.push_back(1);
+  for (const RunList& edges : edges_ | std::views::reverse) {
+    const RunList inner = std::exchange(counts, {});
+    for_each_width(edges, [&](std::int64_t width, int cells) {
+      if (inner.is_constant()) {
+        counts.append_run(width * inner[0], 0, cells * inner.size());
+        return;
+      }
+      for (int cell = 0; cell < cells; ++cell) {
+        inner.for_each([&](std::int64_t count) { counts.push_back(width * count); });
+      }
+    });
+  }
+  return counts;
+}
+
 std::vector<Box> Pieces::boxes() const {
   std::vector<Box> all;
   all.reserve(size_);
@@ -97,15 +149,15 @@ std::vector<int> Pieces::within(const Box& box) const {
   // The cells in `box` are the Cartesian product of a range of cells on each axis.
   found.push_back(0);
   for (std::size_t axis = 0; axis < edges_.size(); ++axis) {
-    const Dims& edges = edges_[axis];
-    const auto cells = static_cast<int>(edges.size()) - 1;
+    const RunList& edges = edges_[axis];
+    const int cells = edges.size() - 1;
     if (cells == 1) continue;
-    const auto first = std::ranges::upper_bound(edges, box.offsets[axis]) - edges.begin() - 1;
-    const auto count = std::ranges::lower_bound(edges, box.end(axis)) - edges.begin() - first;
+    const int first = edges.count_below(box.offsets[axis] + 1) - 1;
+    const int count = edges.count_below(box.end(axis)) - first;
     std::vector<int> finer(found.size() * count);
     auto out = finer.begin();
     for (const int outer : found) {
-      std::iota(out, out + count, (outer * cells) + static_cast<int>(first));
+      std::iota(out, out + count, (outer * cells) + first);
       out += count;
     }
     found = std::move(finer);
@@ -113,9 +165,10 @@ std::vector<int> Pieces::within(const Box& box) const {
   return found;
 }
 
-std::vector<Dims> Pieces::cuts() const {
-  std::vector<Dims> cuts = edges_;
-  for (Dims& starts : cuts) starts.pop_back();
+std::vector<RunList> Pieces::cuts() const {
+  std::vector<RunList> cuts;
+  cuts.reserve(edges_.size());
+  for (const RunList& edges : edges_) cuts.push_back(edges.prefix(edges.size() - 1));
   return cuts;
 }
 

@@ -117,12 +117,11 @@ class TensorReader {
       ends.resize(agree_on_turns(ends.size()), slices_.size());
       return ends;
     }
-    const std::string text = wire::encode(own);
     std::vector<SliceList> lists;
     std::size_t own_list = 0;
-    for (const ReadTeam::Message& message : team_.all_gather(text)) {
-      if (message.text == text) own_list = lists.size();
-      lists.push_back(wire::decode<SliceList>(message.text));
+    for (const auto& [members, text] : team_.all_gather(wire::encode(own))) {
+      if (has_member(members, team_.position())) own_list = lists.size();
+      lists.push_back(wire::decode<SliceList>(text));
     }
     return std::move(align_batches(lists)[own_list]);
   }

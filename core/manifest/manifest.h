@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "base/limits.h"
+#include "base/run_list.h"
 #include "geometry/box.h"
 #include "geometry/dtype.h"
 #include "geometry/pieces.h"
@@ -44,7 +45,7 @@ struct Layout {
   Pieces pieces;
   /// For each piece, its holder set, as an index into Manifest::holder_sets. A piece's holder set
   /// is the ranks that had a replica of it. Just one of them writes it.
-  std::vector<int> holders;
+  RunList holders;
 
   /// The layout of a tensor in one piece.
   static Layout whole(const Dims& shape, int holders) {
@@ -220,7 +221,7 @@ struct Manifest {
   [[nodiscard]] const Layout& layout_of(int array) const { return layouts[arrays[array].layout]; }
   [[nodiscard]] Box box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }
   [[nodiscard]] int holder_set_of(PieceId id) const {
-    return layout_of(id.array).holders[id.piece];
+    return static_cast<int>(layout_of(id.array).holders[id.piece]);
   }
   [[nodiscard]] const Ranks& holders_of(PieceId id) const { return holder_sets[holder_set_of(id)]; }
   [[nodiscard]] std::int64_t opaque_bytes(PieceId id) const {
@@ -249,9 +250,10 @@ struct Manifest {
   /// For example, take 4 pieces that ranks {2, 5} both hold, with 2 lanes, rotation {1} and lane 0.
   /// Pieces 0 to 3 go to the streams (5, 0), (2, 0), (5, 1) and (2, 1). If those are all the files,
   /// piece 0 is in the third of them: data.<id>/2.distcp.
-  [[nodiscard]] Stream stream_of(PieceId id) const {
+  [[nodiscard]] Stream stream_of(PieceId id) const { return stream_of(id, holders_of(id)); }
+  /// The same, for a caller that has holders_of(id) at hand.
+  [[nodiscard]] Stream stream_of(PieceId id, const Ranks& holders) const {
     const Array& array = arrays[id.array];
-    const Ranks& holders = holders_of(id);
     const auto count = static_cast<int>(holders.size());
     if (count == 1) return {.rank = holders.front(), .lane = (array.lane + id.piece) % lanes};
     const int turn = array.rotation[id.piece % static_cast<int>(array.rotation.size())] + id.piece;

@@ -52,6 +52,19 @@ std::string dotted_name(const std::vector<Node>& nodes, int node) {
   return name;
 }
 
+const std::string& DottedNames::of(int node) {
+  const Node& child = (*nodes_)[node];
+  if (child.parent != kNone && child.parent == parent_) {
+    name_.resize(prefix_);
+    return name_ += child.key.text;
+  }
+  name_ = dotted_name(*nodes_, node);
+  const bool has_key = child.parent != kNone && !has_versions((*nodes_)[child.parent].kind);
+  parent_ = has_key ? child.parent : kNone;
+  prefix_ = name_.size() - (has_key ? child.key.text.size() : 0);
+  return name_;
+}
+
 std::vector<std::vector<int>> list_children(const std::vector<Node>& nodes) {
   std::vector<std::vector<int>> children(nodes.size());
   for (int node = 1; node < std::ssize(nodes); ++node) children[nodes[node].parent].push_back(node);

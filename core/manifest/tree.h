@@ -114,6 +114,23 @@ std::vector<int> path_to(const std::vector<Node>& nodes, int node);
 /// The keys of path_to() joined by dots, as DCP flattens them. The root is "state".
 std::string dotted_name(const std::vector<Node>& nodes, int node);
 
+/// Makes dotted_name() of one node after another. It is faster where siblings follow each other, as
+/// they do in the order of a tree's nodes.
+class DottedNames {
+ public:
+  explicit DottedNames(const std::vector<Node>& nodes) : nodes_(&nodes) {}
+
+  /// The result is valid until the next call.
+  const std::string& of(int node);
+
+ private:
+  const std::vector<Node>* nodes_;
+  int parent_ = kNone;
+  /// The last name, of which the first `prefix_` bytes are common to the children of `parent_`.
+  std::string name_;
+  std::size_t prefix_ = 0;
+};
+
 /// A hash key for the child of `parent` that has `key`.
 std::string child_identity(int parent, const Key& key);
 

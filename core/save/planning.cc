@@ -148,14 +148,18 @@ Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options
     Planner planner(std::move(all), options);
     if (auto reused = planner.reuse(cached)) return std::move(*reused);
     *fresh = std::move(planner).make_plan();
-    return PlanReply{.token = session.clock().random(),
-                     .manifest = session.size() > 1 ? encode_manifest(fresh->manifest) : "",
-                     .details = fresh->details};
+    return PlanReply{
+        .token = session.clock().random(),
+        .manifest = session.size() > 1 ? encode_manifest_without_dcp_names(fresh->manifest) : "",
+        .details = fresh->details};
   });
 
   const auto found = std::ranges::find(cached, reply.token, &CachedPlan::token);
   const bool is_cached = found != cached.end();
-  if (!is_cached && session.rank() != 0) fresh->manifest = decode_manifest(reply.manifest);
+  if (!is_cached && session.rank() != 0) {
+    fresh->manifest = decode_manifest(reply.manifest);
+    assign_dcp_names(fresh->manifest);
+  }
   fresh->token = reply.token;
   const std::shared_ptr<const CachedPlan> chosen = is_cached ? *found : fresh;
   if (options.plans) options.plans->use(chosen);

@@ -135,7 +135,7 @@ SaveResult Save::write_and_commit(const StepStamp& stamp) {
 
 Plan Save::describe_and_plan(const Fingerprints& known) {
   PlanRequest request{
-      .description = describe(*state_, known),
+      .description = describe(*state_, known, session_->size()),
       .resources = {.lanes = lane_limits_for(*store_, options_.threads, store_bytes()),
                     .has_uncompared_local_replicas = has_uncompared_local_replicas(*state_, known)},
       .machine = options_.machine};

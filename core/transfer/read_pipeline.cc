@@ -9,10 +9,6 @@ namespace {
 
 enum PipelinePool : std::uint8_t { Readers, Receivers };
 
-bool has_member(MemberSet set, int position) {
-  return ((set >> static_cast<unsigned>(position)) & 1U) != 0;
-}
-
 const DType& dtype_of(const Read::Span& span) { return *span.source.placement->elements.dtype; }
 
 /// Writes a message that is not a whole range to `out`. `bytes` are those of the read.

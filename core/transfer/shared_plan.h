@@ -56,6 +56,10 @@ class Cells {
 /// A set of a team's members, with a bit for each position in the team.
 using MemberSet = std::uint64_t;
 
+inline bool has_member(MemberSet set, int position) {
+  return ((set >> static_cast<unsigned>(position)) & 1U) != 0;
+}
+
 /// One list of wants, and the members that have it. Replicas have the same.
 struct WantList {
   MemberSet members = 0;

@@ -127,7 +127,8 @@ const std::vector<Message>& messages() {
   static const std::vector<Message> all{
       message(TreeSection{{Node{}, leaf}, {{"float32", {4, 6}, 0, 1}}}),
       message(SectionHashes{{{{0, Fingerprint{96, 7, 8}}}, {}}, {{0, {300}}}}),
-      message(LocalBoxes{{Box::whole({4, 6})}}),
+      message(AxisShares{{}, {4, 1, 0}, {0, 2, 3}}),
+      message(BoxPatterns{{{1, 0}}, {}}),
       message(std::vector{FileReceipt{1, 900, 800, 5, 6, 7}}),
       message(ReplicaComparison::Digests{{1, Fingerprint{2, 3, 4}}}),
       message(Predecessors{"id", {"10:00"}, {}}),

@@ -1,6 +1,8 @@
 // Gives each leaf a name that no other has.
 #include "formats/dcp/flat_names.h"
 
+#include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -9,13 +11,17 @@
 namespace shardkeep {
 namespace {
 
-/// For each node, the suffix of its dotted name, such as "" or "@rank3". Nothing if it gets no
-/// name.
-std::vector<std::optional<std::string>> version_suffixes(const Manifest& manifest,
-                                                         const TreeIndex& tree, int rank) {
+using Children = std::vector<std::vector<int>>;
+
+/// Stands for a node that gets no name, in the result of name_suffixes().
+constexpr int kUnnamed = -2;
+
+/// For each node, the rank in the suffix of its dotted name, as in "@rank3". kNone if the name has
+/// no suffix.
+std::vector<int> name_suffixes(const Manifest& manifest, const Children& children, int rank) {
   // For each node that has versions, the one that takes the plain name.
   std::vector<int> named(manifest.nodes.size(), kNone);
-  std::vector<std::optional<std::string>> suffixes(manifest.nodes.size(), "");
+  std::vector<int> suffixes(manifest.nodes.size(), kNone);
   for (int i = 1; i < std::ssize(manifest.nodes); ++i) {
     const Node& node = manifest.nodes[i];
     const NodeKind parent_kind = manifest.nodes[node.parent].kind;
@@ -23,27 +29,25 @@ std::vector<std::optional<std::string>> version_suffixes(const Manifest& manifes
     if (!has_versions(parent_kind)) continue;
     if (named[node.parent] == kNone) {
       const int ranks_version =
-          rank == kNone ? kNone : manifest.version_of(tree.children(node.parent), rank);
+          rank == kNone ? kNone : manifest.version_of(children[node.parent], rank);
       named[node.parent] = ranks_version == kNone ? i : ranks_version;
     }
     if (named[node.parent] == i) continue;
-    if (suffixes[i] && parent_kind == NodeKind::PerRank) {
-      suffixes[i] = concat("@rank", manifest.holder_sets[node.holders].front());
-    } else {
-      suffixes[i].reset();
-    }
+    const bool is_named = suffixes[i] != kUnnamed && parent_kind == NodeKind::PerRank;
+    suffixes[i] = is_named ? manifest.holder_sets[node.holders].front() : kUnnamed;
   }
   return suffixes;
 }
 
 /// Whether two keys of one mapping print alike, as 1 and "1" do.
-bool has_keys_that_print_alike(const std::vector<Node>& nodes, const TreeIndex& tree) {
+bool has_keys_that_print_alike(const std::vector<Node>& nodes, const Children& children) {
+  std::vector<std::string_view> texts;
   for (int parent = 0; parent < std::ssize(nodes); ++parent) {
     if (nodes[parent].kind != NodeKind::Mapping) continue;
-    std::unordered_set<std::string_view> texts;
-    for (const int child : tree.children(parent)) {
-      if (!texts.insert(nodes[child].key.text).second) return true;
-    }
+    texts.clear();
+    for (const int child : children[parent]) texts.emplace_back(nodes[child].key.text);
+    std::ranges::sort(texts);
+    if (std::ranges::adjacent_find(texts) != texts.end()) return true;
   }
   return false;
 }
@@ -52,34 +56,37 @@ bool has_keys_that_print_alike(const std::vector<Node>& nodes, const TreeIndex& 
 
 void assign_dcp_names(Manifest& manifest, int rank) {
   std::vector<Node>& nodes = manifest.nodes;
-  const TreeIndex tree(nodes);
-  const auto suffixes = version_suffixes(manifest, tree, rank);
-  for (Node& node : nodes) node.dcp_name.reset();
+  const Children children = list_children(nodes);
+  const std::vector<int> suffixes = name_suffixes(manifest, children, rank);
 
-  std::unordered_set<std::string> taken;
-  std::vector<std::pair<int, std::string>> collided;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<std::string_view> taken(nodes.size(), &arena);
+  const auto give = [&](int node, std::string name) {
+    const bool is_free = taken.insert(nodes[node].dcp_name.emplace(std::move(name))).second;
+    if (!is_free) nodes[node].dcp_name.reset();
+    return is_free;
+  };
+  DottedNames dotted(nodes);
+  const auto wanted_name = [&](int node) {
+    if (suffixes[node] == kNone) return dotted.of(node);
+    return dotted.of(node) + ("@rank" + std::to_string(suffixes[node]));
+  };
+
+  std::vector<int> collided;
   for (int i = 0; i < std::ssize(nodes); ++i) {
-    const auto& suffix = suffixes[i];
-    if (!is_leaf(nodes[i].kind) || !suffix) continue;
-    std::string name = dotted_name(nodes, i) + *suffix;
-    if (taken.insert(name).second) {
-      nodes[i].dcp_name = std::move(name);
-    } else {
-      collided.emplace_back(i, std::move(name));
-    }
+    nodes[i].dcp_name.reset();
+    if (!is_leaf(nodes[i].kind) || suffixes[i] == kUnnamed) continue;
+    if (!give(i, wanted_name(i))) collided.push_back(i);
   }
-  std::unordered_map<std::string_view, int> last_numbers;
-  for (const auto& [node, name] : collided) {
-    int& number = last_numbers.try_emplace(name, 2).first->second;
-    while (!taken.insert(concat(name, "#", number)).second) ++number;
-    nodes[node].dcp_name = concat(name, "#", number);
+  std::unordered_map<std::string, int> last_numbers;
+  for (const int node : collided) {
+    auto& [name, number] = *last_numbers.try_emplace(wanted_name(node), 2).first;
+    while (!give(node, concat(name, "#", number))) ++number;
   }
-  manifest.flat_names = !collided.empty() || has_keys_that_print_alike(nodes, tree);
+  manifest.flat_names = !collided.empty() || has_keys_that_print_alike(nodes, children);
 
   for (int i = 0; i < std::ssize(nodes) && !manifest.flat_names; ++i) {
-    if (!nodes[i].has_xla_copy() || suffixes[i] != "") continue;
-    std::string name = dotted_name(nodes, i);
-    if (taken.insert(name).second) nodes[i].dcp_name = std::move(name);
+    if (nodes[i].has_xla_copy() && suffixes[i] == kNone) give(i, wanted_name(i));
   }
 }
 

@@ -8,18 +8,15 @@
 
 namespace shardkeep::json_lists {
 
-Json encode_runs(const Dims& numbers) {
+Json encode_runs(const RunList& numbers) {
   Json runs = Json::array();
-  for (std::size_t first = 0; first < numbers.size();) {
-    const auto step_after = [&](std::size_t i) { return numbers[i + 1] - numbers[i]; };
-    std::size_t last = first;
-    while (last + 1 < numbers.size() && step_after(last) == step_after(first)) ++last;
-    if (last - first < 2) {
-      runs.push_back(numbers[first++]);
-    } else {
-      runs.push_back({numbers[first], step_after(first), last - first + 1});
-      first = last + 1;
+  for (const RunList::Run& run : numbers.runs()) {
+    if (run.count >= 3) {
+      runs.push_back({run.first, run.step, run.count});
+      continue;
     }
+    runs.push_back(run.first);
+    if (run.count == 2) runs.push_back(run.last());
   }
   return runs;
 }
@@ -50,20 +47,18 @@ std::int64_t length_of_runs(const Json& json, const char* what) {
   return length;
 }
 
-Dims Expander::runs(const Json& json, std::int64_t low, std::int64_t end, const char* what) {
-  const std::int64_t length = length_of_runs(json, what);
-  spend(length);
-  Dims numbers;
-  numbers.reserve(length);
+RunList Expander::run_list(const Json& json, std::int64_t low, std::int64_t end, const char* what) {
+  spend(length_of_runs(json, what));
+  RunList numbers;
   for (const Json& item : json) {
     const bool is_run = item.is_array();
-    std::int64_t number = number_in(is_run ? item.at(0) : item, low, end, what);
+    const std::int64_t first = number_in(is_run ? item.at(0) : item, low, end, what);
     const std::int64_t step = is_run ? number_in(item.at(1), low - end, end - low, what) : 0;
     const int count = is_run ? item[2].get<int>() : 1;
-    for (int i = 0; i < count; ++i, number += step) {
-      require(low <= number && number < end, what);
-      numbers.push_back(number);
-    }
+    // The last number must be in range too. A division checks that without overflow.
+    const std::int64_t room = step > 0 ? end - 1 - first : low - first;
+    require(step == 0 || count - 1 <= room / step, what);
+    numbers.append_run(first, step, count);
   }
   return numbers;
 }

@@ -8,6 +8,7 @@
 
 #include "base/budget.h"
 #include "base/limits.h"
+#include "base/run_list.h"
 #include "geometry/box.h"
 
 namespace shardkeep::json_lists {
@@ -15,12 +16,11 @@ namespace shardkeep::json_lists {
 using Json = nlohmann::json;
 
 /// The run list of these numbers. Three or more that are equally spaced become one item.
-Json encode_runs(const Dims& numbers);
+Json encode_runs(const RunList& numbers);
 
 /// One column of a table: the run list of `number_of` each item.
 Json encode_column(const auto& items, auto number_of) {
-  Dims numbers;
-  numbers.reserve(items.size());
+  RunList numbers;
   for (const auto& item : items) numbers.push_back(std::invoke(number_of, item));
   return encode_runs(numbers);
 }
@@ -46,7 +46,11 @@ std::int64_t length_of_runs(const Json& json, const char* what);
 class Expander {
  public:
   /// The numbers of a run list, which must lie in [low, end).
-  Dims runs(const Json& json, std::int64_t low, std::int64_t end, const char* what);
+  RunList run_list(const Json& json, std::int64_t low, std::int64_t end, const char* what);
+  /// The same, expanded.
+  Dims runs(const Json& json, std::int64_t low, std::int64_t end, const char* what) {
+    return run_list(json, low, end, what).expand();
+  }
   /// The same for ints from 0.
   std::vector<int> int_runs(const Json& json, std::int64_t end, const char* what);
   /// The same for the column `name` of a table that has `count` rows.

@@ -173,12 +173,13 @@ class ManifestReader {
   /// The pieces of a layout that has cuts, which must make `pieces` cells.
   Pieces grid(const Json& json, const Dims& shape, std::int64_t pieces) {
     require(json.size() == shape.size(), "list of cuts");
-    std::vector<Dims> cuts;
+    std::vector<RunList> cuts;
     std::int64_t cells = 1;
     for (const Json& axis : json) {
-      cuts.push_back(lists_.runs(axis, 0, shape[cuts.size()], "cut"));
-      require(!cuts.back().empty() && cuts.back().front() == 0 && is_ascending(cuts.back()), "cut");
-      cells *= std::ssize(cuts.back());
+      const RunList& starts =
+          cuts.emplace_back(lists_.run_list(axis, 0, shape[cuts.size()], "cut"));
+      require(starts.size() > 0 && starts[0] == 0 && starts.is_ascending(), "cut");
+      cells *= starts.size();
     }
     require(cells == pieces, "list of cuts");
     return Pieces::grid(shape, std::move(cuts));
@@ -188,16 +189,16 @@ class ManifestReader {
     Layout& layout = out_.layouts.emplace_back();
     layout.shape = read_dims(json.at("shape"));
     require(is_valid_shape(layout.shape), "shape");
-    layout.holders = lists_.int_runs(json.at("holders"), std::ssize(out_.holder_sets), "holder");
+    layout.holders = lists_.run_list(json.at("holders"), 0, std::ssize(out_.holder_sets), "holder");
     if (json.contains("boxes")) {
       layout.pieces = listed_pieces(list_in(json, "boxes"), layout.shape);
     } else if (json.contains("cuts")) {
-      layout.pieces = grid(list_in(json, "cuts"), layout.shape, std::ssize(layout.holders));
+      layout.pieces = grid(list_in(json, "cuts"), layout.shape, layout.holders.size());
     } else {
       require(std::ranges::count(layout.shape, 0) == 0, "shape");
-      layout.pieces = Pieces::grid(layout.shape, std::vector(layout.shape.size(), Dims{0}));
+      layout.pieces = Pieces::grid(layout.shape, std::vector(layout.shape.size(), RunList{0}));
     }
-    require(layout.pieces.size() == std::ssize(layout.holders), "list of holders");
+    require(layout.pieces.size() == layout.holders.size(), "list of holders");
   }
 
   void add_arrays(const Json& json) {
@@ -229,9 +230,9 @@ class ManifestReader {
     for (const Json& item : list_in(json, "opaque")) {
       Array& array = out_.arrays[number_in(item.at(0), 0, std::ssize(out_.arrays), "array")];
       array.opaque_bytes = lists_.runs(item.at(1), 0, limits::kTensorBytes, "opaque size");
-      require(
-          !array.is_value && array.opaque_bytes.size() == out_.layouts[array.layout].holders.size(),
-          "opaque size");
+      require(!array.is_value &&
+                  std::ssize(array.opaque_bytes) == out_.layouts[array.layout].holders.size(),
+              "opaque size");
       for (const std::int64_t size : array.opaque_bytes) bytes.spend(size);
     }
   }
@@ -311,8 +312,9 @@ class ManifestReader {
   /// Gives each leaf its usual DCP name, and then applies the stored exceptions.
   void name_nodes(const Json& exceptions) {
     std::vector<Node>& nodes = out_.nodes;
+    DottedNames dotted(nodes);
     for (int i = 0; i < std::ssize(nodes); ++i) {
-      if (is_leaf(nodes[i].kind)) nodes[i].dcp_name = dotted_name(nodes, i);
+      if (is_leaf(nodes[i].kind)) nodes[i].dcp_name = dotted.of(i);
     }
     for (const Json& item : exceptions) {
       Node& node = nodes[number_in(item.at(0), 0, std::ssize(nodes), "node")];

@@ -65,12 +65,13 @@ Json encode_layouts(const std::vector<Layout>& layouts) {
   for (const Layout& layout : layouts) {
     Json& json = all.emplace_back();
     json["shape"] = layout.shape;
-    json["holders"] = encode_ints(layout.holders);
+    json["holders"] = encode_runs(layout.holders);
     if (!layout.pieces.is_grid()) {
       Json& boxes = json["boxes"] = Json::array();
       for (const Box& box : layout.pieces.boxes()) boxes.push_back({box.offsets, box.sizes});
     } else if (layout.pieces.size() > 1) {
-      for (const Dims& starts : layout.pieces.cuts()) json["cuts"].push_back(encode_runs(starts));
+      for (const RunList& starts : layout.pieces.cuts())
+        json["cuts"].push_back(encode_runs(starts));
     }
   }
   return all;
@@ -85,11 +86,12 @@ Json encode_arrays(const std::vector<Array>& arrays) {
   json["lane"] = encode_column(arrays, &Array::lane);
   json["rotation_length"] =
       encode_column(arrays, [](const Array& array) { return std::ssize(array.rotation); });
-  Dims rotations;
+  RunList rotations;
   Json& opaque = json["opaque"] = Json::array();
   for (std::size_t i = 0; i < arrays.size(); ++i) {
-    rotations.insert(rotations.end(), arrays[i].rotation.begin(), arrays[i].rotation.end());
-    if (!arrays[i].opaque_bytes.empty()) opaque.push_back({i, encode_runs(arrays[i].opaque_bytes)});
+    for (const int turn : arrays[i].rotation) rotations.push_back(turn);
+    if (!arrays[i].opaque_bytes.empty())
+      opaque.push_back({i, encode_runs(RunList::of(arrays[i].opaque_bytes))});
   }
   json["rotations"] = encode_runs(rotations);
   return json;
@@ -124,22 +126,27 @@ Json encode_nodes(const std::vector<Node>& nodes) {
   json["holders"] = encode_column(nodes, &Node::holders);
   json["array"] = encode_column(nodes, &Node::array);
   Json& keys = json["key"] = Json::array();
-  Json& names = json["dcp_names"] = Json::array();
-  for (int i = 0; i < std::ssize(nodes); ++i) {
-    const Node& node = nodes[i];
+  for (const Node& node : nodes) {
     const bool has_key = node.parent != kNone && is_container(nodes[node.parent].kind);
     keys.push_back(has_key ? encode_key(node.key) : Json());
-    // Only the DCP names that differ from the usual are stored.
-    const bool is_usual =
-        is_leaf(node.kind) ? node.dcp_name == dotted_name(nodes, i) : !node.dcp_name;
-    if (!is_usual) names.push_back({i, node.dcp_name ? Json(*node.dcp_name) : Json()});
   }
   return json;
 }
 
-}  // namespace
+/// Only the DCP names that differ from the usual are stored.
+Json encode_dcp_names(const std::vector<Node>& nodes) {
+  Json names = Json::array();
+  DottedNames dotted(nodes);
+  for (int i = 0; i < std::ssize(nodes); ++i) {
+    const std::optional<std::string>& name = nodes[i].dcp_name;
+    const bool is_usual = is_leaf(nodes[i].kind) ? name == dotted.of(i) : !name;
+    if (!is_usual) names.push_back({i, name ? Json(*name) : Json()});
+  }
+  return names;
+}
 
-std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile>& files) {
+std::string encode_with(const Manifest& manifest, const std::vector<DataFile>& files,
+                        Json dcp_names) {
   Json json{{"format", kFormatVersion},
             {"required_features", Json::array()},
             {"id", manifest.id},
@@ -169,12 +176,23 @@ std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile
   json["arrays"] = encode_arrays(manifest.arrays);
   json["files"] = encode_files(files, manifest.lanes);
   json["nodes"] = encode_nodes(manifest.nodes);
+  json["nodes"]["dcp_names"] = std::move(dcp_names);
   const std::string body = json.dump().substr(1) + "\n";  // the seal opens the object
   if (std::ssize(body) > limits::kManifestBytes - std::int64_t{kSealBytes}) {
     fail(ErrorCode::Unsupported, "the state has too many entries: its manifest would pass ",
          limits::kManifestBytes, " bytes; put large collections of small values in arrays");
   }
   return seal_for(body) + body;
+}
+
+}  // namespace
+
+std::string encode_manifest(const Manifest& manifest, const std::vector<DataFile>& files) {
+  return encode_with(manifest, files, encode_dcp_names(manifest.nodes));
+}
+
+std::string encode_manifest_without_dcp_names(const Manifest& manifest) {
+  return encode_with(manifest, manifest.files, Json::array());
 }
 
 std::string_view ranking_name(Ranking ranking) {

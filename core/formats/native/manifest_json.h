@@ -17,6 +17,10 @@ inline std::string encode_manifest(const Manifest& manifest) {
   return encode_manifest(manifest, manifest.files);
 }
 
+/// The same for a plan that is sent to other ranks, which can work out the DCP names themselves.
+/// Those of PerRank state are most of a large job's manifest. This text must not be stored.
+std::string encode_manifest_without_dcp_names(const Manifest& manifest);
+
 /// Whether `text` matches its checksum. Every format version will keep this test.
 bool is_whole_manifest(std::string_view text);
 

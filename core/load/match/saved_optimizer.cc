@@ -79,8 +79,7 @@ std::vector<int> sharded_axes(const Manifest& manifest, int array) {
   const Layout& layout = manifest.layout_of(array);
   // A tensor may also be in pieces because it is large, and then the same ranks hold them all.
   const bool is_merely_large =
-      traits_of(manifest.format).records_holders &&
-      std::ranges::adjacent_find(layout.holders, std::not_equal_to{}) == layout.holders.end();
+      traits_of(manifest.format).records_holders && layout.holders.is_constant();
   if (layout.pieces.empty() || is_merely_large) return {};
   const Box first = layout.pieces[0];
   std::vector<int> axes;

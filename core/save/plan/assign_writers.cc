@@ -1,8 +1,8 @@
 #include "save/plan/assign_writers.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
-#include <tuple>
 #include <utility>
 
 namespace shardkeep {
@@ -27,8 +27,7 @@ class Balancer {
         rank_load_(manifest.world_size),
         host_load_(manifest.world_size) {
     for (const Layout& layout : manifest.layouts) {
-      Dims& elements = elements_.emplace_back(layout.pieces.size());
-      for (int i = 0; i < layout.pieces.size(); ++i) elements[i] = layout.pieces.elements(i);
+      elements_.push_back(layout.pieces.element_counts());
     }
   }
 
@@ -39,12 +38,11 @@ class Balancer {
       // Piece i is written by holder (rotation + i) % count, which is solved for the rotation here.
       manifest_->arrays[choice.largest.array].rotation[choice.first] =
           (choose_holder(choice) + count - (choice.largest.piece % count)) % count;
-      for (PieceId id{choice.largest.array, choice.first}; id.piece < choice.end; ++id.piece) {
-        const int writer = manifest_->stream_of(id).rank;
-        const std::int64_t bytes = bytes_of(id);
-        rank_load_[writer] += bytes;
-        host_load_[(*host_of_)[writer]] += bytes;
-      }
+      for_each_write(choice.largest.array, choice.first, choice.end,
+                     [&](Stream stream, std::int64_t bytes) {
+                       rank_load_[stream.rank] += bytes;
+                       host_load_[(*host_of_)[stream.rank]] += bytes;
+                     });
     }
     return std::ranges::max(rank_load_);
   }
@@ -73,41 +71,62 @@ class Balancer {
     return opaque > 0 ? opaque : elements_[array.layout][id.piece] * array.dtype->size;
   }
 
-  [[nodiscard]] Choice choice_of(int array, int first, int end) const {
-    Choice choice{.has_several_holders = false,
-                  .bytes = 0,
-                  .largest = {array, first},
-                  .first = first,
-                  .end = end};
-    for (PieceId id{array, first}; id.piece < end; ++id.piece) {
-      if (const std::int64_t bytes = bytes_of(id); bytes > choice.bytes) {
-        choice.bytes = bytes;
-        choice.largest = id;
-      }
+  /// Calls `visit` with the stream and the size of each of an array's pieces [first, end).
+  void for_each_write(int number, int first, int end, auto visit) const {
+    const Array& array = manifest_->arrays[number];
+    RunList::Cursor holders(manifest_->layouts[array.layout].holders, first);
+    RunList::Cursor elements(elements_[array.layout], first);
+    for (PieceId id{number, first}; id.piece < end; ++id.piece) {
+      const std::int64_t bytes = elements.next() * array.dtype->size;
+      const std::int64_t opaque = manifest_->opaque_bytes(id);
+      visit(manifest_->stream_of(id, manifest_->holder_sets[holders.next()]),
+            opaque > 0 ? opaque : bytes);
     }
-    choice.has_several_holders = manifest_->holders_of(choice.largest).size() > 1;
-    return choice;
+  }
+
+  /// Returns the first of an array's largest pieces.
+  [[nodiscard]] PieceId largest_piece(int array) const {
+    PieceId largest{array, 0};
+    const auto consider = [&](int piece) {
+      if (bytes_of({array, piece}) > bytes_of(largest)) largest.piece = piece;
+    };
+    for (int piece = 0; piece < std::ssize(manifest_->arrays[array].opaque_bytes); ++piece) {
+      consider(piece);
+    }
+    for (const RunList::Run& run : elements_[manifest_->arrays[array].layout].runs()) {
+      consider(run.step > 0 ? run.position + run.count - 1 : run.position);
+    }
+    return largest;
+  }
+
+  [[nodiscard]] Choice choice_of(PieceId largest, int first, int end) const {
+    return {.has_several_holders = manifest_->holders_of(largest).size() > 1,
+            .bytes = bytes_of(largest),
+            .largest = largest,
+            .first = first,
+            .end = end};
   }
 
   /// Returns the choices in the order in which to make them: the forced ones, and then by size.
   std::vector<Choice> list_choices() {
     std::vector<Choice> choices;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
-      const std::vector<int>& holders = manifest_->layout_of(array).holders;
-      const auto pieces = static_cast<int>(holders.size());
+      const RunList& holders = manifest_->layout_of(array).holders;
+      const int pieces = holders.size();
       if (pieces == 0) continue;
       // A sharded tensor has pieces in proportion to the ranks, and one rotation keeps the manifest
       // small. A replicated one has few, and can afford a rotation for each.
-      if (manifest_->holder_sets[holders[0]].size() == 1 ||
-          std::ranges::adjacent_find(holders, std::not_equal_to{}) != holders.end()) {
-        choices.push_back(choice_of(array, 0, pieces));
+      if (manifest_->holder_sets[holders[0]].size() == 1 || !holders.is_constant()) {
+        choices.push_back(choice_of(largest_piece(array), 0, pieces));
         continue;
       }
       manifest_->arrays[array].rotation.assign(pieces, 0);
-      for (int i = 0; i < pieces; ++i) choices.push_back(choice_of(array, i, i + 1));
+      for (int i = 0; i < pieces; ++i) choices.push_back(choice_of({array, i}, i, i + 1));
     }
-    std::ranges::sort(choices, {}, [](const Choice& choice) {
-      return std::tuple(choice.has_several_holders, -choice.bytes, choice.largest);
+    const auto unforced =
+        std::ranges::partition(choices, std::logical_not{}, &Choice::has_several_holders);
+    std::ranges::sort(unforced, {}, [](const Choice& choice) {
+      return std::pair(-choice.bytes, choice.largest);
     });
     return choices;
   }
@@ -149,17 +168,16 @@ class Balancer {
       manifest_->arrays[array].lane =
           static_cast<int>(std::min_element(first, first + lanes) - first);
       const int pieces = manifest_->layout_of(array).pieces.size();
-      for (PieceId id{array, 0}; id.piece < pieces; ++id.piece) {
-        const Stream stream = manifest_->stream_of(id);
-        load[(stream.rank * lanes) + stream.lane] += bytes_of(id);
-      }
+      for_each_write(array, 0, pieces, [&](Stream stream, std::int64_t bytes) {
+        load[(stream.rank * lanes) + stream.lane] += bytes;
+      });
     }
     return load;
   }
 
   Manifest* manifest_;
   const std::vector<int>* host_of_;
-  std::vector<Dims> elements_;  // by layout and piece
+  std::vector<RunList> elements_;  // by layout and piece
   Dims rank_load_;
   Dims host_load_;
   std::map<const Ranks*, Bundle> bundles_;

@@ -11,7 +11,7 @@
 namespace shardkeep {
 namespace {
 
-/// Returns an array's box list. See LocalBoxes.
+/// Returns BoxList::boxes for an array.
 std::vector<Box> distinct_boxes(const LocalArray& array) {
   std::vector<Box> boxes;
   for (const View& shard : array.shards) {
@@ -93,15 +93,17 @@ class Describer {
   Describer(const State& state, const Fingerprints& fingerprints)
       : state_(&state), fingerprints_(&fingerprints), ties_(find_ties(state)) {}
 
-  DedupGather::Parts run() {
-    DedupGather::Parts parts(1);
+  DedupGather::Parts run(int world_size) {
+    DedupGather::Parts parts(2);
     for (const std::vector<int>& section : cut_into_sections(state_->nodes)) {
       for (const int node : section) add(node);
       parts.push_back(wire::encode(std::exchange(section_, {})));
       parts.push_back(wire::encode(std::exchange(hashes_, {})));
       containers_.clear();
     }
-    parts.front() = wire::encode(local_boxes_);
+    const LocalBoxes boxes = LocalBoxes::of(box_lists_, world_size);
+    parts[0] = wire::encode(boxes.shares);
+    parts[1] = wire::encode(boxes.patterns);
     return parts;
   }
 
@@ -140,10 +142,10 @@ class Describer {
   /// Returns the entry for a tensor, and records its box list and the sizes of its opaque shards.
   TreeSection::Entry entry_for(int number) {
     const LocalArray& array = state_->arrays[number];
-    const auto [list, is_new] =
-        box_list_numbers_.try_emplace({array.shape, distinct_boxes(array)}, local_boxes_.size());
-    const std::vector<Box>& boxes = list->first.second;
-    if (is_new) local_boxes_.push_back(boxes);
+    const auto [list, is_new] = box_list_numbers_.try_emplace(
+        {.shape = array.shape, .boxes = distinct_boxes(array)}, box_lists_.size());
+    const std::vector<Box>& boxes = list->first.boxes;
+    if (is_new) box_lists_.push_back(list->first);
     if (std::ranges::any_of(array.shards, &View::opaque_bytes)) {
       Dims& sizes = hashes_.opaque_bytes.emplace_back(section_.arrays.size(), Dims{}).second;
       for (const Box& box : boxes) {
@@ -159,8 +161,8 @@ class Describer {
   const State* state_;
   const Fingerprints* fingerprints_;
   std::vector<int> ties_;
-  LocalBoxes local_boxes_;
-  std::map<std::pair<Dims, std::vector<Box>>, int> box_list_numbers_;
+  std::vector<BoxList> box_lists_;
+  std::map<BoxList, int> box_list_numbers_;
   // The section that is being built:
   TreeSection section_;
   SectionHashes hashes_;
@@ -183,8 +185,8 @@ std::vector<bool> find_values(const State& state) {
   return is_value;
 }
 
-DedupGather::Parts describe(const State& state, const Fingerprints& fingerprints) {
-  return Describer(state, fingerprints).run();
+DedupGather::Parts describe(const State& state, const Fingerprints& fingerprints, int world_size) {
+  return Describer(state, fingerprints).run(world_size);
 }
 
 }  // namespace shardkeep

@@ -15,6 +15,7 @@
 
 #include "base/fingerprint.h"
 #include "communication/dedup_gather.h"
+#include "save/plan/local_boxes.h"
 #include "state/state.h"
 
 namespace shardkeep {
@@ -27,7 +28,7 @@ struct TreeSection {
     /// Empty if the rank does not know it. See LocalArray::has_dtype.
     std::string dtype = {};
     Dims shape = {};
-    /// The position of the tensor's boxes in the rank's LocalBoxes.
+    /// The position of the tensor's boxes in the rank's BoxPatterns.
     int box_list = 0;
     /// A number that is above zero, and equal, for tied tensors.
     int tie = 0;
@@ -67,13 +68,9 @@ struct SectionHashes {
   static auto fields(auto& self) { return std::tie(self.fingerprints, self.opaque_bytes); }
 };
 
-/// A rank's box lists. Each has the distinct, non-empty boxes that the rank holds of a tensor, in
-/// ascending order. Tensors with the same shape and boxes share one list.
-using LocalBoxes = std::vector<std::vector<Box>>;
-
-/// Returns the encoded LocalBoxes, and then the TreeSection and SectionHashes of each section.
-/// `fingerprints` must have an entry for each array.
-DedupGather::Parts describe(const State& state, const Fingerprints& fingerprints);
+/// Returns the encoded AxisShares and BoxPatterns, and then the TreeSection and SectionHashes of
+/// each section. `fingerprints` must have an entry for each array.
+DedupGather::Parts describe(const State& state, const Fingerprints& fingerprints, int world_size);
 
 /// Returns, for each array of the state, whether it is a value and not a tensor.
 std::vector<bool> find_values(const State& state);

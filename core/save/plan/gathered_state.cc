@@ -18,7 +18,7 @@ class PartDecoder {
   int add(int part, auto& items) {
     if (positions_[part] == kNone) {
       positions_[part] = static_cast<int>(items.size());
-      items.push_back({wire::decode<T>(descriptions_->parts[part])});
+      items.emplace_back(wire::decode<T>(descriptions_->parts[part]));
     }
     return positions_[part];
   }
@@ -36,13 +36,15 @@ int GatheredState::Section::hashes_of(int rank) const {
 
 GatheredState GatheredState::of(const DedupGather& descriptions) {
   GatheredState gathered;
-  PartDecoder<LocalBoxes> local_boxes(descriptions);
+  PartDecoder<AxisShares> shares(descriptions);
+  PartDecoder<BoxPatterns> patterns(descriptions);
   PartDecoder<TreeSection> trees(descriptions);
   PartDecoder<SectionHashes> hashes(descriptions);
   for (int rank = 0; rank < std::ssize(descriptions.by_rank); ++rank) {
     const std::vector<int>& parts = descriptions.by_rank[rank];
-    gathered.local_boxes_of.push_back(local_boxes.add(parts.at(0), gathered.local_boxes));
-    for (std::size_t i = 1; i + 1 < parts.size(); i += 2) {
+    gathered.boxes_of.emplace_back(shares.add(parts.at(0), gathered.shares),
+                                   patterns.add(parts.at(1), gathered.patterns));
+    for (std::size_t i = 2; i + 1 < parts.size(); i += 2) {
       const int number = trees.add(parts[i], gathered.sections);
       gathered.sections[number].ranks.push_back(rank);
       gathered.sections[number].hashes.push_back(hashes.add(parts[i + 1], gathered.hashes));

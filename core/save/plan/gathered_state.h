@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "manifest/manifest.h"
+#include "save/plan/chunk_grid.h"
 #include "save/plan/description.h"
 
 namespace shardkeep {
@@ -27,9 +28,18 @@ struct GatheredState {
   /// The sections are sorted by their lowest rank, and then lie in that rank's order.
   std::vector<Section> sections;
   std::vector<SectionHashes> hashes;
-  std::vector<LocalBoxes> local_boxes;
-  /// For each rank, the position of its LocalBoxes.
-  std::vector<int> local_boxes_of;
+  std::vector<AxisShares> shares;
+  std::vector<BoxPatterns> patterns;
+  /// For each rank, the positions of its AxisShares and its BoxPatterns.
+  std::vector<std::pair<int, int>> boxes_of;
+
+  [[nodiscard]] int world_size() const { return static_cast<int>(boxes_of.size()); }
+  /// Returns what a rank says of one of its box lists.
+  [[nodiscard]] HeldPatterns held_by(int rank, int box_list) const {
+    return {.rank = rank,
+            .patterns = &patterns[boxes_of[rank].second].at(box_list),
+            .shares = &shares[boxes_of[rank].first]};
+  }
 
   /// Decodes what describe() returned on each rank.
   static GatheredState of(const DedupGather& descriptions);

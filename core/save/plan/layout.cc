@@ -10,7 +10,7 @@ namespace shardkeep {
 namespace {
 
 /// Throws if the boxes leave a gap or overlap. `holders` has the ranks of each box.
-void require_tiling(const CutRequest& request, const std::vector<Box>& boxes,
+void require_tiling(const LayoutRequest& request, const std::vector<Box>& boxes,
                     const std::vector<Ranks>& holders) {
   const auto fault = find_tiling_fault(Box::whole(request.shape), boxes);
   if (!fault) return;
@@ -33,8 +33,8 @@ void require_tiling(const CutRequest& request, const std::vector<Box>& boxes,
 
 }  // namespace
 
-Layout cut_into_pieces(const CutRequest& request, std::vector<HeldBox> held,
-                       const OpaqueBoxes& opaque, const std::function<int(Ranks)>& holder_set_of) {
+Layout lay_out_shards(const LayoutRequest& request, std::vector<HeldBox> held,
+                      const std::function<int(Ranks)>& holder_set_of) {
   const auto precedes = [](const HeldBox& a, const HeldBox& b) {
     const auto order = a.first == b.first ? std::strong_ordering::equal : *a.first <=> *b.first;
     return order == 0 ? a.second < b.second : order < 0;
@@ -53,27 +53,26 @@ Layout cut_into_pieces(const CutRequest& request, std::vector<HeldBox> held,
   // A grid tiles its tensor by construction.
   if (!layout.pieces.is_grid()) require_tiling(request, shards, holders);
   for (Ranks& ranks : holders) layout.holders.push_back(holder_set_of(std::move(ranks)));
+  return layout;
+}
 
-  const auto stays_whole = [&](const Box& shard) {
-    return shard.elements() <= request.max_elements || opaque.contains(shard);
-  };
-  if (std::ranges::all_of(shards, stays_whole)) return layout;
-  std::vector<std::pair<Box, int>> pieces;
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::int64_t limit = stays_whole(shards[i]) ? shards[i].elements() : request.max_elements;
-    for (Box& piece : split(shards[i], limit)) {
+void split_large_pieces(Layout& layout, std::int64_t max_elements, const OpaqueBoxes& opaque) {
+  if (layout.pieces.most_elements() <= max_elements) return;
+  std::vector<std::pair<Box, std::int64_t>> pieces;  // each with its holder set
+  for (int i = 0; i < layout.pieces.size(); ++i) {
+    const Box shard = layout.pieces[i];
+    for (Box& piece : split(shard, opaque.contains(shard) ? shard.elements() : max_elements)) {
       pieces.emplace_back(std::move(piece), layout.holders[i]);
     }
   }
   std::ranges::sort(pieces);
   std::vector<Box> boxes;
-  layout.holders.clear();
+  layout.holders = {};
   for (auto& [box, holder_set] : pieces) {
     boxes.push_back(std::move(box));
     layout.holders.push_back(holder_set);
   }
-  layout.pieces = Pieces::of(request.shape, std::move(boxes));
-  return layout;
+  layout.pieces = Pieces::of(layout.shape, std::move(boxes));
 }
 
 }  // namespace shardkeep

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <unordered_map>
 
 #include "base/advice.h"
 #include "base/error.h"
-#include "save/plan/layout.h"
+#include "save/plan/layout_table.h"
 #include "save/plan/versions.h"
 
 namespace shardkeep {
@@ -29,12 +30,17 @@ using Ties = std::vector<std::pair<int, int>>;
 /// versions, and share an array for each.
 using TiedVersion = std::pair<Ties, int>;
 
-/// Returns the position of `item` in `items`, to which it is appended unless it is `known`.
-template <typename T>
-int intern(T item, std::map<T, int>& known, std::vector<T>& items) {
-  const auto [entry, is_new] = known.try_emplace(std::move(item), static_cast<int>(items.size()));
-  if (is_new) items.push_back(entry->first);
-  return entry->second;
+/// Makes room for so many more items, and for some that follow them, but not past a tree's limit.
+void reserve_more(auto& items, std::size_t count) {
+  const std::size_t needed = std::min<std::size_t>(items.size() + count, limits::kEntries);
+  if (needed > items.capacity()) items.reserve(needed + items.size());
+}
+
+/// Returns a result whose manifest has its world size and nothing else.
+MergeResult empty_result(int world_size) {
+  MergeResult result;
+  result.manifest.world_size = world_size;
+  return result;
 }
 
 /// Walks the sections of all ranks together, from the root down, and appends to the manifest.
@@ -47,15 +53,16 @@ class Merger {
   Merger(const GatheredState& gathered, const MergeOptions& options)
       : gathered_(&gathered),
         options_(options),
-        lone_holder_sets_(gathered.local_boxes_of.size(), kNone) {}
+        merged_(empty_result(gathered.world_size())),
+        holder_sets_(merged_.manifest),
+        layouts_(merged_.manifest, holder_sets_, gathered) {}
 
   MergeResult run() {
-    out().world_size = static_cast<int>(gathered_->local_boxes_of.size());
     InputNodes roots;
     for (const GatheredState::Section& section : gathered_->sections) {
       roots.push_back({.section = static_cast<int>(roots.size()),
                        .node = 0,
-                       .holder_set = holder_set_of(section.ranks)});
+                       .holder_set = holder_sets_.number_of(section.ranks)});
       children_.push_back(list_children(section.tree.nodes));
       has_opaque_.push_back(std::ranges::any_of(section.distinct_hashes, [&](int hashes) {
         return !gathered_->hashes[hashes].opaque_bytes.empty();
@@ -94,8 +101,9 @@ class Merger {
   [[nodiscard]] const BoxFingerprints& fingerprints(const InputNode& input, int rank) const {
     return hashes_of(input, rank).fingerprints.at(node_of(input).array);
   }
-  [[nodiscard]] const std::vector<Box>& boxes(const InputNode& input, int rank) const {
-    return gathered_->local_boxes[gathered_->local_boxes_of[rank]].at(entry_of(input).box_list);
+  [[nodiscard]] std::vector<Box> boxes(const InputNode& input, int rank) const {
+    const HeldPatterns held = gathered_->held_by(rank, entry_of(input).box_list);
+    return expand_boxes(*held.patterns, *held.shares, entry_of(input).shape);
   }
   [[nodiscard]] std::string key_of(const InputNode& input) const {
     return dotted_name(section_of(input).tree.nodes, input.node);
@@ -103,23 +111,11 @@ class Merger {
   /// Adding a holder set to the manifest invalidates the result.
   const Ranks& ranks_of(const InputNode& input) { return out().holder_sets[input.holder_set]; }
 
-  /// Returns the number of this holder set in the manifest, and adds the set if it is new. Sets of
-  /// one rank are so common that they bypass the map.
-  int holder_set_of(Ranks ranks) {
-    if (ranks.size() > 1) return intern(std::move(ranks), holder_set_numbers_, out().holder_sets);
-    int& holder_set = lone_holder_sets_[ranks.front()];
-    if (holder_set == kNone) {
-      holder_set = static_cast<int>(out().holder_sets.size());
-      out().holder_sets.push_back(std::move(ranks));
-    }
-    return holder_set;
-  }
-
   /// Records every node, apart from versions, as held by all ranks. See MergeOptions.
   void share_with_all() {
     Ranks all(out().world_size);
     std::iota(all.begin(), all.end(), 0);
-    const int holder_set = holder_set_of(std::move(all));
+    const int holder_set = holder_sets_.number_of(std::move(all));
     for (Node& node : out().nodes) {
       if (node.parent == kNone || !has_versions(out().nodes[node.parent].kind)) {
         node.holders = holder_set;
@@ -132,19 +128,7 @@ class Merger {
     if (inputs.size() == 1) return inputs.front().holder_set;
     std::vector<int> parts;
     for (const InputNode& input : inputs) parts.push_back(input.holder_set);
-    std::ranges::sort(parts);
-    parts.erase(std::ranges::unique(parts).begin(), parts.end());
-    const auto [entry, is_new] = unions_.try_emplace(std::move(parts), kNone);
-    if (is_new) {
-      Ranks all;
-      for (const int part : entry->first) {
-        std::ranges::copy(out().holder_sets[part], std::back_inserter(all));
-      }
-      std::ranges::sort(all);
-      all.erase(std::ranges::unique(all).begin(), all.end());
-      entry->second = holder_set_of(std::move(all));
-    }
-    return entry->second;
+    return holder_sets_.union_of(std::move(parts));
   }
 
   /// Sorts input nodes by their lowest rank. The functions below rely on that order.
@@ -179,6 +163,12 @@ class Merger {
   /// Merges the input nodes at one place into a subtree below `parent`. Returns whether the lowest
   /// rank has every key of that subtree, as do add(), add_children() and add_versions().
   bool merge(int parent, InputNodes inputs) {
+    // One rank has one version of all but a tensor, of which its devices may hold several.
+    const InputNode& first = inputs.front();
+    if (inputs.size() == 1 && ranks_of(first).size() == 1 &&
+        node_of(first).kind != NodeKind::Tensor) {
+      return add(parent, inputs);
+    }
     sort_by_rank(inputs);
     std::vector<InputNodes> versions = split_by_kind(inputs);
     if (versions.size() == 1 && is_leaf(node_of(inputs.front()).kind)) {
@@ -198,9 +188,11 @@ class Merger {
   /// Returns whether the node is a tensor that each of its ranks holds whole.
   bool is_whole_tensor(const InputNode& input) {
     if (node_of(input).kind != NodeKind::Tensor) return false;
-    const Box whole = Box::whole(entry_of(input).shape);
-    return whole.empty() || std::ranges::all_of(ranks_of(input), [&](int rank) {
-             return boxes(input, rank).size() == 1 && boxes(input, rank).front() == whole;
+    return Box::whole(entry_of(input).shape).empty() ||
+           std::ranges::all_of(ranks_of(input), [&](int rank) {
+             const PatternList& held = *gathered_->held_by(rank, entry_of(input).box_list).patterns;
+             return held.size() == 1 &&
+                    std::ranges::count(held.front(), kWholeAxis) == std::ssize(held.front());
            });
   }
 
@@ -282,7 +274,7 @@ class Merger {
       for (auto& [i, members] : ranks[version]) {
         versions[version].push_back({.section = inputs[i].section,
                                      .node = inputs[i].node,
-                                     .holder_set = holder_set_of(std::move(members))});
+                                     .holder_set = holder_sets_.number_of(std::move(members))});
       }
     }
     return versions;
@@ -295,7 +287,7 @@ class Merger {
       for (const int rank : ranks_of(input)) {
         holders.push_back(
             {.rank = rank,
-             .boxes = &boxes(input, rank),
+             .boxes = boxes(input, rank),
              .fingerprints = &fingerprints(input, rank),
              .opaque_bytes = hashes_of(input, rank).opaque_bytes_of(node_of(input).array)});
       }
@@ -307,7 +299,8 @@ class Merger {
   /// Adds a tensor whose replicas may differ: as a Differs node with a tensor for each version, or
   /// as a plain tensor if there proves to be one version.
   bool add_versions(int parent, const InputNodes& inputs) {
-    std::vector<TensorVersion> versions = split_into_versions(list_holders(inputs));
+    const std::vector<TensorHolder> holders = list_holders(inputs);
+    std::vector<TensorVersion> versions = split_into_versions(holders);
     if (versions.size() == 1) return add(parent, inputs);
     const int differs = add_differing(parent, inputs);
     const Ties ties = find_ties(inputs);
@@ -315,9 +308,10 @@ class Merger {
       TensorVersion& version = versions[number];
       const InputNodes version_input{{.section = inputs.front().section,
                                       .node = inputs.front().node,
-                                      .holder_set = holder_set_of(version.ranks)}};
+                                      .holder_set = holder_sets_.number_of(version.ranks)}};
       const int node = add_node(differs, version_input, NodeKind::Tensor);
-      const int layout = cut(first_with_dtype(inputs), std::move(version.held), version.opaque);
+      const int layout = layouts_.for_boxes(tensor_of(first_with_dtype(inputs), version.opaque),
+                                            std::move(version.held));
       const int array =
           add_elements(first_with_dtype(inputs), layout, version.opaque, {ties, number});
       out().nodes[node].array = array;
@@ -355,6 +349,10 @@ class Merger {
       for (const int child : children_[input.section][input.node]) {
         const InputNode child_input{
             .section = input.section, .node = child, .holder_set = input.holder_set};
+        if (inputs.size() == 1) {
+          children.push_back({child_input});
+          continue;
+        }
         const auto [entry, is_new] =
             by_key.try_emplace(node_of(child_input).key.identity(), children.size());
         (is_new ? children.emplace_back() : children[entry->second]).push_back(child_input);
@@ -366,7 +364,7 @@ class Merger {
     // lets that value override the container's keys, so one that lacks the keys of other ranks is
     // left out.
     if (complete && node_of(lowest).array != kNone) {
-      const int array = add_value(lowest, holder_set_of({ranks_of(lowest).front()}));
+      const int array = add_value(lowest, holder_sets_.number_of_lone(ranks_of(lowest).front()));
       out().nodes[node].array = array;
     }
     return complete;
@@ -378,12 +376,18 @@ class Merger {
     for (const InputNode& input : inputs) {
       const int content = children_[input.section][input.node].at(0);
       for (const int rank : Ranks(ranks_of(input))) {
-        versions.push_back(
-            {.section = input.section, .node = content, .holder_set = holder_set_of({rank})});
+        versions.push_back({.section = input.section,
+                            .node = content,
+                            .holder_set = holder_sets_.number_of_lone(rank)});
       }
     }
     sort_by_rank(versions);
-    for (const InputNode& version : versions) merge(node, {version});
+    const auto arrays_before = out().arrays.size();
+    merge(node, {versions.front()});
+    // The other ranks' versions are likely to be as large, and there may be thousands.
+    reserve_more(out().nodes, (out().nodes.size() - node - 1) * (versions.size() - 1));
+    reserve_more(out().arrays, (out().arrays.size() - arrays_before) * (versions.size() - 1));
+    for (const InputNode& version : versions | std::views::drop(1)) merge(node, {version});
   }
 
   int add_array(const DType& dtype, bool is_value, int layout) {
@@ -400,18 +404,21 @@ class Merger {
     }
     merged_.value_sources.emplace_back(section_of(input).hashes_of(ranks_of(input).front()),
                                        node_of(input).array);
-    return add_array(
-        dtype_named("uint8"), /*is_value=*/true,
-        intern(Layout::whole({given[0].second.bytes}, holders), layouts_, out().layouts));
+    return add_array(*byte_dtype_, /*is_value=*/true,
+                     layouts_.for_value(given[0].second.bytes, holders));
   }
 
   /// Adds the array for a tensor that has one version.
   int add_tensor(const InputNodes& inputs) {
     const InputNode& first = first_with_dtype(inputs);
     const OpaqueBoxes opaque = find_opaque(inputs);
-    const int layout = layout_for(inputs, opaque);
+    LayoutTable::BoxSources sources;
+    for (const InputNode& input : inputs) {
+      sources.push_back({.holder_set = input.holder_set, .box_list = entry_of(input).box_list});
+    }
+    const int layout = layouts_.for_tensor(tensor_of(first, opaque), sources);
     // Before a comparison, either all holders of a tensor give fingerprints or none does.
-    if (is_replicated_[layout] && fingerprints(first, ranks_of(first).front()).empty()) {
+    if (layouts_.is_replicated(layout) && fingerprints(first, ranks_of(first).front()).empty()) {
       merged_.has_uncompared_replicas = true;
     }
     return add_elements(first, layout, opaque, {find_ties(inputs), kNone});
@@ -459,72 +466,38 @@ class Merger {
     if (std::ranges::none_of(inputs, may_have_any)) return opaque;
     // Replicas of another size are not equal, which their comparison will show.
     for (const TensorHolder& holder : list_holders(inputs)) {
-      for (std::size_t i = 0; holder.opaque_bytes != nullptr && i < holder.boxes->size(); ++i) {
+      for (std::size_t i = 0; holder.opaque_bytes != nullptr && i < holder.boxes.size(); ++i) {
         const std::int64_t bytes = holder.opaque_bytes->at(i);
-        if (bytes > 0) opaque.emplace((*holder.boxes)[i], bytes);
+        if (bytes > 0) opaque.emplace(holder.boxes[i], bytes);
       }
     }
     return opaque;
   }
 
-  /// Returns the layout for a tensor that has one version. Cutting takes time in proportion to the
-  /// ranks, so it is done once for each signature: the element size, and each input node's holder
-  /// set and box list.
-  int layout_for(const InputNodes& inputs, const OpaqueBoxes& opaque) {
-    // Opaque boxes are cut in their own way, so such a tensor gets a signature that no other has.
-    Dims signature{opaque.empty() ? dtype_named(entry_of(first_with_dtype(inputs)).dtype).size
-                                  : -std::ssize(out().nodes)};
-    // The shape need not be part of it, as a rank has one shape for each box list.
-    for (const InputNode& input : inputs) {
-      signature.insert(signature.end(), {input.holder_set, entry_of(input).box_list});
-    }
-    const auto [entry, is_new] = layout_by_signature_.try_emplace(std::move(signature), kNone);
-    if (!is_new) return entry->second;
-    std::vector<HeldBox> held;
-    for (const InputNode& input : inputs) {
-      for (const int rank : ranks_of(input)) {
-        for (const Box& box : boxes(input, rank)) held.emplace_back(&box, rank);
-      }
-    }
-    return entry->second = cut(first_with_dtype(inputs), std::move(held), opaque);
-  }
-
-  /// Cuts these boxes of the input node's tensor into pieces, and returns the layout's number.
-  int cut(const InputNode& input, std::vector<HeldBox> held, const OpaqueBoxes& opaque) {
+  /// Returns what the table of layouts needs to know of an input node's tensor.
+  LayoutTable::Tensor tensor_of(const InputNode& input, const OpaqueBoxes& opaque) {
     const TreeSection::Entry& tensor = entry_of(input);
     const std::int64_t elements = options_.piece_bytes / dtype_named(tensor.dtype).size;
-    bool is_replicated = false;
-    Layout layout = cut_into_pieces({.key = key_of(input),
-                                     .world_size = out().world_size,
-                                     .shape = tensor.shape,
-                                     .max_elements = std::max<std::int64_t>(elements, 1)},
-                                    std::move(held), opaque, [&](Ranks ranks) {
-                                      is_replicated |= ranks.size() > 1;
-                                      return holder_set_of(std::move(ranks));
-                                    });
-    const int number = intern(std::move(layout), layouts_, out().layouts);
-    is_replicated_[number] = is_replicated;
-    return number;
+    return {.shape = &tensor.shape,
+            .max_elements = std::max<std::int64_t>(elements, 1),
+            .opaque = &opaque,
+            .key = [this, &input] { return key_of(input); }};
   }
 
   const GatheredState* gathered_;
   MergeOptions options_;
   MergeResult merged_;
+  HolderSetTable holder_sets_;
+  LayoutTable layouts_;
+  const DType* byte_dtype_ = &dtype_named("uint8");
+  /// The arrays of tied tensors.
+  std::map<TiedVersion, int> tied_;
   /// Differs nodes within an optimizer's parameter groups, by the node of those groups.
   std::map<int, std::vector<int>> differing_in_groups_;
 
   // For each gathered section:
   std::vector<bool> has_opaque_;
   std::vector<std::vector<std::vector<int>>> children_;
-
-  // Indexes of what the manifest has already:
-  std::vector<int> lone_holder_sets_;  // by rank
-  std::map<Ranks, int> holder_set_numbers_;
-  std::map<std::vector<int>, int> unions_;  // holder sets, by those that they are the union of
-  std::map<Layout, int> layouts_;
-  std::map<Dims, int> layout_by_signature_;
-  std::map<int, bool> is_replicated_;  // by layout
-  std::map<TiedVersion, int> tied_;    // arrays
 };
 
 }  // namespace

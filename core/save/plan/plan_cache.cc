@@ -1,6 +1,8 @@
 #include "save/plan/plan_cache.h"
 
 #include <map>
+#include <memory_resource>
+#include <unordered_map>
 
 #include "base/limits.h"
 #include "base/wire.h"
@@ -9,19 +11,22 @@ namespace shardkeep {
 
 std::string cache_key_of(const GatheredState& gathered) {
   wire::Encoder cache_key;
-  cache_key.put(gathered.local_boxes);
-  cache_key.put(gathered.local_boxes_of);
+  cache_key.put(gathered.shares);
+  cache_key.put(gathered.patterns);
+  cache_key.put(gathered.boxes_of);
   for (const GatheredState::Section& section : gathered.sections) {
     cache_key.put(section.tree);
     cache_key.put(section.ranks);
     cache_key.put(section.hashes);
   }
   // Each fingerprint is replaced by the order of its first appearance, which keeps just equality.
-  std::map<Fingerprint, std::size_t> labels;
+  const auto hash = [](const Fingerprint& fingerprint) { return fingerprint.low; };
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<Fingerprint, std::size_t, decltype(hash)> labels(&arena);
   for (const SectionHashes& one : gathered.hashes) {
     cache_key.put(one.opaque_bytes);
     for (const BoxFingerprints& fingerprints : one.fingerprints) {
-      const bool is_compared = gathered.local_boxes_of.size() > 1 || fingerprints.size() > 1;
+      const bool is_compared = gathered.world_size() > 1 || fingerprints.size() > 1;
       cache_key.put(fingerprints.size());
       for (const auto& [box, fingerprint] : fingerprints) {
         cache_key.put(box);
@@ -57,9 +62,9 @@ void resize_values(Manifest& manifest, const SizeRuns& runs) {
       taken = 0;
     }
     if (manifest.layouts[array.layout].shape == shape) continue;
-    const auto [entry, is_new] =
-        added.try_emplace(Layout::whole(shape, manifest.layouts[array.layout].holders.front()),
-                          manifest.layouts.size());
+    const auto [entry, is_new] = added.try_emplace(
+        Layout::whole(shape, static_cast<int>(manifest.layouts[array.layout].holders[0])),
+        manifest.layouts.size());
     if (is_new) manifest.layouts.push_back(entry->first);
     array.layout = entry->second;
   }

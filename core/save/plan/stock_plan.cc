@@ -16,7 +16,8 @@ std::vector<std::vector<std::pair<int, Dims>>> choose_shard_writers(
   std::vector<DedupGather::Parts> descriptions;
   for (const State& state : states) {
     check_shards(state);
-    descriptions.push_back(describe(state, Fingerprints(state.arrays.size())));
+    descriptions.push_back(
+        describe(state, Fingerprints(state.arrays.size()), static_cast<int>(states.size())));
   }
   Manifest manifest = merge_states(GatheredState::of(DedupGather::of(descriptions)),
                                    {.piece_bytes = limits::kTensorBytes})

@@ -14,7 +14,7 @@ using Shards = std::vector<std::pair<int, Content>>;
 
 /// Returns the distinct contents of each of the holder's boxes, in the order of its devices.
 std::vector<std::vector<Content>> contents_by_box(const TensorHolder& holder) {
-  std::vector<std::vector<Content>> contents(holder.boxes->size());
+  std::vector<std::vector<Content>> contents(holder.boxes.size());
   for (const auto& [box, fingerprint] : *holder.fingerprints)
     contents.at(box).emplace_back(fingerprint);
   for (std::vector<Content>& one : contents) {
@@ -96,7 +96,7 @@ class VersionSorter {
   /// Records that a holder has this content in its box at `position`. Returns the box's number.
   int note_box(const TensorHolder& holder, std::size_t position, const Content& content,
                bool is_first_local_replica) {
-    const Box& box = (*holder.boxes)[position];
+    const Box& box = holder.boxes[position];
     const auto [entry, is_new] = numbers_.try_emplace(box, boxes_.size());
     if (is_new)
       boxes_.push_back({.box = &box,
@@ -156,7 +156,7 @@ class VersionSorter {
     version.ranks.push_back(holder.rank);
     if (member.index > 0) version.later_replicas.emplace_back(holder.rank, member.index);
     for (std::size_t i = 0; i < member.shards.size(); ++i) {
-      const Box& box = (*holder.boxes)[i];
+      const Box& box = holder.boxes[i];
       version.held.emplace_back(&box, holder.rank);
       const std::int64_t bytes = opaque_size(holder, i, member.shards[i].second);
       if (bytes > 0) version.opaque.emplace(box, bytes);

@@ -19,7 +19,7 @@ namespace shardkeep {
 /// What one rank holds of the tensor. The pointers lead into the GatheredState.
 struct TensorHolder {
   int rank = 0;
-  const std::vector<Box>* boxes = nullptr;
+  std::vector<Box> boxes;
   /// A box without a fingerprint is equal on all ranks that hold it.
   const BoxFingerprints* fingerprints = nullptr;
   /// The size of each box's pickle. Null unless some boxes are tensor subclasses.
@@ -38,7 +38,7 @@ struct TensorVersion {
 };
 
 /// Returns the versions, of which the first is the lowest rank's. `holders` must be in the order of
-/// their ranks.
+/// their ranks, and must outlive the versions, which point to their boxes.
 std::vector<TensorVersion> split_into_versions(const std::vector<TensorHolder>& holders);
 
 }  // namespace shardkeep

@@ -113,5 +113,26 @@ TEST(Bundle, GivesBackEveryMessageAndReply) {
   });
 }
 
+TEST(Bundle, GivesBackRepliesThatRepeat) {
+  check_property(300, []() -> std::string {
+    std::vector<std::string> replies(pick(1, 40));
+    for (std::string& text : replies) text = concat(pick(0, 2));
+    const std::string packed = pack_replies(replies);
+    for (int rank = 0; rank < std::ssize(replies); ++rank) {
+      if (unpack_reply(packed, rank) != replies[rank]) return "a reply differs";
+    }
+    return "";
+  });
+}
+
+TEST(Bundle, TakesNoRoomForEachHostWhereItsFirstRankGetsAnotherReply) {
+  std::vector<std::string> replies(16384, "a");
+  for (std::size_t rank = 0; rank < replies.size(); rank += 8) replies[rank] = "b";
+  const std::string packed = pack_replies(replies);
+  EXPECT_LT(packed.size(), 40);
+  EXPECT_EQ(unpack_reply(packed, 16376), "b");
+  EXPECT_EQ(unpack_reply(packed, 16383), "a");
+}
+
 }  // namespace
 }  // namespace shardkeep::test

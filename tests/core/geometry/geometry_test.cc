@@ -126,8 +126,22 @@ TEST(Box, NumbersThatWouldOverflowAreRefused) {
   EXPECT_FALSE(lies_within({{0}, {1}}, {1, 1}));
 }
 
+TEST(Pieces, CountTheirElementsAsTheirBoxesDo) {
+  check_property(500, []() -> std::string {
+    const Dims shape = pick_shape();
+    std::vector<Box> boxes = pick_tiling(shape);
+    std::erase_if(boxes, std::mem_fn(&Box::empty));
+    std::ranges::sort(boxes);
+    Dims counts;
+    for (const Box& box : boxes) counts.push_back(box.elements());
+    const Pieces pieces = Pieces::of(shape, boxes);
+    if (pieces.element_counts().expand() != counts) return "other counts";
+    return counts.empty() || pieces.most_elements() == std::ranges::max(counts) ? "" : "the most";
+  });
+}
+
 TEST(Pieces, FormAGridOnlyWhereTheyTileTheShapeAsOne) {
-  const std::vector<Dims> cuts{{0, 3}, {0, 1, 4}};
+  const std::vector<RunList> cuts{{0, 3}, {0, 1, 4}};
   const std::vector<Box> cells = Pieces::grid({5, 6}, cuts).boxes();
   EXPECT_EQ(cells.at(4), (Box{{3, 1}, {2, 3}}));
   EXPECT_EQ(Pieces::of({5, 6}, cells).cuts(), cuts);

@@ -71,7 +71,7 @@ Manifest plan_rows(int ranks, int tensors, int replicas) {
       model[i].name = concat("t", i);
       model[i].boxes = {{Box{{rank % rows, 0}, {1, 64}}}};
     }
-    descriptions.push_back(describe(RankState(model, 0).state(), Fingerprints(tensors)));
+    descriptions.push_back(describe(RankState(model, 0).state(), Fingerprints(tensors), ranks));
   }
   Manifest manifest = merge_states(GatheredState::of(DedupGather::of(descriptions)), {}).manifest;
   manifest.id = "000000000000000001-000000000000";

@@ -48,7 +48,7 @@ TEST(Description, IsMostlySharedAlthoughEachRankHasAKeyOfItsOwn) {
     Model model;
     for (int i = 0; i < 2000; ++i) model.push_back(Tensor::sharded(concat("layer", i), {16}, 16));
     model[700] = Tensor::replicated(concat("loader", rank), {1}, 16);
-    descriptions.push_back(describe(RankState(model, rank).state(), Fingerprints(2000)));
+    descriptions.push_back(describe(RankState(model, rank).state(), Fingerprints(2000), 16));
   }
   const auto bytes_in = [](const DedupGather::Parts& parts) { return wire::encode(parts).size(); };
   EXPECT_LT(bytes_in(DedupGather::of(descriptions).parts), 2 * bytes_in(descriptions.front()));
