@@ -40,26 +40,43 @@ class PosixReader final : public FileReader {
   }
 
   void read(std::int64_t offset, MutableBytes out) override {
+    read_as_chosen(offset, out, /*may_lend=*/false);
+  }
+
+  Bytes read_or_lend(std::int64_t offset, MutableBytes scratch) override {
+    return read_as_chosen(offset, scratch, /*may_lend=*/true);
+  }
+
+ private:
+  /// Reads directly or through the page cache, and returns where the bytes are.
+  Bytes read_as_chosen(std::int64_t offset, MutableBytes out, bool may_lend) {
     const std::int64_t bytes = std::ssize(out);
     if (mode_ == IoMode::Plain || bytes < limits::kBlockBytes || is_cached(offset + (bytes / 2))) {
       read_buffered(offset, out);
-      return;
+      return out;
     }
     IoTrial::Choice choice = trial_->next(mode_, bytes);
     if (choice.is_direct && !file_.set_direct(true)) choice = {};
     const auto start = std::chrono::steady_clock::now();
-    if (choice.is_direct) {
-      read_direct(offset, out);
-    } else {
+    Bytes result = out;
+    if (!choice.is_direct) {
       read_buffered(offset, out);
       brought_in_.emplace_back(offset, bytes);
       cached_bytes_ += bytes;
       drop_down_to(limits::kReadBacklogBytes);
+    } else if (may_lend && bytes <= limits::kHugePageBytes - limits::kAlignment) {
+      result = read_direct(offset, bytes);
+    } else {
+      for (std::int64_t done = 0; done < bytes;) {
+        const Bytes some = read_direct(offset + done, bytes - done);
+        std::memcpy(out.data() + done, some.data(), some.size());
+        done += std::ssize(some);
+      }
     }
     trial_->record(choice, bytes, std::chrono::steady_clock::now() - start);
+    return result;
   }
 
- private:
   /// Whether the page at `offset` is in the page cache. For a file that this user may not write to,
   /// Linux always says yes, and such a file is then read as in the plain mode.
   [[nodiscard]] bool is_cached(std::int64_t offset) const {
@@ -78,19 +95,16 @@ class PosixReader final : public FileReader {
     file_.read(offset, out, std::ssize(out));
   }
 
-  /// Reads with O_DIRECT, through a bounce buffer, as tensors are not aligned as a device needs.
-  void read_direct(std::int64_t offset, MutableBytes out) {
+  /// Reads with O_DIRECT into a bounce buffer, as tensors are not aligned as a device
+  /// needs. Returns the bytes, or as many as fit.
+  Bytes read_direct(std::int64_t offset, std::int64_t bytes) {
     const MutableBytes buffer =
         (buffer_ ? *buffer_ : buffer_.emplace(limits::kHugePageBytes)).bytes();
-    while (!out.empty()) {
-      const std::int64_t lead = offset % limits::kAlignment;
-      const std::int64_t length = std::min(std::ssize(out), std::ssize(buffer) - lead);
-      file_.read(offset - lead, buffer.first(round_up(lead + length, limits::kAlignment)),
-                 lead + length);
-      std::memcpy(out.data(), buffer.data() + lead, length);
-      out = out.subspan(length);
-      offset += length;
-    }
+    const std::int64_t lead = offset % limits::kAlignment;
+    const std::int64_t length = std::min(bytes, std::ssize(buffer) - lead);
+    file_.read(offset - lead, buffer.first(round_up(lead + length, limits::kAlignment)),
+               lead + length);
+    return buffer.subspan(lead, length);
   }
 
   /// Drops from the page cache the oldest ranges that this reader has brought in. The newest

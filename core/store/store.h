@@ -54,6 +54,13 @@ class FileReader {
   /// it notices that the name has come to mean another file.
   virtual void read(std::int64_t offset, MutableBytes out) = 0;
 
+  /// As read(), but a reader that has the bytes in a buffer of its own may return those and leave
+  /// `scratch` untouched. They are then valid until the reader's next call.
+  virtual Bytes read_or_lend(std::int64_t offset, MutableBytes scratch) {
+    read(offset, scratch);
+    return scratch;
+  }
+
   /// Announces many small reads, so that a remote store can make them all at once.
   // NOLINTNEXTLINE(performance-unnecessary-value-param)
   virtual void expect(std::vector<Range> /*ranges*/) {}

@@ -9,13 +9,24 @@
 
 namespace shardkeep {
 
-void RangeReader::read(const FileRange& range, std::byte* out) {
+auto RangeReader::read_with(const FileRange& range, auto read) {
   try {
     if (range.file != open_number_) open(range.file);
-    file_->read(range.offset, {out, static_cast<std::size_t>(range.bytes)});
+    return read(*file_);
   } catch (const Error& error) {
     fail_in_file(error, *store_, *manifest_, range.file);
   }
+}
+
+void RangeReader::read(const FileRange& range, std::byte* out) {
+  read_with(range,
+            [&](FileReader& file) { file.read(range.offset, MutableBytes(out, range.bytes)); });
+}
+
+Bytes RangeReader::read_or_lend(const FileRange& range, std::byte* scratch) {
+  return read_with(range, [&](FileReader& file) {
+    return file.read_or_lend(range.offset, MutableBytes(scratch, range.bytes));
+  });
 }
 
 void RangeReader::open(int number) {

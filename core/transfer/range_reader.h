@@ -22,8 +22,12 @@ class RangeReader {
 
   /// Throws, naming the file and its keys, if the file is absent, unreadable or of the wrong size.
   void read(const FileRange& range, std::byte* out);
+  /// The same by FileReader::read_or_lend().
+  Bytes read_or_lend(const FileRange& range, std::byte* scratch);
 
  private:
+  /// Returns what `read` returns for the range's file, and has any error name that file.
+  auto read_with(const FileRange& range, auto read);
   void open(int number);
 
   Store* store_;

@@ -140,10 +140,15 @@ void ReadPipeline::read(const Batch& batch, const Step& step, ThreadState& threa
     ensure_capacity(thread.buffer, read.range.bytes + kSealBytes);
     out = thread.buffer->data();
   }
-  thread.files->read(read.range, out);
+  Bytes bytes(out, read.range.bytes);
+  if (read.in_place == nullptr && step.transfers.empty()) {
+    bytes = thread.files->read_or_lend(read.range, out);
+  } else {
+    thread.files->read(read.range, out);
+  }
   read_bytes_ += read.range.bytes;
   // This verifies the bytes, so that none goes to another member unless it is right.
-  handlers_.deliver(read, {out, static_cast<std::size_t>(read.range.bytes)});
+  handlers_.deliver(read, bytes);
   if (!step.transfers.empty()) send(batch, step, thread);
 }
 
