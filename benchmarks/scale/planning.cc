@@ -41,7 +41,8 @@ class Simulation {
       reports_ = report_ranks(*job_, *plan_, dcp_index_.placed);
     } else {
       session.start();
-      attend_planning(session, std::move(request));
+      std::vector<int> own_parts;
+      attend_planning(session, std::move(request), own_parts);
     }
     planned_.arrive_and_wait();
 

@@ -78,9 +78,9 @@ PlanRequest request_of(int rank, DedupGather::Parts description) {
           .machine = Job::machine_of(rank)};
 }
 
-std::uint64_t attend_planning(Session& session, PlanRequest request) {
+std::uint64_t attend_planning(Session& session, PlanRequest request, std::vector<int>& own_parts) {
   const auto never_called = [](const DedupGather& /*requests*/) { return PlanReply{}; };
-  return session.gather_deduplicated(std::move(request).encode(), never_called).token;
+  return session.gather_deduplicated(std::move(request).encode(), own_parts, never_called).token;
 }
 
 std::vector<RankReport> report_ranks(const Job& job, const Manifest& plan,

@@ -27,8 +27,8 @@ std::vector<DedupGather::Parts> describe_ranks(const Job& job);
 PlanRequest request_of(int rank, DedupGather::Parts description);
 
 /// Takes part in the planning as a rank other than 0, and returns the plan's token. Unlike
-/// plan_save(), it does not decode the manifest.
-std::uint64_t attend_planning(Session& session, PlanRequest request);
+/// plan_save(), it does not decode the manifest. The caller keeps CachedPlan::own_parts.
+std::uint64_t attend_planning(Session& session, PlanRequest request, std::vector<int>& own_parts);
 
 /// What one rank tells rank 0 after the plan is made.
 struct RankReport {

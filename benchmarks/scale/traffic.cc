@@ -5,6 +5,7 @@
 #include <latch>
 #include <mutex>
 
+#include "communication/session_keys.h"
 #include "communication/thread_group.h"
 #include "directory/contents.h"
 #include "directory/leaders.h"
@@ -52,7 +53,11 @@ class LoggedGroup final : public Group {
     Values values = real_->get(keys, poll);
     for (std::size_t i = 0; i < keys.size(); ++i) {
       const auto& value = values[i];
-      if (value) log_->add(part, rank(), "peek", keys[i], value->size());
+      if (!value) continue;
+      // A follower that finds the last call's id has looked in vain, as if it had found nothing.
+      const bool is_id = keys[i].ends_with(SessionKeys::kCurrent);
+      if (is_id && std::exchange(last_id_, *value) == *value) continue;
+      log_->add(part, rank(), "peek", keys[i], value->size());
     }
     return values;
   }
@@ -96,6 +101,7 @@ class LoggedGroup final : public Group {
   Group* real_;
   TrafficLog* log_;
   LoggedCombiner combiner_;
+  std::string last_id_;
 };
 
 /// A first save's planning, and then a whole second save.
@@ -106,6 +112,7 @@ class TwoSaves {
         groups_(make_thread_groups(job.ranks, combines ? Job::kRanksPerHost : 0)),
         log_(out),
         descriptions_(describe_ranks(job)),
+        own_parts_(job.ranks),
         started_(job.ranks),
         planned_(job.ranks) {
     for (int rank = 0; rank < job.ranks; rank += Job::kRanksPerHost) {
@@ -141,7 +148,7 @@ class TwoSaves {
     PlanRequest request = request_of(session.rank(), descriptions_[session.rank()]);
     if (session.rank() != 0) {
       request.resources.cached_plans = cached;
-      return attend_planning(session, std::move(request));
+      return attend_planning(session, std::move(request), own_parts_[session.rank()]);
     }
     plan_ = plan_save(session, std::move(request), options_).manifest;
     return options_.plans->all().front()->token;
@@ -166,6 +173,7 @@ class TwoSaves {
   TrafficLog log_;
   SlowClock clock_;
   std::vector<DedupGather::Parts> descriptions_;
+  std::vector<std::vector<int>> own_parts_;
   std::vector<RankReport> reports_;
   SaveOptions options_{.plans = std::make_shared<PlanCache>()};
   std::shared_ptr<const Manifest> plan_;

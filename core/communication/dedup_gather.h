@@ -2,6 +2,8 @@
 #pragma once
 
 #include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 namespace shardkeep {
@@ -18,15 +20,31 @@ struct DedupGather {
   /// The result for messages that are all at hand.
   static DedupGather of(const std::vector<Parts>& messages);
 
-  // Session::gather_deduplicated() gets the same result in these three steps.
+  // Session::gather_deduplicated() gets the same result in the steps below. A rank's "own parts"
+  // are those of its message that no lower rank has, given as positions in the message.
 
-  /// On each rank: the fingerprints of a message's parts, joined.
-  static std::string digest(const Parts& message);
-  /// On rank 0: fills `by_rank` from all ranks' digests. Returns, for each rank, the positions in
-  /// its message of the parts that it must send, because no lower rank has them.
-  std::vector<std::vector<int>> choose_senders(const std::vector<std::string>& digests);
-  /// On rank 0: fills `parts` from what each rank has sent.
+  /// What each rank sends first.
+  struct Offer {
+    /// The fingerprints of all its parts, joined.
+    std::string digest;
+    /// The parts that it expects to be its own, each after its position, in ascending order.
+    std::vector<std::pair<int, std::string>> parts = {};
+
+    /// Positions that the message lacks are ignored.
+    static Offer of(const Parts& message, const std::vector<int>& positions);
+    static auto fields(auto& self) { return std::tie(self.digest, self.parts); }
+  };
+
+  /// On rank 0: fills `by_rank` from all ranks' digests, and returns each rank's own parts.
+  std::vector<std::vector<int>> find_own_parts(const std::vector<Offer>& offers);
+  /// On rank 0: fills `parts` from the offers, if they have all own parts. Returns whether they do.
+  bool take_offered(std::vector<Offer> offers, const std::vector<std::vector<int>>& own_parts);
+  /// On rank 0, otherwise: fills `parts` from each rank's own parts, which it has then sent.
   void receive(std::vector<Parts> sent);
+
+  /// The own parts of all ranks, as one short message for them all, and one rank's out of that.
+  static std::string pack_own_parts(const std::vector<std::vector<int>>& own_parts);
+  static std::vector<int> unpack_own_parts(const std::string& packed, int rank);
 };
 
 }  // namespace shardkeep

@@ -191,18 +191,40 @@ class Session {
   }
 
   /// As gather(), but a part that several ranks have travels only once, and `decide` gets a
-  /// DedupGather. This takes two rounds: one for the parts' digests, and one for the parts.
+  /// DedupGather.
+  ///
+  /// In a first round, each rank sends the digests of its parts, and the parts at the positions in
+  /// `own_parts`. If that leaves rank 0 without some part, a second round brings it. Afterwards
+  /// `own_parts` has the positions that were needed, so a like call with them takes one round.
   template <typename Decide>
-  auto gather_deduplicated(const DedupGather::Parts& parts, Decide decide) {
+  auto gather_deduplicated(const DedupGather::Parts& parts, std::vector<int>& own_parts,
+                           Decide decide) {
+    if (rank() == 0) {
+      own_parts.resize(parts.size());
+      std::iota(own_parts.begin(), own_parts.end(), 0);
+    }
     DedupGather gathered;
-    const std::vector<int> positions = gather_scatter(
-        DedupGather::digest(parts), [&](const auto& all) { return gathered.choose_senders(all); });
+    auto [packed, reply] = gather(DedupGather::Offer::of(parts, own_parts), [&](auto offers) {
+      const auto needed = gathered.find_own_parts(offers);
+      std::optional<std::invoke_result_t<Decide, DedupGather>> decided;
+      if (gathered.take_offered(std::move(offers), needed)) decided = decide(std::move(gathered));
+      return std::pair(DedupGather::pack_own_parts(needed), std::move(decided));
+    });
+    own_parts = DedupGather::unpack_own_parts(packed, rank());
+    if (reply) return std::move(*reply);
     DedupGather::Parts sent;
-    for (const int position : positions) sent.push_back(parts.at(position));
+    for (const int position : own_parts) sent.push_back(parts.at(position));
     return gather(sent, [&](auto all) {
       gathered.receive(std::move(all));
       return decide(std::move(gathered));
     });
+  }
+
+  /// The same with nothing known of earlier calls. It takes one round if rank 0 has every part.
+  template <typename Decide>
+  auto gather_deduplicated(const DedupGather::Parts& parts, Decide decide) {
+    std::vector<int> own_parts;
+    return gather_deduplicated(parts, own_parts, std::move(decide));
   }
 
   /// A broadcast of rank 0's `text` to only the ranks that want it. Rank 0 gets its text back, and

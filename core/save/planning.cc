@@ -144,15 +144,18 @@ Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options
   for (const auto& plan : cached) request.resources.cached_plans.push_back(plan->token);
 
   const auto fresh = std::make_shared<CachedPlan>();
-  PlanReply reply = session.gather_deduplicated(std::move(request).encode(), [&](DedupGather all) {
-    Planner planner(std::move(all), options);
-    if (auto reused = planner.reuse(cached)) return std::move(*reused);
-    *fresh = std::move(planner).make_plan();
-    return PlanReply{
-        .token = session.clock().random(),
-        .manifest = session.size() > 1 ? encode_manifest_without_dcp_names(fresh->manifest) : "",
-        .details = fresh->details};
-  });
+  std::vector<int> own_parts = cached.empty() ? std::vector<int>{} : cached.front()->own_parts;
+  PlanReply reply =
+      session.gather_deduplicated(std::move(request).encode(), own_parts, [&](DedupGather all) {
+        Planner planner(std::move(all), options);
+        if (auto reused = planner.reuse(cached)) return std::move(*reused);
+        *fresh = std::move(planner).make_plan();
+        return PlanReply{.token = session.clock().random(),
+                         .manifest = session.size() > 1
+                                         ? encode_manifest_without_dcp_names(fresh->manifest)
+                                         : "",
+                         .details = fresh->details};
+      });
 
   const auto found = std::ranges::find(cached, reply.token, &CachedPlan::token);
   const bool is_cached = found != cached.end();
@@ -161,6 +164,7 @@ Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options
     assign_dcp_names(fresh->manifest);
   }
   fresh->token = reply.token;
+  fresh->own_parts = std::move(own_parts);
   const std::shared_ptr<const CachedPlan> chosen = is_cached ? *found : fresh;
   if (options.plans) options.plans->use(chosen);
 

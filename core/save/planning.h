@@ -69,8 +69,8 @@ struct Plan {
   PlanDetails details;
 };
 
-/// Collective, in two rounds. Reuses a cached plan if it fits and every rank has it. Throws what
-/// merge_states() throws.
+/// Collective, in two rounds, or in one if the state is laid out as in the last save. Reuses a
+/// cached plan if it fits and every rank has it. Throws what merge_states() throws.
 Plan plan_save(Session& session, PlanRequest request, const SaveOptions& options);
 
 }  // namespace shardkeep

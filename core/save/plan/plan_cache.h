@@ -24,12 +24,14 @@ struct PlanDetails {
   }
 };
 
-/// A plan as a rank keeps it. Only rank 0 fills in the fields after the manifest.
+/// A plan as a rank keeps it. Only rank 0 fills in the last two fields.
 struct CachedPlan {
   /// A random number that names the plan, the same on all ranks that have it.
   std::uint64_t token = 0;
   Manifest manifest;
   PlanDetails details;
+  /// The parts of its request that this rank had to send. See Session::gather_deduplicated().
+  std::vector<int> own_parts = {};
   /// All that the plan depends on. The plan fits any save with an equal key.
   std::string cache_key;
   std::vector<ValueSource> value_sources;

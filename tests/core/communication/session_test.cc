@@ -179,6 +179,37 @@ TEST(Session, ADeduplicatedGatherHoldsEachDistinctPartOnce) {
   })));
 }
 
+TEST(Session, ADeduplicatedGatherIsRightWhateverTheRanksExpectToSend) {
+  const std::vector<std::vector<int>> needed{{0, 1}, {}, {1}};
+  for (const std::vector<int>& expected : std::vector<std::vector<int>>{{}, {0}, {1}, {0, 1, 7}}) {
+    EXPECT_TRUE(succeeded(run_call(3, [&](Session& session) {
+      std::vector<int> own_parts = expected;
+      const auto parts =
+          session.gather_deduplicated({"common", concat("own ", session.rank() / 2)}, own_parts,
+                                      [](const DedupGather& all) { return all.parts; });
+      EXPECT_EQ(parts, (DedupGather::Parts{"common", "own 0", "own 1"}));
+      EXPECT_EQ(own_parts, needed[session.rank()]);
+    })));
+  }
+}
+
+TEST(Session, ARepeatedDeduplicatedGatherTakesOneRound) {
+  EXPECT_TRUE(succeeded(run_call(2, [](Session& session) {
+    const DedupGather::Parts parts{concat("own ", session.rank())};
+    const auto count = [](const DedupGather& all) { return all.parts.size(); };
+    std::vector<int> own_parts;
+    session.gather_deduplicated(parts, own_parts, count);
+    if (session.rank() == 0) {
+      EXPECT_EQ(session.gather_deduplicated(parts, own_parts, count), 2);
+    } else {  // its one round by hand, so a second on rank 0 would meet the barrier
+      session.gather(DedupGather::Offer::of(parts, own_parts), [](const auto&) {
+        return std::pair<std::string, std::optional<std::size_t>>{};
+      });
+    }
+    session.barrier();
+  })));
+}
+
 TEST(Session, AnOfferReachesOnlyTheRanksThatWantIt) {
   on_any_size([](Session& session) {
     const int rank = session.rank();
