@@ -137,5 +137,5 @@ class ExportRequest:
 
     def _state(self) -> Mapping[str, Any]:
         is_flat = fsdp1.is_fsdp1(self.module)
-        state = fsdp1.get_state(self.module, [])[0] if is_flat else self.module.state_dict()
+        state = fsdp1.stand_ins(self.module, [])[0] if is_flat else self.module.state_dict()
         return bare_state(state, within="")[0]

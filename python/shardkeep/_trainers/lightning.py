@@ -259,12 +259,9 @@ class _Checkpoints:
     def _load_shards(self, path: str, options: dict[str, Any], *, has_optimizers: bool) -> None:
         strategy = self._trainer.strategy
         model, optimizers = strategy.model, list(strategy.optimizers) if has_optimizers else []
-        is_flat = fsdp1.is_fsdp1(model)
-        weights, moments = fsdp1.get_state(model, optimizers) if is_flat else (model, optimizers)
-        into = {"state_dict": weights} | ({"optimizer_states": moments} if optimizers else {})
-        load(path, into, partial=not strategy.lightning_module.strict_loading, **options)
-        if is_flat:
-            fsdp1.set_state(model, optimizers, into["state_dict"], moments)
+        with fsdp1.loading(model, optimizers) as (weights, moments):
+            into = {"state_dict": weights} | ({"optimizer_states": moments} if optimizers else {})
+            load(path, into, partial=not strategy.lightning_module.strict_loading, **options)
 
     def _publish(self, path: str, unwanted: list[str]) -> None:
         """Makes the file of a checkpoint from its shards, in the place of any that is there."""

@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardkeep
+from shardkeep._adapters.torch import fsdp1
 from support.command import report
 from support.moments import layers, moments, named_parameters, take_steps
 from support.tools import assert_same, needs_torch, ramp
@@ -65,6 +66,29 @@ def test_fsdp1_comes_and_goes(ranks, path):
         shardkeep.save(path, shardkeep.load(path, wrapped(seed=1)))
         bare = shardkeep.load(path, layers("ab", seed=2))
         assert_same(bare.state_dict(), layers("ab", seed=0).state_dict())
+
+    ranks.run(2, work)
+
+
+@needs_torch("2.9")
+def test_the_trainers_stand_ins_for_fsdp1_bring_back_weights_and_moments(ranks, path):
+    def work(rank):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        def trained(seed):
+            model = FullyShardedDataParallel(layers("ab", seed), device_id=torch.device("cpu"))
+            optimizer = torch.optim.Adam(model.parameters())
+            for parameter in model.parameters():
+                parameter.grad = torch.full_like(parameter, seed + 1)
+            optimizer.step()
+            return model, optimizer
+
+        (saved, saved_optimizer), (model, optimizer) = trained(seed=0), trained(seed=1)
+        shardkeep.save(path, list(fsdp1.stand_ins(saved, [saved_optimizer])))
+        with fsdp1.loading(model, [optimizer]) as stand_ins:
+            shardkeep.load(path, list(stand_ins))
+        assert_same([p.data for p in model.parameters()], [p.data for p in saved.parameters()])
+        assert_same(optimizer.state_dict()["state"], saved_optimizer.state_dict()["state"])
 
     ranks.run(2, work)
 
