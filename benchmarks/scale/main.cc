@@ -53,7 +53,8 @@ void print_requests(int ranks) {
   std::cout << "\n" << std::flush;
 }
 
-/// Prints both tables or, if `only` is given, just the layouts whose names start with it.
+/// Prints both tables or, if `only` is given, just the layouts whose names start with it, or for
+/// "requests" just the second table.
 void run(int ranks, const std::string& only) {
   std::cout << ranks << " ranks and 1,000 tensors, with no cached plan\n\n"
             << "| Layout | Pieces | Plan, CPU s | Proof, CPU s | Their memory, MB | Received, MB "
@@ -75,7 +76,7 @@ void run(int ranks, const std::string& only) {
        }) {
     if (job.name.starts_with(only)) print_planning(job);
   }
-  if (!only.empty()) return;
+  if (!only.empty() && only != "requests") return;
   std::cout << "\nWhole calls on one shared directory: HSDP, 35 tensors, 8 ranks to a host\n\n"
             << "| Ranks | Save: requests a rank | listings a host | rounds "
                "| Load: requests a rank | listings a host | rounds |\n"

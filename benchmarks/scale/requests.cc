@@ -47,9 +47,12 @@ Requests count(const Job& job, Store& shared,
 
 std::pair<Requests, Requests> count_requests(const Job& job) {
   test::MemoryStore store;
+  std::vector<std::shared_ptr<PlanCache>> plans(job.ranks);
+  for (auto& cache : plans) cache = std::make_shared<PlanCache>();
   const auto save = [&](Session& session, Store& host, const State& state) {
-    Save(session, host, state, /*stager=*/nullptr, {.machine = Job::machine_of(session.rank())})
-        .write_and_commit();
+    SaveOptions options{.machine = Job::machine_of(session.rank())};
+    options.plans = plans[session.rank()];
+    Save(session, host, state, /*stager=*/nullptr, options).write_and_commit();
   };
   count(job, store, save);
   const Requests saving = count(job, store, save);

@@ -56,7 +56,7 @@ class LoggedGroup final : public Group {
       if (!value) continue;
       // A follower that finds the last call's id has looked in vain, as if it had found nothing.
       const bool is_id = keys[i].ends_with(SessionKeys::kCurrent);
-      if (is_id && std::exchange(last_id_, *value) == *value) continue;
+      if (is_id && *value == history().last_session_id) continue;
       log_->add(part, rank(), "peek", keys[i], value->size());
     }
     return values;
@@ -101,7 +101,6 @@ class LoggedGroup final : public Group {
   Group* real_;
   TrafficLog* log_;
   LoggedCombiner combiner_;
-  std::string last_id_;
 };
 
 /// A first save's planning, and then a whole second save.

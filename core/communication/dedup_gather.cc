@@ -48,10 +48,16 @@ std::vector<std::vector<int>> DedupGather::find_own_parts(const std::vector<Offe
   by_rank.assign(offers.size(), {});
   for (std::size_t rank = 0; rank < offers.size(); ++rank) {
     const std::string_view digest = offers[rank].digest;
+    const std::string_view before = rank == 0 ? std::string_view() : offers[rank - 1].digest;
     by_rank[rank].reserve(digest.size() / kPartDigestBytes);
     for (std::size_t at = 0; at < digest.size(); at += kPartDigestBytes) {
-      const auto [entry, is_new] =
-          numbers.try_emplace(digest.substr(at, kPartDigestBytes), numbers.size());
+      const std::string_view part = digest.substr(at, kPartDigestBytes);
+      // Most parts are those of the rank before, which spares the look-up.
+      if (at < before.size() && before.substr(at, kPartDigestBytes) == part) {
+        by_rank[rank].push_back(by_rank[rank - 1][at / kPartDigestBytes]);
+        continue;
+      }
+      const auto [entry, is_new] = numbers.try_emplace(part, numbers.size());
       if (is_new) own_parts[rank].push_back(static_cast<int>(at / kPartDigestBytes));
       by_rank[rank].push_back(entry->second);
     }

@@ -15,6 +15,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -252,7 +253,7 @@ struct Manifest {
   /// piece 0 is in the third of them: data.<id>/2.distcp.
   [[nodiscard]] Stream stream_of(PieceId id) const { return stream_of(id, holders_of(id)); }
   /// The same, for a caller that has holders_of(id) at hand.
-  [[nodiscard]] Stream stream_of(PieceId id, const Ranks& holders) const {
+  [[nodiscard]] Stream stream_of(PieceId id, std::span<const int> holders) const {
     const Array& array = arrays[id.array];
     const auto count = static_cast<int>(holders.size());
     if (count == 1) return {.rank = holders.front(), .lane = (array.lane + id.piece) % lanes};

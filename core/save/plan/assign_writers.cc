@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <span>
 #include <utility>
 
 namespace shardkeep {
@@ -28,6 +29,9 @@ class Balancer {
         host_load_(manifest.world_size) {
     for (const Layout& layout : manifest.layouts) {
       elements_.push_back(layout.pieces.element_counts());
+    }
+    for (const Ranks& ranks : manifest.holder_sets) {
+      lone_holders_.push_back(ranks.size() == 1 ? ranks.front() : kNone);
     }
   }
 
@@ -79,7 +83,10 @@ class Balancer {
     for (PieceId id{number, first}; id.piece < end; ++id.piece) {
       const std::int64_t bytes = elements.next() * array.dtype->size;
       const std::int64_t opaque = manifest_->opaque_bytes(id);
-      visit(manifest_->stream_of(id, manifest_->holder_sets[holders.next()]),
+      const std::int64_t holder_set = holders.next();
+      const int lone = lone_holders_[holder_set];
+      visit(lone == kNone ? manifest_->stream_of(id, manifest_->holder_sets[holder_set])
+                          : manifest_->stream_of(id, std::span(&lone, 1)),
             opaque > 0 ? opaque : bytes);
     }
   }
@@ -178,6 +185,8 @@ class Balancer {
   Manifest* manifest_;
   const std::vector<int>* host_of_;
   std::vector<RunList> elements_;  // by layout and piece
+  /// By holder set: its one rank, or kNone. Millions of look-ups then stay within the CPU's cache.
+  std::vector<int> lone_holders_;
   Dims rank_load_;
   Dims host_load_;
   std::map<const Ranks*, Bundle> bundles_;
