@@ -56,7 +56,7 @@ class LoggedGroup final : public Group {
       if (!value) continue;
       // A follower that finds the last call's id has looked in vain, as if it had found nothing.
       const bool is_id = keys[i].ends_with(SessionKeys::kCurrent);
-      if (is_id && *value == history().last_session_id) continue;
+      if (is_id && value->find(history().last_session_id) != std::string::npos) continue;
       log_->add(part, rank(), "peek", keys[i], value->size());
     }
     return values;
