@@ -198,6 +198,27 @@ Regression damaged_transfer(const char* name, std::int64_t earlier_transfers) {
           {{"reader", "deliver", "", earlier_transfers, Fault::Failure}}};
 }
 
+/// Steps last about as long as the news of a preemption takes to spread, so ranks would pass some
+/// while they agree on one.
+Regression drifting_preemption() {
+  const JobPlan job{
+      .hosts = {0, 0, 0, 0}, .every = 100, .preemption = {{0, 0}}, .longest_step = 60ms};
+  return {"drifting-preemption",
+          {.style = StepStyle::Native, .keep = 2, .acts = {{.job = job, .judge = loader()}}},
+          {}};
+}
+
+/// Without any fault, a rank comes to a save after its host's speaker has stopped waiting for it.
+Regression late_for_speaker() {
+  const JobPlan job{.hosts = {0, 1, 1, 1}, .saves = 2, .longest_step = 1500ms, .combines = true};
+  return {"late-for-speaker",
+          {.disks = {0, 0},
+           .style = StepStyle::Native,
+           .keep = 2,
+           .acts = {{.job = job, .judge = loader()}}},
+          {}};
+}
+
 }  // namespace
 
 std::vector<Regression> regressions() {
@@ -220,7 +241,9 @@ std::vector<Regression> regressions() {
           slow_second_copy(),
           damaged_transfer("damaged-greeting", 0),
           damaged_transfer("damaged-wants", 6),
-          damaged_transfer("damaged-elements", 8)};
+          damaged_transfer("damaged-elements", 8),
+          drifting_preemption(),
+          late_for_speaker()};
 }
 
 }  // namespace shardkeep::simulation

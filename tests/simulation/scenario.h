@@ -32,6 +32,9 @@ struct JobPlan {
   int leap = 1;
   /// The rank that hears of a preemption, and after how many steps.
   std::optional<std::pair<int, int>> preemption = {};
+  /// The most time that a rank takes over a step. Without it, steps take a few milliseconds in a
+  /// job that is preempted, and no time in any other.
+  std::optional<Time> longest_step = {};
   /// Whether an evaluator pins the first step that it loads.
   bool pins = false;
   /// Whether its loads share their reads.

@@ -73,7 +73,7 @@ class Trainer {
     for (int made = 0, count = 0; count < kMostSteps && stop < 0; ++count) {
       if (count > 0 && made >= plan_->saves && !plan_->preemption) break;
       if (plan_->preemption == std::pair(rank_->number(), count)) manager_->note_preemption();
-      if (plan_->preemption) compute();
+      if (plan_->preemption || plan_->longest_step) compute();
       const std::int64_t step = first + count;
       const auto is_due = ask_schedule(step);
       if (!is_due) return;
@@ -112,7 +112,7 @@ class Trainer {
   /// The ranks take their own time over a step, and so drift apart.
   void compute() {
     Scheduler& scheduler = world_->chaos->scheduler();
-    scheduler.pass(Dice(scheduler.random()).below(kLongestStep));
+    scheduler.pass(Dice(scheduler.random()).below(plan_->longest_step.value_or(kLongestStep)));
   }
 
   /// Whether the step is due. Nothing if the ranks cannot agree, which ends the job.

@@ -12,6 +12,7 @@
 #include <compare>
 #include <cstdint>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "geometry/box.h"
