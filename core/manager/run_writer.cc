@@ -10,6 +10,7 @@
 #include "formats/native/manifest_json.h"
 #include "manager/step_directory.h"
 #include "manager/xla_marker.h"
+#include "save/commit.h"
 #include "save/reclaim.h"
 #include "store/subdirectory.h"
 
@@ -366,6 +367,17 @@ bool RunWriter::has_been_replaced(Session& session, Store& root, const Step& ste
   });
 }
 
+/// Makes a step's commit durable. Its save may have failed, or may still be running, between the
+/// manifest's rename and the sync that follows.
+void RunWriter::sync_commit(Session& session, Store& root, const Step& step) const {
+  const StoreScope scope(session, root);
+  const std::string id = session.broadcast(
+      [&] { return step.kind == Step::Kind::Managed ? step.record.manifest_id : ""; });
+  if (id.empty() || !run_.is_owner()) return;
+  Subdirectory directory(root, step_name(style_, step.number));
+  sync_manifest(directory, id);
+}
+
 void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, bool is_pinned) {
   const auto notes_on_it = [&](Note::Kind kind) {
     std::vector<std::string> names;
@@ -387,7 +399,8 @@ void RunWriter::set_pinned(Session& session, Store& root, std::int64_t step, boo
     return RunRoot::NoteChanges{.added = {note.name()}};
   };
   scan_to_change(session, root, step);
-  static_cast<void>(require_step(root, step));
+  const Step& found = require_step(root, step);
+  if (is_pinned) sync_commit(session, root, found);
   if (!(is_pinned ? run_.change_notes(session, root, pin)
                   : run_.change_notes(session, root, unpin)))
     return;

@@ -78,6 +78,7 @@ class RunWriter {
   void require_same_ranking() const;
   [[nodiscard]] const Step& require_step(Store& root, std::int64_t step) const;
   [[nodiscard]] bool has_been_replaced(Session& session, Store& root, const Step& step) const;
+  void sync_commit(Session& session, Store& root, const Step& step) const;
   void require_no_other_manager(std::int64_t above) const;
   void make_whole(Session& session, Store& root, std::int64_t step);
   void write_restore_notes(Session& session, Store& root);

@@ -541,6 +541,17 @@ MUTANTS = [
         ],
     ),
     Mutant(
+        "unsynced-pinned-step",
+        "A step is pinned although a power cut can still undo its commit.",
+        [
+            Edit(
+                "manager/run_writer.cc",
+                old="sync_commit(session, root, found);",
+                new="(void)found;",
+            )
+        ],
+    ),
+    Mutant(
         "vanished-directory",
         "A directory that was there and is gone is taken for a file.",
         [

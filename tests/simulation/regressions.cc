@@ -130,6 +130,19 @@ Regression unsynced_indexed_step() {
            {"job0", "fsync", "step-5", kSyncsBeforeRename, Fault::Failure}}};
 }
 
+/// A job is killed between the rename of a manifest and its sync. An evaluator pins that step, and
+/// then the power fails.
+Regression unsynced_pinned_step() {
+  constexpr int kSyncsBeforeRename = 5;
+  return {"unsynced-pinned-step",
+          {.style = StepStyle::Native,
+           .acts = {{.job = saver(1),
+                     .evaluator = JobPlan{.hosts = {0}, .pins = true},
+                     .ends_in_power_cut = true,
+                     .judge = loader()}}},
+          {{"job0", "fsync", "step-1", kSyncsBeforeRename, Fault::KillJob}}};
+}
+
 /// A job goes back one step and saves the abandoned step again, but cannot write the next index.
 Regression stale_index() {
   constexpr int kIndexesOfFirstJob = 2;
@@ -233,6 +246,7 @@ std::vector<Regression> regressions() {
           late_manifest(),
           half_deleted_target(),
           unsynced_indexed_step(),
+          unsynced_pinned_step(),
           stale_index(),
           full_disk("full-path", std::nullopt),
           full_disk("full-root", StepStyle::Native),
