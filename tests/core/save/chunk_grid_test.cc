@@ -47,6 +47,7 @@ class MeshJob {
 
   std::optional<Layout> short_cut(int tensor) {
     std::vector<HeldPatterns> held;
+    held.reserve(described.size());
     for (const LocalBoxes& one : described) {
       held.push_back({static_cast<int>(held.size()), &one.patterns[tensor], &one.shares});
     }

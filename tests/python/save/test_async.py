@@ -235,8 +235,10 @@ def test_repeated_saves_of_many_tensors_take_fixed_rounds_and_less_traffic(ranks
 
     by_rank = ranks.run(4, work)
     # Any rank but 0 sends one message in each round.
-    (messages,) = {count for counts in by_rank[1:] for count, _ in counts}
-    assert messages > 0
+    (rounds,) = {tuple(count for count, _ in counts) for counts in by_rank[1:]}
+    # A save that is laid out like the last is planned in one round, and not in two.
+    assert rounds[1] == rounds[2] == rounds[0] - 1 > 0
+    assert rounds[3] <= rounds[0]
     totals = [sum(size for _, size in save) for save in zip(*by_rank, strict=True)]
     assert max(totals[1:3]) < 0.65 * totals[0]
 
