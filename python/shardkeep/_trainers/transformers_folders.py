@@ -6,7 +6,6 @@ saved by the Trainer itself, and is never changed or deleted here.
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ class StepFolders:
     """Writes a folder for each step in the background, and deletes it once its step is gone."""
 
     def __init__(
-        self, trainer: Any, root: str, *, is_wanted: bool, call_options: Mapping[str, Any]
+        self, trainer: Any, root: str, *, is_wanted: bool, call_options: dict[str, Any]
     ) -> None:
         self._trainer, self._root, self._call_options = trainer, root, call_options
         is_exportable = [within for within, _ in models_in(trainer.model)] == [""]
