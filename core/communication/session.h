@@ -195,7 +195,7 @@ class Session {
   ///
   /// In a first round, each rank sends the digests of its parts, and the parts at the positions in
   /// `own_parts`. If that leaves rank 0 without some part, a second round brings it. Afterwards
-  /// `own_parts` has the positions that were needed, so a like call with them takes one round.
+  /// `own_parts` has the positions that were needed, so a repeat of the call takes one round.
   template <typename Decide>
   auto gather_deduplicated(const DedupGather::Parts& parts, std::vector<int>& own_parts,
                            Decide decide) {

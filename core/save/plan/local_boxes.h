@@ -61,7 +61,7 @@ struct LocalBoxes {
   AxisShares shares;
   BoxPatterns patterns;
 
-  /// The size of the world only guides the search for shares.
+  /// Returns the compact form of these lists. `world_size` only guides the search for shares.
   static LocalBoxes of(const std::vector<BoxList>& lists, int world_size);
 };
 

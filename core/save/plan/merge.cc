@@ -163,7 +163,7 @@ class Merger {
   /// Merges the input nodes at one place into a subtree below `parent`. Returns whether the lowest
   /// rank has every key of that subtree, as do add(), add_children() and add_versions().
   bool merge(int parent, InputNodes inputs) {
-    // One rank has one version of all but a tensor, of which its devices may hold several.
+    // A node of a single rank has one version, unless it is a tensor, whose devices may differ.
     const InputNode& first = inputs.front();
     if (inputs.size() == 1 && ranks_of(first).size() == 1 &&
         node_of(first).kind != NodeKind::Tensor) {
