@@ -33,6 +33,7 @@ void bind_codes(const nb::module_& module) {
       .value("TIMED_OUT", ErrorCode::TimedOut)
       .value("RANK_MISSING", ErrorCode::RankMissing)
       .value("STORAGE_FAILED", ErrorCode::StorageFailed)
+      .value("NO_SPACE", ErrorCode::NoSpace)
       .value("FILE_NOT_FOUND", ErrorCode::FileNotFound)
       .value("NOT_A_DIRECTORY", ErrorCode::NotADirectory)
       .value("SHORT_WRITE", ErrorCode::ShortWrite)

@@ -29,10 +29,10 @@ class PythonSaveJob final : public SaveJob {
  public:
   explicit PythonSaveJob(nb::object job) : job_(std::move(job)) {}
 
-  Planned plan(const std::shared_ptr<Session>& session,
-               const std::shared_ptr<Store>& directory) override {
+  Planned plan(const std::shared_ptr<Session>& session, const std::shared_ptr<Store>& directory,
+               const std::optional<Stability>& stability) override {
     const nb::gil_scoped_acquire gil;
-    const nb::object planned = job_->attr("plan")(session, directory);
+    const nb::object planned = job_->attr("plan")(session, directory, stability);
     return {&save_in(planned[0]), nb::cast<std::optional<double>>(planned[1])};
   }
   void take_snapshot() override { call("take_snapshot"); }
@@ -70,10 +70,20 @@ class PythonSaveJob final : public SaveJob {
 std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
                                       ManagerOptions options, const nb::object& python_host) {
   const Shared host = share(python_host);
-  options.open_store = [host](const std::string& name) {
-    const nb::gil_scoped_acquire gil;
-    return nb::cast<std::shared_ptr<Store>>((*host)->attr("open_store")(name));
+  const auto opener_for = [&](Tier tier) {
+    return [host, tier](const std::string& name) {
+      const nb::gil_scoped_acquire gil;
+      return nb::cast<std::shared_ptr<Store>>((*host)->attr("open_store")(tier, name));
+    };
   };
+  options.open_store = opener_for(Tier::Root);
+  if (options.local) {
+    options.local->open_store = opener_for(Tier::Local);
+    options.local->on_thread_start = [host] {
+      const nb::gil_scoped_acquire gil;
+      (*host)->attr("lower_priority")();
+    };
+  }
   options.is_root_busy = [host] {
     const nb::gil_scoped_acquire gil;
     return nb::cast<bool>((*host)->attr("is_root_busy")());
@@ -97,14 +107,14 @@ std::shared_ptr<Manager> open_manager(Session& session, const nb::object& group,
           std::move(destroy)};
 }
 
-using PythonLoader =
-    nb::typed<nb::callable, void(std::int64_t, std::shared_ptr<Session>, std::shared_ptr<Store>)>;
+using PythonLoader = nb::typed<nb::callable, void(std::int64_t, std::shared_ptr<Session>,
+                                                  std::shared_ptr<Store>, Tier)>;
 
 StepLoader loader_of(const PythonLoader& load) {
   return [&load](std::int64_t step, const std::shared_ptr<Session>& session,
-                 const std::shared_ptr<Store>& directory) {
+                 const std::shared_ptr<Store>& directory, Tier tier) {
     const nb::gil_scoped_acquire gil;
-    load(step, session, directory);
+    load(step, session, directory, tier);
   };
 }
 
@@ -122,6 +132,7 @@ void bind_options(const nb::module_& module) {
       .value("DEFAULT", Ranking::Default)
       .value("LOWEST", Ranking::Lowest)
       .value("HIGHEST", Ranking::Highest);
+  nb::enum_<Tier>(module, "Tier").value("ROOT", Tier::Root).value("LOCAL", Tier::Local);
   nb::class_<ManagerOptions>(module, "ManagerOptions")
       .def(
           "__init__",
@@ -146,7 +157,17 @@ void bind_options(const nb::module_& module) {
           nb::kw_only(), "typed_root"_a, "resolved_root"_a, "timeout"_a, "waits_for_progress"_a,
           "is_xla"_a = false, "keep"_a = 0, "keep_every"_a = 0, "keep_best"_a = 0,
           "ranking"_a = Ranking::Default, "every"_a = 0, "every_microseconds"_a = 0,
-          "signals"_a = std::vector<int>{}, "pending_saves"_a = 1);
+          "signals"_a = std::vector<int>{}, "pending_saves"_a = 1)
+      .def(
+          "add_local_tier",
+          [](ManagerOptions& self, const nb::bytes& path, std::int64_t keep, std::int64_t every,
+             std::int64_t every_microseconds, std::int64_t memory) {
+            self.local = {
+                .path = from_bytes(path), .open_store = nullptr, .keep = keep, .memory = memory};
+            self.schedule.local_every_steps = every;
+            self.schedule.local_every_microseconds = every_microseconds;
+          },
+          nb::kw_only(), "path"_a, "keep"_a, "every"_a, "every_microseconds"_a, "memory"_a);
   nb::class_<Follower>(module, "Follower")
       .def(
           "__init__",
@@ -166,6 +187,7 @@ void bind_results(const nb::module_& module) {
   nb::class_<Totals>(module, "Totals")
       .def_ro("bytes", &Totals::bytes)
       .def_ro("shared_bytes", &Totals::shared_bytes)
+      .def_ro("reused_bytes", &Totals::reused_bytes)
       .def_ro("phases", &Totals::phases)
       .def_ro("slowest_rank", &Totals::slowest_rank);
   nb::class_<SaveOutcome>(module, "SaveOutcome")
@@ -183,12 +205,15 @@ void bind_results(const nb::module_& module) {
       .def_ro("number", &Step::number)
       .def_ro("metric", &Step::metric)
       .def_ro("is_pinned", &Step::is_pinned)
+      .def_ro("is_in_root", &Step::is_in_root)
+      .def_ro("is_local", &Step::is_local)
       .def_ro("microseconds", &Step::time)
       .def_prop_ro("state", &Step::state);
   nb::class_<History>(module, "History")
       .def_ro("steps", &History::steps)
       .def("listed", &History::listed)
       .def("latest", &History::latest)
+      .def("latest_in_root", &History::latest_in_root)
       .def("best_first", &History::best_first);
   nb::class_<BackgroundWork>(module, "BackgroundWork")
       .def("__call__", [](BackgroundWork& self) { std::exchange(self.run, nullptr)(); }, NoGil());
@@ -215,6 +240,11 @@ void bind_manager(nb::module_& module) {
           },
           "step"_a, "job"_a, nb::kw_only(), "is_forced"_a, "is_in_background"_a)
       .def("wait", &Manager::wait, NoGil())
+      .def(
+          "drain",
+          [](Manager& self, std::optional<double> patience) { self.drain(from_seconds(patience)); },
+          nb::kw_only(), "patience"_a.none(), NoGil())
+      .def("stop_draining", &Manager::stop_draining, NoGil())
       .def(
           "restore",
           [](Manager& self, const PythonLoader& load, const StepChoice& step, bool falls_back,
@@ -248,6 +278,7 @@ void bind_manager(nb::module_& module) {
         return step_name(is_xla ? StepStyle::Xla : StepStyle::Native, step);
       },
       "step"_a, "is_xla"_a);
+  module.attr("DEFAULT_LOCAL_STEPS") = limits::kLocalSteps;
   module.def("outlive_signals", outlive_signals, "trainer"_a, "signals"_a);
 }
 

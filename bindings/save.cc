@@ -25,6 +25,7 @@ struct StagedSave {
 
 void bind_save_options(const nb::module_& module) {
   nb::class_<PlanCache>(module, "PlanCache").def(nb::init<>());
+  const nb::class_<Stability> opaque(module, "Stability");
   nb::class_<StorageMeta>(module, "StorageMeta")
       .def(nb::init<std::string, bool, std::string, std::vector<std::string>>(), "checkpoint_id"_a,
            "is_path"_a, "save_id"_a, "modules"_a);
@@ -32,17 +33,18 @@ void bind_save_options(const nb::module_& module) {
       .def(
           "__init__",
           [](SaveOptions* self, std::int64_t memory, const Policy& policy, bool is_deduplicated,
-             std::shared_ptr<PlanCache> plans, int copies,
+             std::shared_ptr<PlanCache> plans, std::optional<Stability> stability, int copies,
              std::optional<StorageMeta> storage_meta) {
             new (self) SaveOptions{.memory = memory,
                                    .policy = policy,
                                    .is_deduplicated = is_deduplicated,
                                    .plans = std::move(plans),
+                                   .stability = std::move(stability),
                                    .copies = copies,
                                    .storage_meta = std::move(storage_meta)};
           },
-          nb::kw_only(), "memory"_a, "policy"_a, "is_deduplicated"_a, "plans"_a, "copies"_a,
-          "storage_meta"_a.none());
+          nb::kw_only(), "memory"_a, "policy"_a, "is_deduplicated"_a, "plans"_a,
+          "stability"_a.none(), "copies"_a, "storage_meta"_a.none());
 }
 
 }  // namespace

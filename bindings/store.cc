@@ -43,7 +43,8 @@ class PythonUpload final : public Upload {
 
 class PythonBucket final : public Bucket {
  public:
-  explicit PythonBucket(nb::object client) : client_(std::move(client)) {}
+  explicit PythonBucket(nb::object client)
+      : can_copy_(nb::cast<bool>(client.attr("can_copy"))), client_(std::move(client)) {}
 
   std::string connect(const Poll& poll) override {
     const nb::gil_scoped_acquire gil;
@@ -91,6 +92,17 @@ class PythonBucket final : public Bucket {
   void remove(const std::string& name, const Poll& poll) override {
     call_with_name("remove", name, poll);
   }
+
+  [[nodiscard]] bool can_copy() const override { return can_copy_; }
+  void copy(const std::string& from, const std::string& to, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    call("copy", poll, to_text(from), to_text(to));
+  }
+  std::string version(const std::string& name, const Poll& poll) override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::string>(call("version", poll, to_text(name)));
+  }
+
   void make_directory(const std::string& directory, const Poll& poll) override {
     call_with_name("make_directory", directory, poll);
   }
@@ -110,6 +122,7 @@ class PythonBucket final : public Bucket {
     call(method, poll, to_text(name));
   }
 
+  bool can_copy_;
   Held client_;
 };
 

@@ -59,11 +59,12 @@ class TensorsSave final : public SaveJob {
   TensorsSave(Background& background, const Tensors& tensors, std::optional<double> metric)
       : background_(&background), tensors_(&tensors), metric_(metric) {}
 
-  Planned plan(const std::shared_ptr<Session>& session,
-               const std::shared_ptr<Store>& directory) override {
+  Planned plan(const std::shared_ptr<Session>& session, const std::shared_ptr<Store>& directory,
+               const std::optional<Stability>& stability) override {
     state_ = state_of(*tensors_, /*for_load=*/false);
-    save_ = std::make_unique<Save>(*session, *directory, state_, &background_->stager,
-                                   background_->options);
+    SaveOptions options = background_->options;
+    options.stability = stability;
+    save_ = std::make_unique<Save>(*session, *directory, state_, &background_->stager, options);
     return {save_.get(), metric_};
   }
   void take_snapshot() override { save_->take_snapshot(/*overlaps=*/false); }
@@ -173,7 +174,8 @@ std::optional<std::int64_t> CheckpointManager::restore(const Tensors& into,
                                                        const RestoreOptions& options) {
   RestoreRequest request{.falls_back = options.fall_back, .may_be_new = options.missing_ok};
   if (options.step) request.step = {StepChoice::Kind::Numbered, *options.step};
-  const auto load = [&](std::int64_t /*step*/, const auto& session, const auto& directory) {
+  const auto load = [&](std::int64_t /*step*/, const auto& session, const auto& directory,
+                        Tier /*tier*/) {
     fill_tensors(*session, *directory, resolve_checkpoint(*session, *directory, Prefer::Checkpoint),
                  into, parts_->options);
   };

@@ -19,6 +19,7 @@ ErrorKind kind_of(ErrorCode code) {
     case ErrorCode::TimedOut:
     case ErrorCode::RankMissing: return ErrorKind::TimedOut;
     case ErrorCode::StorageFailed:
+    case ErrorCode::NoSpace:
     case ErrorCode::FileNotFound:
     case ErrorCode::NotADirectory:
     case ErrorCode::ShortWrite:

@@ -35,6 +35,7 @@ enum class ErrorCode : std::uint8_t {
   RankMissing,  // another rank has not come by the deadline, or has died
   // Storage:
   StorageFailed,  // the file system or bucket has failed or refused, in no way named below
+  NoSpace,
   FileNotFound,
   NotADirectory,
   ShortWrite,  // a file that was just written has another size than it should

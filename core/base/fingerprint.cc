@@ -2,6 +2,7 @@
 #include "base/fingerprint.h"
 
 #include <algorithm>
+#include <charconv>
 #include <numeric>
 
 #ifdef __x86_64__
@@ -155,6 +156,15 @@ Fingerprint Fingerprint::of(Bytes data) {
   std::vector<BlockSums> sums(count_blocks(std::ssize(data)));
   sum_blocks(data, sums);
   return of_sums(sums, std::ssize(data));
+}
+
+std::optional<Fingerprint> Fingerprint::from_hex(std::string_view text) {
+  constexpr std::size_t kHalf = 16;
+  if (text.size() != 2 * kHalf) return std::nullopt;
+  Fingerprint parsed;
+  std::from_chars(text.begin(), text.begin() + kHalf, parsed.high, 16);
+  std::from_chars(text.begin() + kHalf, text.end(), parsed.low, 16);
+  return parsed.hex() == text ? std::optional(parsed) : std::nullopt;
 }
 
 Fingerprint Fingerprint::of_sums(std::span<const BlockSums> sums, std::int64_t bytes) {

@@ -17,8 +17,10 @@
 #include <array>
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -44,6 +46,8 @@ struct Fingerprint {
 
   /// The hash as 32 hexadecimal digits.
   [[nodiscard]] std::string hex() const { return to_hex(high, 16) + to_hex(low, 16); }
+  /// The reverse, with a length of 0. Nothing for any other text.
+  static std::optional<Fingerprint> from_hex(std::string_view text);
 
   auto operator<=>(const Fingerprint&) const = default;
   static auto fields(auto& self) { return std::tie(self.bytes, self.low, self.high); }

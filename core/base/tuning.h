@@ -34,6 +34,14 @@ inline constexpr std::size_t kFewHolders = 16;
 inline constexpr std::int64_t kSmallBytes = kMiB;
 /// The average number of nodes in a section of a state's tree.
 inline constexpr int kSectionNodes = 32;
+/// The smallest tensor that can be stable (see save/plan/stable_arrays.h).
+inline constexpr std::int64_t kLeastStableBytes = 64 * kKiB;
+/// A state has stable tensors only if they are at least one in so many of its bytes.
+inline constexpr std::int64_t kLeastStableShare = 16;
+/// Stable files get more lanes to stay below about this size, as S3 copies at most 5 GB.
+inline constexpr std::int64_t kStableFileBytes = 4 * kGiB;
+/// So many of a run's newest steps may give their files to a new one.
+inline constexpr std::size_t kReusedSteps = 4;
 /// Plans of earlier saves that are kept for reuse.
 inline constexpr std::size_t kCachedPlans = 4;
 
@@ -185,6 +193,8 @@ inline constexpr std::chrono::milliseconds kSlowRequest{500};
 inline constexpr std::chrono::seconds kFirstContact{2};
 /// How long a deletion that keeps failing is tried.
 inline constexpr std::chrono::seconds kDeletePatience{5};
+/// The same for a server-side copy.
+inline constexpr std::chrono::seconds kCopyPatience{5};
 
 // ---- Messages between ranks, and waits (see communication/session.h) ----
 
@@ -227,6 +237,8 @@ inline constexpr std::chrono::microseconds kStoreTimePerLook{20};
 
 /// A run with more steps than this keeps an index of them.
 inline constexpr std::size_t kUnindexedSteps = 16;
+/// The default for the number of steps that a local tier keeps.
+inline constexpr std::int64_t kLocalSteps = 2;
 /// A load gives up after so many steps in a row were deleted while it read them.
 inline constexpr int kOvertakenLoads = 8;
 /// The longest sleep of a wait for the queue of saves.

@@ -79,12 +79,15 @@ Error Session::skip(const std::string& circumstance) {
 }
 
 Totals Session::finish() {
-  const std::pair time_and_bytes(busy_time_.count(), std::pair(bytes_, shared_bytes_));
-  Totals totals = round(RoundKind::Finish, time_and_bytes, [](const auto& all) {
-    Totals sum{.slowest_rank = static_cast<int>(std::ranges::max_element(all) - all.begin())};
-    for (const auto& [time, bytes] : all) {
-      sum.bytes += bytes.first;
-      sum.shared_bytes += bytes.second;
+  const Totals own{.bytes = bytes_, .shared_bytes = shared_bytes_, .reused_bytes = reused_bytes_};
+  Totals totals = round(RoundKind::Finish, std::pair(busy_time_.count(), own), [](const auto& all) {
+    const auto slowest = std::ranges::max_element(
+        all, {}, [](const auto& one) { return std::pair(one.first, one.second.bytes); });
+    Totals sum{.slowest_rank = static_cast<int>(slowest - all.begin())};
+    for (const auto& [time, one] : all) {
+      sum.bytes += one.bytes;
+      sum.shared_bytes += one.shared_bytes;
+      sum.reused_bytes += one.reused_bytes;
     }
     return sum;
   });

@@ -73,11 +73,13 @@ struct Totals {
   int slowest_rank = 0;
   /// What the ranks of a load have passed to each other, instead of reading it again.
   std::int64_t shared_bytes = 0;
+  /// What a save has taken over from earlier steps, instead of writing it again.
+  std::int64_t reused_bytes = 0;
   /// This rank's own.
   CallProgress::Phases phases = {};
 
   static auto fields(auto& self) {
-    return std::tie(self.bytes, self.slowest_rank, self.shared_bytes);
+    return std::tie(self.bytes, self.slowest_rank, self.shared_bytes, self.reused_bytes);
   }
 };
 
@@ -293,6 +295,8 @@ class Session {
   /// Adds to the Totals that this rank has got so many bytes from ranks that read them for it.
   void count_shared(std::int64_t bytes) { shared_bytes_ += bytes; }
   [[nodiscard]] std::int64_t shared_bytes() const { return shared_bytes_; }
+  /// Adds to the Totals that this rank has taken over so many bytes from earlier steps.
+  void count_reused(std::int64_t bytes) { reused_bytes_ += bytes; }
 
   // ---- Undoing a save that fails ----
 
@@ -370,6 +374,7 @@ class Session {
   std::vector<std::string> warnings_;
   std::int64_t bytes_ = 0;
   std::int64_t shared_bytes_ = 0;
+  std::int64_t reused_bytes_ = 0;
   Clock::Duration busy_time_{0};
 
   std::function<void()> undo_;

@@ -137,6 +137,12 @@ std::optional<std::int64_t> History::latest() const {
   return std::nullopt;
 }
 
+std::optional<std::int64_t> History::latest_in_root() const {
+  History of_root = *this;
+  std::erase_if(of_root.steps, [](const Step& step) { return !step.is_in_root; });
+  return of_root.latest();
+}
+
 std::vector<std::int64_t> History::best_first() const {
   std::vector<std::pair<double, std::int64_t>> scores;
   for (const Step& step : steps) {

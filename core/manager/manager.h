@@ -18,17 +18,32 @@
 #include "manager/save_queue.h"
 #include "manager/schedule.h"
 #include "manager/step_choice.h"
+#include "manager/tiers/drainer.h"
 #include "manager/watchdog.h"
 
 namespace shardkeep {
+
+/// A directory on each host that steps are saved to first, and drained from to the root. Its
+/// intervals are in Schedule::Rules. It needs StepStyle::Native.
+struct LocalTier {
+  /// The directory's absolute path, which may differ between ranks.
+  std::string path;
+  StoreOpener open_store;
+  /// How many of the newest steps it keeps, besides those that are waiting to be drained.
+  std::int64_t keep = limits::kLocalSteps;
+  /// Bytes of host memory for the buffers of a drain.
+  std::int64_t memory = limits::kDefaultMemory;
+  /// Called on the thread that drains, as it starts.
+  std::function<void()> on_thread_start = [] {};
+};
 
 /// All ranks pass the same options.
 struct ManagerOptions {
   /// The root's two paths, as in a Call.
   std::string typed_root;
   std::string resolved_root;
-  /// Opens a directory in the root by its name, or the root for "". It makes no request.
-  std::function<std::shared_ptr<Store>(const std::string& name)> open_store;
+  StoreOpener open_store;
+  std::optional<LocalTier> local = {};
   /// The options of each session that the manager makes.
   SessionOptions session = {};
   /// Whether another part of this process is still saving under the root.
@@ -41,10 +56,12 @@ struct ManagerOptions {
   Schedule::Rules schedule = {};
   /// How many saves may be in the background at once.
   int pending_saves = 1;
+  /// See Stability::least_bytes.
+  std::int64_t least_stable_bytes = limits::kLeastStableBytes;
 };
 
 struct SaveRequest {
-  /// Save although the step is not due.
+  /// Save although the step is not due, and drain it from a local tier.
   bool is_forced = false;
   /// The step that answers a signal is saved in the foreground in any case.
   bool is_in_background = true;
@@ -82,9 +99,14 @@ struct Restored {
   Totals totals = {};
 };
 
+enum class Tier : std::uint8_t { Root, Local };
+
 /// Collective. Loads the checkpoint in `directory` into the caller's state.
 using StepLoader = std::function<void(std::int64_t step, const std::shared_ptr<Session>& session,
-                                      const std::shared_ptr<Store>& directory)>;
+                                      const std::shared_ptr<Store>& directory, Tier tier)>;
+
+/// Whether a load has failed for a fault of the checkpoint, so that another might load.
+bool is_checkpoints_fault(ErrorCode code);
 
 /// Saves the steps of a run, deletes old ones, and restores the right one after a restart.
 ///
@@ -105,6 +127,11 @@ class Manager : public std::enable_shared_from_this<Manager> {
                                   const std::shared_ptr<SaveJob>& job);
   /// Alone. Waits for the saves in the background, and throws a failure that nobody has seen.
   void wait();
+  /// With a local tier: returns once the root has the latest step, or throws. `patience` is how
+  /// long to wait for the other ranks to call it, in place of the manager's timeout.
+  void drain(std::optional<Clock::Duration> patience = {});
+  /// Alone. Gives up a drain that is running. None can follow.
+  void stop_draining();
 
   /// Chooses a step and has `load` read it. If retention deletes the step meanwhile, it chooses
   /// again. Returns nothing for a new run.
@@ -123,7 +150,8 @@ class Manager : public std::enable_shared_from_this<Manager> {
   /// Reads the history anew.
   void refresh();
   /// Alone. The history as of the manager's last call. With `is_fresh` it waits for the pending
-  /// saves, and is read anew if the job has no other rank.
+  /// saves, and is read anew if the job has no other rank. It shows the drains that have
+  /// ended since.
   History history(bool is_fresh);
   /// Alone. What the calls so far have to warn of.
   std::vector<std::string> take_warnings();
@@ -143,29 +171,53 @@ class Manager : public std::enable_shared_from_this<Manager> {
   class Turn;
   using Work = std::function<void(const std::shared_ptr<Session>&)>;
 
+  /// What a call is about, and how long it may take.
+  struct CallOptions {
+    Tier tier = Tier::Root;
+    std::optional<std::int64_t> step = {};
+    /// Applies in place of the manager's timeout.
+    std::optional<Clock::Duration> timeout = {};
+    bool waits_for_progress = false;
+  };
+  using RootWork = std::function<void(Session&, Store&, RunWriter&)>;
+
+  /// The tier that saves go to, and that `writer_` is for.
+  [[nodiscard]] Tier first_tier() const { return drainer_ ? Tier::Local : Tier::Root; }
+  [[nodiscard]] std::shared_ptr<Store> open_store(Tier tier, const std::string& name) const;
   [[nodiscard]] std::shared_ptr<Session> make_session(Group& channel, const char* verb,
-                                                      std::optional<std::int64_t> step,
-                                                      std::optional<Clock::Duration> timeout = {});
+                                                      const CallOptions& call);
   void await_queue(Session& session, std::size_t allowed);
   void await_all_saves();
   void require_no_unseen_failure();
-  Totals call(const char* verb, std::optional<std::int64_t> step, const Work& work,
-              std::optional<Clock::Duration> timeout = {});
-  void call_on_root(const char* verb, const std::function<void(Session&, Store&)>& work,
+  Totals call(const char* verb, const CallOptions& options, const Work& work);
+  void call_on_root(const char* verb, const RootWork& work,
                     std::optional<Clock::Duration> timeout = {});
+  void scan(Session& session, std::optional<std::int64_t> focus = {});
+  void rescan_first_tier(std::optional<Clock::Duration> timeout = {});
   void collect_warnings(const std::vector<std::string>& warnings);
   void publish_history();
 
   Schedule::Decision decide(std::int64_t step);
   SaveOutcome write(Session& session, Store& root, std::int64_t step,
-                    const SaveJob::Planned& planned);
+                    const SaveJob::Planned& planned, bool is_for_root);
 
   /// Overtaken means that the step was deleted or replaced while it was being read.
   enum class LoadResult : std::uint8_t { Loaded, Overtaken, Damaged };
+  Restored load_step(const CallOptions& options, const StepLoader& load);
   LoadResult try_to_load(const Step& step, const StepLoader& load,
                          std::optional<Clock::Duration> timeout, Restored& restored,
                          Error& failure);
   void require_new_run(const RestoreRequest& request);
+
+  // Only with a local tier. They are in manager_tiers.cc.
+  void scan_tiers(Session& session, std::optional<std::int64_t> focus);
+  void mend_local_step(Session& session, std::int64_t step, bool checks_all);
+  std::optional<Restored> try_to_load_locally(const Step& step, const StepLoader& load,
+                                              std::optional<Clock::Duration> timeout,
+                                              Error& failure);
+  void resume_draining();
+  void drain_now(std::optional<std::int64_t> step, std::optional<Clock::Duration> patience = {});
+  void remove_from_tiers(Session& session, std::int64_t step);
 
   ManagerOptions options_;
   Clock* clock_;
@@ -176,10 +228,14 @@ class Manager : public std::enable_shared_from_this<Manager> {
   Watchdog::Neighbours neighbours_;
   std::shared_ptr<Watchdog> watchdog_;
   SaveQueue queue_;
+  /// Null without a local tier.
+  std::unique_ptr<Drainer> drainer_;
   /// Used by one call at a time: a pending save's, or else the caller's.
   RunWriter writer_;
   /// Whether a restore has yet to be followed by a step. No save is pending then.
   bool has_restored_ = false;
+  /// Whether the root may lack what a restore has found or recorded in the local tier.
+  bool owes_drain_ = false;
   std::int64_t background_saves_ = 0;
   std::atomic<bool> should_stop_ = false;
   /// The thread that is in a call.

@@ -12,13 +12,6 @@
 namespace shardkeep {
 namespace {
 
-/// Whether the checkpoint is at fault, so that another might load.
-bool is_checkpoints_fault(ErrorCode code) {
-  return code == ErrorCode::Damaged || code == ErrorCode::FileLost ||
-         code == ErrorCode::FileNotFound || code == ErrorCode::Stale ||
-         code == ErrorCode::Unfinished || code == ErrorCode::NoCheckpoint;
-}
-
 /// Throws for a step that the run lists and that cannot be loaded, with the details of `failure`.
 [[noreturn]] void fail_for_step(const Error& failure, const std::string& message) {
   ErrorDetails details = failure.details();
@@ -34,26 +27,46 @@ std::string joined(const std::vector<Error>& failures) {
 
 }  // namespace
 
+bool is_checkpoints_fault(ErrorCode code) {
+  return code == ErrorCode::Damaged || code == ErrorCode::FileLost ||
+         code == ErrorCode::FileNotFound || code == ErrorCode::Stale ||
+         code == ErrorCode::Unfinished || code == ErrorCode::NoCheckpoint;
+}
+
+/// Has `load` read the step that `options` name, from their tier.
+Restored Manager::load_step(const CallOptions& options, const StepLoader& load) {
+  const std::int64_t step = options.step.value_or(0);
+  const Totals totals = call("load", options, [&](const std::shared_ptr<Session>& session) {
+    load(step, session, open_store(options.tier, step_name(options_.style, step)), options.tier);
+  });
+  writer_.remember_loaded(step);
+  return {.step = step, .totals = totals};
+}
+
 /// Loads one step, and sets either `restored` or `failure`. After a failure it reads the history
 /// anew, to tell a damaged step from one that a trainer has deleted or replaced meanwhile.
 Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& load,
                                          std::optional<Clock::Duration> timeout, Restored& restored,
                                          Error& failure) {
-  const auto load_step = [&](const std::shared_ptr<Session>& session) {
-    load(step.number, session, options_.open_store(step_name(options_.style, step.number)));
-  };
+  if (step.is_local) {
+    if (const auto loaded = try_to_load_locally(step, load, timeout, failure)) {
+      restored = *loaded;
+      return LoadResult::Loaded;
+    }
+    drainer_->queue().note_unusable(step.time);
+    if (!step.is_in_root) return LoadResult::Damaged;
+    collect_warnings({concat("step ", step.number, " is read from the root: ", failure.what())});
+  }
   try {
-    restored = {step.number, call("load", step.number, load_step, timeout)};
-    writer_.remember_loaded(step.number);
+    restored = load_step({.step = step.number, .timeout = timeout}, load);
     return LoadResult::Loaded;
   } catch (const Error& error) {
     if (!is_checkpoints_fault(error.code())) throw;
     failure = error;
   }
   const ErrorCode code = failure.code();
-  call_on_root(
-      "list the steps in",
-      [&](Session& session, Store& root) { writer_.scan(session, root, step.number); }, timeout);
+  call("list the steps in", {.timeout = timeout},
+       [&](const auto& session) { scan(*session, step.number); });
   const History now = history(/*is_fresh=*/false);
   const Step* same = now.find(step.number);
   if (same == nullptr || same->time != step.time || code == ErrorCode::Stale)
@@ -69,7 +82,9 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
     succeeds([&] {  // a reader may have no right to write
       call_on_root(
           "record damage in",
-          [&](Session& session, Store& root) { writer_.record_damage(session, root, step); },
+          [&](Session& session, Store& root, RunWriter& writer) {
+            writer.record_damage(session, root, step);
+          },
           timeout);
     });
   }
@@ -82,14 +97,14 @@ void Manager::require_new_run(const RestoreRequest& request) {
   std::string found;
   call_on_root(
       "list the steps in",
-      [&](Session& session, Store& root) {
+      [&](Session& session, Store& root, RunWriter& writer) {
         const StoreScope scope(session, root);
         const auto is_unfinished_step = [&](const std::string& name) {
           const auto number = step_number(options_.style, name);
-          return number && writer_.is_unfinished(*number);
+          return number && writer.is_unfinished(*number);
         };
         found = session.maximum(
-            writer_.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "");
+            writer.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "");
       },
       request.timeout);
   const std::string lack = concat("there is no whole step in ", options_.resolved_root);
@@ -105,14 +120,11 @@ void Manager::require_new_run(const RestoreRequest& request) {
 
 std::optional<Restored> Manager::restore(const RestoreRequest& request, const StepLoader& load) {
   const Turn turn(*this);
-  call_on_root(
-      "list the steps in",
-      [&](Session& session, Store& root) {
-        require_same_step(session, request.step);
-        require_no_unseen_failure();
-        writer_.scan(session, root, request.step.focus());
-      },
-      request.timeout);
+  call("list the steps in", {.timeout = request.timeout}, [&](const auto& session) {
+    require_same_step(*session, request.step);
+    require_no_unseen_failure();
+    scan(*session, request.step.focus());
+  });
 
   std::set<std::pair<std::int64_t, std::int64_t>> failed;
   std::vector<Error> damage;
@@ -138,6 +150,9 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     Error failure("");
     const LoadResult result = try_to_load(step, load, request.timeout, restored, failure);
     if (result == LoadResult::Loaded) {
+      // The local steps that have failed to load are no longer part of the run.
+      if (drainer_ && !damage.empty()) rescan_first_tier(request.timeout);
+      owes_drain_ = drainer_ != nullptr;
       writer_.accept_history();
       writer_.remember_restored(step.number);
       has_restored_ = true;
@@ -153,7 +168,9 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
                  "loaded; have it keep more, or save less often: ", failure.what()),
           ErrorCode::Stale);
     }
-    if (!request.falls_back) {
+    // A step that never reached the root was never promised to outlive its hosts' disks.
+    const bool may_pass_over = !step.is_in_root && request.step.kind != StepChoice::Kind::Numbered;
+    if (!request.falls_back && !may_pass_over) {
       fail_for_step(failure, failure.what() + (steps.size() > 1 ? advice(Advice::FallBack) : ""));
     }
     failed.emplace(step.number, step.time);
@@ -163,13 +180,16 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
 
 std::optional<Restored> Manager::follow(Follower& follower, const StepLoader& load) {
   const Turn turn(*this);
+  if (drainer_) {
+    fail(ErrorCode::Usage, "an evaluator follows the root; give its manager no local directory");
+  }
   const Clock::Duration start = follower.waiting_since.value_or(clock_->now());
   follower.waiting_since.reset();
   for (;;) {
     bool is_out_of_patience = false;
-    call_on_root("list the steps in", [&](Session& session, Store& root) {
-      writer_.scan(session, root);
-      is_out_of_patience = session.broadcast(
+    call("list the steps in", {}, [&](const std::shared_ptr<Session>& session) {
+      scan(*session);
+      is_out_of_patience = session->broadcast(
           [&] { return follower.patience && clock_->now() - start >= *follower.patience; });
     });
     const History now = writer_.recorded_history();

@@ -38,6 +38,10 @@ struct Note {
   Ranking ranking = Ranking::Default;
   std::optional<double> metric = {};
 
+  /// Whether it tells of work in its own directory, and not of the run's history.
+  [[nodiscard]] bool is_about_work() const {
+    return kind == Kind::Saving || kind == Kind::Deleting;
+  }
   [[nodiscard]] bool is_about(const Step& other) const {
     return other.number == step && other.record.id == save_id;
   }

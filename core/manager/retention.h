@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "manager/history.h"
+#include "save/file_reuse.h"
 
 namespace shardkeep {
 
@@ -15,6 +16,8 @@ struct Retention {
   std::int64_t every = 0;
   /// How many of the best steps, by their metric, are kept too.
   std::int64_t best = 0;
+  /// Whether abandoned and damaged steps are deleted, as they are from a local tier.
+  bool keeps_only_live = false;
   /// A run that keeps more steps than this has an index of them. Only tests change it.
   std::size_t unindexed_steps = limits::kUnindexedSteps;
 };
@@ -24,9 +27,14 @@ struct Retention {
 std::vector<const Step*> counted_steps(const History& history, StepStyle style);
 
 /// What to delete now that `committed` is whole: older steps of the live line, and the run's own
-/// unfinished saves below it. Never that step, a pinned, abandoned or damaged one, or one that no
-/// manager wrote.
+/// unfinished saves below it. Never that step, a pinned one, or one that no manager wrote, and
+/// as a rule no abandoned or damaged one.
 std::vector<std::int64_t> choose_expired(const History& history, StepStyle style,
                                          std::int64_t committed, const Retention& retention);
+
+/// The steps whose files the step `added`, which is about to be saved, may share. `history` must
+/// have its records.
+ReuseSources choose_reuse_sources(const History& history, StepStyle style, Step added,
+                                  const Retention& retention);
 
 }  // namespace shardkeep

@@ -163,9 +163,7 @@ void RunRoot::scan(Session& session, Store& root, const ScanOptions& options) {
   const RootView own =
       listing ? reader_.look(root, std::move(*listing), options.focus) : RootView{};
   History shared = session.gather(own, [&](const auto& views) {
-    RootView joined = join_views(views);
-    notes_ = parse_notes(joined.notes);
-    history_ = History::of(style_, std::move(joined.steps), notes_);
+    take_view(join_views(views));
     if (session.size() == 1) return History{};
     History brief = history_;  // the records would be most of what travels to every rank
     for (Step& step : brief.steps) step.record = {};
@@ -174,9 +172,27 @@ void RunRoot::scan(Session& session, Store& root, const ScanOptions& options) {
   if (session.rank() != 0) history_ = std::move(shared);
 }
 
+/// On rank 0: makes the history from what all hosts see.
+void RunRoot::take_view(RootView joined) {
+  notes_ = parse_notes(joined.notes);
+  if (drain_queue_ == nullptr) {
+    history_ = History::of(style_, std::move(joined.steps), notes_);
+    return;
+  }
+  TieredHistory tiered = merge_tiers(std::move(joined.steps), notes_, drain_queue_->beyond_local());
+  history_ = std::move(tiered.all);
+  notes_ = std::move(tiered.notes);
+  local_history_ = std::move(tiered.local);
+  drain_queue_->update(history_, notes_);
+}
+
 std::string RunRoot::highest_id() const {
   std::string highest;
-  for (const Step& step : history_.steps) highest = std::max(highest, step.record.id);
+  for (const History* history : {&history_, &local_history_}) {
+    for (const Step& step : history->steps) {
+      highest = std::max({highest, step.record.id, step.record.manifest_id});
+    }
+  }
   for (const Note& note : notes_) highest = std::max(highest, note.id);
   return highest;
 }
@@ -208,10 +224,10 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
   RemovalPlan plan = session.broadcast([&] {
     const StepNumbers numbers = choose();
     RemovalPlan chosen;
-    std::ranges::copy_if(history_.steps, std::back_inserter(chosen.steps),
+    std::ranges::copy_if(stored().steps, std::back_inserter(chosen.steps),
                          [&](const Step& step) { return contains(numbers, step.number); });
     if (numbers.empty()) return chosen;
-    for (const Note& note : history_.rollbacks_known_only_from(numbers, notes_)) {
+    for (const Note& note : stored().rollbacks_known_only_from(numbers, notes_)) {
       chosen.notes.push_back(note.name());
     }
     return chosen;
@@ -236,16 +252,12 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
     retract_step(directory, style_, step, reader_.forget(step.number));
   });
   for (const Step& step : plan.steps) removal.removed.push_back(step.number);
-  for (Step& step : history_.steps) {
-    if (contains(removal.removed, step.number)) step.kind = Step::Kind::Unfinished;
-  }
+  forget_removed(removal.removed, /*gone=*/{});
   run_stage(session, has_root, plan.steps, removal.failure, [&](const Step& step) {
     Subdirectory directory(root, step_name(style_, step.number));
     remove_step_data(directory, style_, step);
   });
-  std::erase_if(history_.steps, [&](const Step& step) {
-    return std::ranges::count(plan.steps, step.number, &Step::number) > 0;
-  });
+  forget_removed(removal.removed, plan.steps);
   if (!has_root) return removal;
   succeeds([&] {
     // Until the index has forgotten the steps, these notes keep readers from trusting it.
@@ -260,7 +272,23 @@ RunRoot::Removal RunRoot::remove(Session& session, Store& root,
   return removal;
 }
 
-std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t step) const {
+/// Updates the history for steps that are no longer finished, and those of them that are `gone`.
+void RunRoot::forget_removed(const StepNumbers& retracted, const std::vector<Step>& gone) {
+  History& own = drain_queue_ == nullptr ? history_ : local_history_;
+  for (Step& step : own.steps) {
+    if (contains(retracted, step.number)) step.kind = Step::Kind::Unfinished;
+  }
+  std::erase_if(own.steps, [&](const Step& step) {
+    return std::ranges::count(gone, step.number, &Step::number) > 0;
+  });
+  if (drain_queue_ == nullptr) return;
+  for (Step& step : history_.steps) step.is_local &= !contains(retracted, step.number);
+  std::erase_if(history_.steps,
+                [](const Step& step) { return !step.is_local && !step.is_in_root; });
+}
+
+std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t step,
+                                   std::optional<std::uint64_t> tag) const {
   const StoreScope scope(session, root);
   const auto write = [&](const std::string& id) {
     root.make_directory("");
@@ -269,9 +297,10 @@ std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t s
   // Rank 0's note is there before any rank touches the step's directory.
   const std::string id = session.broadcast([&] {
     std::string highest = highest_id();
-    const auto same = std::ranges::find(history_.steps, step, &Step::number);
-    if (same != history_.steps.end()) highest = std::max(highest, same->record.highest_id);
-    std::string made = make_save_id(highest, session.clock().unix_time(), session.clock().random());
+    const auto same = std::ranges::find(stored().steps, step, &Step::number);
+    if (same != stored().steps.end()) highest = std::max(highest, same->record.highest_id);
+    std::string made =
+        make_save_id(highest, session.clock().unix_time(), tag ? *tag : session.clock().random());
     write(made);
     return made;
   });
@@ -288,12 +317,14 @@ void RunRoot::prepare_to_change(Store& root, std::int64_t step, Clock& clock) {
 
 RunRoot::ObsoleteNotes RunRoot::obsolete_notes() const {
   std::string last_commit;
-  for (const Step& step : history_.steps) {
-    if (step.kind == Step::Kind::Managed) last_commit = std::max(last_commit, step.record.id);
+  for (const Step& step : stored().steps) {
+    if (step.kind != Step::Kind::Managed) continue;
+    last_commit = std::max({last_commit, step.record.id, step.record.manifest_id});
   }
   const auto still_applies = [&](const Note& note) {
-    const auto step = std::ranges::lower_bound(history_.steps, note.step, {}, &Step::number);
-    const bool is_there = step != history_.steps.end() && step->number == note.step;
+    const std::vector<Step>& steps = (note.is_about_work() ? stored() : history_).steps;
+    const auto step = std::ranges::lower_bound(steps, note.step, {}, &Step::number);
+    const bool is_there = step != steps.end() && step->number == note.step;
     switch (note.kind) {
       // A host that was away may come back with the steps that a rollback abandons.
       case Note::Kind::Rollback: return true;

@@ -8,6 +8,7 @@
 
 #include "communication/session.h"
 #include "manager/root_reader.h"
+#include "manager/tiers/drain_queue.h"
 
 namespace shardkeep {
 
@@ -19,7 +20,10 @@ namespace shardkeep {
 /// The methods that take a session are collective. One thread uses it at a time.
 class RunRoot {
  public:
-  RunRoot(StepStyle style, const Retention& retention) : style_(style), reader_(style, retention) {}
+  /// With `drain_queue`, which must outlive it, the directory is a run's local tier. Its history
+  /// then includes what that queue knows of the root.
+  RunRoot(StepStyle style, const Retention& retention, DrainQueue* drain_queue = nullptr)
+      : style_(style), reader_(style, retention), drain_queue_(drain_queue) {}
 
   struct ScanOptions {
     /// A step that must be looked at, whatever the index says of it.
@@ -34,6 +38,10 @@ class RunRoot {
 
   /// The history as of the last scan. The steps have their records on rank 0 alone.
   [[nodiscard]] const History& history() const { return history_; }
+  /// The steps of this tier alone. Only rank 0 has them.
+  [[nodiscard]] const History& stored() const {
+    return drain_queue_ == nullptr ? history_ : local_history_;
+  }
   /// The notes that the last scan found. Only rank 0 has them.
   [[nodiscard]] const std::vector<Note>& notes() const { return notes_; }
   /// On rank 0: an id above those of all steps and notes.
@@ -64,7 +72,9 @@ class RunRoot {
 
   /// Chooses the id for a save of `step`, and notes in the root that the save has begun. If it is
   /// killed, that note proves which files are its leftovers. Throws if the note cannot be written.
-  std::string announce_save(Session& session, Store& root, std::int64_t step) const;
+  /// `tag`, if there is one, takes the place of the id's random digits.
+  std::string announce_save(Session& session, Store& root, std::int64_t step,
+                            std::optional<std::uint64_t> tag) const;
   /// Comes before the step's directory is changed, so that no index outlives what it says of it.
   void prepare_to_change(Store& root, std::int64_t step, Clock& clock);
   /// Writes the index, and removes the notes that no longer apply. It reports no failure, as they
@@ -82,14 +92,18 @@ class RunRoot {
   };
 
   std::optional<RootListing> claim_directory(Session& session, Store& root, bool precedes_change);
+  void take_view(RootView joined);
+  void forget_removed(const std::vector<std::int64_t>& retracted, const std::vector<Step>& gone);
   [[nodiscard]] ObsoleteNotes obsolete_notes() const;
 
   StepStyle style_;
   RootReader reader_;
+  DrainQueue* drain_queue_;
   bool is_owner_ = false;
   /// Whether this rank has found that it sees rank 0's directory.
   bool follows_rank_0_ = false;
   History history_;
+  History local_history_;
   std::vector<Note> notes_;
 };
 

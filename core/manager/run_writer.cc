@@ -35,13 +35,17 @@ struct DueCleanup {
   std::vector<Step> untidy;
   /// If a crash kept older steps from being deleted: the newest one, and its manifest's id.
   std::optional<std::pair<std::int64_t, std::string>> newest;
+  /// Whether a local tier has steps, and none of them is on the live line.
+  bool has_only_abandoned = false;
 
-  static auto fields(auto& self) { return std::tie(self.untidy, self.newest); }
+  static auto fields(auto& self) {
+    return std::tie(self.untidy, self.newest, self.has_only_abandoned);
+  }
 };
 
 }  // namespace
 
-void require_savable(const History& history, StepStyle style, std::int64_t step, bool is_fresh) {
+void require_replaceable(const History& history, std::int64_t step, bool is_fresh) {
   const auto same = std::ranges::find(history.steps, step, &Step::number);
   if (same != history.steps.end()) {
     if (same->kind == Step::Kind::Misplaced) {
@@ -57,6 +61,10 @@ void require_savable(const History& history, StepStyle style, std::int64_t step,
            "elsewhere and delete it");
     }
   }
+}
+
+void require_savable(const History& history, StepStyle style, std::int64_t step, bool is_fresh) {
+  require_replaceable(history, step, is_fresh);
   const std::vector<std::int64_t> live = history.newest_first();
   if (!traits_of(style).steps_ascend || live.empty() || live.front() <= step) return;
   fail(ErrorCode::Conflict, "step ", step, " is lower than step ", live.front(),
@@ -102,8 +110,13 @@ History RunWriter::recorded_history() const {
   return history;
 }
 
-History RunWriter::history() const {
-  History history = recorded_history();
+History RunWriter::history() const { return with_own_findings(run_.history()); }
+
+/// Like history(), but of this tier alone. Only rank 0 has it.
+History RunWriter::stored_history() const { return with_own_findings(run_.stored()); }
+
+History RunWriter::with_own_findings(History history) const {
+  if (!is_chosen(history.ranking)) history.ranking = ranking_;
   for (Step& step : history.steps) {
     const auto damaged = damaged_.find(step.number);
     if (damaged != damaged_.end() && damaged->second.time == step.time && step.is_listed()) {
@@ -207,7 +220,7 @@ void RunWriter::make_whole(Session& session, Store& root, std::int64_t step) {
   const StoreScope scope(session, root);
   const std::string id = session.broadcast([&] {
     require_no_other_manager(-1);
-    const Step* target = run_.history().find(step);
+    const Step* target = run_.stored().find(step);
     const bool is_managed = target != nullptr && target->kind == Step::Kind::Managed;
     return is_managed ? target->record.manifest_id : "";
   });
@@ -259,21 +272,49 @@ void RunWriter::record_restore(Session& session, Store& root) {
   write_restore_notes(session, root);
 }
 
-SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step, Save& save,
-                           std::optional<double> metric) {
+void RunWriter::adopt_notes(Session& session, Store& root, const std::vector<std::string>& names) {
+  scan_to_change(session, root, std::nullopt);
+  for (const Note& note : parse_notes(names)) {
+    if (note.kind == Note::Kind::Rollback) known_rollbacks_.insert(note.id);
+  }
+  for (const Note& note : parse_notes(names)) {
+    if (note.kind == Note::Kind::Rollback) make_whole(session, root, note.step);
+  }
+  run_.change_notes(session, root, [&] { return RunRoot::NoteChanges{.added = names}; });
+  scan_to_change(session, root, std::nullopt);
+}
+
+SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step,
+                           const StepContents& contents) {
+  const bool is_drained = contents.drain_tag.has_value();
   scan_to_change(session, root, step);
   write_restore_notes(session, root);
-  require_savable(run_.history(), style_, step, /*is_fresh=*/true);
-  const StepLabel label = label_for(step, metric);
+  if (is_drained) {  // the local tier has checked its place in the run
+    require_replaceable(run_.history(), step, /*is_fresh=*/true);
+  } else {
+    require_savable(run_.history(), style_, step, /*is_fresh=*/true);
+  }
+  const StepLabel label = label_for(step, contents.metric);
   if (!root.traits().is_bucket) make_room(session, root, step);
+  std::optional<FileReuse> reuse;
+  if (contents.has_stable_files) {
+    reuse.emplace(root, step_name(style_, step), known_files_, session.broadcast([&] {
+      return choose_reuse_sources(stored_history(), style_,
+                                  {.number = step, .metric = label.metric}, retention_);
+    }));
+  }
   {
     const StoreScope scope(session, root);
     run_.prepare_to_change(root, step, session.clock());
   }
-  const std::string id = run_.announce_save(session, root, step);
+  const std::string id = run_.announce_save(session, root, step, contents.drain_tag);
 
   attempted_.insert(step);
-  const SaveResult saved = save.write_and_commit({.label = label, .proposed_id = id});
+  const SaveResult saved = contents.write_and_commit({.label = label,
+                                                      .proposed_id = id,
+                                                      .records_file_crcs = drain_queue_ != nullptr,
+                                                      .reuse = reuse ? &*reuse : nullptr,
+                                                      .changes = &changes_});
   position_ = step;
   loaded_.erase(step);
   known_saves_[step] = saved.plan->id;
@@ -297,9 +338,12 @@ StepLabel RunWriter::label_for(std::int64_t step, std::optional<double> metric) 
   if (const Step* same = history.find(step); same != nullptr && same->is_live() && !metric) {
     label.metric = same->metric;
   }
-  // The rollback has a note. With this, a copy of the step directories alone tells of it too.
-  label.abandons_higher_steps = std::ranges::any_of(
-      history.steps, [&](const Step& other) { return other.number > step && other.is_abandoned; });
+  // The rollback has a note. With this, a copy of the step directories alone tells of it too. In a
+  // local tier, a host that this job lacks may have higher steps.
+  label.abandons_higher_steps =
+      drain_queue_ != nullptr || std::ranges::any_of(history.steps, [&](const Step& other) {
+        return other.number > step && other.is_abandoned;
+      });
   return label;
 }
 
@@ -307,17 +351,20 @@ StepLabel RunWriter::label_for(std::int64_t step, std::optional<double> metric) 
 void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
   const StoreScope scope(session, root);
   const DueCleanup cleanup = session.broadcast([&] {
-    const History history = this->history();
+    const History history = stored_history();
     DueCleanup due;
     for (const Step& other : history.steps) {
       if (other.has_own_leftovers && other.number != step) due.untidy.push_back(other);
     }
     const std::vector<const Step*> counted = counted_steps(history, style_);
-    if (counted.empty() || counted.front()->record.manifest_id.empty()) return due;
-    const Step& newest = *counted.front();
     const auto is_listed = [&](std::int64_t number) { return history.find(number) != nullptr; };
-    if (std::ranges::any_of(choose_expired(history, style_, newest.number, retention_),
-                            is_listed)) {
+    if (counted.empty()) {
+      due.has_only_abandoned = std::ranges::any_of(expired_steps(/*newest=*/-1), is_listed);
+      return due;
+    }
+    const Step& newest = *counted.front();
+    if (!newest.record.manifest_id.empty() &&
+        std::ranges::any_of(expired_steps(newest.number), is_listed)) {
       due.newest = {newest.number, newest.record.manifest_id};
     }
     return due;
@@ -330,6 +377,7 @@ void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
                                 : contains(untidy.record.data_ids, id);
     });
   }
+  if (cleanup.has_only_abandoned) prune(session, root, /*newest=*/-1, step);
   if (!cleanup.newest) return;
   // Nothing goes on the strength of a commit that is not durable on every host.
   const auto& [number, id] = *cleanup.newest;
@@ -337,12 +385,19 @@ void RunWriter::make_room(Session& session, Store& root, std::int64_t step) {
   if (finish_commit(session, directory, id, run_.is_owner())) prune(session, root, number, step);
 }
 
+/// On rank 0: the steps to delete now that `newest` is whole.
+std::vector<std::int64_t> RunWriter::expired_steps(std::int64_t newest) const {
+  std::vector<std::int64_t> expired = choose_expired(stored_history(), style_, newest, retention_);
+  if (drain_queue_ != nullptr) drain_queue_->spare_needed(expired);
+  return expired;
+}
+
 /// Deletes what retention no longer keeps now that `newest` is whole, except for the step `spared`.
 void RunWriter::prune(Session& session, Store& root, std::int64_t newest,
                       std::optional<std::int64_t> spared) {
   const RunRoot::Removal removal = run_.remove(session, root, [&] {
     require_no_other_manager(newest);
-    std::vector<std::int64_t> expired = choose_expired(history(), style_, newest, retention_);
+    std::vector<std::int64_t> expired = expired_steps(newest);
     std::erase(expired, spared);
     return expired;
   });

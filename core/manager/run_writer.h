@@ -12,14 +12,39 @@
 
 namespace shardkeep {
 
+struct WriterOptions {
+  StepStyle style = StepStyle::Native;
+  Retention retention = {};
+  /// The caller's choice, or Ranking::Default.
+  Ranking ranking = Ranking::Default;
+  /// Set if the writer's directory is a local tier. It must outlive the writer.
+  DrainQueue* drain_queue = nullptr;
+  /// See Stability::least_bytes.
+  std::int64_t least_stable_bytes = limits::kLeastStableBytes;
+};
+
+/// What a step is made of: a planned save, or the same step in the local tier.
+struct StepContents {
+  /// Collective, as Save::write_and_commit() is.
+  std::function<SaveResult(const StepStamp&)> write_and_commit;
+  std::optional<double> metric = {};
+  bool has_stable_files = false;
+  /// For a step from the local tier, the tag of its id in the root (tiers/tier_marks.h).
+  std::optional<std::uint64_t> drain_tag = {};
+};
+
 /// Writes to a run for one manager, and remembers where that manager stands in the run: what it has
 /// restored, found damaged and saved. The methods that take a session are collective. One thread
 /// uses it at a time.
 class RunWriter {
  public:
-  /// `ranking` is the caller's choice, or Ranking::Default.
-  RunWriter(StepStyle style, const Retention& retention, Ranking ranking)
-      : style_(style), retention_(retention), ranking_(ranking), run_(style, retention) {}
+  explicit RunWriter(const WriterOptions& options)
+      : style_(options.style),
+        retention_(options.retention),
+        ranking_(options.ranking),
+        drain_queue_(options.drain_queue),
+        run_(style_, retention_, drain_queue_),
+        changes_(options.least_stable_bytes) {}
 
   /// Reads the history. Throws if the run ranks its metric otherwise than the caller does.
   void scan(Session& session, Store& root, std::optional<std::int64_t> focus = {});
@@ -30,6 +55,9 @@ class RunWriter {
   [[nodiscard]] History recorded_history() const;
   [[nodiscard]] bool is_unfinished(std::int64_t step) const;
   [[nodiscard]] bool is_owner() const { return run_.is_owner(); }
+  [[nodiscard]] const std::vector<Note>& notes() const { return run_.notes(); }
+  /// What the next save's plan should go by. Any thread may call it.
+  [[nodiscard]] Stability stability() const { return changes_.stability(); }
 
   /// The manager goes on from what the last scan saw. Any step that appears later, and that it did
   /// not save itself, shows that another manager is writing to the root.
@@ -53,9 +81,10 @@ class RunWriter {
   /// Writes down the rollback and the damage of the last restore, so that a restart respects them.
   void record_restore(Session& session, Store& root);
 
-  /// Commits a planned save as `step`, and deletes what is no longer kept.
-  SaveResult save(Session& session, Store& root, std::int64_t step, Save& save,
-                  std::optional<double> metric);
+  /// Commits `step`, and deletes what is no longer kept.
+  SaveResult save(Session& session, Store& root, std::int64_t step, const StepContents& contents);
+  /// Gives the root these notes of the local tier, which all ranks pass.
+  void adopt_notes(Session& session, Store& root, const std::vector<std::string>& names);
 
   void set_pinned(Session& session, Store& root, std::int64_t step, bool is_pinned);
   /// Throws unless the last scan shows that remove() may delete the step.
@@ -84,13 +113,19 @@ class RunWriter {
   void write_restore_notes(Session& session, Store& root);
   void make_room(Session& session, Store& root, std::int64_t step);
   [[nodiscard]] StepLabel label_for(std::int64_t step, std::optional<double> metric) const;
+  [[nodiscard]] History stored_history() const;
+  [[nodiscard]] History with_own_findings(History history) const;
+  [[nodiscard]] std::vector<std::int64_t> expired_steps(std::int64_t newest) const;
   void prune(Session& session, Store& root, std::int64_t newest,
              std::optional<std::int64_t> spared);
 
   StepStyle style_;
   Retention retention_;
   Ranking ranking_;
+  DrainQueue* drain_queue_;
   RunRoot run_;
+  ChangeTracker changes_;
+  KnownFiles known_files_;
 
   /// The step that the caller's state was last restored from or saved as.
   std::optional<std::int64_t> position_;
@@ -111,8 +146,11 @@ class RunWriter {
   std::set<std::int64_t> attempted_;
 };
 
-/// Throws unless `step` may be saved into a run with this history. A pin counts only in one that
-/// `is_fresh`, as somebody may have lifted it since.
+/// Throws if the step's directory holds what no save may replace. A pin counts only in a history
+/// that `is_fresh`, as somebody may have lifted it since.
+void require_replaceable(const History& history, std::int64_t step, bool is_fresh);
+
+/// The same, and it also throws if the run is beyond `step`.
 void require_savable(const History& history, StepStyle style, std::int64_t step, bool is_fresh);
 
 /// Collective. Throws unless all ranks ask for the same step.

@@ -35,9 +35,11 @@ class SaveJob {
 
   virtual ~SaveJob() = default;
 
-  /// Collective. Collects the state and plans its save to `directory`.
+  /// Collective. Collects the state and plans its save to `directory`, with `stability` among
+  /// the SaveOptions.
   virtual Planned plan(const std::shared_ptr<Session>& session,
-                       const std::shared_ptr<Store>& directory) = 0;
+                       const std::shared_ptr<Store>& directory,
+                       const std::optional<Stability>& stability) = 0;
 
   /// Copies the state, or begins to.
   virtual void take_snapshot() = 0;

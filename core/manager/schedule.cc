@@ -7,6 +7,11 @@
 #include "base/advice.h"
 
 namespace shardkeep {
+namespace {
+
+bool is_multiple(std::int64_t step, std::int64_t every) { return every > 0 && step % every == 0; }
+
+}  // namespace
 
 Schedule::Schedule(Session& session, Group& group, std::string name, SessionOptions options,
                    Rules rules)
@@ -14,7 +19,8 @@ Schedule::Schedule(Session& session, Group& group, std::string name, SessionOpti
       name_(std::move(name)),
       options_(std::move(options)),
       rules_(std::move(rules)),
-      last_save_(options_.clock->now()) {
+      last_save_(options_.clock->now()),
+      last_save_for_root_(last_save_) {
   session.gather(wire::encode(rules_), [&](const auto& all) {
     const auto other = std::ranges::find_if(all, [&](const auto& one) { return one != all[0]; });
     if (other != all.end()) {
@@ -30,7 +36,9 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
   if (last_ && last_->first == step) return last_->second;
   watch();
   const auto due = next_due();
-  const bool is_by_rule = rules_.every_steps > 0 ? step % rules_.every_steps == 0 : !due;
+  const bool has_interval = due || rules_.every_steps > 0 || rules_.local_every_steps > 0;
+  const bool is_by_rule = !has_interval || is_multiple(step, rules_.every_steps) ||
+                          is_multiple(step, rules_.local_every_steps);
   bool wants_stop = std::exchange(is_preempted_, false);
   if (const int number = watch_ ? watch_->take() : 0; number != 0) {
     signal_ = number;
@@ -55,8 +63,23 @@ Schedule::Decision Schedule::decide(std::int64_t step, const Poll& poll) {
 }
 
 std::optional<Clock::Duration> Schedule::next_due() const {
-  if (rules_.every_microseconds == 0) return std::nullopt;
-  return last_save_ + Clock::Duration(rules_.every_microseconds);
+  const auto [shorter, longer] =
+      std::minmax(rules_.every_microseconds, rules_.local_every_microseconds);
+  if (longer == 0) return std::nullopt;
+  return last_save_ + Clock::Duration(shorter > 0 ? shorter : longer);
+}
+
+bool Schedule::take_turn_of_root(std::int64_t step, bool is_wanted) {
+  const bool has_both_intervals =
+      (rules_.every_steps > 0 || rules_.every_microseconds > 0) &&
+      (rules_.local_every_steps > 0 || rules_.local_every_microseconds > 0);
+  const bool is_time = rules_.every_microseconds > 0 &&
+                       (last_save_ - last_save_for_root_).count() >= rules_.every_microseconds;
+  if (!is_wanted && has_both_intervals && !is_time && !is_multiple(step, rules_.every_steps)) {
+    return false;
+  }
+  last_save_for_root_ = last_save_;
+  return true;
 }
 
 void Schedule::note_stop() {

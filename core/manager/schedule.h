@@ -18,16 +18,21 @@ namespace shardkeep {
 
 class Schedule {
  public:
-  /// With neither interval, every step is due.
+  /// With no interval at all, every step is due.
   struct Rules {
     std::int64_t every_steps = 0;
     std::int64_t every_microseconds = 0;
     std::vector<int> signals = {};
     /// Whether note_preemption() may be called although there are no signals.
     bool expects_notice = false;
+    /// With a local tier, these make further steps due, which are not meant for the root.
+    bool has_local_tier = false;
+    std::int64_t local_every_steps = 0;
+    std::int64_t local_every_microseconds = 0;
 
     static auto fields(auto& self) {
-      return std::tie(self.every_steps, self.every_microseconds, self.signals, self.expects_notice);
+      return std::tie(self.every_steps, self.every_microseconds, self.signals, self.expects_notice,
+                      self.has_local_tier, self.local_every_steps, self.local_every_microseconds);
     }
   };
   using Decision = StepDecision;
@@ -44,6 +49,9 @@ class Schedule {
   void note_preemption() { is_preempted_ = true; }
   /// All ranks have begun to save the step that was last decided.
   void note_save();
+  /// Whether that step is meant for the root, which it is in any case if it `is_wanted`. The ranks'
+  /// clocks may give different answers.
+  bool take_turn_of_root(std::int64_t step, bool is_wanted);
   /// The step that answers a signal is durable.
   void note_stop();
 
@@ -62,6 +70,7 @@ class Schedule {
   Rules rules_;
   std::optional<SignalWatch> watch_;
   Clock::Duration last_save_;
+  Clock::Duration last_save_for_root_;
   std::optional<std::pair<std::int64_t, Decision>> last_;
   int signal_ = 0;  // the last that came to this rank
   bool is_preempted_ = false;

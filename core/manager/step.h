@@ -34,6 +34,9 @@ struct Step {
   /// Whether notes prove that the run's own saves or deletions left this directory untidy. Without
   /// that proof, the files may be those of a checkpoint that somebody is just copying in.
   bool has_own_leftovers = false;
+  /// Which tiers have it. Without a local tier, that is always the root.
+  bool is_in_root = true;
+  bool is_local = false;
 
   /// The details, which only the ranks that look at the storage need.
   struct Record {
@@ -87,7 +90,8 @@ struct Step {
 
   static auto fields(auto& self) {
     return std::tie(self.number, self.kind, self.time, self.metric, self.is_abandoned,
-                    self.is_pinned, self.has_own_leftovers, self.record);
+                    self.is_pinned, self.has_own_leftovers, self.is_in_root, self.is_local,
+                    self.record);
   }
 };
 

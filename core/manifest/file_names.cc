@@ -63,6 +63,8 @@ std::chrono::microseconds time_of_save(const std::string& id) {
   return std::chrono::microseconds(std::stoll(id.substr(0, kTimeDigits)));
 }
 
+std::string tag_of_save(const std::string& id) { return id.substr(kTimeDigits + 1); }
+
 bool is_save_id(std::string_view text) {
   return text.size() == kTimeDigits + 1 + kRandomDigits && is_number(text.substr(0, kTimeDigits)) &&
          text[kTimeDigits] == '-' && consists_of(text.substr(kTimeDigits + 1), "0123456789abcdef");

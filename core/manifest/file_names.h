@@ -24,6 +24,8 @@ std::string make_save_id(const std::string& highest, std::chrono::microseconds u
 /// An id with the time of `id`, and other random digits.
 std::string redraw_save_id(const std::string& id, std::uint64_t random);
 std::chrono::microseconds time_of_save(const std::string& id);
+/// The random digits of an id.
+std::string tag_of_save(const std::string& id);
 bool is_save_id(std::string_view text);
 
 std::string manifest_name(const std::string& id);

@@ -20,6 +20,7 @@
 #include <tuple>
 #include <vector>
 
+#include "base/fingerprint.h"
 #include "base/limits.h"
 #include "base/run_list.h"
 #include "geometry/box.h"
@@ -126,6 +127,10 @@ struct DataFile {
   /// Where the file's index begins. It runs to the end of the file.
   std::int64_t index_offset = 0;
   std::uint32_t index_crc = 0;
+  /// The CRC-32 of the whole file. It is stored only with Manifest::has_file_crcs.
+  std::uint32_t crc = 0;
+  /// Of a stable file, a hash of its pieces. Two files with the same one hold the same.
+  std::optional<Fingerprint> content = {};
   /// Only in a foreign checkpoint. A native file's name follows from its number.
   std::string name = {};
 };
@@ -194,8 +199,12 @@ struct Manifest {
 
   // Only in a native checkpoint:
 
-  /// The most data files that one rank writes.
+  /// The most data files that one rank writes, not counting stable ones.
   int lanes = 1;
+  /// So many arrays, from the first, are stable (save/plan/stable_arrays.h). They lie in stable
+  /// files, which are in so many further lanes.
+  int stable_arrays = 0;
+  int stable_lanes = 0;
   /// The bytes of a piece that one checksum covers.
   std::int64_t block_bytes = limits::kBlockBytes;
 
@@ -204,6 +213,8 @@ struct Manifest {
   std::string id;
   /// How many hosts may have a copy of each data file.
   int copies = 1;
+  /// Whether DataFile::crc is stored, so that whole files can be checked as they are copied.
+  bool has_file_crcs = false;
   /// Set if a manager saved it.
   std::optional<StepLabel> label;
   /// Whether `convert` wrote it, and so may replace it.
@@ -246,7 +257,7 @@ struct Manifest {
   ///
   /// So an array's pieces are dealt round-robin to their holders, and each holder deals its share
   /// round-robin to its lanes. `rotation` and `lane` say where the two rounds begin, and the
-  /// planner chooses them to balance the load.
+  /// planner chooses them to balance the load. A stable array goes round the stable lanes instead.
   ///
   /// For example, take 4 pieces that ranks {2, 5} both hold, with 2 lanes, rotation {1} and lane 0.
   /// Pieces 0 to 3 go to the streams (5, 0), (2, 0), (5, 1) and (2, 1). If those are all the files,
@@ -256,10 +267,15 @@ struct Manifest {
   [[nodiscard]] Stream stream_of(PieceId id, std::span<const int> holders) const {
     const Array& array = arrays[id.array];
     const auto count = static_cast<int>(holders.size());
-    if (count == 1) return {.rank = holders.front(), .lane = (array.lane + id.piece) % lanes};
+    const auto lane_at = [&](int turn) {
+      return id.array < stable_arrays ? lanes + (turn % stable_lanes) : turn % lanes;
+    };
+    if (count == 1) return {.rank = holders.front(), .lane = lane_at(array.lane + id.piece)};
     const int turn = array.rotation[id.piece % static_cast<int>(array.rotation.size())] + id.piece;
-    return {.rank = holders[turn % count], .lane = (array.lane + (id.piece / count)) % lanes};
+    return {.rank = holders[turn % count], .lane = lane_at(array.lane + (id.piece / count))};
   }
+  [[nodiscard]] int all_lanes() const { return lanes + stable_lanes; }
+  [[nodiscard]] bool is_stable_file(int file) const { return files[file].stream.lane >= lanes; }
   /// The number of the file that holds a piece. Throws ErrorCode::Damaged if `files` lacks it.
   [[nodiscard]] int file_of(PieceId id) const;
   /// The name of a file, relative to the checkpoint.

@@ -12,22 +12,70 @@
 namespace shardkeep {
 namespace {
 
-/// Computes the block sums of up to limits::kCopyBytes of a shard in host memory, from byte `begin`
-/// of its elements in row-major order. `all_sums` has a place for every block of the shard.
-void sum_part(const View& shard, std::int64_t begin, std::vector<BlockSums>& all_sums) {
-  const PackedRange range{.box = &shard.box,
-                          .dtype = shard.dtype,
-                          .begin = begin,
-                          .end = std::min(begin + limits::kCopyBytes, shard.bytes())};
+/// Some elements to hash: a box within one view of a slice. Of a tensor subclass it is the pickle.
+struct HashedBox {
+  std::size_t slice;
+  std::size_t view;
+  Box box;
+};
+
+/// Computes the block sums of up to limits::kCopyBytes of a box in host memory, from byte `begin`
+/// of its elements in row-major order. `all_sums` has a place for every block of the box.
+void sum_part(const View& source, const Box& box, std::int64_t begin,
+              std::vector<BlockSums>& all_sums) {
+  const PackedRange range{
+      .box = &box,
+      .dtype = source.dtype,
+      .begin = begin,
+      .end = std::min(begin + limits::kCopyBytes, box.elements() * source.dtype->size)};
   const std::int64_t length = range.end - begin;
   const auto sums = std::span(all_sums).subspan(count_blocks(begin), count_blocks(length));
-  if (const std::byte* data = find_in_place(range, shard)) {
+  if (const std::byte* data = find_in_place(range, source)) {
     sum_blocks({data, static_cast<std::size_t>(length)}, sums);
     return;
   }
   const Buffer packed(length);
-  pack(shard, range, packed.data());
+  pack(source, range, packed.data());
   sum_blocks(packed.slice(0, length), sums);
+}
+
+/// Hashes the boxes, which are in the order of their slices, on all threads.
+std::vector<Fingerprint> fingerprint_boxes(std::vector<StagedSlice>& slices,
+                                           const std::vector<HashedBox>& boxes, Stager* stager,
+                                           const StagingBudget& staging, const Poll& poll) {
+  const auto source_of = [&](const HashedBox& one) {
+    return slices[one.slice].views[one.view].stored();
+  };
+  std::vector<std::int64_t> sizes;
+  std::vector<std::vector<BlockSums>> sums;
+  // A task is a box and the byte at which its part starts, so that threads share a large one.
+  std::vector<std::pair<std::size_t, std::int64_t>> tasks;
+  std::vector<std::size_t> first_tasks;  // of each slice
+  for (const HashedBox& one : boxes) {
+    first_tasks.resize(one.slice + 1, tasks.size());
+    const std::int64_t bytes = sizes.emplace_back(one.box.elements() * source_of(one).dtype->size);
+    for (std::int64_t at = 0; at < bytes; at += limits::kCopyBytes) {
+      tasks.emplace_back(sums.size(), at);
+    }
+    sums.emplace_back(count_blocks(bytes));
+  }
+  first_tasks.resize(slices.size() + 1, tasks.size());
+
+  TaskQueue queue({usable_threads()});
+  Batches(slices, stager, staging).run(queue, poll, [&](const Batches::Batch& batch) {
+    const std::size_t first = first_tasks[batch.begin];
+    const auto sum = [&, first](const TaskQueue::Context& context) {
+      const auto [number, begin] = tasks[first + context.task];
+      sum_part(source_of(boxes[number]), boxes[number].box, begin, sums[number]);
+    };
+    queue.add(/*pool=*/0, first_tasks[batch.end] - first, sum);
+  });
+  std::vector<Fingerprint> fingerprints;
+  fingerprints.reserve(boxes.size());
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    fingerprints.push_back(Fingerprint::of_sums(sums[i], sizes[i]));
+  }
+  return fingerprints;
 }
 
 }  // namespace
@@ -74,45 +122,40 @@ void Fingerprinter::take_on_device(const std::vector<int>& arrays, Fingerprints&
 }
 
 void Fingerprinter::take_on_host(const std::vector<int>& arrays, Fingerprints& out) const {
-  struct Shard {
-    std::size_t slice;
-    std::size_t view;
-    std::int64_t bytes;
-    std::vector<BlockSums> sums;
-  };
   std::vector<StagedSlice> slices;
-  std::vector<Shard> shards;
-  // A task is a shard and the byte at which its part starts, so that threads share a large one.
-  std::vector<std::pair<std::size_t, std::int64_t>> tasks;
-  std::vector<std::size_t> first_tasks{0};  // of each slice
+  std::vector<HashedBox> boxes;
   for (const int number : arrays) {
     const StagedSlice& slice =
         slices.emplace_back(StagedSlice::whole(number, state_->arrays[number]));
     for (std::size_t view = 0; view < slice.views.size(); ++view) {
-      const std::int64_t bytes = slice.views[view].stored().bytes();
-      for (std::int64_t at = 0; at < bytes; at += limits::kCopyBytes) {
-        tasks.emplace_back(shards.size(), at);
-      }
-      shards.push_back({.slice = slices.size() - 1,
-                        .view = view,
-                        .bytes = bytes,
-                        .sums = std::vector<BlockSums>(count_blocks(bytes))});
+      boxes.push_back(
+          {.slice = slices.size() - 1, .view = view, .box = slice.views[view].stored().box});
     }
-    first_tasks.push_back(tasks.size());
   }
-  TaskQueue queue({usable_threads()});
-  Batches(slices, stager_, staging_).run(queue, poll_, [&](const Batches::Batch& batch) {
-    const std::size_t first = first_tasks[batch.begin];
-    const auto sum = [&, first](const TaskQueue::Context& context) {
-      const auto [number, begin] = tasks[first + context.task];
-      Shard& shard = shards[number];
-      sum_part(slices[shard.slice].views[shard.view].stored(), begin, shard.sums);
-    };
-    queue.add(/*pool=*/0, first_tasks[batch.end] - first, sum);
-  });
-  for (const Shard& shard : shards) {
-    out[slices[shard.slice].array].emplace_back(Fingerprint::of_sums(shard.sums, shard.bytes));
+  const auto taken = fingerprint_boxes(slices, boxes, stager_, staging_, poll_);
+  for (std::size_t i = 0; i < boxes.size(); ++i) {
+    out[slices[boxes[i].slice].array].emplace_back(taken[i]);
   }
+}
+
+std::map<PieceId, Fingerprint> fingerprint_pieces(const Manifest& manifest, WriteTasks& tasks,
+                                                  Stager* stager, const Poll& poll) {
+  std::vector<PieceId> pieces;
+  std::vector<HashedBox> boxes;
+  for (std::size_t slice = 0; slice < tasks.slices.size(); ++slice) {
+    for (const PieceWrite& write : tasks.writes_by_slice[slice]) {
+      const View& source = tasks.source_of(slice, write);
+      pieces.push_back(write.id);
+      boxes.push_back(
+          {.slice = slice,
+           .view = tasks.view_of(slice, write),
+           .box = source.opaque_bytes > 0 ? source.stored().box : manifest.box_of(write.id)});
+    }
+  }
+  const auto taken = fingerprint_boxes(tasks.slices, boxes, stager, tasks.staging, poll);
+  std::map<PieceId, Fingerprint> by_piece;
+  for (std::size_t i = 0; i < pieces.size(); ++i) by_piece.emplace(pieces[i], taken[i]);
+  return by_piece;
 }
 
 }  // namespace shardkeep

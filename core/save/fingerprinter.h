@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <utility>
 #include <vector>
 
 #include "base/poll.h"
 #include "save/plan/description.h"
+#include "save/write_tasks.h"
 #include "state/staging.h"
 
 namespace shardkeep {
@@ -33,5 +35,10 @@ class Fingerprinter {
   StagingBudget staging_;
   Poll poll_;
 };
+
+/// The fingerprint of each piece that `tasks` write, as it would be stored. Slices on a device are
+/// staged for it.
+std::map<PieceId, Fingerprint> fingerprint_pieces(const Manifest& manifest, WriteTasks& tasks,
+                                                  Stager* stager, const Poll& poll);
 
 }  // namespace shardkeep

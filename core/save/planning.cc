@@ -78,6 +78,7 @@ class Planner {
     // A manifest cannot be encoded without an id. The real one is chosen in the directory.
     manifest.id = make_save_id(/*highest=*/"", /*unix_time=*/{}, /*random=*/0);
     manifest.block_bytes = options_->block_bytes;
+    if (options_->stability) separate_stable_arrays(merged, *options_->stability);
     assign_dcp_names(manifest);
     assign_writers(manifest, host_of_,
                    {.max_lanes = max_lanes_, .bytes_per_lane = options_->bytes_per_lane});
@@ -118,6 +119,7 @@ class Planner {
         Dims{max_lanes_, options_->piece_bytes, options_->block_bytes, options_->bytes_per_lane});
     key.put(std::pair(options_->policy.keeps_unlike_tensors_per_rank, options_->is_deduplicated));
     key.put(host_of_);
+    key.put(options_->stability ? options_->stability->cache_key() : "");
     key.put(any_uncompared_local_replicas());
     return key.take() + cache_key_of(gathered_);
   }

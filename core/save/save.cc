@@ -1,68 +1,20 @@
 #include "save/save.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/advice.h"
 #include "base/error.h"
-#include "directory/contents.h"
-#include "directory/leaders.h"
 #include "directory/store_scope.h"
 #include "formats/native/manifest_json.h"
-#include "save/reclaim.h"
+#include "save/open_directory.h"
 #include "save/replicas.h"
 #include "save/second_copy.h"
+#include "save/stable_files.h"
 #include "save/verify_writes.h"
 #include "save/write_data.h"
 
 namespace shardkeep {
 namespace {
-
-/// What rank 0 decides from the Predecessors of all leaders, and tells every rank.
-struct DirectoryPlan {
-  /// The id of the new save.
-  std::string id = {};
-  std::vector<std::string> stock_indexes = {};
-  int copies = 1;
-  Reclaim reclaim = {};
-  std::string model_file = {};
-
-  static auto fields(auto& self) {
-    return std::tie(self.id, self.stock_indexes, self.copies, self.reclaim, self.model_file);
-  }
-};
-
-/// Joins what the leaders have found. The new save id, which is `proposed_id` if that will do,
-/// sorts above every id in any directory, because a load takes the highest: a slow clock must not
-/// hide the new checkpoint.
-DirectoryPlan plan_directory(const std::vector<Predecessors>& by_rank,
-                             const std::string& proposed_id, Clock& clock) {
-  DirectoryPlan plan;
-  std::string highest;
-  std::set<std::string> stock_indexes;
-  std::vector<Leftovers> leftovers;
-  for (const Predecessors& found : by_rank) {
-    highest = std::max(highest, found.highest_id);
-    stock_indexes.insert(found.stock_indexes.begin(), found.stock_indexes.end());
-    leftovers.push_back(found.leftovers);
-    plan.model_file = std::max(plan.model_file, found.model_file);
-  }
-  plan.id = proposed_id > highest ? proposed_id
-                                  : make_save_id(highest, clock.unix_time(), clock.random());
-  plan.stock_indexes.assign(stock_indexes.begin(), stock_indexes.end());
-  plan.reclaim = Reclaim::of(leftovers);
-  return plan;
-}
-
-/// On a leader: creates the directory durably, and returns what it holds.
-Predecessors create_and_scan(Store& store) {
-  store.make_directory("");
-  Predecessors found = Predecessors::in(store);
-  // Whoever created the parent directories may have been killed before syncing them. Any save that
-  // has got as far as writing here has synced them already.
-  if (found.highest_id.empty()) store.sync_ancestors();
-  return found;
-}
 
 LaneLimits lane_limits_for(const Store& store, int threads, std::int64_t store_bytes) {
   const Store::Traits traits = store.traits();
@@ -119,10 +71,11 @@ void Save::finish_snapshot() {
 SaveResult Save::write_and_commit(const StepStamp& stamp) {
   const StoreScope scope(*session_, *store_);
   try {
-    open_directory(stamp);
-    const std::vector<WrittenFile> written = write();
+    open(stamp);
+    const std::vector<WrittenFile> written = write(stamp.reuse);
+    if (stamp.changes != nullptr) stamp.changes->observe(*session_, *manifest_, written);
     verify(written);
-    if (manifest_->copies > 1) make_second_copies(written);
+    if (manifest_->copies > 1) make_second_copies(written, stamp.reuse);
     return {.plan = manifest_, .owns_directory = commit_and_clean_up()};
   } catch (const Error& error) {
     // Another job's later save deletes the files of this one. Where that is why a file is missing,
@@ -153,40 +106,20 @@ bool Save::find_differing_replicas(const Manifest& plan, const Fingerprinter& fi
   return !differing.empty();
 }
 
-void Save::open_directory(const StepStamp& stamp) {
-  session_->enter("opening the directory");
-  if (store_->identity().empty()) store_->make_directory("");
-  commit_.is_leader = Leadership::elect(*session_, *store_).is_leader;
-  const Predecessors found = commit_.is_leader ? create_and_scan(*store_) : Predecessors{};
-  commit_.stock_data = found.stock_data;
-
-  DirectoryPlan plan = session_->gather(found, [&](const std::vector<Predecessors>& by_rank) {
-    DirectoryPlan decided = plan_directory(by_rank, stamp.proposed_id, session_->clock());
-    decided.copies = options_.copies;
-    // The draft must exist before any other rank knows the id, and so before any data does.
-    commit_.manifest.id = decided.id;
-    commit_.draft = open_draft(*store_, decided.id);
-    session_->on_failure([store = store_, id = decided.id] { discard_draft(*store, id); });
-    // A bucket never runs out of room, and has no drafts with which to stop a running save.
-    if (store_->traits().is_bucket) decided.reclaim = {};
-    return decided;
-  });
-
-  commit_.manifest.id = manifest_->id = plan.id;
-  manifest_->replaces = std::move(plan.stock_indexes);
-  manifest_->copies = plan.copies;
+void Save::open(const StepStamp& stamp) {
+  open_directory(*session_, *store_,
+                 {.proposed_id = stamp.proposed_id,
+                  .copies = options_.copies,
+                  .warns_of_model = !stamp.label && !options_.storage_meta},
+                 *manifest_, commit_);
   manifest_->label = stamp.label;
+  manifest_->has_file_crcs = stamp.records_file_crcs;
   manifest_->is_converted = options_.is_converted;
   manifest_->storage_meta = options_.storage_meta;
-  if (!plan.model_file.empty() && !stamp.label && !options_.storage_meta) {
-    session_->warn(
-        {concat("the folder also holds ", plan.model_file, advice(Advice::PreferOnLoad, ", so "))});
-  }
-  discard_on_failure(/*second_copies=*/{});
-  reclaim_room(*session_, *store_, plan.reclaim, commit_.is_leader, plan.id);
+  discard_on_failure(*session_, *store_, manifest_->id, files_of(*manifest_, session_->rank()));
 }
 
-std::vector<WrittenFile> Save::write() {
+std::vector<WrittenFile> Save::write(FileReuse* reuse) {
   if (session_->rank() == 0) {
     // .metadata lists every piece, which takes long in a large job, so it is built meanwhile.
     index_builder_ = std::make_unique<Workers>(
@@ -194,7 +127,28 @@ std::vector<WrittenFile> Save::write() {
         [this](const Workers::Context& /*context*/) { dcp_index_ = build_dcp_index(*manifest_); });
   }
   session_->enter("writing data");
-  return write_data(*session_, *store_, *manifest_, write_tasks_, stager_, store_bytes());
+  std::vector<int> stable;
+  std::vector<int> others;
+  for (const int file : files_of(*manifest_, session_->rank())) {
+    (reuse != nullptr && manifest_->is_stable_file(file) ? stable : others).push_back(file);
+  }
+  WriteJob job{.store = store_,
+               .manifest = manifest_.get(),
+               .tasks = &write_tasks_,
+               .stager = stager_,
+               .has_snapshot = snapshot_.has_value(),
+               .store_bytes = store_bytes(),
+               .files_at_once = static_cast<int>(others.size())};
+  std::vector<WrittenFile> written = write_data(*session_, job, others);
+  if (!stable.empty()) {
+    job.files_at_once =
+        std::clamp(lane_limits_for(*store_, options_.threads, store_bytes()).per_rank, 1,
+                   static_cast<int>(stable.size()));
+    std::ranges::move(store_stable_files(*session_, job, stable, *reuse),
+                      std::back_inserter(written));
+  }
+  session_->progress().complete();
+  return written;
 }
 
 void Save::verify(const std::vector<WrittenFile>& written) {
@@ -205,15 +159,17 @@ void Save::verify(const std::vector<WrittenFile>& written) {
   commit_.manifest.text = verify_writes(*session_, *manifest_, written, placed);
 }
 
-void Save::make_second_copies(const std::vector<WrittenFile>& written) {
+void Save::make_second_copies(const std::vector<WrittenFile>& written, FileReuse* reuse) {
   // Only rank 0's text has the sizes of the files.
   const Manifest complete =
       decode_manifest(session_->offer(commit_.manifest.text, /*is_wanted=*/true));
   session_->enter("making the second copy");
   if (const auto plan =
           plan_second_copies(*session_, *store_, complete, written, options_.machine)) {
-    discard_on_failure(plan->incoming);
-    transfer_second_copies(*session_, *store_, complete, *plan, options_.memory);
+    std::vector<int> files = files_of(complete, session_->rank());
+    files.insert(files.end(), plan->incoming.begin(), plan->incoming.end());
+    discard_on_failure(*session_, *store_, complete.id, std::move(files));
+    transfer_second_copies(*session_, *store_, complete, *plan, options_.memory, reuse);
   } else {
     session_->warn({"there is no second copy, as all ranks see the same directory" +
                     advice(Advice::CopiesArePrivate)});
@@ -227,16 +183,6 @@ bool Save::commit_and_clean_up() {
     return index_builder_ ? await_dcp_index().pickle : build_dcp_index(*manifest_).pickle;
   };
   return commit(*session_, *store_, commit_);
-}
-
-void Save::discard_on_failure(std::vector<int> second_copies) {
-  const int rank = session_->rank();
-  std::vector<int> files = std::move(second_copies);
-  std::ranges::copy(files_of(*manifest_, rank), std::back_inserter(files));
-  session_->on_failure([store = store_, id = manifest_->id, files, rank] {
-    discard_data(*store, id, files);
-    if (rank == 0) discard_draft(*store, id);
-  });
 }
 
 const DcpIndex& Save::await_dcp_index() {

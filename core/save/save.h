@@ -6,8 +6,9 @@
 //                       2. Plan: rank 0 decides who writes what.               planning.h
 //                       3. Compare replicas, and plan again if any differ.     replicas.h
 //   take_snapshot()     4. In a background save, copy what this rank writes.   snapshot.h
-//   write_and_commit()  5. Open the directory: choose the save id, make room.  reclaim.h
-//                       6. Write the data files.                               write_data.h
+//   write_and_commit()  5. Open the directory: choose the save id, make room.  open_directory.h
+//                       6. Write the data files,                               write_data.h
+//                          but for those that an earlier step has.             stable_files.h
 //                       7. Verify that each piece was written exactly once.    verify_writes.h
 //                       8. If asked, copy each file to a second host.          second_copy.h
 //                       9. Commit, and delete the checkpoint before.           commit.h
@@ -36,7 +37,9 @@
 
 #include "formats/dcp/index_writer.h"
 #include "formats/native/data_file.h"
+#include "save/change_tracker.h"
 #include "save/commit.h"
+#include "save/file_reuse.h"
 #include "save/fingerprinter.h"
 #include "save/planning.h"
 #include "save/snapshot.h"
@@ -52,12 +55,18 @@ struct SaveResult {
   bool owns_directory = false;
 };
 
-/// What a manager adds to a save to make it a step of a run. Only rank 0's is stored.
+/// What a manager adds to a save to make it a step of a run.
 struct StepStamp {
+  /// Only rank 0's is stored.
   std::optional<StepLabel> label = {};
-  /// The id that the save takes, unless its directory holds one as high. It then takes a higher
-  /// one.
+  /// See OpenOptions.
   std::string proposed_id = {};
+  /// See Manifest::has_file_crcs.
+  bool records_file_crcs = false;
+  /// If set, it provides the stable files that earlier steps have.
+  FileReuse* reuse = nullptr;
+  /// If set, which it is on all ranks or on none, it is shown what this save has stored.
+  ChangeTracker* changes = nullptr;
 };
 
 /// One save, from its plan to its commit. One thread at a time may use it.
@@ -98,15 +107,13 @@ class Save {
   /// Step 3. Returns whether any replicas differ, and adds their fingerprints to `known`.
   bool find_differing_replicas(const Manifest& plan, const Fingerprinter& fingerprinter,
                                Fingerprints& known);
-  void open_directory(const StepStamp& stamp);
-  std::vector<WrittenFile> write();
+  void open(const StepStamp& stamp);
+  std::vector<WrittenFile> write(FileReuse* reuse);
   void verify(const std::vector<WrittenFile>& written);
-  void make_second_copies(const std::vector<WrittenFile>& written);
+  void make_second_copies(const std::vector<WrittenFile>& written, FileReuse* reuse);
   /// Returns SaveResult::owns_directory.
   bool commit_and_clean_up();
 
-  /// Has the session delete this rank's data files, and these second copies, if the save fails.
-  void discard_on_failure(std::vector<int> second_copies);
   /// On rank 0, waits for the .metadata that write() has begun to build.
   const DcpIndex& await_dcp_index();
 

@@ -10,6 +10,7 @@
 #include "base/workers.h"
 #include "manifest/manifest.h"
 #include "save/plan/plan_cache.h"
+#include "save/plan/stable_arrays.h"
 #include "state/policy.h"
 #include "store/mount.h"
 
@@ -25,6 +26,9 @@ struct SaveOptions {
   bool is_deduplicated = false;
   /// The plans of earlier saves, which the caller keeps between them. If null, each is made afresh.
   std::shared_ptr<PlanCache> plans = {};
+
+  /// What a Manager has passed to SaveJob::plan(). Without it, no array is stable.
+  std::optional<Stability> stability = {};
 
   /// With 2, each data file in a private directory also goes to another host.
   int copies = 1;

@@ -130,21 +130,23 @@ std::optional<SecondCopyPlan> plan_second_copies(Session& session, Store& store,
 }
 
 void transfer_second_copies(Session& session, Store& store, const Manifest& manifest,
-                            const SecondCopyPlan& plan, std::int64_t memory) {
+                            const SecondCopyPlan& plan, std::int64_t memory, FileReuse* reuse) {
+  if (!plan.incoming.empty()) store.make_directory(data_directory(manifest.id));
+  const std::vector<int> incoming =
+      reuse == nullptr ? plan.incoming : reuse->provide_copies(session, manifest, plan.incoming);
   Fetch request;
-  for (const int file : plan.incoming) {
+  for (const int file : incoming) {
     const std::int64_t size = manifest.files[file].size;
     for (std::int64_t at = 0; at < size; at += limits::kReadBytes) {
       const std::int64_t bytes = std::min(limits::kReadBytes, size - at);
       request.reads.push_back({.range = {.file = file, .offset = at, .bytes = bytes}, .spans = {}});
     }
   }
-  if (!plan.incoming.empty()) store.make_directory(data_directory(manifest.id));
 
   // Bytes from peers arrive on one thread, and those of one peer a file at a time and in order.
   std::map<int, std::pair<std::unique_ptr<FileWriter>, std::uint32_t>> open_files;
   std::set<int> senders;
-  for (const int file : plan.incoming) senders.insert(manifest.files[file].stream.rank);
+  for (const int file : incoming) senders.insert(manifest.files[file].stream.rank);
   request.deliver = [&](const Read& read, Bytes bytes) {
     const auto [file, offset, length] = read.range;
     const std::string name = data_file_name(manifest.id, file);
@@ -168,6 +170,8 @@ void transfer_second_copies(Session& session, Store& store, const Manifest& mani
     require_kept(store, name, size);
   };
   fetch(session, store, manifest, plan.locations, request, memory);
+  if (reuse == nullptr) return;
+  for (const int file : incoming) reuse->remember_copy(manifest, file, plan.crcs.at(file));
 }
 
 }  // namespace shardkeep

@@ -10,6 +10,7 @@
 
 #include "communication/session.h"
 #include "formats/native/data_file.h"
+#include "save/file_reuse.h"
 #include "store/store.h"
 #include "transfer/file_locations.h"
 
@@ -33,8 +34,9 @@ std::optional<SecondCopyPlan> plan_second_copies(Session& session, Store& store,
                                                  const std::string& machine);
 
 /// Collective. Sends the files that other ranks ask for, and writes the incoming ones durably.
-/// Throws unless each copy arrives with the checksum that its writer took.
+/// Throws unless each copy arrives with the checksum that its writer took. `reuse`, which may be
+/// null, provides the stable files that this host has from earlier steps.
 void transfer_second_copies(Session& session, Store& store, const Manifest& manifest,
-                            const SecondCopyPlan& plan, std::int64_t memory);
+                            const SecondCopyPlan& plan, std::int64_t memory, FileReuse* reuse);
 
 }  // namespace shardkeep

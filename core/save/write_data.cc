@@ -32,18 +32,18 @@ void write_lane(const WriteTasks& tasks, const Batches::Batch& batch, int lane,
   }
 }
 
-}  // namespace
-
-std::vector<WrittenFile> write_data(Session& session, Store& store, const Manifest& manifest,
-                                    WriteTasks& tasks, Stager* stager, std::int64_t store_bytes) {
-  const Clock::Duration start = session.clock().now();
-  const std::vector<int> files = files_of(manifest, session.rank());
-  if (!files.empty()) store.make_directory(data_directory(manifest.id));
+/// Writes these files at the same time.
+std::vector<WrittenFile> write_together(Session& session, const WriteJob& job,
+                                        const std::vector<int>& files) {
+  Store& store = *job.store;
+  const Manifest& manifest = *job.manifest;
+  WriteTasks tasks = job.tasks->for_files(manifest, files);
   const auto lane_of = [&](std::size_t i) { return manifest.files[files[i]].stream.lane; };
   std::vector<FilePlan> plans;
   for (std::size_t i = 0; i < files.size(); ++i) {
     plans.push_back({.bytes = data_file_bytes(manifest, pieces_in(tasks, lane_of(i))),
-                     .memory = std::max<std::int64_t>(store_bytes / std::ssize(files), 1)});
+                     .memory = std::max<std::int64_t>(job.store_bytes / job.files_at_once, 1),
+                     .overwrites = manifest.is_stable_file(files[i])});  // see FileReuse::provide()
     session.progress().expect(plans.back().bytes);
   }
   const auto create = [&](std::size_t i) {
@@ -69,8 +69,22 @@ std::vector<WrittenFile> write_data(Session& session, Store& store, const Manife
       });
     }
   };
-  Batches(tasks.slices, stager, tasks.staging).run(queue, session.poll(), write_batch);
-  session.progress().complete();
+  Batches(tasks.slices, job.stager, tasks.staging).run(queue, session.poll(), write_batch);
+  return written;
+}
+
+}  // namespace
+
+std::vector<WrittenFile> write_data(Session& session, const WriteJob& job,
+                                    const std::vector<int>& files) {
+  const Clock::Duration start = session.clock().now();
+  if (!files.empty()) job.store->make_directory(data_directory(job.manifest->id));
+  std::vector<WrittenFile> written;
+  for (auto first = files.begin(); first != files.end();) {
+    const auto end = first + std::min<std::ptrdiff_t>(job.files_at_once, files.end() - first);
+    std::ranges::move(write_together(session, job, {first, end}), std::back_inserter(written));
+    first = end;
+  }
 
   std::int64_t bytes = 0;
   for (const WrittenFile& file : written) bytes += file.size;

@@ -80,6 +80,19 @@ WriteTasks WriteTasks::list(const Manifest& plan, const State& state,
   return tasks;
 }
 
+WriteTasks WriteTasks::for_files(const Manifest& plan, const std::vector<int>& files) const {
+  std::set<int> lanes;
+  for (const int file : files) lanes.insert(plan.files[file].stream.lane);
+  WriteTasks chosen{.staging = staging};
+  for (std::size_t i = 0; i < slices.size(); ++i) {
+    std::vector<PieceWrite> writes;
+    std::ranges::copy_if(writes_by_slice[i], std::back_inserter(writes),
+                         [&](const PieceWrite& write) { return lanes.contains(write.lane); });
+    if (!writes.empty()) chosen.add(slices[i], std::move(writes));
+  }
+  return chosen;
+}
+
 void WriteTasks::spread_over_lanes(const Manifest& plan, int lanes) {
   if (std::ranges::none_of(slices, &StagedSlice::is_sliceable)) return;
   const std::int64_t run_bytes = std::max(staging.batch / lanes, limits::kWriteBytes);

@@ -37,6 +37,9 @@ struct WriteTasks {
                          const std::vector<LocalReplica>& local_replicas,
                          const WriteTaskOptions& options);
 
+  /// Just the writes to these data files.
+  [[nodiscard]] WriteTasks for_files(const Manifest& plan, const std::vector<int>& files) const;
+
   /// Orders the slices on a device so that each batch has work for all `lanes`, and cuts pieces
   /// into runs of rows for that. A write then stands for the run that its slice has. Each lane's
   /// writes stay in their order.
@@ -45,9 +48,13 @@ struct WriteTasks {
   /// Appends a slice, unless it has no writes.
   void add(StagedSlice slice, std::vector<PieceWrite> writes);
 
-  /// Returns the memory that one of a slice's writes reads. The slice must be staged.
+  /// Which of a slice's views one of its writes reads.
+  [[nodiscard]] std::size_t view_of(std::size_t slice, const PieceWrite& write) const {
+    return slices[slice].shard == kNone ? write.shard : 0;
+  }
+  /// That view, which has an address only while the slice is staged.
   [[nodiscard]] const View& source_of(std::size_t slice, const PieceWrite& write) const {
-    return slices[slice].views[slices[slice].shard == kNone ? write.shard : 0];
+    return slices[slice].views[view_of(slice, write)];
   }
 };
 

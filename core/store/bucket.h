@@ -72,6 +72,13 @@ class Bucket {
   virtual std::unique_ptr<Upload> upload(const std::string& name, std::int64_t part_bytes) = 0;
   virtual void remove(const std::string& name, const Poll& poll) = 0;
 
+  /// Whether the next two methods may be called. It makes no request.
+  [[nodiscard]] virtual bool can_copy() const = 0;
+  /// Has the server copy an object, over any that has the new name.
+  virtual void copy(const std::string& from, const std::string& to, const Poll& poll) = 0;
+  /// The object's ETag, or "" if it has none.
+  virtual std::string version(const std::string& name, const Poll& poll) = 0;
+
   // Both do nothing unless the storage has real directories, as some behind fsspec do.
   virtual void make_directory(const std::string& directory, const Poll& poll) = 0;
   virtual void remove_directory(const std::string& directory, const Poll& poll) = 0;

@@ -17,6 +17,7 @@ namespace {
 ErrorCode code_of_errno(int code) {
   if (code == ENOENT) return ErrorCode::FileNotFound;
   if (code == ESTALE) return ErrorCode::Stale;
+  if (code == ENOSPC || code == EDQUOT) return ErrorCode::NoSpace;
   if (code == EEXIST) return ErrorCode::AlreadyExists;
   if (code == ENOSYS || code == ENOTSUP || code == EXDEV) return ErrorCode::UnsupportedByStore;
   return ErrorCode::StorageFailed;

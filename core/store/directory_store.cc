@@ -39,6 +39,7 @@ class DirectoryStore final : public Store {
       return {.is_memory = mount_.is_memory(),
               .is_on_network = mount_.is_on_network(),
               .can_rename = mount_.kind != Mount::Kind::Mountpoint,
+              .can_clone = !is_bucket(),
               .is_bucket = is_bucket()};
     }
     return {.is_on_network = true,
@@ -123,6 +124,16 @@ class DirectoryStore final : public Store {
   void rename(const std::string& from, const std::string& to) override {
     files_->rename(root_ / from, root_ / to);
     files_->sync((root_ / to).parent_path());
+  }
+
+  void clone(const std::string& from, const std::string& to) override {
+    files_->link(root_ / from, root_ / to);
+    files_->sync(root_ / to);  // for the inode's count of links
+    files_->sync((root_ / to).parent_path());
+  }
+
+  std::string inode_of(const std::string& name) override {
+    return is_bucket() ? "" : files_->identity(path_of(name));
   }
 
   void remove(const std::string& name) override { unlink(root_ / name, &FileSystem::remove); }

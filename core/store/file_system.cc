@@ -95,6 +95,12 @@ class PosixFileSystem final : public FileSystem {
     if (::rename(from.c_str(), to.c_str()) != 0) fail_to("replace", to);
   }
 
+  void link(const Path& from, const Path& to) override {
+    // EPERM is how a file system without hard links says so.
+    if (::link(from.c_str(), to.c_str()) != 0)
+      fail_to("link", to, errno == EPERM ? ENOTSUP : errno);
+  }
+
   void remove(const Path& path) override {
     if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_to("delete", path);
   }

@@ -44,6 +44,8 @@ class FileSystem {
                                              const FilePlan& plan) = 0;
   virtual std::unique_ptr<FileReader> open(const Path& path) = 0;
   virtual void rename(const Path& from, const Path& to) = 0;
+  /// Makes a hard link.
+  virtual void link(const Path& from, const Path& to) = 0;
 
   /// Deletes a file, if it exists.
   virtual void remove(const Path& path) = 0;

@@ -47,6 +47,15 @@ class ForwardingStore : public Store {
   void rename(const std::string& from, const std::string& to) override {
     inner_->rename(inner_name(from), inner_name(to));
   }
+  void clone(const std::string& from, const std::string& to) override {
+    inner_->clone(inner_name(from), inner_name(to));
+  }
+  std::string version_of(const std::string& name) override {
+    return inner_->version_of(inner_name(name));
+  }
+  std::string inode_of(const std::string& name) override {
+    return inner_->inode_of(inner_name(name));
+  }
   void remove(const std::string& name) override { inner_->remove(inner_name(name)); }
   void remove_directory(const std::string& directory) override {
     inner_->remove_directory(inner_name(directory));

@@ -32,7 +32,9 @@ class ObjectStore final : public Store {
     return name.empty() ? url_ : url_ + "/" + name;
   }
 
-  [[nodiscard]] Traits traits() const override { return {.is_remote = true, .is_bucket = true}; }
+  [[nodiscard]] Traits traits() const override {
+    return {.is_remote = true, .can_clone = bucket_->can_copy(), .is_bucket = true};
+  }
 
   std::string stall_reason() override { return requests_.stall_reason(); }
 
@@ -75,6 +77,25 @@ class ObjectStore final : public Store {
   void replace(const std::string& name, const std::string& /*scratch*/, Bytes contents) override {
     put(name, copy_of(contents, std::ssize(contents)), /*overwrites=*/true);
     require_kept(*this, name, std::ssize(contents));
+  }
+
+  void clone(const std::string& from, const std::string& to) override {
+    if (!bucket_->can_copy()) Store::clone(from, to);
+    forget_size(to);
+    // The caller can still write the file, so a copy that keeps failing is soon given up.
+    request({.verb = "copy to",
+             .path = path_of(to),
+             .bytes = size_of(from),
+             .patience = limits::kCopyPatience},
+            [&](const Poll& poll) { bucket_->copy(from, to, poll); });
+  }
+
+  std::string version_of(const std::string& name) override {
+    std::string version;
+    if (!bucket_->can_copy()) return version;
+    request({.verb = "open", .path = path_of(name)},
+            [&](const Poll& poll) { version = bucket_->version(name, poll); });
+    return version;
   }
 
   void remove(const std::string& name) override { erase(name, &Bucket::remove); }

@@ -14,6 +14,11 @@ void Store::rename(const std::string& from, const std::string& /*to*/) {
        "this storage cannot rename ", path_of(from));
 }
 
+void Store::clone(const std::string& from, const std::string& /*to*/) {
+  fail({.code = ErrorCode::UnsupportedByStore, .path = path_of(from)},
+       "this storage can neither link nor copy ", path_of(from));
+}
+
 std::unique_ptr<FileReader> open_if_present(Store& store, const std::string& name) {
   try {
     return store.open(name);

@@ -85,6 +85,8 @@ class Store {
     /// Whether it is a mount of what lies on other machines, and so is one thing for all hosts.
     bool is_on_network = false;
     bool can_rename = false;
+    /// Whether clone() is worth trying.
+    bool can_clone = false;
     /// Whether it is an object store, by URL or through a mount. A file appears there only when it
     /// is closed, and room does not run out.
     bool is_bucket = false;
@@ -139,6 +141,19 @@ class Store {
 
   /// Durably renames a file, over any that has the new name. Requires Traits::can_rename.
   virtual void rename(const std::string& from, const std::string& to);
+
+  /// Durably gives the contents of the file `from` the new name `to` as well, without moving them
+  /// through this machine: by a hard link, or a bucket's server-side copy. It may be refused for
+  /// any file, and after a failure `to` may exist all the same.
+  virtual void clone(const std::string& from, const std::string& to);
+
+  /// A text that changes whenever the file's contents do, such as an object's ETag. Empty if the
+  /// storage has none.
+  virtual std::string version_of(const std::string& /*name*/) { return ""; }
+
+  /// A text that is equal for two names only if they are hard links to one file. Empty if there is
+  /// no such file, or the storage has no links.
+  virtual std::string inode_of(const std::string& /*name*/) { return ""; }
 
   /// Deletes a file, if it exists.
   virtual void remove(const std::string& name) = 0;

@@ -53,7 +53,7 @@ void require_all_hosts(Store& joined, const History& history, StepStyle style,
 void edit_each_root(const ToolContext& context, const Stores& roots, StepStyle style,
                     std::int64_t step, const std::function<void(RunWriter&, Store&)>& edit) {
   for (Store* root : roots) {
-    RunWriter writer(style, {}, Ranking::Default);
+    RunWriter writer({.style = style});
     writer.scan(*context.session, *root, step);
     if (writer.history().find(step) != nullptr || writer.is_unfinished(step)) edit(writer, *root);
   }
@@ -147,7 +147,7 @@ void delete_steps(const ToolContext& context, const Stores& roots,
   JoinedStore joined(roots);
   const StoreScope scope(*context.session, joined);
   const StepStyle style = require_run(joined);
-  RunWriter all(style, {}, Ranking::Default);
+  RunWriter all({.style = style});
   for (const std::int64_t number : steps) {
     all.scan(*context.session, joined, number);
     all.require_removable(joined, number);

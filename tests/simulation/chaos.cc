@@ -25,7 +25,8 @@ void Chaos::arm(int rarity, Time timeout) {
 
 void Chaos::calm() {
   rarity_ = 0;
-  has_struck_ = false;
+  has_struck_ = has_paused_ = false;
+  bucket_returns_at_ = 0s;
 }
 
 void Chaos::note(std::string_view verb, std::string_view object) {
@@ -51,6 +52,10 @@ Chaos::Fate Chaos::meet(Medium medium, std::string_view verb, std::string_view o
       scheduler_.sleep(limits::kPollInterval);
       poll();
     }
+  }
+  while (medium == Medium::Bucket && scheduler_.now() < bucket_returns_at_) {
+    scheduler_.sleep(limits::kPollInterval);
+    poll();
   }
   note(verb, object);
   return fate;
@@ -94,6 +99,7 @@ Chaos::Fate Chaos::inflict(Fault fault, Medium medium) {
       break;
     case Fault::Pause:
       count(Event::Pause);
+      has_paused_ = true;
       scheduler_.pass(duration);
       break;
     case Fault::Stall:

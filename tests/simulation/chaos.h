@@ -68,6 +68,10 @@ class Chaos {
   void arm(int rarity, Time timeout);
   /// Whether there was a fault since the last calm(), other than a pause.
   [[nodiscard]] bool has_struck() const { return has_struck_; }
+  /// The same, counting pauses.
+  [[nodiscard]] bool has_paused() const { return has_struck_ || has_paused_; }
+  /// Leaves every request to the bucket waiting for so long, or until calm(). It is no fault.
+  void cut_off_bucket(Time duration) { bucket_returns_at_ = scheduler_.now() + duration; }
   void calm();
   /// The operations that could have met a fault.
   [[nodiscard]] std::int64_t exposed_operations() const { return exposed_; }
@@ -98,6 +102,8 @@ class Chaos {
   int rarity_ = 0;
   Time timeout_{0};
   bool has_struck_ = false;
+  bool has_paused_ = false;
+  Time bucket_returns_at_{0};
   std::int64_t exposed_ = 0;
   std::map<std::pair<const Process*, Medium>, Time> outages_;
 };

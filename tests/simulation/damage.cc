@@ -35,4 +35,18 @@ void damage_latest_step(World& world, Damage damage) {
   world.chaos->count(Event::DamagedStep);
 }
 
+void rot_step(World& world, int host, Tier tier) {
+  const auto store = tier == Tier::Local ? world.open_local_store(host) : world.open_store(host);
+  const std::vector<std::int64_t> steps = RootListing::of(*store, StepStyle::Native).steps;
+  if (steps.empty()) return;
+  const std::string step =
+      step_name(StepStyle::Native, tier == Tier::Local ? steps.back() : steps.front());
+  for (const std::string& id : Listing::of(store->list(step)).data_ids) {
+    const std::string data = step + "/" + data_directory(id);
+    for (const std::string& name : store->list(data).value_or(Group::Keys{})) {
+      world.rot(host, concat(data, "/", name), tier);
+    }
+  }
+}
+
 }  // namespace shardkeep::simulation

@@ -71,8 +71,10 @@ std::string HostFiles::identity(const Path& path) {
   const Inode* inode = nullptr;
   const int code = perform(
       "stat", path, [&] { return (inode = disk_->find(path.native())) == nullptr ? ENOENT : 0; });
+  // A host's local tier is a disk of its own.
   return code == 0 ? std::to_string(chaos_->scheduler().process().host) + "/" +
-                         std::to_string(inode->number())
+                         std::to_string(inode->number()) +
+                         (path.native().starts_with("/local") ? "L" : "")
                    : "";
 }
 
@@ -153,6 +155,17 @@ void HostFiles::rename(const Path& from, const Path& to) {
     return 0;
   });
   require(code, "replace", to);
+}
+
+void HostFiles::link(const Path& from, const Path& to) {
+  const int code = change("link", to, [&](Inode& directory, const std::string& name) {
+    Inode* inode = disk_->find(from.native());
+    if (inode == nullptr) return ENOENT;
+    if (directory.child(name) != nullptr) return EEXIST;
+    directory.relink("", name, inode);
+    return 0;
+  });
+  require(code, "link", to);
 }
 
 void HostFiles::remove(const Path& path) {

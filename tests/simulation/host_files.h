@@ -43,6 +43,7 @@ class HostFiles final : public FileSystem {
                                      const FilePlan& plan) override;
   std::unique_ptr<FileReader> open(const Path& path) override;
   void rename(const Path& from, const Path& to) override;
+  void link(const Path& from, const Path& to) override;
   void remove(const Path& path) override;
   void remove_directory(const Path& path) override;
 

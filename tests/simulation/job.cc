@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 /// A rank that fails may take limits::kGrace for each of: finding who is late, telling the others,
 /// taking back its data, and parting. The rest is for oversleeping.
 constexpr Time kOverrun = (4 * limits::kGrace) + 2s;
+/// With this as the least size of a stable tensor, only the model's vector is too small.
+constexpr std::int64_t kSmallestMatrixBytes = 80;
 
 }  // namespace
 
@@ -51,9 +53,10 @@ std::optional<Error> Rank::call(const char* verb, std::int64_t step,
 }
 
 std::shared_ptr<Manager> Rank::open_manager(const Schedule::Rules& schedule,
-                                            std::optional<Error>& failure) {
+                                            std::optional<Error>& failure, bool has_local_tier) {
   const Scenario& scenario = *world_->scenario;
-  const ManagerOptions options{
+  const TierPlan tiers = scenario.tiers.value_or(TierPlan{});
+  ManagerOptions options{
       .typed_root = "run",
       .resolved_root = "run",
       .open_store = [this](const std::string& name) -> std::shared_ptr<Store> {
@@ -62,8 +65,19 @@ std::shared_ptr<Manager> Rank::open_manager(const Schedule::Rules& schedule,
       .session = session_options(),
       .style = scenario.style.value_or(StepStyle::Native),
       .retention = {.last = scenario.keep,
+                    .every = tiers.keep_every,
                     .unindexed_steps = scenario.is_indexed ? 1 : limits::kUnindexedSteps},
-      .schedule = schedule};
+      .schedule = schedule,
+      .least_stable_bytes =
+          scenario.frozen_for > 0 ? kSmallestMatrixBytes : limits::kLeastStableBytes};
+  if (has_local_tier) {
+    options.local = {.path = "/local",
+                     .open_store = [this](const std::string& name) -> std::shared_ptr<Store> {
+                       return world_->open_local_store(host(), name);
+                     },
+                     .keep = tiers.local_keep,
+                     .memory = 16 * limits::kMiB};
+  }
   std::shared_ptr<Manager> manager;
   failure = call("open", 0, [&](Session& session) {
     manager = std::make_shared<Manager>(session, *group_, options);

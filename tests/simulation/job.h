@@ -24,7 +24,9 @@ class Rank {
   [[nodiscard]] const JobPlan& plan() const { return *plan_; }
   [[nodiscard]] int number() const { return group_->rank(); }
   [[nodiscard]] int host() const { return plan_->hosts[number()]; }
-  [[nodiscard]] Model make_model() const { return {plan_->sharding, number(), group_->size()}; }
+  [[nodiscard]] Model make_model() const {
+    return {plan_->sharding, number(), group_->size(), world_->scenario->frozen_for};
+  }
 
   [[nodiscard]] Store& root() const { return *root_; }
   /// The root itself, if there is no manager.
@@ -39,7 +41,7 @@ class Rank {
 
   /// Collective. The core's own Manager on the root, or null if `failure` is set.
   std::shared_ptr<Manager> open_manager(const Schedule::Rules& schedule,
-                                        std::optional<Error>& failure);
+                                        std::optional<Error>& failure, bool has_local_tier = false);
 
  private:
   [[nodiscard]] SessionOptions session_options() const;

@@ -3,6 +3,7 @@
 
 #include "formats/dcp/index_writer.h"
 #include "load/tensor_target.h"
+#include "manifest/file_names.h"
 
 namespace shardkeep::simulation {
 namespace {
@@ -84,6 +85,7 @@ void check_run(Rank& rank, Manager& manager, bool is_one_line) {
                              : world.ledger.judge_steps(history.listed(), keep));
     world.ledger.count_pruned(history.listed(), world.chaos->counters());
   }
+  if (is_one_line) check_shared_files(rank, history);
   const std::optional<int> latest = has_lineage ? check_restart(rank, manager) : std::nullopt;
 
   // A manifest's request that was given up may land after its step was pruned, and bring back the
@@ -120,9 +122,29 @@ Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std:
 }
 
 StepLoader loader_into(Rank& rank, Ledger::Loaded& loaded) {
-  return [&rank, &loaded](std::int64_t step, const auto& session, const auto& directory) {
-    loaded = load_model(rank, *session, *directory, step);
-  };
+  return [&rank, &loaded](std::int64_t step, const auto& session, const auto& directory,
+                          Tier /*tier*/) { loaded = load_model(rank, *session, *directory, step); };
+}
+
+void check_shared_files(Rank& rank, const History& history) {
+  const Scenario& scenario = *rank.world().scenario;
+  if (scenario.keep < 2 || scenario.frozen_for == 0 || rank.number() != 0) return;
+  std::size_t steps = 0;
+  std::map<std::string, std::size_t> links;
+  for (const Step& step : history.steps) {
+    if (step.kind != Step::Kind::Managed && step.kind != Step::Kind::Damaged) continue;
+    ++steps;
+    Store& store = rank.directory(step.number);
+    const std::string data = data_directory(step.record.manifest_id);
+    for (const std::string& name : store.list(data).value_or(Group::Keys{})) {
+      ++links[store.inode_of(concat(data, "/", name))];
+    }
+  }
+  links.erase("");
+  if (steps > 1 &&
+      std::ranges::any_of(links, [&](const auto& one) { return one.second == steps; })) {
+    rank.world().report("one damaged file would take all kept steps with it");
+  }
 }
 
 void read_beside(Rank& rank, const Ledger& earlier) {

@@ -13,6 +13,9 @@ Ledger::Loaded load_model(const Rank& rank, Session& session, Store& store, std:
 /// A StepLoader that calls load_model(), and leaves its result in `loaded`.
 StepLoader loader_into(Rank& rank, Ledger::Loaded& loaded);
 
+/// Reports a file that all of several kept steps share, where the run keeps more than one.
+void check_shared_files(Rank& rank, const History& history);
+
 /// The program of a job that loads once, beside saves and faults. `earlier` is the ledger from
 /// before the job started.
 void read_beside(Rank& rank, const Ledger& earlier);

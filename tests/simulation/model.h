@@ -10,7 +10,7 @@
 
 namespace shardkeep::simulation {
 
-/// How the ranks of a job hold the model's one matrix. All hold its one vector whole.
+/// How the ranks of a job hold the model's matrices. All hold its one vector whole.
 enum class Sharding : std::uint8_t {
   Rows,
   Columns,
@@ -21,7 +21,9 @@ enum class Sharding : std::uint8_t {
 /// One rank's part. It lies in host memory, and so needs a Stager only for a snapshot.
 class Model final : public Stager {
  public:
-  Model(Sharding sharding, int rank, int ranks);
+  /// With `frozen_for`, it also has a moment, and a large matrix that changes only once in so many
+  /// versions.
+  Model(Sharding sharding, int rank, int ranks, int frozen_for);
 
   [[nodiscard]] const State& state() const { return state_; }
 
@@ -41,9 +43,11 @@ class Model final : public Stager {
     std::vector<std::int32_t> elements;
     /// For each, a number that no other element of the model has.
     std::vector<std::int32_t> places;
+    /// For how many versions in a row it stays the same.
+    int period = 1;
   };
 
-  void add(const char* name, const Dims& shape, const std::vector<Box>& boxes);
+  void add(const char* name, const Dims& shape, const std::vector<Box>& boxes, int period = 1);
 
   State state_;
   std::deque<Shard> shards_;

@@ -71,6 +71,23 @@ class ObjectServer::Client final : public Bucket {
     server_->request("delete", name, poll, [name, objects = objects_] { objects->erase(name); });
   }
 
+  [[nodiscard]] bool can_copy() const override { return true; }
+
+  void copy(const std::string& from, const std::string& to, const Poll& poll) override {
+    const std::string source = key_of(from);
+    const std::string name = key_of(to);
+    server_->request("copy", name, poll, [source, name, objects = objects_] {
+      if (objects->contains(source)) (*objects)[name] = objects->at(source);
+    });
+    static_cast<void>(object(name));  // throws if there was nothing to copy
+  }
+
+  std::string version(const std::string& within, const Poll& poll) override {
+    const std::string name = key_of(within);
+    server_->request("head", name, poll);
+    return std::to_string(std::hash<std::string>{}(object(name)));
+  }
+
   // A bucket has no directories.
   void make_directory(const std::string& /*directory*/, const Poll& /*poll*/) override {}
   void remove_directory(const std::string& /*directory*/, const Poll& /*poll*/) override {}

@@ -5,6 +5,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// The syncs within a step's directory that come before the one after its manifest's rename.
+constexpr int kSyncsBeforeRename = 5;
+
 JobPlan loader() { return {.hosts = {0}}; }
 JobPlan saver(int saves) { return {.hosts = {0}, .saves = saves}; }
 
@@ -117,7 +120,6 @@ Regression half_deleted_target() {
 /// to an earlier step, indexes the run, and also fails to sync step 5. A power cut undoes the
 /// rename. The cue stands twice, once for each of the two syncs that fail.
 Regression unsynced_indexed_step() {
-  constexpr int kSyncsBeforeRename = 5;
   return {"unsynced-indexed-step",
           {.style = StepStyle::Native,
            .is_indexed = true,
@@ -133,7 +135,6 @@ Regression unsynced_indexed_step() {
 /// A job is killed between the rename of a manifest and its sync. An evaluator pins that step, and
 /// then the power fails.
 Regression unsynced_pinned_step() {
-  constexpr int kSyncsBeforeRename = 5;
   return {"unsynced-pinned-step",
           {.style = StepStyle::Native,
            .acts = {{.job = saver(1),
@@ -232,6 +233,61 @@ Regression late_for_speaker() {
           {}};
 }
 
+/// A stable file goes bad in the step that the next save would share it with.
+Regression rotten_source(const char* name, Storage storage) {
+  // In a bucket that is the step before, and on a disk the one before that.
+  const int keep = storage == Storage::Bucket ? 1 : 2;
+  const JobPlan job{.hosts = {0}, .saves = keep + 1, .rots_before_save = keep};
+  return {name,
+          {.storage = storage,
+           .style = StepStyle::Native,
+           .keep = keep,
+           .frozen_for = 1000,
+           .acts = {{.job = job, .judge = loader()}}},
+          {}};
+}
+
+/// A job leaves steps in its local tier, goes on from the root on other hosts whose clocks are
+/// behind, and comes back.
+Regression stale_local_tier() {
+  const JobPlan away{.hosts = {1}, .saves = 1, .clock_error = -1h, .drains_at_end = true};
+  return {"stale-local-tier",
+          {.disks = {0, 0},
+           .style = StepStyle::Native,
+           .keep = 2,
+           .tiers = TierPlan{.root_every = 100},
+           .acts = {{.job = {.hosts = {0}, .saves = 1, .drains_at_end = true}, .judge = loader()},
+                    {.job = saver(2), .judge = loader()},
+                    {.job = away, .judge = loader()},
+                    {.job = saver(0), .judge = loader()}}},
+          {}};
+}
+
+/// A step that has been drained is damaged in the local tier.
+Regression mended_local_step() {
+  const JobPlan job{.hosts = {0, 1}, .saves = 1, .drains_at_end = true};
+  return {"mended-local-step",
+          {.disks = {0, 0},
+           .style = StepStyle::Native,
+           .keep = 2,
+           .tiers = TierPlan{.hosts_per_set = 2},
+           .acts = {{.job = job, .judge = loader(), .damage = Damage::Data},
+                    {.job = job, .judge = loader()}}},
+          {}};
+}
+
+/// The root is away while steps that it keeps for good come and go in the local tier.
+Regression late_milestones() {
+  const JobPlan job{.hosts = {0}, .saves = 6, .drains_at_end = true, .root_outage = 1800ms};
+  return {"late-milestones",
+          {.storage = Storage::Bucket,
+           .style = StepStyle::Native,
+           .keep = 1,
+           .tiers = TierPlan{.local_keep = 1, .keep_every = 2},
+           .acts = {{.job = job, .judge = loader()}}},
+          {}};
+}
+
 }  // namespace
 
 std::vector<Regression> regressions() {
@@ -257,7 +313,12 @@ std::vector<Regression> regressions() {
           damaged_transfer("damaged-wants", 6),
           damaged_transfer("damaged-elements", 8),
           drifting_preemption(),
-          late_for_speaker()};
+          late_for_speaker(),
+          rotten_source("rotten-link", Storage::SharedDisk),
+          rotten_source("rotten-object", Storage::Bucket),
+          stale_local_tier(),
+          mended_local_step(),
+          late_milestones()};
 }
 
 }  // namespace shardkeep::simulation

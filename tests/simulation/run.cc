@@ -5,6 +5,7 @@
 #include "damage.h"
 #include "evaluator.h"
 #include "loader.h"
+#include "tier_jobs.h"
 #include "trainer.h"
 
 namespace shardkeep::simulation {
@@ -27,6 +28,7 @@ class Director {
     chaos_->count(kByStorage.at(static_cast<std::size_t>(scenario.storage)));
     if (scenario.copies == 2) chaos_->count(Event::TwoCopies);
     if (scenario.style) chaos_->count(Event::Manager);
+    if (scenario.tiers) chaos_->count(Event::Tiers);
     if (scenario.room > 0) chaos_->count(Event::TightDisk);
     for (int act = 0; act < std::ssize(scenario.acts) && world_.violation().empty(); ++act) {
       if (act > 0) chaos_->count(Event::Restart);
@@ -43,10 +45,21 @@ class Director {
     training.before_save = [&](int made) {
       if (made == 1) arm(act);
       if (made == act.job.saves - 1) launch_company(act, number);
+      if (made == act.job.rots_before_save) rot_step(world_, act.job.hosts.front(), Tier::Root);
+      if (made > 0 || act.job.root_outage == 0s) return;
+      chaos_->count(Event::RootOutage);
+      chaos_->cut_off_bucket(act.job.root_outage);
     };
+    const std::optional<TierPlan>& tiers = world_.scenario->tiers;
+    if (tiers) {
+      const int host_set = act.job.hosts.front() / tiers->hosts_per_set;
+      if (host_set > 0) chaos_->count(Event::MovedJob);
+      world_.tier_ledger.begin_job(host_set);
+    }
     if (!act.spares_first_save || is_scripted_) arm(act);
     world_.expire_blinding_listings();
-    launch_job(world_, "job", act.job, job_keys_, 0s, [&](Rank& rank) { train(rank, training); });
+    launch_job(world_, "job", act.job, job_keys_, 0s,
+               [&](Rank& rank) { (tiers ? train_on_tiers : train)(rank, training); });
     if (act.evaluator) {
       launch_job(world_, "evaluator", *act.evaluator, fresh_keys_.emplace_back(), 0s,
                  [earlier = world_.ledger](Rank& rank) { evaluate(rank, earlier); });
@@ -86,12 +99,16 @@ class Director {
     chaos_->calm();
     const std::vector<int>& disks = world_.scenario->disks;
     for (int host = 0; act.ends_in_power_cut && host < std::ssize(disks); ++host) {
-      if (host == 0 || disks[host] != disks[host - 1]) world_.cut_power(host);
+      const bool has_own_disk =
+          world_.scenario->tiers || host == 0 || disks[host] != disks[host - 1];
+      if (has_own_disk) world_.cut_power(host);
     }
     if (act.lost_host) world_.lose_disk(*act.lost_host);
     world_.expire_blinding_listings();
-    launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s,
-               [&](Rank& rank) { check_final_state(rank, has_had_other_job_); });
+    launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s, [&](Rank& rank) {
+      if (world_.scenario->tiers) return check_root_alone(rank);
+      check_final_state(rank, has_had_other_job_);
+    });
     run_to_end();
   }
 
@@ -99,8 +116,12 @@ class Director {
     if (act.damage == Damage::None || world_.ledger.damaged_step() || !world_.violation().empty())
       return;
     const JobPlan alone{.hosts = {0}};
-    launch_job(world_, "vandal", alone, fresh_keys_.emplace_back(), 0s,
-               [&](Rank& /*rank*/) { damage_latest_step(world_, act.damage); });
+    launch_job(world_, "vandal", alone, fresh_keys_.emplace_back(), 0s, [&](Rank& /*rank*/) {
+      if (!world_.scenario->tiers) return damage_latest_step(world_, act.damage);
+      rot_step(world_, act.job.hosts.front(), Tier::Local);
+      world_.has_local_damage = true;
+      world_.tier_ledger.note_local_damage();
+    });
     run_to_end();
   }
 

@@ -10,6 +10,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// The last seed of each so many has a local tier.
+constexpr std::uint64_t kSeedsPerTierRun = 8;
+
 JobPlan draw_job(Dice& dice, const Scenario& scenario, int saves) {
   const auto hosts = static_cast<int>(scenario.disks.size());
   // A checkpoint on private disks needs all their hosts, though in any order.
@@ -96,6 +99,76 @@ void draw_room(Dice& dice, Scenario& scenario) {
   scenario.room = std::max(scenario.keep, 1) + 1;
 }
 
+/// One life of a job that has a local tier.
+Act draw_tier_act(Dice& dice, const Scenario& scenario, int host_set, bool is_first) {
+  const int hosts = scenario.tiers.value_or(TierPlan{}).hosts_per_set;
+  Act act{.job = draw_job(dice, scenario, 1), .judge = {.hosts = {0}}};
+  JobPlan& job = act.job;
+  job.hosts.clear();
+  const int ranks = hosts + (dice.one_in(6) ? 1 : 0);
+  for (int rank = 0, first = dice.below(hosts); rank < ranks; ++rank) {
+    job.hosts.push_back((host_set * hosts) + ((first + rank) % hosts));
+  }
+  job.saves = is_first ? dice.pick({1, 2, 3, 4}) : dice.pick({0, 1, 2, 3});
+  job.goes_back = !is_first && dice.one_in(3) ? dice.pick({1, 1, 2}) : 0;
+  job.longest_step = dice.pick<Time>({1ms, 1ms, 100ms});
+  job.drains_at_end = dice.one_in(2);
+  job.combines = dice.one_in(12);
+  if (dice.one_in(12)) job.preemption = {dice.below(ranks), dice.below(2)};
+  if (scenario.storage == Storage::Bucket && dice.one_in(4)) {
+    job.root_outage = dice.pick<Time>({1s, 1800ms, 1h});
+  }
+  act.rarity = dice.pick({0, 0, 60, 150, 400});
+  act.spares_first_save = !dice.one_in(4);
+  act.ends_in_power_cut = dice.one_in(2);
+  if (dice.one_in(4)) act.lost_host = job.hosts[dice.below(ranks)];
+  if (dice.one_in(8)) act.damage = Damage::Data;
+  return act;
+}
+
+/// The lives of a run with a local tier. Between them, hosts are replaced or the job moves.
+Scenario draw_tiers(Dice& dice) {
+  using enum Storage;
+  Scenario scenario{.storage = dice.pick({SharedDisk, CachingMount, Bucket, Bucket}),
+                    .copies = dice.pick({1, 1, 2}),
+                    .style = StepStyle::Native,
+                    .keep = dice.pick({1, 2}),
+                    .is_indexed = dice.one_in(4),
+                    .frozen_for = dice.pick({0, 3, 1000}),
+                    .acts = {}};
+  TierPlan& tiers =
+      scenario.tiers.emplace(TierPlan{.local_keep = dice.pick({1, 2}),
+                                      .root_every = dice.pick({1, 1, 2, 100}),
+                                      .keep_every = dice.pick({0, 0, 0, 2}),
+                                      .hosts_per_set = dice.pick({1, 1, 2, 2, 2, 3})});
+  scenario.disks.assign(2 * static_cast<std::size_t>(tiers.hosts_per_set), 0);
+  if (scenario.storage == CachingMount) scenario.miss_life = 100ms;
+  int host_set = 0;
+  bool repeats_step = false;
+  for (int number = 0, acts = dice.pick({1, 2, 2, 3}); number <= acts; ++number) {
+    if (number > 0 && dice.one_in(4)) host_set = 1 - host_set;
+    Act& act = scenario.acts.emplace_back(draw_tier_act(dice, scenario, host_set, number == 0));
+    repeats_step |= act.job.repeats_step;
+    if (number < acts) continue;
+    // The last job only restores, and drains what the others have left.
+    act = {.job = {.hosts = act.job.hosts, .drains_at_end = true}, .judge = act.judge};
+  }
+  // A step that may not be skipped needs room beyond what is promised to be enough.
+  if (tiers.keep_every == 0 && !repeats_step) {
+    tiers.local_room = tiers.local_keep + dice.pick({0, 1, 2, 2, 2});
+  }
+  return scenario;
+}
+
+/// Gives a manager's model a frozen part, and its jobs enough saves to reuse that.
+void draw_frozen(Dice& dice, Scenario& scenario) {
+  if (!scenario.style || !dice.one_in(4)) return;
+  scenario.frozen_for = dice.pick({3, 4, 1000});
+  for (Act& act : scenario.acts) {
+    if (act.job.saves > 0) act.job.saves += 2;
+  }
+}
+
 /// How a job's ranks talk. Both features need several ranks on a host to show, so they add some.
 void draw_routes(Dice& dice, const Scenario& scenario, JobPlan& job) {
   job.shares_reads = scenario.storage != Storage::PrivateDisks && dice.one_in(3);
@@ -110,7 +183,8 @@ std::string describe_job(const JobPlan& job) {
   for (const int host : job.hosts) hosts += concat(" ", host);
   return concat("on hosts", hosts, ", ", job.saves, " saves, clock off by ", job.clock_error / 1h,
                 " h", job.goes_back > 0 ? ", going back" : "", job.preemption ? ", preempted" : "",
-                job.shares_reads ? ", sharing reads" : "",
+                job.root_outage > 0s ? ", losing the root" : "",
+                job.drains_at_end ? ", draining" : "", job.shares_reads ? ", sharing reads" : "",
                 job.combines ? ", combining messages" : "");
 }
 
@@ -119,6 +193,7 @@ std::string describe_job(const JobPlan& job) {
 Scenario Scenario::draw(std::uint64_t seed) {
   using enum Storage;
   Dice dice = Dice(~seed).split();
+  if (seed % kSeedsPerTierRun == kSeedsPerTierRun - 1) return draw_tiers(dice);
   Scenario scenario;
   scenario.storage = dice.pick({SharedDisk, PrivateDisks, CachingMount, Bucket});
   scenario.disks.assign(dice.pick({1, 2, 2, 3}), 0);
@@ -153,6 +228,7 @@ Scenario Scenario::draw(std::uint64_t seed) {
       if (*job) draw_routes(dice, scenario, **job);
     }
   }
+  draw_frozen(dice, scenario);
   return scenario;
 }
 
@@ -165,6 +241,12 @@ std::string Scenario::describe() const {
     text += concat(style == StepStyle::Xla ? ", torch_xla's" : ", a", " manager with keep=", keep);
   if (is_indexed) text += " and an index";
   if (room > 0) text += concat(", room for ", room);
+  if (frozen_for > 0) text += concat(", a base that is frozen for ", frozen_for);
+  if (tiers) {
+    text +=
+        concat(", a local tier with keep=", tiers->local_keep, " and room for ", tiers->local_room,
+               ", every=", tiers->root_every, ", keep_every=", tiers->keep_every);
+  }
   for (const Act& act : acts) {
     text += "\n  a job " + describe_job(act.job);
     if (act.other_job) text += "; another job " + describe_job(*act.other_job);

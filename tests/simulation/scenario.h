@@ -44,6 +44,14 @@ struct JobPlan {
   /// Whether the rendezvous store dies with rank 0.
   bool hosts_store = false;
   Time clock_error{0};
+  /// If set: before the save with this number, the files of the oldest step are damaged.
+  std::optional<int> rots_before_save = {};
+
+  // Only with a local tier:
+  /// Whether it ends by draining its last step.
+  bool drains_at_end = false;
+  /// For how long a bucket is out of reach, from the job's first save on.
+  Time root_outage{0};
 };
 
 /// One life of the training job, and the load that judges what it leaves.
@@ -64,6 +72,18 @@ struct Act {
   Damage damage = Damage::None;
 };
 
+/// A local tier, on a further disk of each host.
+struct TierPlan {
+  int local_keep = 2;
+  /// The steps that are due in the root, and those that it keeps for good.
+  int root_every = 1;
+  int keep_every = 0;
+  /// As Scenario::room.
+  int local_room = 0;
+  /// The hosts below this number are one set, and the others a second. A job has one set whole.
+  int hosts_per_set = 1;
+};
+
 struct Scenario {
   Storage storage = Storage::SharedDisk;
   /// The disk of each host.
@@ -79,6 +99,10 @@ struct Scenario {
   bool is_indexed = false;
   /// If above 0, a disk is full when it has data of more saves than this.
   int room = 0;
+  /// See Model.
+  int frozen_for = 0;
+  /// With this, an act's `lost_host` and `damage` concern the local tier.
+  std::optional<TierPlan> tiers = {};
   std::vector<Act> acts;
 
   static Scenario draw(std::uint64_t seed);

@@ -1,6 +1,7 @@
 #include "trainer.h"
 
 #include "loader.h"
+#include "model_save.h"
 
 namespace shardkeep::simulation {
 namespace {
@@ -9,37 +10,6 @@ using namespace std::chrono_literals;
 
 constexpr int kMostSteps = 8;
 constexpr Time kLongestStep = 3ms;
-
-/// The simulation's part of a Manager's save.
-class ModelSave final : public SaveJob {
- public:
-  ModelSave(Model& model, SaveOptions options, std::unique_ptr<Workers>& thread)
-      : model_(&model), options_(std::move(options)), thread_(&thread) {}
-
-  Planned plan(const std::shared_ptr<Session>& session,
-               const std::shared_ptr<Store>& directory) override {
-    save_ = std::make_unique<Save>(*session, *directory, model_->state(), model_, options_);
-    return {save_.get()};
-  }
-  void take_snapshot() override { save_->take_snapshot(false); }
-  void launch(std::function<void()> work) override {
-    *thread_ = std::make_unique<Workers>(
-        1, 1, [work = std::move(work)](const Workers::Context&) { work(); });
-  }
-  void finish_snapshot() override { save_->finish_snapshot(); }
-  void end(const SaveOutcome& outcome) override { id = outcome.id; }
-  void report() override {}
-  bool take_unseen_failure() override { return true; }
-
-  /// The id of a save that has succeeded in the background.
-  std::string id;
-
- private:
-  Model* model_;
-  SaveOptions options_;
-  std::unique_ptr<Workers>* thread_;
-  std::unique_ptr<Save> save_;
-};
 
 class Trainer {
  public:
@@ -80,7 +50,8 @@ class Trainer {
       if (!*is_due) continue;
       if (rank_->number() == 0) training_->before_save(made);
       ++made;
-      save(training_->last_version + count + 1, step, [&] { return save_step(step); });
+      save(training_->last_version + count + 1, step,
+           [&] { return save_step(*manager_, step, source(), thread_); });
       if (manager_->should_stop()) stop = step;
     }
     if (plan_->preemption) world_->stops[job_].insert(stop);
@@ -144,30 +115,12 @@ class Trainer {
     }
   }
 
-  [[nodiscard]] SaveOptions save_options() const {
-    SaveOptions options{.plans = plans_, .copies = world_->scenario->copies, .block_bytes = 16};
-    if (plan_->has_lanes) {
-      options.piece_bytes = options.bytes_per_lane = 32;
-      options.threads = 4;
-    }
-    return options;
-  }
-
-  std::string save_step(std::int64_t step) {
-    const auto job = std::make_shared<ModelSave>(model_, save_options(), thread_);
-    const auto outcome = manager_->save(
-        step, {.is_forced = true, .is_in_background = plan_->saves_in_background}, job);
-    if (outcome && !outcome->id.empty()) return outcome->id;
-    model_.fill(0);  // training goes on
-    thread_->wait([] {});
-    manager_->wait();
-    return job->id;
-  }
+  [[nodiscard]] SaveSource source() { return {.model = &model_, .rank = rank_, .plans = plans_}; }
 
   std::string save_to_root() {
     SaveResult saved;
     rank_->run_session("save", 0, [&](Session& session) {
-      Save save(session, rank_->root(), model_.state(), &model_, save_options());
+      Save save(session, rank_->root(), model_.state(), &model_, source().options());
       if (!plan_->saves_in_background) {
         saved = save.write_and_commit();
         return;

@@ -14,6 +14,10 @@ World::World(const Scenario& scenario, Chaos& chaos)
                                          scenario.miss_life, scenario.listing_life};
   for (const int disk : scenario.disks) hosts_.emplace_back(chaos, disks_[disk], remoteness);
   for (Disk& disk : disks_) disk.room = scenario.room;
+  for (std::size_t host = 0; scenario.tiers && host < scenario.disks.size(); ++host) {
+    local_disks_.emplace_back().room = scenario.tiers->local_room;
+    local_files_.emplace_back(chaos, local_disks_.back(), HostFiles::Remoteness{});
+  }
   chaos.cut_power = [this](int host) { cut_power(host); };
 }
 
@@ -29,6 +33,23 @@ std::unique_ptr<Store> World::open_store(int host, const std::string& name) {
       chaos->scheduler());
 }
 
+std::unique_ptr<Store> World::open_local_store(int host, const std::string& name) {
+  return make_directory_store(name.empty() ? "/local" : "/local/" + name, local_files_[host],
+                              {Mount::Kind::Local, "/", std::to_string(host)}, chaos->scheduler());
+}
+
+void World::rot(int host, const std::string& name, Tier tier) {
+  const auto store = tier == Tier::Local ? open_local_store(host) : open_store(host);
+  std::string bytes = read_file(*store, name, limits::kMiB).value_or("");
+  if (bytes.empty()) return;
+  bytes.back() ^= 1;
+  if (store->traits().is_remote) return store->replace(name, "", bytes_of(bytes));
+  Disk& disk = tier == Tier::Local ? local_disks_[host] : disks_[scenario->disks[host]];
+  Inode& inode = *disk.find(store->path_of(name));
+  inode.write(0, bytes);
+  inode.sync();
+}
+
 void World::cut_power(int host) {
   chaos->count(Event::PowerCut);
   const int disk = scenario->disks[host];
@@ -37,11 +58,18 @@ void World::cut_power(int host) {
     process.is_dead |= has_disk ? scenario->disks[process.host] == disk : process.host == host;
   }
   disks_[disk].cut_power(chaos->dice(), chaos->counters());
+  for (int other = 0; other < std::ssize(local_disks_); ++other) {
+    if (has_disk || other == host) local_disks_[other].cut_power(chaos->dice(), chaos->counters());
+  }
   for (HostFiles& files : hosts_) files.forget_listings_without("");
 }
 
 void World::lose_disk(int host) {
   chaos->count(Event::LostDisk);
+  if (scenario->tiers) {
+    local_disks_[host].wipe();
+    return tier_ledger.note_lost_host();
+  }
   lost_disk_ = scenario->disks[host];
   disks_[lost_disk_].wipe();
 }

@@ -6,9 +6,11 @@
 
 #include "host_files.h"
 #include "ledger.h"
+#include "manager/manager.h"
 #include "network.h"
 #include "object_server.h"
 #include "scenario.h"
+#include "tier_ledger.h"
 
 namespace shardkeep::simulation {
 
@@ -19,6 +21,11 @@ class World {
   /// The core's own Store for the path that all jobs use, or a directory in it, as `host` sees it.
   std::unique_ptr<Store> open_store(int host, const std::string& name = "");
 
+  /// The same for the host's local tier.
+  std::unique_ptr<Store> open_local_store(int host, const std::string& name = "");
+
+  /// Flips the last bit of a file in place, so that all its hard links have the damage.
+  void rot(int host, const std::string& name, Tier tier);
   /// Takes down the host's disk, and all hosts that use it.
   void cut_power(int host);
   void lose_disk(int host);
@@ -41,6 +48,8 @@ class World {
   const Scenario* scenario;
   Chaos* chaos;
   Ledger ledger;
+  TierLedger tier_ledger;
+  bool has_local_damage = false;
   /// For each preempted job, the step at which each of its ranks stopped, or -1.
   std::map<int, std::set<std::int64_t>> stops;
   /// What the last judge resumed from.
@@ -51,6 +60,8 @@ class World {
  private:
   std::deque<Disk> disks_;
   std::deque<HostFiles> hosts_;
+  std::deque<Disk> local_disks_;
+  std::deque<HostFiles> local_files_;
   ObjectServer server_;
   int lost_disk_ = kNone;
   std::string violation_;

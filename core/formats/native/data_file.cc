@@ -79,6 +79,8 @@ void DataFileWriter::add(PieceId id, const View& source, const std::atomic<bool>
   add_elements(id, source.stored(), cancelled);
   if (piece_.done_bytes < total) return;
   const OpenPiece whole = std::exchange(piece_, {});
+  written_.crc = crc32_combine(written_.crc, whole.crc, total);
+  written_.piece_crcs.push_back(whole.crc);
   framing_.clear();
   if (frame != nullptr) frame->append_tail(framing_, whole.item_offset, whole.crc);
   add_bytes(framing_);
@@ -122,6 +124,7 @@ void DataFileWriter::add_elements(PieceId id, const View& source,
 }
 
 void DataFileWriter::add_bytes(std::string_view bytes) {
+  written_.crc = crc32(bytes_of(bytes), written_.crc);
   while (!bytes.empty()) {
     const MutableBytes chunk = room(std::ssize(bytes));
     std::memcpy(chunk.data(), bytes.data(), chunk.size());
@@ -139,7 +142,6 @@ MutableBytes DataFileWriter::room(std::int64_t wanted) {
 
 void DataFileWriter::flush() {
   const Bytes bytes = buffer_.slice(0, std::exchange(buffered_, 0));
-  if (manifest_->copies > 1) written_.crc = crc32(bytes, written_.crc);
   file_->append(bytes);
   on_progress_(std::ssize(bytes));
 }

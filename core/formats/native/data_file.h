@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,9 +43,13 @@ struct WrittenFile {
   std::int64_t size = 0;
   std::int64_t index_offset = 0;
   std::uint32_t index_crc = 0;
-  std::vector<Item> items;
-  /// The CRC-32 of the whole file, with which another host checks its copy. 0 if none is made.
+  std::vector<Item> items = {};
+  /// The CRC-32 of each item's piece.
+  std::vector<std::uint32_t> piece_crcs = {};
+  /// The CRC-32 of the whole file, with which a copy of it is checked.
   std::uint32_t crc = 0;
+  /// See DataFile::content.
+  std::optional<Fingerprint> content = {};
 };
 
 /// Writes one data file, on one thread. Elements are copied to a buffer, and checksummed and

@@ -38,11 +38,13 @@ void require_readable(const Json& json) {
     fail(ErrorCode::Unsupported, "it has format ", version,
          ", and this shardkeep reads formats up to ", kFormatVersion, "; upgrade shardkeep");
   }
-  const auto features = json.at("required_features").get<std::vector<std::string>>();
+  auto features = json.at("required_features").get<std::vector<std::string>>();
+  const bool has_stable_files = std::erase(features, kStableFilesFeature) > 0;
   if (!features.empty()) {
     fail(ErrorCode::Unsupported, "it needs features that this shardkeep lacks (",
          short_list(features), "); upgrade shardkeep");
   }
+  require(has_stable_files == json.contains("stable_arrays"), "list of features");
 }
 
 ManifestSummary read_summary(const Json& json) {
@@ -123,6 +125,10 @@ class ManifestReader {
         int_in(json.at("world_size"), 1, std::numeric_limits<int>::max(), "world size");
     require_within(out_.world_size, limits::kRanks, "ranks");
     out_.lanes = int_in(json.at("lanes"), 1, limits::kRanks, "number of lanes");
+    if (json.contains("stable_arrays")) {
+      out_.stable_arrays = int_in(json["stable_arrays"], 1, limits::kPieces, "stable_arrays");
+      out_.stable_lanes = int_in(json.at("stable_lanes"), 1, limits::kRanks, "stable_lanes");
+    }
     out_.block_bytes = number_in(json.at("block_bytes"), 16, limits::kGiB, "block size");
     require(out_.block_bytes % 16 == 0, "block size");
     out_.flat_names = json.at("flat_names");
@@ -205,7 +211,8 @@ class ManifestReader {
     const auto dtypes = words(json.at("dtype"), "dtype");
     const std::size_t count = dtypes.size();
     const Dims layouts = lists_.column(json, "layout", count, 0, std::ssize(out_.layouts));
-    const Dims lanes = lists_.column(json, "lane", count, 0, out_.lanes);
+    const Dims lanes = lists_.column(json, "lane", count, 0, out_.all_lanes());
+    require(std::cmp_less_equal(out_.stable_arrays, count), "stable_arrays");
     const Dims lengths = lists_.column(json, "rotation_length", count, 1, limits::kManifestNumbers);
     const Dims rotations = lists_.column(
         json, "rotations", std::reduce(lengths.begin(), lengths.end()), 0, out_.world_size);
@@ -238,7 +245,7 @@ class ManifestReader {
   }
 
   void add_files(const Json& json) {
-    const int lanes = out_.lanes;
+    const int lanes = out_.all_lanes();
     lists_.spend(length_of_runs(json.at("stream"), "stream") * kNumbersPerObject);
     const Dims streams =
         lists_.runs(json.at("stream"), 0, std::int64_t{out_.world_size} * lanes, "stream");
@@ -247,6 +254,10 @@ class ManifestReader {
     const Dims sizes = lists_.column(json, "size", count, 0, limits::kTensorBytes);
     const Dims index_sizes = lists_.column(json, "index_size", count, 0, limits::kTensorBytes);
     const Dims crcs = lists_.column(json, "index_crc", count, 0, std::int64_t{1} << 32);
+    out_.has_file_crcs = json.contains("crc");
+    const Dims file_crcs = out_.has_file_crcs
+                               ? lists_.column(json, "crc", count, 0, std::int64_t{1} << 32)
+                               : Dims(count);
     out_.files.reserve(count);
     for (std::size_t i = 0; i < count; ++i) {
       require(index_sizes[i] <= sizes[i], "index_size");
@@ -255,7 +266,14 @@ class ManifestReader {
                                        .lane = static_cast<int>(streams[i] % lanes)},
                             .size = sizes[i],
                             .index_offset = sizes[i] - index_sizes[i],
-                            .index_crc = static_cast<std::uint32_t>(crcs[i])});
+                            .index_crc = static_cast<std::uint32_t>(crcs[i]),
+                            .crc = static_cast<std::uint32_t>(file_crcs[i])});
+    }
+    if (!json.contains("content")) return;
+    for (const Json& item : list_in(json, "content")) {
+      const auto content = Fingerprint::from_hex(item.at(1).get_ref<const std::string&>());
+      require(content.has_value(), "content");
+      out_.files[number_in(item.at(0), 0, std::ssize(out_.files), "content")].content = content;
     }
   }
 

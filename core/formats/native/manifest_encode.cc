@@ -97,7 +97,8 @@ Json encode_arrays(const std::vector<Array>& arrays) {
   return json;
 }
 
-Json encode_files(const std::vector<DataFile>& files, std::int64_t lanes) {
+Json encode_files(const Manifest& manifest, const std::vector<DataFile>& files) {
+  const std::int64_t lanes = manifest.all_lanes();
   Json json;
   json["stream"] = encode_column(
       files, [&](const DataFile& file) { return (file.stream.rank * lanes) + file.stream.lane; });
@@ -105,6 +106,10 @@ Json encode_files(const std::vector<DataFile>& files, std::int64_t lanes) {
   json["index_size"] =
       encode_column(files, [](const DataFile& file) { return file.size - file.index_offset; });
   json["index_crc"] = encode_column(files, &DataFile::index_crc);
+  if (manifest.has_file_crcs) json["crc"] = encode_column(files, &DataFile::crc);
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    if (const auto& content = files[i].content) json["content"].push_back({i, content->hex()});
+  }
   return json;
 }
 
@@ -156,6 +161,11 @@ std::string encode_with(const Manifest& manifest, const std::vector<DataFile>& f
             {"flat_names", manifest.flat_names},
             {"replaces", manifest.replaces},
             {"marks_cleanup", true}};
+  if (manifest.stable_arrays > 0) {
+    json["required_features"].push_back(kStableFilesFeature);
+    json["stable_arrays"] = manifest.stable_arrays;
+    json["stable_lanes"] = manifest.stable_lanes;
+  }
   if (manifest.is_converted) json["converted"] = true;
   if (manifest.copies > 1) json["copies"] = manifest.copies;
   if (const auto& label = manifest.label) {
@@ -174,7 +184,7 @@ std::string encode_with(const Manifest& manifest, const std::vector<DataFile>& f
   json["groups"] = encode_holder_sets(manifest.holder_sets);
   json["layouts"] = encode_layouts(manifest.layouts);
   json["arrays"] = encode_arrays(manifest.arrays);
-  json["files"] = encode_files(files, manifest.lanes);
+  json["files"] = encode_files(manifest, files);
   json["nodes"] = encode_nodes(manifest.nodes);
   json["nodes"]["dcp_names"] = std::move(dcp_names);
   const std::string body = json.dump().substr(1) + "\n";  // the seal opens the object

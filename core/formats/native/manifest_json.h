@@ -9,6 +9,8 @@
 namespace shardkeep {
 
 inline constexpr int kFormatVersion = 1;
+/// The entry in "required_features" of a manifest that has stable arrays.
+inline constexpr const char* kStableFilesFeature = "stable_files";
 
 /// The stored text of a manifest, with `files` in place of `manifest.files`. Throws
 /// ErrorCode::Unsupported if that would be too large to read.

@@ -19,11 +19,15 @@ struct Choice {
   int end;
 };
 
-/// Keeps the bytes that each rank and host has been given so far.
+/// Balances the stable arrays, or else the others. It keeps the bytes of those that each rank and
+/// host has been given so far.
 class Balancer {
  public:
-  Balancer(Manifest& manifest, const std::vector<int>& host_of)
+  Balancer(Manifest& manifest, const std::vector<int>& host_of, bool is_for_stable)
       : manifest_(&manifest),
+        first_array_(is_for_stable ? 0 : manifest.stable_arrays),
+        end_array_(is_for_stable ? manifest.stable_arrays
+                                 : static_cast<int>(manifest.arrays.size())),
         host_of_(&host_of),
         rank_load_(manifest.world_size),
         host_load_(manifest.world_size) {
@@ -51,14 +55,14 @@ class Balancer {
     return std::ranges::max(rank_load_);
   }
 
-  /// Spreads each writer's pieces over Manifest::lanes, and lists the files that get any.
-  void choose_lanes() {
-    const int lanes = manifest_->lanes;
-    Dims load = lanes == 1 ? rank_load_ : fill_lanes();
+  /// Spreads each writer's pieces over so many lanes from `first_lane`, which the manifest must
+  /// have for these arrays, and lists the files that get any.
+  void choose_lanes(int first_lane, int lanes) {
+    Dims load = lanes == 1 ? rank_load_ : fill_lanes(first_lane, lanes);
     for (int stream = 0; stream < std::ssize(load); ++stream) {
-      if (load[stream] > 0) {
-        manifest_->files.push_back({.stream = {.rank = stream / lanes, .lane = stream % lanes}});
-      }
+      if (load[stream] == 0) continue;
+      manifest_->files.push_back(
+          {.stream = {.rank = stream / lanes, .lane = first_lane + (stream % lanes)}});
     }
   }
 
@@ -117,7 +121,7 @@ class Balancer {
   /// Returns the choices in the order in which to make them: the forced ones, and then by size.
   std::vector<Choice> list_choices() {
     std::vector<Choice> choices;
-    for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
+    for (int array = first_array_; array < end_array_; ++array) {
       const RunList& holders = manifest_->layout_of(array).holders;
       const int pieces = holders.size();
       if (pieces == 0) continue;
@@ -161,14 +165,13 @@ class Balancer {
 
   /// Starts each array, largest first, in the least loaded lane of its first piece's writer.
   /// Returns the bytes of each lane of each rank in turn.
-  Dims fill_lanes() {
+  Dims fill_lanes(int first_lane, std::int64_t lanes) {
     std::vector<std::pair<std::int64_t, int>> largest_first;
-    for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
+    for (int array = first_array_; array < end_array_; ++array) {
       if (manifest_->layout_of(array).pieces.empty()) continue;
       largest_first.emplace_back(-bytes_of({array, 0}), array);
     }
     std::ranges::sort(largest_first);
-    const std::int64_t lanes = manifest_->lanes;
     Dims load(manifest_->world_size * lanes);
     for (const auto& [negated_bytes, array] : largest_first) {
       const auto first = load.begin() + (manifest_->stream_of({array, 0}).rank * lanes);
@@ -176,13 +179,15 @@ class Balancer {
           static_cast<int>(std::min_element(first, first + lanes) - first);
       const int pieces = manifest_->layout_of(array).pieces.size();
       for_each_write(array, 0, pieces, [&](Stream stream, std::int64_t bytes) {
-        load[(stream.rank * lanes) + stream.lane] += bytes;
+        load[(stream.rank * lanes) + stream.lane - first_lane] += bytes;
       });
     }
     return load;
   }
 
   Manifest* manifest_;
+  int first_array_;
+  int end_array_;
   const std::vector<int>* host_of_;
   std::vector<RunList> elements_;  // by layout and piece
   /// By holder set: its one rank, or kNone. Millions of look-ups then stay within the CPU's cache.
@@ -196,11 +201,21 @@ class Balancer {
 
 void assign_writers(Manifest& manifest, const std::vector<int>& host_of,
                     const BalanceOptions& options) {
-  Balancer balancer(manifest, host_of);
-  const std::int64_t most_bytes = balancer.choose_rotations();
-  manifest.lanes = static_cast<int>(
-      std::clamp<std::int64_t>(most_bytes / options.bytes_per_lane, 1, options.max_lanes));
-  balancer.choose_lanes();
+  const auto lanes_for = [&](std::int64_t most_bytes) {
+    return std::clamp<std::int64_t>(most_bytes / options.bytes_per_lane, 1, options.max_lanes);
+  };
+  Balancer others(manifest, host_of, /*is_for_stable=*/false);
+  manifest.lanes = static_cast<int>(lanes_for(others.choose_rotations()));
+  others.choose_lanes(/*first_lane=*/0, manifest.lanes);
+  if (manifest.stable_arrays == 0) return;
+
+  Balancer stable(manifest, host_of, /*is_for_stable=*/true);
+  manifest.stable_lanes = 1;  // until the writers are chosen
+  const std::int64_t most_bytes = stable.choose_rotations();
+  manifest.stable_lanes = static_cast<int>(
+      std::max(lanes_for(most_bytes), ceil_div(most_bytes, limits::kStableFileBytes)));
+  stable.choose_lanes(/*first_lane=*/manifest.lanes, manifest.stable_lanes);
+  std::ranges::sort(manifest.files, {}, &DataFile::stream);
 }
 
 }  // namespace shardkeep

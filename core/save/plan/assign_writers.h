@@ -23,6 +23,9 @@ struct BalanceOptions {
 /// each goes to the least loaded host that holds it, and there to the least loaded rank. So when
 /// all is replicated, hosts differ by no more than one piece, or in a large job by one file of
 /// small tensors.
+///
+/// Stable arrays are balanced by themselves, so that their files stay the same whatever becomes of
+/// the others.
 void assign_writers(Manifest& manifest, const std::vector<int>& host_of,
                     const BalanceOptions& options);
 

@@ -56,7 +56,9 @@ FileReceipt FileReceipt::of(const Manifest& manifest, const WrittenFile& file) {
                       .size = file.size,
                       .index_offset = file.index_offset,
                       .index_crc = file.index_crc,
-                      .items_crc = crc_of(file.items)};
+                      .items_crc = crc_of(file.items),
+                      .crc = file.crc,
+                      .content = file.content};
   const Weights weights(manifest.id);
   for (const Item& item : file.items) {
     receipt.piece_sum = plus(
@@ -107,7 +109,9 @@ std::vector<DataFile> complete_files(const Manifest& manifest, const PlacedItems
     files.at(file.number) = {.stream = files.at(file.number).stream,
                              .size = file.size,
                              .index_offset = file.index_offset,
-                             .index_crc = file.index_crc};
+                             .index_crc = file.index_crc,
+                             .crc = file.crc,
+                             .content = file.content};
   }
   if (std::ranges::count(files, 0, &DataFile::size) > 0) {
     fail_for_bug("a data file was not written");

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "formats/native/data_file.h"
@@ -26,12 +27,15 @@ struct FileReceipt {
   std::uint32_t items_crc = 0;
   /// The sum of the weights of the file's pieces.
   std::uint64_t piece_sum = 0;
+  /// As in DataFile.
+  std::uint32_t crc = 0;
+  std::optional<Fingerprint> content = {};
 
   /// The weights are drawn from the manifest's save id, so all ranks have the same.
   static FileReceipt of(const Manifest& manifest, const WrittenFile& file);
   static auto fields(auto& self) {
     return std::tie(self.number, self.size, self.index_offset, self.index_crc, self.items_crc,
-                    self.piece_sum);
+                    self.piece_sum, self.crc, self.content);
   }
 };
 

@@ -17,8 +17,9 @@ from shardkeep._communication import preemption_notice
 from shardkeep._errors import UsageError
 from shardkeep._load.options import StepChoice, core_step
 from shardkeep._load.request import LoadRequest
+from shardkeep._manager import exit_drain
 from shardkeep._manager.loader_workers import protect_workers
-from shardkeep._manager.run import Run
+from shardkeep._manager.run import LocalTier, Run
 from shardkeep._runtime.collective import (
     LONGEST_TIMEOUT,
     Call,
@@ -27,7 +28,7 @@ from shardkeep._runtime.collective import (
     check_positive,
     collective,
 )
-from shardkeep._runtime.paths import PathLike
+from shardkeep._runtime.paths import PathLike, is_url, locate
 from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.progress import ProgressOption, check_progress, showing_progress
 from shardkeep._runtime.reports import SaveReport
@@ -36,7 +37,7 @@ from shardkeep._storage import StorageOptions, open_store
 from shardkeep._tree.tree import Dialect, Tree
 
 # Loads the step with this number from its directory, within the manager's session.
-_StepLoader = Callable[[int, _core.Session, _core.Store], None]
+_StepLoader = Callable[[int, _core.Session, _core.Store, _core.Tier], None]
 
 _RANKINGS = {"min": _core.Ranking.LOWEST, "max": _core.Ranking.HIGHEST}
 
@@ -56,6 +57,8 @@ class StepInfo:
         state: "committed"; "abandoned", if the run went back to below it; "damaged"; "unfinished";
             "unmanaged", if no manager wrote it; "linked"; or "misplaced", for a copy of another.
         saved_at: In seconds of Unix time, if that is known.
+        in_root: Whether the root has it. False only for a step that a local tier has not drained.
+        in_local: Whether the local tier has it.
     """
 
     __module__ = "shardkeep"
@@ -65,6 +68,8 @@ class StepInfo:
     metric: float | None
     pinned: bool
     saved_at: float | None
+    in_root: bool = True
+    in_local: bool = False
 
 
 class Manager:
@@ -83,6 +88,11 @@ class Manager:
         every: Save only the steps that are multiples of this.
         every_seconds: Save when so long has passed since the last save. With neither of the two,
             every call of `save` saves.
+        local: A directory on each host's RAM disk or own disk. Steps are saved there, and drained
+            to `root` in the background. The options above describe the root.
+        local_every: Also save the multiples of this, to `local` alone.
+        local_every_seconds: Also save to `local` when so long has passed since the last save.
+        local_keep: How many of the newest steps `local` keeps. By default, two.
         signals: After one of these on any rank, all ranks save one step and `should_stop` turns
             true. They are caught from the first `save`, or in a `with` block, until `close`.
         overlap: As for `shardkeep.async_save`.
@@ -103,6 +113,10 @@ class Manager:
         best: Literal["min", "max"] | None = None,
         every: int | None = None,
         every_seconds: float | None = None,
+        local: PathLike | None = None,
+        local_every: int | None = None,
+        local_every_seconds: float | None = None,
+        local_keep: int | None = None,
         signals: Iterable[int] = (signal.SIGTERM,),
         overlap: bool = False,
         copies: int = 1,
@@ -127,12 +141,13 @@ class Manager:
                 call,
                 group,
                 storage_options,
+                local=_local_tier(local, local_keep, local_every, local_every_seconds),
                 timeout=self._timeout,
                 waits_for_progress=False,
                 **_retention(keep, keep_every, keep_best),
                 ranking=_core.Ranking.DEFAULT if best is None else _RANKINGS[best],
                 every=0 if every is None else check_count("every=", every, 1),
-                every_microseconds=_microseconds(every_seconds),
+                every_microseconds=_microseconds("every_seconds", every_seconds),
                 signals=numbers,
             )
         self._has_notice = preemption_notice() if signal.SIGTERM in numbers else None
@@ -157,26 +172,30 @@ class Manager:
     ) -> PendingSave[SaveReport] | None:
         """Call it at every step. If the step is due, it returns once the snapshot is taken.
 
-        After a signal it returns only when the step is durable. A step that exists is replaced.
+        After a signal it returns only when the step is durable in the root. A step that exists is
+        replaced.
 
         Args:
             metric: For `keep_best` and `best_step`. Rank 0's counts. With NaN or an infinity the
                 step has none. A step that is saved again without any keeps the one that it had.
-            force: Save although the step is not due.
+            force: Save although the step is not due, and drain it from a local tier.
 
         Returns:
-            The save, or None if the step is not due.
+            The save, or None if the step is not due. With a local tier, it ends at that tier.
 
         Raises:
-            CheckpointError: Also if the save before has failed, or the step is below the latest.
+            CheckpointError: Also if the save before has failed, if the root has taken no step from
+                a local tier for `timeout`, or if the step is below the latest.
         """
         if not (self.should_save(step) or force):
             return None
+        self._owe_drain()
         return self._run.save(
             operator.index(step),
             lambda: Tree(state, Dialect.NATIVE),
             self._options,
             metric=lambda: _metric(metric),
+            force=bool(force),
             overlap=self._overlap,
             progress=self._progress,
         )
@@ -187,9 +206,19 @@ class Manager:
             self._run.last_save.wait_for_snapshot()
 
     def wait(self) -> None:
-        """Returns when its saves are durable and old steps are deleted, or raises a failure."""
+        """Returns when its saves are durable and old steps are deleted, or raises a failure.
+
+        With a local tier it waits for that tier alone, and `drain` for the root.
+        """
         with self._run.calling() as core:
             core.wait()
+
+    def drain(self) -> None:
+        """Returns when the root has the latest step, or raises. All ranks call it."""
+        self._require_open()
+        self.wait()
+        with self._run.calling() as core:
+            core.drain(patience=None)
 
     def restore(
         self,
@@ -304,12 +333,16 @@ class Manager:
         """Among `steps`, the last of the line that the run is following."""
         return self._history().latest()
 
+    def drained_step(self) -> int | None:
+        """The latest step that the root has, and so outlives every host. It waits for nothing."""
+        return self._run.core.history(is_fresh=False).latest_in_root()
+
     def best_step(self) -> int | None:
         """Among `steps`, the one on that line with the best metric, if any has one."""
         return next(iter(self._history().best_first()), None)
 
     def history(self) -> list[StepInfo]:
-        """Every step in the root, unfinished ones too, with what is known of each."""
+        """Every step of the run, unfinished ones too, with what is known of each."""
         return [
             StepInfo(
                 step=step.number,
@@ -317,21 +350,30 @@ class Manager:
                 metric=step.metric,
                 pinned=step.is_pinned,
                 saved_at=step.microseconds / 1e6 if step.microseconds else None,
+                in_root=step.is_in_root,
+                in_local=step.is_local,
             )
             for step in self._history().steps
         ]
 
     def path(self, step: int) -> str:
-        """The step's checkpoint, for `shardkeep.load`, `shardkeep.open` and stock DCP."""
-        location = self._run.location_of(check_count("the step", step, 0))
+        """The step's checkpoint, for `shardkeep.load`, `shardkeep.open` and stock DCP.
+
+        That is in the root, unless only the local tier has the step.
+        """
+        step = check_count("the step", step, 0)
+        known = self._run.core.history(is_fresh=False).steps
+        is_local = any(one.number == step and not one.is_in_root for one in known)
+        location = self._run.location_of(step, _core.Tier.LOCAL if is_local else _core.Tier.ROOT)
         return location.url.text if location.url else os.fspath(location)
 
     def close(self) -> None:
         """Waits, frees the snapshot's memory, and leaves the signals as they were.
 
-        A signal that came after the last step, and would have ended the process, ends it now.
+        With a local tier all ranks call it, and it drains the latest step or raises. A signal that
+        came after the last step, and would have ended the process, ends it now.
         """
-        if unanswered := self._close():
+        if unanswered := self._close(error=None):
             signal.raise_signal(unanswered)
 
     def __enter__(self) -> "Manager":
@@ -348,16 +390,35 @@ class Manager:
         if error is None:
             self.close()
         else:
-            self._close()
+            self._close(error)
 
-    def _close(self) -> int:
+    def _close(self, error: BaseException | None) -> int:
+        """`error` is what has ended a `with` block, perhaps on this rank alone."""
         self._is_closed = True
+        owes_drain = exit_drain.forget(self._run)
         try:
-            self.wait()
+            try:
+                self.wait()
+            finally:  # the steps before a failed save are worth draining all the same
+                if owes_drain:
+                    self._drain_last(error)
         finally:
+            self._run.core.stop_draining()
             unanswered = self._run.core.stop_watching()
             snapshot.free_unused()
         return unanswered
+
+    def _drain_last(self, error: BaseException | None) -> None:
+        if error is None:
+            with self._run.calling() as core:
+                core.drain(patience=None)
+        elif not isinstance(error, KeyboardInterrupt):
+            exit_drain.drain_if_all_come(self._run)
+
+    def _owe_drain(self) -> None:
+        """From a manager's first save or restore on, its end drains the local tier."""
+        if self._run.first_tier is _core.Tier.LOCAL:
+            exit_drain.drain_at_exit(self._run)
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -384,8 +445,8 @@ class Manager:
         request, start = LoadRequest(**options), time.perf_counter()
         last: dict[str, Any] = {}
 
-        def load(step: int, session: _core.Session, store: _core.Store) -> None:
-            location = self._run.location_of(step)
+        def load(step: int, session: _core.Session, store: _core.Store, tier: _core.Tier) -> None:
+            location = self._run.location_of(step, tier)
             if storage_options is not None:
                 store = open_store(location, storage_options)
             last["call"] = call = Call(session, location, store, int(min(memory, 2**62)), start)
@@ -397,6 +458,7 @@ class Manager:
                 return None
             last["call"].record(restored.totals)
             last["call"].log()
+        self._owe_drain()
         return Restored(restored.step, last["state"])
 
 
@@ -412,10 +474,25 @@ def _retention(keep: Any, keep_every: Any, keep_best: Any) -> dict[str, Any]:
     }
 
 
-def _microseconds(every_seconds: Any) -> int:
-    if every_seconds is None:
+def _local_tier(local: Any, keep: Any, every: Any, every_seconds: Any) -> LocalTier | None:
+    if local is None:
+        if (keep, every, every_seconds) != (None, None, None):
+            raise UsageError("local_keep=, local_every= and local_every_seconds= need local=")
+        return None
+    if not isinstance(local, (str, bytes, os.PathLike)) or is_url(local):
+        raise UsageError("local= must be a directory on each host, such as /dev/shm/NAME")
+    return LocalTier(
+        location=locate(local),
+        keep=_core.DEFAULT_LOCAL_STEPS if keep is None else check_count("local_keep=", keep, 1),
+        every=0 if every is None else check_count("local_every=", every, 1),
+        every_microseconds=_microseconds("local_every_seconds", every_seconds),
+    )
+
+
+def _microseconds(option: str, seconds: Any) -> int:
+    if seconds is None:
         return 0
-    return math.ceil(min(check_positive("every_seconds", every_seconds, "seconds"), 1e12) * 1e6)
+    return math.ceil(min(check_positive(option, seconds, "seconds"), 1e12) * 1e6)
 
 
 def _signal_numbers(signals: Any) -> list[int]:

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkeep import _core
@@ -27,17 +27,36 @@ from shardkeep._xla.hooks import require_process_group
 _LONGEST_LOOK = 10.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class LocalTier:
+    """A manager's local directory, with its retention and its intervals. 0 is no interval."""
+
+    location: Location
+    keep: int
+    every: int
+    every_microseconds: int
+
+
 @dataclass(eq=False)
 class _Host:
     """What the core's Manager asks of Python. It must not refer to that, which holds it."""
 
     root: Location
+    local: Location | None
     storage_options: StorageOptions = field(repr=False)
     # On each thread, the exception of Python's that has last failed a call.
     _raised: threading.local = field(default_factory=threading.local)
 
-    def open_store(self, name: str) -> _core.Store:
-        return open_store(self.root.child(name) if name else self.root, self.storage_options)
+    def location_of(self, tier: _core.Tier, name: str) -> Location:
+        """A directory within a tier, or for "" the tier itself."""
+        place = self.local if tier is _core.Tier.LOCAL and self.local else self.root
+        return place.child(name) if name else place
+
+    def open_store(self, tier: _core.Tier, name: str) -> _core.Store:
+        return open_store(self.location_of(tier, name), self.storage_options)
+
+    def lower_priority(self) -> None:
+        pending_saves.lower_priority()
 
     def is_root_busy(self) -> bool:
         others = pending_saves.pending_saves(self.root.resolved, not_of=self)
@@ -71,22 +90,33 @@ class Run:
         storage_options: StorageOptions,
         *,
         is_xla: bool = False,
+        local: LocalTier | None = None,
         **options: Any,
     ) -> None:
         """Collective, within `call`. `options` are those of _core.ManagerOptions."""
         self.root, self.group, self.memory, self._is_xla = call.location, group, call.memory, is_xla
-        self.host = _Host(self.root, storage_options)
+        self.host = _Host(self.root, local.location if local else None, storage_options)
+        self.first_tier = _core.Tier.LOCAL if local else _core.Tier.ROOT
+        self.timeout: float = options["timeout"]
         self.last_save: PendingSave[SaveReport] | None = None
         # Held while `follow` is within the core.
         self.following = threading.RLock()
         settings = _core.ManagerOptions(
             typed_root=self.root.typed, resolved_root=self.root.resolved, is_xla=is_xla, **options
         )
+        if local:
+            settings.add_local_tier(
+                path=local.location.resolved,
+                keep=local.keep,
+                every=local.every,
+                every_microseconds=local.every_microseconds,
+                memory=self.memory,
+            )
         self.core = _core.Manager.open(call.session, resolve_group(group), settings, self.host)
         _runs.add(self)
 
-    def location_of(self, step: int) -> Location:
-        return self.root.child(_core.step_name(step, self._is_xla))
+    def location_of(self, step: int, tier: _core.Tier = _core.Tier.ROOT) -> Location:
+        return self.host.location_of(tier, _core.step_name(step, self._is_xla))
 
     @contextmanager
     def calling(self) -> Iterator[_core.Manager]:
@@ -110,15 +140,16 @@ class Run:
         options: SaveOptions,
         *,
         metric: Callable[[], float | None] = lambda: None,
+        force: bool = True,
         in_background: bool = True,
         overlap: bool = False,
         progress: ProgressOption = None,
     ) -> PendingSave[SaveReport]:
-        """Saves the step, due or not. `collect` and `metric` run once the ranks have met."""
+        """Saves a due or forced step. `collect` and `metric` run once the ranks have met."""
         job = _StepSave(self, step, collect, metric, options, overlap, progress)
         with self.calling() as core:
             try:
-                outcome = core.save(step, job, is_forced=True, is_in_background=in_background)
+                outcome = core.save(step, job, is_forced=force, is_in_background=in_background)
             finally:
                 # Only now may a signal handler wait for this save. The core holds the save's thread
                 # back until `job.launch` has returned to it.
@@ -149,7 +180,7 @@ class _StepSave:
         self.future = PendingSave[SaveReport]()
         self.is_in_background = False
         self._host, self._group, self._memory = run.host, run.group, run.memory
-        self._location = run.location_of(step)
+        self._location = run.location_of(step, run.first_tier)
         self._sources = [(collect, metric)]  # taken out, as they hold the caller's state
         self._options, self._overlap, self._progress = options, overlap, progress
         self._start = time.perf_counter()
@@ -157,7 +188,7 @@ class _StepSave:
         self._warnings: list[str] = []
 
     def plan(
-        self, session: _core.Session, directory: _core.Store
+        self, session: _core.Session, directory: _core.Store, stability: _core.Stability | None
     ) -> tuple[_core.Save, float | None]:
         require_process_group(self._group, session.size)
         if callable(self._progress):
@@ -166,7 +197,8 @@ class _StepSave:
         metric = find_metric()
         session.enter("collecting the state")
         self._call = Call(session, self._location, directory, self._memory, self._start)
-        self._saving = SaveOperation(self._call, collect(), self._options)
+        options = replace(self._options, stability=stability)
+        self._saving = SaveOperation(self._call, collect(), options)
         return self._saving.planned, metric
 
     def take_snapshot(self) -> None:
@@ -216,7 +248,8 @@ _runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
 @atexit.register
 def _leave_core() -> None:
     """No thread may be within the core when the interpreter ends: neither a watchdog's, nor a
-    daemon thread that follows a run, which stays at this lock from now on."""
+    drain's, nor a daemon thread that follows a run, which stays at this lock from now on."""
     for run in list(_runs):
+        run.core.stop_draining()
         run.core.stop_watching()
         run.following.acquire(timeout=_LONGEST_LOOK)

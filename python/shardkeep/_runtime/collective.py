@@ -31,7 +31,7 @@ from shardkeep._runtime.advice import option_names
 from shardkeep._runtime.paths import Location, PathLike, locate
 from shardkeep._runtime.pending_saves import PendingSave, take_unseen_failure, wait_for_saves
 from shardkeep._runtime.progress import ProgressOption, showing_progress
-from shardkeep._runtime.reports import Figures, LoadReport, write_line
+from shardkeep._runtime.reports import Figures, LoadReport, SaveReport, write_line
 from shardkeep._runtime.secrets import without_secrets
 from shardkeep._storage import StorageOptions, open_store
 from shardkeep._xla.hooks import require_process_group
@@ -93,6 +93,8 @@ class Call:
         figures.phases = dict(totals.phases)
         if isinstance(figures, LoadReport):
             figures.shared_bytes = totals.shared_bytes
+        if isinstance(figures, SaveReport):
+            figures.reused_bytes = totals.reused_bytes
         figures.duration = time.perf_counter() - self.start
         figures.stall = figures.duration if stall is None else stall
 

@@ -29,9 +29,16 @@ class Figures:
 
 @dataclass
 class SaveReport(Figures):
-    """What a save returns: `path`, `bytes`, `stall`, `duration`, `slowest_rank` and `phases`."""
+    """What a save returns: `path`, `bytes`, `stall`, `duration`, `slowest_rank` and `phases`.
+
+    Attributes:
+        reused_bytes: What a Manager's step has taken over from earlier steps, second copies
+            included. It was not written, and is not in `bytes`.
+    """
 
     __module__ = "shardkeep"
+
+    reused_bytes: int = field(default=0, kw_only=True)
 
 
 @dataclass

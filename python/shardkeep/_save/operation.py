@@ -41,6 +41,7 @@ class SaveOptions:
     is_deduplicated: bool = False
     copies: int = 1
     storage_meta: _core.StorageMeta | None = None
+    stability: _core.Stability | None = None
 
     @classmethod
     def native(cls, compare: str, copies: int) -> "SaveOptions":
@@ -55,6 +56,7 @@ class SaveOptions:
             policy=self.policy,
             is_deduplicated=self.is_deduplicated,
             plans=_plans,
+            stability=self.stability,
             copies=self.copies,
             storage_meta=self.storage_meta,
         )

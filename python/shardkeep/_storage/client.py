@@ -45,6 +45,9 @@ class Upload(abc.ABC):
 class Client(abc.ABC):
     """Makes single attempts at requests below `root`. The core's Bucket describes the methods."""
 
+    # Whether `copy` and `version` are implemented.
+    can_copy = False
+
     def __init__(self, root: str, secrets: Secrets) -> None:
         self.root = root
         self.secrets = secrets
@@ -72,6 +75,12 @@ class Client(abc.ABC):
     @abc.abstractmethod
     def diagnose(self, error: BaseException, verb: str) -> tuple[ErrorCode, str]:
         """The code and the message for a library's exception in the method named `verb`."""
+
+    async def copy(self, source: str, name: str) -> None:
+        raise NotImplementedError
+
+    async def version(self, name: str) -> str:
+        raise NotImplementedError
 
     def key(self, name: str) -> str:
         """The storage's full key for one of the Store's names."""

@@ -107,6 +107,8 @@ class ObstoreClient(Client):
         super().__init__(url.key, Secrets(options))
         self._url = url
         self._options = options
+        # Azure may answer before its copy is complete, and obstore does not wait for that.
+        self.can_copy = url.cloud != "az"
         if sys.version_info < (3, 11):
             raise UnsupportedError(f"{url.cloud}:// URLs need Python 3.11; or mount the bucket")
         if not is_available(url.cloud):
@@ -184,6 +186,12 @@ class ObstoreClient(Client):
 
     async def remove(self, name: str) -> None:
         await self._connection.requests.delete_async(self.key(name))
+
+    async def copy(self, source: str, name: str) -> None:
+        await self._connection.requests.copy_async(self.key(source), self.key(name), overwrite=True)
+
+    async def version(self, name: str) -> str:
+        return str((await self._connection.requests.head_async(self.key(name)))["e_tag"] or "")
 
     async def make_directory(self, directory: str) -> None:
         pass

@@ -29,10 +29,10 @@ class RowsSave final : public SaveJob {
     mine_.fill(step);
   }
 
-  Planned plan(const std::shared_ptr<Session>& session,
-               const std::shared_ptr<Store>& directory) override {
+  Planned plan(const std::shared_ptr<Session>& session, const std::shared_ptr<Store>& directory,
+               const std::optional<Stability>& stability) override {
     save_ = std::make_unique<Save>(*session, *directory, mine_.state(), &mine_,
-                                   SaveOptions{.copies = 2});
+                                   SaveOptions{.stability = stability, .copies = 2});
     return {save_.get()};
   }
   void take_snapshot() override { FAIL(); }

@@ -131,6 +131,11 @@ void FaultyMount::rename(const Path& from, const Path& to) {
   if (rules_.repeats_requests) real_->rename(from, to);
 }
 
+void FaultyMount::link(const Path& from, const Path& to) {
+  if (rules_.is_bucket) throw Error("Function not implemented", ErrorCode::UnsupportedByStore);
+  real_->link(from, to);
+}
+
 void FaultyMount::remove(const Path& path) {
   if (!rules_.allows_delete && fs::exists(path)) refuse(path);
   real_->remove(path);

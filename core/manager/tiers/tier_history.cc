@@ -1,0 +1,69 @@
+#include "manager/tiers/tier_history.h"
+
+#include <algorithm>
+#include <map>
+
+namespace shardkeep {
+namespace {
+
+/// One step for each number, with its tiers marked. Two with the same time are the same save.
+std::vector<Step> join_tiers(const std::vector<Step>& in_root, const std::vector<Step>& local) {
+  std::map<std::int64_t, Step> by_number;
+  for (const Step& step : in_root) by_number.emplace(step.number, step);
+  for (const Step& step : local) {
+    const auto [found, is_new] = by_number.try_emplace(step.number, step);
+    Step& joined = found->second;
+    const bool is_listed_in_root = !is_new && joined.is_listed();
+    if (is_listed_in_root && joined.time > step.time) continue;
+    if (!is_listed_in_root || joined.time < step.time || joined.kind != Step::Kind::Managed) {
+      joined = step;
+      joined.is_in_root = false;
+    }
+    joined.is_local = true;
+  }
+  std::vector<Step> steps;
+  steps.reserve(by_number.size());
+  for (auto& [number, step] : by_number) steps.push_back(std::move(step));
+  return steps;
+}
+
+}  // namespace
+
+TieredHistory merge_tiers(std::vector<Step> steps, const std::vector<Note>& notes,
+                          const BeyondLocal& beyond) {
+  TieredHistory merged{.all = {}, .notes = notes, .local = {}};
+  std::set<std::string> local_names;
+  for (const Note& note : notes) local_names.insert(note.name());
+  for (const Note& note : beyond.root_notes) {
+    if (!note.is_about_work() && !local_names.contains(note.name())) merged.notes.push_back(note);
+  }
+  std::vector<Step> usable;
+  std::ranges::copy_if(steps, std::back_inserter(usable), [&](const Step& step) {
+    return step.kind == Step::Kind::Managed && !beyond.unusable.contains(step.time);
+  });
+  merged.all = History::of(StepStyle::Native, join_tiers(beyond.root.steps, usable), merged.notes);
+
+  merged.local = History::of(StepStyle::Native, std::move(steps), notes);
+  for (Step& step : merged.local.steps) {
+    const Step* in_run = merged.all.find(step.number);
+    step.is_abandoned =
+        step.is_listed() && (in_run == nullptr || !in_run->is_local || in_run->is_abandoned);
+  }
+  return merged;
+}
+
+History with_later_root(const History& all, const History& root) {
+  std::vector<Step> local;
+  std::ranges::copy_if(all.steps, std::back_inserter(local), &Step::is_local);
+  History later{.steps = join_tiers(root.steps, local), .ranking = all.ranking};
+  for (Step& step : later.steps) {
+    // The root may not have heard of a rollback or of damage yet.
+    const Step* known = all.find(step.number);
+    if (known == nullptr || known->time != step.time) continue;
+    step.is_abandoned = known->is_abandoned;
+    if (known->kind == Step::Kind::Damaged) step.kind = known->kind;
+  }
+  return later;
+}
+
+}  // namespace shardkeep
