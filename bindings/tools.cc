@@ -210,12 +210,16 @@ void bind_checkpoint_tools(nb::class_<Tools>& tools) {
       .def(
           "doctor",
           [](Tools& self, Store& store, const std::optional<nb::bytes>& local_path,
-             std::optional<std::int64_t> checkpoint_bytes, std::int64_t trial_bytes) {
-            DoctorOptions options{.checkpoint_bytes = checkpoint_bytes, .trial_bytes = trial_bytes};
+             std::optional<std::int64_t> checkpoint_bytes, std::int64_t trial_bytes,
+             bool is_local_tier) {
+            DoctorOptions options{.checkpoint_bytes = checkpoint_bytes,
+                                  .trial_bytes = trial_bytes,
+                                  .is_local_tier = is_local_tier};
             if (local_path) options.local_path = from_bytes(*local_path);
             return json_report(without_gil([&] { return diagnose(self.context, store, options); }));
           },
-          "store"_a, "local_path"_a.none(), "checkpoint_bytes"_a.none(), "trial_bytes"_a);
+          "store"_a, "local_path"_a.none(), "checkpoint_bytes"_a.none(), "trial_bytes"_a,
+          "is_local_tier"_a);
 }
 
 }  // namespace

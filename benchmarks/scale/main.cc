@@ -97,8 +97,8 @@ int main(int count, char** values) try {
   std::from_chars(given.begin(), given.end(), ranks);
   if (ranks < 2048 || ranks % 128 != 0) {
     shardkeep::fail(shardkeep::ErrorCode::Usage,
-                    "usage: scale [RANKS [LAYOUT]] or scale traffic [RANKS [direct]], with a "
-                    "multiple of 128 from 2048 up");
+                    "usage: scale [RANKS [LAYOUT | requests]] or scale traffic [RANKS [direct]], "
+                    "with a multiple of 128 from 2048 up");
   }
   if (records_traffic) {
     shardkeep::scale::record_traffic({.ranks = ranks, .per_rank_leaves = 1}, choice != "direct",

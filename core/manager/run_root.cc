@@ -288,7 +288,7 @@ void RunRoot::forget_removed(const StepNumbers& retracted, const std::vector<Ste
 }
 
 std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t step,
-                                   std::optional<std::uint64_t> tag) const {
+                                   const std::optional<DrainOrigin>& origin) const {
   const StoreScope scope(session, root);
   const auto write = [&](const std::string& id) {
     root.make_directory("");
@@ -296,11 +296,11 @@ std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t s
   };
   // Rank 0's note is there before any rank touches the step's directory.
   const std::string id = session.broadcast([&] {
-    std::string highest = highest_id();
+    std::string highest = std::max(highest_id(), origin ? origin->id : "");
     const auto same = std::ranges::find(stored().steps, step, &Step::number);
     if (same != stored().steps.end()) highest = std::max(highest, same->record.highest_id);
-    std::string made =
-        make_save_id(highest, session.clock().unix_time(), tag ? *tag : session.clock().random());
+    std::string made = make_save_id(highest, session.clock().unix_time(),
+                                    origin ? origin->tag : session.clock().random());
     write(made);
     return made;
   });

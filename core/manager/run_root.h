@@ -12,6 +12,14 @@
 
 namespace shardkeep {
 
+/// Where a step that is drained from a local tier comes from.
+struct DrainOrigin {
+  /// The step's id in that tier. Its id in the root will be higher.
+  std::string id;
+  /// What takes the place of the random digits in the new id. See tiers/tier_marks.h.
+  std::uint64_t tag = 0;
+};
+
 /// The root of a run, for all ranks of a job.
 ///
 /// Each directory has one owner, which reads and changes it: rank 0, and where hosts have private
@@ -72,9 +80,8 @@ class RunRoot {
 
   /// Chooses the id for a save of `step`, and notes in the root that the save has begun. If it is
   /// killed, that note proves which files are its leftovers. Throws if the note cannot be written.
-  /// `tag`, if there is one, takes the place of the id's random digits.
   std::string announce_save(Session& session, Store& root, std::int64_t step,
-                            std::optional<std::uint64_t> tag) const;
+                            const std::optional<DrainOrigin>& origin) const;
   /// Comes before the step's directory is changed, so that no index outlives what it says of it.
   void prepare_to_change(Store& root, std::int64_t step, Clock& clock);
   /// Writes the index, and removes the notes that no longer apply. It reports no failure, as they

@@ -286,7 +286,7 @@ void RunWriter::adopt_notes(Session& session, Store& root, const std::vector<std
 
 SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step,
                            const StepContents& contents) {
-  const bool is_drained = contents.drain_tag.has_value();
+  const bool is_drained = contents.drained_from.has_value();
   scan_to_change(session, root, step);
   write_restore_notes(session, root);
   if (is_drained) {  // the local tier has checked its place in the run
@@ -307,7 +307,7 @@ SaveResult RunWriter::save(Session& session, Store& root, std::int64_t step,
     const StoreScope scope(session, root);
     run_.prepare_to_change(root, step, session.clock());
   }
-  const std::string id = run_.announce_save(session, root, step, contents.drain_tag);
+  const std::string id = run_.announce_save(session, root, step, contents.drained_from);
 
   attempted_.insert(step);
   const SaveResult saved = contents.write_and_commit({.label = label,

@@ -29,8 +29,7 @@ struct StepContents {
   std::function<SaveResult(const StepStamp&)> write_and_commit;
   std::optional<double> metric = {};
   bool has_stable_files = false;
-  /// For a step from the local tier, the tag of its id in the root (tiers/tier_marks.h).
-  std::optional<std::uint64_t> drain_tag = {};
+  std::optional<DrainOrigin> drained_from = {};
 };
 
 /// Writes to a run for one manager, and remembers where that manager stands in the run: what it has

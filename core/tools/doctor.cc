@@ -65,8 +65,22 @@ Finding check_mount(const Mount& mount) {
   return {Level::Fine, "storage", text};
 }
 
-/// Compares the free space with `needed`, the size of one checkpoint. `path` need not exist yet.
-Finding check_space(fs::path path, const Mount& mount, std::optional<std::int64_t> needed) {
+/// The same for a local tier, which is meant to be volatile, and has to be fast.
+Finding check_local_mount(const Mount& mount, bool is_bucket) {
+  const std::string text = concat(mount.type, " at ", mount.point.string());
+  const char* remedy = "choose a directory on each host's RAM disk or own disk";
+  if (is_bucket) return {Level::Problem, "storage", "a bucket cannot be a local tier", remedy};
+  if (mount.is_on_network())
+    return {Level::Warning, "storage", text + ", over the network", remedy};
+  return {Level::Fine, "storage",
+          mount.is_memory() ? text + ", whose steps count as the job's memory" : text};
+}
+
+/// Compares the free space with the size of the checkpoints. `path` need not exist yet.
+Finding check_space(fs::path path, const Mount& mount, const DoctorOptions& options) {
+  const std::optional<std::int64_t> needed = options.checkpoint_bytes;
+  // A local tier also has the step that is being saved, and the one that is being drained.
+  const std::int64_t held = options.is_local_tier ? limits::kLocalSteps + 2 : 2;
   if (mount.kind == Mount::Kind::Gcsfuse || mount.kind == Mount::Kind::Mountpoint)
     return {Level::Fine, "space", "a bucket has no limit"};
   std::error_code error;
@@ -80,9 +94,11 @@ Finding check_space(fs::path path, const Mount& mount, std::optional<std::int64_
   const char* remedy =
       "free some space or choose another place; a save needs room beside the checkpoints that are "
       "kept";
-  if (needed && free < 2 * static_cast<double>(*needed)) {
+  if (needed && free < static_cast<double>(held) * static_cast<double>(*needed)) {
     return {Level::Problem, "space",
-            concat(text, ", and an overwrite holds two checkpoints of ",
+            concat(text,
+                   options.is_local_tier ? concat(", and a local tier holds ", held, " steps of ")
+                                         : ", and an overwrite holds two checkpoints of ",
                    size_text(static_cast<double>(*needed))),
             remedy};
   }
@@ -115,12 +131,14 @@ class Doctor {
 
   std::vector<Finding> run() {
     std::vector<Finding> local{{Level::Fine, "storage", "a bucket or another URL"}};
+    const Mount mount = options_.local_path ? Mount::of(*options_.local_path) : Mount{};
     if (options_.local_path) {
-      const Mount mount = Mount::of(*options_.local_path);
-      local = {check_mount(mount),
-               check_space(*options_.local_path, mount, options_.checkpoint_bytes)};
+      local = {check_mount(mount), check_space(*options_.local_path, mount, options_)};
     }
+    if (options_.is_local_tier)
+      local.front() = check_local_mount(mount, store_->traits().is_bucket);
     local.push_back(try_access());
+    if (local.back().level == Level::Fine) local.push_back(try_clone());
     merge_findings(local);
     const bool has_access = std::ranges::none_of(findings_, [](const Finding& one) {
       return one.topic == "access" && one.level == Level::Problem;
@@ -168,13 +186,31 @@ class Doctor {
     }
   }
 
+  /// Finds out whether a manager can reuse the files of unchanged tensors here.
+  Finding try_clone() {
+    const std::string name = marker() + ".old";
+    const bool has_cloned = store_->traits().can_clone && succeeds([&] {
+                              trial_dir_.clone(marker(), name);
+                              require_kept(trial_dir_, name, trial_dir_.open(marker())->size());
+                            });
+    session_->poll()();
+    succeeds([&] { trial_dir_.remove(name); });
+    if (!has_cloned) {
+      return {Level::Fine, "reuse",
+              "files can be neither linked nor copied, so each step writes its unchanged tensors"};
+    }
+    return {Level::Fine, "reuse",
+            store_->traits().is_bucket ? "the server copies a step's unchanged tensors"
+                                       : "steps share their unchanged tensors by hard links"};
+  }
+
   /// Gives all ranks the findings of all. One that only some ranks have made names their hosts.
   /// Collective.
   void merge_findings(const std::vector<Finding>& local) {
     findings_ = session_->gather(std::pair(host_name(), local), [](const auto& all) {
       std::vector<Finding> joined;
       std::map<Finding, std::pair<std::size_t, std::set<std::string>>> finders;
-      for (std::size_t topic = 0; topic < 3; ++topic) {
+      for (std::size_t topic = 0; topic < 4; ++topic) {
         for (const auto& [host, findings] : all) {
           if (topic >= findings.size()) continue;
           // One finding for each topic and level: free space differs by the second.
@@ -203,7 +239,7 @@ class Doctor {
       if (is_number(number) && number.size() < 9) lowest = std::min(lowest, std::stoi(number));
     }
     findings_.push_back(
-        session_->gather(std::pair(lowest, host_name()), [](const auto& all) -> Finding {
+        session_->gather(std::pair(lowest, host_name()), [&](const auto& all) -> Finding {
           std::map<int, std::pair<Ranks, std::set<std::string>>> groups;
           for (int rank = 0; rank < std::ssize(all); ++rank) {
             groups[all[rank].first].first.push_back(rank);
@@ -216,6 +252,10 @@ class Doctor {
           }
           if (groups.size() == 1)
             return {Level::Fine, "sharing", "all see one directory: " + texts.front()};
+          if (options_.is_local_tier) {
+            return {Level::Fine, "sharing",
+                    concat("the hosts have ", groups.size(), " directories: ", short_list(texts))};
+          }
           return {Level::Warning, "sharing",
                   concat("the ranks see ", groups.size(),
                          " different directories: ", short_list(texts)),

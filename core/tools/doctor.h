@@ -16,9 +16,12 @@ struct DoctorOptions {
   std::optional<std::int64_t> checkpoint_bytes = {};
   /// The bytes that each rank saves and loads in the trial.
   std::int64_t trial_bytes = 0;
+  /// Whether the place is meant as a local tier. `checkpoint_bytes` is then one host's share.
+  bool is_local_tier = false;
 };
 
-/// The outcome of one check. Its topic is "storage", "space", "access", "sharing" or "speed".
+/// The outcome of one check. Its topic is "storage", "space", "access", "reuse", "sharing" or
+/// "speed".
 struct Finding {
   enum class Level : std::uint8_t { Fine, Warning, Problem };
 

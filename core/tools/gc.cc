@@ -7,12 +7,14 @@
 #include "directory/store_scope.h"
 #include "formats/native/manifest_json.h"
 #include "manager/step_directory.h"
+#include "manager/tiers/tier_marks.h"
 #include "save/commit.h"
 #include "store/subdirectory.h"
 #include "tools/check_files.h"
 #include "tools/convert/output.h"
 #include "tools/joined_store.h"
 #include "tools/paths.h"
+#include "tools/shared_files.h"
 
 namespace shardkeep {
 namespace {
@@ -147,6 +149,12 @@ class GarbageCollector {
         std::erase_if(*files, [](const std::string& name) { return !data_file_number(name); });
       const std::int64_t manifest_bytes = bytes_of_all(*host_dir, "", {manifest_name(id)});
       if (!files && !open_if_present(*host_dir, manifest_name(id))) continue;
+      if (files) {  // to delete one of several links frees nothing
+        const SharedFiles shared = SharedFiles::around(*host_dir);
+        std::erase_if(*files, [&](const std::string& name) {
+          return !shared.steps_with(*host_dir, concat(directory, "/", name)).empty();
+        });
+      }
       out_->push_back({.path = host_dir->path_of(files ? directory : manifest_name(id)),
                        .bytes = manifest_bytes +
                                 bytes_of_all(*host_dir, directory + "/", files.value_or(Names{})),
@@ -234,7 +242,8 @@ std::vector<Leftover> collect_garbage(const ToolContext& context, const Stores& 
     for (Store* step : collector.host_dirs()) step->remove_directory("");
   }
   if (leftovers.empty() && collectors.size() == 1 && listing.highest_id().empty() &&
-      listing.dcp_indexes.empty() && !listing.others.empty()) {
+      listing.dcp_indexes.empty() && !listing.others.empty() && !has_run_mark(listing.others) &&
+      !find_root_of_local_tier(root, listing.others)) {
     fail(ErrorCode::Usage, "it holds neither saves nor a manager's steps, only ",
          short_list(listing.others), "; pass the very path that was saved to");
   }

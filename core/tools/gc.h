@@ -20,6 +20,7 @@ struct GcOptions {
 /// A file or a data directory that the current checkpoint does not need.
 struct Leftover {
   std::string path;
+  /// What deleting it frees, which leaves out the files that other steps share.
   std::int64_t bytes = 0;
   std::string what;
   /// Why deleting it might lose something. Empty if it is garbage.

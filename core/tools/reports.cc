@@ -133,7 +133,8 @@ Json describe(const RunListing::Entry& entry) {
           {"pinned", step.is_pinned},
           {"metric", or_null(step.metric)},
           {"saved_at", only_if(step.time > 0, in_seconds(std::chrono::microseconds(step.time)))},
-          {"bytes", only_if(entry.bytes > 0, entry.bytes)}};
+          {"bytes", only_if(entry.bytes > 0, entry.bytes)},
+          {"shared_bytes", entry.shared_bytes}};
 }
 
 Json describe(const Verification::Problem& problem) {
@@ -204,7 +205,10 @@ std::string json_report(const Inspection& found) {
 std::string json_report(const RunListing& run) {
   return dump({{"steps", describe_each(run.entries)},
                {"latest", or_null(run.latest)},
-               {"best", or_null(run.best)}});
+               {"best", or_null(run.best)},
+               {"stored_bytes", run.stored_bytes},
+               {"local_tier_of", or_null(run.local_tier_of)},
+               {"has_local_tier", run.has_local_tier}});
 }
 
 std::string json_report(const Verification& found) {

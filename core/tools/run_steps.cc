@@ -10,9 +10,11 @@
 #include "formats/whole_files.h"
 #include "manager/run_writer.h"
 #include "manager/step_directory.h"
+#include "manager/tiers/tier_marks.h"
 #include "store/subdirectory.h"
 #include "tools/check_files.h"
 #include "tools/joined_store.h"
+#include "tools/shared_files.h"
 
 namespace shardkeep {
 namespace {
@@ -79,13 +81,25 @@ RunListing list_run(const ToolContext& context, Store& root) {
       !best.empty() && history.ranking != Ranking::Unrecorded) {
     out.best = best.front();
   }
+  out.local_tier_of = find_root_of_local_tier(root, listing.others);
+  out.has_local_tier = has_run_mark(listing.others);
+
+  const SharedFiles shared(root);
+  std::atomic<std::int64_t> stored_bytes = 0;
   for_each_request(root, out.entries.size(), [&](std::size_t i) {
     PollScope::poll();
     RunListing::Entry& entry = out.entries[i];
     Subdirectory directory(root, entry.directory);
     const Manifest manifest = manifest_of_step(directory, entry.step).value_or(Manifest{});
-    for (const DataFile& file : manifest.files) entry.bytes += file.size;
+    for (int file = 0; file < std::ssize(manifest.files); ++file) {
+      const std::int64_t size = manifest.files[file].size;
+      const std::vector<std::string> steps = shared.steps_with(directory, manifest.file_name(file));
+      entry.bytes += size;
+      if (!steps.empty()) entry.shared_bytes += size;
+      if (steps.empty() || steps.front() == entry.directory) stored_bytes += size;
+    }
   });
+  out.stored_bytes = stored_bytes;
   return out;
 }
 

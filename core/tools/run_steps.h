@@ -17,11 +17,19 @@ struct RunListing {
     std::string directory;
     /// The size of its data files, or 0 unless it has a native manifest.
     std::int64_t bytes = 0;
+    /// Of those, the ones in files that are hard links to another step's.
+    std::int64_t shared_bytes = 0;
   };
   /// The steps in ascending order. Empty if the path is no run's root.
   std::vector<Entry> entries;
   std::optional<std::int64_t> latest;
   std::optional<std::int64_t> best;
+  /// The size of all steps' data files, with each shared one counted once.
+  std::int64_t stored_bytes = 0;
+  /// If the path is a local tier, its root.
+  std::optional<std::string> local_tier_of;
+  /// Whether the path is the root of a run that has had a local tier.
+  bool has_local_tier = false;
 };
 
 RunListing list_run(const ToolContext& context, Store& root);

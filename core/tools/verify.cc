@@ -14,6 +14,7 @@
 #include "tools/keys.h"
 #include "tools/numbers.h"
 #include "tools/opened.h"
+#include "tools/shared_files.h"
 #include "tools/stock_traces.h"
 
 namespace shardkeep {
@@ -120,15 +121,36 @@ class Verifier {
                host_dirs[i]->path_of(manifest_->file_name(flaw.file)));
         if (damaged.insert(flaw.file).second) --good_copies[flaw.file];
       }
+      advise_on_links(*host_dirs[i], damaged);
     }
     for (int file = 0; file < std::ssize(copies); ++file)
       advise_on_copies(file, copies[file], good_copies[file]);
     context_->progress->done = context_->progress->total.load();
   }
 
+  /// Names the other steps that the damage of these files has struck too.
+  void advise_on_links(Store& host_dir, const std::set<int>& damaged) {
+    if (damaged.empty() || manifest_->stable_arrays == 0) return;
+    const SharedFiles shared = SharedFiles::around(host_dir);
+    for (const int file : damaged) {
+      const std::string name = manifest_->file_name(file);
+      const std::vector<std::string> steps = shared.steps_with(host_dir, name);
+      if (steps.empty()) continue;
+      advise(concat(host_dir.path_of(name), " is one file with several links, so the same damage ",
+                    "is in ", short_list(steps), ". The run's other steps do not share it."));
+    }
+  }
+
   /// Reports a file that no host has, and tells how one that lacks a good copy can get it back.
   void advise_on_copies(int file, int copies, int good_copies) {
     const bool is_native = manifest_->format == Format::Native;
+    // Only a local tier records the checksums of whole files, and a copy of its step has a new id.
+    const auto& label = manifest_->label;
+    if (good_copies == 0 && manifest_->has_file_crcs && label && label->original_id.empty()) {
+      advise(
+          "This step is in a local tier. A manager's restore takes what it lacks from the root, or "
+          "passes over it if it was never drained.");
+    }
     if (copies == 0) {
       const std::string what =
           is_native ? concat("the file, which rank ", manifest_->files[file].stream.rank,

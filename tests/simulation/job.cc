@@ -81,6 +81,9 @@ std::shared_ptr<Manager> Rank::open_manager(const Schedule::Rules& schedule,
   std::shared_ptr<Manager> manager;
   failure = call("open", 0, [&](Session& session) {
     manager = std::make_shared<Manager>(session, *group_, options);
+    for (const std::string& warning : session.take_warnings()) {
+      if (mentions(Error(warning), "passed over")) world_->chaos->count(Event::PassedOver);
+    }
   });
   return failure ? nullptr : manager;
 }

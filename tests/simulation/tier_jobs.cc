@@ -96,7 +96,6 @@ class TierTrainer {
       world_->report("a step was read from the root, although the local tier had it");
     }
     for (const std::string& warning : manager_->take_warnings()) {
-      if (mentions(Error(warning), "passed over")) world_->chaos->count(Event::PassedOver);
       if (mentions(Error(warning), "was replaced")) world_->chaos->count(Event::Mended);
     }
   }

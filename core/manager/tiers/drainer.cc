@@ -232,7 +232,7 @@ void Drainer::copy_step(Session& session, Store& root, const DrainTask& task) {
                  {.write_and_commit = copy,
                   .metric = save.metric,
                   .has_stable_files = source.manifest.stable_arrays > 0,
-                  .drain_tag = tag_});
+                  .drained_from = DrainOrigin{.id = save.id, .tag = tag_}});
   } catch (const Error& error) {
     if (kind_of(error.code()) != ErrorKind::Damaged || !is_replaced(*local, save.id)) throw;
     fail(ErrorCode::StepDeleted, "step ", save.step, " was saved again while it was being drained");

@@ -243,6 +243,10 @@ void require_run_mark(Store& root, const std::string& run_id) {
        " no longer holds this run, as ", kRunMark, run_id, " is gone; check that it is mounted");
 }
 
+bool has_run_mark(const std::vector<std::string>& names) {
+  return !ids_of_marks(names, kRunMark).empty();
+}
+
 std::optional<std::string> find_root_of_local_tier(Store& directory,
                                                    const std::vector<std::string>& names) {
   const std::vector<std::string> ids = ids_of_marks(names, kLocalMark);

@@ -45,6 +45,9 @@ std::string claim_local_tier(Session& session, const TierClaim& claim);
 /// its disk is no longer mounted, for example.
 void require_run_mark(Store& root, const std::string& run_id);
 
+/// Whether a root with these names is that of a run which has had a local tier.
+bool has_run_mark(const std::vector<std::string>& names);
+
 /// If the directory, which has these names, is a local tier: the path of its root.
 std::optional<std::string> find_root_of_local_tier(Store& directory,
                                                    const std::vector<std::string>& names);

@@ -154,23 +154,28 @@ def _elements(entry: Report) -> str:
 
 
 def _show_steps(report: Report, screen: Screen) -> None:
-    screen.say(
-        Styled(report["path"], "bold"), f": a run with {_count(len(report['steps']), 'step')}"
-    )
+    root, steps = report["local_tier_of"], report["steps"]
+    kind = "a run" if root is None else f"a local tier of {root},"
+    screen.say(Styled(report["path"], "bold"), f": {kind} with {_count(len(steps), 'step')}")
+    if any(step["shared_bytes"] for step in steps):
+        screen.say(f"They share files by hard links, and take {size(report['stored_bytes'])}.")
+    if report["has_local_tier"]:
+        screen.say("The job's local tier may have later steps.")
     screen.say()
     screen.table(
-        [">Step", "State", ">Size", ">Metric", "Saved", "Directory", "Note"],
+        [">Step", "State", ">Size", ">Shared", ">Metric", "Saved", "Directory", "Note"],
         [
             [
                 str(step["step"]),
                 Styled(step["state"], _STATES.get(step["state"], "")),
                 size(step["bytes"]) if step["bytes"] else "",
+                size(step["shared_bytes"]) if step["shared_bytes"] else "",
                 _number(step["metric"]),
                 _time(step["saved_at"]),
                 step["directory"],
                 _step_notes(step, report),
             ]
-            for step in report["steps"]
+            for step in steps
         ],
     )
 
