@@ -150,8 +150,7 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     Error failure("");
     const LoadResult result = try_to_load(step, load, request.timeout, restored, failure);
     if (result == LoadResult::Loaded) {
-      // The local steps that have failed to load are no longer part of the run.
-      if (drainer_ && !damage.empty()) rescan_first_tier(request.timeout);
+      if (drainer_ && !damage.empty()) rescan_first_tier(request.timeout);  // as below
       owes_drain_ = drainer_ != nullptr;
       writer_.accept_history();
       writer_.remember_restored(step.number);
@@ -175,6 +174,8 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     }
     failed.emplace(step.number, step.time);
     damage.push_back(failure);
+    // The local step is no longer part of the run, and the root may have an earlier save of it.
+    if (may_pass_over) rescan_first_tier(request.timeout);
   }
 }
 

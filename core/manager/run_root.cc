@@ -282,9 +282,11 @@ void RunRoot::forget_removed(const StepNumbers& retracted, const std::vector<Ste
     return std::ranges::count(gone, step.number, &Step::number) > 0;
   });
   if (drain_queue_ == nullptr) return;
-  for (Step& step : history_.steps) step.is_local &= !contains(retracted, step.number);
-  std::erase_if(history_.steps,
-                [](const Step& step) { return !step.is_local && !step.is_in_root; });
+  for (Step& step : history_.steps) {
+    if (!step.is_local || !contains(retracted, step.number)) continue;
+    step.is_local = false;
+    if (!step.is_in_root) step.kind = Step::Kind::Unfinished;  // it stays for with_later_root()
+  }
 }
 
 std::string RunRoot::announce_save(Session& session, Store& root, std::int64_t step,

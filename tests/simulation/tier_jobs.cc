@@ -35,11 +35,7 @@ class TierTrainer {
 
   void run() {
     std::optional<Error> failure;
-    const std::int64_t every = world_->scenario->tiers.value_or(TierPlan{}).root_every;
-    manager_ = rank_->open_manager({.every_steps = every,
-                                    .expects_notice = plan_->preemption.has_value(),
-                                    .local_every_steps = 1},
-                                   failure, /*has_local_tier=*/true);
+    open_manager(failure);
     std::int64_t step = 1;
     if (manager_) failure = rank_->attempt("restore", kTierTimeouts, [&] { step = resume(); });
     if (failure) {
@@ -58,6 +54,14 @@ class TierTrainer {
   }
 
  private:
+  void open_manager(std::optional<Error>& failure) {
+    manager_ =
+        rank_->open_manager({.every_steps = world_->scenario->tiers.value_or(TierPlan{}).root_every,
+                             .expects_notice = plan_->preemption.has_value(),
+                             .local_every_steps = 1},
+                            failure, /*has_local_tier=*/true);
+  }
+
   /// Restores the latest step, and then any other that the plan asks for. Returns the step to
   /// train.
   std::int64_t resume() {
@@ -80,11 +84,15 @@ class TierTrainer {
     if (plan_->goes_back > 0 && steps.size() > 1 && !world_->has_local_damage) {
       const auto latest = std::ranges::find(steps, loaded.step) - steps.begin();
       const auto place = (latest + (2 * std::ssize(steps)) - plan_->goes_back) % std::ssize(steps);
+      if (place > latest) {  // a manager that has been at the latest would take it for a mere read
+        std::optional<Error> failure;
+        open_manager(failure);
+        if (failure) throw Error(*failure);
+      }
       manager_->restore({.step = {StepChoice::Kind::Numbered, steps[place]}}, load);
       is_going_back_ = place != latest;
       position_ = parent_ = loaded.version.value_or(0);
     }
-    // One step on from the restored one, a manager cannot take a rollback for a mere read.
     return loaded.step + (plan_->repeats_step && !is_going_back_ ? 0 : 1);
   }
 

@@ -34,7 +34,13 @@ void DrainQueue::update(const History& all, const std::vector<Note>& notes) {
       continue;
     }
     const Step* in_root = beyond_.root.find(step.number);
-    const bool replaces = in_root != nullptr && in_root->is_live();
+    const auto abandons_it = [&](const Note& note) {  // the root may not have heard of that yet
+      return note.kind == Note::Kind::Rollback && note.step < step.number &&
+             note.id > in_root->record.id;
+    };
+    // Once the local step is gone, the root's earlier save of it must not stand for it.
+    const bool replaces =
+        in_root != nullptr && in_root->is_live() && std::ranges::none_of(notes, abandons_it);
     const bool is_milestone = retention_.every > 0 && step.number % retention_.every == 0;
     candidates_.push_back(
         {.save = {.step = step.number, .id = step.record.id, .metric = step.metric},
@@ -182,6 +188,10 @@ void DrainQueue::note_failure(const Error& error, bool ends) {
 
 std::optional<Error> DrainQueue::take_failure() {
   const std::scoped_lock lock(mutex_);
+  if (unseen_failure_) {  // a drain that has yet to tell the ranks of its end goes on after all
+    is_given_up_ = false;
+    failing_since_.reset();
+  }
   return std::exchange(unseen_failure_, std::nullopt);
 }
 

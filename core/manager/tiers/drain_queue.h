@@ -59,7 +59,8 @@ class DrainQueue {
   /// work.
   std::optional<std::int64_t> begin_or_continue();
 
-  /// A failure that ended a drain, and that the caller has not been told of.
+  /// A failure that ended a drain, and that the caller has not been told of. From then on the
+  /// root gets the whole patience again.
   std::optional<Error> take_failure();
   /// Why the last task that failed did so.
   [[nodiscard]] std::optional<Error> last_failure() const;

@@ -55,7 +55,15 @@ TieredHistory merge_tiers(std::vector<Step> steps, const std::vector<Note>& note
 History with_later_root(const History& all, const History& root) {
   std::vector<Step> local;
   std::ranges::copy_if(all.steps, std::back_inserter(local), &Step::is_local);
-  History later{.steps = join_tiers(root.steps, local), .ranking = all.ranking};
+  // The root's save of a step stays hidden by a later one, even if that has just been deleted:
+  // only the next scan can tell whether it is on the live line.
+  std::vector<Step> in_root = root.steps;
+  std::erase_if(in_root, [&](const Step& step) {
+    const auto same = std::ranges::lower_bound(all.steps, step.number, {}, &Step::number);
+    return same != all.steps.end() && same->number == step.number && !same->is_in_root &&
+           same->time > step.time;
+  });
+  History later{.steps = join_tiers(in_root, local), .ranking = all.ranking};
   for (Step& step : later.steps) {
     // The root may not have heard of a rollback or of damage yet.
     const Step* known = all.find(step.number);

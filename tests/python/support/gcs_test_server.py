@@ -305,7 +305,10 @@ class Server(ThreadingHTTPServer):
                 return self._read(request, self._find(request, bucket, name))
             case "DELETE":
                 return self._delete(request, bucket, name)
-            case "PUT" if "x-goog-copy-source" not in request.headers:
+            case "PUT" if source := request.headers.get("x-goog-copy-source"):
+                old = self._find(request, *unquote(source).lstrip("/").split("/", 1))
+                return Reply(headers=self._store(request, bucket, name, old.data, {}).headers())
+            case "PUT":
                 return Reply(headers=self._store(request, bucket, name, request.body, {}).headers())
             case "POST" if "uploads" in request.query:
                 self._objects(bucket)
