@@ -1,6 +1,7 @@
 """A MinIO server, and a proxy before it that makes it as slow as a real bucket and counts bytes."""
 
 import asyncio
+import ctypes
 import multiprocessing
 import os
 import subprocess
@@ -23,6 +24,12 @@ class Limits:
     delay: float = 0
     each: float = float("inf")
     total: float = float("inf")
+
+
+class Traffic(ctypes.Structure):
+    """The bytes that a proxy has passed to the server, and back from it."""
+
+    _fields_ = (("up", ctypes.c_int64), ("down", ctypes.c_int64))
 
 
 class Pace:
@@ -73,21 +80,21 @@ def minio(directory: Path) -> Iterator[None]:
 
 
 @contextmanager
-def proxy(port: int, limits: Limits) -> Iterator[Any]:
-    """Runs a proxy for the server. Yields a shared count of the bytes that it has passed back."""
+def proxy(port: int, limits: Limits) -> Iterator[Traffic]:
+    """Runs a proxy for the server, and yields its running counts."""
     context = multiprocessing.get_context("spawn")
-    served, is_ready = context.RawValue("q"), context.Event()
-    process = context.Process(target=_run_proxy, args=(port, limits, served, is_ready))
+    traffic, is_ready = context.RawValue(Traffic), context.Event()
+    process = context.Process(target=_run_proxy, args=(port, limits, traffic, is_ready))
     process.start()
     try:
         is_ready.wait()
-        yield served
+        yield traffic
     finally:
         process.kill()
         process.join()
 
 
-def _run_proxy(port: int, limits: Limits, served: Any, is_ready: Any) -> None:
+def _run_proxy(port: int, limits: Limits, traffic: Traffic, is_ready: Any) -> None:
     shared = Pace(limits.total)
 
     async def pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter, is_up: bool) -> None:
@@ -99,7 +106,10 @@ def _run_proxy(port: int, limits: Limits, served: Any, is_ready: Any) -> None:
                 due = max(own.reserve(len(data)), shared.reserve(len(data)))
                 if (wait := due - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
-                served.value += 0 if is_up else len(data)
+                if is_up:
+                    traffic.up += len(data)
+                else:
+                    traffic.down += len(data)
                 sink.write(data)
                 await sink.drain()
         sink.close()

@@ -117,11 +117,11 @@ def compare(title: str, work: Callable[[], Times]) -> dict[str, float]:
 def count_bytes() -> None:
     print("Bytes that the bucket sends, as a multiple of the tensors'")
     ours = [name for name in LOADS if name.startswith("shardkeep") and "True" not in name]
-    with servers.proxy(PROXY_PORT, servers.Limits()) as served:
+    with servers.proxy(PROXY_PORT, servers.Limits()) as traffic:
         for layout, name in itertools.product(("replicas", "columns"), ours):
-            served.value = 0
+            traffic.down = 0
             ranks.on_ranks(RANKS, partial(time_loads, "s3://bkt", PROXY_PORT, layout, [name], 0))
-            share = Target(f"{layout}, {name}", served.value / SIZE, 1.05, is_ceiling=True)
+            share = Target(f"{layout}, {name}", traffic.down / SIZE, 1.05, is_ceiling=True)
             print(str(share).partition(";")[0] if "False" in name else share, flush=True)
     for layout in ("replicas", "columns"):
         for budget in (512 * MIB, 64 * MIB):

@@ -239,6 +239,8 @@ inline constexpr std::chrono::microseconds kStoreTimePerLook{20};
 inline constexpr std::size_t kUnindexedSteps = 16;
 /// The default for the number of steps that a local tier keeps.
 inline constexpr std::int64_t kLocalSteps = 2;
+/// How long a manager that is closed waits for the thread that drains.
+inline constexpr std::chrono::seconds kDrainStopPatience{12};
 /// A load gives up after so many steps in a row were deleted while it read them.
 inline constexpr int kOvertakenLoads = 8;
 /// The longest sleep of a wait for the queue of saves.

@@ -115,7 +115,9 @@ void Manager::require_no_unseen_failure() {
   if (const auto failure = queue_.take_unseen_failure()) {
     throw failure->within("an earlier save failed in the background: ");
   }
-  if (const auto failure = drainer_ ? drainer_->queue().take_failure() : std::nullopt) {
+  if (!drainer_) return;
+  drainer_->require_responsive();
+  if (const auto failure = drainer_->queue().take_failure()) {
     throw failure->within("the latest steps are only in the local tier: ");
   }
 }
@@ -179,9 +181,9 @@ Schedule::Decision Manager::decide(std::int64_t step) {
     call("record the restore in", {.tier = first_tier()}, [&](const auto& session) {
       writer_.record_restore(*session, *open_store(first_tier(), ""));
     });
-    owes_drain_ = drainer_ != nullptr;
+    must_resume_drain_ = drainer_ != nullptr;
   }
-  if (owes_drain_) resume_draining();
+  if (must_resume_drain_) resume_draining();
   has_restored_ = has_restored_ && writer_.is_restore_undecided();
   // An agreement times out by itself, and names the rank at fault. This is for a silent store.
   const Clock::Duration deadline = clock_->now() + options_.session.timeout + (2 * limits::kGrace);
@@ -326,11 +328,12 @@ void Manager::remove(std::int64_t step) {
 
 bool Manager::set_metric(std::int64_t step, std::optional<double> metric) {
   const Turn turn(*this);
-  if (drainer_) drain_now(step);
   bool is_set = false;
-  call_on_root("set a metric in", [&](Session& session, Store& root, RunWriter& writer) {
-    require_same_step(session, {StepChoice::Kind::Numbered, step});
-    is_set = writer.set_metric(session, root, step, metric);
+  // With a local tier the note goes there, and a drain forwards it.
+  call("set a metric in", {.tier = first_tier()}, [&](const std::shared_ptr<Session>& session) {
+    require_same_step(*session, {StepChoice::Kind::Numbered, step});
+    is_set = writer_.set_metric(*session, *open_store(first_tier(), ""), step, metric);
+    if (drainer_) drainer_->begin(*session);
   });
   return is_set;
 }

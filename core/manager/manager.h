@@ -61,7 +61,7 @@ struct ManagerOptions {
 };
 
 struct SaveRequest {
-  /// Save although the step is not due, and drain it from a local tier.
+  /// Save although the step is not due, and count it as due in the root.
   bool is_forced = false;
   /// The step that answers a signal is saved in the foreground in any case.
   bool is_in_background = true;
@@ -235,7 +235,7 @@ class Manager : public std::enable_shared_from_this<Manager> {
   /// Whether a restore has yet to be followed by a step. No save is pending then.
   bool has_restored_ = false;
   /// Whether the root may lack what a restore has found or recorded in the local tier.
-  bool owes_drain_ = false;
+  bool must_resume_drain_ = false;
   std::int64_t background_saves_ = 0;
   std::atomic<bool> should_stop_ = false;
   /// The thread that is in a call.

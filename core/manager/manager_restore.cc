@@ -150,8 +150,9 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     Error failure("");
     const LoadResult result = try_to_load(step, load, request.timeout, restored, failure);
     if (result == LoadResult::Loaded) {
-      if (drainer_ && !damage.empty()) rescan_first_tier(request.timeout);  // as below
-      owes_drain_ = drainer_ != nullptr;
+      // Whether this was a rollback depends on the latest step, which a failed local one is not.
+      if (drainer_ && !damage.empty()) rescan_first_tier(request.timeout);
+      must_resume_drain_ = drainer_ != nullptr;
       writer_.accept_history();
       writer_.remember_restored(step.number);
       has_restored_ = true;

@@ -91,7 +91,7 @@ std::optional<Restored> Manager::try_to_load_locally(const Step& step, const Ste
 
 /// Begins to drain the latest step, which an earlier job may have been killed over.
 void Manager::resume_draining() {
-  owes_drain_ = false;
+  must_resume_drain_ = false;
   call("drain to", {}, [&](const std::shared_ptr<Session>& session) {
     const History history = writer_.recorded_history();
     const std::optional<std::int64_t> latest = history.latest();
@@ -109,14 +109,23 @@ void Manager::drain_now(std::optional<std::int64_t> step, std::optional<Clock::D
     require_same_step(*session,
                       step ? StepChoice{StepChoice::Kind::Numbered, *step} : StepChoice{});
     // A save that has failed may have committed all the same.
-    writer_.scan(*session, *open_store(Tier::Local, ""));
-    const History before = writer_.recorded_history();
+    const std::shared_ptr<Store> local = open_store(Tier::Local, "");
+    writer_.scan(*session, *local);
+    History before = writer_.recorded_history();
     const std::optional<std::int64_t> wanted = step ? step : before.latest();
     const auto is_missing = [&] {
       const History now = with_later_root(before, drainer_->root_history());
       const Step* found = wanted ? now.find(*wanted) : nullptr;
       return found != nullptr && !found->is_in_root;
     };
+    // A step that was drained some time ago may since have gone, and the whole root with it.
+    if (wanted && !session->broadcast(is_missing)) {
+      drainer_->use_root(*session, [&](Store& root, RunWriter& /*writer*/) {
+        drainer_->check_root(*session, root, wanted);
+      });
+      writer_.scan(*session, *local);
+      before = writer_.recorded_history();
+    }
     if (const Step* found = wanted ? before.find(*wanted) : nullptr) queue.demand(*found);
     queue.take_failure();  // it is tried again now
     drainer_->begin(*session);
@@ -140,7 +149,9 @@ void Manager::drain(std::optional<Clock::Duration> patience) {
 }
 
 void Manager::stop_draining() {
-  if (drainer_) drainer_->stop();
+  if (!drainer_ || drainer_->stop()) return;
+  // The manager is never deleted then, so that the process can end without its stuck thread.
+  static_cast<void>(new std::shared_ptr(shared_from_this()));  // NOLINT(*-NewDeleteLeaks)
 }
 
 /// Deletes a step from both tiers. The local one goes first, as it would be drained again.

@@ -13,8 +13,8 @@ namespace shardkeep {
 namespace {
 
 // In the order of Note::Kind. The last two are hidden, as they are gone a moment later.
-constexpr std::array<std::string_view, 6> kNotePrefixes{"rollback.", "damaged.",   "pinned.",
-                                                        "metric.",   ".deleting.", ".saving."};
+constexpr std::array<std::string_view, 7> kNotePrefixes{
+    "rollback.", "damaged.", "pinned.", "metric.", "deleted.", ".deleting.", ".saving."};
 constexpr std::string_view kNothing = "none";
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Note {
     Damaged,   // a restore found it damaged, and the run went on without it
     Pinned,
     Metric,
+    Deleted,   // somebody has deleted it from the root, so a local tier's copy no longer counts
     Deleting,  // some process is deleting it
     Saving,    // a manager is saving it
   };

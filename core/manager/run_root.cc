@@ -181,9 +181,9 @@ void RunRoot::take_view(RootView joined) {
   }
   TieredHistory tiered = merge_tiers(std::move(joined.steps), notes_, drain_queue_->beyond_local());
   history_ = std::move(tiered.all);
-  notes_ = std::move(tiered.notes);
   local_history_ = std::move(tiered.local);
   drain_queue_->update(history_, notes_);
+  notes_ = std::move(tiered.notes);
 }
 
 std::string RunRoot::highest_id() const {
@@ -285,7 +285,8 @@ void RunRoot::forget_removed(const StepNumbers& retracted, const std::vector<Ste
   for (Step& step : history_.steps) {
     if (!step.is_local || !contains(retracted, step.number)) continue;
     step.is_local = false;
-    if (!step.is_in_root) step.kind = Step::Kind::Unfinished;  // it stays for with_later_root()
+    // The entry stays, so that it goes on hiding an earlier save of that number in the root.
+    if (!step.is_in_root) step.kind = Step::Kind::Unfinished;
   }
 }
 
@@ -328,8 +329,9 @@ RunRoot::ObsoleteNotes RunRoot::obsolete_notes() const {
     const auto step = std::ranges::lower_bound(steps, note.step, {}, &Step::number);
     const bool is_there = step != steps.end() && step->number == note.step;
     switch (note.kind) {
-      // A host that was away may come back with the steps that a rollback abandons.
-      case Note::Kind::Rollback: return true;
+      // A host that was away may come back with steps that were abandoned or deleted.
+      case Note::Kind::Rollback:
+      case Note::Kind::Deleted: return true;
       // A save that is later than every commit may still be running, in another process.
       case Note::Kind::Saving: return note.id > last_commit || (is_there && step->is_untidy());
       case Note::Kind::Deleting: return is_there && step->kind == Step::Kind::Unfinished;

@@ -9,6 +9,7 @@
 #include "directory/store_scope.h"
 #include "formats/native/manifest_json.h"
 #include "manager/step_directory.h"
+#include "manager/tiers/tier_marks.h"
 #include "manager/xla_marker.h"
 #include "save/commit.h"
 #include "save/reclaim.h"
@@ -133,6 +134,10 @@ void RunWriter::accept_history() {
   for (const Note& note : run_.notes()) {
     if (note.kind == Note::Kind::Rollback) known_rollbacks_.insert(note.id);
   }
+}
+
+void RunWriter::accept_saves(const std::map<std::int64_t, std::string>& ids_by_step) {
+  for (const auto& [step, id] : ids_by_step) known_saves_[step] = std::max(known_saves_[step], id);
 }
 
 /// On rank 0: throws if the last scan shows a rollback, or a step higher than `above`, that this
@@ -338,8 +343,8 @@ StepLabel RunWriter::label_for(std::int64_t step, std::optional<double> metric) 
   if (const Step* same = history.find(step); same != nullptr && same->is_live() && !metric) {
     label.metric = same->metric;
   }
-  // The rollback has a note. With this, a copy of the step directories alone tells of it too. In a
-  // local tier, a host that this job lacks may have higher steps.
+  // A rollback has a note, but with this flag the step directories alone tell of it too. A local
+  // tier always sets the flag, since a host that this job lacks may have higher steps.
   label.abandons_higher_steps =
       drain_queue_ != nullptr || std::ranges::any_of(history.steps, [&](const Step& other) {
         return other.number > step && other.is_abandoned;
@@ -491,6 +496,18 @@ void RunWriter::require_removable(Store& root, std::int64_t step) const {
 void RunWriter::remove(Session& session, Store& root, std::int64_t step) {
   scan_to_change(session, root, step);
   require_removable(root, step);
+  run_.change_notes(session, root, [&] {
+    // Without the note, a restart would take the step from a local tier, and drain it again.
+    const Step* target = run_.history().find(step);
+    if (target == nullptr || !has_run_mark(list_checkpoint(root).others)) {
+      return RunRoot::NoteChanges{};
+    }
+    const Note note{.kind = Note::Kind::Deleted,
+                    .step = step,
+                    .id = run_.next_id(session.clock()),
+                    .save_id = target->record.id};
+    return RunRoot::NoteChanges{.added = {note.name()}};
+  });
   const RunRoot::Removal removal = run_.remove(session, root, [&] { return std::vector{step}; });
   if (!removal.failure.empty()) fail(ErrorCode::StorageFailed, removal.failure);
   if (removal.removed.empty()) fail_for_pin(step);

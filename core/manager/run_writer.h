@@ -61,6 +61,9 @@ class RunWriter {
   /// The manager goes on from what the last scan saw. Any step that appears later, and that it did
   /// not save itself, shows that another manager is writing to the root.
   void accept_history();
+  /// These saves are the manager's own, whoever has brought them to the root.
+  void accept_saves(const std::map<std::int64_t, std::string>& ids_by_step);
+
   // The remember_ methods change only this object. The record_ methods write notes to the root.
 
   /// Remembers that a step has been loaded to train on from. If it is not the latest, that may be a

@@ -58,8 +58,9 @@ ChangeTracker::Comparison ChangeTracker::compare(const std::vector<TrackedArray>
   return comparison;
 }
 
-/// On rank 0. A stable tensor that has changed is no longer stable. To add a tensor means writing
-/// all stable files anew, so unchanged ones are added only once they have cost as much as that.
+/// On rank 0. A stable tensor that has changed is no longer stable. Adding a tensor means writing
+/// all stable files anew. So unchanged tensors are added only once the bytes that were needlessly
+/// written for them have reached the size of those files.
 void ChangeTracker::decide(const Manifest& manifest, const std::vector<TrackedArray>& tracked,
                            const std::vector<Comparison>& by_rank) {
   const std::scoped_lock lock(mutex_);

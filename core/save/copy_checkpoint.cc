@@ -112,6 +112,7 @@ SaveResult copy_checkpoint(Session& session, const LocatedCheckpoint& source, St
   const StoreScope scope(session, target);
   const auto copy = std::make_shared<Manifest>(source.manifest);
   if (copy->label && copy->label->original_id.empty()) copy->label->original_id = copy->id;
+  if (copy->label && stamp.label) copy->label->metric = stamp.label->metric;  // it may have changed
   Commit pending{.manifest = {}, .dcp_index = [&] { return build_dcp_index(*copy).pickle; }};
   open_directory(session, target, {.proposed_id = stamp.proposed_id}, *copy, pending);
   discard_on_failure(session, target, copy->id, files);

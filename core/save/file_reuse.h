@@ -69,8 +69,8 @@ class FileReuse {
   /// Remembers a stable file that the caller has written, so that later steps can take it.
   void remember(const Manifest& manifest, const WrittenFile& written);
 
-  // The same for a caller that copies files of a complete manifest, of which it knows no more than
-  // that says. Files that are not stable are passed over.
+  // The same two for a caller that copies finished files, whose manifest has their fingerprints.
+  // They ignore files that are not stable.
 
   /// Returns those of the files that the caller has to copy.
   std::vector<int> provide_copies(Session& session, const Manifest& manifest,

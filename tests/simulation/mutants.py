@@ -216,8 +216,8 @@ MUTANTS = [
         [
             Edit(
                 "manager/run_root.cc",
-                old="std::string highest = highest_id();",
-                new="std::string highest;",
+                old="std::string highest = std::max(highest_id(),",
+                new="std::string highest = std::max(std::string(),",
             ),
         ],
     ),
@@ -225,7 +225,7 @@ MUTANTS = [
         "id-by-clock",
         "A save's id ignores those that are listed.",
         [
-            Edit("save/save.cc", old="make_save_id(highest,", new='make_save_id("",'),
+            Edit("save/open_directory.cc", old="make_save_id(highest,", new='make_save_id("",'),
         ],
     ),
     Mutant(
@@ -288,8 +288,8 @@ MUTANTS = [
         "A save does not clear away what a killed one has left in its directory.",
         [
             Edit(
-                "save/save.cc",
-                old="reclaim_room(*session_, *store_, plan.reclaim, commit_.is_leader, plan.id);",
+                "save/open_directory.cc",
+                old="reclaim_room(session, store, plan.reclaim, commit.is_leader, plan.id);",
                 new="",
             ),
         ],
@@ -536,7 +536,9 @@ MUTANTS = [
         "Directories above the checkpoint are synced only by whoever creates them.",
         [
             Edit(
-                "save/save.cc", old="if (found.highest_id.empty()) store.sync_ancestors();", new=""
+                "save/open_directory.cc",
+                old="if (found.highest_id.empty()) store.sync_ancestors();",
+                new="",
             ),
         ],
     ),

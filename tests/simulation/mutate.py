@@ -11,9 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mutants import MUTANTS
+import tier_mutants
+from mutants import MUTANTS as COMMIT_MUTANTS
 
 ROOT = Path(__file__).parents[2]
+MUTANTS = COMMIT_MUTANTS + tier_mutants.MUTANTS
 
 
 def edited_files(mutant):

@@ -20,7 +20,7 @@ BeyondLocal DrainQueue::beyond_local() const {
   return beyond_;
 }
 
-void DrainQueue::update(const History& all, const std::vector<Note>& notes) {
+void DrainQueue::update(const History& all, const std::vector<Note>& local_notes) {
   const std::scoped_lock lock(mutex_);
   std::vector<std::int64_t> best = all.best_first();
   best.resize(std::min<std::size_t>(best.size(), retention_.best));
@@ -28,6 +28,7 @@ void DrainQueue::update(const History& all, const std::vector<Note>& notes) {
   std::set<std::string> still_settled;
   for (const Step& step : all.steps) {
     if (!step.is_local || !step.is_counted()) continue;
+    local_saves_[step.number] = step.record.id;
     if (step.is_in_root || settled_.contains(step.record.id)) {
       // Once the root has had a step, its retention decides, and the step is not drained again.
       still_settled.insert(step.record.id);
@@ -38,9 +39,9 @@ void DrainQueue::update(const History& all, const std::vector<Note>& notes) {
       return note.kind == Note::Kind::Rollback && note.step < step.number &&
              note.id > in_root->record.id;
     };
-    // Once the local step is gone, the root's earlier save of it must not stand for it.
+    // If such a step were skipped, a restore of its number would load the root's earlier save.
     const bool replaces =
-        in_root != nullptr && in_root->is_live() && std::ranges::none_of(notes, abandons_it);
+        in_root != nullptr && in_root->is_live() && std::ranges::none_of(local_notes, abandons_it);
     const bool is_milestone = retention_.every > 0 && step.number % retention_.every == 0;
     candidates_.push_back(
         {.save = {.step = step.number, .id = step.record.id, .metric = step.metric},
@@ -48,13 +49,7 @@ void DrainQueue::update(const History& all, const std::vector<Note>& notes) {
   }
   settled_ = std::move(still_settled);
 
-  notes_.clear();
-  for (const Note& note : notes) {
-    const Step* in_root = beyond_.root.find(note.step);
-    const bool is_damage_in_root =
-        note.kind == Note::Kind::Damaged && in_root != nullptr && note.is_about(*in_root);
-    if (note.kind == Note::Kind::Rollback || is_damage_in_root) notes_.push_back(note.name());
-  }
+  notes_ = local_notes;
   // A request from before a rollback is for a step that the run has left.
   if (requested_ && requested_ > all.latest()) requested_.reset();
 }
@@ -90,26 +85,45 @@ void DrainQueue::demand(const Step& step) {
   std::erase_if(candidates_, [&](const Candidate& one) { return one.save.step == step.number; });
   candidates_.push_back({.save = {.step = step.number, .id = step.record.id, .metric = step.metric},
                          .is_owed = true});
+  demanded_ = step.record.id;
   std::ranges::sort(candidates_, {}, [](const Candidate& one) { return one.save.step; });
 }
 
 const DrainQueue::Candidate* DrainQueue::choose_step() const {
   if (candidates_.empty()) return nullptr;
+  const auto demanded =
+      std::ranges::find(candidates_, demanded_, [](const Candidate& one) { return one.save.id; });
+  if (demanded != candidates_.end()) return &*demanded;
   const auto owed = std::ranges::find_if(candidates_, &Candidate::is_owed);
   if (owed != candidates_.end()) return &*owed;
   const Candidate& newest = candidates_.back();
   // A rollback may abandon all that the root has, so the root first gets a step of the new line.
-  if (!notes_to_forward().empty()) return &newest;
+  if (std::ranges::count(notes_to_forward(), Note::Kind::Rollback, &Note::kind) > 0) return &newest;
   if (!requested_ || newest.save.step < *requested_) return nullptr;
   const auto requested = std::ranges::find(candidates_, *requested_,
                                            [](const Candidate& one) { return one.save.step; });
   return requested == candidates_.end() ? &newest : &*requested;
 }
 
-std::vector<std::string> DrainQueue::notes_to_forward() const {
-  std::set<std::string> missing(notes_.begin(), notes_.end());
-  for (const Note& note : beyond_.root_notes) missing.erase(note.name());
-  return {missing.begin(), missing.end()};
+/// The rollbacks that the root lacks, and the damage and late metrics of steps that it has.
+std::vector<Note> DrainQueue::notes_to_forward() const {
+  std::set<std::string> in_root;
+  for (const Note& note : beyond_.root_notes) in_root.insert(note.name());
+  std::vector<Note> missing;
+  std::ranges::copy_if(notes_, std::back_inserter(missing), [&](const Note& note) {
+    const Step* step = beyond_.root.find(note.step);
+    const bool is_about_its_step =
+        (note.kind == Note::Kind::Damaged || note.kind == Note::Kind::Metric) && step != nullptr &&
+        note.is_about(*step);
+    return (note.kind == Note::Kind::Rollback || is_about_its_step) &&
+           !in_root.contains(note.name());
+  });
+  return missing;
+}
+
+std::map<std::int64_t, std::string> DrainQueue::take_local_saves() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(local_saves_, {});
 }
 
 std::optional<std::int64_t> DrainQueue::begin_or_continue() {
@@ -123,7 +137,8 @@ std::optional<std::int64_t> DrainQueue::begin_or_continue() {
 
 std::optional<DrainTask> DrainQueue::next() {
   const std::scoped_lock lock(mutex_);
-  DrainTask task{.notes = notes_to_forward()};
+  DrainTask task;
+  for (const Note& note : notes_to_forward()) task.notes.push_back(note.name());
   if (const Candidate* chosen = choose_step()) {
     task.save = chosen->save;
     task.attempt = damage_.first == chosen->save.id ? damage_.second : 0;
@@ -149,7 +164,7 @@ void DrainQueue::note_success() {
   failing_since_.reset();
   const std::optional<DrainTask> task = std::exchange(task_, std::nullopt);
   if (!task) return;
-  std::erase_if(notes_, [&](const std::string& name) { return contains(task->notes, name); });
+  std::erase_if(notes_, [&](const Note& note) { return contains(task->notes, note.name()); });
   if (!task->save) return;
   settle(task->save->id);
   if (requested_ <= task->save->step) requested_.reset();
@@ -188,7 +203,9 @@ void DrainQueue::note_failure(const Error& error, bool ends) {
 
 std::optional<Error> DrainQueue::take_failure() {
   const std::scoped_lock lock(mutex_);
-  if (unseen_failure_) {  // a drain that has yet to tell the ranks of its end goes on after all
+  if (unseen_failure_) {
+    // The drain may still be pausing before it tells the ranks that it has given up. A caller that
+    // now asks for a step would join that drain, and so it must try again instead.
     is_given_up_ = false;
     failing_since_.reset();
   }

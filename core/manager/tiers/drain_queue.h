@@ -1,10 +1,12 @@
 // Decides what to drain, which means to copy from the local tier to the root. Only rank 0's counts.
 //
 // The root gets the steps that are due there. If it falls behind, the newest takes the place of
-// those before it. But no step is skipped that the root would keep for good.
+// those before it. But a step is owed, and never skipped, if Retention::every or Retention::best
+// would keep it, or if it replaces a step that the root has.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -17,7 +19,7 @@
 
 namespace shardkeep {
 
-/// One round of a drain: a step, if there is one to copy, and then notes.
+/// One round of a drain: notes that the root lacks, and a step if there is one to copy.
 struct DrainTask {
   struct Save {
     std::int64_t step = 0;
@@ -46,21 +48,21 @@ class DrainQueue {
 
   [[nodiscard]] BeyondLocal beyond_local() const;
   /// Takes the run's history after a scan of the local tier.
-  void update(const History& all, const std::vector<Note>& notes);
+  void update(const History& all, const std::vector<Note>& local_notes);
   /// Takes out of `expired` the steps that the root still needs. The others will not be drained.
   void spare_needed(std::vector<std::int64_t>& expired);
   void note_unusable(std::int64_t time);
 
   /// The root should get this step, or a later one.
   void request(std::int64_t step);
-  /// The root must get this very step of the last update(), even if it has had it before.
+  /// The root must get this very step of the last update() next, even if it has had it before.
   void demand(const Step& step);
   /// The number of the drain that is running, or that should now begin. Nothing if there is no
   /// work.
   std::optional<std::int64_t> begin_or_continue();
 
-  /// A failure that ended a drain, and that the caller has not been told of. From then on the
-  /// root gets the whole patience again.
+  /// A failure that ended a drain, and that the caller has not been told of. To take it restarts
+  /// the time for which failures are retried.
   std::optional<Error> take_failure();
   /// Why the last task that failed did so.
   [[nodiscard]] std::optional<Error> last_failure() const;
@@ -70,7 +72,9 @@ class DrainQueue {
 
   /// Takes the root's history after a scan or a change.
   void note_root(const History& root, const std::vector<Note>& notes);
-  /// The next task. Nothing ends the drain.
+  /// The ids of the local saves that are new since the last call, by their steps.
+  std::map<std::int64_t, std::string> take_local_saves();
+  /// The next task, or nothing if the drain is over.
   std::optional<DrainTask> next();
   void note_success();
   void warn(const std::vector<std::string>& warnings);
@@ -87,7 +91,7 @@ class DrainQueue {
 
   // These require the lock.
   [[nodiscard]] const Candidate* choose_step() const;
-  [[nodiscard]] std::vector<std::string> notes_to_forward() const;
+  [[nodiscard]] std::vector<Note> notes_to_forward() const;
   void settle(const std::string& id);
 
   Retention retention_;
@@ -97,11 +101,14 @@ class DrainQueue {
   mutable std::mutex mutex_;
   BeyondLocal beyond_;
   std::vector<Candidate> candidates_;  // in ascending order
-  /// The run's notes of rollbacks and damage, by name.
-  std::vector<std::string> notes_;
+  /// The local tier's notes, but for those that have been forwarded since the last update().
+  std::vector<Note> notes_;
+  std::map<std::int64_t, std::string> local_saves_;
   /// The ids of candidates that have been drained, or never can be.
   std::set<std::string> settled_;
   std::optional<std::int64_t> requested_;
+  /// The id of the save that demand() was last called for.
+  std::string demanded_;
 
   std::int64_t drains_ = 0;
   bool is_running_ = false;

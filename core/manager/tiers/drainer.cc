@@ -24,7 +24,8 @@ Drainer::Drainer(Session& session, Group& group, DrainerOptions options)
 
 Drainer::~Drainer() {
   if (::getpid() == process_) {
-    stop();
+    request_stop();
+    thread_.reset();
     return;
   }
   // A forked child has a copy of the object, and no thread.
@@ -32,13 +33,28 @@ Drainer::~Drainer() {
   static_cast<void>(changed_.release());  // NOLINT(bugprone-unused-return-value)
 }
 
-void Drainer::stop() {
-  if (::getpid() != process_) return;
-  std::unique_lock lock(mutex_);
-  is_stopped_ = true;
+void Drainer::request_stop() {
+  const std::scoped_lock lock(mutex_);
+  is_stopped_ = true;  // so join() leaves `thread_` as it is from now on
   changed_->notify_all();
-  const std::unique_ptr<ThreadSet> thread = std::move(thread_);
-  lock.unlock();
+}
+
+bool Drainer::stop() {
+  if (::getpid() != process_) return true;
+  request_stop();
+  return !thread_ || thread_->ends_within(limits::kDrainStopPatience);
+}
+
+void Drainer::require_responsive() {
+  const std::scoped_lock lock(mutex_);
+  const Clock::Duration now = options_.session.clock->now();
+  if (left_ == joined_ || now - polled_at_ < options_.session.timeout + (2 * limits::kGrace))
+    return;
+  const auto seconds = (now - std::exchange(polled_at_, now)) / std::chrono::seconds(1);
+  fail(
+      {.code = ErrorCode::TimedOut, .path = options_.root_path},
+      "the latest steps are only in the local tier, as a call to the file system has not returned ",
+      "for ", seconds, " s; check the mount of ", options_.root_path);
 }
 
 History Drainer::root_history() const {
@@ -70,8 +86,10 @@ void Drainer::join(std::int64_t drain) {
   const std::scoped_lock lock(mutex_);
   if (is_stopped_) fail(ErrorCode::Usage, "the manager is closed");
   if (drain <= joined_) return;
+  ended_ = drain - 1;
+  ended_at_ = options_.session.clock->now();
+  if (left_ == joined_) polled_at_ = ended_at_;
   joined_ = drain;
-  ended_ = {drain - 1, options_.session.clock->now()};
   changed_->notify_all();
   if (thread_) return;
   thread_ = Threads::current().make_thread_set();
@@ -91,6 +109,7 @@ void Drainer::use_root(Session& session, const std::function<void(Store&, RunWri
   const auto await = [&](const std::function<bool()>& is_done) {
     session.wait_until([&] {
       session.note_progress();
+      require_responsive();
       const std::scoped_lock lock(mutex_);
       return is_stopped_ || is_done();
     });
@@ -101,7 +120,8 @@ void Drainer::use_root(Session& session, const std::function<void(Store&, RunWri
   }));
   {
     const std::scoped_lock lock(mutex_);
-    ended_ = {joined_, session.clock().now()};
+    ended_ = joined_;
+    ended_at_ = session.clock().now();
   }
   await([&] { return left_ == joined_; });
   work(*options_.open_root(""), writer_);
@@ -141,13 +161,13 @@ void Drainer::serve() {
   }
 }
 
-/// A rank can be left alone in a drain, if it has missed rank 0's word that this is over. One that
-/// has heard it gets a moment to take its leave.
+/// A rank whose session has failed in its last round does not know that the drain is over, and
+/// waits for another attempt. So once rank 0 is known to have ended a drain, the thread gets
+/// limits::kGrace to leave it in the usual way, and is then made to.
 void Drainer::require_wanted(std::int64_t drain) {
   const std::scoped_lock lock(mutex_);
-  const auto& [last_ended, heard_at] = ended_;
-  if (is_stopped_ ||
-      (drain <= last_ended && options_.session.clock->now() - heard_at >= limits::kGrace)) {
+  polled_at_ = options_.session.clock->now();
+  if (is_stopped_ || (drain <= ended_ && polled_at_ - ended_at_ >= limits::kGrace)) {
     fail(ErrorCode::Usage, "the manager was closed before the drain had ended");
   }
 }
@@ -170,10 +190,11 @@ bool Drainer::attempt(std::int64_t drain, int number) {
   Channel channel(*group_, concat("drain/", drain, "/", number));
   SessionOptions options = options_.session;
   options.interrupt = [&] { require_wanted(drain); };
-  Session session(
-      channel,
-      {.verb = "drain to", .typed_path = options_.root_path, .resolved_path = options_.root_path},
-      options);
+  Session session(channel,
+                  {.verb = "copy a step to",
+                   .typed_path = options_.root_path,
+                   .resolved_path = options_.root_path},
+                  options);
   bool has_met = false;
   bool is_over = false;
   const auto next_task = [&] {
@@ -201,23 +222,46 @@ bool Drainer::attempt(std::int64_t drain, int number) {
   return true;
 }
 
-void Drainer::perform(Session& session, const DrainTask& task) {
-  const std::shared_ptr<Store> root = options_.open_root("");
+void Drainer::check_root(Session& session, Store& root, std::optional<std::int64_t> focus) {
   {
-    const StoreScope scope(session, *root);
+    const StoreScope scope(session, root);
     session.enter("finding the run");
     session.broadcast([&] {
-      require_run_mark(*root, run_id_);
+      require_run_mark(root, run_id_);
       return true;
     });
   }
+  writer_.accept_saves(queue_.take_local_saves());
+  writer_.scan(session, root, focus);
+}
+
+void Drainer::perform(Session& session, const DrainTask& task) {
+  const std::shared_ptr<Store> root = options_.open_root("");
+  check_root(session, *root, task.save ? std::optional(task.save->step) : std::nullopt);
+  // Retention in the root goes by metrics, so those come before the step. A rollback comes after
+  // it: until then, the steps that it abandons are better than none.
+  std::vector<std::string> rollbacks;
+  std::vector<std::string> others;
+  for (const Note& note : parse_notes(task.notes)) {
+    (note.kind == Note::Kind::Rollback ? rollbacks : others).push_back(note.name());
+  }
+  if (!others.empty()) writer_.adopt_notes(session, *root, others);
   if (task.save) copy_step(session, *root, task);
-  if (!task.notes.empty()) writer_.adopt_notes(session, *root, task.notes);
+  if (!rollbacks.empty()) writer_.adopt_notes(session, *root, rollbacks);
   publish_root();
 }
 
 void Drainer::copy_step(Session& session, Store& root, const DrainTask& task) {
   const DrainTask::Save& save = task.save.value();  // NOLINT(bugprone-unchecked-optional-access)
+  // Another manager on the same local tier may have drained it. One that was killed over it may
+  // have left the commit unfinished, so only a step with its .metadata counts.
+  const bool is_there = session.broadcast([&] {
+    const History history = writer_.recorded_history();
+    const Step* step = history.find(save.step);
+    return step != nullptr && step->kind == Step::Kind::Managed && step->record.id == save.id &&
+           step->record.has_dcp_index;
+  });
+  if (is_there) return;
   const std::string name = step_name(StepStyle::Native, save.step);
   const std::shared_ptr<Store> local = options_.open_local(name);
   const std::shared_ptr<Store> target = options_.open_root(name);

@@ -57,11 +57,19 @@ class Drainer {
   /// Reads the root's history, and claims the local directories (tier_marks.h).
   void scan(Session& session, std::optional<std::int64_t> focus);
 
-  /// Alone. Gives up a running drain, and ends the thread. No drain can follow.
-  void stop();
+  /// Alone. Throws if this rank's thread has been stuck in a system call for the whole timeout, as
+  /// on a hard NFS mount whose server is down. No deadline of the drain's own can end that.
+  void require_responsive();
+  /// Alone. Gives up a running drain, and ends the thread. No drain can follow. Returns false if
+  /// the thread is stuck, and the destructor would then wait for it.
+  bool stop();
+  /// Throws unless the root is still this run's, and reads its history anew. For use_root().
+  void check_root(Session& session, Store& root, std::optional<std::int64_t> focus);
 
  private:
   void publish_root();
+  /// Tells the thread to end, without waiting for it.
+  void request_stop();
   /// Has the thread take part in this drain, unless it has.
   void join(std::int64_t drain);
 
@@ -91,8 +99,11 @@ class Drainer {
   /// The last drain that this rank has been told of, and the last that its thread has left.
   std::int64_t joined_ = 0;
   std::int64_t left_ = 0;
-  /// Rank 0 has ended all drains up to this one, as this rank heard at that time.
-  std::pair<std::int64_t, Clock::Duration> ended_;
+  /// The last drain that rank 0 is known to have ended, and when this rank learnt that.
+  std::int64_t ended_ = 0;
+  Clock::Duration ended_at_{0};
+  /// When the thread last checked whether to go on, which it does within every wait.
+  Clock::Duration polled_at_{0};
   bool is_stopped_ = false;
   std::unique_ptr<ThreadSet> thread_;  // from the first drain on
 };

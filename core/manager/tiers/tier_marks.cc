@@ -152,6 +152,7 @@ std::string claim_name(std::uint64_t tag, const LastChange& last) {
                 last.id.empty() ? "0" : last.id);
 }
 
+/// Whether the claim's manager had seen the change, or the change came from this local tier.
 bool accounts_for(std::string_view claim, const LastChange& last) {
   claim.remove_prefix(kClaim.size());
   const std::string_view tag = take_field(claim, '.');

@@ -7,8 +7,9 @@
 // A local directory of this run can be stale too: the job may have gone on from the root on other
 // hosts, and come back. Clocks cannot tell that, so it is recorded. Each manager leaves a claim in
 // the local directories, with a random tag and the id of the root's last change. Whatever it drains
-// has that tag in its id. A directory is current while the root's last change is accounted for by
-// one of its claims, or is a rollback that began in the local tier.
+// has that tag in its id. A directory is current if the root's last commit or rollback is no later
+// than one of its claims says, has the tag of one, or is a rollback that the local tier has too.
+// Otherwise another job has gone on from the root, and the directory's steps are off the line.
 #pragma once
 
 #include <cstdint>

@@ -31,7 +31,7 @@ from shardkeep._runtime.collective import (
 from shardkeep._runtime.paths import PathLike, is_url, locate
 from shardkeep._runtime.pending_saves import PendingSave
 from shardkeep._runtime.progress import ProgressOption, check_progress, showing_progress
-from shardkeep._runtime.reports import SaveReport
+from shardkeep._runtime.reports import SaveReport, log
 from shardkeep._save.operation import SaveOptions
 from shardkeep._storage import StorageOptions, open_store
 from shardkeep._tree.tree import Dialect, Tree
@@ -90,7 +90,8 @@ class Manager:
             every call of `save` saves.
         local: A directory on each host's RAM disk or own disk. Steps are saved there, and drained
             to `root` in the background. The options above describe the root.
-        local_every: Also save the multiples of this, to `local` alone.
+        local_every: Also save the multiples of this to `local`. If the root has an interval of
+            its own, they are not meant for it.
         local_every_seconds: Also save to `local` when so long has passed since the last save.
         local_keep: How many of the newest steps `local` keeps. By default, two.
         signals: After one of these on any rank, all ranks save one step and `should_stop` turns
@@ -130,6 +131,7 @@ class Manager:
         self._overlap = bool(overlap)
         self._progress = progress
         self._is_closed = False
+        self._drains_at_end = False
         with collective("open a manager on", root, group, timeout, memory, storage_options) as call:
             self._timeout = min(timeout, LONGEST_TIMEOUT)
             self._options = SaveOptions.native(compare, copies)
@@ -178,7 +180,7 @@ class Manager:
         Args:
             metric: For `keep_best` and `best_step`. Rank 0's counts. With NaN or an infinity the
                 step has none. A step that is saved again without any keeps the one that it had.
-            force: Save although the step is not due, and drain it from a local tier.
+            force: Save although the step is not due, and count it as due in the root.
 
         Returns:
             The save, or None if the step is not due. With a local tier, it ends at that tier.
@@ -189,7 +191,7 @@ class Manager:
         """
         if not (self.should_save(step) or force):
             return None
-        self._owe_drain()
+        self._note_use()
         return self._run.save(
             operator.index(step),
             lambda: Tree(state, Dialect.NATIVE),
@@ -359,10 +361,10 @@ class Manager:
     def path(self, step: int) -> str:
         """The step's checkpoint, for `shardkeep.load`, `shardkeep.open` and stock DCP.
 
-        That is in the root, unless only the local tier has the step.
+        That is in the root, unless only the local tier has the step once pending saves have ended.
         """
         step = check_count("the step", step, 0)
-        known = self._run.core.history(is_fresh=False).steps
+        known = self._history().steps if self._run.first_tier is _core.Tier.LOCAL else []
         is_local = any(one.number == step and not one.is_in_root for one in known)
         location = self._run.location_of(step, _core.Tier.LOCAL if is_local else _core.Tier.ROOT)
         return location.url.text if location.url else os.fspath(location)
@@ -370,8 +372,9 @@ class Manager:
     def close(self) -> None:
         """Waits, frees the snapshot's memory, and leaves the signals as they were.
 
-        With a local tier all ranks call it, and it drains the latest step or raises. A signal that
-        came after the last step, and would have ended the process, ends it now.
+        With a local tier all ranks call it. If the manager has saved or restored, it drains the
+        latest step or raises, and may then be called again. A signal that came after the last
+        step, and would have ended the process, ends it now.
         """
         if unanswered := self._close(error=None):
             signal.raise_signal(unanswered)
@@ -395,29 +398,35 @@ class Manager:
     def _close(self, error: BaseException | None) -> int:
         """`error` is what has ended a `with` block, perhaps on this rank alone."""
         self._is_closed = True
-        owes_drain = exit_drain.forget(self._run)
+        exit_drain.forget(self._run)
         try:
             try:
                 self.wait()
             finally:  # the steps before a failed save are worth draining all the same
-                if owes_drain:
-                    self._drain_last(error)
+                self._drain_last(error)
         finally:
-            self._run.core.stop_draining()
             unanswered = self._run.core.stop_watching()
             snapshot.free_unused()
         return unanswered
 
     def _drain_last(self, error: BaseException | None) -> None:
+        """Ends the manager's drains. If it raises, the next `close` tries again."""
+        if not self._drains_at_end:
+            return
         if error is None:
             with self._run.calling() as core:
                 core.drain(patience=None)
-        elif not isinstance(error, KeyboardInterrupt):
-            exit_drain.drain_if_all_come(self._run)
+        elif isinstance(error, KeyboardInterrupt):
+            log.warning("the local tier is not drained; the next start of the job will do that")
+        elif not exit_drain.drain_if_all_come(self._run) and isinstance(error, SystemExit):
+            _core.fail_at_exit()
+        self._drains_at_end = False
+        self._run.core.stop_draining()
 
-    def _owe_drain(self) -> None:
+    def _note_use(self) -> None:
         """From a manager's first save or restore on, its end drains the local tier."""
         if self._run.first_tier is _core.Tier.LOCAL:
+            self._drains_at_end = True
             exit_drain.drain_at_exit(self._run)
 
     def _require_open(self) -> None:
@@ -458,7 +467,7 @@ class Manager:
                 return None
             last["call"].record(restored.totals)
             last["call"].log()
-        self._owe_drain()
+        self._note_use()
         return Restored(restored.step, last["state"])
 
 

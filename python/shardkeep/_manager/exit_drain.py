@@ -1,5 +1,7 @@
 """Drains the local tiers of managers that are still open when the process ends."""
 
+import atexit
+import functools
 import os
 import threading
 from contextlib import suppress
@@ -7,6 +9,7 @@ from contextlib import suppress
 from shardkeep import _core
 from shardkeep._errors import CheckpointError
 from shardkeep._manager.run import Run
+from shardkeep._runtime.pending_saves import SAVE_THREAD_NAME
 from shardkeep._runtime.reports import log
 
 # Seconds to wait for the other ranks where they may never come, as this one is leaving unplanned.
@@ -14,27 +17,19 @@ _MEETING_SECONDS = 30.0
 
 # The references are strong, so that a manager which is merely dropped is still drained.
 _open_runs: list[Run] = []
-_is_registered = False
 os.register_at_fork(after_in_child=_open_runs.clear)
 
 
 def drain_at_exit(run: Run) -> None:
     """Has the process drain the run before it ends, unless `forget` is called first."""
-    global _is_registered
     if run not in _open_runs:
         _open_runs.append(run)
-    if not _is_registered:
-        with suppress(RuntimeError):  # the exit has begun
-            threading._register_atexit(_drain_all)  # type: ignore[attr-defined]
-        _is_registered = True
+    _register_handlers()
 
 
-def forget(run: Run) -> bool:
-    """Returns whether the run was still to be drained."""
+def forget(run: Run) -> None:
     with suppress(ValueError):
         _open_runs.remove(run)
-        return True
-    return False
 
 
 def drain_if_all_come(run: Run) -> bool:
@@ -46,6 +41,21 @@ def drain_if_all_come(run: Run) -> bool:
         log.error("the latest step may be only in the local tier: %s", error)
         return False
     return True
+
+
+@functools.cache
+def _register_handlers() -> None:
+    # The handlers of threading run while threads can still be started, and also in the children of
+    # multiprocessing. Those of atexit run later, once all other threads have ended.
+    atexit.register(_drain_all)
+    with suppress(RuntimeError):  # the exit has begun
+        threading._register_atexit(_drain_unless_training)  # type: ignore[attr-defined]
+
+
+def _drain_unless_training() -> None:
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if all(thread.daemon or thread.name == SAVE_THREAD_NAME for thread in others):
+        _drain_all()
 
 
 def _drain_all() -> None:

@@ -22,6 +22,7 @@ from shardkeep._runtime.reports import log
 
 T = TypeVar("T")
 
+SAVE_THREAD_NAME = "shardkeep save"
 _NICENESS = 10
 # How long to wait for the report of a save that has ended, so that its Future is done as well. All
 # waits for one save share this time, as a signal handler that holds the log's lock blocks a report.
@@ -183,7 +184,7 @@ def launch(
                 with suppress(RuntimeError):  # the exit has begun
                     threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
                 _waits_at_exit = True
-            threading.Thread(target=run, name="shardkeep save", daemon=False).start()
+            threading.Thread(target=run, name=SAVE_THREAD_NAME, daemon=False).start()
             future._is_launched = True
     finally:
         if not future._is_launched:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import pytest
 
@@ -207,13 +208,20 @@ def test_a_preemption_drains_its_step(path, local):
 
 def test_a_manager_that_is_never_closed_drains_at_the_exit(path, local):
     code = """
-        import sys, numpy, shardkeep
-        manager = shardkeep.Manager(sys.argv[1], every=100, local=sys.argv[2], local_every=1)
-        manager.save(1, {"weight": numpy.ones(3)})
-        del manager
+        import sys, threading, shardkeep
+
+        def manage():
+            return shardkeep.Manager(sys.argv[1], every=100, local=sys.argv[2], local_every=1)
+
+        def train(manager):
+            threading.main_thread().join()
+            manager.save(2, {"step": 2})
+
+        manage().save(1, {"step": 1}).result()  # this manager is dropped
+        threading.Thread(target=train, args=[manage()]).start()
     """
     python(code, path, local)
-    assert shardkeep.load(path)["weight"].tolist() == [1, 1, 1]
+    assert shardkeep.load(path) == {"step": 2}
 
 
 def test_a_full_local_disk_loses_nothing(tmp_path):
@@ -289,3 +297,62 @@ def test_the_doctor_judges_a_local_tier(local):
     texts = {finding["topic"]: finding["text"] for finding in findings["findings"]}
     assert "a local tier holds 4 steps" in texts["space"]
     assert "hard links" in texts["reuse"]
+
+
+def test_a_step_that_is_deleted_from_the_root_stays_deleted(path, local):
+    with shardkeep.Manager(path, local=local) as manager:
+        for step in (1, 2):
+            save_steps(manager, [step])
+            manager.drain()
+    report("delete", path, "--step", 2)
+    with shardkeep.Manager(path, local=local) as manager:
+        assert restored_step(manager) == 1
+    assert steps_in(path) == [1]
+
+
+def test_a_second_manager_that_only_restores_does_not_disturb_the_trainer(path, local):
+    with shardkeep.Manager(path, every=100, local=local, local_every=1) as trainer:
+        save_steps(trainer, [1])
+        with shardkeep.Manager(path, local=local) as visitor:
+            assert restored_step(visitor) == 1
+        trainer.drain()
+        save_steps(trainer, [100])
+    assert steps_in(path) == [1, 100]
+
+
+def test_a_late_metric_waits_for_no_root_and_counts_there(path, local):
+    options = {"keep": 1, "keep_best": 1, "local": local}
+    with shardkeep.Manager(path, **options) as manager, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*keeps trying")
+        save_steps(manager, [1])
+        manager.drain()
+        path.rename(away := path.with_name("unmounted"))
+        assert manager.set_metric(1, 0.1)
+        manager.save(2, state_at(2), metric=0.2)
+        away.rename(path)
+    assert (steps_in(path), shardkeep.Manager(path).best_step()) == ([1, 2], 1)
+
+
+def test_close_looks_at_the_root_and_can_be_repeated(path, local):
+    manager = shardkeep.Manager(path, local=local)
+    save_steps(manager, [1])
+    manager.drain()
+    path.rename(away := path.with_name("unmounted"))
+    with pytest.raises(shardkeep.StorageError, match="check that it is mounted"):
+        manager.close()
+    shutil.rmtree(away / "step-1")
+    away.rename(path)
+    manager.close()
+    assert_at(shardkeep.load(path), 1)
+
+
+def test_an_exit_that_leaves_the_step_undrained_is_a_failure(path, local):
+    code = """
+import shutil, sys, shardkeep
+with shardkeep.Manager(sys.argv[1], local=sys.argv[2], timeout=0.2) as manager:
+    shutil.rmtree(sys.argv[1])
+    manager.save(1, {"weight": 1})
+    sys.exit(0)
+"""
+    done = subprocess.run([sys.executable, "-c", code, path, local], capture_output=True, text=True)
+    assert (done.returncode, "only in the local tier" in done.stderr) == (1, True)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 
 import pytest
 
@@ -85,3 +86,20 @@ def test_hosts_drain_through_gcsfuse_which_writes_every_file(ranks, mounts, tmp_
     assert ranks.run(2, resume_on_a_new_host, mounts) == [2, 2]
     with shardkeep.Manager(mounts[0] / "plain") as manager:
         assert [one.reused_bytes for one in save_steps(manager, range(3))] == [0] * 3
+
+
+@pytest.mark.parametrize("mounts", [()], indirect=True)
+def test_a_mount_that_hangs_is_an_error_too(gcs, mounts, tmp_path):
+    is_back = threading.Event()
+    manager = shardkeep.Manager(mounts[0] / "run", local=tmp_path / "local", timeout=1)
+    gcs.before = lambda request: is_back.wait(60)
+    try:
+        save_steps(manager, [1, 2])
+        with pytest.raises(shardkeep.TimedOutError, match="has not returned for"):
+            manager.close()
+    finally:
+        is_back.set()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*keeps trying")
+        manager.close()
+    assert_at(shardkeep.load(mounts[1] / "run"), 2)
