@@ -4,6 +4,9 @@
 
 Stop it with Ctrl-C, SIGTERM or SIGKILL, and start it again, on any number of processes. On the
 same number it ends with the very weights of a run that was never stopped.
+
+With `--local /dev/shm/long-run` it also saves to that RAM disk every second, so a kill loses about
+a second of work however slow the root is.
 """
 
 import argparse
@@ -18,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 import shardkeep
 
 
-def train(root: str, steps: int, every: int) -> str | None:
+def train(root: str, steps: int, every: int, local: str | None = None) -> str | None:
     """A digest of the final weights, or None if it was preempted."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -32,7 +35,10 @@ def train(root: str, steps: int, every: int) -> str | None:
     data = torch.Generator().manual_seed(dist.get_rank())
     state = {"model": model, "optimizer": optimizer, "data": shardkeep.PerRank(data)}
 
-    with shardkeep.Manager(root, keep=2, every=every, overlap=True) as manager:
+    seconds = None if local is None else 1
+    with shardkeep.Manager(
+        root, keep=2, every=every, local=local, local_every_seconds=seconds, overlap=True
+    ) as manager:
         restored = manager.restore(state, missing_ok=True, per_rank="skip")
         for step in range(1 + (restored.step if restored else 0), steps + 1):
             batch = torch.randn(16, 64, generator=data)
@@ -54,10 +60,11 @@ def main() -> None:
     parser.add_argument("root", help="a directory or URL for the checkpoints")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--every", type=int, default=200, help="steps between saves")
+    parser.add_argument("--local", help="a directory on each host, for a save every second")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     dist.init_process_group("gloo")
-    digest = train(arguments.root, arguments.steps, arguments.every)
+    digest = train(arguments.root, arguments.steps, arguments.every, arguments.local)
     if dist.get_rank() == 0:
         print(f"finished with the weights {digest}" if digest else "preempted; start it again")
     dist.destroy_process_group()

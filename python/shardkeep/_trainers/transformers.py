@@ -31,6 +31,11 @@ def attach_to_transformers(trainer: Any, root: PathLike | None, options: Mapping
         )
     if unknown := options.keys() - {"folders", *inspect.signature(Manager).parameters}:
         raise UsageError(f"with transformers, attach takes no {min(unknown)}=")
+    if options.get("local") is not None:
+        # The Trainer's folders, its best model and its resume all go by the steps in the root.
+        raise UnsupportedError(
+            "attach has no local tier; leave out local=, or use a Manager in a loop of your own"
+        )
     kind = type(trainer)
     trainer.__class__ = type(kind.__name__, (_Overrides, kind), {"__module__": kind.__module__})
     trainer._shardkeep = TrainerRun(

@@ -169,7 +169,7 @@ class Tree:
 
         Fit.REPLACED also goes to all nodes below the new one.
         """
-        number, encoded_key = len(self.nodes), self._encode_key(key, parent)
+        number, encoded_key = len(self.nodes), self._encode_key(key, parent, set())
         self._add(thing, parent, key, encoded_key, self._depth_of(parent) + 1, grows=True)
         for node in self.nodes[number : None if fit is Fit.REPLACED else number + 1]:
             node.fit = fit
@@ -294,9 +294,12 @@ class Tree:
         is_lent, kind, fit = node.is_lent, Kind.TENSOR, Fit.GROWS if grows else Fit.EXACT
         content = node.record.fields if node.record else node.content
         items = content.items() if node.kind is Kind.MAPPING else enumerate(content)
+        pickles: set[str] = set()
         for key, thing in items:
             encoded_key = (
-                key if type(key) is str and key.isascii() else self._encode_key(key, number)
+                key
+                if type(key) is str and key.isascii()
+                else self._encode_key(key, number, pickles)
             )
             # A shortcut for ordinary torch tensors, for which _add() would come to the same.
             if (
@@ -312,11 +315,19 @@ class Tree:
             children.append(child)
         return children
 
-    def _encode_key(self, key: Any, parent: int) -> EncodedKey:
+    def _encode_key(self, key: Any, parent: int, pickles: set[str]) -> EncodedKey:
+        """`pickles` collects the container's pickled keys, which must differ from each other."""
         try:
             encoded, refused = containers.encode_key(key)
         except Exception as error:
             raise about(f"{self.name(parent)}.{key}", error) from error
+        if not isinstance(encoded, str) and (pickle := encoded[2]):
+            if pickle in pickles:
+                raise UnsupportedError(
+                    f"'{self.name(parent)}' has two keys that pickle alike, one of them {key}, "
+                    "so a load could not tell them apart; use names or numbers as its keys"
+                )
+            pickles.add(pickle)
         self.refused_in_keys.update(dict.fromkeys(refused, parent))
         return encoded
 

@@ -12,6 +12,7 @@ import pytest
     ("command", "last_line"),
     [
         ("kills.py disk 12", "12 kills on disk: none"),
+        ("drain_kills.py disk 3", "3 kills on disk: none"),
         ("soak.py 80", "80 saves: nothing"),
         pytest.param(
             "rollbacks.py 3", "3 disturbances: the weights are equal", marks=pytest.mark.long

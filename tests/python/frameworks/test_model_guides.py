@@ -18,6 +18,7 @@ def _base(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "base")
 
 
+@pytest.mark.long
 def test_a_model_is_tuned_and_published(tmp_path):
     follow_guide("fine-tune-from-a-folder.md", tmp_path)
     base, early, mean, tuned = (

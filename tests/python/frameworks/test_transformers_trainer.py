@@ -4,6 +4,8 @@ import signal
 
 import peft
 import pytest
+import torch
+import transformers
 
 import shardkeep
 from support import tiny_models
@@ -101,3 +103,11 @@ def test_a_lora_run_resumes_and_publishes_adapters(unbroken, path):
     base = tiny_models.tiny_model(tiny_models.tiny_config("llama", tie_word_embeddings=True))
     opened = peft.PeftModel.from_pretrained(base, path / f"checkpoint-{STEPS}")
     tiny_models.assert_same_tensors(opened.state_dict(), weights)
+
+
+def test_a_local_tier_is_refused_and_leaves_the_trainer_as_it_was(path, tmp_path):
+    arguments = transformers.TrainingArguments(path, use_cpu=True, report_to=[])
+    trainer = transformers.Trainer(torch.nn.Linear(1, 1), arguments)
+    with pytest.raises(shardkeep.UnsupportedError, match="no local tier"):
+        shardkeep.attach(trainer, local=tmp_path / "local")
+    assert type(trainer) is transformers.Trainer

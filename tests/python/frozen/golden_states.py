@@ -99,3 +99,11 @@ def moments():
         mean = torch.tensor(ramp(*weight.shape)).float() + 100 * number
         found[name] = {"step": torch.tensor(3.0), "exp_avg": mean, "exp_avg_sq": 2 * mean}
     return found
+
+
+def frozen(step, rank=None):
+    """A base that never changes, and an adapter that does. A rank of two has half of the base."""
+    base = ramp(128, 256) % 251
+    if rank is not None:
+        base = Sharded(base.shape, [((64 * rank, 0), base[64 * rank : 64 * rank + 64].copy())])
+    return {"base": base, "adapter": ramp(2, 3) + step, "moment": ramp(2, 3) - step}

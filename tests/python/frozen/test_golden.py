@@ -22,6 +22,7 @@ DIGESTS = {
     "format-1": "562eab1020874366172f8d4c03acc990c292ca22f5b2b4b12459b61dce94ed88",
     "optimizer-by-position": "1b3721a6bf706455f7a7a43393ee63dd7b8a92fd990e77be98f5b205299f0328",
     "optimizer-by-name": "24814a370b6a6a9a8488406a206ff3bc45c40232e0c32bd797ba351387e718f3",
+    "tiers": "896d6f7b780fdbc51c02633593454d417cb507ed5d1fe02ed46fd73dce3d4030",
 }
 
 
@@ -121,6 +122,23 @@ def test_an_optimizer_that_was_saved_by_position(path):
 
 def test_an_optimizer_that_was_saved_by_name(path):
     resume(unpack("optimizer-by-name", path), "cab")
+
+
+def test_a_run_with_a_local_tier_and_stable_files(ranks, path):
+    def resume(rank):
+        with shardkeep.Manager(path / "run", local=path / f"host{rank}") as manager:
+            assert manager.drained_step() == 4
+            step, state = manager.restore()
+        assert exact((step, state)) == exact((5, states.frozen(5)))
+
+    (manifest,) = unpack("tiers", path).glob("run/step-4/manifest.*.json")
+    assert json.loads(manifest.read_bytes())["stable_arrays"] == 1
+    assert exact(shardkeep.load(path / "run")) == exact(states.frozen(4))
+    for mark in path.glob("host*/local-tier.*"):  # the root has moved
+        mark.write_text(f"{path / 'run'}\n")
+    ranks.run(2, resume)
+    assert exact(shardkeep.load(path / "run")) == exact(states.frozen(5))
+    assert report("verify", path / "run/step-5")["ok"]
 
 
 def test_they_cover_the_format(golden):

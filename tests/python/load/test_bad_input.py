@@ -94,6 +94,15 @@ def test_a_name_that_the_file_system_refuses_creates_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_two_keys_that_pickle_alike_are_refused(ranks, path, world_size):
+    def save(rank):
+        shardkeep.save(path, {"table": {float("nan"): rank, float("nan"): 2}})
+
+    ranks.fail(world_size, save, "two keys that pickle alike", kind=shardkeep.UnsupportedError)
+    assert not path.exists()
+
+
 def test_a_missing_path_fails_every_rank(ranks, path):
     ranks.fail(2, lambda _: shardkeep.load(path), str(path), kind=NotFoundError, path=str(path))
     assert not path.exists()

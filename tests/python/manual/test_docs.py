@@ -40,6 +40,14 @@ def test_the_loop_for_a_long_run_and_its_restart(tmp_path, monkeypatch):
     assert first["model"].weight.tolist() == second["model"].weight.tolist()
 
 
+def test_the_examples_of_a_local_tier_and_of_unchanged_tensors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("local-tier.md")["manager"].drained_step() == 6
+    (tmp_path / "run").rename("drained")
+    names = run_examples("unchanged-tensors.md")
+    assert names["report"].reused_bytes >= names["base"].nbytes > 100 * names["report"].bytes
+
+
 def test_the_rollback_and_the_evaluator(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     history = run_examples("history.md")["evaluator"].history()

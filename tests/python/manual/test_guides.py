@@ -93,10 +93,17 @@ def test_a_change_of_parallelism_carries_the_moments_over(tmp_path):
     assert shardkeep.open(tmp_path / "after")["optimizer.state.2.weight.exp_avg"][...].any()
 
 
+@pytest.mark.long
 def test_a_job_under_torchrun_resumes_from_the_step_at_which_it_was_preempted(tmp_path):
     printed = follow_guide("survive-preemption.md", tmp_path)
     start, preempted, resumed = map(int, re.findall(r"after step (\d+)", printed))
     assert start == 0 < preempted == resumed
+
+
+@pytest.mark.long
+def test_a_crashed_job_resumes_from_its_local_tier(tmp_path):
+    follow_guide("checkpoint-every-few-seconds.md", tmp_path)
+    assert shardkeep.Manager(tmp_path / "run").latest_step() == 60
 
 
 @pytest.mark.long
