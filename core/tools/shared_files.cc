@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/poll.h"
 #include "directory/contents.h"
 #include "store/subdirectory.h"
