@@ -65,7 +65,9 @@ def train_lora(root: Path | str, count_bytes: Callable[[], int]) -> None:
     harness.require_equal(shardkeep.load(root)["model"], model.state_dict(), "the last step")
     print(f"  MB sent by each save: {', '.join(f'{one / 1e6:.1f}' for one in sent)}")
     print(f"  the first took {durations[0]:.2f} s, the third on {harness.spread(durations[2:])} s")
-    print(Target("percent sent, from the third save on", 100 * max(sent[2:]) / sent[0], 2, True))
+    print(
+        Target("sent from the third save on, against 2%", max(sent[2:]) / sent[0] / 0.02, 1, True)
+    )
 
 
 def measure_overhead(memory: Path, rounds: int) -> None:
