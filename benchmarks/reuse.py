@@ -11,6 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import harness
 import peft
@@ -76,7 +77,7 @@ def measure_overhead(memory: Path, rounds: int) -> None:
     print(f"{harness.size_of(state) / 1e9:.2f} GB on tmpfs, all of which changes")
     times = defaultdict(list)
     with shardkeep.Manager(memory / "run") as manager:
-        saves = {
+        saves: dict[str, Callable[[int], Any]] = {
             "Manager": lambda step: manager.save(step, state),
             "async_save": lambda step: shardkeep.async_save(memory / f"plain-{step}", state),
         }
