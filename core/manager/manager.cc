@@ -136,7 +136,10 @@ Totals Manager::call(const char* verb, const CallOptions& options, const Work& w
 void Manager::call_on_root(const char* verb, const RootWork& work,
                            std::optional<Clock::Duration> timeout) {
   call(verb, {.timeout = timeout}, [&](const std::shared_ptr<Session>& session) {
-    if (!drainer_) return work(*session, *options_.open_store(""), writer_);
+    if (!drainer_) {
+      work(*session, *options_.open_store(""), writer_);
+      return;
+    }
     drainer_->use_root(*session,
                        [&](Store& root, RunWriter& writer) { work(*session, root, writer); });
     writer_.scan(*session, *open_store(Tier::Local, ""));
@@ -145,8 +148,11 @@ void Manager::call_on_root(const char* verb, const RootWork& work,
 
 /// Reads the run's whole history anew.
 void Manager::scan(Session& session, std::optional<std::int64_t> focus) {
-  if (drainer_) return scan_tiers(session, focus);
-  writer_.scan(session, *options_.open_store(""), focus);
+  if (drainer_) {
+    scan_tiers(session, focus);
+  } else {
+    writer_.scan(session, *options_.open_store(""), focus);
+  }
 }
 
 /// Reads the tier that saves go to. It never waits for a drain.
@@ -321,8 +327,11 @@ void Manager::remove(std::int64_t step) {
   const Turn turn(*this);
   call("delete a step in", {}, [&](const std::shared_ptr<Session>& session) {
     require_same_step(*session, {StepChoice::Kind::Numbered, step});
-    if (drainer_) return remove_from_tiers(*session, step);
-    writer_.remove(*session, *options_.open_store(""), step);
+    if (drainer_) {
+      remove_from_tiers(*session, step);
+    } else {
+      writer_.remove(*session, *options_.open_store(""), step);
+    }
   });
 }
 

@@ -208,6 +208,8 @@ class Manager : public std::enable_shared_from_this<Manager> {
                          std::optional<Clock::Duration> timeout, Restored& restored,
                          Error& failure);
   void require_new_run(const RestoreRequest& request);
+  void accept_restore(std::int64_t step, const std::vector<Error>& damage,
+                      std::optional<Clock::Duration> timeout);
 
   // Only with a local tier. They are in manager_tiers.cc.
   void scan_tiers(Session& session, std::optional<std::int64_t> focus);

@@ -118,6 +118,19 @@ void Manager::require_new_run(const RestoreRequest& request) {
        advice(Advice::StartNewRun));
 }
 
+/// Lets the run go on from a step that has been loaded. `damage` is why later ones could not be.
+void Manager::accept_restore(std::int64_t step, const std::vector<Error>& damage,
+                             std::optional<Clock::Duration> timeout) {
+  // Whether this was a rollback depends on the latest step, which a failed local one is not.
+  if (drainer_ && !damage.empty()) rescan_first_tier(timeout);
+  must_resume_drain_ = drainer_ != nullptr;
+  writer_.accept_history();
+  writer_.remember_restored(step);
+  has_restored_ = true;
+  publish_history();
+  if (!damage.empty()) collect_warnings({concat("fell back to step ", step, ": ", joined(damage))});
+}
+
 std::optional<Restored> Manager::restore(const RestoreRequest& request, const StepLoader& load) {
   const Turn turn(*this);
   call("list the steps in", {.timeout = request.timeout}, [&](const auto& session) {
@@ -150,15 +163,7 @@ std::optional<Restored> Manager::restore(const RestoreRequest& request, const St
     Error failure("");
     const LoadResult result = try_to_load(step, load, request.timeout, restored, failure);
     if (result == LoadResult::Loaded) {
-      // Whether this was a rollback depends on the latest step, which a failed local one is not.
-      if (drainer_ && !damage.empty()) rescan_first_tier(request.timeout);
-      must_resume_drain_ = drainer_ != nullptr;
-      writer_.accept_history();
-      writer_.remember_restored(step.number);
-      has_restored_ = true;
-      publish_history();
-      if (!damage.empty())
-        collect_warnings({concat("fell back to step ", step.number, ": ", joined(damage))});
+      accept_restore(step.number, damage, request.timeout);
       return restored;
     }
     if (result == LoadResult::Overtaken) {

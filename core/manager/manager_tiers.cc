@@ -62,7 +62,7 @@ void Manager::mend_local_step(Session& session, std::int64_t step, bool checks_a
   const std::string copy_id =
       share_id(session, drainer_->root_history(), step, &Step::Record::manifest_id);
   copy_back_lost_files(session, original, LocatedCheckpoint::find(session, *in_root, copy_id),
-                       options_.local->memory);
+                       drainer_->memory());
 }
 
 /// Loads a step from the local tier, with what the root can add. Returns nothing, and sets

@@ -47,6 +47,8 @@ class Drainer {
 
   [[nodiscard]] DrainQueue& queue() { return queue_; }
   [[nodiscard]] const std::string& root_path() const { return options_.root_path; }
+  /// Bytes of host memory for the buffers of a copy between the tiers.
+  [[nodiscard]] std::int64_t memory() const { return options_.memory; }
   /// The root's history as this rank last saw it. Any thread may call it.
   [[nodiscard]] History root_history() const;
 

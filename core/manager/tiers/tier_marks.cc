@@ -208,7 +208,10 @@ std::string claim_local_tier(Session& session, const TierClaim& claim) {
   const auto mark_root = [&](const std::string& run_id) {
     if (!claim.owns_root) return;
     // One that is there already may not be durable, if a killed job has left it.
-    if (contains(found.root_run_ids, run_id)) return root.sync("");
+    if (contains(found.root_run_ids, run_id)) {
+      root.sync("");
+      return;
+    }
     root.make_directory("");
     root.sync_ancestors();
     write_note(root, concat(kRunMark, run_id));

@@ -72,7 +72,7 @@ void move_to_front(MergeResult& merged, const std::set<int>& first) {
   Manifest& manifest = merged.manifest;
   std::vector<int> order(manifest.arrays.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_partition(order, [&](int array) { return first.contains(array); });
+  std::ranges::sort(order, {}, [&](int array) { return std::pair(!first.contains(array), array); });
   std::vector<int> new_number(order.size());
   std::vector<Array> arrays;
   arrays.reserve(order.size());

@@ -17,7 +17,7 @@ def by_topic(found):
 
 def test_a_fit_place_is_left_as_it_was(path):
     found = by_topic(report("doctor", path, *QUICK))
-    assert list(found) == ["storage", "space", "access", "speed"]
+    assert list(found) == ["storage", "space", "access", "reuse", "speed"]
     assert "1 MB saved at" in found["speed"]["text"]
     assert not path.exists()
     path.mkdir()

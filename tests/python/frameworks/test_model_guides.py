@@ -29,6 +29,7 @@ def test_a_model_is_tuned_and_published(tmp_path):
     assert 0 < base.dist(early) < base.dist(mean) < base.dist(tuned) < 0.1
 
 
+@pytest.mark.long
 def test_only_the_adapter_is_saved(tmp_path):
     follow_guide("train-a-lora-adapter.md", tmp_path)
     assert all(tensor.any() for tensor in tensors_in(tmp_path / "adapter").values())

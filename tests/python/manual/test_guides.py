@@ -78,6 +78,7 @@ def test_a_shard_above_64_mib_becomes_several_pieces(path, size, pieces):
     assert len(list(reader["boxes_of"](layout))) == pieces
 
 
+@pytest.mark.long
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     follow_guide("resume-exactly.md", tmp_path)
 
@@ -162,6 +163,7 @@ def test_the_step_that_the_evaluator_found_best_is_exported(tmp_path):
     assert shardkeep.open(tmp_path / "best.safetensors")["weight"][...].tolist() == [30] * 4
 
 
+@pytest.mark.long
 def test_a_job_moves_from_stock_dcp_and_back(tmp_path):
     follow_guide("move-from-dcp.md", tmp_path)
     saves = [tmp_path / name for name in ("first", "second", "third")]
