@@ -106,7 +106,10 @@ class Director {
     if (act.lost_host) world_.lose_disk(*act.lost_host);
     world_.expire_blinding_listings();
     launch_job(world_, "judge", act.judge, fresh_keys_.emplace_back(), 0s, [&](Rank& rank) {
-      if (world_.scenario->tiers) return check_root_alone(rank);
+      if (world_.scenario->tiers) {
+        check_root_alone(rank);
+        return;
+      }
       check_final_state(rank, has_had_other_job_);
     });
     run_to_end();
@@ -117,7 +120,10 @@ class Director {
       return;
     const JobPlan alone{.hosts = {0}};
     launch_job(world_, "vandal", alone, fresh_keys_.emplace_back(), 0s, [&](Rank& /*rank*/) {
-      if (!world_.scenario->tiers) return damage_latest_step(world_, act.damage);
+      if (!world_.scenario->tiers) {
+        damage_latest_step(world_, act.damage);
+        return;
+      }
       rot_step(world_, act.job.hosts.front(), Tier::Local);
       world_.has_local_damage = true;
       world_.tier_ledger.note_local_damage();

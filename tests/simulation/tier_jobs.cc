@@ -131,10 +131,16 @@ class TierTrainer {
     const auto failure = rank_->attempt("save", kTierTimeouts, [&] {
       save_step(*manager_, step, {.model = &model_, .rank = rank_, .plans = plans_}, thread_);
     });
-    if (failure) return require_cause(*failure);
+    if (failure) {
+      require_cause(*failure);
+      return;
+    }
     position_ = version;
     ledger_->acknowledge_save(version);
-    if (manager_->should_stop()) return ledger_->acknowledge_drain(version);
+    if (manager_->should_stop()) {
+      ledger_->acknowledge_drain(version);
+      return;
+    }
     if (world_->chaos->scheduler().now() - start > kStall && !world_->chaos->has_paused()) {
       world_->report("a save to the local tier has waited for the root");
     }
@@ -150,7 +156,8 @@ class TierTrainer {
   void drain() {
     if (const auto failure = rank_->attempt("drain", kTierTimeouts, [&] { manager_->drain(); })) {
       world_->chaos->count(Event::FailedDrain);
-      return require_cause(*failure);
+      require_cause(*failure);
+      return;
     }
     if (position_ == 0) return;
     ledger_->acknowledge_drain(position_);
@@ -210,7 +217,10 @@ void check_root_alone(Rank& rank) {
   World& world = rank.world();
   std::optional<Error> failure;
   const auto manager = rank.open_manager({}, failure);
-  if (failure) return world.report(failure->what());
+  if (failure) {
+    world.report(failure->what());
+    return;
+  }
   Ledger::Loaded loaded;
   failure = rank.attempt("restore", kRestoreTimeouts, [&] {
     manager->restore({.may_be_new = true}, loader_into(rank, loaded));

@@ -43,7 +43,10 @@ void World::rot(int host, const std::string& name, Tier tier) {
   std::string bytes = read_file(*store, name, limits::kMiB).value_or("");
   if (bytes.empty()) return;
   bytes.back() ^= 1;
-  if (store->traits().is_remote) return store->replace(name, "", bytes_of(bytes));
+  if (store->traits().is_remote) {
+    store->replace(name, "", bytes_of(bytes));
+    return;
+  }
   Disk& disk = tier == Tier::Local ? local_disks_[host] : disks_[scenario->disks[host]];
   Inode& inode = *disk.find(store->path_of(name));
   inode.write(0, bytes);
@@ -68,7 +71,8 @@ void World::lose_disk(int host) {
   chaos->count(Event::LostDisk);
   if (scenario->tiers) {
     local_disks_[host].wipe();
-    return tier_ledger.note_lost_host();
+    tier_ledger.note_lost_host();
+    return;
   }
   lost_disk_ = scenario->disks[host];
   disks_[lost_disk_].wipe();
