@@ -53,7 +53,7 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
       restored = *loaded;
       return LoadResult::Loaded;
     }
-    drainer_->queue().note_unusable(step.time);
+    drainer_->queue().note_unusable(step.record.id);
     if (!step.is_in_root) return LoadResult::Damaged;
     collect_warnings({concat("step ", step.number, " is read from the root: ", failure.what())});
   }

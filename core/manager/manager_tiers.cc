@@ -34,7 +34,7 @@ void Manager::scan_tiers(Session& session, std::optional<std::int64_t> focus) {
     const std::string id = share_id(session, history, step.number, &Step::Record::id);
     if (LocatedCheckpoint::find(session, *directory, id).lost_files().empty()) continue;
     has_found_lost = true;
-    drainer_->queue().note_unusable(step.time);
+    drainer_->queue().note_unusable(id);
     if (step.is_abandoned || step.number < history.latest_in_root()) continue;
     session.warn({concat("step ", step.number, " is passed over: it never reached the root, and ",
                          "some of its files were on a host that this job does not have")});

@@ -263,6 +263,23 @@ Regression stale_local_tier() {
           {}};
 }
 
+/// After a clock has gone back, a new save's id has the same number as that of a step that was lost
+/// with a host, and has been deleted. The new one must not be taken for the lost one.
+Regression successor_of_lost_step() {
+  const JobPlan ahead{.hosts = {0, 1}, .saves = 1, .clock_error = 1h, .drains_at_end = true};
+  const auto job = [](int saves) { return JobPlan{.hosts = {0, 1}, .saves = saves}; };
+  return {"successor-of-lost-step",
+          {.disks = {0, 0},
+           .style = StepStyle::Native,
+           .keep = 2,
+           .tiers = TierPlan{.root_every = 100, .hosts_per_set = 2},
+           .acts = {{.job = ahead, .judge = loader()},
+                    {.job = job(2), .lost_host = 1, .judge = loader()},
+                    {.job = job(1), .judge = loader()},
+                    {.job = job(0), .judge = loader()}}},
+          {}};
+}
+
 /// A step that has been drained is damaged in the local tier.
 Regression mended_local_step() {
   const JobPlan job{.hosts = {0, 1}, .saves = 1, .drains_at_end = true};
@@ -317,6 +334,7 @@ std::vector<Regression> regressions() {
           rotten_source("rotten-link", Storage::SharedDisk),
           rotten_source("rotten-object", Storage::Bucket),
           stale_local_tier(),
+          successor_of_lost_step(),
           mended_local_step(),
           late_milestones()};
 }

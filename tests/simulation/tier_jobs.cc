@@ -182,11 +182,12 @@ class TierTrainer {
     const TierPlan tiers = world_->scenario->tiers.value_or(TierPlan{});
     const bool is_full = mentions(failure, "local directory is too small");
     if (is_full) world_->chaos->count(Event::FullLocalDisk);
-    const bool has_cause = world_->chaos->has_struck() || world_->has_had_stragglers() ||
-                           (is_full && tiers.local_room < tiers.local_keep + 2) ||
-                           (plan_->root_outage > world_->scenario->timeout / 2 &&
-                            mentions(failure, "only in the local tier")) ||
-                           (world_->has_local_damage && mentions(failure, "checksum"));
+    const bool has_cause =
+        world_->chaos->has_struck() || world_->has_had_stragglers() ||
+        (is_full && tiers.local_room < tiers.local_keep + 2) ||
+        (plan_->root_outage > world_->scenario->timeout / 2 &&
+         (mentions(failure, "only in the local tier") || mentions(failure, "to reach"))) ||
+        (world_->has_local_damage && mentions(failure, "checksum"));
     if (!has_cause) world_->report(concat("a call failed without a fault: ", failure.what()));
   }
 

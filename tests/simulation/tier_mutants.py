@@ -101,8 +101,20 @@ MUTANTS = [
         [
             Edit(
                 "manager/tiers/tier_history.cc",
-                old="&& !beyond.unusable.contains(step.time)",
+                old="&& !beyond.unusable.contains(step.record.id)",
                 new="",
+            ),
+        ],
+    ),
+    Mutant(
+        "lost-step-mistaken",
+        "A new step counts as lost, because its id has the same number as a lost step's.",
+        [
+            Edit(
+                "manager/tiers/tier_history.cc",
+                old="beyond.unusable.contains(step.record.id)",
+                new="std::ranges::any_of(beyond.unusable, [&](const std::string& id) { "
+                "return id.starts_with(step.record.id.substr(0, 18)); })",
             ),
         ],
     ),

@@ -67,9 +67,9 @@ void DrainQueue::spare_needed(std::vector<std::int64_t>& expired) {
                 [&](const Candidate& one) { return contains(expired, one.save.step); });
 }
 
-void DrainQueue::note_unusable(std::int64_t time) {
+void DrainQueue::note_unusable(const std::string& id) {
   const std::scoped_lock lock(mutex_);
-  beyond_.unusable.insert(time);
+  beyond_.unusable.insert(id);
 }
 
 void DrainQueue::request(std::int64_t step) {

@@ -51,7 +51,8 @@ class DrainQueue {
   void update(const History& all, const std::vector<Note>& local_notes);
   /// Takes out of `expired` the steps that the root still needs. The others will not be drained.
   void spare_needed(std::vector<std::int64_t>& expired);
-  void note_unusable(std::int64_t time);
+  /// See BeyondLocal::unusable.
+  void note_unusable(const std::string& id);
 
   /// The root should get this step, or a later one.
   void request(std::int64_t step);

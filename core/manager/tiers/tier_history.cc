@@ -42,7 +42,7 @@ TieredHistory merge_tiers(std::vector<Step> steps, const std::vector<Note>& note
     const auto deletes_it = [&](const Note& note) {
       return note.kind == Note::Kind::Deleted && note.is_about(step);
     };
-    return step.kind == Step::Kind::Managed && !beyond.unusable.contains(step.time) &&
+    return step.kind == Step::Kind::Managed && !beyond.unusable.contains(step.record.id) &&
            std::ranges::none_of(beyond.root_notes, deletes_it);
   });
   merged.all = History::of(StepStyle::Native, join_tiers(beyond.root.steps, usable), merged.notes);

@@ -5,8 +5,8 @@
 // touches storage.
 #pragma once
 
-#include <cstdint>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "manager/history.h"
@@ -18,8 +18,8 @@ struct BeyondLocal {
   /// The root's steps and notes, as they were last seen.
   History root = {};
   std::vector<Note> root_notes = {};
-  /// The Step::time of each local step that cannot be loaded, as its files are lost or damaged.
-  std::set<std::int64_t> unusable = {};
+  /// The save id of each local step that cannot be loaded, as its files are lost or damaged.
+  std::set<std::string> unusable = {};
 };
 
 struct TieredHistory {
