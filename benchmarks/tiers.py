@@ -172,7 +172,7 @@ def measure_progress(memory: Path, kills: int) -> None:
 
 def main() -> None:
     parser = harness.parser_with_places(__doc__, rounds=9)
-    parser.add_argument("--kills", type=int, default=10)
+    parser.add_argument("--kills", type=int, default=4)
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(dir=arguments.disk) as disk,

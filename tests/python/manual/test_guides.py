@@ -33,6 +33,7 @@ if [ "$1" = show ]; then printf '127.0.0.1\\n127.0.0.1\\n'; else echo "scontrol 
 """
 
 
+@pytest.mark.long
 def test_the_files_are_what_the_page_of_concepts_says(tmp_path):
     follow_guide("concepts.md", tmp_path)
     checkpoint, weight = tmp_path / "ckpt", np.arange(16, dtype=np.float32).reshape(4, 4)

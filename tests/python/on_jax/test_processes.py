@@ -202,6 +202,7 @@ def test_a_sigterm_that_only_jax_has_caught_stops_all_and_then_the_runtime_is_mi
     assert first == second == shardkeep.Manager(path).restore().state
 
 
+@pytest.mark.long
 def test_an_optax_run_that_is_killed_and_preempted_equals_an_unbroken_one(tmp_path):
     from support.servers import wait_for  # the jobs import this file, and need no torch
 
