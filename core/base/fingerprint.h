@@ -46,7 +46,7 @@ struct Fingerprint {
 
   /// The hash as 32 hexadecimal digits.
   [[nodiscard]] std::string hex() const { return to_hex(high, 16) + to_hex(low, 16); }
-  /// The reverse, with a length of 0. Nothing for any other text.
+  /// Parses what hex() gives, and leaves `bytes` at 0. Returns nothing for any other text.
   static std::optional<Fingerprint> from_hex(std::string_view text);
 
   auto operator<=>(const Fingerprint&) const = default;

@@ -193,7 +193,7 @@ inline constexpr std::chrono::milliseconds kSlowRequest{500};
 inline constexpr std::chrono::seconds kFirstContact{2};
 /// How long a deletion that keeps failing is tried.
 inline constexpr std::chrono::seconds kDeletePatience{5};
-/// The same for a server-side copy.
+/// How long a server-side copy that keeps failing is tried.
 inline constexpr std::chrono::seconds kCopyPatience{5};
 
 // ---- Messages between ranks, and waits (see communication/session.h) ----

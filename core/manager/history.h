@@ -31,7 +31,7 @@ struct History {
   [[nodiscard]] std::vector<std::int64_t> newest_first() const;
   /// The last step of the live line that is not known to be damaged.
   [[nodiscard]] std::optional<std::int64_t> latest() const;
-  /// The same among those that the root has, and not just a local tier.
+  /// The latest() among the steps that the root has, and not just a local tier.
   [[nodiscard]] std::optional<std::int64_t> latest_in_root() const;
   /// The sound steps of the live line that have a metric. Of equals, the later is the better.
   [[nodiscard]] std::vector<std::int64_t> best_first() const;

@@ -27,8 +27,8 @@ struct Retention {
 std::vector<const Step*> counted_steps(const History& history, StepStyle style);
 
 /// What to delete now that `committed` is whole: older steps of the live line, and the run's own
-/// unfinished saves below it. Never that step, a pinned one, or one that no manager wrote, and
-/// as a rule no abandoned or damaged one.
+/// unfinished saves below it. Never that step, a pinned one, or one that no manager wrote.
+/// Abandoned and damaged steps are deleted only with Retention::keeps_only_live.
 std::vector<std::int64_t> choose_expired(const History& history, StepStyle style,
                                          std::int64_t committed, const Retention& retention);
 

@@ -279,12 +279,10 @@ void RunWriter::record_restore(Session& session, Store& root) {
 
 void RunWriter::adopt_notes(Session& session, Store& root, const std::vector<std::string>& names) {
   scan_to_change(session, root, std::nullopt);
-  for (const Note& note : parse_notes(names)) {
-    if (note.kind == Note::Kind::Rollback) known_rollbacks_.insert(note.id);
-  }
-  for (const Note& note : parse_notes(names)) {
-    if (note.kind == Note::Kind::Rollback) make_whole(session, root, note.step);
-  }
+  std::vector<Note> rollbacks = parse_notes(names);
+  std::erase_if(rollbacks, [](const Note& note) { return note.kind != Note::Kind::Rollback; });
+  for (const Note& rollback : rollbacks) known_rollbacks_.insert(rollback.id);
+  for (const Note& rollback : rollbacks) make_whole(session, root, rollback.step);
   run_.change_notes(session, root, [&] { return RunRoot::NoteChanges{.added = names}; });
   scan_to_change(session, root, std::nullopt);
 }

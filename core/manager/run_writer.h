@@ -61,7 +61,8 @@ class RunWriter {
   /// The manager goes on from what the last scan saw. Any step that appears later, and that it did
   /// not save itself, shows that another manager is writing to the root.
   void accept_history();
-  /// These saves are the manager's own, whoever has brought them to the root.
+  /// Counts the local tier's saves as this manager's own. If one then appears in the root, that is
+  /// no sign of another manager, whichever process has drained it.
   void accept_saves(const std::map<std::int64_t, std::string>& ids_by_step);
 
   // The remember_ methods change only this object. The record_ methods write notes to the root.
@@ -152,7 +153,7 @@ class RunWriter {
 /// that `is_fresh`, as somebody may have lifted it since.
 void require_replaceable(const History& history, std::int64_t step, bool is_fresh);
 
-/// The same, and it also throws if the run is beyond `step`.
+/// Throws as require_replaceable() does, and also if the run is beyond `step`.
 void require_savable(const History& history, StepStyle style, std::int64_t step, bool is_fresh);
 
 /// Collective. Throws unless all ranks ask for the same step.

@@ -25,8 +25,9 @@ class Schedule {
     std::vector<int> signals = {};
     /// Whether note_preemption() may be called although there are no signals.
     bool expects_notice = false;
-    /// With a local tier, these make further steps due, which are not meant for the root.
+    /// Whether the manager has a local tier, on which all ranks must agree.
     bool has_local_tier = false;
+    /// The local tier's intervals. They make further steps due, which are not meant for the root.
     std::int64_t local_every_steps = 0;
     std::int64_t local_every_microseconds = 0;
 
@@ -49,8 +50,8 @@ class Schedule {
   void note_preemption() { is_preempted_ = true; }
   /// All ranks have begun to save the step that was last decided.
   void note_save();
-  /// Whether that step is meant for the root, which it is in any case if it `is_wanted`. The ranks'
-  /// clocks may give different answers.
+  /// Returns whether the step of the last note_save() is meant for the root, and if so restarts the
+  /// root's interval. With `is_wanted` it always is. The ranks' clocks may give different answers.
   bool take_turn_of_root(std::int64_t step, bool is_wanted);
   /// The step that answers a signal is durable.
   void note_stop();

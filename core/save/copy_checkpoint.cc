@@ -29,8 +29,8 @@ std::string find_manifest_text(Session& session, Store& store, const std::string
   return is_everywhere ? text : session.maximum(session.rank() == holder ? text : "");
 }
 
-/// Those of `files` that this rank is to read. That is the file's writer, if the job is laid out as
-/// the one that saved it.
+/// Returns the files among `files` that this rank is to read. A file is read by the rank that wrote
+/// it, if the job is laid out as the one that saved it, and otherwise by a rank that has it.
 std::vector<int> share_of_rank(const Session& session, const LocatedCheckpoint& source,
                                const std::vector<int>& files, int attempt) {
   std::vector<int> own;
@@ -121,8 +121,8 @@ SaveResult copy_checkpoint(Session& session, const LocatedCheckpoint& source, St
   if (!files.empty()) target.make_directory(data_directory(copy->id));
   if (stamp.reuse != nullptr) files = stamp.reuse->provide_copies(session, *copy, files);
   copy_files(session, source, files, target, *copy, options.memory);
-  for (const int file : stamp.reuse != nullptr ? files : std::vector<int>{}) {
-    stamp.reuse->remember_copy(*copy, file, copy->files[file].crc);
+  if (stamp.reuse != nullptr) {
+    for (const int file : files) stamp.reuse->remember_copy(*copy, file, copy->files[file].crc);
   }
   // Rank 0 may commit as soon as all have come to the barrier.
   if (session.rank() != 0) session.allow_commit();

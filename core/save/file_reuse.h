@@ -45,9 +45,9 @@ struct KnownFiles {
 
 /// The saves of a run that matter to a new step's reuse, by their ids.
 struct ReuseSources {
-  /// Those that files may be taken from.
+  /// The saves whose files the new step may take.
   std::vector<std::string> save_ids = {};
-  /// The newest that will still be kept after the new step. Empty if none will.
+  /// The newest save that will still be kept after the new step. Empty if none will.
   std::string newest_kept = {};
 
   static auto fields(auto& self) { return std::tie(self.save_ids, self.newest_kept); }
@@ -69,8 +69,8 @@ class FileReuse {
   /// Remembers a stable file that the caller has written, so that later steps can take it.
   void remember(const Manifest& manifest, const WrittenFile& written);
 
-  // The same two for a caller that copies finished files, whose manifest has their fingerprints.
-  // They ignore files that are not stable.
+  // provide() and remember() for a caller that copies finished files, whose manifest has their
+  // fingerprints. Both ignore files that are not stable.
 
   /// Returns those of the files that the caller has to copy.
   std::vector<int> provide_copies(Session& session, const Manifest& manifest,

@@ -52,7 +52,7 @@ struct WriteTasks {
   [[nodiscard]] std::size_t view_of(std::size_t slice, const PieceWrite& write) const {
     return slices[slice].shard == kNone ? write.shard : 0;
   }
-  /// That view, which has an address only while the slice is staged.
+  /// The view that one of a slice's writes reads. It has an address only while the slice is staged.
   [[nodiscard]] const View& source_of(std::size_t slice, const PieceWrite& write) const {
     return slices[slice].views[view_of(slice, write)];
   }

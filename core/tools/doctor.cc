@@ -65,7 +65,7 @@ Finding check_mount(const Mount& mount) {
   return {Level::Fine, "storage", text};
 }
 
-/// The same for a local tier, which is meant to be volatile, and has to be fast.
+/// Judges the mount of a local tier, which may be volatile, and has to be fast.
 Finding check_local_mount(const Mount& mount, bool is_bucket) {
   const std::string text = concat(mount.type, " at ", mount.point.string());
   const char* remedy = "choose a directory on each host's RAM disk or own disk";

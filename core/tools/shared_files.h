@@ -14,7 +14,7 @@ class SharedFiles {
  public:
   /// Lists every step's data. It makes no request to storage that has no links.
   explicit SharedFiles(Store& root);
-  /// The same for the root that this step's directory lies in.
+  /// The shared files of the root that this step's directory lies in.
   static SharedFiles around(Store& step);
 
   /// The directories of the steps that have this file, one entry for each link. Empty unless there

@@ -90,9 +90,10 @@ class DrainQueue {
     bool is_owed = false;
   };
 
-  // These require the lock.
+  // The caller of the next three methods must hold `mutex_`.
   [[nodiscard]] const Candidate* choose_step() const;
   [[nodiscard]] std::vector<Note> notes_to_forward() const;
+  /// Takes a save off the candidates for good, as it has been drained or never can be.
   void settle(const std::string& id);
 
   Retention retention_;
