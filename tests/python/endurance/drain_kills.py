@@ -5,10 +5,8 @@ The next job must resume from the last step that returned, or if a host was lost
 drained one. The seed fixes the delays and the victims. What a drain has done by then still varies.
 """
 
-import argparse
 import collections
 import os
-import random
 import shutil
 import tempfile
 import time
@@ -16,7 +14,7 @@ import warnings
 from pathlib import Path
 
 import torch.distributed as dist
-from kills import RANKS, context, storage
+from kills import RANKS, begin_trial, context, storage
 
 import shardkeep
 from support.frozen_job import restored_step, save_steps
@@ -110,24 +108,12 @@ def campaign(kind, kills, scratch, memory, dice):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("storage", choices=["disk", "minio", "gcsfuse"])
-    parser.add_argument("kills", type=int)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    print(f"seed {arguments.seed}", flush=True)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    arguments, dice = begin_trial(__doc__)
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as scratch,
         tempfile.TemporaryDirectory(dir="/dev/shm") as memory,
     ):
-        outcomes = campaign(
-            arguments.storage,
-            arguments.kills,
-            Path(scratch),
-            Path(memory),
-            random.Random(arguments.seed),
-        )
+        outcomes = campaign(arguments.storage, arguments.kills, Path(scratch), Path(memory), dice)
     for (moment, hosts), count in sorted(outcomes.items()):
         print(f"  {moment}; {hosts}: {count}")
     print(f"{outcomes.total()} kills on {arguments.storage}: none lost or mixed a step")

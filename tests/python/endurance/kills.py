@@ -140,15 +140,20 @@ def campaign(kind, kills, scratch, dice):
     return outcomes
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def begin_trial(description):
+    """Reads the command line and shows the seed. Returns the arguments, and dice with that seed."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("storage", choices=["disk", "minio", "gcsfuse"])
     parser.add_argument("kills", type=int)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(f"seed {arguments.seed}", flush=True)
-    dice = random.Random(arguments.seed)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    return arguments, random.Random(arguments.seed)
+
+
+if __name__ == "__main__":
+    arguments, dice = begin_trial(__doc__)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         outcomes = campaign(arguments.storage, arguments.kills, Path(scratch), dice)
     for (way, outcome), count in sorted(outcomes.items()):

@@ -1,8 +1,6 @@
 """Mistakes get a clear error and lose nothing; paths work as people type them."""
 
 import ctypes
-import os
-import subprocess
 import threading
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from shardkeep import (
     UnsupportedError,
     UsageError,
 )
-from support.tools import files_in, python, ramp, unavailable
+from support.tools import files_in, own_mounts, python, ramp
 
 STATE = {"step": 1}
 
@@ -187,10 +185,7 @@ FULL_DISK = """
 
 
 def test_a_full_disk_on_one_host(tmp_path, hosts):
-    own_mounts = ["unshare", "-m" if os.geteuid() == 0 else "-Urm"]
-    if subprocess.run([*own_mounts, "true"], capture_output=True).returncode != 0:
-        unavailable("needs a mount namespace, for a small file system")
-    lines = python(FULL_DISK, prefix=own_mounts, cwd=tmp_path).splitlines()
+    lines = python(FULL_DISK, prefix=own_mounts(), cwd=tmp_path).splitlines()
     lines = [line for line in lines if not line.startswith("[Gloo]")]
     assert len(lines) == 2
     for line in lines:

@@ -22,7 +22,7 @@ from support.frozen_job import (
     state_at,
     steps_in,
 )
-from support.tools import files_in, python
+from support.tools import files_in, own_mounts, python
 
 
 @pytest.fixture
@@ -225,7 +225,7 @@ def test_a_manager_that_is_never_closed_drains_at_the_exit(path, local):
 
 
 def test_a_full_local_disk_loses_nothing(tmp_path):
-    """It needs a real file system of its own, which a user namespace may mount."""
+    """The local tier is a real tmpfs of 2 MB, which the job mounts in a namespace of its own."""
     code = """
 import sys, numpy, shardkeep
 manager = shardkeep.Manager(sys.argv[1], local=sys.argv[2])
@@ -240,7 +240,7 @@ manager.close()
     script = f'mount -t tmpfs -o size=2m none {small} && exec "$@"'
     command = [sys.executable, "-c", code, tmp_path / "run", small / "local"]
     done = subprocess.run(
-        ["unshare", "-rm", "sh", "-c", script, "sh", *command], capture_output=True, text=True
+        [*own_mounts(), "sh", "-c", script, "sh", *command], capture_output=True, text=True
     )
     assert done.stdout.startswith("2 "), done.stderr
     assert "local directory is too small" in done.stdout

@@ -1,10 +1,8 @@
 """Room for two checkpoints is enough after a kill at any moment of a save."""
 
-import subprocess
-
 import pytest
 
-from support.tools import python, unavailable
+from support.tools import own_mounts, python
 
 # It kills a save as soon as the directory shows a certain state, and then saves twice more.
 KILLS = """
@@ -52,8 +50,6 @@ KILLS = """
 
 @pytest.mark.parametrize("kind", ["path", "manager"])
 def test_the_leftovers_of_a_killed_save_never_fill_the_disk(tmp_path, kind):
-    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
-        unavailable("needs the right to make a mount namespace")
     small_disk = f'mount -t tmpfs -o size=10m tmpfs {tmp_path} && exec "$@"'
-    prefix = ["unshare", "-rm", "sh", "-c", small_disk, "-"]
+    prefix = [*own_mounts(), "sh", "-c", small_disk, "-"]
     assert python(KILLS, tmp_path, kind, prefix=prefix).split() == ["1", "1"]

@@ -105,3 +105,11 @@ def bytes_read():
     """By this process so far."""
     with open("/proc/self/io") as counters:
         return int(counters.read().split()[1])
+
+
+def own_mounts():
+    """The beginning of a command that runs in a mount namespace of its own, and so may mount."""
+    prefix = ["unshare", "-m" if os.geteuid() == 0 else "-Urm"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
+        unavailable("needs a mount namespace, for a small file system")
+    return prefix
