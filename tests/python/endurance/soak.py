@@ -1,6 +1,7 @@
 """Makes many saves of every kind in one job, and checks that nothing piles up."""
 
 import argparse
+import ctypes
 import gc
 import os
 import re
@@ -16,8 +17,32 @@ import shardkeep
 from support.tools import Shard, distribute, ramp
 
 RANKS, SAMPLES = 2, 10
-# Allocators grow for a while. A leak of 2.5 KB for each of 2,000 saves would exceed this.
-SLACK_KIB = 4096
+# How far each resource may rise. Which keys are yet to be erased depends on how far the other rank
+# has come.
+SLACK = {"allocated KiB": 512, "resident KiB": 4096, "store keys": 8}
+# The sample that each resource is compared with, if not the second. malloc keeps a freed write
+# buffer in the arena of each thread, so resident memory rises in steps over the first 40 saves.
+BASELINE = {"resident KiB": SAMPLES // 2}
+
+
+class MallocInfo(ctypes.Structure):
+    """The result of glibc's mallinfo()."""
+
+    _fields_ = [
+        (name, ctypes.c_uint)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    ]
+
+
+def allocated_bytes():
+    """What malloc has handed out and not got back, from its arenas and from mappings."""
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = MallocInfo
+    info = mallinfo()
+    return info.uordblks + info.hblkhd
 
 
 def resources(root):
@@ -26,7 +51,8 @@ def resources(root):
     time.sleep(0.2)  # a thread ends just after its future is done
     status = Path("/proc/self/status").read_text()
     found = {
-        "KiB": int(re.search(r"RssAnon:\s+(\d+)", status)[1]),
+        "allocated KiB": allocated_bytes() // 1024,
+        "resident KiB": int(re.search(r"RssAnon:\s+(\d+)", status)[1]),
         "threads": len(os.listdir("/proc/self/task")),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "store keys": dist.distributed_c10d._get_default_store().num_keys(),
@@ -57,9 +83,9 @@ def run_rank(rank, root, port, saves):
                 samples.append(resources(root))
     series = {name: [sample[name] for sample in samples] for name in samples[0]}
     print("".join(f"rank {rank}, {name}: {values}\n" for name, values in series.items()), end="")
-    # Which keys are yet to be erased depends on how far the other rank has come.
-    for name, slack in (dict.fromkeys(series, 0) | {"KiB": SLACK_KIB, "store keys": 8}).items():
-        assert series[name][-1] <= series[name][1] + slack, f"{name} are piling up"
+    for name, values in series.items():
+        limit = values[BASELINE.get(name, 1)] + SLACK.get(name, 0)
+        assert values[-1] <= limit, f"{name} are piling up"
     dist.destroy_process_group()
 
 
