@@ -14,7 +14,7 @@ import warnings
 from pathlib import Path
 
 import torch.distributed as dist
-from kills import RANKS, begin_trial, context, storage
+from kills import RANKS, begin_trial, context, kill_one, running, storage
 
 import shardkeep
 from support.frozen_job import restored_step, save_steps
@@ -48,30 +48,14 @@ def run_and_kill(directories, root, locals_, dice):
     """Kills a job that has begun to drain. Returns the highest of each mark."""
     marks = [context.RawArray("q", 4) for _ in range(RANKS)]
     with tempfile.TemporaryDirectory() as scratch:
-        ranks = [
-            context.Process(
-                target=run_rank,
-                args=(n, directories[n], root, locals_[n], f"{scratch}/rendezvous", marks[n]),
-            )
-            for n in range(RANKS)
-        ]
-        for rank in ranks:
-            rank.start()
-        try:
+        rendezvous = f"{scratch}/rendezvous"
+        arguments = [(directories[n], root, locals_[n], rendezvous, marks[n]) for n in range(RANKS)]
+        with running(run_rank, arguments) as ranks:
             # Every step is due in the root, so from here on a drain is nearly always running.
             while not all(own[DRAINED] > own[FOUND] for own in marks):
                 assert all(rank.is_alive() for rank in ranks), "the job could not resume, or save"
                 time.sleep(0.002)
-            time.sleep(dice.uniform(0, 0.3))
-            assert all(rank.is_alive() for rank in ranks), "a save failed"
-            dice.choice(ranks).kill()
-            time.sleep(dice.choice([0, dice.uniform(0, 0.05)]))  # the other goes on
-        finally:
-            for rank in ranks:
-                rank.kill()
-            for rank in ranks:
-                rank.join()
-                rank.close()
+            kill_one(ranks, dice, within=0.3, others_within=0.05)
     return [max(column) for column in zip(*marks, strict=True)]
 
 

@@ -71,34 +71,44 @@ def run_rank(rank, directory, path, way, rendezvous, marks, has_saved, is_first)
             has_saved.send(time.perf_counter() - start)
 
 
+@contextlib.contextmanager
+def running(target, arguments_by_rank):
+    """Starts a process for each rank, and kills whichever are left at the end."""
+    ranks = [
+        context.Process(target=target, args=(n, *own)) for n, own in enumerate(arguments_by_rank)
+    ]
+    for rank in ranks:
+        rank.start()
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
+        for rank in ranks:
+            rank.join()
+            rank.close()
+
+
+def kill_one(ranks, dice, *, within, others_within):
+    """Kills one rank at a random moment. In half of all cases the others then go on for a while."""
+    time.sleep(dice.uniform(0, within))
+    assert all(rank.is_alive() for rank in ranks), "a save failed"
+    dice.choice(ranks).kill()
+    time.sleep(dice.choice([0, dice.uniform(0, others_within)]))
+
+
 def run_and_kill(directories, path, way, dice, is_first):
     """Returns the version that the job found, the last to return, and the last begun."""
     marks = [context.RawArray("q", 3) for _ in range(RANKS)]
     heard, has_saved = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as scratch, heard, has_saved:
         shared = path, way, f"{scratch}/rendezvous"
-        ranks = [
-            context.Process(
-                target=run_rank, args=(n, directories[n], *shared, marks[n], has_saved, is_first)
-            )
-            for n in range(RANKS)
-        ]
-        for rank in ranks:
-            rank.start()
-        try:
+        arguments = [(directories[n], *shared, marks[n], has_saved, is_first) for n in range(RANKS)]
+        with running(run_rank, arguments) as ranks:
             ready = multiprocessing.connection.wait([heard, *(r.sentinel for r in ranks)], 200)
             assert ready == [heard], f"{way}: the job could not resume, or not save"
             one_save = heard.recv()
-            time.sleep(dice.uniform(0, 1.5 * one_save))
-            assert all(rank.is_alive() for rank in ranks), f"{way}: a save failed"
-            dice.choice(ranks).kill()
-            time.sleep(dice.choice([0, dice.uniform(0, one_save)]))  # the other goes on
-        finally:
-            for rank in ranks:
-                rank.kill()
-            for rank in ranks:
-                rank.join()
-                rank.close()
+            kill_one(ranks, dice, within=1.5 * one_save, others_within=one_save)
     (found,) = {own[FOUND] for own in marks}
     return found, max(own[RETURNED] for own in marks), max(own[BEGUN] for own in marks)
 
