@@ -56,6 +56,12 @@ def blank(state: State) -> None:
         tensor.fill_(SENTINEL)
 
 
+def change(state: State) -> None:
+    """Changes every tensor, so that a manager can reuse none."""
+    for tensor in state.values():
+        tensor.view(-1)[0] += 1
+
+
 def require_equal(loaded: State, source: State, who: str) -> None:
     if not all(torch.equal(loaded[key], source[key]) for key in source):
         raise SystemExit(f"{who} loaded wrong data")

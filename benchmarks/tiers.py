@@ -3,26 +3,22 @@
 Run it through scripts/benchmark, which gives it the server and a network of loopback alone.
 """
 
-import itertools
 import multiprocessing
-import random
+import os
 import shutil
 import statistics
 import tempfile
-import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import fsspec
 import harness
+import lost_steps
 import ranks
 import servers
-import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from harness import State, Target
 from ranks import Times
 from torch.distributed.tensor import Shard
@@ -32,20 +28,24 @@ import shardkeep
 PROXY_PORT = 9001
 SLOW_ROOT = servers.Limits(delay=0.02, total=50e6)
 HOSTS = 4
-# The job that is killed: its state has 210 MB, and a step takes this long.
-JOB_TENSORS, STEP_SECONDS = 8, 0.05
 
 
-def change(state: State) -> None:
-    for tensor in state.values():
-        tensor.view(-1)[0] += 1
+@contextmanager
+def on_cores(cores: list[int]) -> Iterator[None]:
+    """Confines the processes that are started meanwhile to these cores."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def time_saves(manager: shardkeep.Manager, state: State, rounds: int) -> tuple[float, float]:
     """The medians of the stall and of the time to a restorable step, after three saves."""
     stalls, durations = [], []
     for step in range(3 + rounds):
-        change(state)
+        harness.change(state)
         harness.warm_up_memory(harness.size_of(state))
         pending = manager.save(step, state)
         assert pending is not None
@@ -55,9 +55,8 @@ def time_saves(manager: shardkeep.Manager, state: State, rounds: int) -> tuple[f
     return statistics.median(stalls[3:]), statistics.median(durations[3:])
 
 
-def measure_stall(memory: Path, rounds: int) -> None:
+def compare_stalls(memory: Path, rounds: int) -> None:
     state = harness.large_state()
-    print(f"{harness.size_of(state) / 1e9:.2f} GB, and a root that takes 50 MB/s")
     with shardkeep.Manager(memory / "alone", keep=2) as manager:
         alone = time_saves(manager, state, rounds)
     shutil.rmtree(memory / "alone")
@@ -67,6 +66,28 @@ def measure_stall(memory: Path, rounds: int) -> None:
     for what, one, other in zip(("stall", "time to a restorable step"), alone, tiered, strict=True):
         print(f"  {what}: {one:.3f} s on tmpfs alone, {other:.3f} s with a drain running")
         print(Target(what, other / one, 1.2, is_ceiling=True))
+
+
+def measure_stalls(memory: Path, disk: Path, rounds: int) -> None:
+    """A real bucket takes none of the job's processor time, and the first arrangement models that.
+
+    In both, the drain runs on the job's cores.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    arrangements = {
+        "the server and the proxy on a core of their own": (cores[:-1], cores[-1:]),
+        "the server and the proxy on the job's cores": (cores, cores),
+    }
+    for title, (job_cores, server_cores) in arrangements.items():
+        print(f"1.07 GB and a root that takes 50 MB/s, with {title}", flush=True)
+        with tempfile.TemporaryDirectory(dir=disk) as buckets, ExitStack() as running:
+            with on_cores(server_cores):
+                running.enter_context(servers.minio(Path(buckets)))
+                running.enter_context(servers.proxy(PROXY_PORT, SLOW_ROOT))
+            servers.use_endpoint(PROXY_PORT)
+            context = multiprocessing.get_context("spawn")
+            with on_cores(job_cores), ProcessPoolExecutor(1, context) as process:
+                process.submit(compare_stalls, memory, rounds).result()
 
 
 def host_state() -> State:
@@ -104,72 +125,6 @@ def measure_restarts(memory: Path, traffic: servers.Traffic) -> None:
         shutil.rmtree(place)
 
 
-# A contender restores into the state. It returns the step, and a function that starts a save.
-Contender = Callable[[Path, State], tuple[int, Callable[[int], Any]]]
-
-
-def with_shardkeep(memory: Path, state: State) -> tuple[int, Callable[[int], Any]]:
-    manager = shardkeep.Manager("s3://bkt/killed", keep=2, local=memory / "killed")
-    restored = manager.restore(state, missing_ok=True)
-    return restored.step if restored else 0, lambda step: manager.save(step, state)
-
-
-def with_stock(_memory: Path, state: State) -> tuple[int, Callable[[int], Any]]:
-    finished = fsspec.filesystem("s3").glob("bkt/stock/*/.metadata")
-    latest = max((int(name.split("/")[2]) for name in finished), default=0)
-    if latest:
-        dcp.load(state, checkpoint_id=f"s3://bkt/stock/{latest}")
-    return latest, lambda step: dcp.async_save(state, checkpoint_id=f"s3://bkt/stock/{step}")
-
-
-def train(contender: Contender, memory: Path, resumed: Any, reached: Any) -> None:
-    """Trains for ever, and starts a save whenever the one before has ended."""
-    warnings.simplefilter("ignore")
-    state = {f"layer{n}": torch.zeros(harness.SIDE, harness.SIDE) for n in range(JOB_TENSORS)}
-    start, save = contender(memory, state)
-    if any(tensor[0, 0] != start for tensor in state.values()):
-        raise SystemExit("a wrong step was restored")
-    resumed.value = reached.value = start
-    pending = None
-    for step in itertools.count(start + 1):
-        time.sleep(STEP_SECONDS)
-        change(state)
-        reached.value = step
-        if pending is None or pending.done():
-            pending = save(step)
-
-
-def lose_steps(contender: Contender, memory: Path, lives: list[float]) -> tuple[int, int]:
-    """Kills a job after each of these times of training. Returns its lost and its kept steps."""
-    context = multiprocessing.get_context("forkserver")
-    lost = last = 0
-    for life in [*lives, 0]:
-        resumed, reached = context.RawValue("q", -1), context.RawValue("q")
-        job = context.Process(target=train, args=(contender, memory, resumed, reached))
-        job.start()
-        while resumed.value < 0 and job.is_alive():
-            time.sleep(0.01)
-        time.sleep(life)
-        if not job.is_alive():
-            raise SystemExit("the job has failed")
-        job.kill()
-        job.join()
-        lost, last = lost + last - resumed.value, reached.value
-    return lost, resumed.value
-
-
-def measure_progress(memory: Path, kills: int) -> None:
-    dice = random.Random(0)
-    lives = [dice.uniform(5, 15) for _ in range(kills)]
-    print(f"{kills} kills in {sum(lives):.0f} s of training, with a root that takes 50 MB/s")
-    lost = {}
-    for name, contender in (("shardkeep", with_shardkeep), ("DCP's async_save", with_stock)):
-        lost[name], kept = lose_steps(contender, memory, lives)
-        print(f"  {name}: {lost[name]} steps lost, {kept} kept")
-    ours, stock = lost.values()
-    print(Target("lost steps", ours / stock, 0.2, is_ceiling=True))
-
-
 def main() -> None:
     parser = harness.parser_with_places(__doc__, rounds=9)
     parser.add_argument("--kills", type=int, default=4)
@@ -177,15 +132,15 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(dir=arguments.disk) as disk,
         tempfile.TemporaryDirectory(dir=arguments.tmpfs) as tmpfs,
-        servers.minio(Path(disk)),
     ):
-        servers.use_endpoint(PROXY_PORT)
-        with servers.proxy(PROXY_PORT, SLOW_ROOT):
-            measure_stall(Path(tmpfs), arguments.rounds)
-        with servers.proxy(PROXY_PORT, servers.Limits()) as traffic:
-            measure_restarts(Path(tmpfs), traffic)
-        with servers.proxy(PROXY_PORT, SLOW_ROOT):
-            measure_progress(Path(tmpfs), arguments.kills)
+        memory = Path(tmpfs)
+        measure_stalls(memory, Path(disk), arguments.rounds)
+        with tempfile.TemporaryDirectory(dir=disk) as buckets, servers.minio(Path(buckets)):
+            servers.use_endpoint(PROXY_PORT)
+            with servers.proxy(PROXY_PORT, servers.Limits()) as traffic:
+                measure_restarts(memory, traffic)
+            with servers.proxy(PROXY_PORT, SLOW_ROOT):
+                lost_steps.measure(memory, Path(disk), arguments.kills)
 
 
 if __name__ == "__main__":
