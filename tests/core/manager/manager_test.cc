@@ -3,6 +3,7 @@
 
 #include <array>
 #include <deque>
+#include <thread>
 
 #include "communication/thread_group.h"
 #include "manager/step_directory.h"
@@ -51,20 +52,26 @@ void save_with(Manager& manager, const Group& group, int step) {
   manager.save(step, {.is_in_background = false}, std::make_shared<RowsSave>(group, step));
 }
 
-/// Runs `work` on a rank for each root, with a manager that keeps one step.
+StoreOpener opener_of(Store& store) {
+  return [&store](const std::string& name) { return std::make_shared<Subdirectory>(store, name); };
+}
+
+/// Runs `work` on a rank for each root, with a manager that keeps one step. With `locals`, each
+/// rank has a local tier.
 Outcome with_manager(const Stores& roots, StepStyle style,
-                     const std::function<void(Manager&, const Group&)>& work) {
+                     const std::function<void(Manager&, const Group&)>& work,
+                     const Stores& locals = {}) {
   const auto groups = make_thread_groups(static_cast<int>(roots.size()));
   return run_ranks(static_cast<int>(roots.size()), [&](int rank) {
-    const ManagerOptions options{.typed_root = "run",
-                                 .resolved_root = "run",
-                                 .open_store =
-                                     [&](const std::string& name) {
-                                       return std::make_shared<Subdirectory>(*roots[rank], name);
-                                     },
-                                 .session = {std::chrono::seconds(60)},
-                                 .style = style,
-                                 .retention = {.last = 1}};
+    ManagerOptions options{.typed_root = "run",
+                           .resolved_root = "run",
+                           .open_store = opener_of(*roots[rank]),
+                           .session = {std::chrono::seconds(60)},
+                           .style = style,
+                           .retention = {.last = 1},
+                           .schedule = {.has_local_tier = !locals.empty()}};
+    if (!locals.empty())
+      options.local = LocalTier{.path = "/local", .open_store = opener_of(*locals[rank])};
     std::shared_ptr<Manager> manager;
     Session session(*groups[rank], {"open", "run", "run"}, options.session);
     session.run([&] { manager = std::make_shared<Manager>(session, *groups[rank], options); });
@@ -163,6 +170,34 @@ TEST(Manager, ACrashAtAnyOperationLeavesAStepThatLoadsEvenWithoutOneHost) {
     for (int fatal = 0; !outcomes.contains({}); ++fatal) outcomes.insert(crash_at(fatal, style));
     EXPECT_EQ(outcomes, (std::set<Numbers>{{}, {1}, {1, 2}, {2}}));
   }
+}
+
+// The simulation runs drains on fibers. This one has real threads, so that TSan can find a race.
+TEST(Manager, DrainsBesideItsSavesWhileAnotherThreadReadsTheHistory) {
+  constexpr int kLastStep = 20;
+  const std::deque<Scratch> points(3);
+  FaultyMount root(points[0].path(), {});  // without rules, it only spares the test the syncs
+  FaultyMount first_local(points[1].path(), {});
+  FaultyMount second_local(points[2].path(), {});
+  const auto train = [&](Manager& manager, const Group& group) {
+    const std::jthread watcher([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        const History history = manager.history(/*is_fresh=*/false);
+        EXPECT_LE(history.latest_in_root(), history.latest());
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+      }
+    });
+    for (int step = 1; step <= kLastStep; ++step) save_with(manager, group, step);
+    manager.drain();
+    EXPECT_EQ(manager.history(/*is_fresh=*/false).latest_in_root(), kLastStep);
+  };
+  const Stores roots{&root.store(), &root.store()};
+  const Stores locals{&first_local.store(), &second_local.store()};
+  EXPECT_TRUE(succeeded(with_manager(roots, StepStyle::Native, train, locals)));
+  Subdirectory last(root.store(), step_name(StepStyle::Native, kLastStep));
+  RankState loaded(rows_on(1), 0);
+  EXPECT_TRUE(succeeded(run_call(1, [&](Session& session) { load_into(session, last, loaded); })));
+  EXPECT_TRUE(loaded.holds(kLastStep));
 }
 
 TEST(XlaMarker, IsReadBackAndEveryCutOfItIsRefused) {
