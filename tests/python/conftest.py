@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from shardkeep._runtime import pending_saves
 from support.ranks import Ranks
 
 pytest_plugins = ["support.cloud"]
@@ -11,6 +12,14 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["RES_OPTIONS"] = "attempts:0"
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # or else it warns of each such name
 os.environ["PJRT_DEVICE"] = "CPU"
+
+
+@pytest.fixture(autouse=True)
+def no_unseen_failure():
+    """Fails the test whose background save would later end pytest with status 1, and no word."""
+    yield
+    ended = [entry.future for entry in pending_saves._entries if entry.future.done()]
+    assert [failure for save in ended if (failure := save._take_unseen_failure())] == []
 
 
 @pytest.fixture(scope="session")

@@ -212,8 +212,7 @@ class Manager:
 
         With a local tier it waits for that tier alone, and `drain` for the root.
         """
-        with self._run.calling() as core:
-            core.wait()
+        self._run.wait()
 
     def drain(self) -> None:
         """Returns when the root has the latest step, or raises. All ranks call it."""

@@ -133,6 +133,14 @@ class Run:
         for message in self.core.take_warnings():
             warn(message)
 
+    def wait(self) -> None:
+        """Waits for the background saves, and raises a failure that nobody has seen."""
+        with self.calling() as core:
+            core.wait()
+        # The core does not know of a warning that a filter has made the save's exception.
+        if failure := pending_saves.take_unseen_failure(self.host):
+            raise failure
+
     def save(
         self,
         step: int,

@@ -240,12 +240,15 @@ def wait_for_snapshots() -> None:
         entry.future.wait_for_snapshot()
 
 
-def take_unseen_failure() -> BaseException | None:
-    """Returns the oldest failure of an `async_save` that nobody has seen, and marks it as seen."""
+def take_unseen_failure(owner: object = None) -> BaseException | None:
+    """Returns the oldest failure that nobody has seen, and marks it as seen.
+
+    It looks at the saves of the Manager `owner`, or by default at those of `async_save`.
+    """
     for entry in list(_entries):
         future = entry.future
         if (
-            entry.owner is None
+            entry.owner is owner
             and future._ended.is_set
             and (failure := future._take_unseen_failure())
         ):

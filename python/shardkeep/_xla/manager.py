@@ -142,8 +142,7 @@ class CheckpointManager:
     @as_dcp_errors()
     def join(self) -> None:
         """Waits for the background saves. Unlike torch_xla's, it raises the failure of one."""
-        with self._run.calling() as core:
-            core.wait()
+        self._run.wait()
 
     def reached_preemption(self, step: int) -> bool:
         """True if a host has got SIGTERM, and this is the step at which all are to save."""

@@ -201,6 +201,15 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_the_step_is_never_listed(
     assert ranks.run(2, work) == [([1], 1)] * 2
 
 
+@pytest.mark.filterwarnings("error:shardkeep")
+def test_a_warning_that_a_filter_makes_an_error_is_raised_once_by_wait(path):
+    with Manager(path, copies=2) as manager:
+        manager.save(1, {"weight": 1})
+        with pytest.raises(UserWarning, match="no second copy"):
+            manager.wait()
+    assert shardkeep.load(path) == {"weight": 1}
+
+
 def test_a_repeated_step_is_replaced_and_a_lower_one_refused(path):
     with Manager(path, keep=1) as manager:
         for state in ("first", "second"):

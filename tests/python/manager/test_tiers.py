@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
 
 import pytest
 
@@ -320,10 +319,10 @@ def test_a_second_manager_that_only_restores_does_not_disturb_the_trainer(path, 
     assert steps_in(path) == [1, 100]
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps trying")
 def test_a_late_metric_waits_for_no_root_and_counts_there(path, local):
     options = {"keep": 1, "keep_best": 1, "local": local}
-    with shardkeep.Manager(path, **options) as manager, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*keeps trying")
+    with shardkeep.Manager(path, **options) as manager:
         save_steps(manager, [1])
         manager.drain()
         path.rename(away := path.with_name("unmounted"))
@@ -333,6 +332,7 @@ def test_a_late_metric_waits_for_no_root_and_counts_there(path, local):
     assert (steps_in(path), shardkeep.Manager(path).best_step()) == ([1, 2], 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps trying")
 def test_close_looks_at_the_root_and_can_be_repeated(path, local):
     manager = shardkeep.Manager(path, local=local)
     save_steps(manager, [1])
