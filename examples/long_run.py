@@ -5,8 +5,8 @@
 Stop it with Ctrl-C, SIGTERM or SIGKILL, and start it again, on any number of processes. On the
 same number it ends with the very weights of a run that was never stopped.
 
-With `--local /dev/shm/long-run` it also saves to that RAM disk every second, so a kill loses about
-a second of work however slow the root is.
+With `--local-tier /dev/shm/long-run` it also saves to that RAM disk every second, so a kill loses
+about a second of work however slow the root is.
 """
 
 import argparse
@@ -60,11 +60,11 @@ def main() -> None:
     parser.add_argument("root", help="a directory or URL for the checkpoints")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--every", type=int, default=200, help="steps between saves")
-    parser.add_argument("--local", help="a directory on each host, for a save every second")
+    parser.add_argument("--local-tier", help="a directory on each host, for a save every second")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     dist.init_process_group("gloo")
-    digest = train(arguments.root, arguments.steps, arguments.every, arguments.local)
+    digest = train(arguments.root, arguments.steps, arguments.every, arguments.local_tier)
     if dist.get_rank() == 0:
         print(f"finished with the weights {digest}" if digest else "preempted; start it again")
     dist.destroy_process_group()

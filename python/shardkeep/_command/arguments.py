@@ -356,13 +356,17 @@ def _add_doctor(verbs: Any) -> None:
         "tell whether a place is fit for a long run's checkpoints",
         """
         shardkeep doctor /mnt/ckpt --size 80GB
-        shardkeep doctor /dev/shm/run --local --size 10GB        # as a Manager's local tier
+        shardkeep doctor /dev/shm/run --local-tier --size 10GB   # as a Manager's local tier
         torchrun --nnodes 4 ... -m shardkeep doctor /mnt/ckpt    # also: which hosts share it
         """,
     )
     add("path", metavar="PATH")
     add("--size", type=_size, help="of one checkpoint, to judge the space and the time")
-    add("--local", action="store_true", help="judge it as a local tier; --size is one host's share")
+    add(
+        "--local-tier",
+        action="store_true",
+        help="judge it as a local tier; --size is one host's share",
+    )
     add(
         "--trial-size",
         type=_size,

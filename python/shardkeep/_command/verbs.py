@@ -180,7 +180,7 @@ def doctor(options: Namespace) -> Report:
             local_path=None if place.url else place.resolved,
             checkpoint_bytes=options.size,
             trial_bytes=options.trial_size,
-            is_local_tier=options.local,
+            is_local_tier=options.local_tier,
         )
     return {"path": os.fspath(place), "ranks": ranks} | read_report(found)
 

@@ -1,8 +1,11 @@
 """doctor: its findings and remedies, alone and under torchrun."""
 
 import json
+import re
 import subprocess
 import sys
+
+from torch.distributed.run import get_args_parser
 
 from support.command import report, run
 from support.ranks import free_port
@@ -40,6 +43,15 @@ def test_a_round_trip_that_fails_is_a_finding(path):
         speed = by_topic(report("doctor", path, *QUICK, status=1))["speed"]
     assert ("too large" in speed["text"], bool(speed["remedy"])) == (True, True)
     assert not path.exists()
+
+
+def test_torchrun_passes_every_option_on():
+    """torchrun refuses even a script's option, if two of its own begin with that name."""
+    options = re.findall(r"--[a-z-]+", run("doctor", "--help").out)
+    assert "--local-tier" in options
+    for option in set(options) - {"--nnodes"}:
+        parsed = get_args_parser().parse_args(["-m", "shardkeep", "doctor", option])
+        assert parsed.training_script_args == ["doctor", option]
 
 
 def test_under_torchrun_it_tells_which_ranks_share_the_directory(hosts, tmp_path):

@@ -292,7 +292,9 @@ def test_all_ranks_have_a_local_tier_or_none(ranks, path, local):
 
 
 def test_the_doctor_judges_a_local_tier(local):
-    findings = report("doctor", local, "--local", "--size", "1000TB", "--trial-size", 1, status=1)
+    findings = report(
+        "doctor", local, "--local-tier", "--size", "1000TB", "--trial-size", 1, status=1
+    )
     texts = {finding["topic"]: finding["text"] for finding in findings["findings"]}
     assert "a local tier holds 4 steps" in texts["space"]
     assert "hard links" in texts["reuse"]

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import shardkeep
+from support.ranks import free_port
+
 DEMO = Path(__file__).parents[3] / "examples/two_hosts.py"
 
 
@@ -30,3 +33,14 @@ def test_three_hosts_get_the_logits_that_two_saved():
 @pytest.mark.long
 def test_without_the_model_hub_it_says_so(tmp_path):
     assert "using random weights" in run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+
+
+def test_the_long_run_with_a_local_tier_under_torchrun(path, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    job = [DEMO.with_name("long_run.py"), path, "--steps", "5", "--local-tier", tmp_path / "local"]
+    done = subprocess.run(
+        [sys.executable, *launcher, *job], capture_output=True, text=True, timeout=200
+    )
+    assert "finished with the weights" in done.stdout, done.stderr
+    assert shardkeep.Manager(path).steps() == [5]
+    assert (tmp_path / "local/step-5").is_dir()
