@@ -14,11 +14,12 @@ Deadline::Deadline(Clock& clock, Clock::Duration timeout, bool waits_for_progres
       timeout_(timeout),
       waits_for_progress_(waits_for_progress),
       end_(clock.now() + timeout),
+      own_end_(end_),
       last_poll_(clock.now()),
       next_heartbeat_(last_poll_ + (timeout / limits::kHeartbeatsPerTimeout)) {}
 
 bool Deadline::is_near() const {
-  return remaining() <= std::min<Clock::Duration>(timeout_ / 8, limits::kGrace);
+  return own_end_ - clock_->now() <= std::min<Clock::Duration>(timeout_ / 8, limits::kGrace);
 }
 
 void Deadline::check(const char* circumstance) const {
@@ -47,7 +48,7 @@ void Deadline::follow_own_progress() {
   const bool was_busy = now - std::exchange(last_poll_, now) >
                         std::max<Clock::Duration>(timeout_ / 2, limits::kGrace / 4);
   if (!has_progressed_.exchange(false) && !was_busy) return;
-  end_ = now + timeout_;
+  end_ = own_end_ = now + timeout_;
   owes_heartbeat_ = true;
 }
 
@@ -56,6 +57,7 @@ void Deadline::exchange_heartbeat(Mailbox& mailbox, const SessionKeys& keys, con
   if (!waits_for_progress_ || keys.id().empty() || now < next_heartbeat_) return;
   next_heartbeat_ = now + (timeout_ / limits::kHeartbeatsPerTimeout);
   if (std::exchange(owes_heartbeat_, false)) {
+    end_ = now + timeout_;  // as the post may replace another rank's heartbeat, unread
     last_heartbeat_ = to_hex(clock_->random(), 16);
     mailbox.post({{keys.heartbeat(), last_heartbeat_}}, poll);
     return;

@@ -21,7 +21,8 @@ class Deadline {
   /// The time since the call began, or since the deadline last moved.
   [[nodiscard]] Clock::Duration elapsed() const { return timeout_ - remaining(); }
   [[nodiscard]] bool has_passed() const { return clock_->now() >= end_; }
-  /// Whether a stalled rank should give up now, so that its reason reaches the others in time.
+  /// Whether a stalled rank should give up now, so that its reason reaches the others in time. It
+  /// goes by this rank's own progress: heartbeats arrive late, and would make it the last to wait.
   [[nodiscard]] bool is_near() const;
 
   /// Throws error(circumstance) if the deadline has passed.
@@ -46,6 +47,7 @@ class Deadline {
   Clock::Duration timeout_;
   bool waits_for_progress_;
   Clock::Duration end_;
+  Clock::Duration own_end_;  // what `end_` would be without heartbeats
 
   std::atomic<bool> has_progressed_ = false;
   Clock::Duration last_poll_;

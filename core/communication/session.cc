@@ -123,7 +123,9 @@ Totals Session::run(const std::function<void()>& work) {
 std::string Session::encoded_round(RoundKind kind, std::string message,
                                    const Rounds::Decide& decide) {
   note_progress();
-  return rounds_.run(kind, std::move(message), decide);
+  std::string reply = rounds_.run(kind, std::move(message), decide);
+  note_progress();  // the wait for the others, however long, was no stall of this rank's
+  return reply;
 }
 
 void Session::barrier() {
@@ -132,7 +134,9 @@ void Session::barrier() {
 
 std::string Session::offer(std::string text, bool is_wanted) {
   note_progress();
-  return rounds_.offer(std::move(text), is_wanted);
+  std::string offered = rounds_.offer(std::move(text), is_wanted);
+  note_progress();
+  return offered;
 }
 
 Link& Session::link() {

@@ -305,6 +305,22 @@ Regression late_milestones() {
           {}};
 }
 
+/// Rank 0 looks for a drained step in a root that is away. The error must name the root, and so the
+/// other ranks must not give up on rank 0 first.
+Regression blamed_for_outage() {
+  const JobPlan job{.hosts = {0, 1, 2}, .saves = 1, .drains_at_end = true};
+  JobPlan cut_off = job;
+  cut_off.root_outage = 1h;
+  return {"blamed-for-outage",
+          {.storage = Storage::Bucket,
+           .disks = {0, 0, 0},
+           .style = StepStyle::Native,
+           .keep = 2,
+           .tiers = TierPlan{.local_keep = 1, .local_room = 1, .hosts_per_set = 3},
+           .acts = {{.job = job, .judge = loader()}, {.job = cut_off, .judge = loader()}}},
+          {}};
+}
+
 }  // namespace
 
 std::vector<Regression> regressions() {
@@ -336,7 +352,8 @@ std::vector<Regression> regressions() {
           stale_local_tier(),
           successor_of_lost_step(),
           mended_local_step(),
-          late_milestones()};
+          late_milestones(),
+          blamed_for_outage()};
 }
 
 }  // namespace shardkeep::simulation

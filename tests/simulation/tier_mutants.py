@@ -175,6 +175,11 @@ MUTANTS = [
         ],
     ),
     Mutant(
+        "outage-blamed-on-rank",
+        "A rank that is stuck on the root gives up after those that wait for it.",
+        [Edit("communication/deadline.cc", old="own_end_ - clock_->now()", new="remaining()")],
+    ),
+    Mutant(
         "stop-before-drain",
         "A preemption ends before its step is drained.",
         [
