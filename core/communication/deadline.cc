@@ -57,7 +57,9 @@ void Deadline::exchange_heartbeat(Mailbox& mailbox, const SessionKeys& keys, con
   if (!waits_for_progress_ || keys.id().empty() || now < next_heartbeat_) return;
   next_heartbeat_ = now + (timeout_ / limits::kHeartbeatsPerTimeout);
   if (std::exchange(owes_heartbeat_, false)) {
-    end_ = now + timeout_;  // as the post may replace another rank's heartbeat, unread
+    // All ranks post to one key, so this may overwrite a heartbeat that this rank has not read.
+    // The deadline moves as if it had read one.
+    end_ = now + timeout_;
     last_heartbeat_ = to_hex(clock_->random(), 16);
     mailbox.post({{keys.heartbeat(), last_heartbeat_}}, poll);
     return;

@@ -21,8 +21,9 @@ class Deadline {
   /// The time since the call began, or since the deadline last moved.
   [[nodiscard]] Clock::Duration elapsed() const { return timeout_ - remaining(); }
   [[nodiscard]] bool has_passed() const { return clock_->now() >= end_; }
-  /// Whether a stalled rank should give up now, so that its reason reaches the others in time. It
-  /// goes by this rank's own progress: heartbeats arrive late, and would make it the last to wait.
+  /// Whether a stalled rank should give up now, so that its reason reaches the others in time. Only
+  /// this rank's own progress counts. Heartbeats are read late, so a deadline that they have moved
+  /// may come after those of the other ranks.
   [[nodiscard]] bool is_near() const;
 
   /// Throws error(circumstance) if the deadline has passed.

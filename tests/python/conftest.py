@@ -16,7 +16,10 @@ os.environ["PJRT_DEVICE"] = "CPU"
 
 @pytest.fixture(autouse=True)
 def no_unseen_failure():
-    """Fails the test whose background save would later end pytest with status 1, and no word."""
+    """Fails a test that leaves a failed background save which nobody has looked at.
+
+    Otherwise all tests would pass, and pytest would exit with status 1 without saying why.
+    """
     yield
     ended = [entry.future for entry in pending_saves._entries if entry.future.done()]
     assert [failure for save in ended if (failure := save._take_unseen_failure())] == []

@@ -49,7 +49,7 @@ def test_torchrun_passes_every_option_on():
     """torchrun refuses even a script's option, if two of its own begin with that name."""
     options = re.findall(r"--[a-z-]+", run("doctor", "--help").out)
     assert "--local-tier" in options
-    for option in set(options) - {"--nnodes"}:
+    for option in options:
         parsed = get_args_parser().parse_args(["-m", "shardkeep", "doctor", option])
         assert parsed.training_script_args == ["doctor", option]
 
