@@ -207,6 +207,7 @@ void bind_results(const nb::module_& module) {
       .def_ro("is_pinned", &Step::is_pinned)
       .def_ro("is_in_root", &Step::is_in_root)
       .def_ro("is_local", &Step::is_local)
+      .def_ro("foreign_directory", &Step::foreign_directory)
       .def_ro("microseconds", &Step::time)
       .def_prop_ro("state", &Step::state);
   nb::class_<History>(module, "History")

@@ -72,7 +72,7 @@ void bind_optimizers(nb::class_<Checkpoint>& checkpoint) {
   checkpoint
       .def_prop_ro(
           "is_stock",
-          [](const Checkpoint& self) { return self.manifest().format == Format::StockDcp; })
+          [](const Checkpoint& self) { return traits_of(self.manifest().format).is_stock_dcp; })
       .def_prop_ro("may_have_optimizers",
                    [](const Checkpoint& self) {
                      return std::ranges::any_of(self.manifest().nodes, [](const Node& node) {

@@ -81,6 +81,12 @@ inline constexpr std::int64_t kPickleObjects = (1 << 27) / kShrink;
 inline constexpr std::int64_t kPickleFields = 256;
 /// Pieces in one index of stock DCP.
 inline constexpr std::int64_t kStockPieces = (1 << 24) / kShrink;
+/// Pieces of all tensors in a checkpoint of any other stack.
+inline constexpr std::int64_t kForeignPieces = (1 << 24) / kShrink;
+/// All nodes of an OCDBT tree once they are decompressed, and also all its keys and file names.
+inline constexpr std::int64_t kOcdbtBytes = 4 * kGiB / kShrink;
+/// The keys and the nodes of an OCDBT tree.
+inline constexpr std::int64_t kOcdbtEntries = (1 << 25) / kShrink;
 /// The limit that the safetensors format sets itself.
 inline constexpr std::int64_t kSafetensorsHeaderBytes = 100'000'000;
 /// A file such as model.safetensors.index.json.

@@ -81,6 +81,12 @@ inline constexpr std::int64_t kComparedBytes = 4 * kMiB;
 /// The size of one read, and the same for a file system that lies in memory.
 inline constexpr std::int64_t kReadBytes = kMiB;
 inline constexpr std::int64_t kMemoryReadBytes = 512 * kKiB;
+/// The most that one round reads of a compressed chunk, and how much of it is decompressed at a
+/// time, which should fit a core's cache.
+inline constexpr std::int64_t kStreamReadBytes = 4 * kMiB;
+inline constexpr std::int64_t kStreamBufferBytes = 256 * kKiB;
+/// What a zstd decoder takes for a stream of Orbax's default levels: a window, and its own buffers.
+inline constexpr std::int64_t kDecoderBytes = 3 * kMiB;
 /// A load starts to read once it has planned so many copies.
 inline constexpr std::size_t kCopiesPlannedAtOnce = 512;
 /// Two ranges with no more than this between them are read in one request.
@@ -138,6 +144,8 @@ inline constexpr int kAttemptsInRace = 5;
 inline constexpr int kSearchDepth = 3;
 /// Folders on each level that such a search looks into.
 inline constexpr std::size_t kFoldersForHint = 64;
+/// How many of a root's highest numbered directories are looked into, to tell whose run it is.
+inline constexpr std::size_t kStepsForRecognition = 8;
 
 // ---- Local disks (see store/io_mode.h) ----
 

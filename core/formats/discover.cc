@@ -5,6 +5,7 @@
 
 #include "base/advice.h"
 #include "formats/file_kind.h"
+#include "formats/foreign_run.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors/safetensors.h"
 #include "formats/whole_files.h"
@@ -26,22 +27,33 @@ std::optional<Discovery> ask_formats(
   return std::nullopt;
 }
 
-/// Whether a subdirectory looks like a checkpoint, by the names in it.
-bool seems_checkpoint(Store& store, const std::string& directory) {
-  try {
-    const Listing listing = Listing::of(store.list(directory));
-    return listing.has_commit() ||
-           !ending_in(listing.others, {".safetensors", "pytorch_model.bin"}).empty();
-  } catch (const Error&) {
-    return false;  // it is a file, or closed to this user
-  }
+/// The names in a subdirectory. Empty if it is a file, or closed to this user.
+Listing look_into(Store& store, const std::string& directory) {
+  Listing listing;
+  succeeds([&] { listing = Listing::of(store.list(directory)); });
+  return listing;
+}
+
+/// Whether a directory looks like a checkpoint of shardkeep's, of DCP's or of a model.
+bool seems_checkpoint(const Listing& listing) {
+  return listing.has_commit() ||
+         !ending_in(listing.others, {".safetensors", "pytorch_model.bin"}).empty();
+}
+
+/// The same for a checkpoint of any other stack, such as DeepSpeed or Orbax.
+bool seems_other_stacks(const Listing& listing) {
+  return std::ranges::any_of(format_table(), [&](const FormatRow* row) {
+    return row->recognises_directory != nullptr && row->recognises_directory(listing.others);
+  });
 }
 
 /// The message for a directory that is no checkpoint. It points to any that lie one level below.
 std::string describe_contents(Store& store, const Listing& listing) {
   Names inside = ending_in(listing.others, {".pt", ".pth", ".ckpt", ".bin"});
   for (std::size_t i = 0; i < std::min(listing.others.size(), limits::kFoldersForHint); ++i) {
-    if (seems_checkpoint(store, listing.others[i])) inside.push_back(listing.others[i] + "/");
+    const Listing below = look_into(store, listing.others[i]);
+    if (seems_checkpoint(below) || seems_other_stacks(below))
+      inside.push_back(listing.others[i] + "/");
   }
   if (inside.size() > 1) {
     return concat("the folder holds several checkpoints (", short_list(inside), "); pass one");
@@ -71,7 +83,8 @@ std::string describe_contents(Store& store, const Listing& listing) {
 }  // namespace
 
 Discovery discover_at_file(Store& store) {
-  if (store.path_of("").ends_with(".distcp")) {
+  if (!ending_in({store.path_of("")}, {".distcp", ".ocdbt", "/_METADATA", "/_CHECKPOINT_METADATA"})
+           .empty()) {
     return {.why_none = "this file is a part of a checkpoint; pass the directory that was saved to",
             .code = ErrorCode::Usage};
   }
@@ -104,14 +117,27 @@ Discovery discover_in_directory(Store& store, const Listing& listing) {
   }
   if (found) return *found;
   const bool has_xla_step = std::ranges::any_of(names, [&](const std::string& name) {
-    return is_number(name) && seems_checkpoint(store, name);
+    return is_number(name) && seems_checkpoint(look_into(store, name));
   });
-  return {.why_none = describe_contents(store, listing),
-          .is_run = step != names.end() || has_xla_step};
+  bool is_run = step != names.end() || has_xla_step;
+  if (!is_run) {
+    ForeignRun run = find_foreign_run(store, names, StepSearch::Any);
+    if (!run.why_none.empty()) return {.why_none = std::move(run.why_none), .code = run.code};
+    is_run = !run.steps.empty();
+  }
+  return {.why_none = describe_contents(store, listing), .is_run = is_run};
 }
 
-TypedHeader read_header(Store& store, const std::string& name) {
+TypedHeader read_header(Store& store, const std::string& name, std::optional<Format> discovered) {
   const std::string path = store.path_of(name);
+  if (discovered) {
+    const auto file = store.open(name);
+    return {*discovered,
+            {.file = name,
+             .file_size = file->size(),
+             .bytes = row_of(*discovered).read_discovered(store, name, *file),
+             .path = path}};
+  }
   return about_file(name, path, [&] {
     const auto file = open_if_present(store, name);
     if (!file) fail_for_missing_file(store, name);

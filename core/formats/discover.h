@@ -23,8 +23,10 @@ Discovery discover_in_directory(Store& store, const Listing& listing);
 /// A Header, and the format that it is in.
 using TypedHeader = std::pair<Format, Header>;
 
-/// Recognises a file's format, and reads its header. Throws ErrorCode::FileLost if it is missing.
-TypedHeader read_header(Store& store, const std::string& name);
+/// Reads a file's header, and recognises its format unless the Discovery has given that. Throws
+/// ErrorCode::FileLost if the file is missing.
+TypedHeader read_header(Store& store, const std::string& name,
+                        std::optional<Format> discovered = std::nullopt);
 
 /// Builds the manifest from one or more headers, without I/O. `rank` is the one that loads.
 Manifest read_foreign(std::vector<TypedHeader> headers, int rank);

@@ -16,7 +16,7 @@ namespace {
 using Paths = std::vector<std::string>;
 
 /// Whether the name is one that Orbax, TensorFlow, Megatron, DeepSpeed, Flax or llama.cpp writes.
-/// shardkeep cannot read all of those.
+/// shardkeep reads only some of those.
 bool is_other_stacks_file(const std::string& name) {
   constexpr std::array<std::string_view, 5> kNames{"_CHECKPOINT_METADATA", "_METADATA",
                                                    "manifest.ocdbt", "zero_to_fp32.py",

@@ -6,8 +6,9 @@
 namespace shardkeep {
 
 std::span<const FormatRow* const> format_table() {
-  static constexpr std::array kRows{&kNativeFormat, &kStockDcpFormat, &kTorchSaveFormat,
-                                    &kSafetensorsFormat};
+  static constexpr std::array kRows{&kNativeFormat,      &kStockDcpFormat,  &kTorchSaveFormat,
+                                    &kSafetensorsFormat, &kDeepSpeedFormat, &kPerRankFilesFormat,
+                                    &kOrbaxFormat,       &kMegatronFormat};
   return kRows;
 }
 

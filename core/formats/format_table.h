@@ -9,9 +9,9 @@
 //    example.
 // 3. Declare the row at the end of this file, and list it in format_table.cc.
 //
-// A row is enough if each piece is a range of bytes in a file, with any strides, and if the files'
-// headers can be read independently of each other. If finding a piece takes further reads,
-// the format also needs a PieceSource (load/piece_source.h).
+// A row is enough if each piece is a range of bytes in a file, with any strides, or a zstd stream.
+// If each piece has to be looked into before it is read, the format also needs a PieceSource
+// (load/piece_source.h).
 #pragma once
 
 #include <cstdint>
@@ -60,12 +60,21 @@ struct FormatTraits {
   bool is_model_weights = false;
   /// One file may be a whole checkpoint, whose path a load can be given.
   bool may_be_one_file = false;
+  /// The index and the data files are those of stock DCP.
+  bool is_stock_dcp = false;
+  /// A piece may be compressed, or lie within an index: see Placement::is_streamed().
+  bool may_stream_pieces = false;
+  /// The faults that the format gives no means to find, in sentences for `shardkeep verify`.
+  std::string_view unverifiable = {};
 };
 
 /// Which files of a path have the headers of a foreign checkpoint, or else why there is none.
 struct Discovery {
   /// Names in the store. "" is the path itself, if that is a file.
   std::vector<std::string> files = {};
+  /// The format, if the directory shows it and the files by themselves do not. Hosts that have
+  /// directories of their own may then each name just the files that they have.
+  std::optional<Format> format = {};
   /// If there are no files, the message that says why. Empty if the path does not exist.
   std::string why_none = {};
   /// The code that goes with that message.
@@ -73,6 +82,26 @@ struct Discovery {
   /// Whether the directory has nothing but a run's steps to offer.
   bool is_run = false;
 };
+
+/// A finished step of a run that another stack wrote.
+struct ForeignStep {
+  std::int64_t number = 0;
+  /// Its name in the run's root.
+  std::string directory;
+
+  auto operator<=>(const ForeignStep&) const = default;
+};
+
+/// The steps in a root. If it has none and is a stack's root all the same, the message and the code
+/// say why.
+struct ForeignRun {
+  std::vector<ForeignStep> steps = {};
+  std::string why_none = {};
+  ErrorCode code = ErrorCode::NoCheckpoint;
+};
+
+/// Whether a search has to find all steps of a run, or only whether there are any.
+enum class StepSearch : std::uint8_t { All, Any };
 
 /// The part of a foreign file that describes its contents. One rank may read it for all.
 struct Header {
@@ -101,6 +130,13 @@ struct FormatRow {
   /// For such a directory otherwise: finds the files of a checkpoint in this format.
   std::optional<Discovery> (*discover)(Store& store, const Listing& listing) = nullptr;
 
+  /// For a directory with these names: finds the steps, if it is the root of a run in this format.
+  ForeignRun (*find_steps)(Store& root, const std::vector<std::string>& names,
+                           StepSearch search) = nullptr;
+  /// Whether a directory with these names is of this format, whole or not. It makes no request, and
+  /// serves only to point a user to a subdirectory.
+  bool (*recognises_directory)(const std::vector<std::string>& names) = nullptr;
+
   /// Whether a file's name proves that it has a header in this format. Names are tried for all
   /// formats before contents are, so a format may claim files that look like another's.
   bool (*recognises_name)(std::string_view name) = nullptr;
@@ -110,8 +146,11 @@ struct FormatRow {
   /// Reads from one file all that build_manifest needs, in any encoding. `head` is empty if the
   /// file was recognised by its name. Required if the format can be one file, or recognises names.
   std::string (*read_header)(FileReader& file, std::string_view head) = nullptr;
+  /// Takes the place of read_header for a file that `discover` has named with this format. It may
+  /// follow that file to others in the store, and so its errors name their files themselves.
+  std::string (*read_discovered)(Store& store, const std::string& name, FileReader& file) = nullptr;
   /// Builds the manifest from the headers of all the files, without I/O. `rank` is the one that
-  /// loads. Required if there is a read_header.
+  /// loads. Required if headers are read.
   Manifest (*build_manifest)(std::vector<Header>&& headers, int rank) = nullptr;
 };
 
@@ -127,5 +166,9 @@ extern const FormatRow kNativeFormat;
 extern const FormatRow kStockDcpFormat;
 extern const FormatRow kTorchSaveFormat;
 extern const FormatRow kSafetensorsFormat;
+extern const FormatRow kDeepSpeedFormat;
+extern const FormatRow kPerRankFilesFormat;
+extern const FormatRow kOrbaxFormat;
+extern const FormatRow kMegatronFormat;
 
 }  // namespace shardkeep

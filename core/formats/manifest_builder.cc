@@ -2,11 +2,29 @@
 #include "formats/manifest_builder.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "formats/dcp/flat_names.h"
 
 namespace shardkeep {
+
+ManifestBuilder::ManifestBuilder(Format format, Manifest begun) : out_(std::move(begun)) {
+  out_.format = format;
+  for (const DataFile& file : out_.files) files_.emplace(file.name, files_.size());
+  for (Node& node : out_.nodes) tree_.add(std::move(node));
+}
+
+void ManifestBuilder::set_world_size(int ranks) {
+  world_size_ = ranks;
+  Ranks all(ranks);
+  std::iota(all.begin(), all.end(), 0);
+  holder_sets_ = {{std::move(all), 0}};
+}
+
+int ManifestBuilder::use_holders(const Ranks& ranks) {
+  return holder_sets_.try_emplace(ranks, holder_sets_.size()).first->second;
+}
 
 int ManifestBuilder::use_file(const std::string& name, std::int64_t end) {
   const auto [entry, is_new] = files_.try_emplace(name, files_.size());
@@ -42,7 +60,29 @@ int ManifestBuilder::add_value(Placement placement) {
   return add_array({.dtype = &dtype_named("uint8"), .is_value = true}, shape, std::move(pieces));
 }
 
+int ManifestBuilder::add_refused(ErrorCode code, std::string why, const DType* dtype,
+                                 const Dims& shape) {
+  if (!is_valid_shape(shape)) fail_damaged("it is damaged: a tensor has an impossible shape");
+  return add_array({.dtype = dtype == nullptr ? &dtype_named("uint8") : dtype,
+                    .is_value = dtype == nullptr,
+                    .refusal = std::move(why),
+                    .refusal_code = code},
+                   shape, {});
+}
+
+int ManifestBuilder::add_node(int parent, const Key& key, Node node) {
+  node.parent = parent;
+  node.key = key;
+  const int number = tree_.add(std::move(node));
+  if (number != kNone) return number;
+  const std::string name =
+      parent == 0 ? key.text : concat(dotted_name(tree_.nodes(), parent), ".", key.text);
+  fail({.code = ErrorCode::Conflict, .key = name}, "the key ", in_quotes(key.text),
+       " is there twice");
+}
+
 int ManifestBuilder::add_array(Array array, const Dims& shape, Placements pieces) {
+  pieces_.spend(std::ssize(pieces));
   Layout layout{.shape = shape, .pieces = {}, .holders = {}};
   layout.holders.append_run(0, 0, static_cast<int>(pieces.size()));
   std::vector<Box> boxes;
@@ -65,10 +105,13 @@ Node ManifestBuilder::leaf(int array) const {
 }
 
 Manifest ManifestBuilder::finish() {
-  out_.world_size = 0;  // unknown, and so unlike that of any load
-  out_.holder_sets = {{0}};
+  out_.world_size = world_size_;
+  out_.holder_sets.resize(holder_sets_.size());
+  for (const auto& [ranks, number] : holder_sets_) out_.holder_sets[number] = ranks;
   out_.nodes = tree_.finish();
-  for (Node& node : out_.nodes) node.holders = 0;
+  for (Node& node : out_.nodes) {
+    if (node.holders == kNone) node.holders = 0;
+  }
   if (!traits_of(out_.format).records_dcp_names) assign_dcp_names(out_);
   return std::move(out_);
 }

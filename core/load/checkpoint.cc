@@ -33,6 +33,19 @@ void require_fit(const Manifest& manifest, const LocalArray& array, int source) 
   }
 }
 
+/// If the checkpoint is one rank's file of DTensors: throws unless its shard of `array` has `box`.
+void require_within_shard(const Manifest& manifest, int array, const Box& box) {
+  if (manifest.other_ranks == 0 || box.empty()) return;
+  const Layout& layout = manifest.layout_of(array);
+  if (!layout.pieces.empty() && layout.pieces[0].contains(box)) return;
+  const std::string name = manifest.array_names()[array];
+  fail({.code = ErrorCode::Usage, .key = unquoted_key(name)},
+       "this file is one rank's, and has only ",
+       layout.pieces.empty() ? "an empty shard" : "the shard " + box_text(layout.pieces[0]), " of ",
+       name, ", whose shape is ", shape_text(layout.shape),
+       "; pass the directory that has the files of all ranks");
+}
+
 /// Collective. Throws unless the layout maps of all ranks have made tensors of the same names,
 /// shapes and sources.
 void require_same_tensors(Session& session, const NamedTensors& tensors) {
@@ -156,6 +169,7 @@ void Checkpoint::read(Session& session, const Destinations& destinations,
                   .manifest = &manifest_,
                   .locations = &locations_,
                   .pieces = source_.get(),
+                  .streams = &streams_,
                   .reader = &reader,
                   .is_mapped = is_mapped_},
                  destinations, options);
@@ -165,6 +179,7 @@ void Checkpoint::read(Session& session, const Destinations& destinations,
 void Checkpoint::read_items(Session& session, const std::vector<PieceId>& pieces,
                             std::int64_t memory, const TakeItem& take) {
   with_reader(session, memory, [&](PieceReader& reader) {
+    for (const PieceId id : pieces) manifest_.require_readable(id.array);
     source_->locate(reader, {pieces.begin(), pieces.end()});
     source_->read_items(reader, pieces, take);
   });
@@ -215,15 +230,19 @@ void Checkpoint::locate(PieceReader& reader, const Destinations& destinations) {
     if (!mapped) arrays.insert(source);
     for (const View& shard : destinations.arrays[i].shards) {
       for (const PieceId id : pieces_within(manifest_, source, shard.box)) pieces.insert(id);
-      if (!mapped) continue;
+      if (!mapped) {
+        require_within_shard(manifest_, source, shard.box);
+        continue;
+      }
       for (const auto& [array, view] : sources_of(manifest_, *mapped, shard.box)) {
+        require_within_shard(manifest_, array, view.box);
         arrays.insert(array);
         for (const PieceId id : pieces_within(manifest_, array, view.box)) mapped_pieces.insert(id);
       }
     }
   }
   pieces.insert(mapped_pieces.begin(), mapped_pieces.end());
-  require_whole_arrays(manifest_, arrays);
+  if (manifest_.other_ranks == 0) require_whole_arrays(manifest_, arrays);
   source_->locate(reader, pieces);
   for (const PieceId id : mapped_pieces) require_elements(manifest_, source_->piece(id));
 }

@@ -124,6 +124,7 @@ class Checkpoint {
   bool has_second_checkpoint_;
   std::unique_ptr<PieceSource> source_;
   ChunkChecksums checksums_;
+  ChunkStreams streams_;
   std::vector<Node> original_nodes_;
   std::optional<TreeIndex> tree_;
   std::vector<std::string> excluded_;

@@ -172,14 +172,20 @@ std::vector<BlockReport> checksum_unread_blocks(Session& session, Store& store,
 }  // namespace
 
 bool ChunkChecksums::add(PieceId id, const Extent& chunk, std::int64_t block, std::uint32_t crc,
-                         std::int64_t block_bytes) {
+                         std::int64_t block_bytes, bool is_shared) {
   std::unique_lock lock(mutex_);
+  if (const auto known = verified_.find(chunk_key(chunk)); known != verified_.end())
+    return known->second.at(block) == crc;
   const auto entry = partial_.try_emplace(chunk_key(chunk), id, chunk).first;
   if (entry->second.blocks.emplace(block, crc).first->second != crc) return false;
   if (!is_complete(entry->second, block_bytes)) return true;
   const auto complete = partial_.extract(entry);
-  lock.unlock();
-  return adds_up(complete.mapped(), block_bytes);
+  if (!is_shared) lock.unlock();
+  if (!adds_up(complete.mapped(), block_bytes)) return false;
+  if (!is_shared) return true;
+  std::vector<std::uint32_t>& crcs = verified_[complete.key()];
+  for (const auto& one : complete.mapped().blocks) crcs.push_back(one.second);
+  return true;
 }
 
 std::int64_t ChunkChecksums::verify_partial_chunks(Session& session, Store& store,

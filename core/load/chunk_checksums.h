@@ -37,9 +37,10 @@ class ChunkChecksums {
   using ChunkKey = std::tuple<int, std::int64_t, std::int64_t>;
 
   /// Notes the CRC of a block of the chunk that holds `id`. Returns false if the chunk is now known
-  /// to be damaged. Any thread may call it.
+  /// to be damaged. `is_shared` says that the chunk may hold other pieces too, which are yet to be
+  /// read. Any thread may call it.
   [[nodiscard]] bool add(PieceId id, const Extent& chunk, std::int64_t block, std::uint32_t crc,
-                         std::int64_t block_bytes);
+                         std::int64_t block_bytes, bool is_shared);
 
   /// Notes that so many bytes were read which have no checksum at all. Any thread may call it.
   void count_unchecked(std::int64_t bytes) { unchecked_bytes_ += bytes; }
@@ -57,6 +58,9 @@ class ChunkChecksums {
  private:
   std::mutex mutex_;  // for add()
   std::map<ChunkKey, PartialCrc> partial_;
+  /// The block CRCs of the shared chunks that have been verified. A block that is read again is
+  /// compared with these, and does not begin the whole chunk anew.
+  std::map<ChunkKey, std::vector<std::uint32_t>> verified_;
   std::atomic<std::int64_t> unchecked_bytes_ = 0;
 };
 

@@ -5,6 +5,7 @@
 
 #include "formats/dcp/index_writer.h"
 #include "formats/discover.h"
+#include "formats/megatron/common_state.h"
 #include "formats/model_folder.h"
 #include "formats/native/manifest_json.h"
 #include "formats/whole_files.h"
@@ -17,7 +18,8 @@ DirectoryScan scan_of(Discovery discovery) {
           .foreign_files = std::move(discovery.files),
           .error_message = std::move(discovery.why_none),
           .error_code = discovery.code,
-          .is_run = discovery.is_run};
+          .is_run = discovery.is_run,
+          .format = discovery.format};
 }
 
 /// Whether stock DCP's checkpoint has come back after the newest save. That save, once it had
@@ -90,6 +92,8 @@ DirectoryScan scan_path(Store& store, const ScanOptions& options, ScanCache& cac
   }
   if (!scan.newest_id.empty() || !scan.published_id.empty() || !scan.stock_indexes.empty()) {
     scan.model_file = standard_model_file(listing.others);
+    if (!scan.stock_indexes.empty() && read_megatron_backend(store, listing) == kTorchDistBackend)
+      scan.format = Format::Megatron;
     return scan;
   }
   // An index that does not look like one is read all the same, to tell what is wrong with it.

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "directory/contents.h"
+#include "manifest/manifest.h"
 
 namespace shardkeep {
 
@@ -37,11 +38,14 @@ struct DirectoryScan {
   std::string model_file = {};
   /// Whether a stock index lies here again, after the newest save had replaced it.
   bool has_returned_stock = false;
+  /// The format of the foreign files or of the stock index, if only the directory shows it.
+  std::optional<Format> format = {};
 
   static auto fields(auto& self) {
     return std::tie(self.is_leader, self.newest_id, self.published_id, self.stock_indexes,
                     self.foreign_files, self.error_message, self.samples, self.error_code,
-                    self.is_run, self.returned_id, self.model_file, self.has_returned_stock);
+                    self.is_run, self.returned_id, self.model_file, self.has_returned_stock,
+                    self.format);
   }
 };
 

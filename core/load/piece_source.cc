@@ -4,11 +4,11 @@
 #include <algorithm>
 
 #include "formats/dcp/item_reader.h"
-#include "formats/dcp/zstd.h"
 #include "formats/format_table.h"
 #include "formats/native/data_file.h"
 #include "formats/torch/item_writer.h"
 #include "formats/torch/zip.h"
+#include "formats/zstd.h"
 #include "transfer/read_errors.h"
 
 namespace shardkeep {

@@ -8,8 +8,8 @@
 
 #include "base/crc32.h"
 #include "formats/dcp/item_reader.h"
-#include "formats/dcp/zstd.h"
 #include "formats/format_table.h"
+#include "formats/zstd.h"
 #include "transfer/read_errors.h"
 
 namespace shardkeep {
@@ -104,6 +104,15 @@ void PieceReader::fill(const std::vector<CopyRequest>& copies, bool is_shared_re
   perform({.reads = plan(copies),
            .deliver = [this](const Read& read, Bytes bytes) { deliver_elements(read, bytes); },
            .is_shared_read = is_shared_read});
+}
+
+void PieceReader::read_spans(std::vector<Read::Span> spans,
+                             const std::function<void(const Read::Span&, Bytes)>& take) {
+  perform({.reads = join_spans(std::move(spans), read_sizes(*store_, memory_)),
+           .deliver = [&](const Read& read, Bytes bytes) {
+             for (const Read::Span& span : read.spans)
+               take(span, bytes.subspan(read.offset_of(span), span.end - span.begin));
+           }});
 }
 
 /// Fetches and delivers the reads, and counts their bytes for the call's totals.
@@ -245,6 +254,7 @@ void PieceReader::verify(const Read::Span& span, Bytes data) {
   const Placement& placement = *span.source.placement;
   if (placement.block_crcs == nullptr && !placement.extent.crc) return;
   const std::int64_t block = manifest_->block_bytes;
+  const bool is_shared = placement.block_crcs == nullptr && !span.source.is_packed();
   for (std::int64_t at = span.begin; at < span.end; at += block) {
     const std::uint32_t crc = crc32(data.subspan(at - span.begin, std::min(block, span.end - at)));
     const Extent& extent = placement.extent;
@@ -253,7 +263,7 @@ void PieceReader::verify(const Read::Span& span, Bytes data) {
       fail_checksum(*store_, *manifest_, span.source.id.array, extent.file, "block",
                     extent.offset + at);
     }
-    if (checksums_->add(span.source.id, extent, at / block, crc, block)) continue;
+    if (checksums_->add(span.source.id, extent, at / block, crc, block, is_shared)) continue;
     const char* unit = traits_of(manifest_->format).has_file_indexes ? "index" : "zip entry";
     fail_checksum(*store_, *manifest_, span.source.id.array, extent.file, unit, extent.offset);
   }

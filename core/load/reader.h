@@ -56,7 +56,13 @@ class PieceReader {
   /// Reads in batches that fit the memory budget. `take` runs on the caller's thread, in order.
   void read_raw(const std::vector<RawRead>& reads, const TakeRaw& take);
 
-  /// Notes that the caller has used so many bytes of a read_raw() that nothing has verified.
+  /// Reads spans that have no checksums and no targets. `take` gets the bytes of each, on several
+  /// threads at once.
+  void read_spans(std::vector<Read::Span> spans,
+                  const std::function<void(const Read::Span&, Bytes)>& take);
+
+  /// Notes that the caller has used so many bytes that nothing has verified. Any thread may call
+  /// it.
   void count_unchecked(std::int64_t bytes) { checksums_->count_unchecked(bytes); }
 
   /// Collective. Calls ChunkChecksums::verify_partial_chunks().

@@ -12,6 +12,7 @@
 #include "formats/dcp/index_writer.h"
 #include "formats/discover.h"
 #include "formats/format_table.h"
+#include "formats/megatron/common_state.h"
 #include "formats/native/manifest_json.h"
 #include "formats/whole_files.h"
 #include "load/directory_scan.h"
@@ -47,10 +48,11 @@ struct JoinedScans {
   // As in DirectoryScan, if true of any leader:
   bool is_run = false;
   bool has_returned_stock = false;
+  std::optional<Format> format;
 
   static auto fields(auto& self) {
     return std::tie(self.id, self.sender, self.foreign_indexes, self.is_everywhere, self.is_run,
-                    self.has_returned_stock);
+                    self.has_returned_stock, self.format);
   }
 };
 
@@ -75,14 +77,17 @@ DirectoryScan scan_as_leader(const Session& session, Store& store, const Leaders
 }
 
 /// Throws unless all leaders name the same foreign files. A leader names a whole set even if it has
-/// only some of the files. The exception is DCP's safetensors shards, whose names tell of no set.
+/// only some of the files. The exceptions are DCP's safetensors shards, whose names tell of no
+/// set, and formats whose directories tell what they are: their readers find what is missing.
 void require_one_set(const std::vector<DirectoryScan>& scans) {
   int first = kNone;
   for (int rank = 0; rank < std::ssize(scans); ++rank) {
     const std::vector<std::string>& files = scans[rank].foreign_files;
     if (files.empty() || files.front().starts_with("shard-")) continue;
     if (first == kNone) first = rank;
-    if (files != scans[first].foreign_files) fail_for_different_files("set of files", first, rank);
+    const bool may_differ = scans[rank].format && scans[rank].format == scans[first].format;
+    if (!may_differ && files != scans[first].foreign_files)
+      fail_for_different_files("set of files", first, rank);
   }
 }
 
@@ -149,6 +154,7 @@ JoinedScans join_scans(const std::vector<DirectoryScan>& scans, const Store& sto
       joined.sender = rank;
     }
     published_id = std::max(published_id, scan.published_id);
+    joined.format = std::max(joined.format, scan.format);
     if (with_error == nullptr && !scan.error_message.empty()) with_error = &scan;
   }
   if (published_id > joined.id) {
@@ -196,7 +202,16 @@ Manifest share_manifest(Session& session, Store& store, const JoinedScans& joine
 
 /// Collective. Builds a manifest from the headers of these files. A header can be large, so it
 /// travels between ranks only if some cannot read it themselves.
-Manifest read_foreign_indexes(Session& session, Store& store, std::vector<ForeignIndex> indexes) {
+Manifest read_foreign_indexes(Session& session, Store& store, std::vector<ForeignIndex> indexes,
+                              std::optional<Format> format) {
+  if (format == Format::Megatron) {
+    const int finder = indexes.at(0).finder;
+    Manifest stock = read_foreign_indexes(session, store, std::move(indexes), std::nullopt);
+    const std::string header =
+        session.maximum(session.rank() == finder ? read_common_state(store, stock) : "");
+    return with_common_state(std::move(stock), header);
+  }
+  if (is_dcp_index_name(indexes.at(0).name)) format.reset();  // it is of another host's directory
   const auto clash = std::ranges::adjacent_find(indexes, {}, &ForeignIndex::name);
   if (clash != indexes.end()) {
     fail_for_different_files(clash->name, clash->finder, (clash + 1)->finder);
@@ -206,7 +221,7 @@ Manifest read_foreign_indexes(Session& session, Store& store, std::vector<Foreig
   std::vector<TypedHeader> to_send;
   for (const ForeignIndex& index : indexes) {
     if (!index.is_everywhere && index.finder == session.rank()) {
-      to_send.push_back(read_header(store, index.name));
+      to_send.push_back(read_header(store, index.name, format));
     }
   }
   std::map<std::string, TypedHeader> sent;
@@ -219,7 +234,8 @@ Manifest read_foreign_indexes(Session& session, Store& store, std::vector<Foreig
   for_each_request(store, indexes.size(), [&](std::size_t i) {
     PollScope::poll();
     const std::string& name = indexes[i].name;
-    headers[i] = indexes[i].is_everywhere ? read_header(store, name) : std::move(sent.at(name));
+    headers[i] =
+        indexes[i].is_everywhere ? read_header(store, name, format) : std::move(sent.at(name));
   });
   return read_foreign(std::move(headers), session.rank());
 }
@@ -257,7 +273,8 @@ ResolvedCheckpoint resolve_checkpoint(Session& session, Store& store, Prefer pre
          advice(Advice::PreferEither));
   }
   if (joined.id.empty() || (found.has_second_checkpoint && prefer == Prefer::Stock)) {
-    found.manifest = read_foreign_indexes(session, store, std::move(joined.foreign_indexes));
+    found.manifest =
+        read_foreign_indexes(session, store, std::move(joined.foreign_indexes), joined.format);
   }
   found.locations = FileLocations::agree(session, store, found.manifest, leadership,
                                          std::move(cache.data_names[found.manifest.id]));

@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "formats/format_table.h"
 #include "load/batch_plan.h"
 #include "store/mount.h"
 #include "transfer/read_errors.h"
@@ -37,11 +38,14 @@ struct ReadBudget {
   }
 };
 
-/// All that the destinations want of stored pieces. For a mapped tensor it may be more.
-std::vector<Want> list_wants(const Manifest& manifest, const Destinations& destinations) {
+/// All that the destinations want of the stored pieces that a team can share, which are those that
+/// are not streamed. For a mapped tensor it may be more.
+std::vector<Want> list_wants(const TensorSource& from, const Destinations& destinations) {
+  const Manifest& manifest = *from.manifest;
   std::vector<Want> wants;
   const auto add = [&](int array, const Box& box) {
     for (const PieceId id : pieces_within(manifest, array, box)) {
+      if (from.pieces->at(id).is_streamed()) continue;
       if (auto part = intersect(manifest.box_of(id), box)) wants.push_back({id, std::move(*part)});
     }
   };
@@ -73,7 +77,7 @@ class TensorReader {
         team_(session, {.store = source.store,
                         .manifest = source.manifest,
                         .locations = source.locations,
-                        .list_wants = [&] { return list_wants(*source.manifest, destinations); },
+                        .list_wants = [&] { return list_wants(source, destinations); },
                         .locate = [&](PieceId id) { return source.pieces->piece(id); },
                         .sharing = options.sharing,
                         .machine = options.machine.empty() ? machine_identity() : options.machine,
@@ -148,7 +152,7 @@ class TensorReader {
       }
     }
     for (const ArrayRead& read : mapped.direct()) add_copies(read.array, read.view, copies);
-    start_copies(copies);
+    start_copies(std::move(copies));
     if (source_.is_mapped) fill_through_buffer(mapped);
   }
 
@@ -163,7 +167,7 @@ class TensorReader {
       for (const MappedReads::Slab& slab : slabs) {
         for (const ArrayRead& read : slab.reads) add_copies(read.array, read.view, copies);
       }
-      start_copies(copies);
+      start_copies(std::move(copies));
       pipeline_.queue().wait(pipeline_.queue().mark(), session_->poll());
       Workers(usable_threads(), slabs.size(), [&](const Workers::Context& context) {
         slabs[context.task].deliver();
@@ -171,7 +175,15 @@ class TensorReader {
     }
   }
 
-  void start_copies(const std::vector<CopyRequest>& copies) {
+  /// Collective. Copies from streamed pieces are done when it returns.
+  void start_copies(std::vector<CopyRequest> copies) {
+    if (traits_of(source_.manifest->format).may_stream_pieces) {
+      const auto plain = std::ranges::partition(
+          copies, [](const CopyRequest& copy) { return copy.source.placement->is_streamed(); });
+      source_.streams->fill(*source_.reader, {copies.begin(), plain.begin()}, budget_.reading,
+                            [&](std::int64_t bytes) { session_->progress().advance(bytes); });
+      copies.erase(copies.begin(), plain.begin());
+    }
     if (!source_.locations->needs_peers()) {
       pipeline_.start(copies);
       return;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "load/chunk_streams.h"
 #include "load/map/mapped_reads.h"
 #include "load/piece_source.h"
 #include "state/staging.h"
@@ -39,6 +40,7 @@ struct TensorSource {
   const FileLocations* locations;
   /// The places of the pieces, which include every one that the destinations overlap.
   const PieceSource* pieces;
+  ChunkStreams* streams = nullptr;
   PieceReader* reader;
   /// Whether the manifest may have arrays of a layout map. All ranks pass the same.
   bool is_mapped = false;

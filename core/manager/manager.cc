@@ -85,7 +85,7 @@ std::shared_ptr<Session> Manager::make_session(Group& channel, const char* verb,
   if (::getpid() != process_ && (channel.size() > 1 || drainer_)) {
     fail(ErrorCode::Usage, "a forked process is not one of the ranks", advice(Advice::ManageAlone));
   }
-  const std::string name = call.step ? "/" + step_name(options_.style, *call.step) : "";
+  const std::string name = call.step ? "/" + call.directory(options_.style) : "";
   SessionOptions options = options_.session;
   options.timeout = call.timeout.value_or(options.timeout);
   options.waits_for_progress |= call.waits_for_progress;

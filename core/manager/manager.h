@@ -18,6 +18,7 @@
 #include "manager/save_queue.h"
 #include "manager/schedule.h"
 #include "manager/step_choice.h"
+#include "manager/step_directory.h"
 #include "manager/tiers/drainer.h"
 #include "manager/watchdog.h"
 
@@ -175,9 +176,16 @@ class Manager : public std::enable_shared_from_this<Manager> {
   struct CallOptions {
     Tier tier = Tier::Root;
     std::optional<std::int64_t> step = {};
+    /// As in Step, if another stack saved that step.
+    std::string foreign_directory = {};
     /// Applies in place of the manager's timeout.
     std::optional<Clock::Duration> timeout = {};
     bool waits_for_progress = false;
+
+    /// The name of the step's directory.
+    [[nodiscard]] std::string directory(StepStyle style) const {
+      return foreign_directory.empty() ? step_name(style, step.value_or(0)) : foreign_directory;
+    }
   };
   using RootWork = std::function<void(Session&, Store&, RunWriter&)>;
 

@@ -37,7 +37,7 @@ bool is_checkpoints_fault(ErrorCode code) {
 Restored Manager::load_step(const CallOptions& options, const StepLoader& load) {
   const std::int64_t step = options.step.value_or(0);
   const Totals totals = call("load", options, [&](const std::shared_ptr<Session>& session) {
-    load(step, session, open_store(options.tier, step_name(options_.style, step)), options.tier);
+    load(step, session, open_store(options.tier, options.directory(options_.style)), options.tier);
   });
   writer_.remember_loaded(step);
   return {.step = step, .totals = totals};
@@ -58,7 +58,11 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
     collect_warnings({concat("step ", step.number, " is read from the root: ", failure.what())});
   }
   try {
-    restored = load_step({.step = step.number, .timeout = timeout}, load);
+    // A front end looks up in the history where another stack's step lies.
+    if (!step.foreign_directory.empty()) publish_history();
+    restored = load_step(
+        {.step = step.number, .foreign_directory = step.foreign_directory, .timeout = timeout},
+        load);
     return LoadResult::Loaded;
   } catch (const Error& error) {
     if (!is_checkpoints_fault(error.code())) throw;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/poll.h"
+#include "formats/foreign_run.h"
 #include "manager/step_directory.h"
 #include "manager/step_index.h"
 #include "manifest/file_names.h"
@@ -22,11 +23,14 @@ RootListing RootListing::of(Store& root, StepStyle style) {
       listing.index_ids.push_back(std::move(*id));
     } else if (Note::named(name)) {
       listing.notes.push_back(std::move(name));
+    } else {
+      listing.others.push_back(std::move(name));
     }
   }
   std::ranges::sort(listing.steps);
   std::ranges::sort(listing.notes);
   std::ranges::sort(listing.index_ids);
+  std::ranges::sort(listing.others);
   return listing;
 }
 
@@ -46,7 +50,28 @@ RootView RootReader::look(Store& root, RootListing listing, std::optional<std::i
     listing = RootListing::of(root, style_);
     if (listing == listing_) break;
   }
-  return {steps(), listing_.notes};
+  RootView view{.steps = steps(), .notes = listing_.notes};
+  if (traits_of(style_).may_follow_other_stacks) add_foreign_steps(root, view.steps);
+  return view;
+}
+
+/// Adds the steps of another stack's run that this one goes on from. Once a manager has saved here,
+/// they are history: none can come after its last step, and they are not searched for again.
+void RootReader::add_foreign_steps(Store& root, std::vector<Step>& steps) {
+  std::optional<std::int64_t> last_own;
+  for (const Step& step : steps) {
+    if (step.is_listed()) last_own = step.number;
+  }
+  if (!foreign_ || !last_own)
+    foreign_ = find_foreign_run(root, listing_.others, StepSearch::All).steps;
+  for (const auto& [number, directory] : *foreign_) {
+    const bool is_there = std::ranges::binary_search(listing_.others, directory);
+    if (!is_there || (last_own && number > *last_own)) continue;
+    auto same = std::ranges::lower_bound(steps, number, {}, &Step::number);
+    if (same == steps.end() || same->number != number) same = steps.emplace(same);
+    if (same->kind != Step::Kind::Unfinished) continue;
+    *same = {.number = number, .kind = Step::Kind::Unmanaged, .foreign_directory = directory};
+  }
 }
 
 /// Whether the run should have an index.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "formats/format_table.h"
 #include "manager/retention.h"
 
 namespace shardkeep {
@@ -16,9 +17,13 @@ struct RootListing {
   std::vector<std::int64_t> steps;
   std::vector<std::string> notes;
   std::vector<std::string> index_ids;
+  /// All else, which may be another stack's steps. Two listings are equal whatever these are.
+  std::vector<std::string> others;
 
   static RootListing of(Store& root, StepStyle style);
-  bool operator==(const RootListing&) const = default;
+  bool operator==(const RootListing& other) const {
+    return steps == other.steps && notes == other.notes && index_ids == other.index_ids;
+  }
   static auto fields(auto& self) { return std::tie(self.steps, self.notes, self.index_ids); }
 };
 
@@ -65,12 +70,15 @@ class RootReader {
   bool inspect(Store& root, const std::vector<std::int64_t>& numbers);
   bool update(Store& root, std::optional<std::int64_t> focus);
   [[nodiscard]] std::vector<Step> steps() const;
+  void add_foreign_steps(Store& root, std::vector<Step>& steps);
   [[nodiscard]] std::vector<std::int64_t> decisive_steps() const;
 
   StepStyle style_;
   Retention retention_;
   RootListing listing_;
   std::map<std::int64_t, Known> known_;
+  /// The steps of another stack, as of the last search for them.
+  std::optional<std::vector<ForeignStep>> foreign_;
   /// The index that `known_` agrees with.
   std::string index_id_;
   /// The text of that index, which tells what steps it lists.

@@ -488,6 +488,10 @@ void RunWriter::require_removable(Store& root, std::int64_t step) const {
     fail(ErrorCode::Usage, "step ", step,
          " is a link to a checkpoint elsewhere; remove the link itself");
   }
+  if (!target.foreign_directory.empty()) {
+    fail(ErrorCode::Usage, "another program saved step ", step, "; remove ",
+         root.path_of(target.foreign_directory), " yourself");
+  }
   if (target.is_pinned) fail_for_pin(step);
 }
 

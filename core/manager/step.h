@@ -37,6 +37,9 @@ struct Step {
   /// Which tiers have it. Without a local tier, that is always the root.
   bool is_in_root = true;
   bool is_local = false;
+  /// For a step that another stack saved, the name of its directory. Such a step is Unmanaged, and
+  /// no manager writes or deletes anything there.
+  std::string foreign_directory = {};
 
   /// The details, which only the ranks that look at the storage need.
   struct Record {
@@ -91,7 +94,7 @@ struct Step {
   static auto fields(auto& self) {
     return std::tie(self.number, self.kind, self.time, self.metric, self.is_abandoned,
                     self.is_pinned, self.has_own_leftovers, self.is_in_root, self.is_local,
-                    self.record);
+                    self.foreign_directory, self.record);
   }
 };
 

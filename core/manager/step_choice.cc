@@ -6,6 +6,7 @@
 #include "directory/contents.h"
 #include "directory/leaders.h"
 #include "directory/store_scope.h"
+#include "formats/foreign_run.h"
 #include "manager/run_root.h"
 #include "manager/step_directory.h"
 
@@ -42,7 +43,7 @@ std::optional<StepStyle> agree_on_style(Session& session, Store& root) {
   session.enter("finding the steps");
   std::optional<StepStyle> own;
   if (Leadership::elect(session, root).is_leader) {
-    own = step_style_in(list_if_directory(root).others);
+    own = step_style_in(root, list_if_directory(root).others);
   }
   return session.reduce(own,
                         [](const auto& first, const auto& next) { return first ? first : next; });
@@ -72,14 +73,15 @@ std::vector<std::int64_t> candidate_steps(const History& history, const StepChoi
   return live;
 }
 
-std::optional<StepStyle> step_style_in(const std::vector<std::string>& names) {
-  for (const StepStyle style : {StepStyle::Native, StepStyle::Xla}) {
-    const auto is_step = [&](const std::string& name) {
-      return step_number(style, name).has_value();
-    };
-    if (std::ranges::any_of(names, is_step)) return style;
-  }
-  return std::nullopt;
+std::optional<StepStyle> step_style_in(Store& root, const std::vector<std::string>& names) {
+  const auto has_steps = [&](StepStyle style) {
+    return std::ranges::any_of(
+        names, [&](const std::string& name) { return step_number(style, name).has_value(); });
+  };
+  // Orbax, like torch_xla, names a step by its bare number.
+  if (has_steps(StepStyle::Native) || !find_foreign_run(root, names, StepSearch::Any).steps.empty())
+    return StepStyle::Native;
+  return has_steps(StepStyle::Xla) ? std::optional(StepStyle::Xla) : std::nullopt;
 }
 
 std::string find_step_directory(Session& session, Store& root, const StepChoice& choice) {
@@ -91,8 +93,8 @@ std::string find_step_directory(Session& session, Store& root, const StepChoice&
       return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
              !listing.others.empty();
     });
-    throw Error(concat("a step can be chosen only at the root of a Manager's run, but ",
-                       root.path_of(""), " holds no steps", advice(Advice::LeaveStepOut)),
+    throw Error(concat("a step can be chosen only at the root of a run, but ", root.path_of(""),
+                       " holds no steps", advice(Advice::LeaveStepOut)),
                 is_occupied ? ErrorCode::Usage : ErrorCode::NoCheckpoint);
   }
   RunRoot run(*style, {});
@@ -104,7 +106,7 @@ std::string find_step_directory(Session& session, Store& root, const StepChoice&
         "a checkpoint",
         ErrorCode::NoCheckpoint);
   }
-  return step_name(*style, steps.front());
+  return directory_of(*style, *run.history().find(steps.front()));
 }
 
 }  // namespace shardkeep

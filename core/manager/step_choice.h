@@ -34,8 +34,9 @@ struct StepChoice {
 std::vector<std::int64_t> candidate_steps(const History& history, const StepChoice& choice,
                                           const std::string& root);
 
-/// The style of the steps among these names, if there are any.
-std::optional<StepStyle> step_style_in(const std::vector<std::string>& names);
+/// The style of the steps in a root that has these names, if there are any. Another stack's steps
+/// are read in the native style.
+std::optional<StepStyle> step_style_in(Store& root, const std::vector<std::string>& names);
 
 /// Collective. The name of the chosen step's directory in `root`.
 std::string find_step_directory(Session& session, Store& root, const StepChoice& choice);

@@ -11,6 +11,10 @@
 namespace shardkeep {
 
 std::string step_name(StepStyle style, std::int64_t number);
+/// The name of a step's directory, whoever saved it.
+inline std::string directory_of(StepStyle style, const Step& step) {
+  return step.foreign_directory.empty() ? step_name(style, step.number) : step.foreign_directory;
+}
 std::optional<std::int64_t> step_number(StepStyle style, std::string_view name);
 
 /// Finds out what a step's directory holds. Returns nothing if that is none of a manager's

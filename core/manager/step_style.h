@@ -21,11 +21,17 @@ struct StyleTraits {
   /// Whether a finished step has an XlaMarker. Stock DCP's files in such a run are then torch_xla's
   /// steps, which that manager may save again under the same file names.
   bool has_xla_marker = false;
+  /// Whether the steps that Orbax, DeepSpeed or another stack has left in the root count as the
+  /// run's own first steps.
+  bool may_follow_other_stacks = false;
 };
 
 constexpr StyleTraits traits_of(StepStyle style) {
   if (style == StepStyle::Xla) return {.prefix = "", .has_xla_marker = true};
-  return {.prefix = "step-", .steps_ascend = true, .may_have_index = true};
+  return {.prefix = "step-",
+          .steps_ascend = true,
+          .may_have_index = true,
+          .may_follow_other_stacks = true};
 }
 
 }  // namespace shardkeep

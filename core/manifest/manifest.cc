@@ -100,14 +100,15 @@ std::vector<std::string> Manifest::names_in_files(const std::set<int>& numbers) 
 }
 
 void Manifest::require_readable(int array) const {
-  if (arrays[array].unknown_dtype.empty() && arrays[array].refusal.empty()) return;
+  const Array& one = arrays[array];
+  if (one.is_readable()) return;
   const std::string key = key_of_array(nodes, array);
-  if (!arrays[array].refusal.empty())
-    fail({.code = ErrorCode::Unsupported, .key = key}, in_quotes(key), " ", arrays[array].refusal);
+  if (!one.refusal.empty())
+    fail({.code = one.refusal_code, .key = key}, in_quotes(key), " ", one.refusal);
   fail({.code = ErrorCode::Unsupported, .key = key}, in_quotes(key), " has the dtype ",
-       arrays[array].unknown_dtype,
-       ", which this shardkeep "
-       "does not know; the other keys can be read, so leave it out, or upgrade shardkeep");
+       one.unknown_dtype,
+       ", which this shardkeep does not know; the other keys can be read, so leave it out, or "
+       "upgrade shardkeep");
 }
 
 std::string describe_holders(const Manifest& manifest, const std::vector<int>& versions) {

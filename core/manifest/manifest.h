@@ -20,6 +20,7 @@
 #include <tuple>
 #include <vector>
 
+#include "base/error.h"
 #include "base/fingerprint.h"
 #include "base/limits.h"
 #include "base/run_list.h"
@@ -34,7 +35,16 @@ namespace shardkeep {
 
 /// The format of a checkpoint. All but the first are "foreign": another program wrote them. Each
 /// has a row in formats/format_table.h.
-enum class Format : std::uint8_t { Native, StockDcp, TorchSave, Safetensors };
+enum class Format : std::uint8_t {
+  Native,
+  StockDcp,
+  TorchSave,
+  Safetensors,
+  DeepSpeed,
+  PerRankFiles,
+  Orbax,
+  Megatron,
+};
 
 /// Ranks in ascending order.
 using Ranks = std::vector<int>;
@@ -83,17 +93,21 @@ struct Array {
   /// stands for nothing, and only a read of this very array fails.
   std::string unknown_dtype = {};
 
+  /// If a foreign array cannot be read, or a layout map could not make it: why, as the end of a
+  /// sentence about its key. The array then has no pieces, and only a read of it fails.
+  std::string refusal = {};
+  ErrorCode refusal_code = ErrorCode::Unsupported;
+
   // Only in the copy that a load or a tool has opened (load/map/):
 
   /// For a quantized tensor, the array with its scales.
   int scales = kNone;
   /// Set if a layout map has made the array of others. It then has no pieces.
   std::shared_ptr<const MappedTensor> mapped = {};
-  /// If a layout map could not make the array: why, as the end of a sentence about its key.
-  std::string refusal = {};
   /// For messages: the key that it was saved under, in case a layout map takes that away.
   std::string former_key = {};
 
+  [[nodiscard]] bool is_readable() const { return unknown_dtype.empty() && refusal.empty(); }
   [[nodiscard]] bool has_kept_part() const { return mapped && mapped->has_kept_part(); }
   [[nodiscard]] std::string_view dtype_name() const {
     return unknown_dtype.empty() ? dtype->name : unknown_dtype;
@@ -176,12 +190,12 @@ struct StorageMeta {
 ///   and each file's stream. The fields "of one save" are set once the directory has been listed,
 ///   and each file's size and index once it is written. The commit then stores it.
 /// - A load builds it from a foreign checkpoint's headers (formats/manifest_builder.h). The fields
-///   "only in a native checkpoint" keep their defaults, and the one holder set is {0}.
+///   "only in a native checkpoint" keep their defaults, and all pieces have holder set 0.
 ///
 /// A load that selects, renames or maps keys then changes its own copy, which is never stored.
 struct Manifest {
   Format format = Format::Native;
-  /// How many ranks saved. 0 in a foreign checkpoint, which does not tell.
+  /// How many ranks saved. 0 in a foreign checkpoint that does not tell.
   int world_size = 1;
 
   // The contents:
@@ -229,6 +243,8 @@ struct Manifest {
   std::string stock_index;
   /// Names that a safetensors file has left out, each with the stored one that it is tied to.
   std::vector<std::pair<std::string, std::string>> aliases;
+  /// Above zero for one rank's file of DTensors: how many other ranks have the rest of them.
+  int other_ranks = 0;
 
   [[nodiscard]] const Layout& layout_of(int array) const { return layouts[arrays[array].layout]; }
   [[nodiscard]] Box box_of(PieceId id) const { return layout_of(id.array).pieces[id.piece]; }
@@ -294,7 +310,7 @@ struct Manifest {
   /// If the array has quantized elements that are not dequantized: a stored array that has them.
   /// Otherwise kNone.
   [[nodiscard]] int quantized_source(int array) const;
-  /// Throws ErrorCode::Unsupported if the array has an unknown dtype, or a refusal.
+  /// Throws if the array has an unknown dtype, or a refusal.
   void require_readable(int array) const;
   /// For messages: each array's first key, in quotes.
   [[nodiscard]] std::vector<std::string> array_names() const;

@@ -52,6 +52,12 @@ struct Placement {
   /// True if the extent is a zstd frame around an item of stock DCP. The extent then has to be read
   /// whole, and `elements` is known only after that.
   bool is_compressed = false;
+  /// Above zero if the extent is a zstd stream of bare elements, as a zarr chunk is: the size that
+  /// it decompresses to. `elements` then describes the decompressed bytes.
+  std::int64_t decompressed_bytes = 0;
+  /// The stored bytes themselves, if the format keeps them within its index. The extent is then
+  /// empty, and only tells which file they came from.
+  std::optional<std::string> inline_bytes = {};
   /// In a native file, the CRC-32 of each block of the extent. Borrowed from the FileIndex.
   const std::uint32_t* block_crcs = nullptr;
 
@@ -59,6 +65,10 @@ struct Placement {
   /// and the storages that it refers to, by key.
   std::string pickle = {};
   std::vector<std::pair<std::string, Extent>> storages = {};
+
+  /// Whether the elements cannot be read by their offsets in a file. load/chunk_streams.h reads
+  /// such a piece.
+  [[nodiscard]] bool is_streamed() const { return decompressed_bytes > 0 || inline_bytes; }
 };
 
 }  // namespace shardkeep

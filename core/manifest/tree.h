@@ -68,6 +68,8 @@ inline constexpr std::string_view kPlainNote = "plain";
 /// The start of the note on an optimizer whose parameters are named as in a module. The module's
 /// dotted name follows, which is empty if the parameters' names start at the root of the state.
 inline constexpr std::string_view kOptimizerNote = "optimizer of:";
+/// The note on a None that may stand for an empty container, as Orbax saves both alike.
+inline constexpr std::string_view kNoneOrEmptyNote = "none or empty";
 
 /// One container, leaf or version in a tree.
 struct Node {

@@ -9,10 +9,11 @@
 
 #include "base/crc32.h"
 #include "directory/store_scope.h"
-#include "formats/dcp/zstd.h"
 #include "formats/format_table.h"
 #include "formats/native/data_file.h"
 #include "formats/torch/zip.h"
+#include "formats/zstd.h"
+#include "load/chunk_streams.h"
 #include "load/piece_source.h"
 #include "transfer/fetch.h"
 
@@ -86,6 +87,7 @@ class FileChecker {
         add(id);
     }
     read_all();
+    check_streams();
     for (const Range& range : ranges_) compare_checksums(range);
   }
 
@@ -137,6 +139,8 @@ class FileChecker {
     const Placement& placement = source_->at(id);
     if (traits_of(manifest_->format).has_file_indexes) {
       add_native(id, placement);
+    } else if (placement.is_streamed()) {
+      streamed_.push_back(id);
     } else if (!placement.pickle.empty()) {
       for (const auto& [key, extent] : placement.storages)
         add_range(id, {.form = Placement::Form::Pickled, .extent = extent});
@@ -191,6 +195,29 @@ class FileChecker {
     if (!failure.empty()) report(id, "its zip is damaged");
     (has_checksums ? out_->checked_bytes : out_->unchecked_bytes) += placement.extent.bytes;
     context_->progress->done += placement.extent.bytes;
+  }
+
+  /// Decompresses the streamed pieces, which is all the check that they allow: all at once, and if
+  /// that fails each by itself.
+  void check_streams() {
+    const auto damage_among = [&](std::span<const PieceId> pieces) {
+      std::deque<View> views;
+      std::vector<CopyRequest> copies;
+      for (const PieceId id : pieces) {
+        const LocatedPiece piece = source_->piece(id);
+        views.push_back(View::packed(*piece.box, *piece.placement->elements.dtype, nullptr));
+        copies.push_back({.source = piece, .view = &views.back()});
+      }
+      return damage_in(
+          [&] { ChunkStreams().fill(reader_, copies, context_->memory, [](std::int64_t) {}); });
+    };
+    const bool are_sound = damage_among(streamed_).empty();
+    for (const PieceId& id : streamed_) {
+      if (!are_sound && !damage_among({&id, 1}).empty())
+        report(id, "its chunk cannot be decompressed, so it is truncated or damaged");
+      out_->unchecked_bytes += source_->at(id).extent.bytes;
+      context_->progress->done += source_->at(id).extent.bytes;
+    }
   }
 
   void add_range(PieceId id, const Placement& stored, bool is_framing = false) {
@@ -304,6 +331,7 @@ class FileChecker {
   /// For each native file, where the last piece that was queued ends.
   std::map<int, std::int64_t> ends_;
   std::deque<Range> ranges_;
+  std::vector<PieceId> streamed_;
   /// The position in `ranges_` of each file, offset and length.
   std::map<std::tuple<int, std::int64_t, std::int64_t>, std::size_t> range_at_;
   /// The pieces that lie in a range besides its first.

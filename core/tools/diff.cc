@@ -65,6 +65,9 @@ class Side {
   [[nodiscard]] bool has_unknown_dtype(int array) const {
     return !opened.manifest().arrays[array].unknown_dtype.empty();
   }
+  void require_no_refusal(int array) const {
+    if (!has_unknown_dtype(array)) opened.manifest().require_readable(array);
+  }
   [[nodiscard]] const Layout& layout(int array) const { return opened.manifest().layout_of(array); }
   /// "float32 (2, 3)" or "a value".
   [[nodiscard]] std::string summary(int array) const {
@@ -161,6 +164,8 @@ class Differ {
   /// Reports what the manifests alone show of a pair, and queues it if its data can be compared.
   void pair_up(const KeyPair& pair) {
     ++out_.shared;
+    a_.require_no_refusal(pair.a);
+    b_.require_no_refusal(pair.b);
     const DType* a = a_.dtype(pair.a);
     const DType* b = b_.dtype(pair.b);
     if (a == nullptr && b == nullptr) {

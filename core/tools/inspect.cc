@@ -20,7 +20,7 @@ int writer_of(const Manifest& manifest, int file) {
   if (traits_of(manifest.format).records_holders) return manifest.files[file].stream.rank;
   const std::string& name = manifest.files[file].name;
   int rank = kNone;
-  if (manifest.format == Format::StockDcp && name.starts_with("__")) {
+  if (traits_of(manifest.format).is_stock_dcp && name.starts_with("__")) {
     std::from_chars(name.data() + 2, name.data() + name.size(), rank);
   }
   return rank;
@@ -62,7 +62,8 @@ class Inspector {
     if (leaves_.size() == 1 && entries_.front().dtype != nullptr) list_shards();
     if (options.with_values) read_all(&Inspector::is_value, &Inspector::read_values);
     for (std::size_t i = 0; i < leaves_.size() && options.with_values; ++i) {
-      if (entries_[i].dtype != nullptr) attempt(i, [&] { read_first_elements(i); });
+      if (entries_[i].dtype != nullptr && entries_[i].remark.empty())
+        attempt(i, [&] { read_first_elements(i); });
     }
     if (options.with_statistics) read_all(&Inspector::has_numbers, &Inspector::read_statistics);
     int absent = opened_.files_beside();
@@ -96,13 +97,26 @@ class Inspector {
       entry.bytes = opened_.bytes_of(leaf.array);
       entry.pieces = manifest.layout_of(leaf.array).pieces.size();
       if (!is_first) entry.tied_to = first->second;
+      if (const std::string& refusal = manifest.arrays[leaf.array].refusal; !refusal.empty())
+        entry.remark = "it " + refusal;
       if (manifest.arrays[leaf.array].is_value) continue;
       entry.dtype = manifest.arrays[leaf.array].dtype;
       entry.shape = manifest.layout_of(leaf.array).shape;
       entry.dtype_name = manifest.arrays[leaf.array].dtype_name();
       if (!manifest.arrays[leaf.array].unknown_dtype.empty()) entry.bytes.reset();
+      if (manifest.other_ranks > 0 && entry.remark.empty()) show_as_shard(leaf.array, entry);
     }
     if (pattern && leaves_.empty()) fail_for_key(/*option=*/"", *pattern, names);
+  }
+
+  /// In one rank's file of DTensors: says which part of the tensor the file has, unless that is
+  /// all.
+  void show_as_shard(int array, Entry& entry) const {
+    const Pieces& pieces = opened_.manifest().layout_of(array).pieces;
+    const std::int64_t elements = pieces.empty() ? 0 : pieces.elements(0);
+    if (elements == Box::whole(entry.shape).elements()) return;
+    entry.bytes = elements * entry.dtype->size;
+    entry.remark = pieces.empty() ? "only an empty shard" : "only the shard " + box_text(pieces[0]);
   }
 
   void list_shards() {
@@ -142,7 +156,7 @@ class Inspector {
                 void (Inspector::*read)(const std::vector<std::size_t>&)) {
     std::vector<std::size_t> chosen;
     for (std::size_t i = 0; i < leaves_.size(); ++i) {
-      if ((this->*applies)(i)) chosen.push_back(i);
+      if ((this->*applies)(i) && entries_[i].remark.empty()) chosen.push_back(i);
     }
     if (succeeds([&] { (this->*read)(chosen); })) return;
     for (const std::size_t i : chosen) attempt(i, [&] { (this->*read)({i}); });

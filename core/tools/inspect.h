@@ -47,7 +47,7 @@ struct Inspection {
     std::optional<std::string> value = {};
     std::vector<std::string> first_elements = {};
     std::optional<Statistics> statistics = {};
-    /// Why there are no values or statistics, if they were asked for.
+    /// Why the entry cannot be read, or could not be when values or statistics were asked for.
     std::string remark = {};
     /// The pieces, which are listed only if this is the one tensor that matches.
     std::vector<Shard> shards = {};

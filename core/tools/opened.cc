@@ -23,6 +23,7 @@ OpenedCheckpoint::OpenedCheckpoint(const ToolContext& context, Stores host_dirs,
 }
 
 int OpenedCheckpoint::files_beside() const {
+  if (manifest().other_ranks > 0) return manifest().other_ranks;
   if (manifest().files.size() != 1 || !manifest().file_name(0).empty()) return 0;
   const std::string path = store_.path_of("");
   return static_cast<int>(size_of_set(path.substr(path.rfind('/') + 1))) - 1;

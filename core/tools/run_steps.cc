@@ -31,7 +31,7 @@ std::optional<Manifest> manifest_of_step(Store& directory, const Step& step) {
 
 /// How the run at `root` names its steps. Throws if it has none.
 StepStyle require_run(Store& root) {
-  const auto style = step_style_in(list_if_directory(root).others);
+  const auto style = step_style_in(root, list_if_directory(root).others);
   if (style) return *style;
   fail(ErrorCode::Usage, root.path_of(""),
        " holds no steps; pass the root of a Manager's run, and the step with --step");
@@ -66,8 +66,8 @@ void edit_each_root(const ToolContext& context, const Stores& roots, StepStyle s
 RunListing list_run(const ToolContext& context, Store& root) {
   const StoreScope scope(*context.session, root);
   const Listing listing = list_if_directory(root);
-  const auto style = step_style_in(listing.others);
-  if (!style || listing.has_commit()) return {};
+  const auto style = listing.has_commit() ? std::nullopt : step_style_in(root, listing.others);
+  if (!style) return {};
   // Every step is looked at, as its size is wanted anyway.
   RunRoot run(*style, {.unindexed_steps = std::numeric_limits<std::size_t>::max()});
   run.scan(*context.session, root, {});
@@ -76,7 +76,7 @@ RunListing list_run(const ToolContext& context, Store& root) {
   RunListing out;
   out.latest = history.latest();
   for (const Step& step : history.steps)
-    out.entries.push_back({.step = step, .directory = step_name(*style, step.number)});
+    out.entries.push_back({.step = step, .directory = directory_of(*style, step)});
   if (const auto best = history.best_first();
       !best.empty() && history.ranking != Ranking::Unrecorded) {
     out.best = best.front();
@@ -108,7 +108,7 @@ std::string choose_step(ToolContext& context, const Stores& roots, const StepCho
   if (choice.kind == StepChoice::Kind::Unstated) {
     const StoreScope scope(*context.session, root);
     const Listing listing = list_if_directory(root);
-    if (!step_style_in(listing.others) || listing.has_commit() ||
+    if (listing.has_commit() || !step_style_in(root, listing.others) ||
         !discover_in_directory(root, listing).is_run) {
       return "";
     }

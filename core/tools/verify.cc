@@ -51,7 +51,8 @@ class Verifier {
     check_tiling();
     check_data(opened_->store().host_dirs());
     if (manifest_->format == Format::Native) check_manifests();
-    if (manifest_->format == Format::StockDcp) diagnose_stock(opened_->store(), *manifest_, out_);
+    if (traits_of(manifest_->format).is_stock_dcp)
+      diagnose_stock(opened_->store(), *manifest_, out_);
     if (traits_of(manifest_->format).is_model_weights) check_json_index();
     if (requires_finite) check_numbers();
     list_unverifiable();
@@ -82,12 +83,17 @@ class Verifier {
     if (std::ranges::count(out_.advice, advice) == 0) out_.advice.push_back(advice);
   }
 
-  /// Reports the elements that no piece has, and those that several have.
+  /// Reports the elements that no piece has, those that several have, and arrays that the reader
+  /// of the format has found to be damaged.
   void check_tiling() {
     std::int64_t faults = 0;
     for (int array = 0; array < std::ssize(manifest_->arrays); ++array) {
       const Layout& layout = manifest_->layout_of(array);
-      if (layout.pieces.is_grid() || !manifest_->arrays[array].unknown_dtype.empty()) continue;
+      const Array& one = manifest_->arrays[array];
+      if (!one.refusal.empty() && one.refusal_code == ErrorCode::Damaged)
+        report(ProblemKind::Damaged, "it " + one.refusal, array, {}, /*file=*/"");
+      // One rank's file is meant to lack the shards of the others.
+      if (layout.pieces.is_grid() || !one.is_readable() || manifest_->other_ranks > 0) continue;
       for (const auto& [kind, where] :
            find_tiling_faults(Box::whole(layout.shape), layout.pieces.boxes())) {
         require_few_tiling_faults(++faults);
@@ -233,8 +239,7 @@ class Verifier {
       const DType& dtype = *manifest_->arrays[array].dtype;
       const bool is_whole_number =
           dtype.kind != DType::Kind::Float && dtype.kind != DType::Kind::Raw;
-      if (!is_whole_number && manifest_->arrays[array].unknown_dtype.empty() &&
-          !unsound_.contains(array))
+      if (!is_whole_number && manifest_->arrays[array].is_readable() && !unsound_.contains(array))
         arrays.push_back(array);
     }
     const std::vector<bool> is_opaque = opened_->find_opaque(arrays);
@@ -281,16 +286,13 @@ class Verifier {
       notes.push_back(concat(out_.unchecked_bytes, " bytes were saved without a checksum."));
     }
     for (const auto& [array, name] : names_) {
-      const std::string& dtype = manifest_->arrays[array].unknown_dtype;
-      if (!dtype.empty())
-        notes.push_back(concat(in_quotes(name), " has the unknown dtype ", dtype, "."));
+      const Array& one = manifest_->arrays[array];
+      if (!one.unknown_dtype.empty())
+        notes.push_back(concat(in_quotes(name), " has the unknown dtype ", one.unknown_dtype, "."));
+      if (!one.refusal.empty() && one.refusal_code != ErrorCode::Damaged)
+        notes.push_back(concat(in_quotes(name), " ", one.refusal, "."));
     }
-    if (format == Format::TorchSave) notes.emplace_back("A zip's own headers have no checksum.");
-    if (format == Format::StockDcp) {
-      notes.emplace_back(
-          "Stock DCP's index has no checksum, and nothing ties a data file to one save: a file of "
-          "an earlier save with the same shapes goes unnoticed.");
-    }
+    if (!traits_of(format).unverifiable.empty()) notes.emplace_back(traits_of(format).unverifiable);
   }
 
   const ToolContext* context_;

@@ -14,6 +14,15 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+/// For each data file, whether it can be opened.
+std::vector<bool> find_by_opening(Store& store, const Manifest& manifest) {
+  std::vector<std::uint8_t> is_there(manifest.files.size());
+  for_each_request(store, is_there.size(), [&](std::size_t file) {
+    is_there[file] = open_if_present(store, manifest.file_name(static_cast<int>(file))) ? 1 : 0;
+  });
+  return {is_there.begin(), is_there.end()};
+}
+
 /// For each data file, whether the listing of its directory has it. Nothing if no single listing
 /// shows the files of this format.
 std::optional<std::vector<bool>> find_listed(Store& store, const Manifest& manifest,
@@ -53,13 +62,14 @@ bool has_sample_of_files(Store& store, const Manifest& manifest) {
 FileRanges find_absent_files(Store& store, const Manifest& manifest,
                              std::optional<Names> data_names) {
   const auto is_listed = find_listed(store, manifest, std::move(data_names));
+  const std::vector<bool> is_found = is_listed ? *is_listed : find_by_opening(store, manifest);
   FileRanges absent;
   int misses = 0;
   for (int file = 0; file < std::ssize(manifest.files); ++file) {
-    if (is_listed && (*is_listed)[file]) continue;
+    if (is_found[file]) continue;
     // A listing can be stale, so a file that it lacks is opened to make sure. But a private
     // directory lacks nearly all files, and a listing that has been right many times is believed.
-    const bool is_believed = is_listed && misses >= limits::kUnlistedFilesTried;
+    const bool is_believed = !is_listed || misses >= limits::kUnlistedFilesTried;
     if (!is_believed && open_if_present(store, manifest.file_name(file))) continue;
     ++misses;
     if (absent.empty() || absent.back().second != file) absent.emplace_back(file, file);

@@ -30,12 +30,7 @@ std::string read_whole_index(FileReader& file, std::string_view /*head*/) {
 
 constexpr FormatRow kStockDcpFormat{
     .format = Format::StockDcp,
-    .traits = {.name = "dcp",
-               .records_dcp_names = true,
-               .drops_empty_mappings = true,
-               .may_hide_subclasses = true,
-               .may_have_longer_files = true,
-               .has_files_beside_index = true},
+    .traits = stock_dcp_traits("dcp"),
     .explain_broken_save = explain_broken_stock_save,
     .recognises_name = is_dcp_index_name,
     .recognises_head = is_any_dcp_index,

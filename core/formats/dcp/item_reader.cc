@@ -2,10 +2,10 @@
 #include "formats/dcp/item_reader.h"
 
 #include "base/limits.h"
-#include "formats/dcp/zstd.h"
 #include "formats/torch/torch_file.h"
 #include "formats/torch/torch_tensor.h"
 #include "formats/torch/zip.h"
+#include "formats/zstd.h"
 #include "geometry/cast.h"
 
 namespace shardkeep {

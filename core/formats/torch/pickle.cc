@@ -24,6 +24,17 @@ const PickleObject* PickleObject::find(std::string_view key) const {
   return nullptr;
 }
 
+const PickleObject* PickleObject::find_item(std::string_view key) const {
+  for (const auto& [name, value] : pairs) {
+    if (name->kind == Kind::Text && name->text == key) return value;
+  }
+  return nullptr;
+}
+
+std::string_view PickleObject::class_name() const {
+  return callable != nullptr && callable->kind == Kind::Global ? callable->text : "";
+}
+
 const PickleObject& PickleObject::field(std::string_view key) const {
   const PickleObject* value = find(key);
   if (value == nullptr) fail_damaged("its pickle is damaged: the field '", key, "' is missing");

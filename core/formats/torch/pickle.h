@@ -53,8 +53,17 @@ struct PickleObject {
   [[nodiscard]] bool is_call_of(std::string_view module, std::string_view name) const {
     return kind == Kind::Call && callable->is_global(module, name);
   }
+  /// Whether it has items by key, or is an empty dict or OrderedDict.
+  [[nodiscard]] bool is_mapping() const {
+    return kind == Kind::Dict || is_call_of("collections", "OrderedDict") || !pairs.empty();
+  }
   /// The value under a text key, in a dict or in an instance's state. Null if there is none.
   [[nodiscard]] const PickleObject* find(std::string_view key) const;
+
+  /// The same for a dict of any size, where the caller looks up only a few keys.
+  [[nodiscard]] const PickleObject* find_item(std::string_view key) const;
+  /// The name of an instance's class, or of the function whose result this is. Otherwise empty.
+  [[nodiscard]] std::string_view class_name() const;
 
   // The following throw ErrorCode::Damaged if the object is not of that form.
   [[nodiscard]] const PickleObject& field(std::string_view key) const;

@@ -19,6 +19,21 @@ void PickleWriter::integer(std::int64_t value) {
   }
 }
 
+void PickleWriter::unsigned_integer(std::uint64_t value) {
+  if (std::in_range<std::int64_t>(value)) {
+    integer(static_cast<std::int64_t>(value));
+  } else {
+    append_as<std::uint64_t>(out_ += "\x8a\x09", value);
+    out_ += '\0';  // the sign
+  }
+}
+
+void PickleWriter::real(double value) {
+  std::string bytes;
+  append_as<double>(bytes, value);
+  (out_ += 'G').append(bytes.rbegin(), bytes.rend());  // a pickled float is big-endian
+}
+
 void PickleWriter::string(std::string_view text) {
   append_as<std::uint32_t>(out_ += 'X', text.size());
   out_ += text;

@@ -17,6 +17,8 @@ class PickleWriter {
   void none() { out_ += 'N'; }
   void boolean(bool value) { out_ += value ? '\x88' : '\x89'; }
   void integer(std::int64_t value);
+  void unsigned_integer(std::uint64_t value);
+  void real(double value);
   void string(std::string_view text);
   /// Pushes up to 255 bytes. Every Python 3 reads this opcode, whatever the protocol.
   void short_bytes(std::string_view bytes) {

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "base/budget.h"
+#include "base/crc32.h"
 #include "base/wire.h"
-#include "formats/file_kind.h"
-#include "formats/torch/torch_tree.h"
+#include "formats/deepspeed/placeholders.h"
 
 namespace shardkeep {
 namespace {
@@ -15,8 +15,10 @@ namespace {
 struct Contents {
   std::string pickle;
   std::vector<std::pair<std::string, Extent>> storages;
+  /// The bytes of the storages that are one number each, if they were asked for.
+  std::vector<std::pair<std::string, std::string>> numbers = {};
 
-  static auto fields(auto& self) { return std::tie(self.pickle, self.storages); }
+  static auto fields(auto& self) { return std::tie(self.pickle, self.storages, self.numbers); }
 };
 
 [[noreturn]] void fail_for_byte_order() {
@@ -98,6 +100,24 @@ Contents read_legacy_contents(FileReader& file) {
   }
 }
 
+void read_numbers(FileReader& file, Contents& contents) {
+  const auto is_number = [](const Extent& extent) {
+    return extent.bytes == 4 || extent.bytes == 8;
+  };
+  std::vector<FileReader::Range> ranges;
+  for (const auto& [key, extent] : contents.storages) {
+    if (is_number(extent)) ranges.emplace_back(extent.offset, extent.bytes);
+  }
+  file.expect(std::move(ranges));
+  for (const auto& [key, extent] : contents.storages) {
+    if (!is_number(extent)) continue;
+    std::string bytes = read_range(file, extent.offset, extent.bytes);
+    if (extent.crc && extent.crc != crc32(bytes_of(bytes)))
+      fail_damaged("it is damaged: the zip entry at byte ", extent.offset, " fails its checksum");
+    contents.numbers.emplace_back(key, std::move(bytes));
+  }
+}
+
 }  // namespace
 
 std::string read_torch_pickle(const Zip& zip) {
@@ -135,26 +155,63 @@ std::string read_torch_header(FileReader& file, std::string_view head) {
   return wire::encode(Zip::begins(head) ? read_zip_contents(file) : read_legacy_contents(file));
 }
 
+std::string read_torch_file_header(FileReader& file, bool with_numbers) {
+  const std::string head = read_range(file, 0, std::min(file.size(), kFileHeadBytes));
+  if (format_of_file(head) != Format::TorchSave)
+    fail_damaged("it is not the file of torch.save that its name promises");
+  Contents contents = Zip::begins(head) ? read_zip_contents(file) : read_legacy_contents(file);
+  if (with_numbers) read_numbers(file, contents);
+  return wire::encode(contents);
+}
+
+TorchFile::TorchFile(ManifestBuilder& builder, const Header& header, std::int64_t offset)
+    : builder_(&builder), name_(header.file), path_(header.path) {
+  naming_errors([&] {
+    auto contents = wire::decode<Contents>(header.bytes);
+    bytes_ = std::make_unique<const std::string>(std::move(contents.pickle));
+    pickle_ = std::make_unique<const Pickle>(*bytes_);
+    origin_ = {.protocol = pickle_->protocol(), .file = builder.use_file(name_, header.file_size)};
+    for (auto& [key, extent] : contents.storages) {
+      extent.file = origin_.file;
+      extent.offset += offset;
+      origin_.storages.emplace(key, extent);
+    }
+    numbers_ = {contents.numbers.begin(), contents.numbers.end()};
+    for (PickleObject* id : pickle_->persistent_ids()) {
+      // A legacy id has a sixth part, for a view of a storage. torch.load expects none in a zip.
+      if (id->items.size() <= 5) continue;
+      if (id->item(5).kind != PickleObject::Kind::None)
+        fail(ErrorCode::Unsupported, "torch 0.3 or earlier wrote it");
+      id->items.resize(5);
+    }
+  });
+}
+
+std::optional<double> TorchFile::number_in(const PickleObject& object) const {
+  if (object.kind == PickleObject::Kind::Integer) return static_cast<double>(object.number);
+  const auto tensor = TorchTensor::of(object);
+  if (!tensor || !tensor->storage || !numbers_.contains(tensor->storage->key)) return std::nullopt;
+  const std::string& bytes = numbers_.at(tensor->storage->key);
+  const DType& dtype = *tensor->elements.dtype;
+  if (std::ssize(bytes) != dtype.size) return std::nullopt;
+  if (dtype.name == "float32") return load_as<float>(bytes.data());
+  if (dtype.name == "float64") return load_as<double>(bytes.data());
+  if (dtype.name == "int32") return load_as<std::int32_t>(bytes.data());
+  if (dtype.name == "int64") return static_cast<double>(load_as<std::int64_t>(bytes.data()));
+  return std::nullopt;
+}
+
 Manifest read_torch_files(const std::vector<Header>& headers) {
   ManifestBuilder builder(Format::TorchSave);
+  bool has_placeholders = false;
   for (const Header& header : headers) {
-    about_file(header.file, header.path, [&] {
-      const auto contents = wire::decode<Contents>(header.bytes);
-      const int file = builder.use_file(header.file, header.file_size);
-      std::map<std::string, Extent> storages(contents.storages.begin(), contents.storages.end());
-      for (auto& [key, extent] : storages) extent.file = file;
-      const Pickle pickle(contents.pickle);
-      for (PickleObject* id : pickle.persistent_ids()) {
-        // A legacy id has a sixth part, for a view of a storage. torch.load expects none in a zip.
-        if (id->items.size() <= 5) continue;
-        if (id->item(5).kind != PickleObject::Kind::None)
-          fail(ErrorCode::Unsupported, "torch 0.3 or earlier wrote it");
-        id->items.resize(5);
-      }
-      add_torch_tree(builder, pickle, file, storages);
-    });
+    const TorchFile file(builder, header);
+    file.add(file.root(), /*parent=*/kNone, Key{});
+    has_placeholders |= has_zero3_placeholders(file.root());
   }
-  return builder.finish();
+  Manifest manifest = builder.finish();
+  if (has_placeholders) refuse_zero3_placeholders(manifest);
+  return manifest;
 }
 
 }  // namespace shardkeep

@@ -6,8 +6,8 @@
 
 #include "base/budget.h"
 #include "base/bytes.h"
+#include "formats/torch/dtensor.h"
 #include "formats/torch/pickle_excerpt.h"
-#include "formats/torch/torch_tensor.h"
 #include "manifest/tree_budget.h"
 
 namespace shardkeep {
@@ -53,9 +53,8 @@ std::string key_text(const PickleObject& key, bool is_nested) {
 /// Adds the objects of one pickle to a manifest.
 class TreeReader {
  public:
-  TreeReader(ManifestBuilder& builder, int protocol, int file,
-             const std::map<std::string, Extent>& storages)
-      : builder_(&builder), protocol_(protocol), file_(file), storages_(&storages) {}
+  TreeReader(ManifestBuilder& builder, const PickleOrigin& origin)
+      : builder_(&builder), origin_(&origin) {}
 
   /// Adds an object, and all that it holds, as the child `key` of `parent`.
   void add(const PickleObject& object, int parent, const Key& key, int depth) {
@@ -73,7 +72,7 @@ class TreeReader {
     }
     node.parent = parent;
     node.key = key;
-    const int number = place(std::move(node));
+    const int number = place(node);
     if (!is_entered) return;
     is_open_[&object] = true;
     for (const auto& [name, value] : pairs_of(object))
@@ -123,18 +122,13 @@ class TreeReader {
   }
 
   /// Adds a node to the tree, and returns its number. The root of a later file joins the first's.
-  int place(Node node) {
+  int place(const Node& node) {
     const std::vector<Node>& nodes = builder_->tree().nodes();
     if (node.parent == kNone && !nodes.empty()) {
       if (node.kind == NodeKind::Mapping && nodes.front().kind == NodeKind::Mapping) return 0;
       fail(ErrorCode::Unsupported, "it is one of several files, but not all of them hold a dict");
     }
-    const std::string key = node.key.text;
-    const int parent = node.parent;
-    const int number = builder_->tree().add(std::move(node));
-    if (number != kNone) return number;
-    const std::string name = parent == 0 ? key : concat(dotted_name(nodes, parent), ".", key);
-    fail({.code = ErrorCode::Conflict, .key = name}, "the key ", in_quotes(key), " is there twice");
+    return builder_->add_node(node.parent, node.key, node);
   }
 
   /// How many nodes it takes to reach all tensors in the object, or 0 if it holds none. A shared
@@ -160,61 +154,61 @@ class TreeReader {
     if (key.kind == Kind::Text) return Key::of(key.string());
     if (key.kind == Kind::Integer) return Key::of(key.number);
     Key pickled{.kind = Key::Kind::Pickled, .text = key_text(key, /*is_nested=*/false)};
-    for (const char byte : make_excerpt(key, protocol_).pickle) {
+    for (const char byte : make_excerpt(key, origin_->protocol).pickle) {
       pickled.pickle += to_hex(static_cast<std::uint8_t>(byte), 2);
     }
     return pickled;
   }
 
-  [[nodiscard]] const Extent& extent_of(const TorchStorage& storage) const {
-    const auto found = storages_->find(storage.key);
-    if (found == storages_->end() || found->second.bytes < storage.bytes) {
-      fail_damaged("it is damaged: a tensor's storage is missing or too short");
-    }
-    return found->second;
-  }
-
   /// The placement of an object that Python has to unpickle: an excerpt, and its storages.
   Placement pickled(const PickleObject& object) {
-    Excerpt excerpt = make_excerpt(object, protocol_);
+    Excerpt excerpt = make_excerpt(object, origin_->protocol);
     copies_.spend(std::ssize(excerpt.pickle));
     std::map<std::string, Extent> storages;
     for (const PickleObject* id : excerpt.persistent_ids) {
       const TorchStorage storage = TorchStorage::of(*id);
       copies_.spend(std::ssize(storage.key));
-      storages.emplace(storage.key, extent_of(storage));
+      storages.emplace(storage.key, origin_->extent_of(storage));
     }
     return {.form = Placement::Form::Pickled,
-            .extent = {.file = file_},
+            .extent = {.file = origin_->file},
             .pickle = std::move(excerpt.pickle),
             .storages = {storages.begin(), storages.end()}};
   }
 
-  /// The array of a leaf. Tensors that are the same view of one storage are tied, and share one.
+  /// The array of a leaf.
   int array_for(const PickleObject& object, const Key& key) {
     const auto tensor = TorchTensor::of(object);
     if (!tensor) return builder_->add_value(pickled(object));
-    const Arrangement& elements = tensor->elements;
-    const auto add_tensor = [&](const Placement& placement) {
-      return builder_->add_tensor(key.text, *elements.dtype, tensor->shape,
-                                  {{Box::whole(tensor->shape), placement}});
-    };
-    if (!tensor->storage) return add_tensor(pickled(object));
+    const Box whole = Box::whole(tensor->shape);
+    if (tensor->storage) return array_of_view(key, tensor->shape, whole, *tensor);
+    const DType& dtype = *tensor->elements.dtype;
+    const auto shard = DTensorShard::of(object, *tensor);
+    if (!shard)
+      return builder_->add_tensor(key.text, dtype, tensor->shape, {{whole, pickled(object)}});
+    if (shard->box != whole) builder_->note_other_ranks(shard->mesh_ranks - 1);
+    if (shard->refusal.empty()) return array_of_view(key, tensor->shape, shard->box, shard->local);
+    return builder_->add_refused(ErrorCode::Unsupported, shard->refusal, &dtype, tensor->shape);
+  }
+
+  /// The array of a tensor of this shape, whose elements in `box` are those of `view`. Tensors that
+  /// are the same view of one storage are tied, and share an array.
+  int array_of_view(const Key& key, const Dims& shape, const Box& box, const TorchTensor& view) {
+    const Placement placement = origin_->place(view);
+    const Arrangement& elements = view.elements;
     const std::string identity =
-        concat(tensor->storage->key, " ", elements.dtype->name, " ", elements.start,
-               shape_text(tensor->shape), shape_text(elements.strides), elements.is_conjugated,
-               elements.is_negated);
+        concat(view.storage.value_or(TorchStorage{}).key, " ", elements.dtype->name, " ",
+               elements.start, shape_text(shape), box_text(box), shape_text(elements.strides),
+               elements.is_conjugated, elements.is_negated);
     const auto [tied, is_new] = tied_.try_emplace(identity, kNone);
     if (is_new) {
-      tied->second = add_tensor({.extent = extent_of(*tensor->storage), .elements = elements});
+      tied->second = builder_->add_tensor(key.text, *elements.dtype, shape, {{box, placement}});
     }
     return tied->second;
   }
 
   ManifestBuilder* builder_;
-  int protocol_;
-  int file_;
-  const std::map<std::string, Extent>* storages_;
+  const PickleOrigin* origin_;
   std::unordered_map<const PickleObject*, std::int64_t>
       entries_;  // what entries_to_tensors() found
   // All containers that have been entered, and whether they are yet to be left.
@@ -225,10 +219,22 @@ class TreeReader {
 
 }  // namespace
 
-void add_torch_tree(ManifestBuilder& builder, const Pickle& pickle, int file,
-                    const std::map<std::string, Extent>& storages) {
-  TreeReader(builder, pickle.protocol(), file, storages)
-      .add(pickle.root(), /*parent=*/kNone, Key{}, /*depth=*/0);
+const Extent& PickleOrigin::extent_of(const TorchStorage& storage) const {
+  const auto found = storages.find(storage.key);
+  if (found == storages.end() || found->second.bytes < storage.bytes) {
+    fail_damaged("it is damaged: a tensor's storage is missing or too short");
+  }
+  return found->second;
+}
+
+Placement PickleOrigin::place(const TorchTensor& tensor) const {
+  if (!tensor.storage) fail(ErrorCode::Unsupported, "it has a tensor subclass for a plain tensor");
+  return {.extent = extent_of(*tensor.storage), .elements = tensor.elements};
+}
+
+void add_torch_tree(ManifestBuilder& builder, const PickleOrigin& origin,
+                    const PickleObject& object, int parent, const Key& key) {
+  TreeReader(builder, origin).add(object, parent, key, /*depth=*/parent == kNone ? 0 : 1);
 }
 
 }  // namespace shardkeep

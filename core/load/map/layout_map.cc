@@ -24,8 +24,7 @@ std::vector<std::pair<std::string, int>> mappable_nodes(const Manifest& manifest
     is_version[i] = is_version[parent] || has_versions(nodes[parent].kind);
     if (nodes[i].kind != NodeKind::Tensor || is_version[i] || optimizers[i] != kNone) continue;
     const Array& array = manifest.arrays[nodes[i].array];
-    if (array.unknown_dtype.empty() && array.refusal.empty())
-      ++uses[found.emplace_back(dotted_name(nodes, i), i).first];
+    if (array.is_readable()) ++uses[found.emplace_back(dotted_name(nodes, i), i).first];
   }
   std::erase_if(found, [&](const auto& one) { return uses[one.first] > 1; });
   return found;

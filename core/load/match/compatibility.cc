@@ -57,12 +57,12 @@ void check_tensor(const TreePair& trees, int target, int saved, const MatchOptio
     mismatches.add_error(name, concat(in_quotes(name), " is ", in_checkpoint,
                                       " in the checkpoint but ", in_state, " here", way_out));
   };
+  if (is_leaf(stored.kind)) trees.manifest().require_readable(stored.array);
   if (here.kind != stored.kind) {
     complain(concat("a ", kind_name(stored.kind)), concat("a ", kind_name(here.kind)),
              advice(Advice::ReceiveAnything));
     return;
   }
-  trees.manifest().require_readable(stored.array);
   const DType& dtype = *trees.manifest().arrays[stored.array].dtype;
   const Dims& shape = trees.manifest().layout_of(stored.array).shape;
   const LocalArray& local = trees.array_of(target);

@@ -5,6 +5,7 @@
 //   the target is a PerRank      step into the marker
 //   the saved replicas differed  visit_differing: choose a version, and visit that
 //   the saved node is a PerRank  visit_per_rank: visit this rank's value, or follow the policy
+//   None for an empty record     keep
 //   no target, or it is replaced build: make new objects from the saved subtree
 //   both are containers          visit_container: pair their children, and visit each pair
 //   anything else                check_tensor: a tensor to fill in place, or a mismatch
@@ -86,6 +87,8 @@ class Matcher {
       visit_differing(place, target, saved);
     } else if (saved_kind == NodeKind::PerRank) {
       visit_per_rank(place, target, saved);
+    } else if (has_target && is_empty_record_saved_as_none(target, saved)) {
+      keep(place, target);
     } else if (!has_target || is_replaced(trees_, target, saved, options_)) {
       build(place, target, saved);
     } else if (is_container(trees_.target(target).kind) && is_container(saved_kind)) {
@@ -97,6 +100,14 @@ class Matcher {
       }
     }
     parameter_ = outer_parameter;
+  }
+
+  /// Whether the target is a container without fields, such as Optax's EmptyState, and what was
+  /// saved for it is a None that may stand for one.
+  [[nodiscard]] bool is_empty_record_saved_as_none(int target, int saved) const {
+    return trees_.saved(saved).note == kNoneOrEmptyNote &&
+           is_container(trees_.target(target).kind) && trees_.fit(target) != Fit::Follows &&
+           trees_.target_tree().children(target).empty();
   }
 
   /// Fills a container of the target in place. The saved children come first, in their order.

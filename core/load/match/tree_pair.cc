@@ -92,7 +92,7 @@ Key TreePair::key_in_target(int container, int saved_child) const {
   const auto is_integer = [&](int child) { return target(child).key.kind == Key::Kind::Integer; };
   const std::vector<int>& children = target_tree_.children(container);
   const Key& key = saved(saved_child).key;
-  const bool was_number = manifest_->format == Format::StockDcp && !children.empty() &&
+  const bool was_number = traits_of(manifest_->format).is_stock_dcp && !children.empty() &&
                           key.text.size() <= kMostDigits && is_number(key.text) &&
                           is_integer(children.front()) && is_integer(children.back());
   return was_number ? Key::of(std::stoll(key.text)) : key;

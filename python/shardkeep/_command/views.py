@@ -15,6 +15,10 @@ _FORMATS = {
     "dcp": "stock DCP",
     "torch": "torch.save",
     "safetensors": "safetensors",
+    "deepspeed": "DeepSpeed",
+    "per-rank": "a file for each rank",
+    "orbax": "Orbax",
+    "megatron": "Megatron",
 }
 _LEVELS = {"fine": "green", "warning": "yellow", "problem": "bold red"}
 _STATES = {"committed": "green", "damaged": "bold red", "unfinished": "yellow", "abandoned": "dim"}

@@ -363,9 +363,11 @@ class Manager:
         That is in the root, unless only the local tier has the step once pending saves have ended.
         """
         step = check_count("the step", step, 0)
-        known = self._history().steps if self._run.first_tier is _core.Tier.LOCAL else []
-        is_local = any(one.number == step and not one.is_in_root for one in known)
-        location = self._run.location_of(step, _core.Tier.LOCAL if is_local else _core.Tier.ROOT)
+        has_tiers = self._run.first_tier is _core.Tier.LOCAL
+        history = self._history() if has_tiers else self._run.core.history(is_fresh=False)
+        is_local = any(one.number == step and not one.is_in_root for one in history.steps)
+        tier = _core.Tier.LOCAL if is_local else _core.Tier.ROOT
+        location = self._run.location_of_saved(step, tier, history)
         return location.url.text if location.url else os.fspath(location)
 
     def close(self) -> None:
@@ -454,7 +456,8 @@ class Manager:
         last: dict[str, Any] = {}
 
         def load(step: int, session: _core.Session, store: _core.Store, tier: _core.Tier) -> None:
-            location = self._run.location_of(step, tier)
+            history = self._run.core.history(is_fresh=False)
+            location = self._run.location_of_saved(step, tier, history)
             if storage_options is not None:
                 store = open_store(location, storage_options)
             last["call"] = call = Call(session, location, store, int(min(memory, 2**62)), start)

@@ -118,6 +118,13 @@ class Run:
     def location_of(self, step: int, tier: _core.Tier = _core.Tier.ROOT) -> Location:
         return self.host.location_of(tier, _core.step_name(step, self._is_xla))
 
+    def location_of_saved(self, step: int, tier: _core.Tier, history: _core.History) -> Location:
+        """Like `location_of`, but the step may be one that another stack has left in the root."""
+        for known in history.steps if tier is _core.Tier.ROOT else ():
+            if known.number == step and known.foreign_directory:
+                return self.host.location_of(tier, known.foreign_directory)
+        return self.location_of(step, tier)
+
     @contextmanager
     def calling(self) -> Iterator[_core.Manager]:
         """Raises the core's failures as CheckpointError, and shows its warnings afterwards."""

@@ -2,11 +2,11 @@
 #include "base/limits.h"
 
 #include "base/wire.h"
-#include "formats/dcp/zstd.h"
 #include "formats/file_kind.h"
 #include "formats/json_bounds.h"
 #include "formats/torch/item_writer.h"
 #include "formats/torch/zip.h"
+#include "formats/zstd.h"
 #include "manifest/tree_budget.h"
 #include "refusal.h"
 #include "support/job.h"

@@ -1,10 +1,10 @@
 // Calls libzstd's streaming interface through dlopen.
-#include "formats/dcp/zstd.h"
+#include "formats/zstd.h"
 
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <memory>
+#include <utility>
 
 #include "base/budget.h"
 #include "base/limits.h"
@@ -14,7 +14,7 @@ namespace {
 
 /// The layout of both ZSTD_inBuffer and ZSTD_outBuffer.
 struct Cursor {
-  const char* data = nullptr;
+  const void* data = nullptr;
   std::size_t size = 0;
   std::size_t position = 0;
 };
@@ -46,40 +46,60 @@ Library open_library() {
   return library;
 }
 
+const Library& library() {
+  static const Library opened = open_library();
+  return opened;
+}
+
 /// Decompresses into `plain`, and returns the size of the item. If that is above `kept`, the output
 /// was only counted, and `plain` is of no use.
 std::int64_t decompress(std::string_view frames, std::int64_t element_bytes, std::int64_t kept,
                         std::string& plain) {
-  static const Library zstd = open_library();
-  const std::unique_ptr<void, decltype(zstd.destroy)> stream(zstd.create(), zstd.destroy);
-  if (!stream) throw std::bad_alloc();
+  ZstdDecoder decoder;
+  Bytes in = bytes_of(frames);
   std::int64_t dropped = 0;
-  Cursor in{.data = frames.data(), .size = frames.size()};
-  Cursor out;
-  for (std::size_t pending = 1; pending != 0 || in.position < in.size;) {
-    if (out.position == out.size && std::ssize(plain) > kept) {
-      dropped += std::ssize(plain);
-      out.position = 0;
-    } else if (out.position == out.size) {
-      const auto doubled = std::max(2 * std::ssize(plain), std::ssize(frames) + limits::kAlignment);
+  std::int64_t filled = 0;
+  while (!decoder.is_at_end_of_frame() || !in.empty()) {
+    if (filled == std::ssize(plain) && filled > kept) {
+      dropped += std::exchange(filled, 0);
+    } else if (filled == std::ssize(plain)) {
+      const auto doubled = std::max(2 * filled, std::ssize(frames) + limits::kAlignment);
       plain.resize(std::min(doubled, kept + 1));
-      out = {.data = plain.data(), .size = plain.size(), .position = out.position};
-    } else if (in.position == in.size) {
-      fail_damaged("its zstd frame ends too early, so it is truncated or damaged");
+    } else if (in.empty()) {
+      decoder.require_end_of_frame();
     }
-    pending = zstd.decompress(stream.get(), &out, &in);
-    if (zstd.is_error(pending) != 0) {
-      fail_damaged("its zstd frame is damaged: ", zstd.error_name(pending));
-    }
-    require_within(dropped + static_cast<std::int64_t>(out.position) - element_bytes,
-                   limits::kDecompressedBytes,
+    filled += decoder.decode(in, mutable_bytes_of(plain).subspan(filled));
+    require_within(dropped + filled - element_bytes, limits::kDecompressedBytes,
                    "bytes that a compressed item may have besides its elements");
   }
-  plain.resize(out.position);
-  return dropped + std::ssize(plain);
+  plain.resize(filled);
+  return dropped + filled;
 }
 
 }  // namespace
+
+ZstdDecoder::ZstdDecoder() : stream_(library().create(), library().destroy) {
+  if (!stream_) throw std::bad_alloc();
+}
+
+std::int64_t ZstdDecoder::decode(Bytes& in, MutableBytes out) {
+  // After a whole frame, libzstd would take a call without input for the start of another.
+  if (in.empty() && is_at_end_of_frame_) return 0;
+  Cursor input{.data = in.data(), .size = in.size()};
+  Cursor output{.data = out.data(), .size = out.size()};
+  const std::size_t pending = library().decompress(stream_.get(), &output, &input);
+  if (library().is_error(pending) != 0) {
+    fail_damaged("its zstd frame is damaged: ", library().error_name(pending));
+  }
+  is_at_end_of_frame_ = pending == 0;
+  in = in.subspan(input.position);
+  return static_cast<std::int64_t>(output.position);
+}
+
+void ZstdDecoder::require_end_of_frame() const {
+  if (!is_at_end_of_frame_)
+    fail_damaged("its zstd frame ends too early, so it is truncated or damaged");
+}
 
 std::string decompress_zstd(std::string_view frames, std::int64_t element_bytes) {
   std::string plain;
