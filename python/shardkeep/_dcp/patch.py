@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.distributed.checkpoint import FileSystemReader, state_dict_loader, state_dict_saver
 
-from shardkeep._dcp import api, routing, settings
+from shardkeep._dcp import api, driven_writers, routing, settings
 from shardkeep._dcp.unpickling import check_indexes
 
 
@@ -46,12 +46,14 @@ def install(chosen: settings.Settings) -> None:
     settings.current = chosen
     FileSystemReader.read_metadata = _read_checked_metadata  # type: ignore[method-assign, assignment]
     _replace({id(original): ours for original, ours in _PAIRS})
+    driven_writers.watch()
 
 
 def uninstall() -> None:
     settings.current = settings.Settings()
     FileSystemReader.read_metadata = _STOCK_READ_METADATA  # type: ignore[method-assign]
     _replace({id(ours): original for original, ours in _PAIRS})
+    driven_writers.stop_watching()
 
 
 def _replace(by_identity: dict[int, Any]) -> None:

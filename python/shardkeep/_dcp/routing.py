@@ -53,6 +53,12 @@ def reason_for_stock(arguments: DcpArguments, base: type, known: tuple[Any, ...]
     return ""
 
 
+def is_export(writer: Any) -> bool:
+    """True for a writer of Hugging Face's format, whose saves are left to stock with no warning."""
+    hugging_face = stock_class("HuggingFaceStorageWriter")
+    return hugging_face is not None and isinstance(writer, hugging_face)
+
+
 def paths_differ(error: CheckpointError) -> bool:
     """True if a call failed because the ranks passed different paths, which stock allows."""
     return error._code is _core.ErrorCode.PATHS_DIFFER

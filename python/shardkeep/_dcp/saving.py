@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed.checkpoint as stock
 
 from shardkeep import _core
-from shardkeep._dcp import locations, routing, settings
+from shardkeep._dcp import driven_writers, locations, routing, settings
 from shardkeep._dcp.arguments import DcpArguments
 from shardkeep._dcp.errors import as_dcp_errors
 from shardkeep._dcp.save_planner import keeps_replicas, run_save_planner
@@ -35,7 +35,8 @@ def save(arguments: DcpArguments, *, use_collectives: bool) -> stock.Metadata:
     for_stock = arguments.for_stock(arguments.expand(), is_load=False)
     if not use_collectives:  # early versions of torch lack the option
         for_stock["use_collectives"] = False
-    return routing.STOCK_SAVE(**for_stock)
+    with driven_writers.announced():
+        return routing.STOCK_SAVE(**for_stock)
 
 
 @as_dcp_errors()
@@ -74,8 +75,7 @@ def _try_to_save(
     arguments: DcpArguments, run: _Run[T], *, verb: str, use_collectives: bool
 ) -> T | None:
     """Returns the result of `run`, or None after announcing that the save is left to stock."""
-    hugging_face = routing.stock_class("HuggingFaceStorageWriter")
-    if hugging_face is not None and isinstance(arguments.storage, hugging_face):
+    if routing.is_export(arguments.storage):
         return None  # an export keeps its format, and needs no warning
     writers = (stock.FileSystemWriter, locations.fsspec_class("FsspecWriter"))
     reason = routing.reason_for_stock(arguments, stock.StorageWriter, writers)
