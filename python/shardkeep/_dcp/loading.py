@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.planner_helpers import _init_state_dict
 
 from shardkeep import _core
 from shardkeep._adapters.torch.layouts import is_meta
-from shardkeep._dcp import locations, routing, settings
+from shardkeep._dcp import locations, megatron, routing, settings
 from shardkeep._dcp.arguments import DcpArguments
 from shardkeep._dcp.errors import as_dcp_errors
 from shardkeep._dcp.load_planner import run_load_planner, set_up_planner
@@ -30,6 +30,7 @@ def load(arguments: DcpArguments) -> None:
         stock.FileSystemReader,
         locations.fsspec_class("FsspecReader"),
         routing.stock_class("HuggingFaceStorageReader"),
+        *megatron.caching_readers(),
     )
     reason = routing.reason_for_stock(arguments, stock.StorageReader, readers)
     if not reason:

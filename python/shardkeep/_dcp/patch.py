@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.distributed.checkpoint import FileSystemReader, state_dict_loader, state_dict_saver
 
-from shardkeep._dcp import api, driven_writers, routing, settings
+from shardkeep._dcp import api, driven_writers, megatron, routing, settings
+from shardkeep._dcp.import_hook import ImportHook
 from shardkeep._dcp.unpickling import check_indexes
 
 
@@ -42,18 +43,37 @@ def _read_checked_metadata(reader: Any, *arguments: Any, **options: Any) -> Any:
     return _STOCK_READ_METADATA(reader, *arguments, **options)
 
 
+# The same for Megatron's functions. It is empty unless they are replaced at present.
+_megatron_pairs: list[tuple[Any, Any]] = []
+
+
+def _patch_megatron() -> None:
+    """Does nothing unless Megatron has been imported and is not patched yet."""
+    if not _megatron_pairs:
+        _megatron_pairs.extend(_stand_in(*pair) for pair in megatron.replacements())
+        if _megatron_pairs:
+            _replace({id(original): ours for original, ours in _megatron_pairs})
+
+
+_MEGATRON_HOOK = ImportHook(megatron.PACKAGE, _patch_megatron)
+
+
 def install(chosen: settings.Settings) -> None:
     settings.current = chosen
     FileSystemReader.read_metadata = _read_checked_metadata  # type: ignore[method-assign, assignment]
     _replace({id(original): ours for original, ours in _PAIRS})
     driven_writers.watch()
+    _patch_megatron()
+    _MEGATRON_HOOK.add()
 
 
 def uninstall() -> None:
     settings.current = settings.Settings()
     FileSystemReader.read_metadata = _STOCK_READ_METADATA  # type: ignore[method-assign]
-    _replace({id(ours): original for original, ours in _PAIRS})
+    _replace({id(ours): original for original, ours in _PAIRS + _megatron_pairs})
     driven_writers.stop_watching()
+    _megatron_pairs.clear()
+    _MEGATRON_HOOK.remove()
 
 
 def _replace(by_identity: dict[int, Any]) -> None:
