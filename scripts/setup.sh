@@ -33,14 +33,25 @@ cache=${SHARDKEEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardkeep}/python$pytho
 main=$cache/main
 
 # install_requirements ENVIRONMENT NAME...: does nothing for a file that is unchanged.
+#
+# A NAME that ends in -alone is installed without its dependencies. So is one that ends in -apart,
+# but into the folder ENVIRONMENT/NAME, which only the tests that need it put on their path. Those
+# tests use only its Python code, so the same wheels serve every version of Python and of glibc.
 install_requirements() {
   local environment=$1 name
   for name in "${@:2}"; do
     cmp -s "requirements/$name.txt" "$environment/$name.installed" && continue
     step "Installing requirements/$name.txt"
-    local alone=()
-    [[ $name != *-alone ]] || alone=(--no-deps)
-    "$environment/bin/python" -m pip install -q "${alone[@]}" -r "requirements/$name.txt"
+    local options=()
+    case $name in
+      *-alone) options=(--no-deps) ;;
+      *-apart)
+        rm -rf "${environment:?}/$name"
+        options=(--no-deps --target "$environment/$name" --python-version 3.12 --ignore-requires-python
+          --platform "manylinux_2_28_$(uname -m)" --platform "manylinux_2_39_$(uname -m)")
+        ;;
+    esac
+    "$environment/bin/python" -m pip install -q "${options[@]}" -r "requirements/$name.txt"
     cp "requirements/$name.txt" "$environment/$name.installed"
   done
 }
