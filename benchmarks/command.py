@@ -39,8 +39,11 @@ os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 """
 
 
-def run(code: str, *arguments: Path | str) -> tuple[float, float, float]:
-    """Runs a program. Returns the seconds of its work and of its process, and its peak in MB."""
+# The seconds of a program's work and of its whole process, and its peak in MB.
+Measured = tuple[float, float, float]
+
+
+def run(code: str, *arguments: Path | str) -> Measured:
     start = time.perf_counter()
     command = [sys.executable, "-W", "ignore", "-c", code + _REPORT, *map(str, arguments)]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -54,13 +57,18 @@ def measure_conversion(root: Path, state: State, rounds: int) -> None:
         "shardkeep convert": lambda: run(OURS, "convert", source, out, "--to", "torch"),
         "dcp_to_torch_save": lambda: run(STOCK, source, out),
     }
-    results: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+    results: dict[str, list[Measured]] = defaultdict(list)
     for name, is_counted in harness.in_turns(list(commands), rounds):
         harness.warm_up_memory(harness.size_of(state))
         harness.make_cold(source)
         results[name] += [commands[name]()] * is_counted
         harness.require_equal(torch.load(out, weights_only=True, mmap=True), state, name)
         out.unlink()
+    compare_conversions(results, speedup=2)
+
+
+def compare_conversions(results: dict[str, list[Measured]], speedup: float) -> None:
+    """Prints what `run` has measured for two converters, of which shardkeep's is the first."""
     medians = []
     for name, values in results.items():
         work, whole, peaks = zip(*values, strict=True)
@@ -68,9 +76,9 @@ def measure_conversion(root: Path, state: State, rounds: int) -> None:
             f"  {name}: {harness.spread(work)}; whole {harness.spread(whole)}; {max(peaks):.0f} MB"
         )
         medians.append((statistics.median(work), statistics.median(whole), max(peaks)))
-    ours, stock = medians
-    print(Target("the work against stock's", stock[0] / ours[0], 2))
-    print(Target("the whole process against stock's", stock[1] / ours[1], 2))
+    ours, theirs = medians
+    print(Target("the work against the other's", theirs[0] / ours[0], speedup))
+    print(Target("the whole process against the other's", theirs[1] / ours[1], speedup))
     print(Target("its memory against 256 MB", ours[2] / 256, 1, is_ceiling=True))
 
 

@@ -92,7 +92,7 @@ int ManifestBuilder::add_array(Array array, const Dims& shape, Placements pieces
     array.placements.push_back(std::move(placement));
   }
   layout.pieces = Pieces::of(shape, std::move(boxes));
-  const auto [entry, is_new] = layouts_.try_emplace(std::move(layout), layouts_.size());
+  const auto [entry, is_new] = layouts_.try_emplace(std::move(layout), out_.layouts.size());
   if (is_new) out_.layouts.push_back(entry->first);
   array.layout = entry->second;
   out_.arrays.push_back(std::move(array));

@@ -24,6 +24,7 @@ struct Library {
   void* (*create)();
   std::size_t (*destroy)(void*);
   std::size_t (*decompress)(void*, Cursor* out, Cursor* in);
+  std::size_t (*size_of)(const void*);
   unsigned (*is_error)(std::size_t);
   const char* (*error_name)(std::size_t);
 };
@@ -41,6 +42,7 @@ Library open_library() {
   find(library.create, "ZSTD_createDStream");
   find(library.destroy, "ZSTD_freeDStream");
   find(library.decompress, "ZSTD_decompressStream");
+  find(library.size_of, "ZSTD_sizeof_DStream");
   find(library.is_error, "ZSTD_isError");
   find(library.error_name, "ZSTD_getErrorName");
   return library;
@@ -94,6 +96,10 @@ std::int64_t ZstdDecoder::decode(Bytes& in, MutableBytes out) {
   is_at_end_of_frame_ = pending == 0;
   in = in.subspan(input.position);
   return static_cast<std::int64_t>(output.position);
+}
+
+std::int64_t ZstdDecoder::memory() const {
+  return static_cast<std::int64_t>(library().size_of(stream_.get()));
 }
 
 void ZstdDecoder::require_end_of_frame() const {

@@ -25,6 +25,8 @@ class ZstdDecoder {
   /// Throws ErrorCode::Damaged unless the input so far ends with a whole frame.
   void require_end_of_frame() const;
   [[nodiscard]] bool is_at_end_of_frame() const { return is_at_end_of_frame_; }
+  /// The bytes that it holds, most of which are the window that the frame has asked for.
+  [[nodiscard]] std::int64_t memory() const;
 
  private:
   std::unique_ptr<void, std::size_t (*)(void*)> stream_;

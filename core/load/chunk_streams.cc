@@ -58,6 +58,7 @@ class ChunkStreams::Stream {
   [[nodiscard]] bool is_satisfied() const { return is_satisfied_; }
   /// Whether a later call could go on with it.
   [[nodiscard]] bool is_paused() const { return decoder_.has_value(); }
+  [[nodiscard]] std::int64_t memory() const { return decoder_ ? decoder_->memory() : 0; }
   [[nodiscard]] std::int64_t unread_bytes() const {
     return source_.placement->extent.bytes - used_;
   }
@@ -184,13 +185,13 @@ void ChunkStreams::fill(PieceReader& reader, const std::vector<CopyRequest>& cop
   const std::int64_t step = std::clamp(memory / 64, limits::kReadBytes, limits::kStreamReadBytes);
   const std::int64_t most_running = std::clamp<std::int64_t>(
       memory / 3 / (step + limits::kDecoderBytes), 1, limits::kRemoteRequests);
-  const std::int64_t most_paused = std::max<std::int64_t>(memory / 3 / limits::kDecoderBytes, 1);
 
   const auto feed = [&](Stream& stream, Bytes bytes) {
     reader.count_unchecked(
         reader.naming_errors(stream.source().id, [&] { return stream.feed(bytes); }));
   };
   Streams waiting = start_streams(copies);
+  Streams unasked = std::exchange(paused_, {});
   while (reader.agree_on_batches(waiting.size()) > 0) {
     // A round has as many bytes as the running streams may, in any number of small ones.
     std::map<PieceId, Stream*> running;
@@ -219,12 +220,24 @@ void ChunkStreams::fill(PieceReader& reader, const std::vector<CopyRequest>& cop
     for (std::unique_ptr<Stream>& stream : round) {
       if (!stream->is_satisfied()) continue;
       on_filled(bytes_filled_by(stream->copies()));
-      if (stream->is_paused()) paused_.push_back(std::move(stream));
-      if (std::ssize(paused_) > most_paused) paused_.pop_front();
+      if (stream->is_paused()) pause(std::move(stream), unasked, memory / 3);
       stream.reset();
     }
     waiting.erase(std::remove(round.begin(), round.end(), nullptr), round.end());
   }
+  std::ranges::move(unasked, std::back_inserter(paused_));
+}
+
+/// Keeps a stream for the next call, if there is room once the `unasked` ones are dropped, which an
+/// earlier call paused. It never takes the place of one of this call's: the slabs of a tensor ask
+/// for the same streams again and again, and those would all be gone by their next turn.
+void ChunkStreams::pause(std::unique_ptr<Stream> stream, Streams& unasked, std::int64_t memory) {
+  std::int64_t held = stream->memory();
+  for (const Streams* some : {&paused_, &unasked}) {
+    for (const std::unique_ptr<Stream>& one : *some) held += one->memory();
+  }
+  for (; held > memory && !unasked.empty(); unasked.pop_back()) held -= unasked.back()->memory();
+  if (held <= memory || paused_.empty()) paused_.push_back(std::move(stream));
 }
 
 }  // namespace shardkeep

@@ -37,8 +37,9 @@ class ChunkStreams {
   using Streams = std::deque<std::unique_ptr<Stream>>;
 
   Streams start_streams(const std::vector<CopyRequest>& copies);
+  void pause(std::unique_ptr<Stream> stream, Streams& unasked, std::int64_t memory);
 
-  /// The streams that have stopped before their ends, the most recent last.
+  /// The streams that have stopped before their ends, those of the latest call first.
   Streams paused_;
 };
 

@@ -72,6 +72,12 @@ RunListing list_run(const ToolContext& context, Store& root) {
   RunRoot run(*style, {.unindexed_steps = std::numeric_limits<std::size_t>::max()});
   run.scan(*context.session, root, {});
   const History& history = run.history();
+  // A Trainer's checkpoint is its model, although DeepSpeed's state lies in it as a step.
+  const auto is_foreign = [](const Step& step) { return !step.foreign_directory.empty(); };
+  if (std::ranges::all_of(history.steps, is_foreign) &&
+      !discover_in_directory(root, listing).files.empty()) {
+    return {};
+  }
 
   RunListing out;
   out.latest = history.latest();

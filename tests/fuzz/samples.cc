@@ -1,6 +1,8 @@
 // Reads the sample files, and cuts the items out of a checkpoint of stock DCP.
 #include "samples.h"
 
+#include <map>
+
 #include "formats/dcp/index_reader.h"
 #include "manifest/file_names.h"
 #include "store/directory_store.h"
@@ -19,6 +21,23 @@ void put_stock_checkpoint(test::MemoryStore& store, const std::string& version) 
       make_directory_store(TESTS_DIRECTORY "/python/stock_checkpoints/torch-" + version);
   for (const std::string& name : stock->list("").value_or(std::vector<std::string>{})) {
     store.put(name, read_file(*stock, name, limits::kMiB).value_or(""));
+  }
+}
+
+void put_stack_sample(test::MemoryStore& store, const std::string& name) {
+  static std::map<std::string, std::string> packed;
+  if (!packed.contains(name)) packed[name] = sample(name + ".files");
+  std::string_view rest = packed[name];
+  const auto take_line = [&] {
+    std::string line(rest.substr(0, rest.find('\n')));
+    rest.remove_prefix(line.size() + 1);
+    return line;
+  };
+  while (!rest.empty()) {
+    const std::string file = take_line();
+    const std::size_t bytes = std::stoul(take_line());
+    store.put(file, std::string(rest.substr(0, bytes)));
+    rest.remove_prefix(bytes);
   }
 }
 

@@ -16,6 +16,9 @@ std::string sample(const std::string& name);
 /// Copies in the checkpoint that stock DCP saved with this version of torch.
 void put_stock_checkpoint(test::MemoryStore& store, const std::string& version = "2.13.0");
 
+/// Copies in a checkpoint of another stack, from those that make_stack_samples.py has written.
+void put_stack_sample(test::MemoryStore& store, const std::string& name);
+
 /// One item of a stock data file, and what the index says that it holds.
 struct StockItem {
   std::string bytes;

@@ -27,11 +27,13 @@ Target file_index_target();
 Target pickle_target();
 Target zip_target();
 Target safetensors_target();
+Target stacks_target();
+Target orbax_target();
 Target messages_target();
 
-inline std::array<Target, 6> all_targets() {
-  return {manifest_target(), file_index_target(),  pickle_target(),
-          zip_target(),      safetensors_target(), messages_target()};
+inline std::array<Target, 8> all_targets() {
+  return {manifest_target(),    file_index_target(), pickle_target(), zip_target(),
+          safetensors_target(), stacks_target(),     orbax_target(),  messages_target()};
 }
 
 /// How much of a checkpoint's data a target reads.
