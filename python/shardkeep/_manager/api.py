@@ -104,6 +104,8 @@ class Manager:
 
     __module__ = "shardkeep"
 
+    _saves_in_background = True
+
     def __init__(
         self,
         root: PathLike,
@@ -198,6 +200,7 @@ class Manager:
             self._options,
             metric=lambda: _metric(metric),
             force=bool(force),
+            in_background=self._saves_in_background,
             overlap=self._overlap,
             progress=self._progress,
         )

@@ -3,6 +3,8 @@
 Either Trainer goes on deciding when to save. Its whole state then goes to a shardkeep checkpoint,
 in the background. Once that is committed, the weights are also published in the framework's own
 form, which its own functions open with no shardkeep installed.
+
+torchtitan needs no `attach`, as its config names a checkpoint manager. Ours is in torchtitan.py.
 """
 
 import sys
