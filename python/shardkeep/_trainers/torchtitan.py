@@ -19,8 +19,16 @@ from torchtitan.observability import structured_logger
 from torchtitan.tools import filesystem
 from torchtitan.tools.garbage_collector import GarbageCollector
 
-from shardkeep._errors import CheckpointError, UnsupportedError, UsageError, origin_of, reworded
+from shardkeep._errors import (
+    CheckpointError,
+    MismatchError,
+    UnsupportedError,
+    UsageError,
+    origin_of,
+    reworded,
+)
 from shardkeep._manager.api import Manager
+from shardkeep._runtime.collective import warn
 from shardkeep._runtime.reports import log
 from shardkeep._trainers import torchtitan_config, torchtitan_loads
 from shardkeep._trainers.torchtitan_hf import export_weights
@@ -119,7 +127,14 @@ class CheckpointManager(BaseCheckpointManager):  # type: ignore[misc]
         is_seed = (self._manager.latest_step() if step is None else step) == 0
         objects: dict[str, Any] = self._states_to_load(model_only=is_seed)
         options = self._config.load_options
-        restored = torchtitan_loads.restore_step(self._manager, objects, step, options)
+        try:
+            restored = torchtitan_loads.restore_step(self._manager, objects, step, options)
+        except MismatchError:
+            # Only now may it turn out that the local tier has lost all that came after the seed.
+            if is_seed or step is not None or self._manager.latest_step() != 0:
+                raise
+            warn("no later step is whole, so training starts from the seed checkpoint again")
+            return self._resume(0)
         return None if restored is None else objects
 
     def _start(self) -> dict[str, Any] | None:
