@@ -48,9 +48,11 @@ def measure_zero3(root: Path, rounds: int) -> None:
     harness.make_durable(source)
     command.run(ZERO_TO_FP32, source, root / "right")
     right = load_file(root / "right/model.safetensors")
-    options = ("--to", "hf", "--prefix", "model", "--config-from", root / "config")
+    ours = (command.OURS, "convert", source, out, "--to", "hf", "--prefix", "model")
     commands = {
-        "shardkeep convert": lambda: command.run(command.OURS, "convert", source, out, *options),
+        # zero_to_fp32 writes the weights alone. With a config, transformers checks them too.
+        "shardkeep convert": lambda: command.run(*ours),
+        "with --config-from": lambda: command.run(*ours, "--config-from", root / "config"),
         "zero_to_fp32": lambda: command.run(ZERO_TO_FP32, source, out),
     }
     for cache in CACHES:
@@ -62,7 +64,9 @@ def measure_zero3(root: Path, rounds: int) -> None:
             results[name] += [commands[name]()] * is_counted
             harness.require_equal(load_file(out / "model.safetensors"), right, name)
             shutil.rmtree(out)
-        command.compare_conversions(results, speedup=3)
+        *names, theirs = commands
+        for name in names:
+            command.compare_conversions({one: results[one] for one in (name, theirs)}, speedup=3)
 
 
 def measure_orbax(path: Path, work: str, rounds: int, *, is_v1: bool) -> None:
@@ -97,6 +101,7 @@ def main() -> None:
     logging.getLogger("absl").setLevel(logging.ERROR)
     # For the processes that run DeepSpeed.
     os.environ.update(PYTHONPATH=f"{sys.prefix}/deepspeed-apart", DS_ACCELERATOR="cpu")
+    os.environ["TQDM_DISABLE"] = "1"
     with tempfile.TemporaryDirectory(dir=arguments.disk) as place:
         measure_zero3(Path(place), arguments.rounds)
     with tempfile.TemporaryDirectory(dir=arguments.disk) as place:

@@ -35,8 +35,7 @@ main=$cache/main
 # install_requirements ENVIRONMENT NAME...: does nothing for a file that is unchanged.
 #
 # A NAME that ends in -alone is installed without its dependencies. So is one that ends in -apart,
-# but into the folder ENVIRONMENT/NAME, which only the tests that need it put on their path. Those
-# tests use only its Python code, so the same wheels serve every version of Python and of glibc.
+# but into the folder ENVIRONMENT/NAME, which only the tests that need it put on their path.
 install_requirements() {
   local environment=$1 name
   for name in "${@:2}"; do
@@ -47,10 +46,12 @@ install_requirements() {
       *-alone) options=(--no-deps) ;;
       *-apart)
         rm -rf "${environment:?}/$name"
-        options=(--no-deps --target "$environment/$name" --python-version 3.12 --ignore-requires-python
-          --platform "manylinux_2_28_$(uname -m)" --platform "manylinux_2_39_$(uname -m)")
+        options=(--no-deps --target "$environment/$name")
         ;;
     esac
+    # The tests use only Megatron's Python code, so one wheel serves every Python and every glibc.
+    [[ $name != megatron* ]] || options+=(--python-version 3.12 --ignore-requires-python
+      --platform "manylinux_2_28_$(uname -m)" --platform "manylinux_2_39_$(uname -m)")
     "$environment/bin/python" -m pip install -q "${options[@]}" -r "requirements/$name.txt"
     cp "requirements/$name.txt" "$environment/$name.installed"
   done

@@ -22,7 +22,8 @@ std::int64_t total_bytes(const std::vector<TrackedArray>& tracked) {
 
 /// For each tensor of two or more dimensions, its node and the part of the state that it is in,
 /// such as the model or the optimizer. The parts are the children of the lowest node that has all
-/// those tensors below it.
+/// those tensors below it. Its own tensors are one part if it has subtrees too, as where a model's
+/// keys lie beside an optimizer.
 std::vector<std::pair<int, int>> find_parts_of_matrices(const Manifest& manifest) {
   const std::vector<Node>& nodes = manifest.nodes;
   std::vector<int> matrices;
@@ -40,6 +41,11 @@ std::vector<std::pair<int, int>> find_parts_of_matrices(const Manifest& manifest
     int part = node;
     while (below[nodes[part].parent] < below.front()) part = nodes[part].parent;
     parts.emplace_back(node, part);
+  }
+  const auto is_own_part = [](const auto& one) { return one.first == one.second; };
+  if (std::ranges::all_of(parts, is_own_part)) return parts;
+  for (auto& one : parts) {
+    if (is_own_part(one)) one.second = nodes[one.first].parent;
   }
   return parts;
 }

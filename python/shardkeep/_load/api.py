@@ -55,7 +55,8 @@ def load(
 
     Args:
         path: The directory that shardkeep or stock DCP saved to, a torch.save or safetensors file,
-            a Hugging Face folder, or the root of a Manager's run. Any of them may be a URL.
+            a Hugging Face folder, a checkpoint of DeepSpeed, Orbax, Megatron or verl, or the root
+            of a run. Any of them may be a URL.
             "hf://org/name" is a model on the Hugging Face Hub.
         into: A state to fill. Tensors, dicts and Stateful objects are filled in place, and
             values are replaced. It may leave out top-level subtrees. Without it, the whole tree is

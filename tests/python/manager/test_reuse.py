@@ -26,6 +26,16 @@ def reuses(reports):
     return [one.reused_bytes > 0 for one in reports]
 
 
+def test_a_frozen_base_is_foreseen_where_the_models_keys_lie_beside_the_optimizer(path):
+    with shardkeep.Manager(path) as manager:
+        reports = []
+        for step in range(3):
+            state = state_at(step)
+            state["model"]["same shape"] = 2 * state["model"]["replicated"]
+            reports.append(manager.save(step, state.pop("model") | state).result())
+    assert reuses(reports) == [False, False, True]
+
+
 def test_a_frozen_base_alternates_between_two_files(path):
     with shardkeep.Manager(path) as manager:
         reports = save_steps(manager, range(6))

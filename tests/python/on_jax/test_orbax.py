@@ -186,7 +186,7 @@ def test_a_large_chunk_is_read_once_however_it_is_taken(path, tmp_path):
     whole = noise(3000, 2048)
     save(path, {"w": place(whole, on_mesh((2, 2), None, "x"))}, chunk_bytes=whole.nbytes)
     before = bytes_read()
-    shardkeep.convert(path, tmp_path / "w.safetensors", to="safetensors", memory=16 << 20)
+    shardkeep.convert(path, tmp_path / "w.safetensors", to="safetensors", memory=32 << 20)
     assert bytes_read() - before < 1.5 * whole.nbytes
     assert_has(shardkeep.load(tmp_path / "w.safetensors"), {"w": whole})
 

@@ -4,10 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import shardkeep
 from shardkeep import ConflictError, DamagedError, NotFoundError, UsageError
 from support.command import report
+from support.docs import run_examples
+from support.stack_models import DeepSpeedModel, PerRankModel, named_state, two_groups
 from support.stacks import assert_has, unpack
 from support.tools import files_in
 
@@ -156,6 +159,29 @@ def test_a_manager_falls_back_past_a_damaged_step_only_if_asked(tmp_path):
         manager.save(10, {"step": 10})
     assert shardkeep.load(root) == {"step": 10}
     assert (root / "10/default/_METADATA").exists()
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    right = {}
+    for stack in ("orbax", "deepspeed", "verl", "megatron"):
+        root, right[stack] = make_run(stack, tmp_path)
+        root.rename(f"{stack}-run")
+    model, policy = DeepSpeedModel(), PerRankModel()
+    names = run_examples(
+        "other-stacks.md",
+        torch=torch,
+        state=shardkeep.load("orbax-run"),
+        model=model,
+        groups=two_groups(model),
+        policy=policy,
+        policy_optimizer=torch.optim.AdamW(policy.parameters()),
+    )
+    assert names["manager"].steps() == [9, 10, 11]
+    assert_has(named_state(model, names["optimizer"]), right["deepspeed"])
+    assert_has({"model": policy.state_dict()}, right["verl"])
+    fused = right["megatron"]["decoder.layers.mlp.linear_fc1.weight"]
+    assert_has(names["layers"], {"decoder.layers.3.up": fused[3, 10:]})
 
 
 def test_what_another_stack_saves_beside_a_run_never_becomes_its_latest_step(tmp_path):

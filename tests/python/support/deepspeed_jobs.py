@@ -101,6 +101,8 @@ def join(rank, ranks, store):
     os.environ["LOCAL_SIZE"] = str(ranks)
     # Or DeepSpeed would compile an all-reduce through shared memory.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    # DeepSpeed wants a processor that is fast at float16.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
 
