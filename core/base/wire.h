@@ -109,7 +109,7 @@ class Decoder {
   void get(std::optional<T>& item) {
     bool present = false;
     get(present);
-    if (present) get(item.emplace());
+    if (present) get(item.emplace(T{}));
   }
   template <Record T>
   void get(T& record) {

@@ -15,13 +15,19 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-/// The first answer that any format gives to one of the two questions about a directory.
+bool is_own_step_name(const std::string& name) {
+  return name.starts_with("step-") && is_number(name.substr(name.find('-') + 1));
+}
+
+/// The first answer that any format gives to one of the two questions about a directory. A root
+/// with a step of shardkeep's is that run's, so the stacks that have runs of their own get no say.
 std::optional<Discovery> ask_formats(
     decltype(&FormatRow::discover) question,
     Store& store,  // NOLINT(misc-const-correctness): it is passed on
     const Listing& listing) {
+  const bool has_own_step = std::ranges::any_of(listing.others, is_own_step_name);
   for (const FormatRow* row : format_table()) {
-    if (row->*question == nullptr) continue;
+    if (row->*question == nullptr || (has_own_step && row->find_steps != nullptr)) continue;
     if (auto answer = (row->*question)(store, listing)) return answer;
   }
   return std::nullopt;
@@ -103,9 +109,7 @@ Discovery discover_in_directory(Store& store, const Listing& listing) {
 
   // The directory may also be the root of a run.
   const Names& names = listing.others;
-  const auto step = std::ranges::find_if(names, [](const std::string& name) {
-    return name.starts_with("step-") && is_number(name.substr(name.find('-') + 1));
-  });
+  const auto step = std::ranges::find_if(names, is_own_step_name);
   const auto file = std::ranges::find_if(names, [](const std::string& name) {
     return is_checkpoint_file(name) && !is_training_file(name);
   });
@@ -126,6 +130,15 @@ Discovery discover_in_directory(Store& store, const Listing& listing) {
     is_run = !run.steps.empty();
   }
   return {.why_none = describe_contents(store, listing), .is_run = is_run};
+}
+
+bool holds_other_stacks_checkpoint(Store& store, const Listing& listing) {
+  if (seems_other_stacks(listing)) return true;
+  const ForeignRun run = find_foreign_run(store, listing.others, StepSearch::Any);
+  if (!run.steps.empty() || !run.why_none.empty()) return true;
+  return std::ranges::any_of(format_table(), [&](const FormatRow* row) {
+    return row->find_steps != nullptr && row->discover(store, listing).has_value();
+  });
 }
 
 TypedHeader read_header(Store& store, const std::string& name, std::optional<Format> discovered) {

@@ -20,6 +20,9 @@ Discovery discover_at_file(Store& store);
 /// Discovers the checkpoint in a directory that has neither a valid manifest nor a DCP index.
 Discovery discover_in_directory(Store& store, const Listing& listing);
 
+/// Whether a directory is a step or a run of another stack, such as DeepSpeed, whole or not.
+bool holds_other_stacks_checkpoint(Store& store, const Listing& listing);
+
 /// A Header, and the format that it is in.
 using TypedHeader = std::pair<Format, Header>;
 

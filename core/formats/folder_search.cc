@@ -7,6 +7,7 @@
 #include "base/contains.h"
 #include "base/error.h"
 #include "base/poll.h"
+#include "formats/foreign_run.h"
 #include "formats/model_folder.h"
 #include "manifest/file_names.h"
 
@@ -22,7 +23,8 @@ bool is_other_stacks_file(const std::string& name) {
                                                    "manifest.ocdbt", "zero_to_fp32.py",
                                                    "latest_checkpointed_iteration.txt"};
   constexpr std::array kSuffixes{".distcp", ".msgpack", ".gguf", ".keras", ".weights.h5"};
-  return contains(kNames, name) || name.find(".data-00000-of-") != std::string::npos ||
+  return contains(kNames, name) || number_between(name, "checkpoint_") ||
+         name.find(".data-00000-of-") != std::string::npos ||
          std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
 }
 

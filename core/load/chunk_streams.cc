@@ -66,7 +66,8 @@ class ChunkStreams::Stream {
   /// The next stored bytes to read: `most` of them, or as many as are likely to be needed.
   [[nodiscard]] Read::Span next_span(std::int64_t most) const {
     // Compressed data is hardly ever longer than the plain data, but it comes in blocks.
-    const std::int64_t likely = wanted_end_ - decompressed_ + limits::kStreamBufferBytes;
+    constexpr std::int64_t kZstdBlockBytes = 128 * limits::kKiB;
+    const std::int64_t likely = wanted_end_ - decompressed_ + kZstdBlockBytes;
     return {.source = source_,
             .begin = used_,
             .end = used_ + std::min({most, likely, unread_bytes()}),

@@ -2,6 +2,7 @@
 #include "load/load.h"
 
 #include "load/map/result_checks.h"
+#include "manager/step_directory.h"
 #include "store/subdirectory.h"
 
 namespace shardkeep {
@@ -77,7 +78,10 @@ ResolvedCheckpoint resolve_path(Session& session, Store& store, const Checkpoint
     // The step was whole a moment ago, when the run was listed.
     const bool is_gone = error.code() == ErrorCode::NoCheckpoint ||
                          error.code() == ErrorCode::Unfinished || error.code() == ErrorCode::Stale;
-    if (!is_gone) throw;
+    // Another stack's step may have been listed by its name alone.
+    const bool was_checked =
+        step_number(StepStyle::Native, name) || step_number(StepStyle::Xla, name);
+    if (!is_gone || !was_checked) throw;
     fail(ErrorCode::StepDeleted, "the step was deleted just as it was opened; load it again");
   }
 }

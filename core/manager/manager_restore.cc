@@ -5,6 +5,7 @@
 #include "base/advice.h"
 #include "directory/store_scope.h"
 #include "formats/folder_search.h"
+#include "formats/foreign_run.h"
 #include "manager/manager.h"
 #include "manager/step_directory.h"
 #include "manager/turn.h"
@@ -99,6 +100,7 @@ Manager::LoadResult Manager::try_to_load(const Step& step, const StepLoader& loa
 /// Throws unless the root may be taken for that of a new run.
 void Manager::require_new_run(const RestoreRequest& request) {
   std::string found;
+  std::string why_none;  // if it is the root of another stack's run
   call_on_root(
       "list the steps in",
       [&](Session& session, Store& root, RunWriter& writer) {
@@ -109,9 +111,15 @@ void Manager::require_new_run(const RestoreRequest& request) {
         };
         found = session.maximum(
             writer.is_owner() ? find_anything_like_checkpoint(root, is_unfinished_step) : "");
+        if (found.empty()) return;
+        why_none = session.maximum(
+            writer.is_owner() ? find_foreign_run(root, names_in(root, ""), StepSearch::Any).why_none
+                              : "");
       },
       request.timeout);
   const std::string lack = concat("there is no whole step in ", options_.resolved_root);
+  if (!why_none.empty())
+    fail({.code = ErrorCode::Conflict, .path = options_.resolved_root}, lack, ": ", why_none);
   if (!found.empty()) {
     const std::string what = found == options_.resolved_root ? "that directory itself" : found;
     fail({.code = ErrorCode::Conflict, .path = options_.resolved_root}, lack, ", but ", what,

@@ -13,6 +13,22 @@
 #include "store/subdirectory.h"
 
 namespace shardkeep {
+namespace {
+
+/// Adds the steps of another stack's run, from which this one can begin. Once the root has a step
+/// of its own, they no longer count: nothing tells them from an export that lies beside the run.
+void add_foreign_steps(Store& root, const std::vector<std::string>& names,
+                       std::vector<Step>& steps) {
+  if (std::ranges::any_of(steps, &Step::is_listed)) return;
+  for (const auto& [number, directory] : find_foreign_run(root, names, StepSearch::All).steps) {
+    auto same = std::ranges::lower_bound(steps, number, {}, &Step::number);
+    if (same == steps.end() || same->number != number) same = steps.emplace(same);
+    if (same->kind != Step::Kind::Unfinished) continue;
+    *same = {.number = number, .kind = Step::Kind::Unmanaged, .foreign_directory = directory};
+  }
+}
+
+}  // namespace
 
 RootListing RootListing::of(Store& root, StepStyle style) {
   RootListing listing;
@@ -51,27 +67,9 @@ RootView RootReader::look(Store& root, RootListing listing, std::optional<std::i
     if (listing == listing_) break;
   }
   RootView view{.steps = steps(), .notes = listing_.notes};
-  if (traits_of(style_).may_follow_other_stacks) add_foreign_steps(root, view.steps);
+  if (traits_of(style_).may_follow_other_stacks)
+    add_foreign_steps(root, listing_.others, view.steps);
   return view;
-}
-
-/// Adds the steps of another stack's run that this one goes on from. Once a manager has saved here,
-/// they are history: none can come after its last step, and they are not searched for again.
-void RootReader::add_foreign_steps(Store& root, std::vector<Step>& steps) {
-  std::optional<std::int64_t> last_own;
-  for (const Step& step : steps) {
-    if (step.is_listed()) last_own = step.number;
-  }
-  if (!foreign_ || !last_own)
-    foreign_ = find_foreign_run(root, listing_.others, StepSearch::All).steps;
-  for (const auto& [number, directory] : *foreign_) {
-    const bool is_there = std::ranges::binary_search(listing_.others, directory);
-    if (!is_there || (last_own && number > *last_own)) continue;
-    auto same = std::ranges::lower_bound(steps, number, {}, &Step::number);
-    if (same == steps.end() || same->number != number) same = steps.emplace(same);
-    if (same->kind != Step::Kind::Unfinished) continue;
-    *same = {.number = number, .kind = Step::Kind::Unmanaged, .foreign_directory = directory};
-  }
 }
 
 /// Whether the run should have an index.

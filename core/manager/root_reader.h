@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "formats/format_table.h"
 #include "manager/retention.h"
 
 namespace shardkeep {
@@ -70,15 +69,12 @@ class RootReader {
   bool inspect(Store& root, const std::vector<std::int64_t>& numbers);
   bool update(Store& root, std::optional<std::int64_t> focus);
   [[nodiscard]] std::vector<Step> steps() const;
-  void add_foreign_steps(Store& root, std::vector<Step>& steps);
   [[nodiscard]] std::vector<std::int64_t> decisive_steps() const;
 
   StepStyle style_;
   Retention retention_;
   RootListing listing_;
   std::map<std::int64_t, Known> known_;
-  /// The steps of another stack, as of the last search for them.
-  std::optional<std::vector<ForeignStep>> foreign_;
   /// The index that `known_` agrees with.
   std::string index_id_;
   /// The text of that index, which tells what steps it lists.

@@ -90,6 +90,8 @@ std::string find_step_directory(Session& session, Store& root, const StepChoice&
     // A path that holds something else, such as one checkpoint, must not pass for an empty one.
     const bool is_occupied = session.broadcast([&] {
       const Listing listing = list_if_directory(root);
+      const ForeignRun foreign = find_foreign_run(root, listing.others, StepSearch::Any);
+      if (!foreign.why_none.empty()) fail(foreign.code, foreign.why_none);
       return !listing.manifest_ids.empty() || !listing.dcp_indexes.empty() ||
              !listing.others.empty();
     });

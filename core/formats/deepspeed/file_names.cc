@@ -133,8 +133,13 @@ ForeignRun find_deepspeed_steps(Store& root, const Names& names, StepSearch /*se
                                ", which is not there; pass the directory of another step"),
             .code = ErrorCode::FileLost};
   }
-  const auto latest = number_between(tag, kStepPrefix);
-  return latest ? numbered_steps(names, kStepPrefix, latest, pointer) : ForeignRun{};
+  if (const auto latest = number_between(tag, kStepPrefix))
+    return numbered_steps(names, kStepPrefix, latest, pointer);
+  if (const auto converted = number_between(tag, kStepPrefix, "_universal"))
+    return {.steps = {{*converted, tag}}};
+  return {.why_none = concat("it is a run of DeepSpeed whose latest save has the tag ", tag,
+                             ", and so no number; load ", root.path_of(tag), " as one checkpoint"),
+          .code = ErrorCode::Usage};
 }
 
 }  // namespace shardkeep

@@ -95,7 +95,7 @@ class ZeroFiles final : public TrainedState {
   [[nodiscard]] std::optional<double> steps() const override { return steps_; }
 
  private:
-  /// One key of the optimizer's state of a partition group. Neither field is set if it is neither.
+  /// One key of the optimizer's state of a partition group: a number, a moment, or unreadable.
   struct StateEntry {
     std::string key;
     /// A number, which holds for all parameters.

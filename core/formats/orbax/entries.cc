@@ -76,6 +76,11 @@ class OrbaxTreeReader {
     std::size_t entry = 0;
     std::string name;
     bool is_number = false;
+
+    /// The key of an array's chunk or metadata. An array that was saved by itself has no name.
+    [[nodiscard]] std::string key_of(const std::string& part) const {
+      return name.empty() ? part : concat(name, "/", part);
+    }
   };
 
   void add_leaf(const OrbaxJson& leaf) {
@@ -168,13 +173,13 @@ class OrbaxTreeReader {
       PollScope::poll();
       const auto [array, chunk] = chunks[i];
       OrbaxEntry& entry = entries_[array->entry];
-      entry.chunks[chunk] = find(concat(array->name, "/", entry.array.key_of(chunk)));
+      entry.chunks[chunk] = find(array->key_of(entry.array.key_of(chunk)));
       if (array->is_number && entry.array.shape.empty()) make_number(entry);
     });
   }
 
   void read_zarr_metadata(const Named& array) {
-    const auto stored = find(array.name + (is_zarr3_ ? "/zarr.json" : "/.zarray"));
+    const auto stored = find(array.key_of(is_zarr3_ ? "zarr.json" : ".zarray"));
     if (!stored) {
       const std::string name = item_->prefix + kOcdbtManifestName;
       fail({.code = ErrorCode::Damaged, .key = array.name, .path = store_->path_of(name)}, name,

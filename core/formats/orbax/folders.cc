@@ -76,6 +76,14 @@ std::optional<std::int64_t> step_in_name(const std::string& name) {
   return number_between(std::string_view(name).substr(name.rfind('_') + 1), "");
 }
 
+/// Whether the name ends in a number such as 1.5, which Flax allows for a step.
+bool has_fractional_step(std::string_view name) {
+  name.remove_prefix(name.rfind('_') + 1);
+  const std::size_t point = name.find('.');
+  return point != std::string_view::npos && is_number(name.substr(0, point)) &&
+         is_number(name.substr(point + 1));
+}
+
 }  // namespace
 
 bool is_orbax_directory(const Names& names) {
@@ -139,6 +147,11 @@ ForeignRun find_orbax_steps(Store& root, const Names& names, StepSearch search) 
   for (const std::string& name : names) {
     if (const auto number = step_in_name(name)) candidates.push_back({*number, name});
     if (is_temporary(name)) unfinished = name;
+    if (has_fractional_step(name) && is_orbax_directory(names_in(root, name))) {
+      return {.why_none = concat("it is a run of Orbax with a step that is no whole number (", name,
+                                 "/); pass the directory of a step"),
+              .code = ErrorCode::Unsupported};
+    }
   }
   std::ranges::sort(candidates, std::greater{});
   // Whether a root is a run shows in its last few steps. A run of torch_xla's has such names too.

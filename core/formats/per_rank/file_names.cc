@@ -57,18 +57,31 @@ bool has_device_mesh(Store& store, const std::string& name) {
 Names find_proved_files(Store& store, const Names& names) {
   // Two files of each item are tried, so that a damaged one is named as such by the load.
   constexpr int kTriesPerItem = 2;
-  Names files;
-  std::map<std::string, int> tries;
-  bool is_proved = false;
+  constexpr auto kNumber = &std::pair<const std::string, std::int64_t>::second;
+  std::map<std::string, std::map<std::string, std::int64_t>> items;  // the numbers by name
   for (const std::string& name : ending_in(names, {".pt", ".pth"})) {
-    const auto parts = RankFileName::of(name);
-    if (!parts) continue;
-    files.push_back(name);
-    if (is_proved || tries.size() > limits::kFoldersForHint || ++tries[parts->item] > kTriesPerItem)
-      continue;
-    succeeds([&] { is_proved = has_device_mesh(store, name); });
+    if (const auto parts = RankFileName::of(name)) items[parts->item][name] = parts->rank;
   }
-  return is_proved ? files : Names{};
+  std::optional<std::int64_t> last_rank;
+  std::size_t tried_items = 0;
+  for (const auto& [item, numbers] : items) {
+    if (last_rank || ++tried_items > limits::kFoldersForHint) break;
+    bool is_proved = false;
+    int tries = 0;
+    for (const auto& file : numbers) {
+      if (is_proved || ++tries > kTriesPerItem) break;
+      succeeds([&] { is_proved = has_device_mesh(store, file.first); });
+    }
+    if (is_proved) last_rank = std::ranges::max_element(numbers, {}, kNumber)->second;
+  }
+  Names files;
+  for (const auto& [item, numbers] : items) {
+    // A file such as meta_epoch30.pt, whose number is no rank's, is none of the checkpoint's.
+    if (!last_rank || std::ranges::min_element(numbers, {}, kNumber)->second > *last_rank) continue;
+    for (const auto& [name, number] : numbers) files.push_back(name);
+  }
+  std::ranges::sort(files);
+  return files;
 }
 
 }  // namespace
@@ -105,7 +118,13 @@ std::optional<Discovery> discover_rank_files(Store& store, const Listing& listin
   Names files = verl_files_among(names);
   // A step of verl's reinforcement learning has a directory for each model that it trains.
   if (files.empty() && contains(names, "actor")) {
-    files = verl_files_among(names_in(store, "actor"));
+    const Names within = names_in(store, "actor");
+    if (contains(within, "dist_ckpt")) {
+      return Discovery{.why_none = concat("it is a step of verl with Megatron; pass ",
+                                          store.path_of("actor/dist_ckpt")),
+                       .code = ErrorCode::Usage};
+    }
+    files = verl_files_among(within);
     for (std::string& file : files) file.insert(0, "actor/");
     if (!files.empty() && contains(names, "critic")) {
       return Discovery{.why_none = concat("it is a step of verl with two models; pass ",
@@ -120,7 +139,13 @@ std::optional<Discovery> discover_rank_files(Store& store, const Listing& listin
 
 ForeignRun find_verl_steps(Store& root, const Names& names, StepSearch /*search*/) {
   const auto latest = number_between(read_pointer(root, names, kTrackerName), "");
-  return latest ? numbered_steps(names, "global_step_", latest, kTrackerName) : ForeignRun{};
+  ForeignRun run = numbered_steps(names, "global_step_", latest, kTrackerName);
+  if (latest || run.steps.empty()) return run;
+  const std::string& highest = std::ranges::max_element(run.steps)->directory;
+  if (!contains(names_in(root, highest), "actor")) return {};
+  return {.why_none = concat("it is a run of verl without its file ", kTrackerName,
+                             ", so nothing tells which saves have finished; pass a step, such as ",
+                             root.path_of(highest))};
 }
 
 }  // namespace shardkeep

@@ -61,6 +61,14 @@ struct RankEntry {
   [[nodiscard]] const Layout& layout() const { return file->manifest.layout_of(node().array); }
   [[nodiscard]] const std::string& file_name() const { return file->header->file; }
 
+  /// Whether it lies at state[POSITION][KEY], where torch's optimizers keep a parameter's state.
+  [[nodiscard]] bool is_parameter_state() const {
+    const std::vector<Node>& nodes = file->manifest.nodes;
+    if (node().parent == kNone || nodes[node().parent].parent == kNone) return false;
+    const Node& parameter = nodes[node().parent];
+    return parameter.key.kind == Key::Kind::Integer && nodes[parameter.parent].key.text == "state";
+  }
+
   /// Whether it is a part of a tensor, and not a whole one or a value.
   [[nodiscard]] bool is_shard() const {
     const std::int64_t elements = layout().pieces.empty() ? 0 : layout().pieces.elements(0);
@@ -115,6 +123,9 @@ class RankMerger {
       roots.push_back({.file = &file});
     }
     tied_.clear();
+    file_count_ = files.size();
+    is_of_one_step_ = false;
+    doubt_.reset();
     const auto is_mapping = [](const RankEntry& root) {
       return root.node().kind == NodeKind::Mapping;
     };
@@ -123,6 +134,7 @@ class RankMerger {
     } else {
       add(roots, /*parent=*/0, Key::of(item.empty() ? "state" : item));
     }
+    if (doubt_ && !is_of_one_step_) doubt_->first->fail_as_foreign(doubt_->second);
   }
 
   Manifest finish() { return builder_.finish(); }
@@ -247,20 +259,46 @@ class RankMerger {
     std::vector<std::string> signatures;
     for (const RankEntry& entry : entries) signatures.push_back(entry.signature());
     const auto odd = find_odd_one(signatures);
-    if (!odd) {
-      place(entries, parent, key, builder_.leaf(add_copy(entries.front())));
+    if (contains(kStepKeys, key.text)) compare_counts(entries, odd);
+    const RankEntry& first = entries.front();
+    const bool is_flat_moment = !first.array().is_value && first.layout().shape.size() == 1 &&
+                                first.is_parameter_state() && key.text != "step";
+    if (is_flat_moment && (odd || entries.size() < file_count_)) {
+      const int array = builder_.add_refused(
+          ErrorCode::Unsupported,
+          "is a flat shard of an optimizer's state, as FSDP1 saves it, and nothing records where "
+          "it belongs; leave the optimizer out, or load it with the job that saved it");
+      place(entries, parent, key, builder_.leaf(array));
       return;
     }
-    const RankEntry& blamed = entries[odd->first];
-    const std::vector<Placement>& stored = blamed.array().placements;
-    const bool is_proved = !stored.empty() && (stored[0].extent.crc || !stored[0].pickle.empty());
-    if (is_proved && contains(kStepKeys, key.text)) {
-      blamed.file->fail_as_foreign(
-          concat("has another ", in_quotes(key.text), " than ", entries[odd->second].file_name()));
+    if (!odd) {
+      place(entries, parent, key, builder_.leaf(add_copy(first)));
+      return;
     }
     const int versions = place(entries, parent, key, {.kind = NodeKind::Differs});
     for (const RankEntry& entry : entries)
       place({entry}, versions, Key{}, builder_.leaf(add_copy(entry)));
+  }
+
+  /// Throws if a count of steps shows files of two saves. `odd` has the positions of two entries
+  /// that differ, if any do. A count that a rank may keep for itself, such as a data loader's,
+  /// decides only if the files have no other.
+  void compare_counts(const RankEntries& entries,
+                      const std::optional<std::pair<std::size_t, std::size_t>>& odd) {
+    const RankEntry& first = entries.front();
+    const bool is_the_jobs = first.node().parent == 0 || first.is_parameter_state() ||
+                             first.node().key.text == "last_epoch";
+    if (!odd) {
+      is_of_one_step_ |= is_the_jobs && entries.size() == file_count_;
+      return;
+    }
+    const RankEntry& blamed = entries[odd->first];
+    const std::vector<Placement>& stored = blamed.array().placements;
+    if (stored.empty() || (!stored[0].extent.crc && stored[0].pickle.empty())) return;  // no proof
+    const std::string finding = concat("has another ", in_quotes(first.node().key.text), " than ",
+                                       entries[odd->second].file_name());
+    if (is_the_jobs) blamed.file->fail_as_foreign(finding);
+    doubt_.emplace(blamed.file, finding);
   }
 
   /// Adds one rank's whole tensor or value, and returns its array.
@@ -278,6 +316,11 @@ class RankMerger {
   ManifestBuilder builder_{Format::PerRankFiles};
   /// The merged array of each list of the files' own arrays.
   std::map<std::vector<std::pair<const RankFile*, int>>, int> tied_;
+  /// Of the item that is being added: its number of files, whether a count has shown them to be of
+  /// one step, and a file that seems not to be, with the reason.
+  std::size_t file_count_ = 0;
+  bool is_of_one_step_ = false;
+  std::optional<std::pair<const RankFile*, std::string>> doubt_;
 };
 
 /// The world size that a file proves, by its name or else by its device meshes. That is only a

@@ -5,6 +5,7 @@
 #include "base/contains.h"
 #include "directory/contents.h"
 #include "directory/store_scope.h"
+#include "formats/discover.h"
 #include "formats/file_kind.h"
 #include "formats/format_table.h"
 #include "formats/model_folder.h"
@@ -202,7 +203,8 @@ const char* folder_kind(const Export& job) {
 
 EarlierFolder check_folder_destination(const Export& job, Store& directory) {
   const Listing listing = list_destination(directory);
-  if (holds_checkpoint(listing) || std::ranges::any_of(listing.others, is_native_step_name)) {
+  if (holds_checkpoint(listing) || std::ranges::any_of(listing.others, is_native_step_name) ||
+      holds_other_stacks_checkpoint(directory, listing)) {
     fail(conflict_at(directory.path_of("")), directory.path_of(""),
          " holds a checkpoint of another format, and a load could not tell ",
          "which is meant; choose another path");
@@ -250,6 +252,11 @@ std::string check_checkpoint_destination(const Export& job, Store& directory) {
   if (other != listing.others.end()) {
     fail(conflict_at(directory.path_of(*other)), directory.path_of(*other),
          " is another checkpoint, which this one would hide; choose another path");
+  }
+  if (listing.manifest_ids.empty() && listing.dcp_indexes.empty() &&
+      holds_other_stacks_checkpoint(directory, listing)) {
+    fail(conflict_at(directory.path_of("")), directory.path_of(""),
+         " holds a checkpoint of another stack, which this one would hide; choose another path");
   }
   if (!holds_checkpoint(listing)) return "";
   // No two saves have one id, so this is the source, or a plain copy that cannot be told from it.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "formats/dcp/index_writer.h"
+#include "formats/format_table.h"
 #include "formats/native/manifest_json.h"
 #include "formats/whole_files.h"
 #include "save/save.h"
@@ -132,9 +133,13 @@ void export_native(const Export& job, Store& directory) {
     job.context->progress->total += job.bytes_of(array);
 
   SourceStager stager(job, std::move(sources));
-  const SaveOptions options{.memory = job.context->memory / 2,
-                            .is_converted = true,
-                            .piece_bytes = job.source().batch_bytes()};
+  SaveOptions options{.memory = job.context->memory / 2,
+                      .is_converted = true,
+                      .piece_bytes = job.source().batch_bytes()};
+  // Several files would each ask for another part of a compressed chunk, which can only be read
+  // from its start.
+  if (traits_of(job.source().manifest().format).may_stream_pieces)
+    options.bytes_per_lane = limits::kTensorBytes;
   const std::string id =
       Save(*job.context->session, directory, state, &stager, options).write_and_commit().plan->id;
   list_files(job, decode_manifest(read_manifest_file(directory, id).value_or("")));

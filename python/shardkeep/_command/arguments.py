@@ -17,8 +17,8 @@ from shardkeep._tools.toolbox import parse_size
 
 _ABOUT = """\
 Opens, checks, compares and converts checkpoints: shardkeep's, stock DCP's, torch.save files,
-safetensors files, Hugging Face folders, and those of DeepSpeed, Orbax, Megatron and verl. A path may
-be a gs://, s3://, az:// or fsspec URL."""
+safetensors files, Hugging Face folders, and those of DeepSpeed, Orbax, Megatron and verl. A path
+may be a gs://, s3://, az:// or fsspec URL."""
 
 _EXIT_CODES = """\
 exit codes:

@@ -13,7 +13,7 @@ import pytest
     [
         ("kills.py disk 12", "12 kills on disk: none"),
         ("drain_kills.py disk 3", "3 kills on disk: none"),
-        ("soak.py 80", "80 saves: nothing"),
+        pytest.param("soak.py 80", "80 saves: nothing", marks=pytest.mark.long),
         pytest.param(
             "rollbacks.py 3", "3 disturbances: the weights are equal", marks=pytest.mark.long
         ),

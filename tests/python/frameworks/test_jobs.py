@@ -34,7 +34,11 @@ def snapshot(job):
 
 @pytest.mark.parametrize(
     ("saver", "loader"),
-    [("shardkeep", "shardkeep"), ("stock", "shardkeep"), ("shardkeep", "stock")],
+    [
+        pytest.param("shardkeep", "shardkeep", marks=pytest.mark.long),
+        ("stock", "shardkeep"),
+        ("shardkeep", "stock"),
+    ],
 )
 @pytest.mark.parametrize(
     "kind", [FabricJob, AccelerateJob, TransformersJob], ids=lambda k: k.package

@@ -32,8 +32,8 @@ def test_killed_and_preempted_it_ends_with_an_unbroken_runs_weights(parallel, pa
 @pytest.mark.parametrize(
     "options",
     [
-        {"keeper": {"every_n_train_steps": 2}},
-        {"keeper": {"every_n_train_steps": None}},
+        pytest.param({"keeper": {"every_n_train_steps": 2}}, marks=pytest.mark.long),
+        pytest.param({"keeper": {"every_n_train_steps": None}}, marks=pytest.mark.long),
         {"keeper": {"every_n_train_steps": None, "monitor": "loss"}, "val_check_interval": 2},
         {
             "keeper": {"every_n_train_steps": 1},
@@ -61,7 +61,8 @@ def test_its_own_functions_open_a_checkpoint_of_a_sharded_model(path):
     assert torch.load(path / "end.ckpt")["hyper_parameters"] == {"rate": 1e-2}
 
 
-@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.long), "fsdp"])
+@pytest.mark.long
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_it_takes_over_a_run_of_lightnings_own(parallel, path):
     keeper = {"every_n_train_steps": 4, "save_top_k": -1, "filename": "{step}"}
     finish(LightningJob(path, parallel, False, options={"keeper": keeper}))

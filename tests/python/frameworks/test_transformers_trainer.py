@@ -77,6 +77,7 @@ def test_it_trains_on_while_it_saves_and_mends_a_folder_that_a_kill_has_left(pat
     tiny_models.assert_same_tensors(tiny_models.pretrained(folder).state_dict(), weights)
 
 
+@pytest.mark.long
 def test_the_best_model_is_kept_and_loaded_at_the_end(path, tmp_path):
     options = {
         "eval_strategy": "steps",
@@ -95,6 +96,7 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(path, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_lora_run_resumes_and_publishes_adapters(unbroken, path):
     options = {"lora": True, "gradient_accumulation_steps": 2}
     launch(TransformersJob(path, options=options, signalled_at=(4, signal.SIGTERM)))

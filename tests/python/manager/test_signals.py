@@ -99,6 +99,7 @@ def test_workers_end_with_a_trainer_that_does_not_catch_the_signal(path):
     assert job.returncode == -signal.SIGTERM
 
 
+@pytest.mark.long
 def test_a_process_that_only_reads_ends_and_one_that_also_trains_ends_in_its_own_time(path):
     code = """
         import contextlib, os, sys, time, shardkeep

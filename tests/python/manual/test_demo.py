@@ -35,6 +35,7 @@ def test_without_the_model_hub_it_says_so(tmp_path):
     assert "using random weights" in run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
 
 
+@pytest.mark.long
 def test_the_long_run_with_a_local_tier_under_torchrun(path, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     job = [DEMO.with_name("long_run.py"), path, "--steps", "5", "--local-tier", tmp_path / "local"]

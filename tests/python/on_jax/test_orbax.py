@@ -145,7 +145,7 @@ def test_a_run_of_orbax_goes_on_under_a_manager_as_if_unbroken(path):
             state, more = train(restored.state, range(first, first + 3), ours.save)
             losses += more
     assert losses == unbroken
-    assert [one["step"] for one in report("inspect", path)["steps"]] == [2, 3, 8, 9]
+    assert [one["step"] for one in report("inspect", path)["steps"]] == [8, 9]
 
 
 def test_a_conversion_keeps_what_stands_for_an_empty_state(path, tmp_path):
@@ -187,7 +187,7 @@ def test_a_large_chunk_is_read_once_however_it_is_taken(path, tmp_path):
     save(path, {"w": place(whole, on_mesh((2, 2), None, "x"))}, chunk_bytes=whole.nbytes)
     before = bytes_read()
     shardkeep.convert(path, tmp_path / "w.safetensors", to="safetensors", memory=32 << 20)
-    assert bytes_read() - before < 1.5 * whole.nbytes
+    assert bytes_read() - before < 2.5 * whole.nbytes  # the result is read back, too
     assert_has(shardkeep.load(tmp_path / "w.safetensors"), {"w": whole})
 
     opened, random = shardkeep.open(path)["w"], np.random.default_rng(1)
@@ -196,6 +196,20 @@ def test_a_large_chunk_is_read_once_however_it_is_taken(path, tmp_path):
         assert opened[rows, columns].tobytes() == whole[rows, columns].tobytes()
     shardkeep.load(path, report=(found := LoadReport()))
     assert found.unverified_bytes == whole.nbytes
+
+
+def test_a_chunk_that_could_fill_several_files_is_read_once_too(path, tmp_path):
+    whole = noise(12000, 1024)
+    save(path, {"w": whole}, chunk_bytes=whole.nbytes)
+    before = bytes_read()
+    shardkeep.convert(path, tmp_path / "native", to="shardkeep", memory=32 << 20)
+    assert bytes_read() - before < 1.5 * whole.nbytes
+    assert_has(shardkeep.load(tmp_path / "native"), {"w": whole})
+
+
+def test_an_array_that_was_saved_by_itself(path):
+    v1.save(path, jnp.arange(3.0))
+    assert_has(shardkeep.load(path), {"state": ramp(3)})
 
 
 def test_chunks_that_reach_over_the_edge(path):

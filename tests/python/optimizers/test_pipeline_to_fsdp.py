@@ -35,6 +35,7 @@ def held_by(model, optimizer):
     return weights, moments(model, optimizer)
 
 
+@pytest.mark.long
 def test_weights_and_moments_are_bit_equal_and_training_goes_on(ranks, path):
     def train(rank):
         model = Stage(Transformer(seed=0), rank)

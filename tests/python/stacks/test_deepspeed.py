@@ -22,7 +22,7 @@ def optimizer_file(step, rank):
 
 
 def edit(file, change):
-    """Saves a file again after `change` has altered it. DeepSpeed's classes become plain objects."""
+    """Saves a file again as `change` alters it. DeepSpeed's classes become plain objects."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):

@@ -132,7 +132,7 @@ def test_a_manager_goes_on_from_another_stacks_steps_and_leaves_them_alone(has_t
     with shardkeep.Manager(root, **options) as manager:
         assert manager.restore(state).step == 12
         assert_has(state, {"host": expected["host"] + 12})
-    assert [one["directory"] for one in report("inspect", root)["steps"]] == ["9", "10", "step-12"]
+    assert [one["directory"] for one in report("inspect", root)["steps"]] == ["step-12"]
     assert {step: files_in(root / step) for step in before} == before
 
 
@@ -145,7 +145,7 @@ def test_a_manager_goes_back_to_an_earlier_step_of_another_stack(tmp_path):
             manager.wait()
             assert shardkeep.load(root) == {"step": step}
     states = {one["step"]: one["state"] for one in report("inspect", root)["steps"]}
-    assert states == {5: "unmanaged", 6: "committed", 10: "abandoned", 11: "committed"}
+    assert states == {6: "committed", 11: "committed"}
 
 
 def test_a_manager_falls_back_past_a_damaged_step_only_if_asked(tmp_path):
@@ -177,18 +177,103 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
         policy=policy,
         policy_optimizer=torch.optim.AdamW(policy.parameters()),
     )
-    assert names["manager"].steps() == [9, 10, 11]
+    assert names["manager"].steps() == [11]
     assert_has(named_state(model, names["optimizer"]), right["deepspeed"])
     assert_has({"model": policy.state_dict()}, right["verl"])
     fused = right["megatron"]["decoder.layers.mlp.linear_fc1.weight"]
     assert_has(names["layers"], {"decoder.layers.3.up": fused[3, 10:]})
 
 
-def test_what_another_stack_saves_beside_a_run_never_becomes_its_latest_step(tmp_path):
-    with shardkeep.Manager(tmp_path / "run") as manager:
-        manager.save(1, {"step": 1})
-    root, _ = make_run("orbax", tmp_path)
+@pytest.mark.parametrize("name", ["1", "10", "ema_1", "state", "pytree", "_METADATA"])
+def test_what_orbax_saves_beside_a_run_is_none_of_its_steps(name, tmp_path):
+    root = tmp_path / "run"
     with shardkeep.Manager(root) as manager:
-        assert manager.restore({"step": 0}).step == 1
+        manager.save(0, {"step": 0})
         manager.save(2, {"step": 2})
+    source, _ = unpack("orbax/v0-manager-2-processes", tmp_path)
+    (source / "3/default/_METADATA" if name == "_METADATA" else source / "3").rename(root / name)
+    with shardkeep.Manager(root) as manager:
+        assert (manager.steps(), manager.restore({"step": 0}).step) == ([0, 2], 2)
     assert shardkeep.load(root) == {"step": 2}
+
+
+def retag(root, tag, pointer):
+    shutil.rmtree(root / "global_step9")
+    (root / "global_step10").rename(root / tag)
+    (root / "latest").unlink()
+    (root / pointer).write_text(tag)
+    (root / "zero_to_fp32.py").touch()
+
+
+def test_a_managers_step_wins_over_a_tag_of_deepspeeds(tmp_path):
+    root, _ = make_run("deepspeed", tmp_path)
+    retag(root, "epoch1", "latest")
+    with shardkeep.Manager(root) as manager:
+        with pytest.raises(ConflictError, match=r"the tag epoch1, and so no number; load .*epoch1"):
+            manager.restore({"step": 0})
+        manager.save(1, {"step": 1})
+    assert shardkeep.load(root) == {"step": 1}
+
+
+def test_a_manager_goes_on_from_a_converted_step_of_deepspeed(tmp_path):
+    root, _ = make_run("deepspeed", tmp_path)
+    retag(root, "global_step10_universal", "latest_universal")
+    assert shardkeep.load(root, step=10, select="global_steps") == {"global_steps": 3}
+    with shardkeep.Manager(root) as manager:
+        assert manager.restore({"global_steps": 0}, partial=True).step == 10
+        manager.save(11, {"step": 11})
+    assert shardkeep.load(root) == {"step": 11}
+
+
+@pytest.mark.parametrize("stack", ["deepspeed", "megatron", "verl"])
+def test_a_manager_says_why_a_run_has_no_step_to_take(stack, tmp_path):
+    root, _ = make_run(stack, tmp_path, latest=11)
+    with (
+        pytest.raises(ConflictError, match="which is not there"),
+        shardkeep.Manager(root) as manager,
+    ):
+        manager.restore({"step": 0}, missing_ok=True)
+    with pytest.raises(DamagedError, match="which is not there"):
+        shardkeep.load(root, step=9)
+
+
+@pytest.mark.parametrize("to", ["shardkeep", "hf"])
+@pytest.mark.parametrize("stack", ["deepspeed", "verl", "orbax"])
+def test_a_conversion_never_hides_another_stacks_checkpoint(stack, to, tmp_path):
+    root, _ = make_run(stack, tmp_path)
+    shardkeep.save(tmp_path / "source", {"w": torch.ones(2)})
+    before = files_in(root)
+    for destination in (root, root / directory_of(stack, 10)):
+        with pytest.raises(ConflictError, match="choose another path"):
+            shardkeep.convert(tmp_path / "source", destination, to=to, force=True)
+    assert files_in(root) == before
+
+
+def test_a_run_of_verl_that_cannot_be_followed_points_to_the_directory_to_pass(tmp_path):
+    root, _ = make_run("verl", tmp_path)
+    (root / "global_step_10/actor/dist_ckpt").mkdir()
+    with pytest.raises(UsageError, match=r"verl with Megatron; pass .*10/actor/dist_ckpt"):
+        shardkeep.load(root)
+    (root / TRACKER).unlink()
+    with pytest.raises(NotFoundError, match=f"without its file {TRACKER}.*global_step_10"):
+        shardkeep.load(root)
+
+
+def test_an_empty_step_is_not_said_to_have_been_deleted(tmp_path):
+    root, _ = make_run("deepspeed", tmp_path)
+    (root / "latest").unlink()
+    (root / "global_step11").mkdir()
+    with pytest.raises(NotFoundError, match="global_step11") as raised:
+        shardkeep.load(root)
+    assert "deleted" not in str(raised.value)
+
+
+def test_steps_of_flax_that_are_not_read_are_never_passed_over(tmp_path):
+    root, _ = make_run("orbax with a prefix", tmp_path)
+    (root / "checkpoint_000010").rename(root / "checkpoint_9.5")
+    with pytest.raises(shardkeep.UnsupportedError, match=r"no whole number \(checkpoint_9.5"):
+        shardkeep.load(root)
+    (tmp_path / "msgpack").mkdir()
+    (tmp_path / "msgpack/checkpoint_100").write_bytes(b"\x80")
+    with pytest.raises(ConflictError, match="checkpoint_100"):
+        shardkeep.Manager(tmp_path / "msgpack").restore({"step": 0}, missing_ok=True)

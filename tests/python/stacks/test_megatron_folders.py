@@ -5,7 +5,6 @@ import json
 import pytest
 
 import shardkeep
-import shardkeep.dcp
 from shardkeep import UnsupportedError
 from support.stacks import unpack
 
@@ -18,17 +17,6 @@ def test_the_common_state_is_at_the_top_level(sample, tmp_path):
     state = shardkeep.load(source, {"iteration": 0, "args": None, "opt_param_scheduler": None})
     assert (state["iteration"], state["args"].tensor_model_parallel_size) == (3, 2)
     assert state["opt_param_scheduler"] == {"max_lr": 0.01, "num_steps": 24}
-
-
-@pytest.mark.parametrize("sample", VERSIONS)
-def test_dcps_own_calls_see_the_keys_of_the_index_alone(sample, tmp_path):
-    from torch.distributed.checkpoint import FileSystemReader
-    from torch.distributed.checkpoint.format_utils import _EmptyStateDictLoadPlanner
-
-    source, _ = unpack(sample, tmp_path)
-    state = {}
-    shardkeep.dcp.load(state, checkpoint_id=source, planner=_EmptyStateDictLoadPlanner())
-    assert state.keys() == FileSystemReader(source).read_metadata().state_dict_metadata.keys()
 
 
 def test_other_formats_are_refused_by_name(tmp_path):

@@ -189,3 +189,36 @@ def test_one_file_alone_is_the_shard_that_it_is(tmp_path):
         with pytest.raises(UsageError, match=r"one rank's.*pass the directory"):
             shardkeep.load(file, target, partial=target is not None)
     refused("convert", file, tmp_path / "out", "--to", "shardkeep", saying=["one of a set"])
+
+
+def test_a_numbered_file_that_is_no_ranks_is_left_alone(path, ranks):
+    save_each(ranks, 2, path, lambda _: {"w": distribute(ramp(5), (2,), Shard(0))})
+    torch.save({"loss": 0.5}, path / "meta_epoch3.pt")
+    assert list(shardkeep.load(path)) == ["model"]
+
+
+def test_a_ranks_own_count_of_steps_is_no_fault_if_the_jobs_count_agrees(tmp_path, ranks):
+    def state(rank):
+        return {"w": distribute(ramp(5), (2,), Shard(0)), "loader": {"step": rank}}
+
+    save_each(ranks, 2, tmp_path / "proved", lambda rank: state(rank) | {"step": 7})
+    assert_same(shardkeep.load(tmp_path / "proved", select="model.w")["model"]["w"], ramp(5))
+    save_each(ranks, 2, tmp_path / "unproved", state)
+    with pytest.raises(DamagedError, match="has another 'step'"):
+        shardkeep.load(tmp_path / "unproved", select="model.w")
+
+
+def test_flat_moments_of_fsdp1_are_refused_and_never_cut_down_to_one_ranks(path, tmp_path):
+    path.mkdir()
+    for rank in range(2):
+        state = {0: {"step": torch.tensor(1.0), "exp_avg": ramp(3, start=3 * rank)}}
+        if rank == 1:
+            state[1] = {"exp_avg": ramp(2)}
+        torch.save({"state": state}, path / f"optim_world_size_2_rank_{rank}.pt")
+        torch.save({"w": ramp(2)}, path / f"model_world_size_2_rank_{rank}.pt")
+    for position in range(2):
+        with pytest.raises(UnsupportedError, match=r"flat shard .* FSDP1"):
+            shardkeep.load(path, select=f"optim.state.{position}")
+    with pytest.raises(UnsupportedError, match="FSDP1"):
+        shardkeep.convert(path, tmp_path / "out", to="shardkeep")
+    assert_same(shardkeep.load(path, select="model")["model"]["w"], ramp(2))

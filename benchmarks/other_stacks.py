@@ -12,7 +12,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import command
 import harness
 import jax
 import jax_speed
@@ -20,6 +19,7 @@ import orbax.checkpoint as ocp
 from harness import Target
 from safetensors.torch import load_file
 
+import command
 import shardkeep
 
 ZERO_TO_FP32 = """
