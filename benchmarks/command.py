@@ -19,10 +19,13 @@ from harness import State, Target
 
 import shardkeep
 
-# Ends each program below. It prints the seconds of the work, without imports, and the peak in kB.
+# Ends each program below. It prints the seconds of the work, without imports, and the peak in kB
+# of the process or of a child, whichever is larger.
 _REPORT = """
-peak = [line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")]
-print(time.perf_counter() - start, *peak)
+import resource
+peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+of_children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(time.perf_counter() - start, max(peak, of_children))
 """
 OURS = """
 import sys, time

@@ -30,7 +30,7 @@ void require_no_lfs_pointer(std::string_view head);
 void require_name_within(const std::string& name);
 
 /// Runs `work`. Any Error from it gets the file's `name` before its message, and its `path`.
-auto about_file(const std::string& name, const std::string& path, auto work) {
+auto about_file(const std::string& name, const std::string& path, const auto& work) {
   try {
     return work();
   } catch (const Error& error) {
@@ -39,6 +39,6 @@ auto about_file(const std::string& name, const std::string& path, auto work) {
     throw error.within(name.empty() ? "" : shown + ": ", /*key=*/"", path);
   }
 }
-auto about_file(const std::string& path, auto work) { return about_file(path, path, work); }
+auto about_file(const std::string& path, const auto& work) { return about_file(path, path, work); }
 
 }  // namespace shardkeep

@@ -224,7 +224,7 @@ void ChunkStreams::fill(PieceReader& reader, const std::vector<CopyRequest>& cop
       if (stream->is_paused()) pause(std::move(stream), unasked, memory / 3);
       stream.reset();
     }
-    waiting.erase(std::remove(round.begin(), round.end(), nullptr), round.end());
+    waiting.erase(std::ranges::remove(round, nullptr).begin(), round.end());
   }
   std::ranges::move(unasked, std::back_inserter(paused_));
 }

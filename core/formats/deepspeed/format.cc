@@ -6,6 +6,7 @@
 namespace shardkeep {
 namespace {
 
+// NOLINTNEXTLINE(misc-const-correctness): the row fixes the types
 std::string read_deepspeed_header(Store& store, const std::string& name, FileReader& file) {
   // The optimizer's count of steps tells files of different saves apart.
   const bool has_step = name.ends_with("_optim_states.pt") || name.ends_with("/step.pt");

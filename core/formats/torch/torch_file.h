@@ -51,8 +51,8 @@ class TorchFile {
   }
 
   /// Runs `work`, and names this file in any error from it.
-  // NOLINTNEXTLINE(modernize-use-nodiscard): some work has no result
   template <typename Work>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some work has no result
   std::invoke_result_t<Work> naming_errors(Work work) const {
     return about_file(name_, path_, work);
   }
