@@ -224,7 +224,8 @@ void ChunkStreams::fill(PieceReader& reader, const std::vector<CopyRequest>& cop
       if (stream->is_paused()) pause(std::move(stream), unasked, memory / 3);
       stream.reset();
     }
-    waiting.erase(std::ranges::remove(round, nullptr).begin(), round.end());
+    waiting.erase(std::ranges::remove_if(round, [](const auto& one) { return !one; }).begin(),
+                  round.end());
   }
   std::ranges::move(unasked, std::back_inserter(paused_));
 }
