@@ -225,5 +225,6 @@ def test_one_ranks_file_of_dtensors_is_refused(ranks, tmp_path):
         torch.save(state, tmp_path / f"rank{rank}.pt")
 
     ranks.run(2, save)
-    refused("convert", "rank0.pt", "out", "--to", "hf", saying=["'a.weight'", "one rank's"])
+    refused("convert", "rank0.pt", "out", "--to", "hf", saying=["one of a set", "pass its folder"])
     assert not (tmp_path / "out").exists()
+    assert shardkeep.load(tmp_path)["a.weight"].equal(ramp(4, 4))

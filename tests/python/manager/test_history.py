@@ -414,7 +414,7 @@ def test_a_model_that_is_exported_into_a_step_does_not_stop_a_restart(path):
         "100/.metadata",
         "step_100/__0_0.distcp",
         "step-100/pytorch_model.bin",
-        "7/state/_METADATA",
+        "orbax/7/state/_METADATA",
         "runs/a/global_step5/mp_rank_00_model_states.pt",
     ],
 )
