@@ -19,7 +19,7 @@ TEST(FormatTable, EachRowIsAtItsEnumeratorAndCanReadWhatItRecognises) {
     EXPECT_EQ(static_cast<std::size_t>(row->format), position++);
     const bool reads_files = row->traits.may_be_one_file || row->recognises_name != nullptr;
     EXPECT_EQ(row->read_header != nullptr, reads_files);
-    EXPECT_EQ(row->build_manifest != nullptr, reads_files);
+    EXPECT_EQ(row->build_manifest != nullptr, reads_files || row->read_discovered != nullptr);
   }
 }
 
