@@ -19,8 +19,8 @@ bool is_own_step_name(const std::string& name) {
   return name.starts_with("step-") && is_number(name.substr(name.find('-') + 1));
 }
 
-/// The first answer that any format gives to one of the two questions about a directory. A root
-/// with a step of shardkeep's is that run's, so the stacks that have runs of their own get no say.
+/// The first answer that any format gives to one of the two questions about a directory. If the
+/// directory has a step of shardkeep's, the formats of other stacks, such as Orbax, are not asked.
 std::optional<Discovery> ask_formats(
     decltype(&FormatRow::discover) question,
     Store& store,  // NOLINT(misc-const-correctness): it is passed on
@@ -46,7 +46,7 @@ bool seems_checkpoint(const Listing& listing) {
          !ending_in(listing.others, {".safetensors", "pytorch_model.bin"}).empty();
 }
 
-/// The same for a checkpoint of any other stack, such as DeepSpeed or Orbax.
+/// Whether a directory looks like a checkpoint of another stack, such as DeepSpeed or Orbax.
 bool seems_other_stacks(const Listing& listing) {
   return std::ranges::any_of(format_table(), [&](const FormatRow* row) {
     return row->recognises_directory != nullptr && row->recognises_directory(listing.others);

@@ -86,7 +86,7 @@ struct Discovery {
 /// A finished step of a run that another stack wrote.
 struct ForeignStep {
   std::int64_t number = 0;
-  /// Its name in the run's root.
+  /// The name of the step's directory in the run's root.
   std::string directory;
 
   auto operator<=>(const ForeignStep&) const = default;

@@ -145,7 +145,7 @@ class ChunkStreams::Stream {
   std::vector<CopyRequest> copies_;
   std::int64_t wanted_end_ = 0;
   bool is_satisfied_ = false;
-  /// It exists from the first byte to the last, as it takes megabytes.
+  /// The piece's decoder. It takes megabytes, so it exists only from the first byte to the last.
   std::optional<ZstdDecoder> decoder_;
   /// How many stored bytes have gone into the decoder, and how many have come out.
   std::int64_t used_ = 0;

@@ -19,7 +19,7 @@ struct TrainedParameter {
   /// As named_parameters() gives it.
   std::string name;
   Dims shape;
-  /// Its partition group, and its position in that.
+  /// The number of the parameter's partition group, and the parameter's position in that group.
   std::size_t partition = 0;
   std::size_t position = 0;
 };
@@ -41,7 +41,8 @@ class TrainedState {
 
   /// The file that has the optimizer's "param_groups".
   [[nodiscard]] virtual const TorchFile& groups_file() const = 0;
-  /// Those groups, whose "params" are numbers of partition groups. Null if they were not saved.
+  /// The optimizer's "param_groups", whose "params" are numbers of partition groups. Null if they
+  /// were not saved.
   [[nodiscard]] virtual const PickleObject* groups() const = 0;
   /// How many steps the optimizer has taken, if that is to be checked against the model file.
   [[nodiscard]] virtual std::optional<double> steps() const { return std::nullopt; }

@@ -19,9 +19,9 @@ struct OrbaxItem {
   enum class Kind : std::uint8_t { Tree, Json, Other };
 
   Kind kind = Kind::Tree;
-  /// Its directory, with a final slash. Empty if that is the step's own.
+  /// The item's directory, with a final slash. Empty if that is the step's own.
   std::string prefix = {};
-  /// The key that it gets. Empty if its tree is the whole checkpoint.
+  /// The item's key in the loaded state. Empty if its tree is the whole checkpoint.
   std::string key = {};
   /// The names in its directory.
   std::vector<std::string> names = {};

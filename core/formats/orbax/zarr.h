@@ -33,9 +33,9 @@ struct ZarrArray {
   [[nodiscard]] Dims grid() const;
   /// The position in the grid of the chunk with this number, in row-major order.
   [[nodiscard]] Dims position_of(std::int64_t chunk) const;
-  /// That chunk's key within the array's directory.
+  /// The key of the chunk with this number, within the array's directory.
   [[nodiscard]] std::string key_of(std::int64_t chunk) const;
-  /// The part of the array that it has.
+  /// The part of the array that the chunk with this number holds.
   [[nodiscard]] Box box_of(std::int64_t chunk) const;
 
   static auto fields(auto& self) {

@@ -66,7 +66,7 @@ def adapt_torchtitan():
 
 
 def recipe():
-    """It reads the tokenizer in assets/ and the text in data.jsonl."""
+    """The job's config, which reads the tokenizer in assets/ and the text in data.jsonl."""
     from torchtitan.components import checkpointer, data
     from torchtitan.components.data.sources import IndexedJsonlSource
     from torchtitan.components.data.text_datasets import TextProcessor

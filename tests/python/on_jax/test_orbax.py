@@ -100,7 +100,7 @@ class Network(linen.Module):
 
 
 NETWORK = Network()
-# It has empty states of two kinds: EmptyState, and MaskedNode.
+# An optimizer with empty states of two kinds: EmptyState, and MaskedNode.
 OPTIMIZER = optax.chain(
     optax.clip_by_global_norm(1.0),
     optax.masked(optax.trace(0.5), lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),

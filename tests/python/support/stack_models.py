@@ -5,7 +5,7 @@ from torch import nn
 
 
 class DeepSpeedModel(nn.Module):
-    """It has a frozen layer, a tie, buffers, and a parameter with fewer elements than ranks."""
+    """A model with a frozen layer, a tie, buffers, and a parameter of fewer elements than ranks."""
 
     def __init__(self):
         super().__init__()
