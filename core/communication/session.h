@@ -305,8 +305,8 @@ class Session {
   /// own.
   void on_failure(std::function<void()> undo) { undo_ = std::move(undo); }
 
-  /// Keeps one object that the undo step uses alive for as long as the session.
-  void keep_alive(std::shared_ptr<void> object) { kept_alive_ = std::move(object); }
+  /// Keeps an object that the undo step uses alive for as long as the session.
+  void keep_alive(std::shared_ptr<void> object) { kept_alive_.push_back(std::move(object)); }
 
   /// Declares that from now on a failure of this rank no longer rules out the commit. Throws if
   /// another rank is known to have failed, which rank 0 checks anew.
@@ -378,7 +378,7 @@ class Session {
   Clock::Duration busy_time_{0};
 
   std::function<void()> undo_;
-  std::shared_ptr<void> kept_alive_;
+  std::vector<std::shared_ptr<void>> kept_alive_;
   bool commit_allowed_ = false;
 };
 

@@ -10,6 +10,26 @@
 #include "formats/whole_files.h"
 
 namespace shardkeep {
+namespace {
+
+/// Predecessors::mode, from one file of each kind.
+int common_mode(Store& store, const Listing& listing) {
+  int mode = FileMode::kOpenToAll;
+  const auto include = [&](const std::string& name) {
+    mode &= store.mode(name).value_or(FileMode::kOpenToAll);
+  };
+  if (!listing.manifest_ids.empty()) {
+    const std::string& id = listing.manifest_ids.front();
+    include(manifest_name(id));
+    include(data_file_name(id, 0));
+    mode &= readers_through(store, data_directory(id));
+  }
+  if (!listing.dcp_indexes.empty()) include(listing.dcp_indexes.front());
+  if (!listing.stock_data.empty()) include(listing.stock_data.front());
+  return mode;
+}
+
+}  // namespace
 
 std::optional<StoredManifest> find_newest_manifest(Store& store, const Listing& listing,
                                                    const std::string& floor) {
@@ -72,6 +92,7 @@ Predecessors Predecessors::in(Store& store) {
   for (const auto& [name, fingerprint] : indexes.stock) found.stock_indexes.push_back(fingerprint);
   if (!found.stock_indexes.empty()) found.stock_data = listing.stock_data;
   found.model_file = standard_model_file(listing.others);
+  found.mode = common_mode(store, listing);
 
   Leftovers& leftovers = found.leftovers;
   std::ranges::copy_if(listing.data_ids, std::back_inserter(leftovers.uncommitted),

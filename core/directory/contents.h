@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "manifest/file_names.h"
+#include "store/file_mode.h"
 #include "store/store.h"
 
 namespace shardkeep {
@@ -80,10 +81,14 @@ struct Predecessors {
   Leftovers leftovers = {};
   /// A file that transformers would take for the folder's model, if there is one.
   std::string model_file = {};
+  /// The permission bits that the files of the checkpoint here have in common. Whoever may not read
+  /// that checkpoint must not get to read the one that replaces it.
+  int mode = FileMode::kOpenToAll;
 
   static Predecessors in(Store& store);
   static auto fields(auto& self) {
-    return std::tie(self.highest_id, self.stock_indexes, self.leftovers, self.model_file);
+    return std::tie(self.highest_id, self.stock_indexes, self.leftovers, self.model_file,
+                    self.mode);
   }
 };
 

@@ -114,13 +114,14 @@ SaveResult copy_checkpoint(Session& session, const LocatedCheckpoint& source, St
   if (copy->label && copy->label->original_id.empty()) copy->label->original_id = copy->id;
   if (copy->label && stamp.label) copy->label->metric = stamp.label->metric;  // it may have changed
   Commit pending{.manifest = {}, .dcp_index = [&] { return build_dcp_index(*copy).pickle; }};
-  open_directory(session, target, {.proposed_id = stamp.proposed_id}, *copy, pending);
-  discard_on_failure(session, target, copy->id, files);
+  Store& store =
+      open_directory(session, target, {.proposed_id = stamp.proposed_id}, *copy, pending);
+  discard_on_failure(session, store, copy->id, files);
 
   session.enter("copying data");
-  if (!files.empty()) target.make_directory(data_directory(copy->id));
+  if (!files.empty()) store.make_directory(data_directory(copy->id));
   if (stamp.reuse != nullptr) files = stamp.reuse->provide_copies(session, *copy, files);
-  copy_files(session, source, files, target, *copy, options.memory);
+  copy_files(session, source, files, store, *copy, options.memory);
   if (stamp.reuse != nullptr) {
     for (const int file : files) stamp.reuse->remember_copy(*copy, file, copy->files[file].crc);
   }
@@ -129,7 +130,7 @@ SaveResult copy_checkpoint(Session& session, const LocatedCheckpoint& source, St
   session.barrier();
 
   if (session.rank() == 0) pending.manifest.text = encode_manifest(*copy);
-  return {.plan = copy, .owns_directory = commit(session, target, pending)};
+  return {.plan = copy, .owns_directory = commit(session, store, pending)};
 }
 
 void copy_back_lost_files(Session& session, const LocatedCheckpoint& original,

@@ -8,6 +8,7 @@
 #include "directory/leaders.h"
 #include "save/reclaim.h"
 #include "save/write_data.h"
+#include "store/file_mode.h"
 
 namespace shardkeep {
 namespace {
@@ -20,9 +21,12 @@ struct DirectoryPlan {
   int copies = 1;
   Reclaim reclaim = {};
   std::string model_file = {};
+  /// See Predecessors::mode.
+  int mode = FileMode::kOpenToAll;
 
   static auto fields(auto& self) {
-    return std::tie(self.id, self.stock_indexes, self.copies, self.reclaim, self.model_file);
+    return std::tie(self.id, self.stock_indexes, self.copies, self.reclaim, self.model_file,
+                    self.mode);
   }
 };
 
@@ -40,6 +44,7 @@ DirectoryPlan plan_directory(const std::vector<Predecessors>& by_rank,
     stock_indexes.insert(found.stock_indexes.begin(), found.stock_indexes.end());
     leftovers.push_back(found.leftovers);
     plan.model_file = std::max(plan.model_file, found.model_file);
+    plan.mode &= found.mode;
   }
   plan.id = proposed_id > highest ? proposed_id
                                   : make_save_id(highest, clock.unix_time(), clock.random());
@@ -60,8 +65,8 @@ Predecessors create_and_scan(Store& store) {
 
 }  // namespace
 
-void open_directory(Session& session, Store& store, const OpenOptions& options, Manifest& manifest,
-                    Commit& commit) {
+Store& open_directory(Session& session, Store& store, const OpenOptions& options,
+                      Manifest& manifest, Commit& commit) {
   session.enter("opening the directory");
   if (store.identity().empty()) store.make_directory("");
   commit.is_leader = Leadership::elect(session, store).is_leader;
@@ -75,6 +80,7 @@ void open_directory(Session& session, Store& store, const OpenOptions& options, 
     commit.manifest.id = decided.id;
     commit.draft = open_draft(store, decided.id);
     session.on_failure([&store, id = decided.id] { discard_draft(store, id); });
+    if (commit.draft) FileMode{.source = decided.mode}.apply(store, scratch_name(decided.id));
     // A bucket never runs out of room, and has no drafts with which to stop a running save.
     if (store.traits().is_bucket) decided.reclaim = {};
     return decided;
@@ -89,6 +95,10 @@ void open_directory(Session& session, Store& store, const OpenOptions& options, 
   }
   discard_on_failure(session, store, plan.id, /*files=*/{});
   reclaim_room(session, store, plan.reclaim, commit.is_leader, plan.id);
+
+  const auto restricted = std::make_shared<ModeSettingStore>(store, FileMode{.source = plan.mode});
+  session.keep_alive(restricted);
+  return *restricted;
 }
 
 void discard_on_failure(Session& session, Store& store, const std::string& id,

@@ -24,8 +24,11 @@ struct OpenOptions {
 /// Collective. Creates the directory, chooses the save id, opens the manifest's draft, and clears
 /// away what killed saves have left. Sets the manifest's `id`, `replaces` and `copies`, and all
 /// of `commit` but its text and its .metadata.
-void open_directory(Session& session, Store& store, const OpenOptions& options, Manifest& manifest,
-                    Commit& commit);
+///
+/// Returns the store to write the checkpoint through, which lasts as long as the session. It keeps
+/// the new files from whoever may not read the checkpoint that they replace.
+[[nodiscard]] Store& open_directory(Session& session, Store& store, const OpenOptions& options,
+                                    Manifest& manifest, Commit& commit);
 
 /// Has the session delete these data files of save `id`, and its draft, if the call fails while no
 /// commit is possible. `store` must outlive the session.

@@ -107,11 +107,11 @@ bool Save::find_differing_replicas(const Manifest& plan, const Fingerprinter& fi
 }
 
 void Save::open(const StepStamp& stamp) {
-  open_directory(*session_, *store_,
-                 {.proposed_id = stamp.proposed_id,
-                  .copies = options_.copies,
-                  .warns_of_model = !stamp.label && !options_.storage_meta},
-                 *manifest_, commit_);
+  store_ = &open_directory(*session_, *store_,
+                           {.proposed_id = stamp.proposed_id,
+                            .copies = options_.copies,
+                            .warns_of_model = !stamp.label && !options_.storage_meta},
+                           *manifest_, commit_);
   manifest_->label = stamp.label;
   manifest_->has_file_crcs = stamp.records_file_crcs;
   manifest_->is_converted = options_.is_converted;

@@ -139,8 +139,10 @@ std::vector<int> files_of(const Manifest& manifest, int rank) {
 }
 
 void discard_data(Store& store, const std::string& id, const std::vector<int>& files) {
-  for_each_request(store, files.size(),
-                   [&](std::size_t i) { store.remove(data_file_name(id, files[i])); });
+  std::vector<std::string> names;
+  names.reserve(files.size());
+  for (const int file : files) names.push_back(data_file_name(id, file));
+  remove_files(store, names);
   store.remove_directory(data_directory(id));
 }
 

@@ -9,6 +9,7 @@
 // exists.
 #include "store/directory_store.h"
 
+#include <charconv>
 #include <map>
 #include <mutex>
 #include <unordered_set>
@@ -364,12 +365,13 @@ std::string variable(const char* name) {
 std::unique_ptr<Store> make_directory_store(const std::string& root) {
   Mount mount = Mount::of(root);
   if (const std::string count = variable("SHARDKEEP_FILES_PER_HOST"); !count.empty()) {
-    if (count.find_first_not_of("0123456789") != std::string::npos || count.size() > 6 ||
-        std::stoi(count) == 0) {
+    int files = 0;
+    const auto [end, error] = std::from_chars(count.data(), count.data() + count.size(), files);
+    if (error != std::errc{} || *end != '\0' || files < 1) {
       fail(ErrorCode::Usage, "SHARDKEEP_FILES_PER_HOST is ", in_quotes(count),
            "; set it to a number from 1 on, or unset it");
     }
-    mount.files_per_host = std::stoi(count);
+    mount.files_per_host = files;
   }
   const IoMode mode = io_mode_on(mount, io_mode_named(variable("SHARDKEEP_IO")));
   return make_directory_store(root, posix_file_system(mode), mount, Clock::system());

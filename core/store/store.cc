@@ -68,9 +68,9 @@ void require_kept(Store& store, const std::string& name, std::int64_t bytes) {
 }
 
 void for_each_request(const Store& store, std::size_t count,
-                      const std::function<void(std::size_t)>& request) {
+                      const std::function<void(std::size_t)>& request, int at_once) {
   if (store.traits().is_remote && count > 1) {
-    Workers(limits::kRemoteRequests, count, [&](const Workers::Context& context) {
+    Workers(at_once, count, [&](const Workers::Context& context) {
       request(context.task);
     }).wait(PollScope::poll);
     return;
@@ -79,13 +79,8 @@ void for_each_request(const Store& store, std::size_t count,
 }
 
 void remove_files(Store& store, const std::vector<std::string>& names) {
-  if (store.traits().is_remote && names.size() > 1) {
-    Workers(limits::kRemoteDeletions, names.size(), [&](const Workers::Context& context) {
-      store.remove(names[context.task]);
-    }).wait(PollScope::poll);
-    return;
-  }
-  for (const std::string& name : names) store.remove(name);
+  const auto remove = [&](std::size_t i) { store.remove(names[i]); };
+  for_each_request(store, names.size(), remove, limits::kRemoteDeletions);
 }
 
 void repeat_lost_upload(const std::function<void()>& write) {

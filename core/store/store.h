@@ -27,7 +27,7 @@ struct FilePlan {
 };
 
 /// A new file, written front to back. Dropped without close(), it may keep any part of its data.
-/// After ErrorCode::UploadLost the name is still free: see repeat_lost_upload().
+/// After ErrorCode::UploadLost nothing has changed under the name: see repeat_lost_upload().
 class FileWriter {
  public:
   virtual ~FileWriter() = default;
@@ -191,9 +191,10 @@ void write_file(Store& store, const std::string& name, Bytes contents);
 /// Throws ErrorCode::Damaged unless the file has as many bytes as were written to it.
 void require_kept(Store& store, const std::string& name, std::int64_t bytes);
 
-/// Runs `request` for 0 to count - 1: many at once on a remote store, and otherwise in turn.
+/// Runs `request` for 0 to count - 1: `at_once` together on a remote store, and otherwise in turn.
 void for_each_request(const Store& store, std::size_t count,
-                      const std::function<void(std::size_t)>& request);
+                      const std::function<void(std::size_t)>& request,
+                      int at_once = limits::kRemoteRequests);
 
 /// Deletes these files, many at once on a remote store.
 void remove_files(Store& store, const std::vector<std::string>& names);

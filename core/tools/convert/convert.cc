@@ -3,32 +3,13 @@
 #include <algorithm>
 
 #include "directory/store_scope.h"
-#include "store/forwarding_store.h"
+#include "store/file_mode.h"
 #include "tools/convert/destination.h"
 #include "tools/convert/recorded_layout.h"
 #include "tools/paths.h"
 
 namespace shardkeep {
 namespace {
-
-/// A Store that sets the permissions of every file that is written through it.
-class ModeSettingStore final : public ForwardingStore {
- public:
-  ModeSettingStore(Store& store, FileMode mode) : ForwardingStore(store), mode_(mode) {}
-
-  std::unique_ptr<FileWriter> create(const std::string& name, const FilePlan& plan) override {
-    auto file = ForwardingStore::create(name, plan);
-    mode_.apply(*this, name);
-    return file;
-  }
-  void replace(const std::string& name, const std::string& scratch, Bytes contents) override {
-    ForwardingStore::replace(name, scratch, contents);
-    mode_.apply(*this, name);
-  }
-
- private:
-  FileMode mode_;
-};
 
 /// Writes a torch.save file or a single safetensors file.
 void export_file(const Export& job, const Destination& destination) {

@@ -109,11 +109,9 @@ bool has_been_changed(const Export& job, Store& directory, const std::string& id
 /// The mode of a source's file, without the read bits of those who cannot reach it. Directories
 /// that hold the `destination` too do not count, as they guard both alike.
 int reachable_mode(Store& source, const std::string& file, const std::string& destination) {
-  int mode = source.mode(file).value_or(FileMode{}.source);
-  // Whoever may not search a directory (x) loses the right to read the file (r).
+  int mode = source.mode(file).value_or(FileMode::kOpenToAll);
   const auto pass_through = [&](const std::string& directory) {
-    const int search_bits = source.mode(directory).value_or(FileMode{}.source) & 0111;
-    mode &= search_bits << 2;
+    mode &= readers_through(source, directory);
   };
   const std::size_t slash = file.rfind('/');
   if (slash != std::string::npos && !file.starts_with("../"))

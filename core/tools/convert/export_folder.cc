@@ -250,7 +250,7 @@ std::string shard_name(const Export& job, std::size_t number, std::size_t count)
 void write_companions(Output& output, const FolderContents& contents) {
   for (const auto& [name, companion] : contents.companions) {
     const FileMode mode{.exact = companion.mode,
-                        .source = companion.mode.value_or(FileMode{}.source),
+                        .source = companion.mode.value_or(FileMode::kOpenToAll),
                         .folder = companion.folder_mode};
     output.write(name, companion.contents, mode);
   }

@@ -17,15 +17,6 @@ constexpr std::string_view kSuffix = ".tmp";
 
 }  // namespace
 
-void FileMode::apply(Store& store, const std::string& name) const {
-  int mask = 0700;
-  for (const int others : {0070, 0007}) {
-    if ((source & others & 0444) != 0) mask |= others;
-  }
-  if (!exact && mask == FileMode{}.source) return;
-  if (const auto now = store.mode(name)) store.set_mode(name, exact.value_or(*now) & mask);
-}
-
 Output::Output(Store& store, std::vector<std::string> obsolete, FileMode mode, std::int64_t memory,
                Clock& clock)
     : store_(&store),

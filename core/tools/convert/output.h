@@ -9,24 +9,10 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "store/file_mode.h"
 #include "store/store.h"
 
 namespace shardkeep {
-
-/// The permission bits that a new file gets.
-struct FileMode {
-  /// The bits to start from, or else those that the umask gives. An Output takes those of a file
-  /// that it replaces.
-  std::optional<int> exact = {};
-  /// The permissions of the source. Whoever may not read that gets no access to the new file.
-  int source = 0777;
-
-  /// The permissions of the subfolder that the file lies in, if that has to be made.
-  std::optional<int> folder = {};
-
-  /// Sets the permissions of the file `name`, where the store has any.
-  void apply(Store& store, const std::string& name) const;
-};
 
 /// A set of new files that appear together.
 ///

@@ -31,7 +31,10 @@ def peek(store: Any, key: str) -> bytes | None:
     This is the store's one way to read without waiting. After check(), get() would wait if the key
     were erased in between.
     """
-    value: bytes = store.compare_set(key, _ABSENT, _ABSENT)
+    return _unless_absent(store.compare_set(key, _ABSENT, _ABSENT))
+
+
+def _unless_absent(value: bytes) -> bytes | None:
     return None if value == _ABSENT.encode() else value
 
 
@@ -116,8 +119,7 @@ class TorchStore:
         self._request("append", key, value)
 
     def peek(self, key: str) -> bytes | None:
-        value: bytes = self._request("compare_set", key, _ABSENT, _ABSENT)
-        return None if value == _ABSENT.encode() else value
+        return _unless_absent(self._request("compare_set", key, _ABSENT, _ABSENT))
 
     def erase(self, key: str) -> None:
         self._request("delete_key", key)
