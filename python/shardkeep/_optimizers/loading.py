@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from shardkeep import _core
 from shardkeep._core import Fit, Kind
 from shardkeep._errors import MismatchError, naming
+from shardkeep._optimizers import outside
 from shardkeep._optimizers.groups import MatchedGroups, SavedGroups
 from shardkeep._optimizers.names import ParameterNames, Place, names_outside_the_state
 from shardkeep._runtime.collective import Call
@@ -169,6 +170,13 @@ class OptimizerLoads:
         tree, live = self._tree, self._tree.optimizers[number]
         places, pairs = self._pair_parameters(number, saved_groups)
         groups = self._match_groups(number, parts, saved_groups, pairs)
+        if "state" in parts and not self._node(parts["state"]).is_left_out:
+            by_saved_key = {
+                saved_groups.listed[pair.listed].key: parameter.tensor
+                for parameter, pair in zip(live.parameters, pairs, strict=True)
+                if pair.listed != NONE
+            }
+            outside.require_unmoved(self._node(parts["state"]).note, by_saved_key)
 
         tree.fill_in(number, {k: v for k, v in live.state_dict.items() if k not in _STANDARD_PARTS})
         tree.add_child(number, "param_groups", None, Fit.IGNORED)

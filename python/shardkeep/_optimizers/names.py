@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from shardkeep import _core
@@ -78,21 +78,36 @@ class ParameterNames:
         return self._tree.name(container, root="")
 
 
+def modules_that_have(parameters: list[Any]) -> Iterator[dict[str, Any]]:
+    """Each module of this program that has all these parameters, as all its parameters by name.
+
+    This looks through every object of the process, which takes some tens of milliseconds.
+    """
+    wanted, kind = set(map(id, parameters)), sys.modules["torch"].nn.Module
+    for module in (one for one in gc.get_objects() if issubclass(type(one), kind)):
+        try:
+            by_name = dict(modules.parameters_by_bare_name(module))
+        except RuntimeError:  # it contains itself, or another thread is changing it
+            continue
+        if wanted.issubset(map(id, by_name.values())):
+            yield by_name
+
+
 def names_outside_the_state(parameters: list[Any], saved_names: Collection[str]) -> dict[int, str]:
     """For an optimizer that is loaded without its model: the names of its parameters, by their ids.
 
     The names come from the module of this program that has all those parameters, and the most of
     them under saved names. The result is empty if there is none, or if two such modules disagree.
     """
-    wanted, kind = set(map(id, parameters)), sys.modules["torch"].nn.Module
+    wanted = set(map(id, parameters))
     best: list[dict[int, str]] = []
     most = 1
-    for module in (one for one in gc.get_objects() if issubclass(type(one), kind)):
+    for module in modules_that_have(parameters):
         names: dict[int, str] = {}
-        for name, tensor in modules.parameters_by_bare_name(module):
+        for name, tensor in module.items():
             if id(tensor) in wanted and names.get(id(tensor)) not in saved_names:
                 names[id(tensor)] = name
         count = sum(name in saved_names for name in names.values())
-        if len(names) == len(wanted) and count >= most:
+        if count >= most:
             best, most = [*best, names] if count == most else [names], count
     return best[0] if best and all(names == best[0] for names in best) else {}

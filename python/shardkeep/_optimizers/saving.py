@@ -1,16 +1,20 @@
 """Puts each optimizer's state in the tree of a save, under the names of its parameters."""
 
 import functools
+import hashlib
 import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._errors import naming
+from shardkeep._optimizers import outside
 from shardkeep._optimizers.names import ParameterNames, Place
 from shardkeep._runtime.garbage_collection import collector_paused
 from shardkeep._tree.live_optimizer import LiveOptimizer
 from shardkeep._tree.tree import Tree
+
+_MODULE, _DIGEST = "module ", "digest "
 
 
 def add_optimizers(session: _core.Session, tree: Tree) -> None:
@@ -21,22 +25,42 @@ def add_optimizers(session: _core.Session, tree: Tree) -> None:
     """
     names = ParameterNames(tree) if tree.optimizers else None
     places: dict[int, list[Place | None]] = {}
-    used: set[tuple[str, str]] = set()
+    outside_names: dict[int, dict[int, str]] = {}
+    # What the ranks tell each other of each optimizer, by its name: the modules that name its
+    # parameters, and a digest of the names of the other parameters.
+    facts: set[tuple[str, str]] = set()
     for number, live in tree.optimizers.items():
         assert names is not None
         places[number] = _choose_places(live, names)
-        used |= {(tree.name(number), place.module) for place in places[number] if place}
-    modules_of = defaultdict(list)
-    for optimizer, module in session.unite(sorted(used)):
-        modules_of[optimizer].append(module)
+        facts |= {(tree.name(number), _MODULE + place.module) for place in places[number] if place}
+        unnamed = _find_unnamed(live, places[number])
+        outside_names[number] = outside.find_names(live.optimizer, unnamed)
+        digest = hashlib.sha256(ascii(outside_names[number]).encode()).hexdigest()
+        facts.add((tree.name(number), _DIGEST + digest[:32]))
+    facts_of = defaultdict(list)
+    for optimizer, fact in session.unite(sorted(facts)):
+        facts_of[optimizer].append(fact)
 
     for number, live in tree.optimizers.items():
-        modules = modules_of[tree.name(number)]
+        known = facts_of[tree.name(number)]
+        modules = [fact.removeprefix(_MODULE) for fact in known if fact.startswith(_MODULE)]
         if modules:
             tree.notes[number] = _core.OPTIMIZER_NOTE + (modules[0] if len(modules) == 1 else "")
         with naming(functools.partial(tree.name, number)):
             keys = _choose_keys(live, places[number], are_full=len(modules) > 1)
-        _add(tree, number, live, keys)
+        # A node has one note for all ranks, and those of pipeline stages differ.
+        do_ranks_agree = sum(fact.startswith(_DIGEST) for fact in known) == 1
+        note = outside.to_note({keys[own]: name for own, name in outside_names[number].items()})
+        _add(tree, number, live, keys, note if do_ranks_agree else "")
+
+
+def _find_unnamed(live: LiveOptimizer, places: list[Place | None]) -> dict[int, Any]:
+    """The parameters that neither the state nor the optimizer has a name for, by position."""
+    return {
+        parameter.key: parameter.tensor
+        for parameter, place in zip(live.parameters, places, strict=True)
+        if place is None and not parameter.own_name and isinstance(parameter.key, int)
+    }
 
 
 @collector_paused()
@@ -76,7 +100,9 @@ def _choose_keys(
 
 
 @collector_paused()
-def _add(tree: Tree, number: int, live: LiveOptimizer, keys: dict[Any, Any]) -> None:
+def _add(
+    tree: Tree, number: int, live: LiveOptimizer, keys: dict[Any, Any], state_note: str
+) -> None:
     """Fills in one optimizer under these keys, and notes how each of its moments is laid out."""
     from shardkeep._optimizers import moments
 
@@ -96,6 +122,8 @@ def _add(tree: Tree, number: int, live: LiveOptimizer, keys: dict[Any, Any]) -> 
         parent = tree.nodes[node.parent]
         if node.parent == number and node.key == "param_groups":
             tree.notes[at] = _core.GROUPS_NOTE
+        elif node.parent == number and node.key == "state" and state_note:
+            tree.notes[at] = state_note
         elif parent.parent == number and parent.key == "state" and node.key in parameters:
             owners[at] = parameters[node.key], ()
         elif node.parent in owners:

@@ -1,4 +1,7 @@
-"""Writes a model and its optimizer, as the installed version saves them, to a new archive."""
+"""Writes a model and its optimizer, as the installed version saves them, to a new archive.
+
+With `alone` after the archive's name, the model is left out.
+"""
 
 import os
 import sys
@@ -16,7 +19,7 @@ from support.ranks import Ranks
 from support.tools import distribute_tensor
 
 
-def save(root):
+def save(root, is_alone):
     model = fully_shard(states.layers("abc"), mesh=init_device_mesh("cpu", (2,)))
     optimizer = states.optimizer_of(model, rates=(0.5, 0.25))
     for name, moments in states.moments().items():
@@ -28,13 +31,13 @@ def save(root):
     with torch.no_grad():
         for weight in model.parameters():
             weight.fill_(1)
-    shardkeep.save(root, {"model": model, "optimizer": optimizer})
+    shardkeep.save(root, ({} if is_alone else {"model": model}) | {"optimizer": optimizer})
 
 
 if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as root, tarfile.open(sys.argv[1], "x:xz") as archive:
-        ranks = Ranks()
-        ranks.run(2, lambda rank: save(root))
+        ranks, is_alone = Ranks(), sys.argv[2:] == ["alone"]
+        ranks.run(2, lambda rank: save(root, is_alone))
         ranks.close()
         archive.add(root, ".", filter=anonymous)

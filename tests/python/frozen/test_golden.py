@@ -23,6 +23,7 @@ DIGESTS = {
     "format-1": "562eab1020874366172f8d4c03acc990c292ca22f5b2b4b12459b61dce94ed88",
     "optimizer-by-position": "1b3721a6bf706455f7a7a43393ee63dd7b8a92fd990e77be98f5b205299f0328",
     "optimizer-by-name": "24814a370b6a6a9a8488406a206ff3bc45c40232e0c32bd797ba351387e718f3",
+    "optimizer-alone": "763264aa6c30554e045f1c363e18459c11f6e7a7c6ee70f28665d06bf351e5e9",
     "records": "8ffba894d9b1e8152cdfa84d22d8453f73b6c9c603b962cec56038875e3e55b5",
     "tiers": "896d6f7b780fdbc51c02633593454d417cb507ed5d1fe02ed46fd73dce3d4030",
 }
@@ -125,6 +126,18 @@ def test_an_optimizer_that_was_saved_by_position(path):
 
 def test_an_optimizer_that_was_saved_by_name(path):
     resume(unpack("optimizer-by-name", path), "cab")
+
+
+def test_an_optimizer_that_was_saved_without_its_model(path):
+    def load(names):
+        model = states.layers(names)
+        shardkeep.load(path, {"optimizer": (optimizer := states.optimizer_of(model, (1, 1)))})
+        return moments(model, optimizer)
+
+    unpack("optimizer-alone", path)
+    assert_same(load("abc"), states.moments())
+    with pytest.raises(shardkeep.MismatchError, match="not where it was saved"):
+        load("cab")
 
 
 def test_a_run_with_a_local_tier_and_stable_files(ranks, path):

@@ -178,6 +178,60 @@ def test_the_optimizer_loads_without_the_weights(path, save, choice):
     assert_same(model.state_dict(), layers("cab", seed=1).state_dict())
 
 
+def save_apart(path, model, optimizer):
+    shardkeep.save(path, {"optimizer": optimizer})
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.parametrize(
+    ("order", "chosen"), [("cab", "cab"), ("abc", "cab"), ("abcd", "abd"), ("abcd", "bcd")]
+)
+def test_an_optimizer_saved_without_its_model_notices_a_move(path, order, chosen, with_model):
+    trained(path, save_apart)
+    model = layers(order)
+    optimizer = AdamW(one for name in chosen for one in model[name].parameters())
+    state = {"optimizer": optimizer} | ({"model": model} if with_model else {})
+    with pytest.raises(MismatchError, match="is not where it was saved") as caught:
+        shardkeep.load(path, state, ignore_missing=with_model)
+    assert caught.value.key == "optimizer"
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("names", ["abc", "axc", "xyz"])
+def test_an_optimizer_saved_without_its_model_loads_while_nothing_has_moved(path, names):
+    saved, model = trained(path, save_apart), nn.Sequential(layers(names))
+    optimizer = shardkeep.load(path, {"optimizer": AdamW(model.parameters())})["optimizer"]
+    assert_same(list(moments(model, optimizer).values()), list(saved.values()))
+
+
+def test_an_unrelated_module_that_contains_itself_does_not_fail_a_save(path):
+    looped = nn.Module()
+    looped.parent = looped
+    saved, model = trained(path, save_apart), layers("abc")
+    shardkeep.load(path, {"optimizer": (optimizer := AdamW(model.parameters()))})
+    assert_same(moments(model, optimizer), saved)
+
+
+def test_a_group_that_is_added_between_saves_without_the_model_is_guarded_too(path):
+    model = layers("abc")
+    save_apart(path, model, optimizer := AdamW(model["a"].parameters()))
+    optimizer.add_param_group({"params": model["b"].parameters()})
+    save_apart(path, model, take_steps(model, optimizer))
+    other = AdamW([{"params": model[name].parameters()} for name in "ac"])
+    with pytest.raises(MismatchError, match=r"'b\.weight' is not where"):
+        shardkeep.load(path, {"optimizer": other})
+
+
+def test_stages_that_number_their_own_layers_resume_without_their_models(ranks, path):
+    def run(rank):
+        model = layers(["ab", "ba"][rank])
+        save_apart(path, model, optimizer := take_steps(model, AdamW(model.parameters())))
+        shardkeep.load(path, {"optimizer": (fresh := AdamW(model.parameters()))})
+        assert_same(moments(model, fresh), moments(model, optimizer))
+
+    ranks.warn(2, run, "optimizer.state")
+
+
 def test_named_moments_never_go_to_parameters_that_have_no_name(path):
     trained(path)
     loose = [nn.Parameter(one.detach()) for one in layers("abc").parameters()]
