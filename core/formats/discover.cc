@@ -86,6 +86,18 @@ std::string describe_contents(Store& store, const Listing& listing) {
        key.empty() ? "" : concat(", and with it ", in_quotes(key)), "; restore or download it");
 }
 
+/// One of a format's reading functions, for a format that another rank may have named. Throws if
+/// there is no such format, or if it has no such function.
+template <typename Function>
+Function reader_of(Format format, Function FormatRow::* reader) {
+  const bool is_known = static_cast<std::size_t>(format) < format_table().size();
+  if (!is_known || row_of(format).*reader == nullptr) {
+    fail(ErrorCode::Mismatch,
+         "another rank names a format that this one cannot read; run one shardkeep version on all");
+  }
+  return row_of(format).*reader;
+}
+
 }  // namespace
 
 Discovery discover_at_file(Store& store) {
@@ -148,7 +160,7 @@ TypedHeader read_header(Store& store, const std::string& name, std::optional<For
     return {*discovered,
             {.file = name,
              .file_size = file->size(),
-             .bytes = row_of(*discovered).read_discovered(store, name, *file),
+             .bytes = reader_of(*discovered, &FormatRow::read_discovered)(store, name, *file),
              .path = path}};
   }
   return about_file(name, path, [&] {
@@ -179,7 +191,7 @@ Manifest read_foreign(std::vector<TypedHeader> headers, int rank) {
     }
     alike.push_back(std::move(header));
   }
-  return row_of(format).build_manifest(std::move(alike), rank);
+  return reader_of(format, &FormatRow::build_manifest)(std::move(alike), rank);
 }
 
 }  // namespace shardkeep
